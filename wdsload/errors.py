@@ -1,0 +1,41 @@
+"""Every error that wdsload raises. A message gives the place, the cause and the way out."""
+
+
+class Error(Exception):
+    """The base of all wdsload errors."""
+
+
+class UsageError(Error, ValueError):
+    """A wrong argument, stages in an impossible order, or a missing extra."""
+
+
+class DataError(Error):
+    """A shard, index, manifest, sample or source file is damaged or not what it should be."""
+
+
+class ChangedError(DataError):
+    """A shard is no longer the one that was indexed or first read."""
+
+
+class StorageError(Error, OSError):
+    """Storage refused a request or could not be reached."""
+
+
+class NotFoundError(StorageError, FileNotFoundError):
+    """A file, folder or bucket does not exist."""
+
+
+class OutageError(StorageError):
+    """Storage kept failing until the deadline. Never skipped as bad data."""
+
+
+class StateError(Error, ValueError):
+    """A saved state does not fit this loader, or the ranks of a job disagree."""
+
+
+class StageError(Error):
+    """The user's own code raised. The original exception is the cause."""
+
+
+class WorkerError(Error):
+    """A worker process died."""

@@ -1,0 +1,13 @@
+"""Progress bars, drawn on standard error and only when that is a terminal."""
+
+from typing import Any
+
+
+def progress_bar(description: str, total: int | None, unit: str) -> Any:
+    """Return a tqdm bar, to be used in a `with` block. `unit="B"` counts bytes."""
+    from tqdm import tqdm
+
+    class Bar(tqdm):
+        monitor_interval = 0  # tqdm's monitor thread would outlive the bar
+
+    return Bar(desc=description, total=total, unit=unit, unit_scale=unit == "B", disable=None)
