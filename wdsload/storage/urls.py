@@ -1,0 +1,218 @@
+"""Expand, join and display URLs. Nothing here touches the network."""
+
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from urllib.parse import quote, unquote
+
+import braceexpand
+
+from wdsload.errors import UsageError
+
+MAX_URLS = 2_000_000
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_SEPARATOR = re.compile(r"::(?![0-9A-Fa-f:.]*\])")  # but not inside an IPv6 address
+_ARCHIVES = frozenset({"zip", "tar", "libarchive", "dir"})
+_SHARD_WORD = re.compile(r"[^=]*\.(tar|tgz)(\.\w+)?")
+
+Urls = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def expand(urls: Urls) -> list[str]:
+    """Apply `::`, `${VAR}` and braces as webdataset does, and make local paths absolute.
+
+    Globs are left in. A local path that exists is taken literally.
+    """
+    if isinstance(urls, str | os.PathLike):
+        expanded = _expand_one(os.fspath(urls))
+    elif isinstance(urls, Sequence) and all(isinstance(u, str | os.PathLike) for u in urls):
+        expanded = []
+        for url in map(os.fspath, urls):
+            expanded += [url] if is_pipe(url) else _expand_one(url)
+    else:
+        raise UsageError(f"Expected a URL, a path or a list of them, not {type(urls).__name__}.")
+    if not expanded:
+        raise UsageError("The list of URLs is empty. Name at least one shard or folder.")
+    return expanded
+
+
+def is_pipe(url: str) -> bool:
+    """Whether `url` is a command's output or standard input, which cannot seek."""
+    return url == "-" or url.startswith("pipe:")
+
+
+def scheme(url: str) -> str:
+    """The outermost protocol, in lower case: "file" for a path, "pipe" for a pipe."""
+    if is_pipe(url):
+        return "pipe"
+    if match := _SCHEME.match(url):
+        return match[1].lower()
+    if "::" in url and _is_chain_link(first := url.partition("::")[0]):
+        return first
+    return "file"
+
+
+def is_http(url: str) -> bool:
+    return scheme(url) in ("http", "https")
+
+
+def local_path(url: str) -> str | None:
+    """The path of a local file or folder; None for anything else."""
+    if scheme(url) not in ("file", "local"):
+        return None
+    if match := _SCHEME.match(url):
+        path = url[match.end() :]
+        return path.removeprefix("localhost") if path.startswith("localhost/") else path
+    return url
+
+
+def is_glob(url: str) -> bool:
+    if is_pipe(url):
+        return False
+    _, path, _ = _split(url)
+    if not any(character in path for character in "*?["):
+        return False
+    local = local_path(url)
+    return local is None or not os.path.lexists(local)
+
+
+def join(folder: str, name: str) -> str:
+    """The URL of `name` inside `folder`. A query string stays at the end."""
+    head, path, tail = _split(folder)
+    if _has_query_syntax(head):
+        name = quote(name, errors="surrogateescape")
+    elif not path:
+        return head + name + tail
+    return f"{head}{path.rstrip('/')}/{name}{tail}"
+
+
+def parent(url: str) -> str:
+    head, path, tail = _split(url)
+    folder = path.rstrip("/").rpartition("/")[0]
+    if not folder and path.startswith("/") and not _has_query_syntax(head):
+        folder = "/"
+    return head + folder + tail
+
+
+def basename(url: str) -> str:
+    head, path, _ = _split(url)
+    name = path.rstrip("/").rpartition("/")[2]
+    return unquote(name, errors="surrogateescape") if _has_query_syntax(head) else name
+
+
+def redact(url: str) -> str:
+    """`url` without passwords, query strings or a command's options: safe to show."""
+    if url.startswith("pipe:"):
+        return "pipe:" + _redact_command(url.removeprefix("pipe:"))
+    if "://" not in url:
+        return url
+    return "::".join(map(_redact_link, _SEPARATOR.split(url)))
+
+
+def _redact_link(link: str) -> str:
+    match = _SCHEME.match(link)
+    if match is None:
+        return link
+    rest = link[match.end() :]
+    if match[1].lower() in ("http", "https"):
+        rest = re.split(r"[?#]", rest, maxsplit=1)[0]
+    else:
+        rest = re.sub(r"\?[^/?]*=.*", "", rest)
+    # A password may hold a slash, as AWS secret keys do.
+    return match[0] + re.sub(r"^(?:[^/]*@|[^/:@\[]*:(?!\d+/)[^@]*@)", "", rest)
+
+
+def _redact_command(command: str) -> str:
+    """Keep the program and the words that name a shard. Any other word may be a secret."""
+    shown: list[str] = []
+    for position, word in enumerate(command.split()):
+        word = word.strip("'\"")
+        if _SCHEME.match(word):
+            shown.append(_redact_link(word))
+        elif (position == 0 and "=" not in word) or _SHARD_WORD.fullmatch(word):
+            shown.append(word)
+        elif shown[-1:] != ["..."]:
+            shown.append("...")
+    return " ".join(shown)
+
+
+def _split(url: str) -> tuple[str, str, str]:
+    """Cut `url` into what precedes its path, the path, and what follows it."""
+    match = _SCHEME.search(url)
+    if match is None or (match.start() and scheme(url) == "file"):
+        return "", url, ""
+    start = match.end()
+    if match[1].lower() in ("http", "https"):
+        host, path, tail = re.split(r"(?s)\A([^/?#]*)([^?#]*)", url[start:])[1:]
+        return url[:start] + host, path, tail
+    path, separator, inner = url[start:].partition("::")
+    return url[:start], path, separator + inner
+
+
+def _has_query_syntax(head: str) -> bool:
+    return "http://" in head.lower() or "https://" in head.lower()
+
+
+def _is_chain_link(part: str) -> bool:
+    """Whether `part::` wraps the URL after it, as fsspec reads it, or is a URL of its own."""
+    if match := _SCHEME.match(part):
+        return match[1] in _ARCHIVES
+    if not part.isalnum() or os.path.lexists(part):
+        return False
+    from fsspec.registry import known_implementations, registry
+
+    return part in known_implementations or part in registry
+
+
+def _expand_one(text: str) -> list[str]:
+    if not text:
+        raise UsageError("The URL is empty. Name a shard or a folder.")
+    if text != "-" and os.path.lexists(text):
+        return [os.path.abspath(text)]
+    expanded: list[str] = []
+    chain = ""
+    *leading, last = _SEPARATOR.split(text)
+    for part in leading:
+        if _is_chain_link(part):
+            chain += part + "::"
+        else:
+            expanded += _expand_braces(_substitute(chain + part))
+            chain = ""
+    expanded += _expand_braces(_substitute(chain + last))
+    return [_absolute(url) for url in expanded if url]
+
+
+def _substitute(pattern: str) -> str:
+    def value(match: re.Match[str]) -> str:
+        name = f"WDS_{match[1]}"
+        if name not in os.environ:
+            raise UsageError(f"{redact(pattern)}: {match[0]} needs the variable {name}. Set it.")
+        return os.environ[name]
+
+    return re.sub(r"\$\{(\w+)\}", value, pattern)
+
+
+def _expand_braces(pattern: str) -> list[str]:
+    if "{" not in pattern:
+        return [pattern]
+    too_many = UsageError(f"{redact(pattern)} names more than {MAX_URLS:,} files. Narrow it.")
+    # braceexpand builds each range in memory before it yields anything.
+    for first, last, step in re.findall(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}", pattern):
+        if abs(int(last) - int(first)) // max(int(step or 1), 1) >= MAX_URLS:
+            raise too_many
+    try:
+        expanded = list(itertools.islice(braceexpand.braceexpand(pattern), MAX_URLS + 1))
+    except braceexpand.UnbalancedBracesError:
+        raise UsageError(
+            f"{redact(pattern)}: the braces do not pair up. Write a range as {{000..099}}."
+        ) from None
+    if len(expanded) > MAX_URLS:
+        raise too_many
+    return expanded
+
+
+def _absolute(url: str) -> str:
+    path = local_path(url)
+    return url if path is None else os.path.abspath(os.path.expanduser(path))
