@@ -1,0 +1,24 @@
+"""Turn stored bytes into pixels, through the C kernel where it is built and Pillow elsewhere.
+
+Every function but `tile_jpeg` works either way, so callers never ask which is in use.
+"""
+
+from wdsload.native.extension import available, describe, warn_if_missing
+from wdsload.native.gathering import gather
+from wdsload.native.images import check_image, open_image, open_trimmed, tile_jpeg
+from wdsload.native.reference import MAX_PIXELS
+from wdsload.native.rendering import render, render_pixels
+
+__all__ = [
+    "MAX_PIXELS",
+    "available",
+    "check_image",
+    "describe",
+    "gather",
+    "open_image",
+    "open_trimmed",
+    "render",
+    "render_pixels",
+    "tile_jpeg",
+    "warn_if_missing",
+]

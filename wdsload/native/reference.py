@@ -1,0 +1,147 @@
+"""Decode and resize with Pillow: the path without the kernel, and what the kernel must match."""
+
+import contextlib
+import io
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from PIL import ExifTags, Image, ImageChops, ImageFile, UnidentifiedImageError
+
+from wdsload.errors import DataError
+from wdsload.native.structure import JPEG_START, PNG_START, check_structure
+
+MAX_PIXELS = 1 << 27
+MAX_SIDE = 1_000_000
+
+# Not every format that Pillow knows: it decodes EPS by running Ghostscript on the data.
+_FORMATS = (
+    *("JPEG", "PNG", "WEBP", "GIF", "BMP", "PPM", "TIFF"),
+    *("AVIF", "JPEG2000", "QOI", "ICO", "PCX", "TGA"),
+)
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_PNG_DEPTH_AT, _PNG_COLOUR_AT = 24, 25
+_PNG_GREY, _PNG_RGB, _PNG_GREY_ALPHA = 0, 2, 4
+
+
+def open_image(data: bytes) -> Image.Image:
+    with _opened(data) as image:
+        if image.format == "PNG":
+            flat = _flatten(_load_png(image, data))
+        else:
+            image.load()
+            flat = _flatten(image)
+        turn = _TO_UPRIGHT.get(_orientation(image))
+    # Left in place, the orientation would be applied again by the user's own exif_transpose.
+    flat.info = {}
+    return flat if turn is None else flat.transpose(turn)
+
+
+def check_image(data: bytes, decode: bool) -> tuple[int, int]:
+    late_exif = data.startswith(PNG_START) and b"eXIf" in data
+    if decode or late_exif or not data.startswith((JPEG_START, PNG_START)):
+        return open_image(data).size
+    with _opened(data) as image:
+        return (image.height, image.width) if _orientation(image) >= 5 else image.size
+
+
+def trim(image: Image.Image) -> Image.Image:
+    box = ImageChops.invert(image).getbbox()
+    return image if box is None else image.crop(box)
+
+
+def view_levels(
+    image: Image.Image, view: Sequence[int], filter: str, channels: int, fill: int
+) -> np.ndarray:
+    """One view of an image as uint8 levels: height, width, channels."""
+    _, _, x, y, width, height, resized_w, resized_h, left, top, out_w, out_h, flip_x, flip_y = view
+    resized = image.crop((x, y, x + width, y + height)).resize(
+        (resized_w, resized_h), Image.Resampling[filter.upper()]
+    )
+    window = Image.new("RGB", (out_w, out_h), (fill, fill, fill))
+    window.paste(resized, (-left, -top))
+    levels = np.asarray(window.convert("L"))[..., None] if channels == 1 else np.asarray(window)
+    return levels[:: -1 if flip_y else 1, :: -1 if flip_x else 1]
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[ImageFile.ImageFile]:
+    """An image with only its header read. Whatever goes wrong with it becomes a DataError."""
+    check_structure(data)
+    limit = f"the limit of {MAX_PIXELS:,} pixels and {MAX_SIDE:,} a side"
+    try:
+        Image.init()
+        image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
+        if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+            raise DataError(f"the image is {image.width}x{image.height}, over {limit}")
+        yield image
+    except DataError:
+        raise
+    except UnidentifiedImageError as error:
+        raise DataError("the data is not an image, or its header is corrupt") from error
+    except Image.DecompressionBombError as error:
+        raise DataError(f"the image is over {limit}, or over Pillow's MAX_IMAGE_PIXELS") from error
+    except Exception as error:  # Pillow's decoders raise many types.
+        raise DataError(f"the image is truncated or corrupt: {error}") from error
+
+
+def _orientation(image: Image.Image) -> int:
+    """From EXIF alone: getexif would also believe XMP. Pillow turns a TIFF as it loads it."""
+    if not image.info.get("exif"):
+        return 1
+    try:
+        exif = Image.Exif()
+        exif.load(image.info["exif"])
+        value = exif.get(ExifTags.Base.Orientation)
+    except Exception:  # Damaged metadata is no reason to lose the pixels.
+        return 1
+    return value if isinstance(value, int) and value in _TO_UPRIGHT else 1
+
+
+def _load_png(image: Image.Image, data: bytes) -> Image.Image:
+    """Load a PNG, making up for Pillow's handling of depths other than 8."""
+    image.load()
+    depth, colour = data[_PNG_DEPTH_AT], data[_PNG_COLOUR_AT]
+    if colour == _PNG_GREY and depth in (2, 4) and "transparency" in image.info:
+        top = (1 << depth) - 1
+        image.info["transparency"] = (image.info["transparency"] & top) * (255 // top)
+    if depth != 16 or colour == _PNG_GREY:
+        return image
+    if colour == _PNG_GREY_ALPHA:
+        return _from_16_bits(_unpack_png(data, "RGBA").view(">u2"), None)
+    # Pillow keeps each sample's high byte. Unpacking as little-endian gives the low one.
+    samples = np.asarray(image).astype(np.uint16) << 8 | _unpack_png(data, f"{image.mode};16L")
+    return _from_16_bits(samples, image.info.get("transparency") if colour == _PNG_RGB else None)
+
+
+def _unpack_png(data: bytes, raw_mode: str) -> np.ndarray:
+    image = Image.open(io.BytesIO(data), formats=["PNG"])
+    image.tile = [tile._replace(args=raw_mode) for tile in image.tile]
+    return np.array(image)
+
+
+def _from_16_bits(samples: np.ndarray, transparent: object) -> Image.Image:
+    levels = ((samples.astype(np.int32).clip(0, 65535) + 128) // 257).astype(np.uint8)
+    if transparent is not None:
+        matches = samples == transparent
+        levels[matches.all(axis=2) if samples.ndim == 3 else matches] = 255
+    return Image.fromarray(levels)
+
+
+def _flatten(image: Image.Image) -> Image.Image:
+    """8-bit RGB, with any transparency on white."""
+    if image.mode.startswith("I"):
+        image = _from_16_bits(np.asarray(image), image.info.get("transparency"))
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    with_alpha = image if image.mode == "RGBA" else image.convert("RGBA")
+    flat = Image.new("RGB", image.size, "white")
+    flat.paste(with_alpha, mask=with_alpha)
+    return flat
