@@ -1,0 +1,75 @@
+"""`wdsload pack`: turn raw files into shards."""
+
+import argparse
+import importlib
+import importlib.util
+
+from wdsload.cli import arguments
+from wdsload.cli.terminal import counted, say, say_json
+from wdsload.sources.options import PackOptions
+from wdsload.storage.urls import redact
+
+HELP = "Pack raw files into shuffled, indexed tar shards."
+EXAMPLE = """
+    wdsload pack folder photos shards
+    wdsload pack folder photos s3://my-bucket/photos --ray
+    wdsload pack captcha --help
+"""
+SOURCES = ("folder", "captcha", "emnist", "formulas", "kohya", "prompts")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    sources = parser.add_subparsers(title="sources", metavar="SOURCE", required=True)
+    for name in SOURCES:
+        if importlib.util.find_spec(f"wdsload.sources.{name}") is None:
+            continue
+        module = importlib.import_module(f"wdsload.sources.{name}")
+        source = arguments.add_command(sources, name, module)
+        source.set_defaults(pack_source=module.run)
+        source.add_argument("src", metavar="SRC", help="the local files to pack")
+        source.add_argument("out", metavar="OUT", help="the folder or URL to write to")
+        module.add_arguments(source)
+        _add_common_arguments(source, module.DEFAULT_SEED)
+
+
+def _add_common_arguments(parser: argparse.ArgumentParser, seed: int) -> None:
+    parser.add_argument(
+        "--seed",
+        type=arguments.at_least(0),
+        default=seed,
+        metavar="N",
+        help=f"decides the splits and the stored order (default: {seed})",
+    )
+    arguments.add_on_error(parser, "on bad samples, stop (default) or list and leave them out")
+    parser.add_argument("--overwrite", action="store_true", help="replace another dataset in OUT")
+    parser.add_argument(
+        "--max-count", type=arguments.at_least(1), metavar="N", help="most samples in a shard"
+    )
+    parser.add_argument(
+        "--max-bytes",
+        type=arguments.size_in_bytes,
+        metavar="SIZE",
+        help="most bytes in a shard, such as 1GB (with neither limit: 4 to 256 MiB)",
+    )
+    arguments.add_parallelism(parser)
+    arguments.add_storage_options(parser)
+    arguments.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    options = PackOptions(
+        seed=args.seed,
+        on_error=args.on_error,
+        overwrite=args.overwrite,
+        workers=args.workers,
+        ray=args.ray,
+        max_count=args.max_count,
+        max_bytes=args.max_bytes,
+        storage_options=args.storage_options,
+    )
+    counts = args.pack_source(args, options)
+    if args.json:
+        say_json({"out": redact(args.out), "splits": counts})
+        return
+    for split, count in counts.items():
+        say(f"{split}: {counted(count, 'sample')}")

@@ -1,0 +1,251 @@
+"""The folder that a pack writes to: what may be replaced there, and what is already done.
+
+A pack writes the marker first, then each shard with its index and a receipt, then the manifest.
+It removes the marker last. So the folder opens only when it is complete, and after a kill the
+marker tells which files are the pack's own and the receipts which shards are finished.
+"""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from wdsload.errors import DataError, NotFoundError, StorageError, UsageError
+from wdsload.shards import manifest
+from wdsload.shards.index import INDEX_SUFFIX
+from wdsload.shards.manifest import MANIFEST_NAME, UNFINISHED_NAME, ShardEntry
+from wdsload.sources.layout import PlannedShard
+from wdsload.storage import Stat, Store, urls
+from wdsload.storage.backend import Buffer, Writer
+
+log = logging.getLogger("wdsload")
+
+_JOURNAL_VERSION = 1
+_SCRATCH = re.compile(r"\.wdsload-.*\.(partial|receipt)")
+_ARCHIVE = re.compile(r"[^.].*\.(tar|tgz|tar\.(gz|bz2|xz))", re.IGNORECASE)
+_NUMBERED = re.compile(r"[^.]*\d\.t.*", re.IGNORECASE)
+_COUNT_FILES = ("sizes.json", "__len__", "_info.json")
+_PARALLEL_REQUESTS = 16
+
+Splits = dict[str, list[ShardEntry]]
+
+
+class Destination:
+    def __init__(self, out: str | os.PathLike[str], storage_options: dict[str, Any] | None) -> None:
+        out = os.fspath(out)
+        if not out or urls.is_pipe(out) or urls.is_http(out):
+            raise UsageError(
+                f"Cannot pack to {urls.redact(out)!r}. Name a local folder or a URL such as s3://."
+            )
+        path = urls.local_path(out)
+        self.folder = out if path is None else os.path.abspath(os.path.expanduser(path))
+        if path is not None and os.path.lexists(self.folder) and not os.path.isdir(self.folder):
+            raise UsageError(f"{out} is a file. Name a folder to pack to.")
+        self.store = Store(storage_options)
+
+    def url(self, name: str) -> str:
+        return urls.join(self.folder, name)
+
+    def is_published(self) -> bool:
+        return MANIFEST_NAME in self._listing()
+
+    def begin(
+        self, shards: Sequence[PlannedShard], files: Mapping[str, bytes], *, overwrite: bool
+    ) -> dict[str, ShardEntry]:
+        """Claim the folder and clear the way. Return the shards that an earlier run finished."""
+        listing = self._listing()
+        planned = {name for shard in shards for name in _with_index(shard.name)} | set(files)
+        owned = self._journal(listing)
+        others = self._other_dataset(listing, owned) | (
+            (planned & listing.keys()) - (owned or set())
+        )
+        if not overwrite:
+            if owned is None:
+                others |= {name for name in listing if _ARCHIVE.fullmatch(name)}
+                others |= listing.keys() & {UNFINISHED_NAME}
+            if others:
+                raise self._occupied(f"another dataset's files ({_some(others)})")
+
+        finished = self._finished(shards, listing) if owned is not None else {}
+        kept = {name for shard in finished for name in (*_with_index(shard), _receipt(shard))}
+        old = (owned or set()) | others | set(filter(_SCRATCH.fullmatch, listing))
+        journal = {"version": _JOURNAL_VERSION, "pack": sorted((old | planned) - {MANIFEST_NAME})}
+        self.store.write(self.url(UNFINISHED_NAME), json.dumps(journal).encode())
+        if MANIFEST_NAME in listing:
+            self.store.remove(self.url(MANIFEST_NAME))
+        self._remove((old & listing.keys()) - kept)
+        if finished:
+            log.info("continuing: %d of %d shards are already written", len(finished), len(shards))
+        return finished
+
+    def record(self, name: str, fingerprint: str, entry: ShardEntry) -> None:
+        """Note that a shard and its index are complete."""
+        receipt = {
+            "version": _JOURNAL_VERSION,
+            "fingerprint": fingerprint,
+            "entry": dataclasses.asdict(entry),
+        }
+        self.store.write(self.url(_receipt(name)), json.dumps(receipt).encode())
+
+    def publish(self, splits: Splits, metadata: dict[str, Any], files: Mapping[str, bytes]) -> None:
+        if lost := _lost_shards(splits, self._listing()):
+            raise StorageError(
+                f"{urls.redact(self.folder)}: shards that were just written are missing or have "
+                f"changed ({_some(lost)}). Let one pack at a time write there and, on a cluster, "
+                "write to storage that all nodes share."
+            )
+        for name, data in files.items():
+            self.store.write(self.url(name), data)
+        manifest.publish(self.store, self.folder, splits, metadata)
+
+    def tidy(self) -> None:
+        listing = self._listing()
+        self._remove(set(filter(_SCRATCH.fullmatch, listing)))
+        self._remove(listing.keys() & {UNFINISHED_NAME})
+
+    def expect_published(self, shards: Sequence[PlannedShard], files: Mapping[str, bytes]) -> None:
+        """Refuse at once a published dataset that plainly is not the planned one."""
+        counts = {entry.get("url"): entry.get("nsamples") for entry in self._published()[0]}
+        if counts != {shard.name: len(shard.rows) for shard in shards}:
+            raise self._occupied("another dataset")
+        listing = self._listing()
+        for name, data in files.items():
+            if name not in listing or self.store.read(self.url(name)) != data:
+                raise self._occupied(f"a dataset with another {name}")
+
+    def expect_manifest(self, splits: Splits, metadata: dict[str, Any]) -> None:
+        """Refuse a published dataset unless packing it again would give the same manifest."""
+        rehearsal = Rehearsal()
+        manifest.publish(rehearsal, self.folder, splits, metadata)
+        if rehearsal.written[MANIFEST_NAME] != self.store.read(self.url(MANIFEST_NAME)):
+            raise self._occupied("a dataset from other files or options")
+        if lost := _lost_shards(splits, self._listing()):
+            raise self._occupied(f"this dataset, but with missing or cut shards ({_some(lost)})")
+        log.info("%s already holds this dataset: nothing to do", urls.redact(self.folder))
+
+    def _occupied(self, what: str) -> UsageError:
+        return UsageError(
+            f"{urls.redact(self.folder)} already holds {what}. "
+            "Pack to another folder, or replace it with --overwrite."
+        )
+
+    def _listing(self) -> dict[str, Stat]:
+        try:
+            return {urls.basename(url): stat for url, stat in self.store.list(self.folder).items()}
+        except NotFoundError:
+            if urls.scheme(self.folder) in ("s3", "s3a"):
+                raise  # the bucket is missing
+            return {}
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        try:
+            content = json.loads(self.store.read(self.url(name)))
+        except (ValueError, RecursionError):
+            return {}
+        return content if isinstance(content, dict) else {}
+
+    def _journal(self, listing: dict[str, Stat]) -> set[str] | None:
+        """The files of an unfinished pack, or None if there is no such pack."""
+        journal = self._read_json(UNFINISHED_NAME) if UNFINISHED_NAME in listing else {}
+        if "pack" not in journal:
+            return None
+        if journal.get("version") != _JOURNAL_VERSION:
+            raise DataError(
+                f"{urls.redact(self.folder)} holds an unfinished pack of another version of "
+                "wdsload. Finish it with that version, or pack to another folder."
+            )
+        return _names(journal["pack"])
+
+    def _published(self) -> tuple[list[dict[str, Any]], set[str]]:
+        """The shards and the stored files that the manifest names, whoever wrote it."""
+        content = self._read_json(MANIFEST_NAME)
+        shards, metadata = content.get("shardlist"), content.get("metadata")
+        shards = shards if isinstance(shards, list) else []
+        shards = [s for s in shards if isinstance(s, dict) and isinstance(s.get("url"), str)]
+        return shards, _names(metadata.get("files") if isinstance(metadata, dict) else None)
+
+    def _other_dataset(self, listing: dict[str, Stat], owned: set[str] | None) -> set[str]:
+        """The files that --overwrite removes. An archive such as `backup.tar` is not one."""
+        if MANIFEST_NAME in listing:
+            entries, names = self._published()
+            shards = {entry["url"] for entry in entries if _ARCHIVE.fullmatch(entry["url"])}
+            names.add(MANIFEST_NAME)
+        else:
+            shards, names = set(), set()
+        if not shards and owned is None:
+            shards = {n for n in listing if _ARCHIVE.fullmatch(n) and _NUMBERED.fullmatch(n)}
+        for shard in shards:
+            stem = shard.partition(".")[0]
+            names |= {*_with_index(shard), *_COUNT_FILES, f"{shard}.idx", f"{stem}.idx"}
+            if f"{stem}_stats.json" in listing:  # written by img2dataset
+                names |= {f"{stem}_stats.json", f"{stem}.parquet"}
+        return names & listing.keys()
+
+    def _finished(
+        self, shards: Sequence[PlannedShard], listing: dict[str, Stat]
+    ) -> dict[str, ShardEntry]:
+        def entry_of(shard: PlannedShard) -> ShardEntry | None:
+            receipt = self._read_json(_receipt(shard.name))
+            if receipt.get("fingerprint") != shard.fingerprint:
+                return None
+            entry = ShardEntry(**receipt["entry"])
+            return entry if _is_stored(entry, listing) else None
+
+        candidates = [shard for shard in shards if _receipt(shard.name) in listing]
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            return {entry.url: entry for entry in pool.map(entry_of, candidates) if entry}
+
+    def _remove(self, names: set[str]) -> None:
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            list(pool.map(self.store.remove, map(self.url, names)))
+
+
+class Rehearsal(Store):
+    """A store that changes nothing, to learn what a pack would write."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.written: dict[str, bytes] = {}
+
+    def write(self, url: str, data: Buffer) -> None:
+        self.written[urls.basename(url)] = bytes(data)
+
+    @contextlib.contextmanager
+    def create(self, url: str) -> Iterator[Writer]:
+        with open(os.devnull, "wb") as nowhere:
+            yield nowhere
+
+    def remove(self, url: str) -> None:
+        pass
+
+
+def _with_index(shard: str) -> tuple[str, str]:
+    return shard, shard + INDEX_SUFFIX
+
+
+def _receipt(shard: str) -> str:
+    return f".wdsload-{shard}.receipt"
+
+
+def _is_stored(entry: ShardEntry, listing: dict[str, Stat]) -> bool:
+    present = all(name in listing for name in _with_index(entry.url))
+    return present and listing[entry.url].size == entry.size
+
+
+def _lost_shards(splits: Splits, listing: dict[str, Stat]) -> set[str]:
+    return {e.url for entries in splits.values() for e in entries if not _is_stored(e, listing)}
+
+
+def _names(value: Any) -> set[str]:
+    return {name for name in value if isinstance(name, str)} if isinstance(value, list) else set()
+
+
+def _some(names: set[str]) -> str:
+    return ", ".join(sorted(names)[:3]) + (
+        f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    )
