@@ -1,0 +1,1 @@
+"""Tar shards and the files that describe them: indexes and manifests."""

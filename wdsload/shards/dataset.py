@@ -1,0 +1,333 @@
+"""An opened split: turn sample numbers into places in shards.
+
+Indexes are read when first needed. Neither the time nor the memory of a lookup grows with the
+number of shards.
+"""
+
+import bisect
+import functools
+import itertools
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from wdsload.errors import DataError, NotFoundError, UsageError
+from wdsload.shards import firstuse, index
+from wdsload.shards.index import CELL, INDEX_SUFFIX, PAGE_ROWS
+from wdsload.shards.manifest import Split
+from wdsload.shards.pages import PageCache, PageTable
+from wdsload.shards.parallel import MAX_REQUESTS, map_threads
+from wdsload.shards.table import ShardEntry, locate
+from wdsload.storage import Store, urls
+
+TABLE_BYTES = 256 * 2**20  # an index that unpacks to no more than this is kept whole
+CACHE_BYTES = 64 * 2**20  # of a larger one, this much is kept
+LOAD_BYTES = 8 * 2**20  # unpacked at a time
+TINY_INDEX_BYTES = 8 * 2**10
+CHEAP_INDEX_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Index rows: each sample's shard and key, and one cell per field."""
+
+    shard: np.ndarray
+    keys: np.ndarray
+    cells: np.ndarray
+    fields: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.shard)
+
+    def __getitem__(self, which: slice | np.ndarray | Sequence[int]) -> "Rows":
+        if isinstance(which, slice):
+            return Rows(self.shard[which], self.keys[which], self.cells[which], self.fields)
+        chosen = np.asarray(which)
+        chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen.astype(np.int64)
+        return Rows(self.shard[chosen], self.keys[chosen], self.cells.take(chosen, 0), self.fields)
+
+    @staticmethod
+    def concat(parts: Sequence["Rows"]) -> "Rows":
+        if len(parts) == 1:
+            return parts[0]
+        return Rows(
+            np.concatenate([part.shard for part in parts]),
+            np.concatenate([part.keys for part in parts]),
+            np.concatenate([_as_bytes(part.cells) for part in parts]).view(CELL),
+            parts[0].fields,
+        )
+
+    def key_list(self) -> list[str]:
+        return index.decode_text(b"\0".join(self.keys.tolist())).split("\0") if len(self) else []
+
+
+class Shard(NamedTuple):
+    name: str  # for messages
+    url: str  # where to read ranges
+    size: int
+    count: int  # type: ignore[assignment]
+    digest: str
+
+
+class Part(NamedTuple):
+    """Shards that were found together: one manifest's, or tars without one."""
+
+    folder: str  # holds the files that are stored with the dataset
+    split: Split
+    has_manifest: bool = True  # if not, the shards' names are the caller's own URLs
+
+
+class _Span(NamedTuple):
+    """Neighbouring pages of one index, numbered within it."""
+
+    shard: int
+    first: int
+    stop: int
+    entry: ShardEntry
+    url: str
+
+
+class Dataset:
+    """The samples of one split, numbered in stored order. Picklable and thread-safe."""
+
+    def __init__(
+        self,
+        name: str,
+        parts: Sequence[Part],
+        store: Store,
+        *,
+        split: str,
+        splits: Sequence[str],
+        metadata: dict[str, Any],
+    ) -> None:
+        self.name, self.store, self.metadata = name, store, metadata
+        self.split, self.splits = split, list(splits)
+        self._parts = list(parts)
+        tables = [part.split.table for part in parts]
+        self._first_shards = [0, *itertools.accumulate(map(len, tables))]
+        self.shard_count = self._first_shards[-1]
+        self.nbytes = sum(table.tar_bytes() for table in tables)
+        self.is_local = all(_is_local(part) for part in parts)
+
+        counted: Counter[str] = Counter()
+        for part in parts:
+            counted.update(part.split.fields)
+        self.fields = tuple(sorted(counted))
+        self.field_counts = {field: counted[field] for field in self.fields}
+        self._key_width = max(part.split.key_width for part in parts)
+
+        fingerprint = xxhash.xxh3_128()
+        for table in tables:
+            fingerprint.update(table.digests.reshape(-1).data)
+        self.fingerprint = fingerprint.hexdigest()
+
+        counts = np.concatenate([table.counts for table in tables])
+        self._starts = _running_total(counts)
+        self._first_pages = _running_total((counts + (PAGE_ROWS - 1)) // PAGE_ROWS)
+        self.count = int(self._starts[-1])
+        self._page_bytes = PAGE_ROWS * (self._key_width + CELL.itemsize * len(self.fields))
+        self._is_modest = int(self._first_pages[-1]) * self._page_bytes <= TABLE_BYTES
+        self._pages: dict[int, PageTable] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_pages": {}}
+
+    def shard(self, number: int) -> Shard:
+        """A shard that cannot seek is unpacked now, unless the cache has it."""
+        entry, url, _ = self._entry(int(number))
+        name = urls.redact(url)
+        if entry.tar_size is None:
+            return Shard(name, url, entry.size, entry.count, entry.digest)
+        path = firstuse.unpacked_copy(self.store, url, entry)
+        return Shard(name, path, entry.tar_size, entry.count, entry.digest)
+
+    def read_file(self, name: str) -> bytes:
+        """A file stored with the dataset, such as its tokenizer."""
+        if not name or name.startswith("/") or ".." in name.split("/"):
+            raise UsageError(f"{name!r} is not the name of a file inside {self.name}.")
+        if not self._parts[0].folder:
+            raise NotFoundError(f"{self.name} is a command's output, so it has no file {name!r}.")
+        return self.store.read(urls.join(self._parts[0].folder, name))
+
+    def rows(
+        self, numbers: np.ndarray, *, readers: int = 1, cancel: threading.Event | None = None
+    ) -> Rows:
+        """The rows of these samples. `readers` is how many ranks share the dataset."""
+        numbers = np.asarray(numbers, np.int64)
+        if len(numbers) and numbers.view(np.uint64).max() >= self.count:
+            raise IndexError(f"{self.name} has {self.count:,} samples; another was asked for.")
+        shards = self._starts.searchsorted(numbers, "right") - 1
+        positions = numbers - self._starts.take(shards) + self._first_pages.take(shards) * PAGE_ROWS
+        held = self._held_pages()
+        with held.lock:
+            places, found = held.find(positions)
+            keys, cells = held.take(places)
+        if not found.all():
+            missing = np.flatnonzero(~found)
+            missing = missing[positions[missing].argsort()]
+            needed, within = np.divmod(positions[missing], PAGE_ROWS)
+            for pages, new_keys, new_cells in self._load(np.unique(needed), readers, cancel):
+                span = slice(*needed.searchsorted([pages[0], pages[-1] + 1]))
+                source = pages.searchsorted(needed[span]), within[span]
+                keys[missing[span]], cells[missing[span]] = new_keys[source], new_cells[source]
+                with held.lock:
+                    held.put(pages, new_keys, new_cells)
+        if not self.fields:
+            return Rows(shards, keys, np.zeros((len(numbers), 0), CELL), self.fields)
+        return Rows(shards, keys, cells.view(CELL), self.fields)
+
+    def _held_pages(self) -> PageTable:
+        # Per process: a fork may have copied the lock while another thread held it.
+        if (held := self._pages.get(os.getpid())) is not None:
+            return held
+        if self._is_modest:
+            held = PageTable(int(self._first_pages[-1]), self._key_width, len(self.fields))
+        else:
+            capacity = max(CACHE_BYTES // self._page_bytes, 1)
+            held = PageCache(capacity, self._key_width, len(self.fields))
+        return self._pages.setdefault(os.getpid(), held)
+
+    def _entry(self, shard: int) -> tuple[ShardEntry, str, Part]:
+        if not 0 <= shard < self.shard_count:
+            raise IndexError(f"{self.name} has no shard {shard}.")
+        number = bisect.bisect_right(self._first_shards, shard) - 1
+        part = self._parts[number]
+        entry = part.split.table[shard - self._first_shards[number]]
+        return entry, locate(part.folder, entry.name) if part.has_manifest else entry.name, part
+
+    def _load(
+        self, pages: np.ndarray, readers: int, cancel: threading.Event | None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield these pages, and any that are cheap to bring along, in ascending lots."""
+        lot: list[_Span] = []
+        size = 0
+        for span in self._spans(pages, readers):
+            lot.append(span)
+            size += (span.stop - span.first) * self._page_bytes
+            if size >= LOAD_BYTES:
+                yield self._load_lot(lot, cancel)
+                lot, size = [], 0
+        if lot:
+            yield self._load_lot(lot, cancel)
+
+    def _spans(self, pages: np.ndarray, readers: int) -> Iterator[_Span]:
+        shards = self._first_pages.searchsorted(pages, "right") - 1
+        within = pages - self._first_pages[shards]
+        breaks = np.flatnonzero((np.diff(shards) != 0) | (np.diff(within) != 1)) + 1
+        firsts, lasts = np.append(0, breaks), np.append(breaks, len(pages)) - 1
+        runs = zip(*(a.tolist() for a in (shards[firsts], within[firsts], within[lasts] + 1)))  # noqa: B905
+        longest = max(LOAD_BYTES // self._page_bytes, 1)
+        for shard, own in itertools.groupby(runs, key=lambda run: run[0]):
+            entry, shard_url, part = self._entry(shard)
+            url = index_url(part.folder, entry, shard_url)
+            whole = self._is_cheap_whole(entry, url, readers)
+            for _, first, stop in [(shard, 0, index.page_count(entry.count))] if whole else own:
+                for start in range(first, stop, longest):
+                    yield _Span(shard, start, min(start + longest, stop), entry, url)
+
+    def _is_cheap_whole(self, entry: ShardEntry, url: str, readers: int) -> bool:
+        if entry.index_size <= TINY_INDEX_BYTES:
+            return True
+        # Pages of an index that is not kept whole would be dropped before their turn came.
+        return self._is_modest and (
+            readers == 1
+            or urls.local_path(url) is not None
+            or entry.index_size * readers <= CHEAP_INDEX_SHARE * entry.size
+        )
+
+    def _load_lot(
+        self, lot: list[_Span], cancel: threading.Event | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        is_remote = any(urls.local_path(span.url) is None for span in lot)
+        fetch = functools.partial(self._fetch, cancel=cancel)
+        fetched = map_threads(fetch, lot, MAX_REQUESTS if is_remote else 1)
+        keys, cells = [], []
+        pairs = zip(lot, fetched, strict=True)
+        for _, group in itertools.groupby(pairs, key=lambda pair: pair[1].layout):
+            new_keys, new_cells = self._unpack(list(group))
+            keys.append(new_keys)
+            cells.append(_as_bytes(new_cells))
+        pages = [np.arange(span.first, span.stop) + self._first_pages[span.shard] for span in lot]
+        return np.concatenate(pages), np.concatenate(keys), np.concatenate(cells)
+
+    def _unpack(self, alike: list[tuple[_Span, index.Pages]]) -> tuple[np.ndarray, np.ndarray]:
+        try:
+            return index.unpack([pages for _, pages in alike], self.fields)
+        except DataError as error:
+            if len(alike) > 1:
+                for pair in alike:  # to name the one at fault
+                    self._unpack([pair])
+            raise self._unusable(alike[0][0], str(error)) from error
+
+    def _fetch(self, span: _Span, cancel: threading.Event | None) -> index.Pages:
+        try:
+            return self._read_span(span, cancel, refresh=False)
+        except (DataError, NotFoundError):
+            # The fault may lie in a cache, which can be filled again.
+            _, url, part = self._entry(span.shard)
+            if not part.has_manifest and span.entry.index:
+                firstuse.restore(self.store, url, span.entry)
+        try:
+            return self._read_span(span, cancel, refresh=True)
+        except NotFoundError as error:
+            raise self._unusable(span, "it is missing") from error
+        except DataError as error:
+            raise self._unusable(span, str(error).rstrip(".")) from error
+
+    def _read_span(self, span: _Span, cancel: threading.Event | None, refresh: bool) -> index.Pages:
+        entry = span.entry
+        page_size = entry.index_size // index.page_count(entry.count)
+        start, stop = span.first * page_size, span.stop * page_size
+        identity = f"{entry.digest}-{entry.index_size}"
+        data, size = self.store.read_range(
+            span.url, start, stop, identity=identity, refresh=refresh, cancel=cancel
+        )
+        if size != entry.index_size or len(data) != stop - start:
+            raise DataError(
+                f"it has {size:,} bytes, not the {entry.index_size:,} in the manifest, so it is "
+                "cut short or stale"
+            )
+        pages = index.read_pages(data, span.first)
+        header = pages.header
+        found = header.digest.hex(), header.rows, header.shard_size, header.page_size
+        expected = entry.digest, entry.count, entry.tar_size or entry.size, page_size
+        if found != expected or header.key_width > self._key_width:
+            raise DataError("it is stale: it and the manifest describe different shards")
+        return pages
+
+    def _unusable(self, span: _Span, cause: str) -> DataError:
+        _, url, part = self._entry(span.shard)
+        return DataError(
+            f"{urls.redact(url)}: its index {urls.redact(span.url)} cannot be used, as {cause}. "
+            f"Rebuild it with `wdsload index {urls.redact(part.folder or url)}`."
+        )
+
+
+def index_url(folder: str, entry: ShardEntry, shard_url: str) -> str:
+    if entry.index:
+        return locate(folder, entry.index)
+    return urls.join(urls.parent(shard_url), urls.basename(shard_url) + INDEX_SUFFIX)
+
+
+def _is_local(part: Part) -> bool:
+    if part.has_manifest:
+        return part.split.table.is_local(part.folder)
+    entries = part.split.table.entries()
+    return all(entry.tar_size is not None or urls.local_path(entry.name) for entry in entries)
+
+
+def _running_total(values: np.ndarray) -> np.ndarray:
+    totals = np.zeros(len(values) + 1, np.int64)
+    totals[1:] = values
+    return np.cumsum(totals, out=totals)
+
+
+def _as_bytes(cells: np.ndarray) -> np.ndarray:
+    """numpy copies plain bytes several times faster than records."""
+    return np.ascontiguousarray(cells).view(np.uint8)

@@ -1,0 +1,106 @@
+"""Read an image's or a video's upright size from its headers, without decoding it."""
+
+import io
+import struct
+from typing import Any
+
+IMAGE_TYPES = frozenset(
+    {"jpg", "jpeg", "jpe", "jfif", "png", "apng", "webp", "gif", "bmp", "tif", "tiff", "avif"}
+    | {"ppm", "pgm", "pbm", "pnm", "jp2"}
+)
+VIDEO_TYPES = frozenset(
+    {"mp4", "webm", "avi", "mkv", "mov", "flv", "wmv", "m4v", "mpg", "mpeg", "ogv"}
+)
+MEDIA_TYPES = IMAGE_TYPES | VIDEO_TYPES
+UNKNOWN = (0, 0, 0)
+
+_ORIENTATION = 0x0112
+_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+# Containers only: FFmpeg also knows playlists, which would make it open other files.
+_CONTAINERS = "mov,matroska,avi,flv,asf,mpeg,mpegts,mpegvideo,m4v,ogg,gif"
+
+
+def field_type(field: str) -> str:
+    return field.rpartition(".")[2]
+
+
+def probe(field: str, data: bytes) -> tuple[int, int, int]:
+    """Upright width, height and frames; zeros for anything else or anything unreadable."""
+    kind = field_type(field)
+    if kind not in MEDIA_TYPES:
+        return UNKNOWN
+    try:
+        media = _probe_video(data) if kind in VIDEO_TYPES else _probe_image(data)
+    except Exception:  # decoding reports a bad sample, when and if it is used
+        return UNKNOWN
+    return media if min(media) > 0 and max(media) < 2**31 else UNKNOWN
+
+
+def _probe_image(data: bytes) -> tuple[int, int, int]:
+    size = None
+    if data.startswith(b"\xff\xd8"):
+        size = _plain_jpeg_size(data)
+    elif data.startswith(b"\x89PNG\r\n\x1a\n"):
+        size = _plain_png_size(data)
+    return (*(size or _size_by_pillow(data)), 1)
+
+
+def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """The size of a JPEG that has no metadata in which an orientation could lie."""
+    size, position = None, 2
+    while position + 9 <= len(data) and data[position] == 0xFF:
+        marker = data[position + 1]
+        if marker == 0xDA:
+            return size
+        if marker in (0xE1, 0xFF):
+            break
+        if marker in _FRAME_MARKERS:
+            height, width = struct.unpack_from(">HH", data, position + 5)
+            size = width, height
+        position += 2 + (data[position + 2] << 8 | data[position + 3])
+    return None
+
+
+def _plain_png_size(data: bytes) -> tuple[int, int] | None:
+    """The size of a PNG that has no metadata in which an orientation could lie."""
+    position = 8
+    while position + 8 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, position)
+        if kind == b"IEND":
+            break
+        if kind == b"eXIf" or data.startswith((b"Raw profile", b"XML:", b"exif"), position + 8):
+            return None
+        position += length + 12
+    return struct.unpack_from(">II", data, 16)
+
+
+def _size_by_pillow(data: bytes) -> tuple[int, int]:
+    from PIL import Image
+
+    with Image.open(io.BytesIO(data)) as image:
+        width, height = image.size
+        if image.format == "TIFF":  # Pillow reports these upright
+            return width, height
+        try:
+            orientation = image.getexif().get(_ORIENTATION)
+        except Exception:
+            orientation = None
+    return (height, width) if orientation in (5, 6, 7, 8) else (width, height)
+
+
+def _probe_video(data: bytes) -> tuple[int, int, int]:
+    import av
+
+    options: Any = {"format_whitelist": _CONTAINERS}
+    with av.open(io.BytesIO(data), "r", container_options=options) as container:
+        stream = container.streams.video[0]
+        first, frames = None, 0
+        for packet in container.demux(stream):
+            frames += bool(packet.size) and not packet.is_discard
+            if first is None:
+                first = next(iter(packet.decode()), None)
+    if first is None:
+        return UNKNOWN
+    if first.rotation % 180 == 90:
+        return first.height, first.width, frames
+    return first.width, first.height, frames
