@@ -14,7 +14,7 @@ from wdsload.errors import Error, UsageError
 
 __all__ = ["main"]
 
-COMMANDS = ("pack",)
+COMMANDS = ("pack", "index", "doctor", "demo")
 
 _EPILOG = """\
 examples:

@@ -7,21 +7,24 @@ marker tells which files are the pack's own and the receipts which shards are fi
 
 import contextlib
 import dataclasses
+import fcntl
 import json
 import logging
 import os
 import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from wdsload.errors import DataError, NotFoundError, StorageError, UsageError
 from wdsload.shards import manifest
 from wdsload.shards.index import INDEX_SUFFIX
-from wdsload.shards.manifest import MANIFEST_NAME, UNFINISHED_NAME, ShardEntry
+from wdsload.shards.manifest import MANIFEST_NAME, OWN_MANIFEST_NAME, UNFINISHED_NAME
+from wdsload.shards.parallel import map_threads
+from wdsload.shards.table import ShardEntry
+from wdsload.shards.writer import one_folder
 from wdsload.sources.layout import PlannedShard
 from wdsload.storage import Stat, Store, urls
-from wdsload.storage.backend import Buffer, Writer
 
 log = logging.getLogger("wdsload")
 
@@ -30,29 +33,46 @@ _SCRATCH = re.compile(r"\.wdsload-.*\.(partial|receipt)")
 _ARCHIVE = re.compile(r"[^.].*\.(tar|tgz|tar\.(gz|bz2|xz))", re.IGNORECASE)
 _NUMBERED = re.compile(r"[^.]*\d\.t.*", re.IGNORECASE)
 _COUNT_FILES = ("sizes.json", "__len__", "_info.json")
-_PARALLEL_REQUESTS = 16
+_MANIFESTS = frozenset({MANIFEST_NAME, OWN_MANIFEST_NAME})
+_LOCK_SECONDS = 2  # the workers of a killed pack take a moment to follow it
 
 Splits = dict[str, list[ShardEntry]]
 
 
 class Destination:
     def __init__(self, out: str | os.PathLike[str], storage_options: dict[str, Any] | None) -> None:
-        out = os.fspath(out)
-        if not out or urls.is_pipe(out) or urls.is_http(out):
+        self.folder = one_folder(out)
+        if urls.is_http(self.folder):
             raise UsageError(
-                f"Cannot pack to {urls.redact(out)!r}. Name a local folder or a URL such as s3://."
+                f"{urls.redact(self.folder)} can only be read. Pack to a folder or to s3://."
             )
-        path = urls.local_path(out)
-        self.folder = out if path is None else os.path.abspath(os.path.expanduser(path))
-        if path is not None and os.path.lexists(self.folder) and not os.path.isdir(self.folder):
-            raise UsageError(f"{out} is a file. Name a folder to pack to.")
+        if urls.local_path(self.folder) and os.path.isfile(self.folder):
+            raise UsageError(f"{self.folder} is a file. Name a folder to pack to.")
         self.store = Store(storage_options)
 
     def url(self, name: str) -> str:
         return urls.join(self.folder, name)
 
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Keep other packs out of a local folder, and drop connections at the end."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.store.close)
+            if urls.local_path(self.folder):
+                try:
+                    os.makedirs(self.folder, exist_ok=True)
+                    descriptor = os.open(self.folder, os.O_RDONLY)
+                except OSError as error:
+                    raise StorageError(
+                        f"Cannot pack to {self.folder}: {error.strerror}."
+                    ) from error
+                stack.callback(os.close, descriptor)
+                if not _lock(descriptor):
+                    raise UsageError(f"Another pack is writing to {self.folder}. Wait for it.")
+            yield
+
     def is_published(self) -> bool:
-        return MANIFEST_NAME in self._listing()
+        return not _MANIFESTS.isdisjoint(self._listing())
 
     def begin(
         self, shards: Sequence[PlannedShard], files: Mapping[str, bytes], *, overwrite: bool
@@ -61,9 +81,8 @@ class Destination:
         listing = self._listing()
         planned = {name for shard in shards for name in _with_index(shard.name)} | set(files)
         owned = self._journal(listing)
-        others = self._other_dataset(listing, owned) | (
-            (planned & listing.keys()) - (owned or set())
-        )
+        in_the_way = (planned & listing.keys()) - (owned or set())
+        others = self._other_dataset(listing, owned) | in_the_way
         if not overwrite:
             if owned is None:
                 others |= {name for name in listing if _ARCHIVE.fullmatch(name)}
@@ -74,11 +93,10 @@ class Destination:
         finished = self._finished(shards, listing) if owned is not None else {}
         kept = {name for shard in finished for name in (*_with_index(shard), _receipt(shard))}
         old = (owned or set()) | others | set(filter(_SCRATCH.fullmatch, listing))
-        journal = {"version": _JOURNAL_VERSION, "pack": sorted((old | planned) - {MANIFEST_NAME})}
+        journal = {"version": _JOURNAL_VERSION, "pack": sorted((old | planned) - _MANIFESTS)}
         self.store.write(self.url(UNFINISHED_NAME), json.dumps(journal).encode())
-        if MANIFEST_NAME in listing:
-            self.store.remove(self.url(MANIFEST_NAME))
-        self._remove((old & listing.keys()) - kept)
+        self._remove(listing.keys() & _MANIFESTS)
+        self._remove((listing.keys() & old) - kept - _MANIFESTS - {UNFINISHED_NAME})
         if finished:
             log.info("continuing: %d of %d shards are already written", len(finished), len(shards))
         return finished
@@ -108,9 +126,9 @@ class Destination:
         self._remove(set(filter(_SCRATCH.fullmatch, listing)))
         self._remove(listing.keys() & {UNFINISHED_NAME})
 
-    def expect_published(self, shards: Sequence[PlannedShard], files: Mapping[str, bytes]) -> None:
+    def expect_layout(self, shards: Sequence[PlannedShard], files: Mapping[str, bytes]) -> None:
         """Refuse at once a published dataset that plainly is not the planned one."""
-        counts = {entry.get("url"): entry.get("nsamples") for entry in self._published()[0]}
+        counts = {entry.name: entry.count for entry in self._published()[0]}
         if counts != {shard.name: len(shard.rows) for shard in shards}:
             raise self._occupied("another dataset")
         listing = self._listing()
@@ -118,12 +136,14 @@ class Destination:
             if name not in listing or self.store.read(self.url(name)) != data:
                 raise self._occupied(f"a dataset with another {name}")
 
-    def expect_manifest(self, splits: Splits, metadata: dict[str, Any]) -> None:
-        """Refuse a published dataset unless packing it again would give the same manifest."""
-        rehearsal = Rehearsal()
-        manifest.publish(rehearsal, self.folder, splits, metadata)
-        if rehearsal.written[MANIFEST_NAME] != self.store.read(self.url(MANIFEST_NAME)):
+    def expect_content(self, splits: Splits, metadata: dict[str, Any]) -> None:
+        """Refuse a published dataset unless it has these very shards and this metadata."""
+        published, published_metadata = self._published()
+        digests = {entry.name: entry.digest for entries in splits.values() for entry in entries}
+        if digests != {entry.name: entry.digest for entry in published}:
             raise self._occupied("a dataset from other files or options")
+        if json.loads(json.dumps(metadata)) != published_metadata:
+            raise self._occupied("a dataset with other metadata")
         if lost := _lost_shards(splits, self._listing()):
             raise self._occupied(f"this dataset, but with missing or cut shards ({_some(lost)})")
         log.info("%s already holds this dataset: nothing to do", urls.redact(self.folder))
@@ -161,22 +181,26 @@ class Destination:
             )
         return _names(journal["pack"])
 
-    def _published(self) -> tuple[list[dict[str, Any]], set[str]]:
-        """The shards and the stored files that the manifest names, whoever wrote it."""
-        content = self._read_json(MANIFEST_NAME)
-        shards, metadata = content.get("shardlist"), content.get("metadata")
-        shards = shards if isinstance(shards, list) else []
-        shards = [s for s in shards if isinstance(s, dict) and isinstance(s.get("url"), str)]
-        return shards, _names(metadata.get("files") if isinstance(metadata, dict) else None)
+    def _manifest(self) -> manifest.Manifest | None:
+        try:
+            return manifest.find(self.store, self.folder)[0]
+        except DataError:  # damaged or newer, so not the one that this pack would write
+            return None
+
+    def _published(self) -> tuple[list[ShardEntry], dict[str, Any]]:
+        if found := self._manifest():
+            with contextlib.suppress(DataError):
+                tables = [split.table for split in found.splits().values()]
+                return [entry for table in tables for entry in table.entries()], found.metadata
+        return [], {}
 
     def _other_dataset(self, listing: dict[str, Stat], owned: set[str] | None) -> set[str]:
         """The files that --overwrite removes. An archive such as `backup.tar` is not one."""
-        if MANIFEST_NAME in listing:
-            entries, names = self._published()
-            shards = {entry["url"] for entry in entries if _ARCHIVE.fullmatch(entry["url"])}
-            names.add(MANIFEST_NAME)
-        else:
-            shards, names = set(), set()
+        entries, metadata = self._published()
+        names = _names(metadata.get("files")) | {e.index for e in entries if e.index} | _MANIFESTS
+        if found := self._manifest():
+            names |= found.side_files()
+        shards = {entry.name for entry in entries}
         if not shards and owned is None:
             shards = {n for n in listing if _ARCHIVE.fullmatch(n) and _NUMBERED.fullmatch(n)}
         for shard in shards:
@@ -197,31 +221,24 @@ class Destination:
             return entry if _is_stored(entry, listing) else None
 
         candidates = [shard for shard in shards if _receipt(shard.name) in listing]
-        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-            return {entry.url: entry for entry in pool.map(entry_of, candidates) if entry}
+        return {entry.name: entry for entry in map_threads(entry_of, candidates) if entry}
 
     def _remove(self, names: set[str]) -> None:
-        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-            list(pool.map(self.store.remove, map(self.url, names)))
+        map_threads(self.store.remove, [self.url(name) for name in names])
 
 
-class Rehearsal(Store):
-    """A store that changes nothing, to learn what a pack would write."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.written: dict[str, bytes] = {}
-
-    def write(self, url: str, data: Buffer) -> None:
-        self.written[urls.basename(url)] = bytes(data)
-
-    @contextlib.contextmanager
-    def create(self, url: str) -> Iterator[Writer]:
-        with open(os.devnull, "wb") as nowhere:
-            yield nowhere
-
-    def remove(self, url: str) -> None:
-        pass
+def _lock(descriptor: int) -> bool:
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.05)
+            continue
+        except OSError:
+            pass  # a file system that cannot lock folders
+        return True
+    return False
 
 
 def _with_index(shard: str) -> tuple[str, str]:
@@ -233,12 +250,12 @@ def _receipt(shard: str) -> str:
 
 
 def _is_stored(entry: ShardEntry, listing: dict[str, Stat]) -> bool:
-    present = all(name in listing for name in _with_index(entry.url))
-    return present and listing[entry.url].size == entry.size
+    present = all(name in listing for name in _with_index(entry.name))
+    return present and listing[entry.name].size == entry.size
 
 
 def _lost_shards(splits: Splits, listing: dict[str, Stat]) -> set[str]:
-    return {e.url for entries in splits.values() for e in entries if not _is_stored(e, listing)}
+    return {e.name for entries in splits.values() for e in entries if not _is_stored(e, listing)}
 
 
 def _names(value: Any) -> set[str]:

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +10,12 @@ import numpy as np
 
 from wdsload import native
 from wdsload.errors import DataError, UsageError
-from wdsload.sources.captions import clean_caption
 from wdsload.sources.checking import check_each, measure
 from wdsload.sources.folder_scan import Found, scan_folder
 from wdsload.sources.items import Item, SourceFile, media_field, read_file, safe_keys
 from wdsload.sources.packer import PackOptions, pack
 from wdsload.sources.problems import Problems
+from wdsload.sources.text import decode_text
 
 HELP = "Images in class folders, or in one flat folder; a .txt of the same name is the caption."
 EXAMPLE = """
@@ -25,8 +24,6 @@ EXAMPLE = """
     wdsload pack folder imagenet s3://my-bucket/imagenet --tile-jpeg --ray
 """
 DEFAULT_SEED = 0
-
-log = logging.getLogger("wdsload")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,6 +76,11 @@ def pack_folder(
     if not any(splits.values()):
         raise DataError(f"{src}: none of its images can be read, so there is nothing to pack.")
     return pack(splits, out, options, metadata={"classes": scan.classes} if scan.classes else {})
+
+
+def clean_caption(data: bytes) -> bytes:
+    """The caption in UTF-8, with LF line ends, and with no BOM or white space around it."""
+    return decode_text(data).strip().encode()
 
 
 class _Images(Sequence[Item]):

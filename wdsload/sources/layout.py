@@ -5,7 +5,6 @@ every run writes the same bytes.
 """
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,8 @@ import numpy as np
 import xxhash
 
 from wdsload import __version__
-from wdsload.errors import UsageError
+from wdsload.shards.manifest import check_split_name
+from wdsload.shards.ustar import BLOCK, END_BYTES
 from wdsload.shards.writer import encode_value
 from wdsload.sources.items import FrameFolder, Item, SourceFile, source_at
 from wdsload.sources.options import PackOptions
@@ -23,8 +23,7 @@ from wdsload.sources.options import PackOptions
 _WANTED_SHARDS = 64
 _LEAST_SHARD_BYTES = 4 << 20
 _MOST_SHARD_BYTES = 256 << 20
-_BLOCK = 512
-_TAR_END = 2 * _BLOCK
+_NPY_HEADER_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,7 @@ class PlannedShard:
 
 
 def plan_shards(split: str, items: Sequence[Item], options: PackOptions) -> list[PlannedShard]:
-    if not re.fullmatch(r"\w[\w-]*", split, re.ASCII):
-        raise UsageError(f"{split!r} cannot name a split: use letters, digits, '_' and '-'.")
+    check_split_name(split)
     weighed = np.fromiter(map(_weigh, items), np.dtype((np.uint64, 2)), len(items))
     order = shuffled(len(items), options.seed)
     ends = np.cumsum(weighed[order, 0].astype(np.int64))
@@ -50,7 +48,7 @@ def plan_shards(split: str, items: Sequence[Item], options: PackOptions) -> list
     while start < len(items):
         stop = start + (options.max_count or len(items))
         if max_bytes is not None:
-            limit = (int(ends[start - 1]) if start else 0) + max_bytes - _TAR_END
+            limit = (int(ends[start - 1]) if start else 0) + max_bytes - END_BYTES
             stop = min(stop, max(start + 1, int(np.searchsorted(ends, limit, "right"))))
         rows = order[start:stop]
         fingerprint = xxhash.xxh3_128_hexdigest(__version__.encode() + weighed[rows].tobytes())
@@ -81,10 +79,13 @@ def _weigh(item: Item) -> tuple[int, int]:
         if isinstance(value, SourceFile | FrameFolder):
             length = value.size
             data = ascii([getattr(part, "__qualname__", part) for part in value]).encode()
+        elif name == "npy" and isinstance(value, np.ndarray):  # np.save is slow for tiny arrays
+            length = _NPY_HEADER_BYTES + value.nbytes
+            data = ascii((value.dtype.str, value.shape, value.strides)).encode() + value.tobytes()
         else:
             data = encode_value(name, value)
             length = len(data)
         digest.update(ascii((name, length)).encode())
         digest.update(data)
-        size += _BLOCK + length + -length % _BLOCK
+        size += BLOCK + length + -length % BLOCK
     return size, digest.intdigest()

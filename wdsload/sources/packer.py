@@ -1,19 +1,22 @@
 """Shuffle items into shards, write those in parallel, and publish the manifest last."""
 
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from wdsload.errors import DataError
 from wdsload.progress import progress_bar
-from wdsload.shards.manifest import ShardEntry
+from wdsload.shards.table import ShardEntry
+from wdsload.shards.ustar import TarBuilder
 from wdsload.shards.writer import encode_value, write_shard
 from wdsload.sources.checking import check_media
-from wdsload.sources.destination import Destination, Rehearsal
+from wdsload.sources.destination import Destination
 from wdsload.sources.items import FrameFolder, Item, Media, SourceFile
 from wdsload.sources.layout import PlannedShard, plan_shards, portable_fields
 from wdsload.sources.options import PackOptions
 from wdsload.sources.tasks import run_tasks
+from wdsload.storage import urls
 
 __all__ = ["PackOptions", "check_media", "pack"]
 
@@ -22,7 +25,7 @@ _UNREAD = (SourceFile, FrameFolder)
 
 class _ShardTask(NamedTuple):
     destination: Destination
-    rehearse: bool
+    rehearse: bool  # only learn the digest, to compare it with a published shard
     name: str
     fingerprint: str
     samples: list[tuple[str, dict[str, Any], dict[str, Media]]]
@@ -48,11 +51,13 @@ def pack(
     if files:
         metadata = {**metadata, "files": sorted(files)}
     destination = Destination(out, options.storage_options)
+    if urls.scheme(destination.folder) == "memory":  # what a worker wrote would die with it
+        options = dataclasses.replace(options, workers=0, ray=None)
     shards = [shard for split in counts for shard in plan_shards(split, splits[split], options)]
-    try:
+    with destination.opened():
         rehearse = destination.is_published() and not options.overwrite
         if rehearse:
-            destination.expect_published(shards, files)
+            destination.expect_layout(shards, files)
             entries = {}
         else:
             entries = destination.begin(shards, files, overwrite=options.overwrite)
@@ -70,12 +75,10 @@ def pack(
         for shard in shards:
             by_split[shard.split].append(entries[shard.name])
         if rehearse:
-            destination.expect_manifest(by_split, metadata)
+            destination.expect_content(by_split, metadata)
         else:
             destination.publish(by_split, metadata, files)
         destination.tidy()
-    finally:
-        destination.store.close()
     return counts
 
 
@@ -88,14 +91,17 @@ def _task_for(
 
 
 def _run_task(task: _ShardTask) -> ShardEntry:
-    url = task.destination.url(task.name)
     if task.rehearse:
-        return write_shard(Rehearsal(), url, _encoded_samples(task))
+        tar = TarBuilder(write=len)
+        for sample in _encoded_samples(task):
+            tar.add(*sample)
+        return tar.finish(task.name)[0]
+    destination = task.destination
     try:
-        entry = write_shard(task.destination.store, url, _encoded_samples(task))
-        task.destination.record(task.name, task.fingerprint, entry)
+        entry = write_shard(destination.store, destination.url(task.name), _encoded_samples(task))
+        destination.record(task.name, task.fingerprint, entry)
     finally:
-        task.destination.store.close()
+        destination.store.close()
     return entry
 
 

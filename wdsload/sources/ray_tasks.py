@@ -1,7 +1,6 @@
 """Run tasks on Ray, which runs a task again when its worker or node dies."""
 
 import contextlib
-import importlib.util
 import logging
 import os
 import socket
@@ -87,10 +86,10 @@ def _result(ray: Any, reference: Any) -> Any:
 
 def connect(address: str, workers: int | None = None) -> Any:
     """Return the `ray` module, connected for the rest of this process."""
-    if importlib.util.find_spec("ray") is None:
-        raise UsageError("--ray needs Ray: pip install 'wdsload[ray]'.")
-    import ray
-
+    try:
+        import ray
+    except ImportError as error:
+        raise UsageError("--ray needs Ray: pip install 'wdsload[ray]'.") from error
     if ray.is_initialized():
         return ray
     address = address or os.environ.get("RAY_ADDRESS") or "local"

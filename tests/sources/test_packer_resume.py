@@ -1,0 +1,105 @@
+"""A pack may be killed at any moment."""
+
+import itertools
+import shutil
+import signal
+import sys
+
+import pytest
+
+from tests.support.packing import (
+    REPOSITORY,
+    contents,
+    make_photos,
+    run,
+    run_python,
+    stored_contents,
+)
+from wdsload.errors import Error
+from wdsload.shards.opening import open_dataset
+from wdsload.storage import Store
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return make_photos(tmp_path / "photos", 6)
+
+
+def pack_command(photos, out, *flags):
+    return ["pack", "folder", photos, out, "--max-count", 3, *flags]
+
+
+def packed(photos, out, *flags):
+    assert run(*pack_command(photos, out, *flags)) == 0
+    return contents(out)
+
+
+def killed_at(change, command):
+    """Whether the pack was killed. Returns only once every worker has closed its output."""
+    result = run_python(REPOSITORY / "tests/support/dying_pack.py", change, *command)
+    assert result.returncode in (0, -signal.SIGKILL), result.stderr
+    return result.returncode != 0
+
+
+def fingerprint(url):
+    try:
+        return open_dataset(str(url), store=Store()).fingerprint
+    except Error:
+        return None
+
+
+@pytest.mark.parametrize("replacing", [False, True])
+def test_a_pack_killed_at_each_change_never_half_opens_and_continues(photos, tmp_path, replacing):
+    expected = packed(photos, tmp_path / "new")
+    packed(photos, tmp_path / "old", "--seed", 1, "--max-count", 2)
+    allowed = {None, fingerprint(tmp_path / "new"), fingerprint(tmp_path / "old")}
+    flags = ["--workers", 0, *["--overwrite"] * replacing]
+    # The changes after the old dataset is gone are those of a fresh pack.
+    for change in range(1, 11) if replacing else itertools.count(1):
+        out = tmp_path / str(change)
+        if replacing:
+            shutil.copytree(tmp_path / "old", out)
+        if not killed_at(change, pack_command(photos, out, *flags)):
+            assert change > 15
+            break
+        assert fingerprint(out) in allowed
+        if fingerprint(out):
+            left = contents(out)
+            assert any(contents(tmp_path / name).items() <= left.items() for name in ("new", "old"))
+        assert packed(photos, out, *flags) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only forked workers count their changes")
+@pytest.mark.parametrize("change", [3, 9])
+def test_no_worker_outlives_a_killed_pack(photos, tmp_path, change):
+    assert killed_at(change, pack_command(photos, tmp_path / "out", "--workers", 2))
+    assert fingerprint(tmp_path / "out") is None
+    assert packed(photos, tmp_path / "out") == packed(photos, tmp_path / "fresh")
+
+
+@pytest.mark.parametrize("change", [None, "source", "seed", "fewer shards", "cut shard"])
+def test_finished_shards_are_kept_unless_something_changed(photos, tmp_path, change):
+    out, witness = tmp_path / "out", tmp_path / "witness"
+    assert killed_at(9, pack_command(photos, out, "--workers", 0))
+    first = out / "train-000000.tar"
+    witness.hardlink_to(first)
+    flags = {"seed": ["--seed", 1], "fewer shards": ["--max-count", 9]}.get(change, [])
+    if change == "source":
+        for caption in photos.glob("*/*.txt"):
+            caption.write_text(caption.read_text().upper())
+    if change == "cut shard":
+        first.write_bytes(first.read_bytes()[:512])
+    assert packed(photos, out, *flags) == packed(photos, tmp_path / "fresh", *flags)
+    assert first.samefile(witness) == (change is None)
+
+
+@pytest.mark.parametrize("change", [3, 9, 15, 17])
+def test_a_pack_to_s3_continues_after_a_kill(photos, tmp_path, s3, monkeypatch, change):
+    for name, value in s3.env.items():
+        monkeypatch.setenv(name, value)
+    url = s3.url()
+    command = pack_command(photos, url, "--workers", 2)
+    assert killed_at(change, command)
+    assert (fingerprint(url) is None) == (change < 16)
+    assert run(*command) == 0
+    assert stored_contents(Store(), url) == packed(photos, tmp_path / "local")

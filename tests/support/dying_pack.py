@@ -1,0 +1,50 @@
+"""`python dying_pack.py N ARGS...` runs `wdsload ARGS...`, and SIGKILLs it at its Nth change.
+
+A change is a file written but not yet in place, its completion, or a removal. When a worker
+reaches the Nth, the main process is killed and the worker tries to stay alive.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import time
+
+from wdsload.cli import main
+from wdsload.storage import Store
+
+MAIN = os.getpid()
+changes_left = multiprocessing.Value("i", int(sys.argv[1]))
+create, remove = Store.create, Store.remove
+
+
+def change():
+    with changes_left.get_lock():
+        changes_left.value -= 1
+        if changes_left.value == 0:
+            os.kill(MAIN, signal.SIGKILL)
+            time.sleep(600)
+
+
+@contextlib.contextmanager
+def counted_create(store, url):
+    with create(store, url) as file:
+        yield file
+        change()
+    change()
+
+
+def counted_write(store, url, data):
+    with counted_create(store, url) as file:
+        file.write(data)
+
+
+def counted_remove(store, url):
+    remove(store, url)
+    change()
+
+
+if __name__ == "__main__":
+    Store.create, Store.write, Store.remove = counted_create, counted_write, counted_remove
+    sys.exit(main(sys.argv[2:]))
