@@ -1,0 +1,43 @@
+"""Seeded splits. Membership depends on the seed and the order given, and on nothing else."""
+
+import argparse
+import hashlib
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+
+def split_rows(count: int, seed: int, **sizes: int) -> dict[str, np.ndarray]:
+    """Deal the numbers below `count` to the named splits, and the rest to `train`."""
+    # RandomState's stream is frozen, so a split survives an upgrade of numpy.
+    digest = hashlib.sha256(f"split {seed}".encode()).digest()
+    order = np.random.RandomState(np.frombuffer(digest, "<u4")).permutation(count)
+    *held_out, train = np.split(order, np.cumsum(list(sizes.values())))
+    named = {"train": train, **dict(zip(sizes, held_out, strict=True))}
+    return {name: np.sort(rows) for name, rows in named.items()}
+
+
+def split_items(items: Sequence[T], seed: int, **sizes: int) -> dict[str, list[T]]:
+    rows = split_rows(len(items), seed, **sizes)
+    return {name: [items[row] for row in chosen] for name, chosen in rows.items()}
+
+
+def share(text: str) -> Fraction:
+    """An option from 0 to 1, kept exact so that 0.29 of 100 is 29."""
+    try:
+        value = Fraction(text)
+    except (ValueError, ZeroDivisionError):
+        value = None
+    if value is None or not 0 <= value <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 1, such as 0.1")
+    return value
+
+
+def positive_integer(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)

@@ -1,0 +1,88 @@
+"""Take the video packets out of a file's bytes, without letting FFmpeg open anything else."""
+
+import io
+from typing import Any
+
+from wdsload import native
+from wdsload.errors import DataError, UsageError
+
+# Playlists, concat scripts and other formats that name further files are not on this list.
+_FORMATS = "mov,matroska,avi,flv,asf,mpeg,mpegts,mpegvideo,ogg,h264,hevc,m4v,mjpeg,gif"
+_MATROSKA_START, _MATROSKA_SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+
+
+def import_av() -> Any:
+    try:
+        import av
+    except ImportError as error:
+        raise UsageError("Videos need PyAV: pip install 'wdsload[video]'.") from error
+    return av
+
+
+def demux(data: bytes) -> tuple[Any, Any, list[Any]]:
+    """Return the container, its first video stream, and that stream's packets."""
+    av = import_av()
+    if not data:
+        raise DataError("the file is empty")
+    if (declared := _declared_size(data)) > len(data):
+        raise DataError(f"the video was cut short: it has {len(data):,} of {declared:,} bytes")
+    limits = {"max_pixels": str(native.MAX_PIXELS)}
+    # An MP4's header says all that is needed, so its frames need not be decoded to open it.
+    probing = {**limits, "skip_frame": "all"} if data[4:8] == b"ftyp" else limits
+    try:
+        container = av.open(
+            io.BytesIO(data),
+            "r",
+            options=probing,
+            container_options={"format_whitelist": _FORMATS, "protocol_whitelist": "none"},
+            metadata_errors="ignore",
+        )
+        cover = av.stream.Disposition.attached_pic
+        stream = next((s for s in container.streams.video if not s.disposition & cover), None)
+        if stream is None:
+            raise DataError("the file has no video stream")
+        context = stream.codec_context
+        if context is None:
+            raise DataError("PyAV has no decoder for the video's codec")
+        if context.width * context.height > native.MAX_PIXELS:
+            raise DataError(
+                f"its frames are {context.width}x{context.height}, "
+                f"over the limit of {native.MAX_PIXELS:,} pixels"
+            )
+        context.thread_count = 1  # the loader already has a thread for each core
+        context.options = limits
+        packets = [packet for packet in container.demux(stream) if packet.size]
+    except (av.FFmpegError, OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DataError(f"it is not a video of a known format, or is damaged: {cause}") from error
+    if not packets:
+        raise DataError("the video has no frames")
+    if any(packet.is_corrupt for packet in packets):
+        raise DataError("the video is damaged or was cut short")
+    return container, stream, packets
+
+
+def _declared_size(data: bytes) -> int:
+    """The least size that the outermost structure claims. FFmpeg ends a cut file quietly."""
+    if data[:4] == b"RIFF":
+        size = int.from_bytes(data[4:8], "little")
+        return 0 if size == 0xFFFFFFFF else size + 8
+    if data[:4] == _MATROSKA_START:
+        at = data.find(_MATROSKA_SEGMENT, 0, 256) + 4
+        if not 4 <= at < len(data):
+            return 0
+        width = 9 - data[at].bit_length()
+        unknown = (1 << 7 * width) - 1
+        size = int.from_bytes(data[at : at + width]) & unknown
+        return 0 if size == unknown else at + width + size
+    at = 0
+    while data[4:8] == b"ftyp" and at + 8 <= len(data):
+        size, kind = int.from_bytes(data[at : at + 4]), data[at + 4 : at + 8]
+        if size == 1:
+            size = int.from_bytes(data[at + 8 : at + 16])
+        if size < 8:
+            break
+        at += size
+        if at > len(data) and kind in (b"mdat", b"moov", b"moof"):
+            return at
+    return 0
