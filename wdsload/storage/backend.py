@@ -1,11 +1,18 @@
 """What each kind of storage must offer to the `Store`."""
 
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
+
+from wdsload.errors import ChangedError
+from wdsload.storage.urls import redact
 
 Buffer = bytes | bytearray | memoryview
 Cancel = threading.Event | None
+
+UNKNOWN_SIZE = -1
 
 
 class Stat(NamedTuple):
@@ -16,6 +23,37 @@ class Stat(NamedTuple):
 class Fetched(NamedTuple):
     data: Buffer
     object_size: int
+
+
+class Pin:
+    """The first version seen of an object. Every later answer must be of the same one."""
+
+    def __init__(self) -> None:
+        self.stat: Stat | None = None
+
+    def check(self, url: str, found: Stat) -> None:
+        first = self.stat = self.stat or found
+        if first.version and found.version:
+            if first.version == found.version:
+                return
+        elif first.size == found.size or UNKNOWN_SIZE in (first.size, found.size):
+            return
+        raise ChangedError(
+            f"{redact(url)} was replaced while it was being read: it had {first.size:,} bytes "
+            f"(version {first.version or 'unknown'}) and now has {found.size:,} "
+            f"(version {found.version or 'unknown'}). Restore it, or open the dataset again."
+        )
+
+
+@dataclass(frozen=True)
+class RangeRequest:
+    url: str
+    start: int
+    stop: int
+    pin: Pin
+    refresh: bool
+    cancel: Cancel
+    keep: Callable[[int, Fetched], None]  # is given each extent that arrives, with its offset
 
 
 class Reader(Protocol):
@@ -31,7 +69,7 @@ class Backend(Protocol):
 
     def list(self, folder: str, recursive: bool) -> dict[str, Stat]: ...
 
-    def read_range(self, url: str, start: int, stop: int, cancel: Cancel) -> Fetched: ...
+    def read_range(self, request: RangeRequest) -> Fetched: ...
 
     def open_stream(self, url: str, cancel: Cancel) -> AbstractContextManager[Reader]: ...
 

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from wdsload.errors import NotFoundError, StorageError
 from wdsload.storage import urls
-from wdsload.storage.backend import Buffer, Cancel, Fetched, Reader, Stat, Writer
+from wdsload.storage.backend import Buffer, Cancel, Fetched, RangeRequest, Reader, Stat, Writer
 
 
 class LocalFiles:
@@ -33,7 +33,8 @@ class LocalFiles:
                     found |= self.list(url, recursive)
         return found
 
-    def read_range(self, url: str, start: int, stop: int, cancel: Cancel) -> Fetched:
+    def read_range(self, request: RangeRequest) -> Fetched:
+        url, start, stop = request.url, request.start, request.stop
         with _explained(url), open(_path(url), "rb") as file:
             size = os.fstat(file.fileno()).st_size
             file.seek(min(start, size))

@@ -1,54 +1,134 @@
 """One door to every kind of storage."""
 
 import glob
+import hashlib
 import os
-from contextlib import AbstractContextManager
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 
-from wdsload.errors import DataError
+from wdsload.errors import DataError, UsageError
 from wdsload.storage import urls
-from wdsload.storage.backend import Buffer, Cancel, Fetched, Reader, Stat, Writer
+from wdsload.storage.backend import (
+    Backend,
+    Buffer,
+    Cancel,
+    Fetched,
+    Pin,
+    RangeRequest,
+    Reader,
+    Stat,
+    Writer,
+)
+from wdsload.storage.cache import DEFAULT_SIZE, DiskCache, parse_size
 from wdsload.storage.local import LocalFiles
+from wdsload.storage.retry import Policy
+
+_OWN_OPTIONS = ("deadline", "stall_timeout")
+_SIGNATURE_FIELD = re.compile(
+    r"x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|key-pair-id|policy|expires"
+    r"|signature|sig|s[etpvr]|sk[a-z]+|spr|.*token",
+    re.IGNORECASE,
+)
 
 
 class Store:
+    """Reads and writes by URL. Safe to share among threads, to pickle and to fork.
+
+    `options` are fsspec's storage options, and also `deadline` and `stall_timeout` in seconds.
+    With `cache_dir`, remote ranges are kept there, up to `cache_size` (bytes, or like "10GB").
+    """
+
     def __init__(
         self,
-        options: dict[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
         *,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str | None = None,
     ) -> None:
+        if options is not None and not isinstance(options, Mapping):
+            raise UsageError(f"storage_options must be a dict, not {type(options).__name__}.")
         self.options = dict(options or {})
-        self.cache_dir = None if cache_dir is None else os.path.abspath(cache_dir)
-        self._local = LocalFiles()
+        self.cache_size = DEFAULT_SIZE if cache_size is None else parse_size(cache_size)
+        self.cache_dir = None if cache_dir is None else _cache_folder(cache_dir)
+        self._pins: dict[str, dict[str | None, Pin]] = {}  # by URL, then identity
+        self._by_process = {os.getpid(): _Clients(self, has_answered=False)}
+
+    def __repr__(self) -> str:
+        return f"Store(cache_dir={self.cache_dir!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        has_answered = self._clients.policy.has_answered
+        return self.__dict__ | {"_pins": {}, "_by_process": {}, "has_answered": has_answered}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        has_answered = state.pop("has_answered")
+        self.__dict__.update(state)
+        self._by_process = {os.getpid(): _Clients(self, has_answered)}
 
     def counters(self) -> dict[str, int]:
-        return {"bytes": 0, "requests": 0, "retries": 0}
+        """This process's bytes received, requests and retries. Cache hits do not count."""
+        return self._clients.policy.counters()
 
     def cache_key(self, url: str) -> str:
-        import hashlib
-
-        return hashlib.sha256(os.fsencode(url)).hexdigest()[:32]
+        """A file name that stands for `url` at its endpoint, however the URL is signed."""
+        place = url
+        if urls.is_http(url):
+            fields = url.partition("?")[2].split("&")
+            kept = [f for f in fields if not _SIGNATURE_FIELD.fullmatch(f.partition("=")[0])]
+            place = f"{urls.redact(url)}?{'&'.join(kept)}"
+        elif urls.scheme(url) not in ("file", "pipe"):
+            place = f"{self._clients.backend(url).endpoint()} {url}"
+        return hashlib.sha256(os.fsencode(place)).hexdigest()[:32]
 
     def stat(self, url: str) -> Stat:
-        return self._local.stat(url)
+        return self._backend(url).stat(url)
 
     def list(self, folder: str, *, recursive: bool = False) -> dict[str, Stat]:
-        return dict(sorted(self._local.list(folder, recursive).items()))
+        """The files in `folder`, sorted. A missing prefix in a bucket is just empty."""
+        return dict(sorted(self._backend(folder).list(folder, recursive).items()))
 
     def glob(self, pattern: str) -> dict[str, Stat]:
-        paths = sorted(glob.glob(urls.local_path(pattern) or "", recursive=True))
-        return {path: self.stat(path) for path in paths if os.path.isfile(path)}
+        """The files that match, sorted. `*` stays in one folder, `**` crosses them."""
+        folder, depth = pattern, 0
+        while urls.is_glob(folder):
+            folder, depth = urls.parent(folder), depth + 1
+        if not depth:
+            return {pattern: self.stat(pattern)}
+        if (local := urls.local_path(folder)) is not None:
+            if not os.path.isdir(local or "."):
+                return self.list(folder)  # for its error
+            rest = pattern[len(folder) :].lstrip("/")
+            names = sorted(glob.glob(rest, root_dir=local or None, recursive=True))
+            paths = [os.path.join(local, name) for name in names]
+            return {path: self.stat(path) for path in paths if os.path.isfile(path)}
+        from fsspec.utils import glob_translate
+
+        matches = re.compile(glob_translate(pattern)).match
+        wants_hidden = urls.basename(pattern).startswith(".")
+        return {
+            url: found
+            for url, found in self.list(folder, recursive=depth > 1 or "**" in pattern).items()
+            if matches(url) and (wants_hidden or not urls.basename(url).startswith("."))
+        }
 
     def read(self, url: str, *, limit: int | None = None) -> bytes:
+        """A whole small object, never from the cache."""
+        chunks, size = [], 0
         with self.open_stream(url) as stream:
-            data = stream.read(-1 if limit is None else limit + 1)
-        if limit is not None and len(data) > limit:
-            raise DataError(f"{urls.redact(url)} is larger than the limit of {limit:,} bytes.")
-        return data
+            while chunk := stream.read(1 << 20):
+                chunks.append(chunk)
+                size += len(chunk)
+                if limit is not None and size > limit:
+                    raise DataError(
+                        f"{urls.redact(url)} is larger than the limit of {limit:,} bytes for such "
+                        "a file. Check that the URL names the right one."
+                    )
+        return b"".join(chunks)
 
     def read_range(
         self,
@@ -61,20 +141,136 @@ class Store:
         refresh: bool = False,
         cancel: Cancel = None,
     ) -> Fetched:
-        return self._local.read_range(url, start, stop, cancel)
+        """Bytes `start` to `stop`, short only where the object ends first.
+
+        The first answer pins a remote object's version, and another raises `ChangedError`.
+        identity: a digest of the content. Without one, nothing is cached.
+        needed: the [k, 2] absolute spans that the caller will look at. Others may be zeros.
+        refresh: drop what is cached of this range, as after a bad checksum.
+        cancel: when set, raise `StorageError` within about 0.1 s.
+        """
+        start, stop = int(start), int(stop)
+        if start < 0:
+            raise UsageError(f"{urls.redact(url)}: a range cannot start at byte {start}.")
+        backend = self._backend(url)
+        if stop <= start:
+            return Fetched(b"", backend.stat(url).size)
+        cache = self._clients.cache if identity and urls.local_path(url) is None else None
+        pin = self._pins.setdefault(url, {}).setdefault(identity, Pin())
+        if cache is None:
+            return backend.read_range(
+                RangeRequest(url, start, stop, pin, refresh, cancel, lambda *extent: None)
+            )
+        key = hashlib.sha256(f"{self.cache_key(url)} {identity}".encode()).hexdigest()[:32]
+
+        def keep(offset: int, fetched: Fetched) -> None:
+            cache.add(key, offset, fetched, cancel)
+
+        def fetch(first: int, last: int) -> Fetched:
+            return backend.read_range(RangeRequest(url, first, last, pin, refresh, cancel, keep))
+
+        if not refresh:
+            cached = cache.read(key, start, stop, needed)
+            if cached is None:
+                return fetch(start, stop)
+            if cached.missing is None:
+                return Fetched(cached.data, cached.object_size)
+            first, last = cached.missing
+            data, size = fetch(first, last)
+            if size == cached.object_size:
+                cached.data[first - start : last - start] = data
+                return Fetched(cached.data, size)
+        cache.drop(key, start, stop)
+        return fetch(start, stop)
 
     def open_stream(self, url: str, *, cancel: Cancel = None) -> AbstractContextManager[Reader]:
-        return self._local.open_stream(url, cancel)
+        """A sequential reader that resumes after faults. Also takes `pipe:COMMAND` and `-`."""
+        if urls.is_pipe(url):
+            from wdsload.storage.pipes import open_pipe
+
+            return open_pipe(url, self._clients.policy, cancel)
+        return self._backend(url).open_stream(url, cancel)
 
     def write(self, url: str, data: Buffer) -> None:
         with self.create(url) as file:
             file.write(data)
 
-    def create(self, url: str) -> AbstractContextManager[Writer]:
-        return self._local.create(url)
+    @contextmanager
+    def create(self, url: str) -> Iterator[Writer]:
+        """A writer. Nothing appears under `url` unless the `with` block ends without an error."""
+        with self._backend(url).create(url) as writer:
+            yield writer
+        self._pins.pop(url, None)
 
     def remove(self, url: str) -> None:
-        self._local.remove(url)
+        """Remove a file, if it exists."""
+        self._backend(url).remove(url)
+        self._pins.pop(url, None)
 
     def close(self) -> None:
-        pass
+        """Drop idle connections. The store stays usable."""
+        self._clients.close()
+
+    @property
+    def _clients(self) -> "_Clients":
+        """A forked child must use neither its parent's sockets nor its locks."""
+        process = os.getpid()
+        if process not in self._by_process:
+            has_answered = any(c.policy.has_answered for c in list(self._by_process.values()))
+            self._by_process.setdefault(process, _Clients(self, has_answered))
+        return self._by_process[process]
+
+    def _backend(self, url: str) -> Backend:
+        if urls.is_pipe(url):
+            raise UsageError(
+                f"{urls.redact(url)} is a pipe, which can only be read from start to end. "
+                "Name a file, a folder or a URL."
+            )
+        return self._clients.backend(url)
+
+
+class _Clients:
+    """One process's backends, each built and imported when first used."""
+
+    def __init__(self, store: Store, has_answered: bool) -> None:
+        self.policy = Policy(store.options)
+        self.policy.has_answered = has_answered
+        self.cache = DiskCache(store.cache_dir, store.cache_size) if store.cache_dir else None
+        self._options = {k: v for k, v in store.options.items() if k not in _OWN_OPTIONS}
+        self._backends: dict[str, Any] = {"file": LocalFiles(), "local": LocalFiles()}
+        self._lock = threading.Lock()
+
+    def backend(self, url: str) -> Any:
+        scheme = urls.scheme(url)
+        if scheme not in self._backends:
+            with self._lock:
+                if scheme not in self._backends:
+                    self._backends[scheme] = self._build(scheme)
+        return self._backends[scheme]
+
+    def close(self) -> None:
+        for backend in list(self._backends.values()):
+            if hasattr(backend, "close"):
+                backend.close()
+
+    def _build(self, scheme: str) -> Backend:
+        import fsspec.config
+
+        from wdsload.storage import aws, filesystems, s3, web
+
+        # As in fsspec, options may be grouped by protocol, and have defaults in its config.
+        shared = {k: v for k, v in self._options.items() if k not in ("s3", "http", "https")}
+        options = fsspec.config.conf.get(scheme, {}) | shared | self._options.get(scheme, {})
+        if scheme in ("http", "https"):
+            return web.WebFiles(self.policy, options)
+        if scheme in ("s3", "s3a") and not aws.needs_s3fs(options):
+            return s3.S3Files(self.policy, options)
+        return filesystems.FsspecFiles(self.policy, self._options)
+
+
+def _cache_folder(cache_dir: str | os.PathLike[str]) -> str:
+    path = urls.local_path(os.fspath(cache_dir))
+    if not path or os.path.isfile(path):
+        shown = urls.redact(os.fspath(cache_dir))
+        raise UsageError(f"cache_dir must be a local folder, not {shown!r}.")
+    return os.path.abspath(os.path.expanduser(path))

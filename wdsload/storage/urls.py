@@ -29,7 +29,7 @@ def expand(urls: Urls) -> list[str]:
         expanded = _expand_one(os.fspath(urls))
     elif isinstance(urls, Sequence) and all(isinstance(u, str | os.PathLike) for u in urls):
         expanded = []
-        for url in map(os.fspath, urls):
+        for url in [os.fspath(item) for item in urls]:
             expanded += [url] if is_pipe(url) else _expand_one(url)
     else:
         raise UsageError(f"Expected a URL, a path or a list of them, not {type(urls).__name__}.")
@@ -204,7 +204,7 @@ def _expand_braces(pattern: str) -> list[str]:
             raise too_many
     try:
         expanded = list(itertools.islice(braceexpand.braceexpand(pattern), MAX_URLS + 1))
-    except braceexpand.UnbalancedBracesError:
+    except ValueError:
         raise UsageError(
             f"{redact(pattern)}: the braces do not pair up. Write a range as {{000..099}}."
         ) from None

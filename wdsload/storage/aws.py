@@ -1,0 +1,199 @@
+"""Where an S3 request goes and who signs it: s3fs-style options, then botocore's usual sources."""
+
+import functools
+import hashlib
+import hmac
+import os
+import re
+import threading
+import time
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from wdsload.errors import StorageError, UsageError
+from wdsload.storage.retry import Fault
+
+# s3_additional_kwargs that are plain headers of a write.
+WRITE_HEADERS = {
+    "ACL": "x-amz-acl",
+    "ServerSideEncryption": "x-amz-server-side-encryption",
+    "SSEKMSKeyId": "x-amz-server-side-encryption-aws-kms-key-id",
+    "StorageClass": "x-amz-storage-class",
+}
+_OPTIONS = {
+    *("anon", "key", "secret", "token", "username", "password", "profile"),
+    *("endpoint_url", "region_name", "use_ssl", "verify", "requester_pays"),
+    *("client_kwargs", "config_kwargs", "s3_additional_kwargs"),
+    # These tune s3fs, or belong to HTTP, and mean nothing here.
+    *("default_block_size", "default_cache_type", "default_fill_cache", "max_concurrency"),
+    *("cache_regions", "skip_instance_cache", "use_listings_cache", "listings_expiry_time"),
+    "headers",
+}
+
+
+class Keys(NamedTuple):
+    access_key: str
+    secret_key: str
+    token: str | None
+
+    def __repr__(self) -> str:
+        return "Keys(...)"
+
+
+def needs_s3fs(options: dict[str, Any]) -> bool:
+    """Whether an option asks for something that only s3fs can do."""
+    extra = options.get("s3_additional_kwargs") or {}
+    return bool(options.keys() - _OPTIONS or extra.keys() - WRITE_HEADERS.keys())
+
+
+class Account:
+    def __init__(self, options: dict[str, Any]) -> None:
+        try:
+            import botocore
+        except ImportError:
+            raise UsageError('s3:// needs an extra. Run: pip install "wdsload[s3]"') from None
+        given = {name: value for name, value in options.items() if value is not None}
+        self._options = options = (options.get("client_kwargs") or {}) | given
+        config = options.get("config_kwargs") or {}
+        self._lock = threading.RLock()
+        self._session = self._new_session()
+        self._credentials: Any = None
+        self._endpoints: dict[str, str] = {}
+        self._anonymous = (
+            options.get("anon") or config.get("signature_version") is botocore.UNSIGNED
+        )
+        s3_config = config.get("s3") or self._session.get_config_variable("s3") or {}
+        self._addressing = s3_config.get("addressing_style", "auto")
+        self.proxies = config.get("proxies")
+        self.verify: Any = options.get("verify")
+        if self.verify is None:
+            self.verify = self._session.get_config_variable("ca_bundle") or True
+        self.default_region: str = (
+            options.get("region_name")
+            or config.get("region_name")
+            or os.environ.get("AWS_REGION")
+            or self._session.get_config_variable("region")
+            or "us-east-1"
+        )
+
+    def endpoint(self, region: str) -> str:
+        if region not in self._endpoints:
+            with self._lock:
+                if region not in self._endpoints:
+                    endpoint = self._options.get("endpoint_url") or self._ask_for_endpoint(region)
+                    self._endpoints[region] = endpoint.rstrip("/")
+        return self._endpoints[region]
+
+    def bucket_address(self, bucket: str, region: str) -> str:
+        endpoint = self.endpoint(region)
+        scheme, _, host = endpoint.partition("://")
+        at_amazon = re.fullmatch(r"s3[\w.-]*\.amazonaws\.com(\.cn)?", host)
+        in_host = self._addressing == "virtual" or (self._addressing == "auto" and at_amazon)
+        if in_host and re.fullmatch(r"[a-z0-9-]{3,63}", bucket):
+            return f"{scheme}://{bucket}.{host}"
+        return f"{endpoint}/{bucket}"
+
+    def keys(self) -> Keys | None:
+        """The current keys, or None for anonymous access. botocore renews those that expire."""
+        if self._anonymous:
+            return None
+        if given := self._given_keys():
+            return given
+        with self._lock:
+            had_credentials = self._credentials is not None
+            try:
+                self._credentials = self._credentials or self._session.get_credentials()
+                frozen = self._credentials and self._credentials.get_frozen_credentials()
+            except Exception as error:  # its text may hold a credential process's output
+                cause = f"the AWS credentials could not be loaded ({type(error).__name__})"
+                if had_credentials:
+                    raise Fault(cause) from None
+                raise StorageError(
+                    f"Cannot use S3: {cause}. Check the AWS variables and profile, or log in again."
+                ) from None
+        if frozen is None:
+            raise StorageError(
+                "No AWS credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+                'or AWS_PROFILE; for a public bucket pass storage_options={"anon": True}.'
+            )
+        return Keys(frozen.access_key, frozen.secret_key, frozen.token)
+
+    def renew(self, refused: Keys) -> bool:
+        """Read the credentials again, as after a new login. Returns whether they changed."""
+        with self._lock:
+            if self.keys() == refused and not self._given_keys():
+                self._session, self._credentials = self._new_session(), None
+            return self.keys() != refused
+
+    def _given_keys(self) -> Keys | None:
+        get = self._options.get
+        key = get("key") or get("username") or get("aws_access_key_id")
+        secret = get("secret") or get("password") or get("aws_secret_access_key")
+        if bool(key) != bool(secret):
+            raise UsageError('storage_options needs both "key" and "secret", or neither.')
+        return (
+            Keys(key, secret, get("token") or get("aws_session_token")) if key and secret else None
+        )
+
+    def _new_session(self) -> Any:
+        import botocore.exceptions
+        import botocore.session
+
+        session = botocore.session.Session(profile=self._options.get("profile"))
+        try:
+            session.get_scoped_config()
+        except botocore.exceptions.BotoCoreError as error:
+            raise UsageError(f"{error}. Check AWS_PROFILE and the AWS config files.") from None
+        return session
+
+    def _ask_for_endpoint(self, region: str) -> str:
+        import botocore.config
+
+        try:
+            client = self._session.create_client(
+                "s3",
+                region_name=region,
+                use_ssl=self._options.get("use_ssl", True),
+                config=botocore.config.Config(signature_version=botocore.UNSIGNED),
+            )
+        except ValueError:
+            raise UsageError(
+                "The S3 endpoint or region is not valid. AWS_ENDPOINT_URL must look like "
+                "https://host[:port], and the region like us-east-1."
+            ) from None
+        client.close()
+        return client.meta.endpoint_url
+
+
+def sign(
+    keys: Keys, region: str, method: str, address: str, headers: dict[str, str], body_hash: str
+) -> dict[str, str]:
+    """`headers` (in lower case) with a Signature Version 4. `address` must be in canonical form.
+
+    botocore's signer is not used because it writes the session token to the debug log.
+    """
+    parts = urlsplit(address)
+    moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    headers = headers | {"x-amz-content-sha256": body_hash, "x-amz-date": moment}
+    if keys.token:
+        headers["x-amz-security-token"] = keys.token
+    signed = sorted((headers | {"host": parts.netloc}).items())
+    names = ";".join(name for name, _ in signed)
+    lines = "".join(f"{name}:{value}\n" for name, value in signed)
+    request = "\n".join([method, parts.path or "/", parts.query, lines, names, body_hash])
+    scope = f"{moment[:8]}/{region}/s3/aws4_request"
+    text = f"AWS4-HMAC-SHA256\n{moment}\n{scope}\n{hashlib.sha256(request.encode()).hexdigest()}"
+    signature = hmac.digest(_signing_key(keys.secret_key, scope), text.encode(), "sha256").hex()
+    headers["Authorization"] = (
+        f"AWS4-HMAC-SHA256 Credential={keys.access_key}/{scope}, "
+        f"SignedHeaders={names}, Signature={signature}"
+    )
+    return headers
+
+
+@functools.lru_cache(maxsize=16)
+def _signing_key(secret: str, scope: str) -> bytes:
+    key = f"AWS4{secret}".encode()
+    for part in scope.split("/"):
+        key = hmac.digest(key, part.encode(), "sha256")
+    return key

@@ -1,0 +1,123 @@
+"""A socket for `http.client` whose every wait can be cancelled and is checked for progress."""
+
+import errno
+import io
+import os
+import select
+import socket
+import ssl
+from typing import Any
+
+from wdsload.storage.retry import POLL, Unreachable, Watch
+
+
+class WatchedSocket:
+    """Set `watch` before each request."""
+
+    def __init__(self, host: str, port: int, watch: Watch) -> None:
+        self.watch = watch
+        self._socket = _connect(host, port, watch)
+
+    def start_tls(self, context: ssl.SSLContext, host: str) -> None:
+        self._socket = secure = context.wrap_socket(
+            self._socket, server_hostname=host, do_handshake_on_connect=False
+        )
+        while True:
+            try:
+                return secure.do_handshake()
+            except TimeoutError:
+                self.watch.check()
+
+    def sendall(self, data: Any) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                count = self._socket.send(rest[: 1 << 18])
+            except TimeoutError:
+                self.watch.check()
+            else:
+                self.watch.advance(count)
+                rest = rest[count:]
+
+    def receive(self, buffer: Any) -> int:
+        while True:
+            try:
+                count = self._socket.recv_into(buffer)
+            except TimeoutError:
+                self.watch.check()
+            else:
+                self.watch.advance(count)
+                if count:
+                    self.watch.check()
+                return count
+
+    def makefile(self, mode: str) -> io.BufferedReader:
+        return io.BufferedReader(_Incoming(self))
+
+    def is_quiet(self) -> bool:
+        """Between requests, anything to read means that the server has hung up."""
+        return not wait_for(self._socket.fileno(), select.POLLIN, 0)
+
+    def close(self) -> None:
+        """Does nothing: `http.client` calls it while a last body is still to be read."""
+
+    def disconnect(self) -> None:
+        self._socket.close()
+
+
+class _Incoming(io.RawIOBase):
+    def __init__(self, source: WatchedSocket) -> None:
+        self._source = source
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._source.receive(buffer)
+
+
+def wait_for(descriptor: int, event: int, seconds: float) -> bool:
+    poller = select.poll()  # select() fails on descriptors above 1023
+    poller.register(descriptor, event)
+    return bool(poller.poll(seconds * 1000))
+
+
+def _connect(host: str, port: int, watch: Watch) -> socket.socket:
+    try:
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError):
+        raise Unreachable(f"the name {host} does not resolve") from None
+    watch.restart()
+    cause = None
+    for position, (family, kind, protocol, _, address) in enumerate(addresses, 1):
+        try:
+            connection = socket.socket(family, kind, protocol)
+            _await_connection(connection, address, watch, last=position == len(addresses))
+        except OSError as error:
+            if error.errno is None:  # cancelled
+                raise
+            cause = error.strerror
+        else:
+            return connection
+    raise Unreachable(f"connecting to {host}:{port} failed: {cause}")
+
+
+def _await_connection(connection: socket.socket, address: Any, watch: Watch, *, last: bool) -> None:
+    try:
+        connection.setblocking(False)
+        code = connection.connect_ex(address)
+        polls = 0
+        while code == errno.EINPROGRESS:
+            if wait_for(connection.fileno(), select.POLLOUT, POLL):
+                code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            elif not last and (polls := polls + 1) * POLL > 2:  # as when IPv6 is not routed
+                code = errno.ETIMEDOUT
+            else:
+                watch.check()
+        if code:
+            raise OSError(code, os.strerror(code))
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(POLL)
+    except BaseException:
+        connection.close()
+        raise
