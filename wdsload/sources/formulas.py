@@ -195,7 +195,9 @@ def _read_im2latex(
                 raise DataError(f"{formulas} has no train.lst or im2latex_train.lst beside it.")
             log.warning("%s has no %s.lst, so there is no %s split", folder, list_name, split)
             continue
-        for number, line in numbered_lines(read_document(path, fallback="latin-1")):
+        if not (entries := numbered_lines(read_document(path, fallback="latin-1"))):
+            log.warning("%s is empty, so there is no %s split", path, split)
+        for number, line in entries:
             origin = f"{path}, line {number}"
             try:
                 formula, name = _list_entry(line)

@@ -105,8 +105,11 @@ def _parse(path: Path, text: str) -> dict[str, Any]:
     try:
         document = tomllib.loads(text) if extension(path) == "toml" else parse_json(text)
     except (ValueError, RecursionError) as error:
-        hint = " Write a Windows path with / in place of \\." if "\\" in text else ""
-        hint += " Use plain quotes, not curly ones." if re.search("[“”‘’]", text) else ""
+        number = re.search(r"line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1] if number else ""
+        hint = f" The line is {line[:200]!r}." if line else ""
+        hint += " Write a Windows path with / in place of \\." if "\\" in line else ""
+        hint += " Use plain quotes, not curly ones." if re.search("[“”‘’]", line) else ""
         raise DataError(f"{path} is not valid {extension(path).upper()}: {error}.{hint}") from error
     if not isinstance(document, dict):
         raise DataError(f"{path} must hold one object, with a 'datasets' list.")
@@ -147,7 +150,7 @@ class _Checker:
     def _place(self, table: _Table, key: str | None) -> str:
         # Neither parser gives positions, so look for the key after the table's start.
         at = self._start_of(table)
-        pattern = rf"""(?m)^(?:[^#\n]*?[\s{{,.\["'])?{re.escape(key or "")}["']?\s*[=:\]]"""
+        pattern = rf"""(?m)^(?:[^#\n]*?[ \t{{,.\["'])?{re.escape(key or "")}["']?\s*[=:\]]"""
         if key and (match := re.search(pattern, self._text[at:])):
             at += match.start()
         line = self._text.count("\n", 0, at) + 1

@@ -5,8 +5,10 @@ that is taken only where timestamps prove that it lands on that frame.
 """
 
 import bisect
+import contextlib
 import io
 import os
+import weakref
 import zipfile
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -31,11 +33,12 @@ class Video:
 
     `len(video)` is the number of frames and `video.size` their upright (width, height).
     `video[i]` is a uint8 RGB array [H,W,3], and `video[a:b]` or `video[[i, j]]` is [T,H,W,3].
-    Damage raises `DataError` from the call that meets it. Use a video from one thread at a time.
+    Damage raises `DataError` from the call that meets it.
     """
 
     def __init__(self, data: bytes) -> None:
         self.data = bytes(data)
+        self._idle: list[_Stream | _Stills] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Video, (self.data,)
@@ -43,12 +46,21 @@ class Video:
     def __repr__(self) -> str:
         return f"Video({len(self.data):,} bytes)"
 
-    @cached_property
-    def _source(self) -> "_Stream | _Stills":
-        return _Stills(self.data) if self.data.startswith(b"PK") else _Stream(self.data)
+    @contextlib.contextmanager
+    def _source(self) -> Iterator["_Stream | _Stills"]:
+        """Lend a decoder. It has a position, so passes that overlap each need their own."""
+        try:
+            source = self._idle.pop()
+        except IndexError:
+            source = _Stills(self.data) if self.data.startswith(b"PK") else _Stream(self.data)
+        try:
+            yield source
+        finally:
+            self._idle.append(source)
 
     def __len__(self) -> int:
-        return self._source.count
+        with self._source() as source:
+            return source.count
 
     @cached_property
     def size(self) -> tuple[int, int]:
@@ -67,6 +79,8 @@ class Video:
             return np.empty((0, *self.size[::-1], 3), np.uint8)
         rising = sorted(set(wanted))
         decoded = dict(zip(rising, self.frames(rising), strict=True))
+        if len({frame.shape for frame in decoded.values()}) > 1:
+            raise DataError("the video changes its size midway; take its frames one at a time")
         return np.stack([decoded[number] for number in wanted])
 
     def frames(self, numbers: Iterable[int]) -> Iterator[np.ndarray]:
@@ -74,15 +88,17 @@ class Video:
         wanted = [int(number) for number in numbers]
         if wanted != sorted(wanted) or (wanted and wanted[0] < 0):
             raise UsageError("Video.frames takes rising numbers from 0; index for another order.")
-        decoded = self._source.read(sorted(set(wanted)))
-        for position, number in enumerate(wanted):
-            if position == 0 or number != wanted[position - 1]:
-                pixels = next(decoded)
-            yield pixels
+        with self._source() as source:
+            decoded = source.read(sorted(set(wanted)))
+            for position, number in enumerate(wanted):
+                if position == 0 or number != wanted[position - 1]:
+                    pixels = next(decoded)
+                yield pixels
 
     def check(self) -> tuple[int, int, int]:
         """Decode every frame, and return (width, height, frames)."""
-        count = self._source.check()
+        with self._source() as source:
+            count = source.check()
         return (*self.size, count)
 
 
@@ -149,6 +165,7 @@ class _Stream:
     def __init__(self, data: bytes) -> None:
         self._av = import_av()
         self._container, self._stream, self._packets = demux(data)
+        weakref.finalize(self, self._container.close)  # else a reference cycle keeps its frames
         self._times = self._frame_times()
         self._keys = [(p.pts, at) for at, p in enumerate(self._packets) if p.is_keyframe]
 
@@ -181,18 +198,20 @@ class _Stream:
 
     def read(self, numbers: list[int]) -> Iterator[np.ndarray]:
         converter = self._av.video.reformatter.VideoReformatter()
-        context = self._stream.codec_context
-        width, height, matrix = context.width, context.height, None
-        for frame in self._decode_wanted(numbers):
-            # A stream may change its size midway; its frames keep the first.
-            width, height = width or frame.width, height or frame.height
-            if (found := frame.side_data.get("DISPLAYMATRIX")) is not None:
-                matrix = np.frombuffer(bytes(found), np.int32)
+        matrix = None
+        for position, frame in enumerate(self._decode_wanted(numbers)):
+            if not position:
+                matrix = self._display_matrix(frame)
             try:
-                rgb = converter.reformat(frame, width, height, "rgb24", threads=1)
+                rgb = converter.reformat(frame, format="rgb24", threads=1)
             except self._av.FFmpegError as error:
                 raise DataError(f"cannot convert the video to RGB: {error.strerror}") from error
             yield _upright(rgb.to_ndarray(), matrix)
+
+    def _display_matrix(self, frame: Any) -> np.ndarray | None:
+        # `frame.side_data` would tie the frame into a reference cycle.
+        found = self._av.sidedata.sidedata.SideDataContainer(frame).get("DISPLAYMATRIX")
+        return None if found is None else np.frombuffer(bytes(found), np.int32)
 
     def _decode_wanted(self, numbers: list[int]) -> Iterator[Any]:
         done = 0

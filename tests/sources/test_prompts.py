@@ -1,0 +1,130 @@
+import json
+
+import pytest
+
+from tests.support.raw_sources import (
+    counts,
+    pack,
+    records,
+    refusal,
+    texts,
+    write,
+    write_image,
+    write_prompts,
+)
+
+TABLE = 'image,prompt,nprompt\na.png,"café, ""red""\nhat",NA\nb.png,007,\na.png,,null\n'
+ROWS = [("a.png", "", "null"), ("a.png", 'café, "red"\nhat', "NA"), ("b.png", "007", "")]
+
+
+@pytest.fixture
+def table(tmp_path):
+    write_image(tmp_path / "in" / "a.png")
+    write_image(tmp_path / "in" / "b.png")
+    return lambda content: write(tmp_path / "in" / "data.csv", content)
+
+
+def rows(out):
+    found = [*records(out).values(), *records(out, "val").values()]
+    details = [(json.loads(row["json"]), row["txt"].decode()) for row in found]
+    return sorted((more["source"], prompt, more["nprompt"]) for more, prompt in details)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TABLE,
+        "\ufeff" + TABLE.replace("\n", "\r\n"),
+        TABLE.replace("\n", "\r"),
+        TABLE.encode("utf-16"),
+        TABLE.rstrip(),
+        TABLE.replace("image,prompt", "IMAGE ,Prompt"),
+        "My prompts; March,,\n\n" + TABLE,
+        TABLE.replace("b.png", "\n,,\n  \nb.png") + "\n\n",
+        TABLE.replace("007,", "007").replace("null", "null,,"),
+        "sep=;\n" + TABLE.replace(",", ";").replace("café;", "café,"),
+        TABLE.replace(",", "\t").replace("café\t", "café,"),
+        TABLE.replace(",", ", ").replace("café, ", "café,"),
+        ',nprompt,seed,prompt,image\n0,NA,1,"café, ""red""\nhat",a.png\n'
+        "1,,2,007,b.png\n2,null,,,a.png",
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, table, content):
+    assert rows(pack("prompts", table(content), tmp_path / "out")) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("count", "flags", "val"),
+    [(12, [], 2), (2, [], 1), (20, ["--val-max", 3], 3), (10, ["--val-max", 9], 2)],
+)
+def test_split_counts(tmp_path, count, flags, val):
+    out = pack("prompts", write_prompts(tmp_path / "in", count), tmp_path / "out", *flags)
+    assert counts(out) == {"train": count - val, "val": val}
+    assert len(texts(out) | texts(out, "val")) == count
+
+
+def test_the_split_follows_the_seed_and_not_the_row_order(tmp_path):
+    source = write_prompts(tmp_path / "in", 30)
+    first = records(pack("prompts", source, tmp_path / "a"), "val")
+    assert records(pack("prompts", source, tmp_path / "b", "--seed", 1), "val") != first
+    header, *lines = source.read_text().splitlines()
+    write(source, "\n".join([header, *reversed(lines)]))
+    assert records(pack("prompts", source, tmp_path / "c"), "val") == first
+
+
+def test_only_x_skips_a_row_and_its_image_is_not_read(tmp_path, table, capsys):
+    content = "image,prompt,Skip\ngone.png,1, X \ngone.png,2,x\na.png,3,yes\nb.png,4,\n"
+    assert rows(pack("prompts", table(content), tmp_path / "out")) == [
+        ("a.png", "3", ""),
+        ("b.png", "4", ""),
+    ]
+    assert "left out 2 row(s) marked x" in capsys.readouterr().err
+
+
+def test_paths_may_be_absolute_or_written_on_windows(tmp_path, table):
+    far = write_image(tmp_path / "far.JPG")
+    write_image(tmp_path / "in" / "sub" / "c.png")
+    out = pack("prompts", table(f"image,prompt\n{far},1\nsub\\c.png,2\n"), tmp_path / "out")
+    assert rows(out) == [(str(far), "1", ""), ("sub\\c.png", "2", "")]
+    assert far.read_bytes() in [
+        r.get("jpg") for s in ("train", "val") for r in records(out, s).values()
+    ]
+
+
+def test_bad_rows_are_named_by_line_all_together(tmp_path, table, capsys):
+    write(tmp_path / "in" / "junk.png", "junk")
+    lines = ["image,prompt", 'a.png,"two\nlines"', "gone.png,1", "junk.png,2", "a.png,red, blue"]
+    source = table("\n".join([*lines, ",3", "a.png", 'a.png,"open', "b.png,fine"]))
+    said = refusal(capsys, "prompts", source, tmp_path / "out")
+    for part in (
+        "6 bad samples",
+        "line 4, image gone.png",
+        "line 5, image junk.png",
+        "line 6: the row has 3 cells",
+        "line 7: the 'image' cell is empty",
+        "line 8: the row ends before",
+        "line 9: cannot read the row",
+    ):
+        assert part in said
+    out = pack("prompts", source, tmp_path / "out", "--on-error", "skip")
+    assert rows(out) == [("a.png", "two\nlines", ""), ("b.png", "fine", "")]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "is empty"),
+        ("Title\nfile;prompt\na.png;1\n", "line 2: there is no column 'image'"),
+        ("image,prompt,Prompt\n", "two columns"),
+        ("image,prompt\na.png,1\n", "at least 2"),
+        (TABLE.encode("cp1252"), "line 2 is not UTF-8"),
+    ],
+)
+def test_faulty_tables(tmp_path, table, capsys, content, cause):
+    said = refusal(capsys, "prompts", table(content), tmp_path / "out")
+    assert cause in said
+    assert "data.csv" in said
+
+
+def test_val_max_is_at_least_one(tmp_path, table, capsys):
+    assert "--val-max" in refusal(capsys, "prompts", table(TABLE), tmp_path / "out", "--val-max", 0)
