@@ -1,0 +1,28 @@
+"""Build the C kernel. Without a compiler or libjpeg-turbo, install without it."""
+
+import os
+import sys
+from glob import glob
+
+from setuptools import Extension, setup
+
+REQUIRED = os.environ.get("WDSLOAD_REQUIRE_KERNEL", "0") not in ("", "0")
+SOURCES = "wdsload/native/csrc"
+HOMEBREW = ["/opt/homebrew/opt/jpeg-turbo", "/usr/local/opt/jpeg-turbo"]
+PREFIXES = [path for path in HOMEBREW if sys.platform == "darwin" and os.path.isdir(path)]
+
+kernel = Extension(
+    "wdsload.native._kernel",
+    sources=sorted(glob(f"{SOURCES}/*.c")),
+    depends=sorted(glob(f"{SOURCES}/*.h")),
+    include_dirs=[f"{prefix}/include" for prefix in PREFIXES],
+    library_dirs=[f"{prefix}/lib" for prefix in PREFIXES],
+    libraries=["jpeg", "m"],
+    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    # Fused multiply-adds round differently, and every processor must give the same pixels.
+    extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden"],
+    py_limited_api=True,
+    optional=not REQUIRED,
+)
+
+setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -1,0 +1,74 @@
+#include "gather.h"
+
+#include <errno.h>
+#include <unistd.h>
+
+/* XXH64, as its specification defines it. */
+static const uint64_t P1 = 0x9E3779B185EBCA87, P2 = 0xC2B2AE3D27D4EB4F, P3 = 0x165667B19E3779F9,
+                      P4 = 0x85EBCA77C2B2AE63, P5 = 0x27D4EB2F165667C5;
+
+INLINE uint64_t rotate(uint64_t value, int bits) { return value << bits | value >> (64 - bits); }
+INLINE uint64_t absorb(uint64_t lane, uint64_t word) { return rotate(lane + word * P2, 31) * P1; }
+INLINE uint64_t merge(uint64_t hash, uint64_t lane) { return (hash ^ absorb(0, lane)) * P1 + P4; }
+
+static uint64_t xxh64(const uint8_t *bytes, size_t size) {
+    const uint8_t *end = bytes + size;
+    uint64_t hash = P5;
+    if (size >= 32) {
+        uint64_t a = P1 + P2, b = P2, c = 0, d = -P1;
+        for (; end - bytes >= 32; bytes += 32) {
+            a = absorb(a, load64(bytes));
+            b = absorb(b, load64(bytes + 8));
+            c = absorb(c, load64(bytes + 16));
+            d = absorb(d, load64(bytes + 24));
+        }
+        hash = rotate(a, 1) + rotate(b, 7) + rotate(c, 12) + rotate(d, 18);
+        hash = merge(merge(merge(merge(hash, a), b), c), d);
+    }
+    hash += size;
+    for (; end - bytes >= 8; bytes += 8) {
+        hash = rotate(hash ^ absorb(0, load64(bytes)), 27) * P1 + P4;
+    }
+    if (end - bytes >= 4) {
+        hash = rotate(hash ^ load32(bytes) * P1, 23) * P2 + P3;
+        bytes += 4;
+    }
+    for (; bytes < end; bytes++) {
+        hash = rotate(hash ^ *bytes * P5, 11) * P1;
+    }
+    hash = (hash ^ hash >> 33) * P2;
+    hash = (hash ^ hash >> 29) * P3;
+    return hash ^ hash >> 32;
+}
+
+static int read_span(int descriptor, int64_t offset, int64_t size, uint8_t *to) {
+    for (int64_t done = 0; done < size;) {
+        ssize_t count = pread(descriptor, to + done, MIN(size - done, 1 << 30), offset + done);
+        if (count > 0) {
+            done += count;
+        } else if (count == 0) {
+            return SPAN_SHORT;
+        } else if (errno != EINTR) {
+            return -errno;
+        }
+    }
+    return SPAN_OK;
+}
+
+int copy_span(const SpanSource *source, int64_t offset, int64_t size, uint64_t checksum,
+              uint8_t *to) {
+    if (offset < 0) {
+        return -EINVAL;
+    }
+    if (source->is_file) {
+        int status = read_span(source->descriptor, offset, size, to);
+        if (status != SPAN_OK) {
+            return status;
+        }
+    } else if (size > source->size - offset) {
+        return SPAN_SHORT;
+    } else if (size > 0) {
+        memmove(to, source->bytes + offset, size);
+    }
+    return xxh64(to, size) == checksum ? SPAN_OK : SPAN_BAD_CHECKSUM;
+}

@@ -1,0 +1,45 @@
+/* The inner loops in plain C: the definition that the other versions must match. */
+#define TARGET
+#include "isa_plain.h"
+
+INLINE uint8_t weighted_level(const uint8_t *from, size_t step, const int16_t *weights, int pairs,
+                              int shift) {
+    int32_t sum = 1 << (shift - 1);
+    for (int pair = 0; pair < pairs; pair++, from += 2 * step, weights += PAIR_STEP) {
+        sum += from[0] * weights[0] + from[step] * weights[1];
+    }
+    return (uint8_t)MIN(MAX(sum >> shift, 0), 255);
+}
+
+INLINE void across(const uint8_t *from, size_t stride, int count, const Taps *taps, int bands,
+                   uint8_t *restrict to, size_t line) {
+    int channels = MIN(bands, 3);
+    for (int y = 0; y < count; y++, from += stride, to += channels * line) {
+        for (int x = 0; x < taps->count; x++) {
+            for (int channel = 0; channel < channels; channel++) {
+                to[channel * line + x] =
+                    weighted_level(from + taps->starts[x] * bands + channel, bands,
+                                   weights_of(taps, x), taps->pairs, taps->shift);
+            }
+        }
+    }
+}
+
+static void across_grey(const uint8_t *from, size_t stride, int count, const Taps *taps,
+                        uint8_t *to, size_t line) {
+    across(from, stride, count, taps, 1, to, line);
+}
+
+static void across_rgbx(const uint8_t *from, size_t stride, int count, const Taps *taps,
+                        uint8_t *to, size_t line) {
+    across(from, stride, count, taps, 4, to, line);
+}
+
+static void down(const uint8_t *from, size_t stride, const int16_t *weights, int pairs, int shift,
+                 int width, uint8_t *restrict to) {
+    for (int x = 0; x < width; x++) {
+        to[x] = weighted_level(from + x, stride, weights, pairs, shift);
+    }
+}
+
+const Isa ISA_SCALAR = ISA_NAMED("scalar", copy_until_ff_in_libc);

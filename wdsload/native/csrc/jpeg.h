@@ -1,0 +1,45 @@
+/* What the parts of the JPEG code share. */
+#pragma once
+
+#include <setjmp.h>
+#include <stdio.h> /* jpeglib.h needs FILE. */
+
+#include <jpeglib.h>
+
+#include "image.h"
+
+#ifndef LIBJPEG_TURBO_VERSION_NUMBER
+#error "The kernel needs libjpeg-turbo, not another libjpeg."
+#endif
+
+extern const char JPEG_TRUNCATED[];
+
+/* Turns libjpeg's errors, and its warnings about lost data, into a jump with a cause. */
+typedef struct {
+    struct jpeg_error_mgr manager;
+    jmp_buf jump;
+    Scratch *scratch;
+    Cause cause;
+} Trap;
+
+struct jpeg_error_mgr *set_up_trap(Trap *trap, Scratch *scratch);
+_Noreturn void spring_trap(struct jpeg_error_mgr *manager, Cause cause);
+
+/* Read the size and orientation from the segments before the first scan. */
+Cause read_jpeg_header(Image *image);
+
+/* Follow the markers from `position` to the end of the image, and bound the number of scans. */
+Cause check_jpeg_markers(const Image *image, size_t position);
+
+/* A Huffman decoder for a JPEG of one sequential scan, which stands in for libjpeg's. */
+typedef struct Scan Scan;
+
+/* Call after jpeg_start_decompress. Only the MCUs in `wanted` get their coefficients. */
+Cause take_over_scan(Image *image, j_decompress_ptr info, Box wanted, Scan **scan);
+
+/* Check that the rest of the scan is sound, unless restart markers vouch for its length. */
+Cause finish_scan(Scan *scan);
+
+/* Rewrite losslessly with a restart marker every `interval` MCUs. The caller frees `*tiled`,
+ * which is NULL if the image has to stay as it is. */
+Cause tile_jpeg(Image *image, int interval, uint8_t **tiled, size_t *size);

@@ -1,0 +1,152 @@
+#include "resize.h"
+
+#include "isa.h"
+
+/* Rows decoded at a time: few enough to be resized while they are still in the cache. */
+enum { STRIP_ROWS = 16 };
+
+/* The image after the horizontal pass: in each row, one line per channel. */
+typedef struct {
+    uint8_t *levels;
+    size_t line;
+    int channels;
+} Narrowed;
+
+static bool lies_within(int start, int size, int limit) {
+    return start >= 0 && size > 0 && size <= limit - start;
+}
+
+Cause check_view(Scratch *scratch, const View *view, int width, int height) {
+    if (view->image_w != width || view->image_h != height) {
+        return format_cause(scratch, "the image is %dx%d, but %dx%d was expected", width, height,
+                            view->image_w, view->image_h);
+    }
+    if (!lies_within(view->crop_x, view->crop_w, width) || view->resized_w < 1 ||
+        !lies_within(view->crop_y, view->crop_h, height) || view->resized_h < 1) {
+        return "the crop is empty or lies outside the image";
+    }
+    return NULL;
+}
+
+Cause plan_resize(Scratch *scratch, const View *view, Filter filter, Reduction reduction,
+                  Plan *plan) {
+    Axis x = {view->crop_x + reduction.left, view->crop_w, reduction.factor, view->resized_w,
+              view->window_x, view->out_w, view->flip_x};
+    Axis y = {view->crop_y + reduction.top, view->crop_h, reduction.factor, view->resized_h,
+              view->window_y, view->out_h, view->flip_y};
+    TRY(compute_taps(scratch, SLOT_TAPS_X, &x, filter, &plan->x));
+    TRY(compute_taps(scratch, SLOT_TAPS_Y, &y, filter, &plan->y));
+    plan->out_w = view->out_w;
+    plan->out_h = view->out_h;
+    plan->needed = (Box){plan->x.first, plan->y.first, plan->x.size, plan->y.size};
+    return NULL;
+}
+
+static Cause resize_across(Scratch *scratch, const Plan *plan, Rows *rows, Narrowed *narrowed) {
+    const int height = plan->y.size;
+    size_t row_size = narrowed->channels * narrowed->line;
+    size_t size = (height + 2 * plan->y.pairs) * row_size;
+    if (!(narrowed->levels = scratch_take(scratch, SLOT_NARROWED, size))) {
+        return OUT_OF_MEMORY;
+    }
+    if (plan->x.identity && rows->bands == GREY && rows->span == plan->x.count) {
+        return rows->read(rows, narrowed->levels, row_size, height);
+    }
+
+    size_t stride = ROUND_UP((size_t)rows->span * rows->bands, 64);
+    size_t slack = 2 * (size_t)plan->x.pairs * rows->bands + READ_SLACK;
+    uint8_t *strip = scratch_take(scratch, SLOT_STRIP, MIN(STRIP_ROWS, height) * stride + slack);
+    if (!strip) {
+        return OUT_OF_MEMORY;
+    }
+    Across *across = rows->bands == GREY ? isa->across_grey : isa->across_rgbx;
+    for (int y = 0; y < height; y += STRIP_ROWS) {
+        int count = MIN(STRIP_ROWS, height - y);
+        TRY(rows->read(rows, strip, stride, count));
+        across(strip + rows->lead * rows->bands, stride, count, &plan->x,
+               narrowed->levels + y * row_size, narrowed->line);
+    }
+    return NULL;
+}
+
+/* One channel of covered row `y`, with its margins. `buffer` arrives holding the fill. */
+static const uint8_t *resize_down(const Plan *plan, const Narrowed *narrowed, int y, int channel,
+                                  int fill, uint8_t *buffer) {
+    size_t row_size = narrowed->channels * narrowed->line;
+    const uint8_t *from = narrowed->levels + plan->y.starts[y] * row_size + channel * narrowed->line;
+    if (plan->y.identity && plan->x.count == plan->out_w) {
+        return from;
+    }
+    isa->down(from, row_size, weights_of(&plan->y, y), plan->y.pairs, plan->y.shift, plan->x.count,
+              buffer + plan->x.margin);
+    int stop = plan->x.margin + plan->x.count;
+    if (stop < plan->out_w) {
+        memset(buffer + stop, fill, LINE_STEP);
+    }
+    return buffer;
+}
+
+static void write_row(const Plan *plan, const Options *options, const uint8_t *const lines[3],
+                      int y, void *out) {
+    size_t width = plan->out_w, plane = width * plan->out_h;
+    if (options->channels == 3 && !options->planar) {
+        if (options->floats) {
+            isa->interleave_floats(lines, plan->out_w, options->scale, options->bias,
+                                   (float *)out + 3 * y * width);
+        } else {
+            isa->interleave(lines, plan->out_w, (uint8_t *)out + 3 * y * width);
+        }
+        return;
+    }
+    for (int channel = 0; channel < options->channels; channel++) {
+        size_t at = channel * plane + y * width;
+        if (options->floats) {
+            isa->to_floats(lines[channel], plan->out_w, options->scale[channel],
+                           options->bias[channel], (float *)out + at);
+        } else {
+            memcpy((uint8_t *)out + at, lines[channel], width);
+        }
+    }
+}
+
+Cause resize(Scratch *scratch, const Plan *plan, Rows *rows, const Options *options, void *out) {
+    Narrowed narrowed = {.line = ROUND_UP((size_t)plan->x.count, LINE_STEP),
+                         .channels = MIN(rows->bands, 3)};
+    int covered = plan->x.count ? plan->y.count : 0;
+    if (covered) {
+        TRY(resize_across(scratch, plan, rows, &narrowed));
+    }
+
+    size_t room = ROUND_UP((size_t)plan->out_w, LINE_STEP) + LINE_STEP;
+    uint8_t *buffers = scratch_take(scratch, SLOT_LINES, 5 * room);
+    if (!buffers) {
+        return OUT_OF_MEMORY;
+    }
+    memset(buffers, options->fill, 5 * room);
+    uint8_t *grey = buffers + 3 * room, *blank = buffers + 4 * room;
+    for (int y = 0; y < plan->out_h; y++) {
+        const uint8_t *lines[3] = {blank, blank, blank};
+        int row = y - plan->y.margin;
+        if (row >= 0 && row < covered) {
+            for (int c = 0; c < narrowed.channels; c++) {
+                lines[c] = resize_down(plan, &narrowed, row, c, options->fill, buffers + c * room);
+            }
+            if (narrowed.channels == 1) {
+                lines[1] = lines[2] = lines[0];
+            } else if (options->channels == 1) {
+                isa->to_grey(lines, plan->out_w, grey);
+                lines[0] = grey;
+            }
+        }
+        write_row(plan, options, lines, y, out);
+    }
+    return NULL;
+}
+
+Cause render_pixels(Scratch *scratch, Pixels pixels, const View *view, const Options *options,
+                    void *out) {
+    Plan plan;
+    TRY(plan_resize(scratch, view, options->filter, FULL_SIZE, &plan));
+    Rows rows = rows_of_pixels(&pixels, plan.needed);
+    return resize(scratch, &plan, &rows, options, out);
+}

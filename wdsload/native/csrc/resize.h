@@ -1,0 +1,45 @@
+/* Resize rows of pixels into their place in a batch: across first, then down, as Pillow does. */
+#pragma once
+
+#include "rows.h"
+#include "taps.h"
+
+/* One row of the views array; see rendering.py. */
+typedef struct {
+    int32_t image_w, image_h;
+    int32_t crop_x, crop_y, crop_w, crop_h;
+    int32_t resized_w, resized_h;
+    int32_t window_x, window_y, out_w, out_h;
+    int32_t flip_x, flip_y;
+} View;
+
+typedef struct {
+    int filter, channels, planar, fill, fast_scale;
+    float scale[3], bias[3];
+    bool floats;
+} Options;
+
+/* How a decoder shrinks the image: by a factor, after padding its left and top. */
+typedef struct {
+    int factor, left, top;
+} Reduction;
+
+static const Reduction FULL_SIZE = {.factor = 1};
+
+typedef struct {
+    Taps x, y;
+    int out_w, out_h;
+    Box needed; /* Never empty. */
+} Plan;
+
+/* Fails unless the view is one of an image of this size. */
+Cause check_view(Scratch *scratch, const View *view, int width, int height);
+
+Cause plan_resize(Scratch *scratch, const View *view, Filter filter, Reduction reduction,
+                  Plan *plan);
+
+/* `rows` holds the plan's needed box. */
+Cause resize(Scratch *scratch, const Plan *plan, Rows *rows, const Options *options, void *out);
+
+Cause render_pixels(Scratch *scratch, Pixels pixels, const View *view, const Options *options,
+                    void *out);
