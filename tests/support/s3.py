@@ -131,6 +131,8 @@ class S3Server:
             f"-s3.localSocket={folder / 's3.sock'}",
             f"-filer.localSocket={folder / 'filer.sock'}",
             "-master.telemetry=false",
+            "-master.peers=none",  # or it may wait 20 s for an election
+            "-master.electionTimeout=1s",
             "-master.volumeSizeLimitMB=1024",
             "-volume.max=100",
             "-volume.minFreeSpace=0",
