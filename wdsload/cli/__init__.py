@@ -14,7 +14,7 @@ from wdsload.errors import Error, UsageError
 
 __all__ = ["main"]
 
-COMMANDS = ("pack", "index", "doctor", "demo")
+COMMANDS = ("pack", "index", "inspect", "verify", "preview", "doctor", "demo")
 
 _EPILOG = """\
 examples:
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("wdsload: interrupted", file=sys.stderr)
         return 130
-    except Error as error:
+    except (Error, OSError) as error:
         print(f"wdsload: error: {printable(str(error), keep_lines=True)}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     finally:
@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         logger.setLevel(level)
 
 
-def _run(argv: Sequence[str] | None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="wdsload",
         description="Pack, look into and measure webdataset tar shards.",
@@ -66,8 +66,12 @@ def _run(argv: Sequence[str] | None) -> int:
         command = add_command(commands, name, module)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    return parser
+
+
+def _run(argv: Sequence[str] | None) -> int:
     try:
-        args = parser.parse_args(argv)
+        args = build_parser().parse_args(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
     return int(args.run(args) or 0)

@@ -5,6 +5,7 @@ import functools
 
 from wdsload.cli import arguments
 from wdsload.cli.terminal import counted, say, say_json
+from wdsload.shards.indexing import index_dataset
 from wdsload.sources.tasks import run_tasks
 from wdsload.storage import Store
 from wdsload.storage.urls import redact
@@ -31,8 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from wdsload.shards.indexing import index_dataset
-
     summary = index_dataset(
         args.url,
         out=args.out,

@@ -2,10 +2,10 @@
 
 import argparse
 import importlib
-import importlib.util
 
 from wdsload.cli import arguments
 from wdsload.cli.terminal import counted, say, say_json
+from wdsload.sources.destination import Destination
 from wdsload.sources.options import PackOptions
 from wdsload.storage.urls import redact
 
@@ -21,8 +21,6 @@ SOURCES = ("folder", "captcha", "emnist", "formulas", "kohya", "prompts")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     sources = parser.add_subparsers(title="sources", metavar="SOURCE", required=True)
     for name in SOURCES:
-        if importlib.util.find_spec(f"wdsload.sources.{name}") is None:
-            continue
         module = importlib.import_module(f"wdsload.sources.{name}")
         source = arguments.add_command(sources, name, module)
         source.set_defaults(pack_source=module.run)
@@ -67,6 +65,7 @@ def run(args: argparse.Namespace) -> None:
         max_bytes=args.max_bytes,
         storage_options=args.storage_options,
     )
+    Destination(args.out, args.storage_options).check_access()  # before hours of checking
     counts = args.pack_source(args, options)
     if args.json:
         say_json({"out": redact(args.out), "splits": counts})

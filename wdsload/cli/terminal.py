@@ -2,16 +2,21 @@
 
 import json
 import sys
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
+
+_JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of emoji and of Persian
 
 
 def printable(text: str, *, keep_lines: bool = False) -> str:
     """`text` with control characters, and bytes that are not UTF-8, spelt out as escapes."""
     if text.isprintable():
         return text
+    kept = _JOINERS + "\n" * keep_lines
     return "".join(
-        c if c.isprintable() or (keep_lines and c == "\n") else ascii(c)[1:-1] for c in text
+        c if c.isprintable() or c in kept or unicodedata.category(c) == "Zs" else ascii(c)[1:-1]
+        for c in text
     )
 
 

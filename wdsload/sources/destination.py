@@ -71,6 +71,11 @@ class Destination:
                     raise UsageError(f"Another pack is writing to {self.folder}. Wait for it.")
             yield
 
+    def check_access(self) -> None:
+        """Raise if the bucket is missing or the credentials are wrong."""
+        with contextlib.closing(self.store):
+            self._listing()
+
     def is_published(self) -> bool:
         return not _MANIFESTS.isdisjoint(self._listing())
 

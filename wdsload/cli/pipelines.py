@@ -1,0 +1,165 @@
+"""Build the pipeline that `preview` and `bench` run: a recipe, the user's own, or the usual one."""
+
+import argparse
+import importlib
+import inspect
+import os
+import runpy
+import sys
+from typing import Any
+
+import wdsload
+from wdsload.cli import arguments
+from wdsload.errors import StageError, UsageError
+from wdsload.shards.probe import IMAGE_TYPES, field_type
+
+RECIPES = ("folder", "captcha", "emnist", "formulas", "kohya", "prompts")
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+USUAL_CHAIN = "RandomResizedCrop(224), flip, Normalize"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_url(parser)
+    parser.add_argument("--split", help="default: the only one, else train")
+    parser.add_argument("--seed", type=arguments.at_least(0), default=0, metavar="N")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument(
+        "--recipe",
+        nargs="?",
+        const="packed",
+        choices=(*RECIPES, "packed"),
+        metavar="SOURCE",
+        help=f"run a recipe: {', '.join(RECIPES)} (default: the one that it was packed for; "
+        f"folder is {USUAL_CHAIN})",
+    )
+    choice.add_argument(
+        "--pipeline",
+        metavar="FILE.py:NAME",
+        help="run your own: a Pipeline, or a function from the URL to one",
+    )
+    choice.add_argument(
+        "--transform", metavar="FILE.py:NAME", help="run your own transform on each image"
+    )
+    parser.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        type=arguments.key_and_value,
+        metavar="KEY=VALUE",
+        help="an argument for the recipe or your function, such as size=256; repeat for more",
+    )
+    arguments.add_on_error(parser, "on a bad sample, stop (default) or go on")
+
+
+def is_chosen(args: argparse.Namespace) -> bool:
+    if args.option and not (args.recipe or args.pipeline):
+        raise UsageError("--option goes to --recipe or --pipeline, and neither is given.")
+    return bool(args.recipe or args.pipeline or args.transform)
+
+
+def opened(args: argparse.Namespace) -> Any:
+    return wdsload.open(args.url, split=args.split, **_open_options(args))
+
+
+def chosen(args: argparse.Namespace, data: Any) -> Any:
+    """The pipeline that the flags name. `data` is `opened(args)`."""
+    if args.transform:
+        return with_images(data.shuffle(args.seed), _import_object(args.transform))
+    if args.pipeline:
+        return _own_pipeline(args)
+    name = data.metadata.get("source", "folder") if args.recipe == "packed" else args.recipe
+    if name not in RECIPES:
+        raise UsageError(f"No recipe loads {name!r}. Name one of {', '.join(RECIPES)}.")
+    options = dict(args.option)
+    if name == "folder":
+        size = options.pop("size", 224)
+        if options or type(size) is not int or size < 1:
+            raise UsageError("The folder recipe has one option, size, which is a whole number.")
+        return with_images(data.shuffle(args.seed), usual_chain(size))
+    recipe = getattr(importlib.import_module("wdsload.recipes"), name)
+    defaults = {"split": args.split or "train", "seed": args.seed, **_open_options(args)}
+    return recipe(args.url, **defaults | options)
+
+
+def image_fields(data: Any) -> list[str]:
+    """The fields that hold a sample's main image: `png` before `mask.png`."""
+    fields = [field for field in data.fields if field_type(field) in IMAGE_TYPES]
+    return [field for field in fields if "." not in field] or fields[:1]
+
+
+def with_images(data: Any, transform: Any) -> Any:
+    if not (fields := image_fields(data)):
+        raise UsageError(f"There is no image field among {', '.join(data.fields)}.")
+    words = {"label": "cls", "text": "txt"}
+    names = {name: field for name, field in words.items() if field in data.fields}
+    return data.decode(image=";".join(fields), **names).transform("image", transform)
+
+
+def batched(pipeline: Any, size: int) -> Any:
+    try:
+        return pipeline.batch(size)
+    except UsageError:  # it has its batches already
+        return pipeline
+
+
+def usual_chain(size: int = 224) -> Any:
+    import torch
+    from torchvision.transforms import v2
+
+    return v2.Compose(
+        [
+            v2.RandomResizedCrop(size),
+            v2.RandomHorizontalFlip(),
+            v2.ToImage(),
+            v2.ToDtype(torch.float32, scale=True),
+            v2.Normalize(IMAGENET_MEAN, IMAGENET_STD),
+        ]
+    )
+
+
+def _open_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {"storage_options": args.storage_options, "on_error": args.on_error}
+
+
+def _own_pipeline(args: argparse.Namespace) -> Any:
+    pipeline = _import_object(args.pipeline)
+    if not isinstance(pipeline, wdsload.Pipeline) and callable(pipeline):
+        url = args.url[0] if len(args.url) == 1 else args.url
+        try:
+            takes_url = bool(inspect.signature(pipeline).parameters)
+            pipeline = pipeline(*[url] * takes_url, **dict(args.option))
+        except wdsload.Error:
+            raise
+        except Exception as error:
+            raise StageError(f"{args.pipeline} raised {error!r}") from error
+    if not isinstance(pipeline, wdsload.Pipeline):
+        raise UsageError(
+            f"{args.pipeline} gives a {type(pipeline).__name__}, not a Pipeline. "
+            "Name or return the pipeline as it is before .load()."
+        )
+    return pipeline
+
+
+def _import_object(place: str) -> Any:
+    """The object that `file.py:name` or `package.module:name` names."""
+    source, _, name = place.rpartition(":")
+    if not source or not name.isidentifier():
+        raise UsageError(f"{place!r} should be a file and a name in it, such as train.py:augment.")
+    folder = os.getcwd()
+    if source.endswith(".py"):
+        if not os.path.isfile(source):
+            raise UsageError(f"{source}: there is no such file.")
+        folder = os.path.dirname(os.path.abspath(source))
+    sys.path.insert(0, folder)  # as for a script, so that it finds the modules beside it
+    try:
+        if source.endswith(".py"):
+            names = runpy.run_path(source)
+        else:
+            names = vars(importlib.import_module(source))
+    except wdsload.Error:
+        raise
+    except Exception as error:
+        raise StageError(f"Importing {source} raised {error!r}") from error
+    if name not in names:
+        raise UsageError(f"{source} has no {name!r}.")
+    return names[name]

@@ -1,0 +1,210 @@
+"""`wdsload preview`: a contact sheet of stored samples, or of what a model is given."""
+
+import argparse
+import io
+import itertools
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from wdsload import native
+from wdsload.cli import arguments, pipelines, sheet
+from wdsload.cli.reading import class_name, read_field, sample_numbers
+from wdsload.cli.sheet import Tile
+from wdsload.cli.terminal import counted, say
+from wdsload.errors import DataError, UsageError
+from wdsload.progress import progress_bar
+from wdsload.shards.dataset import Dataset, Rows
+from wdsload.shards.opening import open_dataset
+from wdsload.shards.probe import IMAGE_TYPES, VIDEO_TYPES, field_type
+from wdsload.stages.video import FRAMES_TYPE, Video
+from wdsload.storage import Store
+from wdsload.storage.urls import redact
+
+HELP = "Draw a contact sheet with labels and captions, as stored or as a model would see it."
+EXAMPLE = """
+    wdsload preview shards -o sheet.png
+    wdsload preview s3://my-bucket/data -o page.html --count 100
+    wdsload preview shards -o augmented.png --recipe
+    wdsload preview shards -o mine.png --transform train.py:augment
+"""
+
+log = logging.getLogger("wdsload")
+
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".html": "HTML", ".htm": "HTML"}
+_MOST_PIXELS = 1 << 25
+_VIDEO_FRAMES = 4
+_CAPTION_FIELDS = ("txt", "text", "caption", "transcript")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o",
+        "--output",
+        default="sheet.png",
+        metavar="FILE",
+        help="sheet.png (default) or page.html",
+    )
+    parser.add_argument(
+        "-n", "--count", type=arguments.at_least(1), default=32, metavar="N", help="default: 32"
+    )
+    parser.add_argument(
+        "--tile", type=arguments.at_least(32), default=192, metavar="PIXELS", help="default: 192"
+    )
+    pipelines.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    kind = _FORMATS.get(os.path.splitext(args.output)[1].lower())
+    if kind is None:
+        raise UsageError(f"-o {args.output}: the name must end in .png, .jpg or .html.")
+    if args.count > (most := _MOST_PIXELS // max(args.tile, 128) ** 2):
+        raise UsageError(f"One sheet holds {most:,} tiles of this size. Lower --count or --tile.")
+    as_model_sees = pipelines.is_chosen(args)
+    store = Store(args.storage_options)
+    dataset = open_dataset(args.url, split=args.split, store=store, on_error=args.on_error)
+    tiles = []
+    with progress_bar("drawing", min(args.count, dataset.count), "sample") as bar:
+        for tile in (_model_tiles if as_model_sees else _stored_tiles)(dataset, args):
+            tiles.append(tile._replace(picture=tile.picture and sheet.fit(tile.picture, args.tile)))
+            bar.update()
+    if not tiles:
+        raise DataError(f"{dataset.name} has no samples to show.")
+
+    title = f"{dataset.name}, {dataset.split}: {len(tiles):,} of {counted(dataset.count, 'sample')}"
+    if as_model_sees:
+        title = f"{dataset.name}, {dataset.split}: {len(tiles):,} samples as the model sees them"
+    file = io.BytesIO()
+    if kind == "HTML":
+        file.write(sheet.as_page(title, tiles, args.tile).encode())
+    else:
+        sheet.as_image(title, tiles, args.tile).save(file, kind)
+    store.write(args.output, file.getvalue())
+    say(f"Wrote {counted(len(tiles), 'sample')} to {redact(args.output)}")
+    damaged = [tile for tile in tiles if tile.problem]
+    for tile in damaged:
+        log.warning("sample %r: %s", tile.key, tile.problem)
+    return int(bool(damaged) and args.on_error != "skip")
+
+
+def _stored_tiles(dataset: Dataset, args: argparse.Namespace) -> Iterator[Tile]:
+    rows = dataset.rows(sample_numbers(dataset.count, args.count, args.seed))
+    for number, key in enumerate(rows.key_list()):
+        try:
+            yield _stored_tile(dataset, rows[[number]], key)
+        except DataError as error:
+            yield Tile(key, None, problem=str(error))
+
+
+def _stored_tile(dataset: Dataset, row: Rows, key: str) -> Tile:
+    def read(field: str) -> bytes:
+        (data,) = read_field(dataset, row, field)
+        if isinstance(data, DataError):
+            raise data
+        return data or b""
+
+    present = [f for f, size in zip(row.fields, row.cells["size"][0], strict=True) if size >= 0]
+    present.sort(key=lambda field: "." in field)  # the image before its mask or control
+    picture = None
+    for field in present:
+        kind = field_type(field)
+        if kind in IMAGE_TYPES:
+            is_page = dataset.metadata.get("source") == "formulas"  # mostly blank paper
+            picture = (native.open_trimmed if is_page else native.open_image)(read(field))
+        elif kind in VIDEO_TYPES or (kind == FRAMES_TYPE and row.cells["frames"].any()):
+            picture = Image.fromarray(Video(read(field))[0])
+        elif kind == "npy":
+            picture = _array_picture(read(field))
+        if picture:
+            break
+    label = (
+        _label(dataset.metadata, read("cls").decode(errors="replace")) if "cls" in present else ""
+    )
+    texts = [field for field in present if field_type(field) in _CAPTION_FIELDS]
+    caption = read(texts[0]).decode(errors="replace") if texts else ""
+    return Tile(key, picture, label, caption or ("" if picture else f"({', '.join(present)})"))
+
+
+def _array_picture(data: bytes) -> Image.Image | None:
+    try:
+        array = np.load(io.BytesIO(data), allow_pickle=False)
+    except Exception as error:  # a damaged header raises errors of many kinds
+        raise DataError(f"the array does not load: {error}") from error
+    return _picture(array) if isinstance(array, np.ndarray) else None
+
+
+def _label(metadata: dict[str, Any], value: Any) -> str:
+    try:
+        number = int(value)
+    except (TypeError, ValueError, RuntimeError):
+        return str(value)
+    return f"{number}: {name}" if (name := class_name(metadata, number)) else f"class {number}"
+
+
+def _model_tiles(dataset: Dataset, args: argparse.Namespace) -> Iterator[Tile]:
+    pipeline = pipelines.chosen(args, pipelines.opened(args))
+    for sample in itertools.islice(_samples(pipeline), args.count):
+        values = [
+            v for name, v in sample.items() if not name.startswith("__") and "mask" not in name
+        ]
+        pictures = (_picture(v) for v in (sample.get("image"), sample.get("video"), *values))
+        label = next((sample[name] for name in ("label", "cls") if name in sample), None)
+        texts = (sample.get(name) for name in _CAPTION_FIELDS)
+        yield Tile(
+            str(sample.get("__key__", "")),
+            next(filter(None, pictures), None),
+            "" if label is None else _label(dataset.metadata, label),
+            next((text for text in texts if isinstance(text, str)), ""),
+        )
+
+
+def _samples(pipeline: Any) -> Iterator[Mapping[str, Any]]:
+    """The pipeline's samples one by one, whether or not it batches them."""
+    with pipelines.batched(pipeline, 1).load(workers=0, rank=0, world_size=1) as loader:
+        for batch in loader:
+            if not isinstance(batch, Mapping):
+                batch = dict(zip(("image", "label"), batch, strict=False))
+            columns = {k: v for k, v in batch.items() if hasattr(v, "__len__") and len(v)}
+            for row in range(min(map(len, columns.values()), default=0)):
+                if "__valid__" not in batch or batch["__valid__"][row]:
+                    yield {name: column[row] for name, column in columns.items()}
+
+
+def _picture(value: Any) -> Image.Image | None:
+    """Show an image, [H,W], [C,H,W], [H,W,C] or a clip [C,T,H,W]; None for anything else."""
+    if isinstance(value, Image.Image):
+        return value.convert("RGB")
+    if hasattr(value, "detach"):  # a tensor, perhaps of a float type that numpy lacks
+        value = (value.float() if value.is_floating_point() else value).detach().cpu().numpy()
+    if not isinstance(value, np.ndarray) or not value.size or value.dtype.kind not in "buif":
+        return None
+    if value.ndim == 4:
+        frames = np.unique(np.linspace(0, value.shape[1] - 1, _VIDEO_FRAMES).round().astype(int))
+        value = np.concatenate([value[:, frame] for frame in frames], axis=-1)
+    if value.ndim == 2:
+        value = value[None]
+    if value.ndim == 3 and value.shape[0] in (1, 3):
+        value = value.transpose(1, 2, 0)
+    if value.ndim != 3 or value.shape[2] not in (1, 3):
+        return None
+    return Image.fromarray(_levels(value).repeat(3 // value.shape[2], axis=2))
+
+
+def _levels(pixels: np.ndarray) -> np.ndarray:
+    """Undo the usual scalings: 0 to 1, -1 to 1, and ImageNet's mean and deviation."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    pixels = np.nan_to_num(pixels.astype(np.float64))
+    candidates = [pixels, (pixels + 1) / 2]
+    if pixels.shape[2] == 3:
+        candidates.append(pixels * pipelines.IMAGENET_STD + pipelines.IMAGENET_MEAN)
+    fitting = [c * 255 for c in candidates if c.min() > -0.002 and c.max() < 1.002]
+    if not fitting:
+        fitting = [255 * (pixels - pixels.min()) / (np.ptp(pixels) or 1)]
+    # Several may fit a dull image. Only the right one lands on whole levels.
+    best = min(fitting, key=lambda levels: round(np.abs(levels - levels.round()).mean(), 1))
+    return best.round().clip(0, 255).astype(np.uint8)

@@ -1,0 +1,73 @@
+"""Read chosen fields straight from shards, for the commands that must not import torch."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from wdsload.errors import DataError
+from wdsload.shards.dataset import Dataset, Rows
+from wdsload.shards.parallel import MAX_REQUESTS, map_threads
+
+ROWS_AT_A_TIME = 50_000
+_LONGEST_READ = 8 << 20
+_LOCAL_GAP, _REMOTE_GAP = 8 << 10, 256 << 10  # cheaper to read through than to ask again
+
+
+def sample_numbers(count: int, limit: int, seed: int = 0) -> np.ndarray:
+    """All of `count` samples or a random `limit` of them, rising. Shards are often sorted."""
+    if count <= limit:
+        return np.arange(count)
+    return np.sort(np.random.default_rng(seed).choice(count, limit, replace=False))
+
+
+def rows_in_lots(dataset: Dataset, numbers: np.ndarray | None = None) -> Iterator[Rows]:
+    count = dataset.count if numbers is None else len(numbers)
+    for start in range(0, count, ROWS_AT_A_TIME):
+        stop = min(start + ROWS_AT_A_TIME, count)
+        yield dataset.rows(np.arange(start, stop) if numbers is None else numbers[start:stop])
+
+
+def read_field(dataset: Dataset, rows: Rows, field: str) -> list[bytes | DataError | None]:
+    """Each row's bytes of `field`: None where it is absent, and the error where it is damaged."""
+    cells = rows.cells[:, rows.fields.index(field)]
+    shards, starts = rows.shard.tolist(), cells["offset"].tolist()
+    stops, checksums = (cells["offset"] + cells["size"]).tolist(), cells["checksum"].tolist()
+    gap = _LOCAL_GAP if dataset.is_local else _REMOTE_GAP
+    runs: list[list[int]] = []
+    for row in np.flatnonzero(cells["size"] >= 0).tolist():
+        if (
+            runs
+            and shards[row] == shards[runs[-1][-1]]
+            and 0 <= starts[row] - stops[runs[-1][-1]] <= gap
+            and stops[row] - starts[runs[-1][0]] <= _LONGEST_READ
+        ):
+            runs[-1].append(row)
+        else:
+            runs.append([row])
+    opened = {number: dataset.shard(number) for number in set(shards)}
+    values: list[bytes | DataError | None] = [None] * len(rows)
+
+    def read_run(run: list[int]) -> None:
+        shard, first = opened[shards[run[0]]], starts[run[0]]
+        data = dataset.store.read_range(shard.url, first, stops[run[-1]]).data
+        for row in run:
+            value = bytes(data[starts[row] - first : stops[row] - first])
+            if xxhash.xxh64_intdigest(value) == checksums[row]:
+                values[row] = value
+            else:
+                values[row] = DataError(
+                    f"{shard.name}, sample {rows[row : row + 1].key_list()[0]!r}: field {field!r} "
+                    "is damaged or cut short. `wdsload verify` lists all the damage."
+                )
+
+    map_threads(read_run, runs, 1 if dataset.is_local else MAX_REQUESTS)
+    return values
+
+
+def class_name(metadata: dict[str, Any], label: int) -> str | None:
+    names = metadata.get("classes") or metadata.get("vocabulary")
+    if isinstance(names, Sequence) and 0 <= label < len(names):
+        return str(names[label])
+    return None

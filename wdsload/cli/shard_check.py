@@ -1,0 +1,200 @@
+"""Read one shard from end to end, and name all that is wrong with it."""
+
+import gzip
+import io
+import json
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from wdsload.errors import DataError, NotFoundError
+from wdsload.shards import index
+from wdsload.shards.probe import MEDIA_TYPES, field_type
+from wdsload.shards.table import ShardEntry
+from wdsload.shards.tar import stream_samples
+from wdsload.sources.checking import measure
+from wdsload.storage import Store, urls
+
+_READ_BYTES = 8 << 20
+_MOST_UNPACKED_BYTES = 256 << 20
+
+
+class Task(NamedTuple):
+    store: Store
+    url: str
+    entry: ShardEntry | None  # what the manifest says, if there is one
+    index_url: str | None
+    decode: bool
+
+
+class Problem(NamedTuple):
+    shard: str
+    key: str | None
+    cause: str
+
+
+class Checked(NamedTuple):
+    keys: np.ndarray
+    problems: list[Problem]
+    had_checksums: bool
+
+
+def check_shard(task: Task) -> Checked:
+    check = _Check(task)
+    try:
+        check.run()
+    except NotFoundError:
+        lost = f", with its {task.entry.count:,} samples" if task.entry else ""
+        check.report(None, f"the shard is missing{lost}")
+    finally:
+        task.store.close()
+    keys = np.array(check.keys, "S") if check.expected is None else check.expected.keys
+    return Checked(keys, check.problems, check.expected is not None)
+
+
+class _Index(NamedTuple):
+    fields: tuple[str, ...]
+    keys: np.ndarray
+    cells: np.ndarray
+
+    def present(self, row: int) -> Iterator[tuple[str, int, int, int]]:
+        """Each field's name, offset, size and checksum."""
+        for field, cell in zip(self.fields, self.cells[row].tolist(), strict=True):
+            if cell[1] >= 0:
+                yield field, *cell[:3]
+
+
+class _Check:
+    def __init__(self, task: Task) -> None:
+        self.task, self.name = task, urls.redact(task.url)
+        self.problems: list[Problem] = []
+        self.keys: list[bytes] = []
+        self.expected: _Index | None = None
+        self._window = 0, b"", sys.maxsize  # where it starts, its bytes, and the size of the shard
+
+    def report(self, key: str | None, cause: str) -> None:
+        self.problems.append(Problem(self.name, key, cause))
+
+    def run(self) -> None:
+        store, url, entry, index_url, _ = self.task
+        if entry and (size := store.stat(url).size) != entry.size:
+            self.report(None, f"it has {size:,} bytes, but the manifest says {entry.size:,}")
+        self.expected = expected = self._read_index(index_url) if index_url else None
+        if expected is None:
+            self._check_without_index()
+            return
+        confirmed = np.zeros(len(expected.keys), bool)
+        extra = 0
+        for row, (key, fields) in enumerate(self._samples()):
+            if row >= len(confirmed):
+                extra += 1
+            elif index.encode_text(key) == expected.keys[row]:
+                found = {field: xxhash.xxh64_intdigest(data) for field, data in fields.items()}
+                confirmed[row] = found == {cell[0]: cell[3] for cell in expected.present(row)}
+                if confirmed[row]:
+                    self._decode(key, fields)
+        if extra:
+            self.report(None, f"it has {extra:,} more samples than its index, which is stale")
+        # The loader reads by offset, so samples behind a damaged header may still be whole.
+        for row in np.flatnonzero(~confirmed).tolist():
+            self._check_in_place(expected, row)
+        if not confirmed.all() and not self.problems:
+            self.report(None, "its names are no longer those in its index")
+
+    def _read_index(self, url: str) -> _Index | None:
+        entry = self.task.entry
+        try:
+            data = self.task.store.read(url, limit=2 * index.MAX_INDEX_BYTES)
+            found = _Index(*index.read_index(data))
+            if entry is None or index.describe(entry.name, data).digest == entry.digest:
+                return found
+            cause = "it and the manifest describe different shards"
+        except NotFoundError:
+            cause = "it is missing"
+        except DataError as error:
+            cause = str(error)
+        self.report(None, f"its index cannot be used, as {cause}. Rebuild it: wdsload index")
+        return None
+
+    def _samples(self) -> Iterator[tuple[str, dict[str, bytes]]]:
+        try:
+            yield from stream_samples(self.task.store, self.task.url)
+        except DataError as error:
+            self.report(None, str(error).removeprefix(self.name).lstrip(",: "))
+
+    def _check_without_index(self) -> None:
+        known = len(self.problems)
+        for key, fields in self._samples():
+            self.keys.append(index.encode_text(key))
+            self._decode(key, fields)
+        if len(self.problems) > known and self.problems[-1].key is None and self.task.url != "-":
+            self._check_past_damage()
+
+    def _check_past_damage(self) -> None:
+        seen = set(self.keys)
+        try:
+            for key, fields in stream_samples(self.task.store, self.task.url, on_error="skip"):
+                if index.encode_text(key) not in seen:
+                    self.keys.append(index.encode_text(key))
+                    self._decode(key, fields)
+        except DataError:
+            pass  # the damage that was just reported
+
+    def _check_in_place(self, expected: _Index, row: int) -> None:
+        key = index.decode_text(expected.keys[row])
+        if self.task.entry and self.task.entry.tar_size is not None:
+            self.report(key, "it is lost, or not as it was when indexed")
+            return
+        fields, causes = {}, []
+        for field, offset, size, checksum in expected.present(row):
+            fields[field] = data = self._read(offset, size)
+            if len(data) < size:
+                causes.append(f"field {field!r} is cut off")
+            elif xxhash.xxh64_intdigest(data) != checksum:
+                causes.append(f"field {field!r} fails its checksum")
+        if causes:
+            self.report(key, "; ".join(causes))
+        else:
+            self._decode(key, fields)
+
+    def _read(self, offset: int, size: int) -> bytes:
+        start, data, end = self._window
+        if offset < end and not start <= offset <= start + len(data) - min(size, end - offset):
+            stop = offset + max(size, _READ_BYTES)
+            fetched = self.task.store.read_range(self.task.url, offset, stop)
+            self._window = start, data, _ = offset, bytes(fetched.data), fetched.object_size
+        return data[offset - start : offset - start + size] if offset < end else b""
+
+    def _decode(self, key: str, fields: dict[str, bytes]) -> None:
+        for field, data in fields.items() if self.task.decode else ():
+            try:
+                _decode(field, data)
+            except DataError as error:
+                self.report(key, f"field {field!r} does not decode: {error}")
+
+
+def _decode(field: str, data: bytes) -> None:
+    """Decode the types that the loader decodes by default. Pickles are never opened."""
+    kind = field_type(field)
+    if kind in MEDIA_TYPES:
+        measure(field, data, decode=True)
+        return
+    try:
+        if kind == "gz":
+            unpacked = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_MOST_UNPACKED_BYTES + 1)
+            if len(unpacked) > _MOST_UNPACKED_BYTES:
+                raise DataError(f"it unpacks to more than {_MOST_UNPACKED_BYTES >> 20} MiB")
+            _decode(field.rpartition(".")[0], unpacked)
+        elif kind in ("cls", "cls2", "index", "inx", "id"):
+            int(data)
+        elif kind in ("txt", "text", "transcript"):
+            data.decode()
+        elif kind in ("json", "jsn"):
+            json.loads(data)
+        elif kind == "npy":
+            np.load(io.BytesIO(data), allow_pickle=False)
+    except Exception as error:  # each parser has errors of its own
+        raise DataError(str(error)[:200]) from error

@@ -1,0 +1,146 @@
+"""The figures that `wdsload inspect` gives for one split."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from wdsload.cli.reading import class_name, read_field, rows_in_lots, sample_numbers
+from wdsload.cli.terminal import byte_size, counted, say, say_table, shortened
+from wdsload.progress import progress_bar
+from wdsload.shards.dataset import Dataset, Rows
+
+# Labels lie between the images, so counting all of them costs a pass over the data.
+_WHOLE_LOCAL_BYTES, _WHOLE_REMOTE_BYTES = 4 << 30, 256 << 20
+_LOCAL_SAMPLE, _REMOTE_SAMPLE = 100_000, 2_000
+_LONGEST_LABEL = 64
+_SIDE_STEPS = (1, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096)
+_MOST_CLASSES_SHOWN = 20
+_BAR_LENGTH = 30
+
+
+def summarize(dataset: Dataset, limit: int | None) -> dict[str, Any]:
+    """Counts are exact. Sizes and classes are those of the `examined` samples."""
+    if limit is None:
+        whole = _WHOLE_LOCAL_BYTES if dataset.is_local else _WHOLE_REMOTE_BYTES
+        sample = _LOCAL_SAMPLE if dataset.is_local else _REMOTE_SAMPLE
+        limit = dataset.count if dataset.nbytes <= whole else sample
+    examined = min(limit, dataset.count)
+    numbers = sample_numbers(dataset.count, limit) if examined < dataset.count else None
+    present, sizes = np.zeros((2, len(dataset.fields)), np.int64)
+    shapes: Counter[tuple[int, int]] = Counter()
+    labels: Counter[int | None] = Counter()
+    with progress_bar(f"reading {dataset.split}", examined, "sample") as bar:
+        for rows in rows_in_lots(dataset, numbers):
+            present += (rows.cells["size"] >= 0).sum(0)
+            sizes += rows.cells["size"].clip(0).sum(0)
+            media = rows.cells[rows.cells["width"] > 0]
+            shapes.update(zip(media["width"].tolist(), media["height"].tolist(), strict=True))
+            if "cls" in dataset.fields:
+                labels.update(_labels(dataset, rows))
+            bar.update(len(rows))
+
+    unreadable = labels.pop(None, 0)
+    return {
+        "samples": dataset.count,
+        "shards": dataset.shard_count,
+        "bytes": dataset.nbytes,
+        "examined": examined,
+        "fields": {
+            field: {
+                "samples": dataset.field_counts[field],
+                "coverage": dataset.field_counts[field] / max(dataset.count, 1),
+                "mean_bytes": round(size / count) if count else None,
+            }
+            for field, count, size in zip(
+                dataset.fields, present.tolist(), sizes.tolist(), strict=True
+            )
+        },
+        "classes": [
+            {"id": label, "name": class_name(dataset.metadata, label), "samples": count}
+            for label, count in sorted(labels.items())  # type: ignore[type-var]
+            if label is not None
+        ],
+        "unreadable_labels": unreadable,
+        "image_sizes": _image_sizes(shapes),
+    }
+
+
+def _labels(dataset: Dataset, rows: Rows) -> list[int | None]:
+    sizes = rows.cells["size"][:, rows.fields.index("cls")]
+    labels: list[int | None] = [None] * int((sizes > _LONGEST_LABEL).sum())
+    for value in read_field(dataset, rows[(sizes >= 0) & (sizes <= _LONGEST_LABEL)], "cls"):
+        try:
+            labels.append(int(value) if isinstance(value, bytes) else None)
+        except ValueError:
+            labels.append(None)
+    return labels
+
+
+def _image_sizes(shapes: Counter[tuple[int, int]]) -> dict[str, Any] | None:
+    if not shapes:
+        return None
+    sides, counts = np.array(list(shapes)), list(shapes.values())
+    steps = np.searchsorted(_SIDE_STEPS, sides.min(1), "right") - 1
+    totals = np.bincount(steps, counts).astype(int).tolist()
+    ends = [*(side - 1 for side in _SIDE_STEPS[1:]), None]
+    return {
+        "width": {"min": int(sides[:, 0].min()), "max": int(sides[:, 0].max())},
+        "height": {"min": int(sides[:, 1].min()), "max": int(sides[:, 1].max())},
+        "most_common": [
+            {"width": width, "height": height, "images": count}
+            for (width, height), count in shapes.most_common(3)
+        ],
+        "short_side": [
+            {"from": _SIDE_STEPS[step], "to": ends[step], "images": totals[step]}
+            for step in range(steps.min(), len(totals))
+        ],
+    }
+
+
+def print_summary(split: str, summary: dict[str, Any]) -> None:
+    samples, shards = counted(summary["samples"], "sample"), counted(summary["shards"], "shard")
+    say(f"{split}: {samples} in {shards}, {byte_size(summary['bytes'])}")
+    if summary["examined"] < summary["samples"]:
+        say(f"  Sizes and classes are of {summary['examined']:,} random samples; --all reads all.")
+    table = [("field", "samples", "coverage", "mean size")]
+    for field, facts in summary["fields"].items():
+        # Rounded down, so that one missing field in a million does not read as 100%.
+        coverage = f"{facts['samples'] * 1000 // summary['samples'] / 10:g}%"
+        mean = "" if facts["mean_bytes"] is None else byte_size(facts["mean_bytes"])
+        table.append((shortened(field, 40), f"{facts['samples']:,}", coverage, mean))
+    if summary["fields"]:
+        say_table(table, "<>>>")
+    if summary["classes"]:
+        _print_classes(summary["classes"])
+    if summary["unreadable_labels"]:
+        bad = counted(summary["unreadable_labels"], "label")
+        say(f"  {bad} damaged or not a number; `wdsload verify --decode` names them.")
+    if sizes := summary["image_sizes"]:
+        spans = (
+            f"{side} {sizes[side]['min']}-{sizes[side]['max']}" for side in ("width", "height")
+        )
+        common = (f"{s['width']}x{s['height']} ({s['images']:,})" for s in sizes["most_common"])
+        say(f"  image sizes: {', '.join(spans)}; most common {', '.join(common)}")
+        _print_bars(
+            [
+                (f"short side {s['from']}" + (f"-{s['to']}" if s["to"] else "+"), s["images"])
+                for s in sizes["short_side"]
+            ]
+        )
+
+
+def _print_classes(classes: list[dict[str, Any]]) -> None:
+    counts = [entry["samples"] for entry in classes]
+    say(f"  classes: {len(classes):,}, of {min(counts):,} to {max(counts):,} samples each")
+    if len(classes) > _MOST_CLASSES_SHOWN:
+        say("  (the largest and smallest; --json has all)")
+        ranked = sorted(classes, key=lambda entry: -entry["samples"])
+        classes = ranked[: _MOST_CLASSES_SHOWN // 2] + ranked[-_MOST_CLASSES_SHOWN // 2 :]
+    _print_bars([(shortened(f"{c['id']} {c['name'] or ''}", 40), c["samples"]) for c in classes])
+
+
+def _print_bars(bars: list[tuple[str, int]]) -> None:
+    most = max(count for _, count in bars)
+    rows = [(name, f"{count:,}", "#" * -(-count * _BAR_LENGTH // most)) for name, count in bars]
+    say_table(rows, "<><", indent="    ")

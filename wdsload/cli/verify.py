@@ -1,0 +1,157 @@
+"""`wdsload verify`: list every damaged shard and sample, and the keys that splits share."""
+
+import argparse
+import contextlib
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from wdsload.cli import arguments
+from wdsload.cli.shard_check import Problem, Task, check_shard
+from wdsload.cli.terminal import counted, say, say_json
+from wdsload.errors import DataError
+from wdsload.progress import progress_bar
+from wdsload.shards import finding, freshness, index, manifest
+from wdsload.shards.manifest import Manifest
+from wdsload.shards.parallel import map_threads
+from wdsload.shards.table import is_plain_name, locate
+from wdsload.sources.tasks import run_tasks
+from wdsload.storage import Store, urls
+
+HELP = "Read every byte, and list damaged shards and samples, and keys shared between splits."
+EXAMPLE = """
+    wdsload verify shards
+    wdsload verify s3://my-bucket/data --decode --json
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_url(parser)
+    parser.add_argument(
+        "--decode", action="store_true", help="also decode images, videos, labels, text and arrays"
+    )
+    parser.add_argument("--split", help="only this split (default: all)")
+    arguments.add_parallelism(parser)
+    arguments.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    store = Store(args.storage_options)
+    sources = finding.find_sources(store, args.url)
+    planned = [pair for source in sources for pair in _plan(store, source, args)]
+    several_splits = len({split for split, _ in planned}) > 1
+    tasks = [task for _, task in planned]
+    if any(urls.is_pipe(task.url) for task in tasks):  # they belong to this process
+        results = run_tasks(check_shard, tasks, workers=0)
+    else:
+        results = run_tasks(check_shard, tasks, workers=args.workers, ray=args.ray)
+
+    problems: list[Problem] = []
+    keys: dict[str, list[np.ndarray]] = defaultdict(list)
+    samples = unindexed = 0
+    with progress_bar("verifying", len(tasks), "shard") as bar:
+        for checked, (split, _) in zip(results, planned, strict=True):
+            samples += len(checked.keys)
+            unindexed += not checked.had_checksums
+            problems += checked.problems
+            if several_splits:
+                keys[split].append(checked.keys)
+            bar.update()
+    if not problems:
+        problems = [p for source in sources for p in _manifest_problems(store, source, args.split)]
+    shared = list(_shared_keys(keys))
+    report = {
+        "ok": not problems and not shared,
+        "shards": len(tasks),
+        "samples": samples,
+        "decoded": args.decode,
+        "shards_without_checksums": unindexed,
+        "problems": [problem._asdict() for problem in problems],
+        "shared_keys": shared,
+    }
+    if args.json:
+        say_json(report)
+    else:
+        _print(report)
+    return 0 if report["ok"] else 1
+
+
+def _plan(
+    store: Store, source: finding.Source, args: argparse.Namespace
+) -> Iterator[tuple[str, Task]]:
+    for split in _split_names(source, args.split):
+        if isinstance(source, Manifest):
+            for entry in source.split(split).table.entries():
+                url = locate(source.folder, entry.name)
+                index_url = index.url_of(source.folder, entry, url)
+                yield split, Task(store, url, entry, index_url, args.decode)
+        else:
+            shards = source.splits[split]
+            indexes = map_threads(
+                functools.partial(_index_beside, store), shards, finding.request_threads(shards)
+            )
+            for url, beside in zip(shards, indexes, strict=True):
+                yield split, Task(store, url, None, beside, args.decode)
+
+
+def _index_beside(store: Store, url: str) -> str | None:
+    if urls.is_pipe(url) or not urls.basename(url).endswith(".tar"):
+        return None
+    beside = index.url_beside(url)
+    with contextlib.suppress(DataError):  # a damaged one is reported with its shard
+        if freshness.read_first_page(store, beside) is None:
+            return None
+    return beside
+
+
+def _split_names(source: finding.Source, chosen: str | None) -> list[str]:
+    return source.split_names if chosen is None else [finding.choose_split(source, chosen)]
+
+
+def _manifest_problems(store: Store, source: finding.Source, chosen: str | None) -> list[Problem]:
+    """What no shard shows: tars that came or went, and stored files that are gone."""
+    if not isinstance(source, Manifest):
+        return []
+    causes = []
+    for name in _split_names(source, chosen):
+        split = source.split(name)
+        causes += [f"samples are left out of {loss}" for loss in split.losses]
+        if cause := freshness.find_staleness(store, source, split):
+            causes.append(f"it is stale: {cause}. Rebuild it: wdsload index")
+    files = source.metadata.get("files")
+    for file in map(str, files if isinstance(files, list) else []):
+        if is_plain_name(file) and not manifest.exists(store, urls.join(source.folder, file)):
+            causes.append(f"its file {file} is missing")
+    return [Problem(urls.redact(source.url), None, cause) for cause in dict.fromkeys(causes)]
+
+
+def _shared_keys(keys: dict[str, list[np.ndarray]]) -> Iterator[dict[str, Any]]:
+    distinct = {split: np.unique(np.concatenate(parts)) for split, parts in keys.items()}
+    for first, second in itertools.combinations(distinct, 2):
+        both = np.intersect1d(distinct[first], distinct[second], assume_unique=True).tolist()
+        if both:
+            yield {"splits": [first, second], "keys": [index.decode_text(key) for key in both]}
+
+
+def _print(report: dict[str, Any]) -> None:
+    for problem in report["problems"]:
+        sample = "" if problem["key"] is None else f", sample {problem['key']!r}"
+        say(f"{problem['shard']}{sample}: {problem['cause']}")
+    for shared in report["shared_keys"]:
+        for key in shared["keys"]:
+            say(f"the key {key!r} is in both {' and '.join(shared['splits'])}")
+    found = [counted(len(report["problems"]), "problem")]
+    if shared_count := sum(len(shared["keys"]) for shared in report["shared_keys"]):
+        found.append(f"{counted(shared_count, 'key')} shared between splits")
+    extent = f"{counted(report['samples'], 'sample')} in {counted(report['shards'], 'shard')}"
+    say(f"{'OK' if report['ok'] else 'FAILED'}: {extent}, {', '.join(found)}.")
+    if report["ok"] and (unindexed := report["shards_without_checksums"]):
+        checked = "structure and decoding" if report["decoded"] else "structure"
+        say(
+            f"{counted(unindexed, 'shard')} had no index, and so no checksums: only {checked} "
+            "could be checked. `wdsload index` stores checksums."
+        )
