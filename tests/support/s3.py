@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import random
 import shutil
 import socket
@@ -48,9 +49,12 @@ class S3Server:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="weed-")))
             log = stack.enter_context(open(folder / "log", "wb"))
             command = [weed, f"-logdir={folder}", "server", *self._configure(folder)]
+            # A new server takes 2.5 s to add each volume, and by default adds seven at once.
+            env = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
             self.process = subprocess.Popen(
-                command, cwd=folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
+            stack.callback(self._remove_sockets)
             stack.callback(self.process.wait)
             stack.callback(self.process.kill)  # after SIGTERM it lingers for 30 s
             self._make_bucket(folder / "log")
@@ -100,7 +104,7 @@ class S3Server:
     def _configure(self, folder):
         roles = ("master", "volume", "filer", "s3")
         names = [f"{role}.port{kind}" for role in roles for kind in ("", ".grpc")]
-        ports = dict(zip(names, free_ports(len(names)), strict=True))
+        self._ports = ports = dict(zip(names, free_ports(len(names)), strict=True))
         self.endpoint = f"http://127.0.0.1:{ports['s3.port']}"
         self.http_endpoint = f"http://127.0.0.1:{ports['filer.port']}"
         self.options = {"endpoint_url": self.endpoint, "key": KEY, "secret": SECRET}
@@ -131,12 +135,16 @@ class S3Server:
             f"-s3.localSocket={folder / 's3.sock'}",
             f"-filer.localSocket={folder / 'filer.sock'}",
             "-master.telemetry=false",
-            "-master.peers=none",  # or it may wait 20 s for an election
-            "-master.electionTimeout=1s",
-            "-master.volumeSizeLimitMB=1024",
+            "-master.peers=none",
+            "-master.volumeSizeLimitMB=30000",
             "-volume.max=100",
             "-volume.minFreeSpace=0",
         ]
+
+    def _remove_sockets(self):
+        for name, port in self._ports.items():
+            role = name.partition(".")[0]
+            Path(f"/tmp/seaweedfs-{role}-grpc-{port}.sock").unlink(missing_ok=True)
 
     def _make_bucket(self, log):
         from botocore.exceptions import BotoCoreError, ClientError
@@ -147,7 +155,8 @@ class S3Server:
                 with contextlib.suppress(BotoCoreError, ClientError):
                     with contextlib.suppress(ClientError):
                         client.create_bucket(Bucket=BUCKET)
-                    client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(100_000))
+                    for _ in range(2):  # the second write waits out a warm-up of about 15 s
+                        client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(100_000))
                     client.delete_object(Bucket=BUCKET, Key="ready")
                     return
                 time.sleep(0.2)
