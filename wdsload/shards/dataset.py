@@ -19,7 +19,7 @@ import xxhash
 
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.shards import firstuse, index
-from wdsload.shards.index import CELL, INDEX_SUFFIX, PAGE_ROWS
+from wdsload.shards.index import CELL, PAGE_ROWS
 from wdsload.shards.manifest import Split
 from wdsload.shards.pages import PageCache, PageTable
 from wdsload.shards.parallel import MAX_REQUESTS, map_threads
@@ -225,7 +225,7 @@ class Dataset:
         longest = max(LOAD_BYTES // self._page_bytes, 1)
         for shard, own in itertools.groupby(runs, key=lambda run: run[0]):
             entry, shard_url, part = self._entry(shard)
-            url = index_url(part.folder, entry, shard_url)
+            url = index.url_of(part.folder, entry, shard_url)
             whole = self._is_cheap_whole(entry, url, readers)
             for _, first, stop in [(shard, 0, index.page_count(entry.count))] if whole else own:
                 for start in range(first, stop, longest):
@@ -307,12 +307,6 @@ class Dataset:
             f"{urls.redact(url)}: its index {urls.redact(span.url)} cannot be used, as {cause}. "
             f"Rebuild it with `wdsload index {urls.redact(part.folder or url)}`."
         )
-
-
-def index_url(folder: str, entry: ShardEntry, shard_url: str) -> str:
-    if entry.index:
-        return locate(folder, entry.index)
-    return urls.join(urls.parent(shard_url), urls.basename(shard_url) + INDEX_SUFFIX)
 
 
 def _is_local(part: Part) -> bool:

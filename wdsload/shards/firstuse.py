@@ -1,13 +1,221 @@
-"""Index and unpack other programs' tars on first use."""
+"""Index and unpack other programs' tars on first use, in a cache that processes share.
 
-from wdsload.errors import DataError
+Files appear in the cache by rename, so readers never see part of one. A lock per shard keeps
+ranks from doing the same work, and the system frees it if its holder is killed. Anything here
+may be deleted at any time: it is made again.
+"""
+
+import dataclasses
+import fcntl
+import json
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+
+from wdsload.errors import ChangedError, Error, StorageError
+from wdsload.progress import progress_bar
+from wdsload.shards import tar
+from wdsload.shards.index import INDEX_SUFFIX
+from wdsload.shards.parallel import map_threads, scanning_threads
 from wdsload.shards.table import ShardEntry
-from wdsload.storage import Store, urls
+from wdsload.storage import Stat, Store, urls
+
+_RECORD_VERSION = 1
+_POLL_SECONDS = 0.05
+_STARTED = time.time()
+
+
+def cache_folder(store: Store) -> Path:
+    chosen = store.cache_dir or os.environ.get("WDSLOAD_CACHE") or "~/.cache/wdsload"
+    return Path(os.path.abspath(os.path.expanduser(chosen)))
+
+
+def cached_entry(store: Store, url: str, stat: Stat, since: float = 0) -> ShardEntry | None:
+    """The shard's entry, if this very version of it has been indexed.
+
+    A command's output has no version. It is taken from the cache only if it was made after
+    `since`, or by another process while this one ran, as happens among the ranks of a job.
+    """
+    try:
+        record = json.loads(_record_path(store, url, stat).read_bytes())
+        if record["version"] != _RECORD_VERSION:
+            return None
+        oldest = since if record["pid"] == os.getpid() else _STARTED
+        if urls.is_pipe(url) and record["time"] < oldest:
+            return None
+        entry = ShardEntry(name=url, **record["entry"])
+        entry.index = str(_index_path(store, entry))
+        return entry if os.path.getsize(entry.index) == entry.index_size else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def index_shards(store: Store, shards: Mapping[str, Stat], on_error: str) -> dict[str, ShardEntry]:
+    """Index these shards into the cache, sharing the work with any process that does the same."""
+    entries: dict[str, ShardEntry] = {}
+    if not shards:
+        return entries
+    stop, began = threading.Event(), time.time()
+    total = None if any(map(urls.is_pipe, shards)) else sum(s.size for s in shards.values())
+
+    def index_one(url: str, wait: bool) -> None:
+        stat = shards[url]
+        with _locked(store, url, wait, stop) as scratch:
+            if scratch is None:
+                return
+            if entry := cached_entry(store, url, stat, began):
+                bar.update(stat.size)
+            else:
+                entry = _scan_into_cache(store, url, scratch, on_error, stop, bar.update)
+                check_unchanged(store, url, stat, entry)
+                _write_record(store, url, stat, entry)
+            entries[url] = entry
+
+    with progress_bar("Indexing", total, "B") as bar:
+        threads = scanning_threads(shards)
+        map_threads(lambda url: index_one(url, False), list(shards), threads, stop)
+        others = [url for url in shards if url not in entries]
+        map_threads(lambda url: index_one(url, True), others, threads, stop)
+    return entries
+
+
+def check_unchanged(store: Store, url: str, before: Stat, entry: ShardEntry) -> None:
+    if not urls.is_pipe(url) and (entry.size != before.size or store.stat(url) != before):
+        raise ChangedError(
+            f"{urls.redact(url)} changed while it was being indexed. Try again once it is written."
+        )
 
 
 def unpacked_copy(store: Store, url: str, entry: ShardEntry) -> str:
-    raise DataError(f"{urls.redact(url)} is compressed.")
+    """The path of the plain tar of a shard that cannot seek."""
+    path = _copy_path(store, entry)
+
+    def is_there() -> bool:
+        with suppress(OSError):
+            return path.stat().st_size == entry.tar_size
+        return False
+
+    if not is_there():
+        restore(store, url, entry, is_there)
+    return str(path)
 
 
-def restore(store: Store, url: str, entry: ShardEntry) -> None:
-    raise DataError(f"{urls.redact(url)} has no index.")
+def restore(
+    store: Store, url: str, entry: ShardEntry, is_done: Callable[[], bool] = lambda: False
+) -> None:
+    """Make the shard's files in the cache again."""
+    with _locked(store, url, True, None) as scratch:
+        if scratch is None or is_done():
+            return
+        if url == "-":
+            raise StorageError("The cached copy of standard input is gone. Run the job again.")
+        found = _scan_into_cache(store, url, scratch, "skip", None, None)
+    if found.digest != entry.digest:
+        raise ChangedError(
+            f"{found.loss or urls.redact(url)}: it is no longer the shard that was indexed. "
+            "Restore it, or index the dataset again."
+        )
+
+
+def _scan_into_cache(
+    store: Store,
+    url: str,
+    scratch: Path,
+    on_error: str,
+    cancel: threading.Event | None,
+    progress: Callable[[int], object] | None,
+) -> ShardEntry:
+    with _explained(store), ExitStack() as stack:
+
+        def open_copy() -> Callable[[bytes], object]:
+            stack.callback(scratch.unlink, missing_ok=True)
+            copies.append(stack.enter_context(open(scratch, "wb")))
+            return copies[0].write
+
+        copies: list[BinaryIO] = []
+        entry, index = tar.scan(
+            store, url, on_error=on_error, open_copy=open_copy, cancel=cancel, progress=progress
+        )
+        if copies:
+            copies[0].close()
+            _copy_path(store, entry).parent.mkdir(exist_ok=True)
+            scratch.replace(_copy_path(store, entry))
+    entry.index = str(_index_path(store, entry))
+    store.write(entry.index, index)
+    return entry
+
+
+def _write_record(store: Store, url: str, stat: Stat, entry: ShardEntry) -> None:
+    stored = dataclasses.asdict(entry)
+    del stored["name"], stored["index"]  # a URL may hold a secret
+    record = {"version": _RECORD_VERSION, "pid": os.getpid(), "time": time.time(), "entry": stored}
+    store.write(str(_record_path(store, url, stat)), json.dumps(record).encode())
+
+
+def _key(store: Store, url: str) -> str:
+    if urls.is_pipe(url):
+        place = f"{os.getcwd()}\0{os.getpid() if url == '-' else url}"
+        return xxhash.xxh3_128_hexdigest(os.fsencode(place))
+    return store.cache_key(url)
+
+
+def _record_path(store: Store, url: str, stat: Stat) -> Path:
+    version = xxhash.xxh64_hexdigest(os.fsencode(f"{stat.size}\0{stat.version}"))
+    return cache_folder(store) / "indexes" / f"{_key(store, url)}-{version}.json"
+
+
+def _index_path(store: Store, entry: ShardEntry) -> Path:
+    return cache_folder(store) / "indexes" / f"{entry.digest}{INDEX_SUFFIX}"
+
+
+def _copy_path(store: Store, entry: ShardEntry) -> Path:
+    return cache_folder(store) / "unpacked" / f"{entry.digest}.tar"
+
+
+@contextmanager
+def _locked(
+    store: Store, url: str, wait: bool, cancel: threading.Event | None
+) -> Iterator[Path | None]:
+    """Take the shard's lock, and give the path of a scratch file; None if it is not to be had."""
+    path = cache_folder(store) / "indexes" / f"{_key(store, url)}.lock"
+    with _explained(store):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    # One name per shard, so that the next holder replaces what a killed one left.
+    scratch: Path | None = path.with_suffix(".partial")
+    try:
+        while True:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if wait and not (cancel or threading.Event()).wait(_POLL_SECONDS):
+                    continue
+                scratch = None
+            except OSError:  # a file system without locks: each process does its own work
+                scratch = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+            break
+        yield scratch
+    finally:
+        with suppress(OSError):  # closing is not enough if a fork has copied the descriptor
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+@contextmanager
+def _explained(store: Store) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write to the index cache {cache_folder(store)}: {error.strerror}. Choose "
+            "another place with cache_dir or WDSLOAD_CACHE, or open with index=False."
+        ) from error

@@ -15,7 +15,8 @@ import numpy as np
 import xxhash
 
 from wdsload.errors import DataError
-from wdsload.shards.table import ShardEntry
+from wdsload.shards.table import ShardEntry, locate
+from wdsload.storage import urls
 
 INDEX_SUFFIX = ".wdsidx"
 VERSION = 1
@@ -93,14 +94,17 @@ def decode_text(data: bytes) -> str:
     return data.decode("utf-8", "surrogateescape")
 
 
+def url_beside(shard_url: str) -> str:
+    return urls.join(urls.parent(shard_url), urls.basename(shard_url) + INDEX_SUFFIX)
+
+
+def url_of(folder: str, entry: ShardEntry, shard_url: str) -> str:
+    """Where the index of a shard lies, by its entry in the manifest in `folder`."""
+    return locate(folder, entry.index) if entry.index else url_beside(shard_url)
+
+
 def page_count(rows: int) -> int:
     return max(1, -(-rows // PAGE_ROWS))
-
-
-def absent_cells(*shape: int) -> np.ndarray:
-    cells = np.zeros(shape, CELL)
-    cells["size"] = -1
-    return cells
 
 
 class IndexBuilder:
@@ -133,12 +137,25 @@ class IndexBuilder:
         for field, offset, size, checksum, media in cells:
             self._cells.extend((row, numbers[field], offset, size + 1, checksum, *media))
 
+    def drop(self, keys: set[bytes]) -> None:
+        """Take out the samples with these keys."""
+        if not keys:
+            return
+        kept = np.array([key not in keys for key in self._keys])
+        cells = np.frombuffer(self._cells, np.int64).reshape(-1, 2 + len(_COLUMNS))
+        cells = cells[kept[cells[:, 0]]]
+        cells[:, 0] = np.cumsum(kept)[cells[:, 0]] - 1
+        self._keys = [key for key in self._keys if key not in keys]
+        self._cells = array("Q", cells.tobytes())
+
     def build(
         self, name: str, shard_size: int, head: bytes, *, partial: bool = False
     ) -> tuple[ShardEntry, bytes]:
         """Return the shard's manifest entry and its index. `head` is the start of the tar."""
-        count, fields = len(self._keys), sorted(self._field_numbers)
+        count = len(self._keys)
         cells = np.frombuffer(self._cells, np.uint64).reshape(-1, 2 + len(_COLUMNS))
+        used = set(np.unique(cells[:, 1]).tolist())
+        fields = sorted(field for field, number in self._field_numbers.items() if number in used)
         by_field = [cells[cells[:, 1] == self._field_numbers[field]] for field in fields]
 
         # Media sizes stay out of the digest: they depend on which decoders are installed.

@@ -14,7 +14,7 @@ from typing import Any
 
 import xxhash
 
-from wdsload.errors import DataError, NotFoundError, StorageError, UsageError
+from wdsload.errors import DataError, NotFoundError, OutageError, StorageError, UsageError
 from wdsload.shards.index import MAX_FIELDS, MAX_KEY_BYTES
 from wdsload.shards.table import (
     TABLE_SUFFIX,
@@ -181,22 +181,27 @@ def is_ours(document: Mapping[str, Any]) -> bool:
 
 def find(store: Store, folder: str) -> tuple[Manifest | None, dict[str, Any] | None]:
     """Our manifest in `folder`, and another program's shardindex.json, where they exist."""
-    foreign = None
+    foreign, problem = None, None
     for name in (MANIFEST_NAME, OWN_MANIFEST_NAME):
         url = urls.join(folder, name)
         try:
             document = read_document(store, url)
         except NotFoundError:
             continue
-        except StorageError:
-            if foreign is None:
-                raise
-            break  # a bucket that may not be listed answers "forbidden" for a missing file
+        except OutageError:
+            raise
+        except (DataError, StorageError) as error:
+            # A bucket that may not be listed answers "forbidden" for a missing file.
+            if foreign is None or isinstance(error, DataError):
+                problem = problem or error
+            continue
         if is_ours(document):
             return Manifest(store, url, document), foreign
         if name == OWN_MANIFEST_NAME:
             raise _damaged(url, "'wdsload_version' is missing")
         foreign = document
+    if problem:
+        raise problem
     return None, foreign
 
 
@@ -220,13 +225,15 @@ def write_manifest(
     store: Store, folder: str, splits: Mapping[str, Split], metadata: dict[str, Any]
 ) -> str:
     """Replace our manifest in `folder`; with no splits, remove it. Another program's is kept."""
+    url = urls.join(folder, MANIFEST_NAME)
     try:
-        previous, foreign = find(store, folder)
+        previous, _ = find(store, folder)
     except DataError:
-        previous, foreign = None, _unless_ours(store, urls.join(folder, MANIFEST_NAME))
-    url = urls.join(folder, MANIFEST_NAME if foreign is None else OWN_MANIFEST_NAME)
+        previous = None
     if previous:
         url = previous.url
+    elif is_foreign_file(store, url):
+        url = urls.join(folder, OWN_MANIFEST_NAME)
     obsolete = previous.side_files() if previous else set()
     if splits:
         document = _store_splits(store, folder, splits) | {"metadata": metadata}
@@ -240,13 +247,13 @@ def write_manifest(
     return url
 
 
-def _unless_ours(store: Store, url: str) -> dict[str, Any] | None:
-    """Tell a manifest of ours that cannot be parsed (None) from another program's file."""
+def is_foreign_file(store: Store, url: str) -> bool:
+    """Whether another program's file lies at `url`. Ours are known even when they are damaged."""
     try:
         data = store.read(url, limit=MAX_MANIFEST_BYTES)
     except NotFoundError:
-        return None
-    return None if b"wdsload_version" in data or not data else {}
+        return False
+    return bool(data) and b"wdsload_version" not in data
 
 
 def _store_splits(store: Store, folder: str, splits: Mapping[str, Split]) -> dict[str, Any]:

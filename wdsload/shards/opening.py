@@ -1,39 +1,122 @@
-"""Open a dataset from its manifest."""
+"""Open what the user's URLs name as one dataset, with indexes or as streams."""
 
-from wdsload.errors import DataError, NotFoundError, UsageError
-from wdsload.shards import manifest
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from wdsload.errors import ChangedError, OutageError, StorageError, UsageError
+from wdsload.shards import finding, foreign, freshness, sidecars
 from wdsload.shards.dataset import Dataset, Part
+from wdsload.shards.manifest import Manifest, Split
+from wdsload.shards.table import locate
 from wdsload.storage import Store
-from wdsload.storage.urls import Urls, expand, join, redact
+from wdsload.storage.urls import Urls, redact
+
+log = logging.getLogger("wdsload")
+
+_SHOWN_LOSSES = 20
 
 
-def _find(urls: Urls, store: Store) -> manifest.Manifest:
-    folder = expand(urls)[0]
-    found, _ = manifest.find(store, folder)
-    if found:
-        return found
-    if manifest.exists(store, join(folder, manifest.UNFINISHED_NAME)):
-        raise DataError(f"{redact(folder)} is unfinished. Run the packing again.")
-    raise NotFoundError(f"{redact(folder)} has no manifest.")
+class StreamShard(NamedTuple):
+    url: str
+    count: int | None  # type: ignore[assignment]
 
 
 def split_names(urls: Urls, store: Store) -> list[str]:
-    return _find(urls, store).split_names
+    """The splits that all of `urls` have."""
+    return _common_splits(finding.find_sources(store, urls))
 
 
 def open_dataset(
     urls: Urls, *, split: str | None = None, store: Store, on_error: str = "raise"
 ) -> Dataset:
-    found = _find(urls, store)
-    split = split or manifest.default_split(found.split_names)
-    if split is None or split not in found.split_names:
-        raise UsageError(f"{redact(found.folder)} has the splits {found.split_names}. Choose one.")
-    parts = [Part(found.folder, found.split(split))]
-    return Dataset(
-        redact(found.folder),
-        parts,
-        store,
-        split=split,
-        splits=found.split_names,
-        metadata=found.metadata,
-    )
+    """Open a split. Tars that have no index are indexed now, into the cache."""
+    check_on_error(on_error)
+    sources = finding.find_sources(store, urls)
+    name = finding.describe(urls)
+    parts, chosen = [], []
+    for source in sources:
+        if isinstance(source, Manifest):
+            chosen.append(finding.choose_split(source, split))
+            parts.append(Part(source.folder, _fresh_split(store, source, chosen[-1], on_error)))
+        else:
+            split_name, shards = finding.choose_shards(source, split)
+            chosen.append(split_name)
+            entries = foreign.find_entries(store, source, shards, name, on_error)
+            parts.append(Part(source.folder, Split.of(entries), has_manifest=False))
+
+    losses = [loss for part in parts for loss in part.split.losses]
+    for loss in losses[:_SHOWN_LOSSES]:
+        log.warning("Samples are left out of %s.", loss)
+    if len(losses) > _SHOWN_LOSSES:
+        log.warning("Samples are left out of %d more shards.", len(losses) - _SHOWN_LOSSES)
+    splits, metadata = _common_splits(sources), _common_metadata(name, sources)
+    return Dataset(name, parts, store, split=chosen[0], splits=splits, metadata=metadata)
+
+
+def find_streams(
+    urls: Urls, *, split: str | None = None, store: Store
+) -> tuple[list[StreamShard], int | None]:
+    """A split's shards and, if manifests or sidecars tell it, its count. No shard is read."""
+    streams: list[StreamShard] = []
+    totals: list[int | None] = []
+    for source in finding.find_sources(store, urls):
+        if isinstance(source, Manifest):
+            entries = source.split(finding.choose_split(source, split)).table.entries()
+            streams += [StreamShard(locate(source.folder, e.name), e.count) for e in entries]
+            totals.append(sum(entry.count for entry in entries))
+            continue
+        _, shards = finding.choose_shards(source, split)
+        counts = source.counts or sidecars.read_counts(store, shards)
+        streams += [StreamShard(u, counts[u].samples if u in counts else None) for u in shards]
+        if all(url in counts for url in shards):
+            totals.append(sum(counts[url].samples for url in shards))
+        else:
+            totals.append(_folder_total(store, source, shards))
+    return streams, None if None in totals else sum(filter(None, totals))
+
+
+def check_on_error(on_error: object) -> None:
+    if on_error not in ("raise", "skip"):
+        raise UsageError(f'on_error is "raise" or "skip", not {on_error!r}.')
+
+
+def _fresh_split(store: Store, manifest: Manifest, name: str, on_error: str) -> Split:
+    split = manifest.split(name)
+    if cause := freshness.find_staleness(store, manifest, split):
+        message = (
+            f"The index {redact(manifest.url)} is stale: {cause}. Restore the shards, or run "
+            f"`wdsload index {redact(manifest.folder)}`."
+        )
+        if on_error != "skip":
+            raise ChangedError(message)
+        log.warning("%s Until then, the samples that it lists are used.", message)
+    return split
+
+
+def _folder_total(store: Store, tars: finding.Tars, shards: Sequence[str]) -> int | None:
+    """A count of the whole folder, if the shards are known to be all that it holds."""
+    total = sidecars.read_total(store, tars.folder) if tars.folder else None
+    if total is None:
+        return None
+    try:
+        everything = finding.list_tars(store, tars.folder).shards if tars.is_named else tars.shards
+    except OutageError:
+        raise
+    except StorageError:
+        return None
+    return total if sorted(everything) == sorted(shards) else None
+
+
+def _common_splits(sources: Sequence[finding.Source]) -> list[str]:
+    return [name for name in sources[0].split_names if all(name in s.split_names for s in sources)]
+
+
+def _common_metadata(name: str, sources: Sequence[finding.Source]) -> dict[str, Any]:
+    first, *others = [source.metadata for source in sources if isinstance(source, Manifest)] or [{}]
+    differing = [key for key in first if any(other.get(key) != first[key] for other in others)]
+    if differing:
+        log.warning(
+            "The datasets in %s disagree on the metadata %s; it is left out.", name, differing
+        )
+    return {key: value for key, value in first.items() if key not in differing}

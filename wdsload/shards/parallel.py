@@ -1,8 +1,11 @@
 """Run storage calls side by side in threads that end with the call."""
 
+import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
+
+from wdsload.storage import urls
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -53,3 +56,9 @@ def map_threads(
     if errors:
         raise errors[0]
     return results
+
+
+def scanning_threads(shards: Iterable[str]) -> int:
+    """How many of these shards to read at once. Remote ones mostly wait."""
+    is_local = all(urls.local_path(url) for url in shards)
+    return min(os.cpu_count() or 1, 4) if is_local else 8

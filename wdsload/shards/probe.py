@@ -14,7 +14,7 @@ VIDEO_TYPES = frozenset(
 MEDIA_TYPES = IMAGE_TYPES | VIDEO_TYPES
 UNKNOWN = (0, 0, 0)
 
-_ORIENTATION = 0x0112
+_PILLOW_FORMATS = ("WEBP", "GIF", "BMP", "PPM", "TIFF", "AVIF", "JPEG2000")
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 # Containers only: FFmpeg also knows playlists, which would make it open other files.
 _CONTAINERS = "mov,matroska,avi,flv,asf,mpeg,mpegts,mpegvideo,m4v,ogg,gif"
@@ -37,12 +37,17 @@ def probe(field: str, data: bytes) -> tuple[int, int, int]:
 
 
 def _probe_image(data: bytes) -> tuple[int, int, int]:
-    size = None
     if data.startswith(b"\xff\xd8"):
         size = _plain_jpeg_size(data)
-    elif data.startswith(b"\x89PNG\r\n\x1a\n"):
+    elif data.startswith(b"\x89PNG"):
         size = _plain_png_size(data)
-    return (*(size or _size_by_pillow(data)), 1)
+    else:
+        size = _plain_size_by_pillow(data)
+    if size is None:
+        from wdsload import native
+
+        size = native.check_image(data)  # the decoder's own reading of the orientation
+    return (*size, 1)
 
 
 def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
@@ -68,31 +73,28 @@ def _plain_png_size(data: bytes) -> tuple[int, int] | None:
         length, kind = struct.unpack_from(">I4s", data, position)
         if kind == b"IEND":
             break
-        if kind == b"eXIf" or data.startswith((b"Raw profile", b"XML:", b"exif"), position + 8):
+        if kind == b"eXIf" or data.startswith(b"exif\0", position + 8):
             return None
         position += length + 12
     return struct.unpack_from(">II", data, 16)
 
 
-def _size_by_pillow(data: bytes) -> tuple[int, int]:
+def _plain_size_by_pillow(data: bytes) -> tuple[int, int] | None:
     from PIL import Image
 
-    with Image.open(io.BytesIO(data)) as image:
-        width, height = image.size
-        if image.format == "TIFF":  # Pillow reports these upright
-            return width, height
-        try:
-            orientation = image.getexif().get(_ORIENTATION)
-        except Exception:
-            orientation = None
-    return (height, width) if orientation in (5, 6, 7, 8) else (width, height)
+    Image.init()
+    formats = [name for name in _PILLOW_FORMATS if name in Image.OPEN]
+    with Image.open(io.BytesIO(data), formats=formats) as image:
+        return None if image.info.get("exif") else image.size
 
 
 def _probe_video(data: bytes) -> tuple[int, int, int]:
     import av
 
-    options: Any = {"format_whitelist": _CONTAINERS}
-    with av.open(io.BytesIO(data), "r", container_options=options) as container:
+    options: Any = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+    with av.open(
+        io.BytesIO(data), "r", container_options=options, metadata_errors="ignore"
+    ) as container:
         stream = container.streams.video[0]
         first, frames = None, 0
         for packet in container.demux(stream):

@@ -18,6 +18,7 @@ VERSION = 1
 _MAGIC = b"WDSTAB"
 _HEADER = struct.Struct("<6sHQ")
 _BYTES_PER_SHARD = 8 + 4 + 4 + 4 + 16
+_MAX_SAMPLES = 2**30
 _EXTRAS = {"index": str, "etag": str, "tar_size": int}
 _ABSOLUTE = re.compile(r"/|(\w+::)*[A-Za-z][A-Za-z0-9+.-]*://")
 
@@ -87,8 +88,8 @@ class ShardTable:
         self.counts, self.index_sizes, self._text_ends = columns.reshape(3, length)
         digests = np.frombuffer(data, np.uint8, 16 * length, _HEADER.size + 20 * length)
         self.digests = digests.reshape(length, 16)
-        if (self.counts > self.sizes // 512).any() and not self._has("tar_size"):
-            raise ValueError("a shard has more samples than its size allows")
+        if length and (self.counts.max() > _MAX_SAMPLES or self.sizes.min() < 0):
+            raise ValueError("a shard's count or size is impossible")
 
     @classmethod
     def from_records(cls, records: Sequence[dict[str, Any]]) -> "ShardTable":

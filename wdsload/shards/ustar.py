@@ -9,11 +9,11 @@ import xxhash
 
 from wdsload.errors import UsageError
 from wdsload.shards.index import HEAD_BYTES, IndexBuilder, Media, encode_text
+from wdsload.shards.members import BLOCK
 from wdsload.shards.names import split_name
 from wdsload.shards.probe import probe
 from wdsload.shards.table import ShardEntry
 
-BLOCK = 512
 END_BYTES = 2 * BLOCK
 
 _MAX_NAME_BYTES = 100

@@ -11,11 +11,12 @@ from typing import Any, Self
 from wdsload.errors import UsageError
 from wdsload.shards import manifest
 from wdsload.shards.encoding import encode_value
-from wdsload.shards.index import INDEX_SUFFIX, Media
+from wdsload.shards.index import INDEX_SUFFIX, Media, url_beside
 from wdsload.shards.manifest import UNFINISHED_NAME, Split
+from wdsload.shards.members import BLOCK
 from wdsload.shards.names import ADDED_FIELDS
 from wdsload.shards.table import ShardEntry, is_plain_name
-from wdsload.shards.ustar import BLOCK, END_BYTES, TarBuilder, check_key
+from wdsload.shards.ustar import END_BYTES, TarBuilder, check_key
 from wdsload.storage import Store, urls
 
 __all__ = ["ShardEntry", "ShardWriter", "encode_value", "write_shard"]
@@ -30,7 +31,7 @@ def write_shard(
         for key, fields, known in samples:
             tar.add(key, fields, known)
         entry, index = tar.finish(urls.basename(url))
-    store.write(urls.join(urls.parent(url), entry.name + INDEX_SUFFIX), index)
+    store.write(url_beside(url), index)
     return entry
 
 
@@ -93,9 +94,10 @@ class ShardWriter:
         size = sum(BLOCK + len(data) + -len(data) % BLOCK for data in fields.values()) + END_BYTES
         try:
             tar = self._tar
-            if tar and (len(tar) >= self._max_count or tar.size + size > self._max_bytes):
-                check_key(key, self._last_key)
-                self._finish_shard(tar)
+            if not tar or len(tar) >= self._max_count or tar.size + size > self._max_bytes:
+                check_key(key, self._last_key)  # a new shard does not know the key before it
+                if tar:
+                    self._finish_shard(tar)
             if self._tar is None:
                 self._tar = self._start_shard()
             self._tar.add(key, fields, {})

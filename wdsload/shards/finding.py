@@ -1,0 +1,260 @@
+"""Work out what the user's URLs name: manifests of ours, or tars. No shard is read."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from wdsload.errors import DataError, NotFoundError, OutageError, StorageError, UsageError
+from wdsload.shards import manifest, sidecars
+from wdsload.shards.manifest import Manifest
+from wdsload.shards.members import BLOCK
+from wdsload.shards.parallel import MAX_REQUESTS, map_threads
+from wdsload.shards.sidecars import Count
+from wdsload.shards.unpacking import looks_like_shard
+from wdsload.storage import Stat, Store, urls
+
+log = logging.getLogger("wdsload")
+
+_TAR_NAME = re.compile(r"[^.].*\.(tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz|zst))", re.IGNORECASE | re.S)
+_SIDECAR_NAME = re.compile(r"\..*|.*\.(wdsidx|wdstab|idx|json|parquet|unfinished)|__len__", re.S)
+_SPLIT_WORD = re.compile(r"(?<![^-_./])(train|validation|valid|val|test|dev)(?![^-_./\d])")
+_TIMM_NAMES = ("_info.json", "info.json")
+_WORTH_LISTING = 64
+
+
+@dataclass
+class Tars:
+    """Shards that have no manifest of ours."""
+
+    folder: str
+    shards: list[str]
+    splits: dict[str, list[str]]
+    is_named: bool = False  # the user chose the shards, so by default all of them are opened
+    listed: list[str] = field(default_factory=list)  # the folders and globs that found them
+    files: dict[str, Stat] = field(default_factory=dict)  # whatever listing has shown
+    counts: dict[str, Count] = field(default_factory=dict)
+
+    @property
+    def split_names(self) -> list[str]:
+        return list(self.splits)
+
+
+Source = Manifest | Tars
+
+
+def find_sources(store: Store, given: urls.Urls) -> list[Source]:
+    sources: list[Source] = []
+    for url in urls.expand(given):
+        if urls.is_glob(url):
+            files = _glob(store, url)
+            shards, listed = list(files), [url]
+        elif (source := _dataset_at(store, url)) is None:
+            files, shards, listed = {}, [url], []
+        else:
+            sources.append(source)
+            continue
+        named = sources[-1] if sources else None
+        if not (isinstance(named, Tars) and named.is_named and not named.counts):
+            named = Tars("" if urls.is_pipe(url) else urls.parent(shards[0]), [], {}, True)
+            sources.append(named)
+        named.shards += shards
+        named.listed += listed
+        named.files |= files
+    for source in sources:
+        if isinstance(source, Tars) and source.is_named:
+            source.splits = splits_by_name(source.shards)
+    return sources
+
+
+def describe(given: urls.Urls) -> str:
+    """A short name for messages."""
+    if isinstance(given, str | os.PathLike):
+        return urls.redact(os.fspath(given))
+    first = urls.redact(os.fspath(given[0]))
+    return first if len(given) == 1 else f"{first} and {len(given) - 1:,} more"
+
+
+def choose_split(source: Source, split: str | None) -> str:
+    names = source.split_names
+    chosen = manifest.default_split(names) if split is None else split
+    if chosen not in names or chosen is None:
+        lacks = "no split 'train' to open by default" if split is None else f"no split {split!r}"
+        raise UsageError(
+            f"{urls.redact(source.folder) or 'The pipe'} has {lacks}. Choose from "
+            f"{', '.join(map(repr, names))} with split=."
+        )
+    return chosen
+
+
+def choose_shards(tars: Tars, split: str | None) -> tuple[str, list[str]]:
+    if split is None and tars.is_named:
+        return manifest.default_split(tars.splits) or "train", tars.shards
+    chosen = choose_split(tars, split)
+    return chosen, tars.splits[chosen]
+
+
+def splits_by_name(shards: Sequence[str], root: str | None = None) -> dict[str, list[str]]:
+    """Splits, if every shard's name (or its path below `root`) tells one. Else all are `train`."""
+    splits: dict[str, list[str]] = {}
+    for url in shards:
+        name = url.removeprefix(root.rstrip("/")) if root else urls.basename(url)
+        words = set() if urls.is_pipe(url) else set(_SPLIT_WORD.findall(name))
+        splits.setdefault(words.pop() if len(words) == 1 else "", []).append(url)
+    if splits and "" not in splits:
+        return dict(sorted(splits.items()))
+    if root and splits.keys() - {"", "train"}:
+        log.warning(
+            "%s is opened as one split, though some of its tars are named for %s, because the "
+            "name of %s tells no split. Use a glob to choose among them.",
+            *(urls.redact(root), sorted(splits.keys() - {""}), urls.redact(splits[""][0])),
+        )
+    return {"train": list(shards)}
+
+
+def list_tars(store: Store, where: str) -> Tars:
+    """The tars that a glob matches or a folder holds. If it has none, those in its subfolders."""
+    if urls.is_glob(where):
+        files = _shards_among(store.glob(where))
+        return Tars(urls.parent(where), list(files), splits_by_name(list(files)), files=files)
+    files = store.list(where)
+    if not any(map(is_tar_name, files)):
+        files = store.list(where, recursive=True)
+    root = where.rstrip("/")
+    visible = [url for url in files if not re.search(r"/(\.|__MACOSX/)", url.removeprefix(root))]
+    shards = list(filter(is_tar_name, visible))
+    for url in filter(files.__contains__, (urls.join(where, name) for name in _TIMM_NAMES)):
+        described = sidecars.read_timm_splits(store, url)
+        if described and {shard for split in described.values() for shard in split} == set(shards):
+            splits = {name: list(split) for name, split in described.items()}
+            return Tars(where, shards, splits, listed=[where], files=files)
+    return Tars(where, shards, splits_by_name(shards, where), listed=[where], files=files)
+
+
+def is_tar_name(url: str) -> bool:
+    return bool(_TAR_NAME.fullmatch(urls.basename(url)))
+
+
+def list_crowded_folders(store: Store, shards: Iterable[str]) -> dict[str, Stat]:
+    """List the remote folders that hold so many of the shards that asking for each is slower."""
+    crowds: dict[str, int] = {}
+    for url in shards:
+        if urls.scheme(url) not in ("file", "pipe", "http", "https"):
+            crowds[urls.parent(url)] = crowds.get(urls.parent(url), 0) + 1
+    files: dict[str, Stat] = {}
+    for folder in (folder for folder, crowd in crowds.items() if crowd >= _WORTH_LISTING):
+        try:
+            files |= store.list(folder)
+        except OutageError:
+            raise
+        except StorageError:  # reading may be allowed where listing is not
+            continue
+    return files
+
+
+def stat_shards(store: Store, shards: Sequence[str], known: dict[str, Stat]) -> dict[str, Stat]:
+    """The size and version of each shard that exists. A pipe has neither."""
+
+    def stat(url: str) -> Stat | None:
+        try:
+            return Stat(0, "") if urls.is_pipe(url) else store.stat(url)
+        except NotFoundError:
+            return None
+
+    unknown = [url for url in shards if url not in known]
+    asked = dict(zip(unknown, map_threads(stat, unknown, request_threads(unknown)), strict=True))
+    return {url: found for url in shards if (found := known.get(url) or asked[url])}
+
+
+def request_threads(places: Iterable[str]) -> int:
+    return 1 if all(urls.scheme(url) in ("file", "pipe") for url in places) else MAX_REQUESTS
+
+
+def _glob(store: Store, pattern: str) -> dict[str, Stat]:
+    files = _shards_among(store.glob(pattern))
+    if not files:
+        raise NotFoundError(f"No shard matches {urls.redact(pattern)}. Check the pattern.")
+    for folder in list(dict.fromkeys(map(urls.parent, files)))[:MAX_REQUESTS]:
+        if manifest.exists(store, urls.join(folder, manifest.UNFINISHED_NAME)):
+            _refuse_unfinished(store, folder)
+    return files
+
+
+def _shards_among(files: dict[str, Stat]) -> dict[str, Stat]:
+    return {url: stat for url, stat in files.items() if is_tar_name(url)} or {
+        url: stat for url, stat in files.items() if not _SIDECAR_NAME.fullmatch(urls.basename(url))
+    }
+
+
+def _dataset_at(store: Store, url: str) -> Source | None:
+    """The manifest or folder at `url`; None if it is a single shard."""
+    path = urls.local_path(url)
+    if not (path and os.path.isdir(path)):
+        if urls.is_pipe(url) or is_tar_name(url):
+            return None
+        if urls.basename(url).lower().endswith(".json"):
+            return _from_document(store, url, manifest.read_document(store, url))
+        if path:
+            store.stat(url)
+            return None
+
+    try:
+        ours, foreign = manifest.find(store, url)
+    except StorageError as error:
+        if not isinstance(error, OutageError) and urls.is_http(url) and _is_shard(store, url):
+            return None  # a signed URL, which opens nothing but itself
+        raise
+    if ours:
+        return ours
+    if foreign and sidecars.is_wids(foreign):
+        return _from_document(store, urls.join(url, manifest.MANIFEST_NAME), foreign)
+    if not path and _is_shard(store, url):
+        return None
+    if urls.is_http(url):
+        raise NotFoundError(
+            f"{urls.redact(url)} has no {manifest.MANIFEST_NAME}, and a web server cannot be "
+            "listed. Check the URL, or name the shards, as in .../train-{000..099}.tar."
+        )
+    tars = list_tars(store, url)
+    for file in tars.files:
+        if urls.basename(file) == manifest.UNFINISHED_NAME:
+            _refuse_unfinished(store, urls.parent(file))
+    if not tars.shards:
+        raise NotFoundError(
+            f"{urls.redact(url)} holds no tar shards and no manifest. Check the path, or make "
+            "shards with `wdsload pack`."
+        )
+    return tars
+
+
+def _is_shard(store: Store, url: str) -> bool:
+    if url.endswith("/") or (not urls.is_http(url) and urls.parent(url).endswith("://")):
+        return False
+    try:
+        return looks_like_shard(bytes(store.read_range(url, 0, BLOCK).data))
+    except OutageError:
+        raise
+    except StorageError:
+        return False
+
+
+def _from_document(store: Store, url: str, document: dict) -> Source:
+    if manifest.is_ours(document):
+        return Manifest(store, url, document)
+    counted = sidecars.wids_shards(store, url, document)
+    if not counted:
+        raise DataError(
+            f"{urls.redact(url)} is not a manifest: it has no 'shardlist' that names shards. "
+            "Open the folder or the shards instead."
+        )
+    shards = [shard for shard, _ in counted]
+    return Tars(urls.parent(url), shards, splits_by_name(shards), True, counts=dict(counted))
+
+
+def _refuse_unfinished(store: Store, folder: str) -> None:
+    if manifest.find(store, folder)[0] is None:
+        raise DataError(
+            f"{urls.redact(folder)} is unfinished: its writer is still at work or was stopped. "
+            f"Run the same packing again to finish it ({manifest.UNFINISHED_NAME} marks it)."
+        )
