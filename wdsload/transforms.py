@@ -78,13 +78,18 @@ def cover_and_crop(
     return out
 
 
-def _covering_view(width: int, height: int, size: tuple[int, int]) -> tuple[list[int], str]:
+def covering_size(width: int, height: int, size: tuple[int, int]) -> tuple[int, int]:
+    """The least size of this shape that covers `size`, with sides rounded half up."""
     # The factor is wanted / had. Integers keep a side that lands on a half from rounding down.
     wanted, had = (size[0], width) if size[0] * height >= size[1] * width else (size[1], height)
-    resized = [(2 * side * wanted + had) // (2 * had) for side in (width, height)]
+    return (2 * width * wanted + had) // (2 * had), (2 * height * wanted + had) // (2 * had)
+
+
+def _covering_view(width: int, height: int, size: tuple[int, int]) -> tuple[list[int], str]:
+    resized = covering_size(width, height, size)
     left, top = (resized[0] - size[0]) // 2, (resized[1] - size[1]) // 2
     view = [width, height, 0, 0, width, height, *resized, left, top, *size, 0, 0]
-    return view, "lanczos" if wanted > had else "box"
+    return view, "lanczos" if size[0] > width or size[1] > height else "box"
 
 
 def _pixels(image: Image.Image | np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from tests.support.raw_sources import write, write_image, write_video
 from wdsload.errors import DataError, UsageError
 from wdsload.stages import video as video_module
 from wdsload.stages.video import Video, zip_frames
+from wdsload.transforms import cover_and_crop
 
 X264_OPEN_GOP = {"x264-params": "keyint=8:min-keyint=8:scenecut=0:open-gop=1:b-adapt=0:bframes=3"}
 ENCODINGS = [
@@ -99,6 +100,24 @@ def test_rotation_is_applied(tmp_path, degrees):
     video = Video(write_video(tmp_path / "turned.mp4", moving(9), prepare=turn).read_bytes())
     assert np.array_equal(video[7], np.rot90(Video(plain)[7], degrees // 90))
     assert video.size == ((64, 48) if degrees == 180 else (48, 64))
+
+
+@pytest.mark.parametrize("degrees", [0, 90])
+@pytest.mark.parametrize("size", [(20, 12), (30, 50), (100, 100)])
+def test_shrinking_before_the_colour_conversion_gives_the_same_picture(tmp_path, degrees, size):
+    def prepare(stream):
+        stream.set_display_rotation(degrees)
+        stream.codec_context.colorspace = 1  # BT.709, which is not the default
+
+    options = {"pixel_format": "yuv444p"}
+    path = write_video(tmp_path / "a.mp4", moving(2), options=options, prepare=prepare)
+    video = Video(path.read_bytes())
+    [shrunk] = video.frames([1], cover=size)
+    assert (shrunk.shape != video[1].shape) == (
+        size != (100, 100) and (degrees, size) != (0, (30, 50))
+    )
+    difference = cover_and_crop(shrunk, size, scale=1) - cover_and_crop(video[1], size, scale=1)
+    assert np.abs(difference).mean() < 1
 
 
 def test_mirroring_is_applied(tmp_path):

@@ -93,6 +93,6 @@ def _cut(settings: Settings, sample: dict[str, Any]) -> dict[str, Any]:
 def _window(video: Video, clip: Clip, settings: Settings) -> np.ndarray:
     numbers = settings.frame_numbers(clip.start, clip.length, len(video))
     frames = np.empty((clip.length, 3, clip.size[1], clip.size[0]), np.float32)
-    for frame, out in zip(video.frames(numbers), frames, strict=True):
+    for frame, out in zip(video.frames(numbers, cover=clip.size), frames, strict=True):
         _to_bucket(frame, clip.size, out=out)
     return frames.swapaxes(0, 1)

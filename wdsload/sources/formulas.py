@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from wdsload.errors import DataError, UsageError
 from wdsload.sources.items import Item, safe_keys, visible_files, walk
@@ -97,7 +98,7 @@ def train_tokenizer(equations: Sequence[str], vocab_size: int) -> bytes:
     # The trainer keeps every character whatever the limit, and drops ties in no fixed order.
     uses = Counter("".join("".join(equations).split()))
     room = vocab_size - len(SPECIAL_TOKENS)
-    limits = {}
+    limits: dict[str, Any] = {}
     if len(uses) > room:
         commonest = sorted(uses, key=lambda letter: (-uses[letter], letter))[:room]
         limits = {"initial_alphabet": commonest, "limit_alphabet": room}

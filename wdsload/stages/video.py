@@ -21,6 +21,9 @@ from wdsload import native
 from wdsload.errors import DataError, UsageError
 from wdsload.shards.probe import IMAGE_TYPES
 from wdsload.stages.containers import demux, import_av
+from wdsload.transforms import covering_size
+
+Size = tuple[int, int]
 
 FRAMES_TYPE = "zip"  # the field type of a folder of frames
 
@@ -63,7 +66,7 @@ class Video:
             return source.count
 
     @cached_property
-    def size(self) -> tuple[int, int]:
+    def size(self) -> Size:
         height, width, _ = next(self.frames([0])).shape
         return width, height
 
@@ -83,13 +86,17 @@ class Video:
             raise DataError("the video changes its size midway; take its frames one at a time")
         return np.stack([decoded[number] for number in wanted])
 
-    def frames(self, numbers: Iterable[int]) -> Iterator[np.ndarray]:
-        """Yield the frames with these numbers, which may repeat but not fall, one at a time."""
+    def frames(self, numbers: Iterable[int], *, cover: Size | None = None) -> Iterator[np.ndarray]:
+        """Yield the frames with these numbers, which may repeat but not fall, one at a time.
+
+        A caller that will `cover_and_crop` them may name that size as `cover`. Frames then come
+        already shrunk to cover it, wherever that is quicker.
+        """
         wanted = [int(number) for number in numbers]
         if wanted != sorted(wanted) or (wanted and wanted[0] < 0):
             raise UsageError("Video.frames takes rising numbers from 0; index for another order.")
         with self._source() as source:
-            decoded = source.read(sorted(set(wanted)))
+            decoded = source.read(sorted(set(wanted)), cover)
             for position, number in enumerate(wanted):
                 if position == 0 or number != wanted[position - 1]:
                     pixels = next(decoded)
@@ -108,7 +115,8 @@ def zip_frames(folder: str | os.PathLike[str]) -> bytes:
     try:
         with zipfile.ZipFile(buffer, "w") as archive:
             for path in sorted(Path(folder).iterdir(), key=lambda path: path.name):
-                if _is_frame(path.name) and path.is_file():
+                is_broken_link = not path.exists()  # a lost frame must not pass unnoticed
+                if _is_frame(path.name) and (path.is_file() or is_broken_link):
                     name = os.fsencode(path.name).decode(errors="replace")
                     archive.writestr(zipfile.ZipInfo(name), path.read_bytes())
     except OSError as error:
@@ -135,7 +143,7 @@ class _Stills:
         if not members:
             raise DataError("the folder of frames has no images")
 
-    def read(self, numbers: Iterable[int]) -> Iterator[np.ndarray]:
+    def read(self, numbers: Iterable[int], cover: Size | None = None) -> Iterator[np.ndarray]:
         size = None
         for number in numbers:
             if number >= self.count:
@@ -196,17 +204,34 @@ class _Stream:
             raise DataError(f"only {count} of the video's {len(self._times)} frames decode")
         return count
 
-    def read(self, numbers: list[int]) -> Iterator[np.ndarray]:
+    def read(self, numbers: list[int], cover: Size | None) -> Iterator[np.ndarray]:
         converter = self._av.video.reformatter.VideoReformatter()
         matrix = None
         for position, frame in enumerate(self._decode_wanted(numbers)):
             if not position:
                 matrix = self._display_matrix(frame)
+            if cover and frame.format.name in ("yuv444p", "yuvj444p"):
+                frame = self._shrunk(frame, cover[::-1] if _is_sideways(matrix) else cover)
             try:
                 rgb = converter.reformat(frame, format="rgb24", threads=1)
             except self._av.FFmpegError as error:
                 raise DataError(f"cannot convert the video to RGB: {error.strerror}") from error
             yield _upright(rgb.to_ndarray(), matrix)
+
+    def _shrunk(self, frame: Any, cover: Size) -> Any:
+        """FFmpeg takes longer to turn 4:4:4 into RGB than to decode it, so give it fewer pixels."""
+        full = frame.width, frame.height
+        size = covering_size(*full, cover)
+        if size[0] >= full[0] or size[1] >= full[1]:
+            return frame
+        view = (*full, 0, 0, *full, *size, 0, 0, *size, 0, 0)
+        planes = np.empty((3, size[1], size[0]), np.uint8)
+        for plane, out in zip(frame.planes, planes, strict=True):
+            levels = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width]
+            native.render_pixels(levels, view, out, filter="box", channels=1)
+        small = self._av.VideoFrame.from_ndarray(planes, frame.format.name)
+        small.colorspace, small.color_range = frame.colorspace, frame.color_range
+        return small
 
     def _display_matrix(self, frame: Any) -> np.ndarray | None:
         # `frame.side_data` would tie the frame into a reference cycle.
@@ -237,7 +262,8 @@ class _Stream:
         """Yield the frames with these timestamps, stopping early if one does not come."""
         wanted = set(times)
         may_skip = self._stream.codec_context.name == "h264"
-        position, ready = -1, []
+        position = -1
+        ready: list[Any] = []
         for time in times:
             key = self._keys[bisect.bisect_right(self._keys, time, key=lambda k: k[0]) - 1][1]
             if key > position:
@@ -282,13 +308,17 @@ class _Stream:
         return frames
 
 
+def _is_sideways(matrix: np.ndarray | None) -> bool:
+    return matrix is not None and abs(int(matrix[1])) > abs(int(matrix[0]))
+
+
 def _upright(pixels: np.ndarray, matrix: np.ndarray | None) -> np.ndarray:
     """Apply a display matrix, which sends (x, y) to (a·x + c·y, b·x + d·y)."""
     if matrix is None:
         return pixels
     a, b, _, c, d = (int(value) for value in matrix[:5])
     across, down = a, d
-    if abs(b) > abs(a):
+    if _is_sideways(matrix):
         pixels, across, down = pixels.transpose(1, 0, 2), c, b
     return np.ascontiguousarray(pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1])
 
