@@ -74,6 +74,8 @@ def index_dataset(
     """
     check_on_error(on_error)
     sources = finding.find_sources(store, urls)
+    for source in sources:
+        _refuse_unstorable(source.shards if isinstance(source, finding.Tars) else [])
     folder = _own_folder(sources) if out is None else one_folder(out)
     existing = next((s for s in sources if isinstance(s, Manifest) and s.folder == folder), None)
     existing = existing or _manifest_in(store, folder)
@@ -132,8 +134,6 @@ def index_dataset(
 
 def _own_folder(sources: Sequence[finding.Source]) -> str:
     first, *others = sources
-    if isinstance(first, finding.Tars):
-        _refuse_unstorable(first.shards)
     if others or (
         isinstance(first, finding.Tars)
         and any(_relative(first.folder, url) == url for url in first.shards)
