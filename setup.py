@@ -17,7 +17,7 @@ kernel = Extension(
     depends=sorted(glob(f"{SOURCES}/*.h")),
     include_dirs=[f"{prefix}/include" for prefix in PREFIXES],
     library_dirs=[f"{prefix}/lib" for prefix in PREFIXES],
-    libraries=["jpeg", "m"],
+    libraries=["jpeg", "m", "dl"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     # Fused multiply-adds round differently, and every processor must give the same pixels.
     extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden"],
@@ -25,4 +25,8 @@ kernel = Extension(
     optional=not REQUIRED,
 )
 
-setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+setup(
+    ext_modules=[kernel],
+    exclude_package_data={"": ["*.c", "*.h", ".clang-format"]},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

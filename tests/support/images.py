@@ -169,13 +169,15 @@ def jpeg_cases():
 
 @functools.cache
 def all_cases():
-    """Name -> file, with the formats that are left to Pillow."""
+    """Name -> file, of every format."""
     return {
         **jpeg_cases(),
         **{name: file for name, (file, _) in png_cases().items()},
         "png-turned": encode(picture(60, 41), "PNG", exif=exif(7)),
         "png-photo": encode(picture(93, 75, "RGBA"), "PNG"),
         "webp": encode(picture(60, 41), "WEBP"),
+        "webp-lossless": encode(picture(60, 41), "WEBP", lossless=True),
+        "webp-turned": encode(picture(60, 41), "WEBP", exif=exif(5)),
         "webp-alpha-turned": encode(picture(60, 41, "RGBA"), "WEBP", exif=exif(8)),
         "gif": encode(picture(60, 41).quantize(16), "GIF", transparency=3),
         "bmp": encode(picture(60, 41), "BMP"),

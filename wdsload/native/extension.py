@@ -33,7 +33,16 @@ def _load() -> str | None:
     return None
 
 
+def _borrow_libwebp() -> bool:
+    try:
+        pillow_webp = importlib.import_module("PIL._webp")
+    except ImportError:
+        return False
+    return kernel.borrow_libwebp(os.fsencode(pillow_webp.__file__ or ""))
+
+
 why_missing = _load()
+_formats = ["jpeg", "png", "webp"] if why_missing is None and _borrow_libwebp() else ["jpeg", "png"]
 
 
 def available() -> bool:
@@ -50,7 +59,7 @@ def describe() -> dict[str, Any]:
         "isa": kernel.isa() if built else None,
         "libjpeg_turbo": kernel.LIBJPEG_TURBO if built else None,
         "pillow": PIL.__version__,
-        "formats": ["jpeg", "png"] if built else [],
+        "formats": list(_formats) if built else [],
     }
 
 

@@ -33,7 +33,8 @@ def open_trimmed(data: Any) -> Image.Image:
 def check_image(data: Any, *, decode: bool = False) -> tuple[int, int]:
     """The upright width and height, or a DataError that says what is wrong.
 
-    Without `decode`, only a JPEG's markers and a PNG's chunks and checksums are read.
+    Without `decode`, only the structure is read where that is possible: a JPEG's markers, a PNG's
+    chunks and checksums, a WebP's header.
     """
     size = _call(extension.kernel.check, data, decode) if extension.available() else None
     return size or reference.check_image(bytes(data), decode)

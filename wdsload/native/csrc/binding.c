@@ -11,6 +11,9 @@
 #define QUOTE(text) #text
 #define TEXT_OF(macro) QUOTE(macro)
 
+/* More bytes than a core's own cache holds. */
+enum { BIG_OUTPUT = 1 << 20 };
+
 static PyObject *BadImage;
 
 /* The buffers of one call, released together. */
@@ -155,6 +158,7 @@ static const Py_buffer *hold_output(Held *held, PyObject *object, Options *optio
         return NULL;
     }
     options->floats = strcmp(out->format, "f") == 0;
+    options->past_cache = options->floats && out->len >= BIG_OUTPUT;
     bool known = options->floats || strcmp(out->format, "B") == 0;
     return known ? out : refuse("out must be contiguous, and uint8 or float32");
 }
@@ -231,9 +235,9 @@ static PyObject *py_render(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_BEGIN_ALLOW_THREADS
     for (Py_ssize_t i = 0; i < count; i++) {
         Image image;
-        Cause cause = sizes[i] <= 0
-                          ? FOREIGN
-                          : image_open(&image, scratch, (uint8_t *)data->buf + offsets[i], sizes[i]);
+        Cause cause = sizes[i] <= 0 ? FOREIGN
+                                    : image_open(&image, scratch, (uint8_t *)data->buf + offsets[i],
+                                                 sizes[i]);
         void *target = (uint8_t *)out->buf + starts[i] * out->itemsize;
         causes[i] = keep_cause(cause ? cause : image_render(&image, &views[i], &options, target));
     }
@@ -259,7 +263,7 @@ static PyObject *py_render_pixels(PyObject *Py_UNUSED(module), PyObject *argumen
     }
     const Py_ssize_t *shape = array->shape, *steps = array->strides;
     if (array->itemsize != 1 || array->ndim != 3 || MAX(shape[0], shape[1]) > MAX_SIDE ||
-        (shape[2] != GREY && shape[2] != 3 && (shape[2] != RGBX || steps[2] != 1))) {
+        (shape[2] != GREY && shape[2] != 3)) {
         return release(&held, refuse("the pixels are not grey or RGB bytes, or are too many"));
     }
     Cause cause = check_view(scratch, view, (int)shape[1], (int)shape[0]);
@@ -271,7 +275,7 @@ static PyObject *py_render_pixels(PyObject *Py_UNUSED(module), PyObject *argumen
     cause = render_pixels(scratch, pixels, view, &options, out->buf);
     scratch_shrink(scratch);
     Py_END_ALLOW_THREADS
-    return release(&held, cause ? PyErr_NoMemory() : Py_NewRef(Py_None));
+    return release(&held, cause ? refuse(cause) : Py_NewRef(Py_None));
 }
 
 static PyObject *decode(Image *image, int trim) {
@@ -366,6 +370,11 @@ static PyObject *py_use_isa(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return PyArg_ParseTuple(arguments, "s", &name) ? PyBool_FromLong(use_isa(name)) : NULL;
 }
 
+static PyObject *py_borrow_libwebp(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *path;
+    return PyArg_ParseTuple(arguments, "y", &path) ? PyBool_FromLong(borrow_libwebp(path)) : NULL;
+}
+
 static PyMethodDef METHODS[] = {
     {"gather", py_gather, METH_VARARGS, NULL},
     {"render", py_render, METH_VARARGS, NULL},
@@ -375,6 +384,7 @@ static PyMethodDef METHODS[] = {
     {"tile_jpeg", py_tile_jpeg, METH_VARARGS, NULL},
     {"isa", py_isa, METH_NOARGS, NULL},
     {"use_isa", py_use_isa, METH_VARARGS, NULL},
+    {"borrow_libwebp", py_borrow_libwebp, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

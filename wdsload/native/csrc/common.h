@@ -16,15 +16,17 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define ROUND_UP(value, step) (((value) + (step) - 1) / (step) * (step))
 
+enum { MAX_PIXELS = 1 << 27, MAX_SIDE = 1000000 }; /* As in reference.py. */
+
 /* Why an image failed, or NULL. Valid until this thread's next image. */
 typedef const char *Cause;
 
-#define TRY(call)                    \
-    do {                             \
-        Cause tried = (call);        \
-        if (UNLIKELY(tried)) {       \
-            return tried;            \
-        }                            \
+#define TRY(call)              \
+    do {                       \
+        Cause tried = (call);  \
+        if (UNLIKELY(tried)) { \
+            return tried;      \
+        }                      \
     } while (0)
 
 extern const char OUT_OF_MEMORY[];
@@ -70,6 +72,7 @@ typedef enum {
     SLOT_TAPS_X,
     SLOT_TAPS_Y,
     SLOT_STRIP,
+    SLOT_PLANES,
     SLOT_NARROWED,
     SLOT_LINES,
     SLOT_COUNT,

@@ -11,8 +11,12 @@ static const struct {
     [8] = {false, true, true},
 };
 
-static uint16_t read16(const uint8_t *from, bool big) { return big ? load16_big(from) : load16(from); }
-static uint32_t read32(const uint8_t *from, bool big) { return big ? load32_big(from) : load32(from); }
+static uint16_t read16(const uint8_t *from, bool big) {
+    return big ? load16_big(from) : load16(from);
+}
+static uint32_t read32(const uint8_t *from, bool big) {
+    return big ? load32_big(from) : load32(from);
+}
 
 int exif_orientation(const uint8_t *exif, size_t size) {
     enum { ORIENTATION = 0x112, SHORT = 3, LONG = 4, ENTRY_SIZE = 12 };
@@ -32,7 +36,9 @@ int exif_orientation(const uint8_t *exif, size_t size) {
     for (const uint8_t *entry = exif + directory + 2; count--; entry += ENTRY_SIZE) {
         if (read16(entry, big) == ORIENTATION && read32(entry + 4, big) == 1) {
             int type = read16(entry + 2, big);
-            uint32_t value = type == SHORT ? read16(entry + 8, big) : type == LONG ? read32(entry + 8, big) : 1;
+            uint32_t value = type == SHORT  ? read16(entry + 8, big)
+                             : type == LONG ? read32(entry + 8, big)
+                                            : 1;
             return value >= 1 && value <= 8 ? (int)value : 1;
         }
     }
@@ -45,6 +51,8 @@ Cause image_open(Image *image, Scratch *scratch, const uint8_t *data, size_t siz
         image->format = &JPEG_FORMAT;
     } else if (size >= 8 && memcmp(data, "\x89PNG\r\n\x1a\n", 8) == 0) {
         image->format = &PNG_FORMAT;
+    } else if (size >= 12 && memcmp(data, "RIFF", 4) == 0 && memcmp(data + 8, "WEBP", 4) == 0) {
+        image->format = &WEBP_FORMAT;
     } else {
         return FOREIGN;
     }
@@ -99,7 +107,9 @@ Cause image_start(Image *image, Box box, int reduction, Rows *rows) {
                                    : start_turned(image, box, reduction, rows);
 }
 
-Cause image_finish(Image *image, Cause cause) { return image->format->finish(image, cause); }
+Cause image_finish(Image *image, Cause cause) {
+    return image->format->finish ? image->format->finish(image, cause) : cause;
+}
 
 static Cause decode_and_discard(Image *image) {
     Rows rows;
@@ -110,7 +120,10 @@ static Cause decode_and_discard(Image *image) {
 }
 
 Cause image_check(Image *image, bool decode) {
-    return decode ? image_finish(image, decode_and_discard(image)) : image->format->check(image);
+    if (decode) {
+        return image_finish(image, decode_and_discard(image));
+    }
+    return image->format->check ? image->format->check(image) : NULL;
 }
 
 /* The most that a JPEG can shrink in the decoder and still be as big as the result. */
@@ -121,7 +134,8 @@ static Reduction choose_reduction(const Image *image, const View *view, const Op
     int most = MIN(view->crop_w / view->resized_w, view->crop_h / view->resized_h);
     int factor = most >= 8 ? 8 : most >= 4 ? 4 : most >= 2 ? 2 : 1;
     /* The decoder pads the stored right and bottom, which a mirror brings to the front. */
-    return (Reduction){factor, TURNS[image->orientation].mirror_x ? -image->width & (factor - 1) : 0,
+    return (Reduction){factor,
+                       TURNS[image->orientation].mirror_x ? -image->width & (factor - 1) : 0,
                        TURNS[image->orientation].mirror_y ? -image->height & (factor - 1) : 0};
 }
 

@@ -1,9 +1,7 @@
-/* An encoded JPEG or PNG, seen upright. */
+/* An encoded JPEG, PNG or WebP, seen upright. */
 #pragma once
 
 #include "resize.h"
-
-enum { MAX_PIXELS = 1 << 27, MAX_SIDE = 1000000 }; /* As in reference.py. */
 
 /* The cause for an image that may be sound, but that only Pillow can decode. */
 extern const char FOREIGN[];
@@ -14,10 +12,10 @@ typedef struct Image Image;
 typedef struct {
     /* Read the size and orientation. */
     Cause (*open)(Image *image);
-    /* Check the structure that `open` did not reach. */
+    /* Check the structure that `open` did not reach. Optional. */
     Cause (*check)(Image *image);
     Cause (*start)(Image *image, Box box, int reduction, Rows *rows);
-    /* Follows every `start`. Passes on a cause, or else checks the data that no row needed. */
+    /* Clean up, and pass on the cause or else check the data that no row needed. Optional. */
     Cause (*finish)(Image *image, Cause cause);
 } Format;
 
@@ -33,7 +31,10 @@ struct Image {
     Pixels unturned;
 };
 
-extern const Format JPEG_FORMAT, PNG_FORMAT;
+extern const Format JPEG_FORMAT, PNG_FORMAT, WEBP_FORMAT;
+
+/* Find libwebp through a loaded library that uses it. Until then, every WebP is FOREIGN. */
+bool borrow_libwebp(const char *path);
 
 Cause image_open(Image *image, Scratch *scratch, const uint8_t *data, size_t size);
 

@@ -271,7 +271,8 @@ static uint8_t *read_stored(Bits *bits, uint8_t *to, const uint8_t *end) {
 
 bool inflate_exactly(const uint8_t *from, size_t size, uint8_t *start, size_t wanted) {
     enum { STORED, FIXED, DYNAMIC, DEFLATE = 8, HAS_DICTIONARY = 32 };
-    if (size < 2 || (from[0] & 15) != DEFLATE || from[1] & HAS_DICTIONARY || load16_big(from) % 31) {
+    if (size < 2 || (from[0] & 15) != DEFLATE || from[1] & HAS_DICTIONARY ||
+        load16_big(from) % 31) {
         return false;
     }
     Bits bits = {.next = from + 2, .end = from + size};

@@ -7,6 +7,7 @@
 #include "isa_plain.h"
 
 #define BOTH_LANES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
+#define BY_CHANNEL BOTH_LANES(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)
 
 TARGET INLINE __m256i load_lanes(const uint8_t *low, const uint8_t *high) {
     return _mm256_loadu2_m128i((const __m128i *)high, (const __m128i *)low);
@@ -32,9 +33,8 @@ TARGET INLINE __m256i four_rgbx(const uint8_t *upper, const uint8_t *lower, cons
                                 const int16_t *weights, int pairs, __m256i half, __m256i shift) {
     const __m256i front = BOTH_LANES(0, -1, 4, -1, 1, -1, 5, -1, 2, -1, 6, -1, -1, -1, -1, -1);
     const __m256i back = BOTH_LANES(8, -1, 12, -1, 9, -1, 13, -1, 10, -1, 14, -1, -1, -1, -1, -1);
-    const __m256i by_channel = BOTH_LANES(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
     __m256i sums[4] = {half, half, half, half};
-    for (int pair = 0; pair < pairs; pair += 2) {
+    for (ptrdiff_t pair = 0; pair < pairs; pair += 2) {
         for (int i = 0; i < 4; i++) {
             ptrdiff_t at = (ptrdiff_t)starts[i] * 4 + pair * 8;
             const int16_t *own = weights + pair * PAIR_STEP + 2 * i;
@@ -46,21 +46,25 @@ TARGET INLINE __m256i four_rgbx(const uint8_t *upper, const uint8_t *lower, cons
             }
         }
     }
-    return _mm256_shuffle_epi8(to_levels(sums[0], sums[1], sums[2], sums[3], shift), by_channel);
+    return _mm256_shuffle_epi8(to_levels(sums[0], sums[1], sums[2], sums[3], shift), BY_CHANNEL);
+}
+
+TARGET INLINE void store_halves(__m128i levels, uint8_t *to, size_t line) {
+    _mm_storel_epi64((__m128i *)to, levels);
+    _mm_storeh_pi((__m64 *)(to + line), _mm_castsi128_ps(levels));
 }
 
 TARGET INLINE void store_rgb(__m128i red_green, __m128i blue, uint8_t *to, size_t line) {
-    _mm_storel_epi64((__m128i *)to, red_green);
-    _mm_storeh_pi((__m64 *)(to + line), _mm_castsi128_ps(red_green));
+    store_halves(red_green, to, line);
     _mm_storel_epi64((__m128i *)(to + 2 * line), blue);
 }
 
-TARGET INLINE void across_rgbx_by(int pairs, const uint8_t *from, size_t stride, int count,
-                                  const Taps *taps, uint8_t *to, size_t line) {
+TARGET static void across_rgbx(const uint8_t *from, size_t stride, int count, const Taps *taps,
+                               uint8_t *restrict to, size_t line) {
     const __m256i half = _mm256_set1_epi32(1 << (taps->shift - 1));
     const __m256i shift = _mm256_set1_epi32(taps->shift);
     const int32_t *starts = taps->starts;
-    const int width = taps->count;
+    const int width = taps->count, pairs = taps->pairs;
     for (int y = 0; y < count; y += 2) {
         int next = MIN(y + 1, count - 1);
         const uint8_t *upper = from + y * stride, *lower = from + next * stride;
@@ -68,70 +72,102 @@ TARGET INLINE void across_rgbx_by(int pairs, const uint8_t *from, size_t stride,
         const int16_t *weights = taps->weights;
         for (int x = 0; x < width; x += TAP_BLOCK, weights += pairs * PAIR_STEP) {
             __m256i left = four_rgbx(upper, lower, starts + x, weights, pairs, half, shift);
-            __m256i right = four_rgbx(upper, lower, starts + x + 4, weights + 8, pairs, half, shift);
+            __m256i right =
+                four_rgbx(upper, lower, starts + x + 4, weights + 8, pairs, half, shift);
             __m256i red_green = _mm256_unpacklo_epi32(left, right);
             __m256i blue = _mm256_unpackhi_epi32(left, right);
-            store_rgb(_mm256_castsi256_si128(red_green), _mm256_castsi256_si128(blue),
-                      to_upper + x, line);
+            store_rgb(_mm256_castsi256_si128(red_green), _mm256_castsi256_si128(blue), to_upper + x,
+                      line);
             store_rgb(_mm256_extracti128_si256(red_green, 1), _mm256_extracti128_si256(blue, 1),
                       to_lower + x, line);
         }
     }
 }
 
-TARGET static void across_rgbx(const uint8_t *from, size_t stride, int count, const Taps *taps,
-                               uint8_t *to, size_t line) {
-    switch (taps->pairs) { /* A constant lets the compiler unroll the usual cases. */
-    case 1:
-        across_rgbx_by(1, from, stride, count, taps, to, line);
-        break;
-    case 2:
-        across_rgbx_by(2, from, stride, count, taps, to, line);
-        break;
-    case 3:
-        across_rgbx_by(3, from, stride, count, taps, to, line);
-        break;
-    default:
-        across_rgbx_by(taps->pairs, from, stride, count, taps, to, line);
-    }
-}
-
 /* A pair of neighbouring levels for each of eight outputs, however far apart those start. */
 TARGET INLINE __m256i gather_pairs(const uint8_t *row, const int32_t *starts) {
-    return _mm256_cvtepu8_epi16(_mm_setr_epi16(
-        load16(row + starts[0]), load16(row + starts[1]), load16(row + starts[2]),
-        load16(row + starts[3]), load16(row + starts[4]), load16(row + starts[5]),
-        load16(row + starts[6]), load16(row + starts[7])));
+    return _mm256_cvtepu8_epi16(_mm_setr_epi16(load16(row + starts[0]), load16(row + starts[1]),
+                                               load16(row + starts[2]), load16(row + starts[3]),
+                                               load16(row + starts[4]), load16(row + starts[5]),
+                                               load16(row + starts[6]), load16(row + starts[7])));
+}
+
+/* Eight outputs of four rows at a time. If the taps are `close`, 16 bytes hold two pairs for each
+ * of four outputs, and shuffles pick them. */
+TARGET INLINE void across_grey_by(int pairs, bool close, const uint8_t *from, size_t stride,
+                                  int count, const Taps *taps, uint8_t *restrict to, size_t line) {
+    const __m256i half = _mm256_set1_epi32(1 << (taps->shift - 1));
+    const __m256i shift = _mm256_set1_epi32(taps->shift);
+    const __m256i by_row = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    for (int x = 0; x < taps->count; x += TAP_BLOCK) {
+        const int32_t *starts = taps->starts + x;
+        const __m256i *weights = (const __m256i *)weights_of(taps, x);
+        ptrdiff_t low = MIN(starts[0], starts[3]), high = MIN(starts[4], starts[7]);
+        __m256i at = _mm256_sub_epi32(_mm256_loadu_si256((const __m256i *)starts),
+                                      _mm256_setr_m128i(_mm_set1_epi32(low), _mm_set1_epi32(high)));
+        __m256i front = _mm256_add_epi32(_mm256_or_si256(at, _mm256_slli_epi32(at, 16)),
+                                         _mm256_set1_epi32((int)0x80018000));
+        __m256i back = _mm256_add_epi16(front, _mm256_set1_epi16(2));
+        const uint8_t *rows = from;
+        uint8_t *lines = to + x;
+        for (int y = 0; y < count; y += ROW_STEP) {
+            __m256i sums[ROW_STEP] = {half, half, half, half};
+            for (ptrdiff_t pair = 0; pair < pairs; pair += 2) {
+                for (int i = 0; i < ROW_STEP; i++) {
+                    const uint8_t *row = rows + i * stride + 2 * pair;
+                    __m256i bytes = close ? load_lanes(row + low, row + high) : half;
+                    __m256i levels =
+                        close ? _mm256_shuffle_epi8(bytes, front) : gather_pairs(row, starts);
+                    sums[i] = add_products(sums[i], levels, _mm256_loadu_si256(weights + pair));
+                    if (pair + 1 < pairs) {
+                        levels = close ? _mm256_shuffle_epi8(bytes, back)
+                                       : gather_pairs(row + 2, starts);
+                        sums[i] =
+                            add_products(sums[i], levels, _mm256_loadu_si256(weights + pair + 1));
+                    }
+                }
+            }
+            __m256i levels = to_levels(sums[0], sums[1], sums[2], sums[3], shift);
+            levels = _mm256_permutevar8x32_epi32(levels, by_row);
+            store_halves(_mm256_castsi256_si128(levels), lines, line);
+            store_halves(_mm256_extracti128_si256(levels, 1), lines + 2 * line, line);
+            rows += ROW_STEP * stride;
+            lines += ROW_STEP * line;
+        }
+    }
 }
 
 TARGET static void across_grey(const uint8_t *from, size_t stride, int count, const Taps *taps,
                                uint8_t *to, size_t line) {
-    const __m256i half = _mm256_set1_epi32(1 << (taps->shift - 1));
-    const __m256i shift = _mm256_set1_epi32(taps->shift);
-    const int pairs = taps->pairs;
-    for (int x = 0; x < taps->count; x += TAP_BLOCK) {
-        const int32_t *starts = taps->starts + x;
-        const __m256i *weights = (const __m256i *)weights_of(taps, x);
-        /* If four outputs start within 15 bytes, one shuffle picks all their pairs. */
-        int low = MIN(starts[0], starts[3]), high = MIN(starts[4], starts[7]);
-        bool close = MAX(starts[0], starts[3]) - low < 15 && MAX(starts[4], starts[7]) - high < 15;
-        __m256i at = _mm256_sub_epi32(_mm256_loadu_si256((const __m256i *)starts),
-                                      _mm256_setr_m128i(_mm_set1_epi32(low), _mm_set1_epi32(high)));
-        __m256i picks = _mm256_add_epi32(_mm256_or_si256(at, _mm256_slli_epi32(at, 16)),
-                                         _mm256_set1_epi32((int)0x80018000));
-        for (int y = 0; y < count; y++) {
-            const uint8_t *row = from + y * stride;
-            __m256i sums = half;
-            for (int pair = 0; pair < pairs; pair++, row += 2) {
-                __m256i levels = close
-                                     ? _mm256_shuffle_epi8(load_lanes(row + low, row + high), picks)
-                                     : gather_pairs(row, starts);
-                sums = add_products(sums, levels, _mm256_loadu_si256(weights + pair));
-            }
-            sums = _mm256_srav_epi32(sums, shift);
-            __m128i words =
-                _mm_packs_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
-            _mm_storel_epi64((__m128i *)(to + y * line + x), _mm_packus_epi16(words, words));
+    /* A constant number of pairs lets the compiler unroll the usual cases. */
+    if (taps->spread > CLOSE_SPREAD) {
+        across_grey_by(taps->pairs, false, from, stride, count, taps, to, line);
+    } else if (taps->pairs == 1) {
+        across_grey_by(1, true, from, stride, count, taps, to, line);
+    } else if (taps->pairs == 2) {
+        across_grey_by(2, true, from, stride, count, taps, to, line);
+    } else if (taps->pairs == 3) {
+        across_grey_by(3, true, from, stride, count, taps, to, line);
+    } else {
+        across_grey_by(taps->pairs, true, from, stride, count, taps, to, line);
+    }
+}
+
+TARGET static void split(const uint8_t *from, int width, uint8_t *to, size_t line) {
+    const __m256i in_order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    for (ptrdiff_t x = 0; x < width; x += LINE_STEP) {
+        const __m256i *pixels = (const __m256i *)(from + 4 * x);
+        __m256i a = _mm256_shuffle_epi8(_mm256_loadu_si256(pixels), BY_CHANNEL);
+        __m256i b = _mm256_shuffle_epi8(_mm256_loadu_si256(pixels + 1), BY_CHANNEL);
+        __m256i c = _mm256_shuffle_epi8(_mm256_loadu_si256(pixels + 2), BY_CHANNEL);
+        __m256i d = _mm256_shuffle_epi8(_mm256_loadu_si256(pixels + 3), BY_CHANNEL);
+        __m256i left = _mm256_unpacklo_epi32(a, b), right = _mm256_unpacklo_epi32(c, d);
+        __m256i channels[3] = {
+            _mm256_unpacklo_epi64(left, right), _mm256_unpackhi_epi64(left, right),
+            _mm256_unpacklo_epi64(_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d))};
+        for (int i = 0; i < 3; i++) {
+            _mm256_storeu_si256((__m256i *)(to + i * line + x),
+                                _mm256_permutevar8x32_epi32(channels[i], in_order));
         }
     }
 }
@@ -171,6 +207,41 @@ TARGET static void down(const uint8_t *from, size_t stride, const int16_t *weigh
     }
 }
 
-const Isa ISA_AVX2 = ISA_NAMED("avx2", copy_until_ff_in_libc);
+TARGET static size_t copy_until_ff(const uint8_t *from, size_t size, uint8_t *to) {
+    size_t done = 0;
+    for (; size - done >= 32; done += 32) {
+        __m256i bytes = _mm256_loadu_si256((const __m256i *)(from + done));
+        _mm256_storeu_si256((__m256i *)(to + done), bytes);
+        unsigned found = _mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, _mm256_set1_epi8(-1)));
+        if (found) {
+            return done + __builtin_ctz(found);
+        }
+    }
+    return done + copy_until_ff_in_libc(from + done, size - done, to + done);
+}
+
+TARGET static void stream_floats(const uint8_t *line, int width, float scale, float bias,
+                                 float *to) {
+    /* A cache line that gets both kinds of store is slow. */
+    if ((uintptr_t)to % 16 || width % 8 || width < 64) {
+        to_floats(line, width, scale, bias, to);
+        return;
+    }
+    for (ptrdiff_t x = 0; x < width; x += 8) {
+        __m256i levels = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(line + x)));
+        __m256 values = _mm256_cvtepi32_ps(levels) * _mm256_set1_ps(scale) + _mm256_set1_ps(bias);
+        _mm_stream_ps(to + x, _mm256_castps256_ps128(values));
+        _mm_stream_ps(to + x + 4, _mm256_extractf128_ps(values, 1));
+    }
+}
+
+static void end_stream(void) { _mm_sfence(); }
+
+const Isa ISA_AVX2 = {.name = "avx2",
+                      COMMON_LOOPS,
+                      .split = split,
+                      .stream_floats = stream_floats,
+                      .end_stream = end_stream,
+                      .copy_until_ff = copy_until_ff};
 
 #endif

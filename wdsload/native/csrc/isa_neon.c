@@ -87,6 +87,6 @@ static void down(const uint8_t *from, size_t stride, const int16_t *weights, int
     }
 }
 
-const Isa ISA_NEON = ISA_NAMED("neon", copy_until_ff_in_libc);
+const Isa ISA_NEON = {.name = "neon", COMMON_LOOPS, PLAIN_EXTRAS};
 
 #endif

@@ -44,6 +44,12 @@ static size_t copy_until_ff_in_libc(const uint8_t *from, size_t size, uint8_t *t
     return size;
 }
 
-#define ISA_NAMED(name, copy_until_ff)                                                       \
-    {name, across_grey, across_rgbx, down, to_grey, to_floats, interleave, interleave_floats, \
-     copy_until_ff}
+static inline void end_no_stream(void) {}
+
+/* The members of an Isa that every file defines under the same names. */
+#define COMMON_LOOPS                                                                          \
+    .across_grey = across_grey, .across_rgbx = across_rgbx, .down = down, .to_grey = to_grey, \
+    .to_floats = to_floats, .interleave = interleave, .interleave_floats = interleave_floats
+
+#define PLAIN_EXTRAS \
+    .stream_floats = to_floats, .end_stream = end_no_stream, .copy_until_ff = copy_until_ff_in_libc

@@ -42,4 +42,4 @@ static void down(const uint8_t *from, size_t stride, const int16_t *weights, int
     }
 }
 
-const Isa ISA_SCALAR = ISA_NAMED("scalar", copy_until_ff_in_libc);
+const Isa ISA_SCALAR = {.name = "scalar", COMMON_LOOPS, PLAIN_EXTRAS};

@@ -8,8 +8,9 @@
 
 #include "image.h"
 
-#ifndef LIBJPEG_TURBO_VERSION_NUMBER
-#error "The kernel needs libjpeg-turbo, not another libjpeg."
+/* Earlier versions get cropping and skipping wrong. */
+#if LIBJPEG_TURBO_VERSION_NUMBER < 2000090
+#error "The kernel needs libjpeg-turbo 2.1 or later."
 #endif
 
 extern const char JPEG_TRUNCATED[];

@@ -6,7 +6,7 @@
 
 #include "jpeg.h"
 
-enum { DC_BITS = 8, AC_BITS = 11 };
+enum { DC_BITS = 8, AC_BITS = 10 };
 
 /* Advances through a block's 64 coefficients that no run can reach. */
 enum { END_OF_BLOCK = 128, LONG_CODE = 255 };

@@ -135,7 +135,8 @@ static Cause deinterlace(Image *image, Png *png) {
 }
 
 static const uint8_t *join_data_chunks(const Image *image, const Png *png) {
-    uint8_t *joined = scratch_take(image->scratch, SLOT_COMPRESSED, png->data_size + INFLATE_PADDING);
+    uint8_t *joined =
+        scratch_take(image->scratch, SLOT_COMPRESSED, png->data_size + INFLATE_PADDING);
     if (joined) {
         size_t position = png->first_data, done = 0;
         for (Chunk chunk; done < png->data_size && next_chunk(image, &position, &chunk);) {
@@ -242,15 +243,4 @@ Cause png_ink_box(Image *image, Box *box) {
     return NULL;
 }
 
-/* Opening reads every chunk, and starting inflates every row. */
-static Cause check(Image *image) {
-    (void)image;
-    return NULL;
-}
-
-static Cause finish(Image *image, Cause cause) {
-    (void)image;
-    return cause;
-}
-
-const Format PNG_FORMAT = {open_png, check, start, finish};
+const Format PNG_FORMAT = {.open = open_png, .start = start};

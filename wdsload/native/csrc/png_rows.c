@@ -154,8 +154,7 @@ INLINE uint8_t on_white(unsigned level, unsigned alpha) {
 void prepare_colours(Png *png) {
     const Chunk palette = png->palette, transparency = png->transparency;
     png->bands = png->colour == PNG_RGB || png->colour == PNG_RGBA ? RGBX : GREY;
-    png->uses_colours = png->colour == PNG_PALETTE ||
-                        (png->colour == PNG_GREY && png->depth < 8);
+    png->uses_colours = png->colour == PNG_PALETTE || (png->colour == PNG_GREY && png->depth < 8);
     for (size_t i = 0, top = (1u << png->depth) - 1; png->uses_colours && i <= top; i++) {
         uint8_t *colour = png->colours[i];
         if (png->colour == PNG_GREY) {

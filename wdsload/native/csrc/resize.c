@@ -5,6 +5,9 @@
 /* Rows decoded at a time: few enough to be resized while they are still in the cache. */
 enum { STRIP_ROWS = 16 };
 
+/* libjpeg-turbo writes aligned rows past the cache, and these are read again at once. */
+enum { MISALIGNMENT = 8 };
+
 /* The image after the horizontal pass: in each row, one line per channel. */
 typedef struct {
     uint8_t *levels;
@@ -30,10 +33,23 @@ Cause check_view(Scratch *scratch, const View *view, int width, int height) {
 
 Cause plan_resize(Scratch *scratch, const View *view, Filter filter, Reduction reduction,
                   Plan *plan) {
-    Axis x = {view->crop_x + reduction.left, view->crop_w, reduction.factor, view->resized_w,
-              view->window_x, view->out_w, view->flip_x};
-    Axis y = {view->crop_y + reduction.top, view->crop_h, reduction.factor, view->resized_h,
-              view->window_y, view->out_h, view->flip_y};
+    if (MAX(view->out_w, view->out_h) > MAX_SIDE) {
+        return "the result would be over 1,000,000 pixels a side";
+    }
+    Axis x = {view->crop_x + reduction.left,
+              view->crop_w,
+              reduction.factor,
+              view->resized_w,
+              view->window_x,
+              view->out_w,
+              view->flip_x};
+    Axis y = {view->crop_y + reduction.top,
+              view->crop_h,
+              reduction.factor,
+              view->resized_h,
+              view->window_y,
+              view->out_h,
+              view->flip_y};
     TRY(compute_taps(scratch, SLOT_TAPS_X, &x, filter, &plan->x));
     TRY(compute_taps(scratch, SLOT_TAPS_Y, &y, filter, &plan->y));
     plan->out_w = view->out_w;
@@ -45,7 +61,7 @@ Cause plan_resize(Scratch *scratch, const View *view, Filter filter, Reduction r
 static Cause resize_across(Scratch *scratch, const Plan *plan, Rows *rows, Narrowed *narrowed) {
     const int height = plan->y.size;
     size_t row_size = narrowed->channels * narrowed->line;
-    size_t size = (height + 2 * plan->y.pairs) * row_size;
+    size_t size = (height + MAX(2 * plan->y.pairs, ROW_STEP)) * row_size;
     if (!(narrowed->levels = scratch_take(scratch, SLOT_NARROWED, size))) {
         return OUT_OF_MEMORY;
     }
@@ -55,35 +71,56 @@ static Cause resize_across(Scratch *scratch, const Plan *plan, Rows *rows, Narro
 
     size_t stride = ROUND_UP((size_t)rows->span * rows->bands, 64);
     size_t slack = 2 * (size_t)plan->x.pairs * rows->bands + READ_SLACK;
-    uint8_t *strip = scratch_take(scratch, SLOT_STRIP, MIN(STRIP_ROWS, height) * stride + slack);
-    if (!strip) {
+    uint8_t *strip = scratch_take(scratch, SLOT_STRIP, STRIP_ROWS * stride + slack + MISALIGNMENT);
+    size_t line = ROUND_UP((size_t)plan->x.size, LINE_STEP);
+    uint8_t *planes = scratch_take(scratch, SLOT_PLANES, STRIP_ROWS * 3 * line + slack);
+    if (!strip || !planes) {
         return OUT_OF_MEMORY;
     }
-    Across *across = rows->bands == GREY ? isa->across_grey : isa->across_rgbx;
+    strip += MISALIGNMENT;
+    const uint8_t *from = strip + rows->lead * rows->bands;
     for (int y = 0; y < height; y += STRIP_ROWS) {
         int count = MIN(STRIP_ROWS, height - y);
+        uint8_t *to = narrowed->levels + y * row_size;
         TRY(rows->read(rows, strip, stride, count));
-        across(strip + rows->lead * rows->bands, stride, count, &plan->x,
-               narrowed->levels + y * row_size, narrowed->line);
+        if (rows->bands == GREY) {
+            isa->across_grey(from, stride, count, &plan->x, to, narrowed->line);
+        } else if (isa->split && plan->x.spread <= CLOSE_SPREAD) {
+            for (int i = 0; i < count; i++) {
+                isa->split(from + i * stride, plan->x.size, planes + 3 * i * line, line);
+            }
+            isa->across_grey(planes, line, 3 * count, &plan->x, to, narrowed->line);
+        } else {
+            isa->across_rgbx(from, stride, count, &plan->x, to, narrowed->line);
+        }
     }
     return NULL;
 }
 
-/* One channel of covered row `y`, with its margins. `buffer` arrives holding the fill. */
-static const uint8_t *resize_down(const Plan *plan, const Narrowed *narrowed, int y, int channel,
-                                  int fill, uint8_t *buffer) {
-    size_t row_size = narrowed->channels * narrowed->line;
-    const uint8_t *from = narrowed->levels + plan->y.starts[y] * row_size + channel * narrowed->line;
-    if (plan->y.identity && plan->x.count == plan->out_w) {
-        return from;
+/* The lines of covered row `y`, with their margins. `buffers` holds three times `room` bytes, and
+ * starts out as fill. */
+static void resize_down(const Plan *plan, const Narrowed *narrowed, int y, int fill,
+                        uint8_t *buffers, size_t room, const uint8_t *lines[3]) {
+    const Taps *taps = &plan->y;
+    size_t line = narrowed->line, row_size = narrowed->channels * line;
+    const uint8_t *row = narrowed->levels + taps->starts[y] * row_size;
+    const int16_t *weights = weights_of(taps, y);
+    if (plan->x.count == plan->out_w) {
+        if (!taps->identity) {
+            isa->down(row, row_size, weights, taps->pairs, taps->shift, (int)row_size, buffers);
+            row = buffers;
+        }
+        for (int c = 0; c < narrowed->channels; c++) {
+            lines[c] = row + c * line;
+        }
+        return;
     }
-    isa->down(from, row_size, weights_of(&plan->y, y), plan->y.pairs, plan->y.shift, plan->x.count,
-              buffer + plan->x.margin);
-    int stop = plan->x.margin + plan->x.count;
-    if (stop < plan->out_w) {
-        memset(buffer + stop, fill, LINE_STEP);
+    for (int c = 0; c < narrowed->channels; c++) {
+        uint8_t *to = buffers + c * room + plan->x.margin;
+        isa->down(row + c * line, row_size, weights, taps->pairs, taps->shift, plan->x.count, to);
+        memset(to + plan->x.count, fill, LINE_STEP);
+        lines[c] = buffers + c * room;
     }
-    return buffer;
 }
 
 static void write_row(const Plan *plan, const Options *options, const uint8_t *const lines[3],
@@ -101,8 +138,9 @@ static void write_row(const Plan *plan, const Options *options, const uint8_t *c
     for (int channel = 0; channel < options->channels; channel++) {
         size_t at = channel * plane + y * width;
         if (options->floats) {
-            isa->to_floats(lines[channel], plan->out_w, options->scale[channel],
-                           options->bias[channel], (float *)out + at);
+            (options->past_cache ? isa->stream_floats : isa->to_floats)(
+                lines[channel], plan->out_w, options->scale[channel], options->bias[channel],
+                (float *)out + at);
         } else {
             memcpy((uint8_t *)out + at, lines[channel], width);
         }
@@ -117,7 +155,7 @@ Cause resize(Scratch *scratch, const Plan *plan, Rows *rows, const Options *opti
         TRY(resize_across(scratch, plan, rows, &narrowed));
     }
 
-    size_t room = ROUND_UP((size_t)plan->out_w, LINE_STEP) + LINE_STEP;
+    size_t room = ROUND_UP((size_t)plan->out_w, LINE_STEP) + 2 * LINE_STEP;
     uint8_t *buffers = scratch_take(scratch, SLOT_LINES, 5 * room);
     if (!buffers) {
         return OUT_OF_MEMORY;
@@ -128,9 +166,7 @@ Cause resize(Scratch *scratch, const Plan *plan, Rows *rows, const Options *opti
         const uint8_t *lines[3] = {blank, blank, blank};
         int row = y - plan->y.margin;
         if (row >= 0 && row < covered) {
-            for (int c = 0; c < narrowed.channels; c++) {
-                lines[c] = resize_down(plan, &narrowed, row, c, options->fill, buffers + c * room);
-            }
+            resize_down(plan, &narrowed, row, options->fill, buffers, room, lines);
             if (narrowed.channels == 1) {
                 lines[1] = lines[2] = lines[0];
             } else if (options->channels == 1) {
@@ -139,6 +175,9 @@ Cause resize(Scratch *scratch, const Plan *plan, Rows *rows, const Options *opti
             }
         }
         write_row(plan, options, lines, y, out);
+    }
+    if (options->past_cache) {
+        isa->end_stream();
     }
     return NULL;
 }

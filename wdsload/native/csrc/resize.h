@@ -17,6 +17,7 @@ typedef struct {
     int filter, channels, planar, fill, fast_scale;
     float scale[3], bias[3];
     bool floats;
+    bool past_cache; /* For floats that would only push the decoder out of it. */
 } Options;
 
 /* How a decoder shrinks the image: by a factor, after padding its left and top. */

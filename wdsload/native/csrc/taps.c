@@ -1,6 +1,7 @@
 #include "taps.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 /* Pillow's precision, which leaves room in 32 bits for a sum of levels that overshoots. */
 enum { MAX_SHIFT = 22 };
@@ -150,6 +151,10 @@ Cause compute_taps(Scratch *scratch, Slot slot, const Axis *axis, Filter filter,
     /* Outputs that only pad a block read where their neighbour does. */
     for (int i = taps->count; i % TAP_BLOCK; i++) {
         taps->starts[i] = taps->starts[i - 1];
+    }
+    for (int i = 0; i < taps->count; i += TAP_BLOCK / 2) {
+        taps->spread =
+            MAX(taps->spread, abs(taps->starts[i + TAP_BLOCK / 2 - 1] - taps->starts[i]));
     }
     return NULL;
 }

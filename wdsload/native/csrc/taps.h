@@ -23,6 +23,7 @@ typedef struct {
     int margin;       /* Outputs of fill before them. */
     int first, size;  /* The decoded pixels that they need. `starts` count from `first`. */
     int pairs;        /* Taps come in pairs, padded with zero weights that reach past `size`. */
+    int spread;       /* The most that `starts` differ within half a block. */
     int shift;        /* An output's weights add up to exactly 1 << shift. */
     bool identity;    /* Output i is input i; `starts` and `weights` are there all the same. */
     int32_t *starts;  /* Padded to whole blocks. */

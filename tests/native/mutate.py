@@ -1,0 +1,102 @@
+"""Feed sound and damaged images to the kernel at the path given. Run by test_memory_safety.py."""
+
+import importlib.util
+import struct
+import sys
+import zlib
+
+import numpy as np
+
+from tests.support import images
+from wdsload import native
+from wdsload.errors import DataError
+from wdsload.native import extension
+from wdsload.native.rendering import FILTERS
+
+
+def damage(rng, data):
+    data = bytearray(data)
+    for _ in range(rng.integers(1, 4)):
+        # Headers and tables are at the front, and have the most ways to be wrong.
+        at = int(rng.integers(min(len(data), rng.choice([40, 700, len(data)])) + 1))
+        size = int(rng.integers(1, 40))
+        match rng.integers(7):
+            case 0:
+                del data[at : at + size]
+            case 1:
+                data[at:at] = rng.bytes(size)
+            case 2:
+                data[at : at + 2] = 0xFF, rng.integers(0xC0, 0xE2)
+            case 3:
+                data[at : at + size] = bytes([rng.choice([0, 0xFE, 0xFF])]) * size
+            case 4:
+                data[at : at + 1] = bytes([rng.integers(18)])
+            case _:
+                data[at : at + 1] = rng.bytes(1)
+    return bytes(data)
+
+
+def damage_png(rng, data):
+    """Keeps the checksums right, or little would get past them."""
+    chunks, at = {}, 8
+    while at < len(data):
+        size, kind = struct.unpack_from(">I4s", data, at)
+        chunks[kind] = chunks.get(kind, b"") + data[at + 8 : at + 8 + size]
+        at += size + 12
+    kind = [*chunks, b"IDAT", b"IDAT"][rng.integers(len(chunks) + 2)]
+    if kind == b"IHDR":
+        header = bytearray(chunks[kind])
+        header[rng.choice([3, 7, 8, 9, 12])] = rng.choice([0, 1, 2, 3, 4, 6, 8, 16, 40])
+        chunks[kind] = bytes(header)
+    elif kind == b"IDAT" and rng.random() < 0.3:
+        chunks[kind] = zlib.compress(damage(rng, zlib.decompress(chunks[kind])), rng.integers(3))
+    else:
+        chunks[kind] = damage(rng, chunks[kind])
+    return data[:8] + b"".join(images.chunk(*each) for each in chunks.items())
+
+
+def exercise(rng, file):
+    """Returns whether the image was accepted."""
+    data = np.frombuffer(file, np.uint8).copy()  # No spare byte after it, unlike bytes.
+    kernel = extension.kernel
+    try:
+        size = kernel.check(data, False)
+        if size is None or size[0] * size[1] > 1 << 20:
+            return False
+        view = images.random_view(rng, *size)
+        channels = int(rng.choice([1, 3]))
+        out = np.empty(view[10] * view[11] * channels, rng.choice(["u1", "f4"]))
+        options = {"filter": rng.choice(FILTERS), "channels": channels}
+        options |= {"planar": rng.random() < 0.5, "fast_scale": rng.random() < 0.3}
+        native.render(data, [0], [len(data)], [view], out, [0], **options)
+        kernel.decode(data, True)
+        pixels = np.array(native.open_image(data))
+        native.render_pixels(pixels, view, out, **options)
+        kernel.check(native.tile_jpeg(data), True)
+    except (DataError, kernel.BadImage):
+        return False
+    return True
+
+
+def main(path, rounds, seed=0):
+    spec = importlib.util.spec_from_file_location("_kernel", path)
+    extension.kernel, extension.why_missing = importlib.util.module_from_spec(spec), None
+    extension._borrow_libwebp()
+    rng = np.random.default_rng(int(seed))
+    files = [file for file in images.all_cases().values() if extension.kernel.check(file, False)]
+    best, accepted = extension.kernel.isa(), []
+    for _ in range(int(rounds)):
+        for file in files:
+            extension.kernel.use_isa(best if rng.random() < 0.7 else "scalar")
+            if rng.random() < 0.15:
+                assert exercise(rng, file)
+                continue
+            by_chunk = file.startswith(b"\x89PNG") and rng.random() < 0.9
+            damaged = (damage_png if by_chunk else damage)(rng, file)
+            cut = rng.integers(len(damaged)) if rng.random() < 0.05 else None
+            accepted.append(exercise(rng, damaged[:cut]))
+    print(sum(accepted), len(accepted))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
