@@ -1,3 +1,62 @@
-"""Fast, exact, resumable loading of webdataset tar shards."""
+"""Fast, exact, resumable loading of webdataset tar shards.
+
+Names load on first use, so that commands which need no torch start without it.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from wdsload.errors import (
+    DataError,
+    Error,
+    StageError,
+    StateError,
+    StorageError,
+    UsageError,
+    WorkerError,
+)
+
+if TYPE_CHECKING:
+    from wdsload import recipes, transforms
+    from wdsload.loader import Loader
+    from wdsload.opening import open
+    from wdsload.pipeline import Pipeline, mix
+    from wdsload.shards.writer import ShardWriter
 
 __version__ = "0.1.0"
+__all__ = [
+    "DataError",
+    "Error",
+    "Loader",
+    "Pipeline",
+    "ShardWriter",
+    "StageError",
+    "StateError",
+    "StorageError",
+    "UsageError",
+    "WorkerError",
+    "mix",
+    "open",
+    "recipes",
+    "transforms",
+]
+
+_HOMES = {
+    "Loader": "loader",
+    "Pipeline": "pipeline",
+    "ShardWriter": "shards.writer",
+    "mix": "pipeline",
+    "open": "opening",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"wdsload.{_HOMES[name]}"), name)
+    if name in ("recipes", "transforms", "lightning"):
+        return importlib.import_module(f"wdsload.{name}")
+    raise AttributeError(f"module 'wdsload' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,93 @@
+"""Move batches to a device ahead of the consumer, and finish their images there."""
+
+import contextlib
+import copy
+from collections import UserDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from wdsload.errors import UsageError
+
+
+def resolve_device(device: Any) -> torch.device | None:
+    """None for the CPU. A bare "cuda" is the device that is current now."""
+    try:
+        found = torch.device("cpu" if device is None else device)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(f"device={device!r} is not a torch device: {error}") from error
+    if found.type != "cuda":
+        return None if found.type == "cpu" else found
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if (found.index or 0) >= count:
+        raise UsageError(
+            f"device={device!r} was asked for, but torch sees {count} CUDA devices. Run "
+            "`wdsload doctor`, or leave device out to get CPU tensors."
+        )
+    return torch.device("cuda", torch.cuda.current_device()) if found.index is None else found
+
+
+class DeviceFeed:
+    def __init__(
+        self, device: torch.device, affine: Mapping[str, tuple[np.ndarray, np.ndarray]]
+    ) -> None:
+        self.device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        with self._on_stream():
+            self._affine = {
+                name: [
+                    torch.tensor(part, dtype=torch.float32).to(device)[:, None, None]
+                    for part in pair
+                ]
+                for name, pair in affine.items()
+            }
+
+    def _on_stream(self) -> Any:
+        return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
+
+    def new_buffer(self, nbytes: int) -> np.ndarray:
+        if self._stream is None:
+            return np.empty(nbytes, np.uint8)
+        with torch.cuda.device(self.device):  # or a new thread would open a context on GPU 0
+            return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy()
+
+    def send(self, batches: list[Any]) -> list[Any]:
+        """Runs in a loader thread. On return the host memory may be used again."""
+        with self._on_stream():
+            moved = [self._moved(batch) for batch in batches]
+            if self._stream:
+                copied = torch.cuda.Event(blocking=True)
+                copied.record(self._stream)
+                copied.synchronize()
+        return moved
+
+    def _moved(self, batch: Any) -> Any:
+        is_async = self._stream is not None
+        moved = _map_tensors(batch, lambda tensor: tensor.to(self.device, non_blocking=is_async))
+        for name, (scale, bias) in self._affine.items():
+            if name in moved:
+                moved[name] = (moved[name] * scale).add_(bias)
+        return moved
+
+    def receive(self, batch: Any) -> Any:
+        """Runs in the consumer's thread, once the batch is complete on the device."""
+        if self._stream:
+            # The memory belongs to our stream; it must not be reused while the user's still reads.
+            current = torch.cuda.current_stream(self.device)
+            _map_tensors(batch, lambda tensor: tensor.record_stream(current))
+        return batch
+
+
+def _map_tensors(value: Any, fn: Callable[[torch.Tensor], Any]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return fn(value)
+    if isinstance(value, dict | UserDict):
+        mapped = copy.copy(value)
+        mapped.update({name: _map_tensors(each, fn) for name, each in value.items()})
+        return mapped
+    if not isinstance(value, list | tuple) or set(map(type, value)) <= {str, int, float}:
+        return value
+    parts = [_map_tensors(each, fn) for each in value]
+    return value._make(parts) if hasattr(value, "_make") else type(value)(parts)

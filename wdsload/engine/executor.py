@@ -1,0 +1,158 @@
+"""Do one chunk of a block: read it, compute it, and stand in for its bad samples."""
+
+import contextlib
+import time
+import traceback
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from wdsload.engine.blocks import Block
+from wdsload.engine.buffers import Scratch
+from wdsload.engine.compute import Compute
+from wdsload.engine.definition import Branch
+from wdsload.engine.source import Source
+from wdsload.errors import DataError, StageError
+from wdsload.stages.collate import join
+from wdsload.stages.columns import Allocate, stacked
+from wdsload.stages.samples import BadSamples, CodeFailed, Samples, scatter
+from wdsload.stages.seeding import like_a_worker
+
+if TYPE_CHECKING:
+    from wdsload.engine.device import DeviceFeed
+    from wdsload.engine.workers import Line
+
+MAX_SUBSTITUTES = 32
+
+
+class Executor:
+    """One for each thread. With a `line`, the computing is done by that worker process."""
+
+    def __init__(
+        self,
+        branches: Sequence[Branch],
+        compute: Compute,
+        source: Source,
+        allocate: Allocate,
+        line: "Line | None" = None,
+        device: "DeviceFeed | None" = None,
+    ) -> None:
+        self._branches, self._compute, self._source = branches, compute, source
+        self._allocate, self._line, self._device = allocate, line, device
+        self._arena = line.arena if line else Scratch()
+
+    def run(self, block: Block, chunk: int) -> None:
+        """Whatever goes wrong is left in the block, for the consumer to raise in its turn."""
+        planned = block.samples[block.chunks[chunk]]
+        is_here = self._compute.runs_user_code and not self._line
+        try:
+            with like_a_worker() if is_here else contextlib.nullcontext():
+                self._run(block, chunk, planned)
+        except Exception as error:
+            block.errors[chunk] = error
+        self._source.reader.release(planned)
+        if block.finish_chunk():
+            try:
+                if not block.errors:
+                    self._finish(block)
+            except Exception as error:
+                block.errors[chunk] = error
+            block.parts, block.whole = {}, {}
+            block.done.set()
+
+    def _run(self, block: Block, chunk: int, planned: Samples) -> None:
+        samples, attempts = planned, np.zeros(len(planned), np.int64)
+        while True:
+            try:
+                return self._attempt(block, chunk, samples)
+            except CodeFailed as failed:
+                raise self._stage_error(samples, failed) from failed.error
+            except BadSamples as bad:
+                causes = bad.causes
+            parts = [(np.arange(len(samples)), samples)]
+            for row, cause in sorted(causes.items()):
+                self._skip(block, block.chunks[chunk].start + row, samples, row, cause, attempts)
+                substitute = self._source.substitutes(planned[row : row + 1], int(attempts[row]))
+                parts.append((np.array([row]), substitute))
+            samples = scatter(parts, len(samples))
+
+    def _skip(
+        self, block: Block, place: int, samples: Samples, row: int, cause: str, attempts: np.ndarray
+    ) -> None:
+        message = f"{self._where(samples, row)}: {cause.rstrip('.')}."
+        if not attempts[row]:
+            if self._branches[samples.info["branch"][row]].max_bad_share is None:
+                raise DataError(
+                    f'{message} Copy or pack the shard again, or open with on_error="skip" to '
+                    "train without its bad samples. `wdsload verify` lists them all."
+                )
+            if samples.info["valid"][row]:
+                block.skipped[place] = message
+            block.samples.info["valid"][place] = False
+        attempts[row] += 1
+        if attempts[row] > MAX_SUBSTITUTES:
+            raise DataError(
+                f"{message} So were {MAX_SUBSTITUTES} substitutes in a row: the share of bad "
+                'samples is too large for on_error="skip". `wdsload verify` lists them.'
+            )
+
+    def _attempt(self, block: Block, chunk: int, samples: Samples) -> None:
+        compute, seconds = self._compute, block.seconds[chunk]
+        began = time.perf_counter()
+        layout = self._source.reader.read(samples, self._arena)
+        seconds["read"] += time.perf_counter() - began
+        block.nbytes[chunk] += layout.nbytes
+        allocate = block.allocator(chunk, self._allocate)
+        sizes = block.sizes if compute.finishes_with_user_code else None
+        if self._line:
+            result = self._line.call(samples, layout, sizes, (allocate, self._allocate), seconds)
+        else:
+            result = compute.columns(samples, layout.data, layout.offsets, allocate, seconds)
+            if sizes:
+                result = compute.results(result, samples, sizes, self._allocate, seconds)
+            elif len(block.chunks) > 1:
+                result = {name: stacked(name, each, allocate) for name, each in result.items()}
+        if sizes:
+            block.results = result
+        else:
+            block.parts[chunk] = result
+
+    def _finish(self, block: Block) -> None:
+        if parts := [part for _, part in sorted(block.parts.items())]:
+            columns = parts[0] if len(parts) == 1 else join(parts, block.whole)
+            try:
+                block.results = self._compute.results(
+                    columns, block.samples, block.sizes, self._allocate, block.seconds[0]
+                )
+            except CodeFailed as failed:
+                raise self._stage_error(block.samples, failed) from failed.error
+        if self._device:
+            block.results = self._device.send(block.results)
+
+    def _where(self, samples: Samples, row: int) -> str:
+        return f"{self._source.shard_name(samples, row)}, sample {samples.key(row)!r}"
+
+    def _stage_error(self, samples: Samples, failed: CodeFailed) -> StageError:
+        error = failed.error
+        notes: Any = getattr(error, "__notes__", [])
+        trace = traceback.format_tb(error.__traceback__) if error.__traceback__ else notes
+        return StageError(
+            f"{self._where(samples, failed.row)}: {failed.stage} raised "
+            f"{type(error).__name__}: {error}\n{''.join(trace).rstrip()}"
+        )
+
+
+def with_original_type(error: StageError) -> StageError:
+    """Let `except ValueError` still catch a ValueError from user code, as with a DataLoader."""
+    original, message = type(error.__cause__), str(error)
+    if error.__cause__ is None or issubclass(original, StopIteration | StageError):
+        return error
+    members = {"__str__": lambda _: message, "__reduce__": lambda _: (StageError, (message,))}
+    try:
+        both: Any = type("StageError", (StageError, original), members | {"__module__": "wdsload"})
+        typed = both.__new__(both)
+    except TypeError:
+        return error
+    typed.args, typed.__cause__ = (message,), error.__cause__
+    return typed

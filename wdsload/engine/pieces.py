@@ -1,0 +1,44 @@
+"""Join the byte spans of coming samples into few, long requests."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+MAX_PIECE_BYTES = 4 * 2**20
+MAX_GAP_BYTES = 64 * 2**10  # fetching this much costs less than another request
+
+
+class Cut(NamedTuple):
+    """Pieces in storage order. Piece p holds the rows `order[bounds[p] : bounds[p + 1]]`."""
+
+    order: np.ndarray
+    bounds: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+
+def cut_pieces(
+    shards: np.ndarray, starts: np.ndarray, stops: np.ndarray, limit: int, reach: int | None = None
+) -> Cut:
+    """Group rows, given in order of use, into ranges of about `limit` bytes at most.
+
+    Neighbours in storage that are used more than `reach` rows apart are not joined, since a piece
+    stays in memory from its first use to its last.
+    """
+    order = np.lexsort((starts, shards))
+    shards, starts, stops = shards[order], starts[order], stops[order]
+    gaps = starts[1:] - stops[:-1]
+    # A hard link can point far back, so a span may lie inside its neighbour's.
+    breaks = (shards[1:] != shards[:-1]) | (gaps > MAX_GAP_BYTES) | (stops[1:] < stops[:-1])
+    if reach is not None:
+        breaks |= abs(np.diff(order)) > reach
+    firsts = np.flatnonzero(np.append(True, breaks))
+    stretch = np.append(0, breaks.cumsum())
+    lengths = np.maximum.reduceat(stops, firsts) - starts[firsts]
+    # Equal parts, or a stretch just over the limit would leave a crumb.
+    part_bytes = lengths // np.maximum(-(-lengths // limit), 1) + 1
+    parts = (starts - starts[firsts][stretch]) // part_bytes[stretch]
+    firsts = np.flatnonzero(np.append(True, breaks | (parts[1:] != parts[:-1])))
+    return Cut(
+        order, np.append(firsts, len(order)), starts[firsts], np.maximum.reduceat(stops, firsts)
+    )

@@ -1,0 +1,210 @@
+"""Processes that run the user's Python. They get bytes, and never touch storage or a GPU."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import struct
+import traceback
+from collections import defaultdict
+from collections.abc import Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from wdsload.engine.compute import Compute, Seconds
+from wdsload.engine.mailbox import Mailbox
+from wdsload.engine.reading import Layout
+from wdsload.errors import Error, UsageError, WorkerError
+from wdsload.stages.columns import Allocate, Stacked, allocate_new, stacked
+from wdsload.stages.samples import BadSamples, CodeFailed, Samples
+
+# While one thread reads and unpacks, the other's chunk keeps the process busy.
+LINES_PER_WORKER = 2
+_PLACE = struct.Struct("<qq")
+
+
+class Line:
+    """One thread's way to a worker. Only places travel by pipe, so neither side can block."""
+
+    def __init__(self, process: Any, connection: Connection, mailbox: Mailbox) -> None:
+        self.process, self.connection, self.mailbox = process, connection, mailbox
+
+    def arena(self, nbytes: int) -> np.ndarray:
+        self.mailbox.restart()
+        return self.mailbox.reserve(nbytes)[1]
+
+    def call(
+        self,
+        samples: Samples,
+        layout: Layout,
+        sizes: Sequence[int] | None,
+        allocators: tuple[Allocate, Allocate],
+        seconds: Seconds,
+    ) -> Any:
+        """The chunk's columns, or its finished batches if `sizes` is given."""
+        place = self.mailbox.put((samples, layout.offsets, layout.nbytes, sizes))
+        try:
+            self.connection.send_bytes(_PLACE.pack(*place))
+            if self.connection not in wait([self.connection, self.process.sentinel]):
+                raise EOFError
+            place = _PLACE.unpack(self.connection.recv_bytes())
+        except (EOFError, OSError):
+            raise self._death(samples) from None
+        result, spent = self.mailbox.get(*place, *allocators)
+        for stage, time in spent.items():
+            seconds[stage] += time
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+    def _death(self, samples: Samples) -> WorkerError:
+        self.process.join(1)
+        code = self.process.exitcode
+        how, advice = f"exited with status {code}", "See its output above."
+        if code is not None and code < 0:
+            how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+            advice = "It may have run out of memory." if -code == signal.SIGKILL else advice
+        elif type(self.process).__name__ != "ForkProcess":
+            advice += ' A script that spawns workers needs `if __name__ == "__main__":`.'
+        return WorkerError(
+            f"Worker process {self.process.pid} {how} before it finished the samples from "
+            f"{samples.key(0)!r} to {samples.key(len(samples) - 1)!r}. {advice} Run with "
+            "workers=0 to debug; the loader's state still resumes."
+        )
+
+
+class Workers:
+    def __init__(self) -> None:
+        self.lines: list[Line] = []
+        self._processes: list[Any] = []
+        self._parcel: Mailbox | None = None
+
+    def start(self, compute: Compute, count: int, start_method: str | None) -> None:
+        if multiprocessing.current_process().daemon:
+            raise UsageError(
+                "This pipeline runs Python code in worker processes, which a daemon process such "
+                "as a DataLoader worker cannot start. Pass load(workers=0)."
+            )
+        method = start_method or multiprocessing.get_start_method(allow_none=True)
+        context: Any = multiprocessing.get_context(
+            method or multiprocessing.get_all_start_methods()[0]
+        )
+        payload: Any = compute
+        if context.get_start_method() != "fork":
+            # As a large argument it would make each start() wait for that worker's imports.
+            self._parcel = Mailbox()
+            payload = self._parcel, self._parcel.put(_pickled(compute))
+        for _ in range(count):
+            ours, theirs = zip(*(context.Pipe() for _ in range(LINES_PER_WORKER)), strict=True)
+            boxes = [Mailbox() for _ in ours]
+            process = context.Process(
+                target=_serve, args=(payload, theirs, boxes), name="wdsload-worker", daemon=True
+            )
+            self.lines += [Line(process, *pair) for pair in zip(ours, boxes, strict=True)]
+            process.start()
+            self._processes.append(process)
+            for connection in theirs:
+                connection.close()
+
+    def stop(self, is_idle: bool) -> None:
+        """Idle workers may flush their output first."""
+        if is_idle:
+            for line in self.lines[::LINES_PER_WORKER]:
+                with contextlib.suppress(OSError):
+                    line.connection.send_bytes(b"")
+            for process in self._processes:
+                process.join(0.5)
+        for process in self._processes:
+            process.kill()
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.join()
+            process.close()
+        for line in self.lines:
+            line.connection.close()
+            line.mailbox.close()
+        if self._parcel:
+            self._parcel.close()
+        self.lines, self._processes, self._parcel = [], [], None
+
+
+def _pickled(compute: Compute) -> bytes:
+    try:
+        return cloudpickle.dumps(compute)
+    except Exception as error:
+        raise UsageError(
+            f"A stage cannot be sent to a spawned worker ({error}). Create such objects inside "
+            'the function, or pass load(start_method="fork") or load(workers=0).'
+        ) from error
+
+
+def _serve(payload: Any, connections: Sequence[Connection], boxes: Sequence[Mailbox]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers itself
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    gc.freeze()  # the parent's garbage may hold CUDA tensors
+    torch.set_num_threads(1)
+    parent = os.getppid()
+    if isinstance(payload, tuple):
+        parcel, place = payload
+        payload = pickle.loads(parcel.get(*place, allocate_new, allocate_new))
+    while os.getppid() == parent:
+        for connection in wait(connections, timeout=1):
+            mailbox = boxes[connections.index(connection)]  # type: ignore[arg-type]
+            try:
+                message = connection.recv_bytes()  # type: ignore[union-attr]
+                if not message:
+                    return
+                place = _answer(payload, mailbox, *_PLACE.unpack(message))
+                connection.send_bytes(_PLACE.pack(*place))  # type: ignore[union-attr]
+            except (EOFError, ConnectionError):
+                return
+
+
+def _answer(compute: Compute, mailbox: Mailbox, offset: int, nbytes: int) -> tuple[int, int]:
+    seconds: Seconds = defaultdict(float)
+    mailbox.restart(offset + nbytes)
+    try:
+        samples, offsets, size, sizes = mailbox.get(offset, nbytes, allocate_new, allocate_new)
+        columns = compute.columns(
+            samples, mailbox.view(0, size), offsets, mailbox.allocate, seconds
+        )
+        if sizes is not None:
+            batches = compute.results(columns, samples, sizes, mailbox.allocate, seconds)
+            return _reply(mailbox, batches, seconds, {})
+        columns = {name: stacked(name, each, mailbox.allocate) for name, each in columns.items()}
+        names = {id(c.array): name for name, c in columns.items() if isinstance(c, Stacked)}
+        return _reply(mailbox, columns, seconds, names)
+    except CodeFailed as failed:
+        return mailbox.put((CodeFailed(failed.row, failed.stage, _portable(failed.error)), seconds))
+    except (BadSamples, Error) as error:
+        return mailbox.put((error, seconds))
+    except Exception as error:
+        return mailbox.put((_portable(error), seconds))
+
+
+def _reply(mailbox: Mailbox, result: Any, seconds: Seconds, names: Any) -> tuple[int, int]:
+    try:
+        return mailbox.put((result, seconds), names)
+    except (TypeError, pickle.PicklingError) as error:
+        raise UsageError(
+            f"A stage returned a value that cannot leave its worker process ({error}). Return "
+            "tensors, arrays or other values that pickle, or pass load(workers=0)."
+        ) from error
+
+
+def _portable(error: BaseException) -> BaseException:
+    """A copy of the error that survives pickling, with its traceback as a note."""
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    try:
+        copy = pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.__notes__ = [f"In the worker process:\n{trace}"]
+    return copy

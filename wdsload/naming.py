@@ -1,0 +1,87 @@
+"""Check the names that stages use against the fields and values that will be there."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from wdsload.arguments import choices, function
+from wdsload.engine.definition import Branch
+from wdsload.errors import UsageError
+from wdsload.stages.spec import Apply, Decode, Slot
+
+
+def decode_stage(handlers: Sequence[Any], names: Mapping[str, Any], allow_pickle: bool) -> Decode:
+    slots = tuple(_slot(name, wanted) for name, wanted in names.items())
+    return Decode(slots, tuple(map(_handler, handlers)), bool(allow_pickle))
+
+
+def _slot(name: str, wanted: Any) -> Slot:
+    fields, decoder = wanted if isinstance(wanted, tuple) and len(wanted) == 2 else (wanted, None)
+    if not isinstance(fields, str) or not (decoder is None or callable(decoder)):
+        raise UsageError(
+            f'decode({name}=...) takes field names such as "jpg;png", or those and a function of '
+            f"the bytes, not {wanted!r}."
+        )
+    if name.startswith("__"):
+        raise UsageError(f"decode({name}=...): names that start with __ are the loader's own.")
+    spelt = (field.strip().lower().removeprefix(".") for field in fields.split(";"))
+    return Slot(name, tuple(spelt), decoder)
+
+
+def _handler(given: Any) -> Any:
+    if not isinstance(given, str):
+        function("A handler of decode", given)
+        return given
+    from webdataset.autodecode import imagehandler, imagespecs
+
+    if given.lower() not in imagespecs:
+        raise UsageError(
+            f"{given!r} is not one of webdataset's image formats ({', '.join(imagespecs)}). To "
+            f"pick a field, name it: decode(image={given!r})."
+        )
+    return imagehandler(given.lower())
+
+
+def check_decode(stage: Decode, branch: Branch) -> None:
+    from wdsload.stages.decoders import is_pickle, pickle_refusal
+
+    if any(isinstance(earlier, Decode) for earlier in branch.stages):
+        raise UsageError("decode was called twice. Name all the values in one call.")
+    present = known_names(branch)
+    for slot in stage.slots:
+        if present is not None and not set(slot.fields) & set(present):
+            raise UsageError(
+                f"decode({slot.name}={';'.join(slot.fields)!r}): {branch.dataset.name} has no such "
+                f"field. {choices(slot.fields[0], present)}"
+            )
+        for field in slot.fields:
+            if is_pickle(field) and slot.decoder is None and not stage.allow_pickle:
+                raise pickle_refusal(field)
+
+
+def check_name(method: str, name: Any, branch: Branch) -> None:
+    if not isinstance(name, str):
+        raise UsageError(
+            f'{method} takes the name of a value first, as in {method}("image", ...), not '
+            f"{type(name).__name__}."
+        )
+    present = known_names(branch)
+    if present is None or name.startswith("__") or set(name.split(";")) & set(present):
+        return
+    is_decoded = any(isinstance(stage, Decode) for stage in branch.stages)
+    hint = "" if is_decoded else f' Name it first, as in decode({name}="...").'
+    raise UsageError(
+        f"{method}({name!r}): samples have no such value. {choices(name, present)}{hint}"
+    )
+
+
+def known_names(branch: Branch) -> list[str] | None:
+    """The names in a sample after the branch's stages; None where that cannot be told."""
+    names: list[str] | None = list(branch.dataset.fields) or None
+    for stage in branch.stages:
+        if isinstance(stage, Decode):
+            names = [slot.name for slot in stage.slots] or names
+        elif isinstance(stage, Apply):
+            names = None if stage.name is None else names
+        elif names is not None:
+            names += [stage.lengths_name, *stage.pad_ids]
+    return names

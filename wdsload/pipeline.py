@@ -1,0 +1,356 @@
+"""The pipeline: an immutable description of which samples come, and what is done to them."""
+
+import copy
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+from wdsload import arguments, choosing, naming
+from wdsload.engine.definition import Batching, Definition, Shuffle, Size, global_sizes
+from wdsload.errors import UsageError
+from wdsload.metadata import Metadata
+from wdsload.plan.selection import Repeated, Selection
+from wdsload.stages.spec import Apply, describe
+
+if TYPE_CHECKING:
+    from wdsload.engine.direct import Direct
+    from wdsload.loader import Loader
+    from wdsload.stages.spec import Stage
+
+
+class Pipeline:
+    """Made by `wdsload.open`. Each method checks its arguments and returns a new pipeline.
+
+    `len`, indexing and iteration give the samples of epoch 0, or its batches after `batch`, on
+    one rank and in the calling thread.
+    """
+
+    def __init__(self, definition: Definition, calls: tuple[str, ...]) -> None:
+        self._definition, self._calls = definition, calls
+        self._direct: tuple[int, Direct] | None = None
+
+    def __repr__(self) -> str:
+        lines = [f"Pipeline of {self._definition.selection.count:,} samples: {self._calls[0]}"]
+        return "\n  .".join([*lines, *self._calls[1:]])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_direct": None}
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The names of the stored fields."""
+        return tuple(sorted({f for b in self._definition.branches for f in b.dataset.fields}))
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What was stored with the dataset, such as its `classes`. Of a mix: the first part's."""
+        return copy.deepcopy(self._definition.branches[0].dataset.metadata)
+
+    def read_file(self, name: str) -> bytes:
+        """A file stored with the dataset, such as `tokenizer.json`."""
+        return self._definition.branches[0].dataset.read_file(name)
+
+    def shuffle(self, seed: int = 0, *, run: int | None = None) -> Self:
+        """Give each epoch a new order, and seed the augmentation.
+
+        Neighbours move in runs of `run`, so that reads are long. The default is 1, a full
+        shuffle, up to 256 MiB of data, and above that about 2 MiB of samples.
+        """
+        seed = arguments.whole("seed", seed)
+        run = None if run is None else arguments.whole("run", run, 1)
+        shown = f"shuffle(seed={seed}{'' if run is None else f', run={run}'})"
+        return self._with(shown, shuffle=Shuffle(seed, run))
+
+    def select(self, indices: Iterable[int] | slice) -> Self:
+        """Keep these samples, numbered in stored order."""
+        chosen = choosing.selected(self._selection("select"), indices)
+        return self._with(f"select({chosen.count:,} samples)", selection=chosen)
+
+    def filter(self, fn: Callable[[Metadata], Any]) -> Self:
+        """Keep the samples whose index metadata `fn` accepts. No sample is read."""
+        self._selection("filter")
+        chosen = choosing.filtered(self._definition, fn)
+        return self._with(f"filter({describe(fn)})", selection=chosen)
+
+    def split(self, *, seed: int = 0, **fractions: float) -> dict[str, Self]:
+        """Disjoint random parts, as in `split(train=0.9, val=0.1)`. The fractions add up to 1."""
+        parts = choosing.split(self._selection("split"), arguments.whole("seed", seed), fractions)
+        shown = ", ".join(f"{name}={each}" for name, each in {"seed": seed, **fractions}.items())
+        return {
+            name: self._with(f"split({shown})[{name!r}]", selection=part)
+            for name, part in parts.items()
+        }
+
+    def repeat(self, n: int) -> Self:
+        """Take each sample `n` times an epoch, augmented afresh each time."""
+        n = arguments.whole("The count of repeat", n, 0)
+        return self._with(f"repeat({n})", selection=Repeated(self._selection("repeat"), n))
+
+    def expand(self, fn: Callable[[Metadata], Iterable[Hashable]]) -> Self:
+        """Make an entry for each variant that `fn` lists, such as the windows of a video.
+
+        Later metadata has it as `variant`, and `map` sees it as `"__variant__"`.
+        """
+        self._selection("expand")
+        chosen = choosing.expanded(self._definition, fn)
+        return self._with(f"expand({describe(fn)})", selection=chosen)
+
+    def decode(self, *handlers: Any, allow_pickle: bool = False, **names: Any) -> Self:
+        """Keep and decode the named fields, as in `decode(image="jpg;png", label="cls")`.
+
+        The first field present is decoded by its type, or by `fn` in `("jpg;png", fn)`. With no
+        names, every field is decoded under its own. `handlers` are webdataset's decoders or image
+        formats, and are tried first. Pickles stay bytes unless `allow_pickle` is set.
+        """
+        self._check_unbatched("decode")
+        stage = naming.decode_stage(handlers, names, allow_pickle)
+        for branch in self._definition.branches:
+            naming.check_decode(stage, branch)
+        shown = [each if isinstance(each, str) else describe(each) for each in handlers]
+        shown += [f"{slot.name}={';'.join(slot.fields)!r}" for slot in stage.slots]
+        return self._with_stage(f"decode({', '.join(shown)})", stage)
+
+    def transform(self, name: str, fn: Callable[[Any], Any], *, threads: bool = False) -> Self:
+        """Apply `fn` to one value. The usual torchvision chain runs in the C kernel.
+
+        Other code runs in worker processes, seeded per sample. `threads=True` promises that `fn`
+        is thread-safe and draws no random numbers, so that it needs neither.
+        """
+        self._check_name("transform", name)
+        arguments.function("The function of transform", fn)
+        return self._with_stage(f"transform({name!r}, {describe(fn)})", Apply(name, fn, threads))
+
+    def map(self, fn: Callable[[Any], Any], *, threads: bool = False) -> Self:
+        """Apply `fn` to the sample's dict, or after `batch` to the batch. See `transform`."""
+        arguments.function("The function of map", fn)
+        return self._with_stage(f"map({describe(fn)})", Apply(None, fn, threads))
+
+    def tokenize(
+        self,
+        name: str,
+        tokenizer: Any,
+        *,
+        max_length: int | str | None = None,
+        into: str = "tokens",
+        pad_to_max: bool = False,
+        mask: str | None = None,
+    ) -> Self:
+        """Add int64 ids as `into`, padded on the right, and their `lengths`. The text stays.
+
+        `tokenizer` is a `tokenizers.Tokenizer`, a transformers tokenizer, a file (here, else
+        stored with the dataset) or a hub name. `max_length="model"` is its own limit, or 77.
+        Batches are padded to their longest, or with `pad_to_max` to `max_length`. `mask` names an
+        attention mask to add.
+        """
+        from wdsload.stages import tokens
+
+        self._check_unbatched("tokenize")
+        self._check_name("tokenize", name)
+        if max_length not in (None, "model"):
+            arguments.whole("max_length", max_length, 1)
+        own, pad_id, limit = tokens.prepare(tokenizer, max_length, self.read_file)
+        if pad_to_max and limit is None:
+            raise UsageError("pad_to_max needs a max_length.")
+        stage = tokens.Tokenize(name, own, pad_id, into, mask, limit if pad_to_max else None)
+        return self._with_stage(f"tokenize({name!r}, max_length={limit}, into={into!r})", stage)
+
+    def to_tuple(self, *names: str) -> Self:
+        """Give tuples of these values in place of dicts. "a;b" is the first that is present."""
+        self._check_no_tuples("to_tuple")
+        if len(names) == 1 and isinstance(names[0], str):
+            names = tuple(names[0].split())
+        if not names:
+            raise UsageError('to_tuple needs names, as in to_tuple("image", "label").')
+        for name in names:
+            self._check_name("to_tuple", name)
+        return self._with(f"to_tuple({', '.join(map(repr, names))})", tuple_names=names)
+
+    def batch(
+        self,
+        size: int | None = None,
+        *,
+        global_size: int | None = None,
+        drop_last: bool = False,
+        collate: Callable[[list[dict[str, Any]]], Any] | None = None,
+    ) -> Self:
+        """Batch `size` samples on each rank, or `global_size` over all ranks.
+
+        `collate` takes a list of samples in place of the default, which stacks arrays, tensors
+        and numbers and leaves other values in lists.
+        """
+        if callable(size) or callable(global_size):
+            raise UsageError("batch takes a number; only bucket takes a function for its size.")
+        if collate is not None:
+            arguments.function("collate", collate)
+        batching, shown = self._batching("batch", size, global_size, drop_last)
+        shown += "" if collate is None else f", collate={describe(collate)}"
+        return self._with(f"batch({shown})", batching=replace(batching, collate=collate))
+
+    def bucket(
+        self,
+        key: Callable[[Metadata], Hashable],
+        size: Size | None = None,
+        *,
+        global_size: Size | None = None,
+        drop_last: bool = False,
+    ) -> Self:
+        """Batch only samples that `key` gives one name. All ranks share a bucket at each step.
+
+        A size is a number or a function of the name, which `map` sees as `"__bucket__"`.
+        """
+        batching, shown = self._batching("bucket", size, global_size, drop_last)
+        batching = replace(batching, buckets=choosing.buckets(self._definition, key))
+        bucketed = self._with(f"bucket({describe(key)}, {shown})", batching=batching)
+        global_sizes(bucketed._definition, 1)
+        return bucketed
+
+    def load(
+        self,
+        *,
+        workers: int | None = None,
+        device: Any = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        lookahead: int | str | None = None,
+        start_method: str | None = None,
+        decoder: str = "exact",
+    ) -> "Loader":
+        """Make this rank's loader.
+
+        workers: threads, or processes if there is Python code to run. 0 is the calling thread;
+            None is this rank's share of the cores.
+        device: where tensors arrive. "cuda" is the current CUDA device.
+        rank, world_size: from torch.distributed, else the launcher, unless given.
+        group: the data-parallel process group, under tensor or pipeline parallelism.
+        lookahead: the most remote bytes to hold ahead of use; 1 GiB unless given.
+        start_method: of worker processes; multiprocessing's default unless given.
+        decoder: "exact"; "scaled" decodes large JPEGs at a reduced size; "nvjpeg" uses the GPU.
+        """
+        from wdsload.loader import Loader
+        from wdsload.ranks import find_placement
+
+        if self._definition.batching is None:
+            raise UsageError(
+                "load needs batches: call batch(size) or bucket(key, size) first. To look at "
+                "single samples, index or iterate over the pipeline itself."
+            )
+        placement = find_placement(rank, world_size, group)
+        options = workers, device, lookahead, start_method, decoder
+        return Loader(self._definition, repr(self), placement, group, *options)
+
+    def __len__(self) -> int:
+        definition = self._definition
+        if definition.batching is None:
+            return definition.selection.count
+        pairs = zip(definition.groups, global_sizes(definition, 1), strict=True)
+        if definition.batching.drop_last:
+            return sum(group.count // size for group, size in pairs)
+        return sum(-(-group.count // size) for group, size in pairs)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._engine())
+
+    def __getitem__(self, position: int) -> Any:
+        return self._engine().take([self._position(position)], self._dataloader_salt(False))[0]
+
+    def __getitems__(self, positions: Sequence[int]) -> list[Any]:
+        """What a torch DataLoader calls."""
+        checked = [self._position(position) for position in positions]
+        return self._engine().take(checked, self._dataloader_salt(True)) if checked else []
+
+    def _dataloader_salt(self, is_dataloader: bool) -> int:
+        """A DataLoader tells no epoch, so augmentation follows torch's generator, as is usual."""
+        import torch
+
+        in_dataloader = is_dataloader or torch.utils.data.get_worker_info() is not None
+        return int(torch.randint(2**62, ())) if in_dataloader and self._engine().is_random else 0
+
+    def _position(self, position: Any) -> int:
+        if isinstance(position, slice):
+            raise UsageError("A pipeline takes one index at a time. For a part, use select.")
+        number, count = arguments.whole("An index", position), len(self)
+        if not -count <= number < count:
+            raise IndexError(f"Index {number:,} is outside a pipeline of length {count:,}.")
+        return number % count
+
+    def _engine(self) -> "Direct":
+        from wdsload.engine.direct import Direct
+
+        if self._direct is None or self._direct[0] != os.getpid():
+            self._direct = os.getpid(), Direct(self._definition)
+        return self._direct[1]
+
+    def _with(self, call: str, **changes: Any) -> Self:
+        return type(self)(replace(self._definition, **changes), (*self._calls, call))
+
+    def _with_stage(self, call: str, stage: "Stage") -> Self:
+        self._check_no_tuples(call.partition("(")[0])
+        batching = self._definition.batching
+        if batching is not None and isinstance(stage, Apply):
+            return self._with(call, batching=replace(batching, stages=(*batching.stages, stage)))
+        branches = [b._replace(stages=(*b.stages, stage)) for b in self._definition.branches]
+        return self._with(call, branches=tuple(branches))
+
+    def _selection(self, method: str) -> Selection:
+        self._check_unbatched(method)
+        return self._definition.selection
+
+    def _batching(
+        self, method: str, size: Size | None, global_size: Size | None, drop_last: bool
+    ) -> tuple[Batching, str]:
+        self._check_unbatched(method)
+        name, given = ("size", size) if global_size is None else ("global_size", global_size)
+        if given is None or (size is not None and global_size is not None):
+            raise UsageError(f"{method} needs either size (on each rank) or global_size.")
+        given = given if callable(given) else arguments.whole(name, given, 1)
+        shown = f"{name}={describe(given) if callable(given) else given}"
+        batching = Batching(given, global_size is not None, bool(drop_last))
+        return batching, shown + (", drop_last=True" if drop_last else "")
+
+    def _check_unbatched(self, method: str) -> None:
+        if self._definition.batching is not None:
+            raise UsageError(
+                f"{method} works on samples, but this pipeline is already batched. Call it before "
+                "batch or bucket, and call those only once."
+            )
+
+    def _check_no_tuples(self, method: str) -> None:
+        if self._definition.tuple_names is not None:
+            raise UsageError(f"{method} needs the names in a dict. Call it before to_tuple.")
+
+    def _check_name(self, method: str, name: Any) -> None:
+        batching = self._definition.batching
+        if not (batching and (batching.collate or batching.stages)):
+            for branch in self._definition.branches:
+                naming.check_name(method, name, branch)
+
+
+def mix(
+    pipelines: Sequence[Pipeline],
+    weights: Iterable[float] | None = None,
+    *,
+    size: int | None = None,
+) -> Pipeline:
+    """One pipeline of `size` entries (the sum of the lengths, unless given), shared by weight.
+
+    Each part keeps its own stages. A part is repeated or thinned to meet its weight; which
+    samples it then gives moves on from epoch to epoch. Without weights, parts count by length.
+    The mix is shuffled if a part was; otherwise the parts come one after another.
+    """
+    parts = [pipelines] if isinstance(pipelines, Pipeline) else list(pipelines)
+    if (
+        not parts
+        or isinstance(pipelines, Pipeline)
+        or not all(isinstance(p, Pipeline) for p in parts)
+    ):
+        raise UsageError("mix takes a list of pipelines, as in mix([a, b], [0.7, 0.3]).")
+    for part in parts:
+        part._check_no_tuples("mix")
+    selection = choosing.mixed([part._selection("mix") for part in parts], weights, size)
+    definitions = [part._definition for part in parts]
+    shuffle = next((each.shuffle for each in definitions if each.shuffle), None)
+    branches = tuple(branch for each in definitions for branch in each.branches)
+    inner = ",\n".join(".".join(part._calls) for part in parts).replace("\n", "\n    ")
+    return Pipeline(Definition(branches, selection, shuffle), (f"mix([\n    {inner}])",))

@@ -1,0 +1,134 @@
+"""One rank's steps of an epoch, over one group of entries or several buckets."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from wdsload.plan.hashing import derive, scramble
+from wdsload.plan.order import Deal, Order, ShuffledRuns, StoredOrder
+
+
+@dataclass(frozen=True)
+class Group:
+    """Entries that may share a batch. `members` is None when they are all the entries."""
+
+    count: int
+    name: Hashable = None
+    members: np.ndarray | None = None
+
+    def entries(self, positions: np.ndarray) -> np.ndarray:
+        return positions if self.members is None else self.members.take(positions)
+
+
+class Stretch(NamedTuple):
+    """Steps that were taken at one global batch size per group."""
+
+    sizes: tuple[int, ...]
+    steps: int
+
+
+class Steps(NamedTuple):
+    """Consecutive steps of one rank, their rows joined."""
+
+    entries: np.ndarray
+    valid: np.ndarray
+    sizes: list[int]  # rows, per step
+    groups: list[int]  # per step
+
+
+class Schedule:
+    """The steps of an epoch that are left after `history`. A `seed` of None keeps stored order."""
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        sizes: Sequence[int],
+        *,
+        seed: int | None = None,
+        run: int = 1,
+        epoch: int = 0,
+        drop_last: bool = False,
+        history: Sequence[Stretch] = (),
+    ) -> None:
+        self._groups, self._drop_last = groups, drop_last
+        self._key = None if seed is None else derive("order", seed, epoch)
+        orders: list[Order] = [
+            StoredOrder(group.count)
+            if self._key is None
+            else ShuffledRuns(group.count, run, derive(self._key, number))
+            for number, group in enumerate(groups)
+        ]
+        # Steps at the present sizes are stepped over, not dealt anew, so that buckets take
+        # their turns as they would have without the interruption.
+        self._first = 0
+        if history and history[-1].sizes == tuple(sizes):
+            *history, (_, self._first) = history
+        for stretch in history:
+            self._deal(orders, stretch.sizes)
+            taken = self._taken(stretch.steps)
+            orders = [deal.after(steps) for deal, steps in zip(self._deals, taken, strict=True)]
+        self._deal(orders, sizes)
+
+    def __len__(self) -> int:
+        return max(sum(self._step_counts) - self._first, 0)
+
+    def windows(self, rank: int, world: int, rows: int) -> Iterator[Steps]:
+        """All the steps, about `rows` rows at a time."""
+        largest = max((deal.size // world for deal in self._deals), default=1)
+        steps = max(rows // largest, 1)
+        for first in range(0, len(self), steps):
+            yield self.steps(first, min(first + steps, len(self)), rank, world)
+
+    def steps(self, first: int, stop: int, rank: int, world: int) -> Steps:
+        first, stop = first + self._first, stop + self._first
+        if self._turns is None:
+            return self._group_steps(0, first, stop, rank, world)
+        turns = self._turns[first:stop].tolist()
+        spans = zip(self._taken(first), self._taken(stop), strict=True)
+        pending = {
+            group: _each_step(self._group_steps(group, begun, ended, rank, world))
+            for group, (begun, ended) in enumerate(spans)
+            if begun < ended
+        }
+        entries, valid = zip(*(next(pending[group]) for group in turns), strict=True)
+        return Steps(np.concatenate(entries), np.concatenate(valid), [*map(len, entries)], turns)
+
+    def _deal(self, orders: Sequence[Order], sizes: Sequence[int]) -> None:
+        lanes = self._key is not None
+        self._deals = [Deal(order, size, lanes) for order, size in zip(orders, sizes, strict=True)]
+        self._step_counts = [deal.step_count(self._drop_last) for deal in self._deals]
+        self._turns = None
+        if len(self._deals) != 1:
+            self._turns = np.repeat(np.arange(len(orders)), np.array(self._step_counts, np.int64))
+            if self._key is not None:
+                draws = scramble(np.arange(len(self._turns)), derive(self._key, "turns"))
+                self._turns = self._turns[draws.argsort()]
+            # Ascending, so that one search counts a group's turns before any step.
+            by_group = self._turns.argsort(kind="stable")
+            self._turn_ranks = self._turns[by_group] * (len(by_group) + 1) + by_group
+
+    def _taken(self, steps: int) -> list[int]:
+        """How many of the first `steps` steps belong to each group."""
+        if self._turns is None:
+            return [steps]
+        bases = np.arange(len(self._deals)) * (len(self._turns) + 1)
+        stops = self._turn_ranks.searchsorted(bases + min(steps, len(self._turns)))
+        return (stops - self._turn_ranks.searchsorted(bases)).tolist()
+
+    def _group_steps(self, group: int, first: int, stop: int, rank: int, world: int) -> Steps:
+        deal = self._deals[group]
+        full = deal.full_batches(first, min(stop, deal.full_steps), rank, world)
+        positions, sizes = full.reshape(-1), [full.shape[1]] * len(full)
+        valid = np.ones(len(positions), bool)
+        if stop > deal.full_steps:
+            last, last_valid = deal.short_batch(rank, world)
+            positions, valid = np.append(positions, last), np.append(valid, last_valid)
+            sizes.append(len(last))
+        return Steps(self._groups[group].entries(positions), valid, sizes, [group] * len(sizes))
+
+
+def _each_step(steps: Steps) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    cuts = np.cumsum(steps.sizes)[:-1]
+    return zip(np.split(steps.entries, cuts), np.split(steps.valid, cuts), strict=True)

@@ -1,0 +1,142 @@
+"""Selections: which sample each entry of a pipeline stands for.
+
+They nest, and all but `Picked` and `Expanded` take constant memory.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from wdsload.plan.hashing import derive
+from wdsload.plan.order import ShuffledRuns, run_length
+
+
+class Resolved(NamedTuple):
+    branch: np.ndarray  # which part of a mix
+    number: np.ndarray  # the sample, in that part's dataset
+    variant: np.ndarray | None = None  # objects, from `expand`
+
+
+class Selection(ABC):
+    count: int
+    identity: int  # equal only for selections that were made the same way
+    distinct: int  # an estimate of the samples that the entries stand for
+    nbytes: float  # and of their stored size
+    branches = 1
+
+    @abstractmethod
+    def resolve(self, entries: np.ndarray, epoch: int) -> Resolved: ...
+
+    @property
+    def run(self) -> int:
+        return run_length(self.distinct, self.nbytes)
+
+    def _inherit(self, parent: "Selection", count: int, *identity: int | str) -> None:
+        self._parent, self.count, self.branches = parent, count, parent.branches
+        self.identity = derive(parent.identity, *identity)
+        self.distinct = min(parent.distinct, count)
+        self.nbytes = parent.nbytes * self.distinct / max(parent.distinct, 1)
+
+
+class Everything(Selection):
+    def __init__(self, count: int, nbytes: int, fingerprint: str) -> None:
+        self.count = self.distinct = count
+        self.nbytes, self.identity = nbytes, derive(fingerprint, count)
+
+    def resolve(self, entries: np.ndarray, epoch: int) -> Resolved:
+        return Resolved(np.zeros(len(entries), np.int64), entries)
+
+
+class Picked(Selection):
+    """Some entries of the parent. They are taken from epoch 0, so a split never changes."""
+
+    def __init__(self, parent: Selection, chosen: np.ndarray | range) -> None:
+        self._chosen = chosen
+        if isinstance(chosen, range):
+            self._inherit(parent, len(chosen), "range", chosen.start, chosen.step, len(chosen))
+        else:
+            self._inherit(parent, len(chosen), "picked", digest(chosen))
+
+    def resolve(self, entries: np.ndarray, epoch: int) -> Resolved:
+        if isinstance(self._chosen, range):
+            return self._parent.resolve(self._chosen.start + entries * self._chosen.step, 0)
+        return self._parent.resolve(self._chosen.take(entries), 0)
+
+
+class Repeated(Selection):
+    def __init__(self, parent: Selection, times: int) -> None:
+        self._inherit(parent, parent.count * times, "repeat", times)
+
+    def resolve(self, entries: np.ndarray, epoch: int) -> Resolved:
+        return self._parent.resolve(entries % max(self._parent.count, 1), epoch)
+
+
+class Expanded(Selection):
+    """One entry for each variant of each of the parent's entries."""
+
+    def __init__(self, parent: Selection, sources: np.ndarray, variants: list[Hashable]) -> None:
+        self._sources = sources
+        self._variants = np.fromiter(variants, object, len(variants))
+        self._inherit(parent, len(sources), "expand", digest(sources), repr(variants))
+
+    def resolve(self, entries: np.ndarray, epoch: int) -> Resolved:
+        found = self._parent.resolve(self._sources.take(entries), 0)
+        return found._replace(variant=self._variants.take(entries))
+
+
+class Mixed(Selection):
+    """`counts[i]` entries of each part, one part after another.
+
+    A part gives all its entries as often as they fit. The remainder is a stretch of a fixed
+    shuffle that moves on each epoch, so that every sample gets its turn.
+    """
+
+    def __init__(self, parts: Sequence[Selection], counts: Sequence[int]) -> None:
+        self._parts, self._counts = parts, counts
+        self._starts = np.cumsum([0, *counts])
+        self._first_branches = np.cumsum([0, *(part.branches for part in parts)]).tolist()
+        self._remainders = [ShuffledRuns(part.count, part.run, derive("mix")) for part in parts]
+        self.count, self.branches = sum(counts), self._first_branches[-1]
+        self.identity = derive("mix", *(part.identity for part in parts), *counts)
+        used = [part for part, count in zip(parts, counts, strict=True) if count]
+        self.distinct = sum(part.distinct for part in used)
+        self.nbytes = sum(part.nbytes for part in used)
+
+    def resolve(self, entries: np.ndarray, epoch: int) -> Resolved:
+        owners = self._starts.searchsorted(entries, "right") - 1
+        branch, number, variant = np.empty_like(entries), np.empty_like(entries), None
+        for owner in np.unique(owners).tolist():
+            rows = np.flatnonzero(owners == owner)
+            own = self._own_entries(owner, entries[rows] - self._starts[owner], epoch)
+            found = self._parts[owner].resolve(own, epoch)
+            branch[rows], number[rows] = found.branch + self._first_branches[owner], found.number
+            if found.variant is not None:
+                variant = np.empty(len(entries), object) if variant is None else variant
+                variant[rows] = found.variant
+        return Resolved(branch, number, variant)
+
+    def _own_entries(self, owner: int, positions: np.ndarray, epoch: int) -> np.ndarray:
+        size = self._parts[owner].count
+        remainder = self._counts[owner] % size
+        own = positions % size
+        extra = positions >= self._counts[owner] - remainder
+        own[extra] = self._remainders[owner].at((own[extra] + epoch * remainder % size) % size)
+        return own
+
+
+def apportion(total: int, shares: Sequence[Fraction]) -> list[int]:
+    """Whole numbers in proportion to `shares` that add up to `total`, by largest remainder."""
+    exact = [total * share / sum(shares) for share in shares]
+    counts = [int(amount) for amount in exact]
+    by_remainder = sorted(range(len(shares)), key=lambda at: counts[at] - exact[at])
+    for at in by_remainder[: total - sum(counts)]:
+        counts[at] += 1
+    return counts
+
+
+def digest(numbers: np.ndarray) -> str:
+    return xxhash.xxh64_hexdigest(np.ascontiguousarray(numbers, "<i8").data)

@@ -1,0 +1,1 @@
+"""Turn stored bytes into batches. Importing this package does not import torch."""

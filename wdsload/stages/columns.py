@@ -1,0 +1,94 @@
+"""A chunk's values, one column a name, so that most stages need no Python per sample."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+# (name, shape, dtype) -> memory for a column; where it can be, that is the batch itself.
+Allocate = Callable[[str, tuple[int, ...], Any], np.ndarray]
+
+
+def allocate_new(name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    return np.empty(shape, dtype)
+
+
+class Absent:
+    """Stands in a column for a sample that lacks that value."""
+
+
+@dataclass(slots=True)
+class Stacked:
+    """Values of one shape. `kind` is what a single one looks like to user code."""
+
+    array: np.ndarray
+    kind: Literal["number", "array", "tensor"]
+
+    def __getitem__(self, rows: slice) -> "Stacked":
+        return Stacked(self.array[rows], self.kind)
+
+
+@dataclass(slots=True)
+class Ragged:
+    """Lists of ints, which user code sees as tensors."""
+
+    lists: list[list[int]]
+
+    def __getitem__(self, rows: slice) -> "Ragged":
+        return Ragged(self.lists[rows])
+
+
+Column = list[Any] | Stacked | Ragged
+Columns = dict[str, Column]
+
+
+def values(column: Column) -> list[Any]:
+    if isinstance(column, list):
+        return column
+    if isinstance(column, Ragged):
+        return [torch.tensor(ids, dtype=torch.int64) for ids in column.lists]
+    if column.kind == "number":
+        return column.array.tolist()
+    rows = [column.array[row, ...] for row in range(len(column.array))]
+    return rows if column.kind == "array" else [torch.from_numpy(row) for row in rows]
+
+
+def to_samples(columns: Columns) -> list[dict[str, Any]]:
+    rows = zip(*map(values, columns.values()), strict=True)
+    return [
+        {name: value for name, value in zip(columns, row, strict=True) if value is not Absent}
+        for row in rows
+    ]
+
+
+def from_samples(samples: Sequence[dict[str, Any]]) -> Columns:
+    names = dict.fromkeys(name for sample in samples for name in sample)
+    return {name: [sample.get(name, Absent) for sample in samples] for name in names}
+
+
+def as_array(value: Any) -> np.ndarray | None:
+    """The value's memory as a numeric array, if it has such a form."""
+    if isinstance(value, np.ndarray):
+        return value if value.dtype.kind in "biufc" else None
+    if isinstance(value, torch.Tensor):
+        try:
+            return value.numpy()
+        except (TypeError, RuntimeError):  # bfloat16, sparse, or part of a graph
+            return None
+    return None
+
+
+def stacked(name: str, column: Column, allocate: Allocate) -> Column:
+    """The column as one array, if it holds arrays or tensors that are all alike."""
+    if not isinstance(column, list) or (first := as_array(column[0])) is None:
+        return column
+    arrays = []
+    for array in map(as_array, column):
+        if array is None or array.shape != first.shape or array.dtype != first.dtype:
+            return column
+        arrays.append(array)
+    out = allocate(name, (len(arrays), *first.shape), first.dtype.newbyteorder("="))
+    np.stack(arrays, out=out)
+    return Stacked(out, "array" if isinstance(column[0], np.ndarray) else "tensor")

@@ -1,0 +1,137 @@
+"""Crops, resizes and flips as torchvision draws them, for many images at once.
+
+Sizes come from the index, so no pixel is read. The random numbers are hashes of each sample's seed.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+# (which number, rows) -> floats in [0, 1)
+Draw = Callable[[int, np.ndarray | slice], np.ndarray]
+_ALL = slice(None)
+
+
+class Views:
+    """What to cut from each image. Every attribute is [2, n]: horizontal, then vertical."""
+
+    def __init__(self, width: np.ndarray, height: np.ndarray) -> None:
+        self.image = np.maximum(np.stack([width, height]).astype(np.int64), 1)
+        self.crop_at = self.window_at = np.zeros_like(self.image)
+        self.crop = self.resized = self.out = self.image
+        self.flip = np.zeros(self.image.shape, bool)
+
+    def unflipped(self, at: np.ndarray, size: np.ndarray) -> np.ndarray:
+        """Where a box lies before the flips so far, since the kernel flips last."""
+        return np.where(self.flip, self.out - at - size, at)
+
+    def table(self) -> np.ndarray:
+        """The rows that native.render takes."""
+        parts = self.image, self.crop_at, self.crop, self.resized, self.window_at, self.out
+        return np.concatenate([*parts, self.flip]).T.clip(-(2**31), 2**31 - 1).astype(np.int32)
+
+    def sized(self, size: tuple[int, int]) -> np.ndarray:
+        return np.broadcast_to(np.array(size)[:, None], self.image.shape)
+
+
+@dataclass(frozen=True)
+class Flip:
+    axis: int
+    probability: float
+
+    def apply(self, views: Views, draw: Draw) -> None:
+        views.flip[self.axis] ^= draw(0, _ALL) < self.probability
+
+
+@dataclass(frozen=True)
+class Resize:
+    size: tuple[int, int] | int  # both sides, or the shorter one
+    max_size: int | None = None
+
+    def apply(self, views: Views, draw: Draw) -> None:
+        if isinstance(self.size, tuple):
+            views.resized = views.out = views.sized(self.size)
+            return
+        short = np.full_like(views.image[0], self.size)
+        long = self.size * views.image.max(0) // views.image.min(0)
+        if self.max_size is not None:
+            short = np.where(long > self.max_size, self.max_size * short // long, short).clip(1)
+            long = long.clip(max=self.max_size)
+        is_tall = views.image[0] <= views.image[1]
+        views.resized = views.out = np.where(is_tall, [short, long], [long, short])
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop:
+    size: tuple[int, int]
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+
+    def apply(self, views: Views, draw: Draw) -> None:
+        crop = self._largest_allowed(views.image)
+        at = (views.image - crop) // 2
+        pending = np.arange(crop.shape[1])
+        low, high = math.log(self.ratio[0]), math.log(self.ratio[1])
+        for attempt in range(1, 11):
+            image = views.image[:, pending]
+            share = self.scale[0] + draw(2 * attempt, pending) * (self.scale[1] - self.scale[0])
+            area = image[0] * image[1] * share
+            ratio = np.exp(low + draw(2 * attempt + 1, pending) * (high - low))
+            size = np.rint(np.sqrt([area * ratio, area / ratio])).astype(np.int64)
+            fits = ((size > 0) & (size <= image)).all(0)
+            crop[:, pending[fits]] = size[:, fits]
+            pending = pending[~fits]
+            if not len(pending):
+                break
+        anywhere = _random_corner(views.image - crop, draw)
+        anywhere[:, pending] = at[:, pending]
+        views.crop_at, views.crop = views.unflipped(anywhere, crop), crop
+        views.resized = views.out = views.sized(self.size)
+
+    def _largest_allowed(self, image: np.ndarray) -> np.ndarray:
+        width, height = image
+        narrowest, widest = min(self.ratio), max(self.ratio)
+        crop = [
+            np.where(width / height > widest, np.rint(height * widest), width),
+            np.where(width / height < narrowest, np.rint(width / narrowest), height),
+        ]
+        return np.array(crop, np.int64).clip(1)
+
+
+@dataclass(frozen=True)
+class CenterCrop:
+    size: tuple[int, int]
+
+    def apply(self, views: Views, draw: Draw) -> None:
+        size = views.sized(self.size)
+        excess = views.out - size
+        at = np.where(excess >= 0, np.rint(excess / 2).astype(np.int64), -(-excess // 2))
+        views.window_at, views.out = views.unflipped(at, size), size
+
+
+@dataclass(frozen=True)
+class RandomCrop:
+    """An image that is too small for the crop gets an output size of -1."""
+
+    size: tuple[int, int]
+    before: tuple[int, int] = (0, 0)  # padding, left and top
+    after: tuple[int, int] = (0, 0)
+    pad_if_needed: bool = False
+
+    def apply(self, views: Views, draw: Draw) -> None:
+        size, before = views.sized(self.size), views.sized(self.before)
+        excess = views.out + before + views.sized(self.after) - size
+        if self.pad_if_needed:
+            before, excess = before + (-excess).clip(0), abs(excess)
+        at = _random_corner(excess.clip(0), draw) - before
+        views.window_at = views.unflipped(at, size)
+        views.out = np.where((excess < 0).any(0), -1, size)
+
+
+def _random_corner(excess: np.ndarray, draw: Draw) -> np.ndarray:
+    return (np.stack([draw(0, _ALL), draw(1, _ALL)]) * (excess + 1)).astype(np.int64)
+
+
+Operation = Flip | Resize | RandomResizedCrop | CenterCrop | RandomCrop
