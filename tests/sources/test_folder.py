@@ -82,7 +82,7 @@ def test_split_folders_become_splits_that_share_class_ids(src, out):
 
 def test_whatever_is_left_out_is_counted_but_hidden_files_are_ignored(src, out, capsys):
     hidden = [".a.jpg", "cat/._1.jpg", ".git/x.jpg", "__MACOSX/cat/1.jpg"]
-    others = {"cat/x.pdf": "", "cat/y.mp4": "", "cat/lone.txt": "", "cat/1.txt": "one"}
+    others = {"cat/x.pdf": "", "cat/y.mp4": "", "cat/lone.txt": "", "cat/1.txt": "\n"}
     make_tree(src, dict.fromkeys(["cat/1.jpg", "cat/2.jpg", "cover.jpg", *hidden]) | others)
     assert run("pack", "folder", src, out) == 0
     assert labels(out) == {"cat_1": 0, "cat_2": 0}
@@ -91,6 +91,7 @@ def test_whatever_is_left_out_is_counted_but_hidden_files_are_ignored(src, out, 
         "left out 1 file (text with no image of its name): cat/lone.txt",
         "left out 1 file (not in a class folder): cover.jpg",
         "no caption for 1 of the images: cat/2.jpg",
+        "an empty caption for 1 of the images: cat/1.jpg",
     ]
 
 
@@ -175,11 +176,10 @@ def test_all_problems_are_reported_together_before_anything_is_written(src, out,
     assert list(read_samples(out)) == ["good"]
 
 
+@pytest.mark.skipif(not native.available(), reason="Pillow pads a scan that ends early")
 def test_decode_finds_damage_that_the_structure_hides(src, out, capsys):
     whole = picture(size=(128, 128))
     make_tree(src, {"hollow.jpg": whole[: len(whole) // 2] + b"\xff\xd9"})
-    if not native.available():
-        pytest.skip("Pillow pads a scan that ends early")
     assert run("pack", "folder", src, out, "--decode") == 1
     assert "hollow.jpg" in capsys.readouterr().err
 

@@ -126,10 +126,10 @@ def _network() -> Any:
     from torch import nn
 
     layers: list[nn.Module] = []
-    for inputs, outputs in (3, 16), (16, 32), (32, 64):
+    for inputs, outputs in (3, 8), (8, 16), (16, 32):
         convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
         layers += [convolution, nn.MaxPool2d(2), nn.BatchNorm2d(outputs), nn.ReLU()]
-    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, len(_SHAPES))]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, len(_SHAPES))]
     return nn.Sequential(*layers, *head)
 
 
@@ -141,7 +141,7 @@ def _train(shards: str, epochs: int, tell: Any) -> dict[str, float]:
     network = _network().to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(network.parameters())
     with _loader(shards, "train") as train, _loader(shards, "val") as val:
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, epochs * len(train))
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, epochs * len(train))
         seconds = 0.0
         for epoch in range(epochs):
             train.set_epoch(epoch)

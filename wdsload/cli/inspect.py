@@ -115,10 +115,10 @@ def _show_samples(datasets: list[Dataset], args: argparse.Namespace) -> None:
 
 
 def _find(dataset: Dataset, key: str) -> list[Rows]:
-    found = []
+    found, wanted = [], encode_text(key)
     with progress_bar(f"searching {dataset.split}", dataset.count, "sample") as bar:
         for rows in rows_in_lots(dataset):
-            found += [rows[[row]] for row in np.flatnonzero(rows.keys == encode_text(key))]
+            found += [rows[[row]] for row in np.flatnonzero(rows.keys == wanted).tolist()]
             bar.update(len(rows))
     return found
 

@@ -11,6 +11,7 @@ from typing import Any
 import wdsload
 from wdsload.cli import arguments
 from wdsload.errors import StageError, UsageError
+from wdsload.shards.dataset import Dataset
 from wdsload.shards.probe import IMAGE_TYPES, field_type
 
 RECIPES = ("folder", "captcha", "emnist", "formulas", "kohya", "prompts")
@@ -57,17 +58,17 @@ def is_chosen(args: argparse.Namespace) -> bool:
     return bool(args.recipe or args.pipeline or args.transform)
 
 
-def opened(args: argparse.Namespace) -> Any:
-    return wdsload.open(args.url, split=args.split, **_open_options(args))
+def shuffled(args: argparse.Namespace) -> Any:
+    return wdsload.open(args.url, split=args.split, **_open_options(args)).shuffle(args.seed)
 
 
-def chosen(args: argparse.Namespace, data: Any) -> Any:
-    """The pipeline that the flags name. `data` is `opened(args)`."""
+def chosen(args: argparse.Namespace, dataset: Dataset) -> Any:
+    """The pipeline that the flags name."""
     if args.transform:
-        return with_images(data.shuffle(args.seed), _import_object(args.transform))
+        return with_images(shuffled(args), dataset, _import_object(args.transform))
     if args.pipeline:
         return _own_pipeline(args)
-    name = data.metadata.get("source", "folder") if args.recipe == "packed" else args.recipe
+    name = dataset.metadata.get("source", "folder") if args.recipe == "packed" else args.recipe
     if name not in RECIPES:
         raise UsageError(f"No recipe loads {name!r}. Name one of {', '.join(RECIPES)}.")
     options = dict(args.option)
@@ -75,24 +76,27 @@ def chosen(args: argparse.Namespace, data: Any) -> Any:
         size = options.pop("size", 224)
         if options or type(size) is not int or size < 1:
             raise UsageError("The folder recipe has one option, size, which is a whole number.")
-        return with_images(data.shuffle(args.seed), usual_chain(size))
-    recipe = getattr(importlib.import_module("wdsload.recipes"), name)
-    defaults = {"split": args.split or "train", "seed": args.seed, **_open_options(args)}
-    return recipe(args.url, **defaults | options)
+        return with_images(shuffled(args), dataset, usual_chain(size))
+    defaults = {"split": dataset.split, "seed": args.seed, **_open_options(args)}
+    return getattr(wdsload.recipes, name)(args.url, **defaults | options)
 
 
-def image_fields(data: Any) -> list[str]:
+def image_fields(dataset: Dataset) -> list[str]:
     """The fields that hold a sample's main image: `png` before `mask.png`."""
-    fields = [field for field in data.fields if field_type(field) in IMAGE_TYPES]
+    fields = [field for field in dataset.fields if field_type(field) in IMAGE_TYPES]
     return [field for field in fields if "." not in field] or fields[:1]
 
 
-def with_images(data: Any, transform: Any) -> Any:
-    if not (fields := image_fields(data)):
-        raise UsageError(f"There is no image field among {', '.join(data.fields)}.")
+def with_images(pipeline: Any, dataset: Dataset, transform: Any) -> Any:
+    """The samples that have an image, with the label and the caption if all have those."""
+    if not (fields := image_fields(dataset)):
+        raise UsageError(f"There is no image field among {', '.join(dataset.fields)}.")
+    counts = dataset.field_counts
+    if sum(counts[field] for field in fields) < dataset.count:
+        pipeline = pipeline.filter(lambda sample: any(field in sample.fields for field in fields))
     words = {"label": "cls", "text": "txt"}
-    names = {name: field for name, field in words.items() if field in data.fields}
-    return data.decode(image=";".join(fields), **names).transform("image", transform)
+    names = {name: field for name, field in words.items() if counts.get(field) == dataset.count}
+    return pipeline.decode(image=";".join(fields), **names).transform("image", transform)
 
 
 def batched(pipeline: Any, size: int) -> Any:
@@ -102,7 +106,7 @@ def batched(pipeline: Any, size: int) -> Any:
         return pipeline
 
 
-def usual_chain(size: int = 224) -> Any:
+def usual_chain(size: int) -> Any:
     import torch
     from torchvision.transforms import v2
 
@@ -118,7 +122,7 @@ def usual_chain(size: int = 224) -> Any:
 
 
 def _open_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {"storage_options": args.storage_options, "on_error": args.on_error}
+    return {name: vars(args).get(name) for name in ("storage_options", "on_error", "cache_dir")}
 
 
 def _own_pipeline(args: argparse.Namespace) -> Any:

@@ -21,6 +21,8 @@ from wdsload.progress import progress_bar
 from wdsload.shards.dataset import Dataset, Rows
 from wdsload.shards.opening import open_dataset
 from wdsload.shards.probe import IMAGE_TYPES, VIDEO_TYPES, field_type
+from wdsload.stages.decoders import decode_field
+from wdsload.stages.spec import Decode
 from wdsload.stages.video import FRAMES_TYPE, Video
 from wdsload.storage import Store
 from wdsload.storage.urls import redact
@@ -118,7 +120,7 @@ def _stored_tile(dataset: Dataset, row: Rows, key: str) -> Tile:
         elif kind in VIDEO_TYPES or (kind == FRAMES_TYPE and row.cells["frames"].any()):
             picture = Image.fromarray(Video(read(field))[0])
         elif kind == "npy":
-            picture = _array_picture(read(field))
+            picture = _picture(decode_field(field, read(field), Decode()))
         if picture:
             break
     label = (
@@ -127,14 +129,6 @@ def _stored_tile(dataset: Dataset, row: Rows, key: str) -> Tile:
     texts = [field for field in present if field_type(field) in _CAPTION_FIELDS]
     caption = read(texts[0]).decode(errors="replace") if texts else ""
     return Tile(key, picture, label, caption or ("" if picture else f"({', '.join(present)})"))
-
-
-def _array_picture(data: bytes) -> Image.Image | None:
-    try:
-        array = np.load(io.BytesIO(data), allow_pickle=False)
-    except Exception as error:  # a damaged header raises errors of many kinds
-        raise DataError(f"the array does not load: {error}") from error
-    return _picture(array) if isinstance(array, np.ndarray) else None
 
 
 def _label(metadata: dict[str, Any], value: Any) -> str:
@@ -146,7 +140,7 @@ def _label(metadata: dict[str, Any], value: Any) -> str:
 
 
 def _model_tiles(dataset: Dataset, args: argparse.Namespace) -> Iterator[Tile]:
-    pipeline = pipelines.chosen(args, pipelines.opened(args))
+    pipeline = pipelines.chosen(args, dataset)
     for sample in itertools.islice(_samples(pipeline), args.count):
         values = [
             v for name, v in sample.items() if not name.startswith("__") and "mask" not in name
@@ -199,12 +193,13 @@ def _levels(pixels: np.ndarray) -> np.ndarray:
     if pixels.dtype == np.uint8:
         return pixels
     pixels = np.nan_to_num(pixels.astype(np.float64))
-    candidates = [pixels, (pixels + 1) / 2]
+    candidates = [(pixels + 1) / 2, pixels]
     if pixels.shape[2] == 3:
         candidates.append(pixels * pipelines.IMAGENET_STD + pipelines.IMAGENET_MEAN)
     fitting = [c * 255 for c in candidates if c.min() > -0.002 and c.max() < 1.002]
     if not fitting:
         fitting = [255 * (pixels - pixels.min()) / (np.ptp(pixels) or 1)]
-    # Several may fit a dull image. Only the right one lands on whole levels.
-    best = min(fitting, key=lambda levels: round(np.abs(levels - levels.round()).mean(), 1))
+    # Several may fit a dull image. The first that lands on whole levels is the right one.
+    whole = [levels for levels in fitting if np.abs(levels - levels.round()).max() < 0.01]
+    best = whole[0] if whole else max(fitting, key=np.ptp)
     return best.round().clip(0, 255).astype(np.uint8)

@@ -1,8 +1,5 @@
 """Read one shard from end to end, and name all that is wrong with it."""
 
-import gzip
-import io
-import json
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,10 +13,11 @@ from wdsload.shards.probe import MEDIA_TYPES, field_type
 from wdsload.shards.table import ShardEntry
 from wdsload.shards.tar import stream_samples
 from wdsload.sources.checking import measure
+from wdsload.stages.decoders import decode_field
+from wdsload.stages.spec import Decode
 from wdsload.storage import Store, urls
 
 _READ_BYTES = 8 << 20
-_MOST_UNPACKED_BYTES = 256 << 20
 
 
 class Task(NamedTuple):
@@ -64,7 +62,7 @@ class _Index(NamedTuple):
         """Each field's name, offset, size and checksum."""
         for field, cell in zip(self.fields, self.cells[row].tolist(), strict=True):
             if cell[1] >= 0:
-                yield field, *cell[:3]
+                yield field, cell[0], cell[1], cell[2]
 
 
 class _Check:
@@ -177,24 +175,8 @@ class _Check:
 
 
 def _decode(field: str, data: bytes) -> None:
-    """Decode the types that the loader decodes by default. Pickles are never opened."""
-    kind = field_type(field)
-    if kind in MEDIA_TYPES:
+    """Decode as the loader does by default, so a pickle is never opened."""
+    if field_type(field) in MEDIA_TYPES:
         measure(field, data, decode=True)
-        return
-    try:
-        if kind == "gz":
-            unpacked = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_MOST_UNPACKED_BYTES + 1)
-            if len(unpacked) > _MOST_UNPACKED_BYTES:
-                raise DataError(f"it unpacks to more than {_MOST_UNPACKED_BYTES >> 20} MiB")
-            _decode(field.rpartition(".")[0], unpacked)
-        elif kind in ("cls", "cls2", "index", "inx", "id"):
-            int(data)
-        elif kind in ("txt", "text", "transcript"):
-            data.decode()
-        elif kind in ("json", "jsn"):
-            json.loads(data)
-        elif kind == "npy":
-            np.load(io.BytesIO(data), allow_pickle=False)
-    except Exception as error:  # each parser has errors of its own
-        raise DataError(str(error)[:200]) from error
+    else:
+        decode_field(field, data, Decode())

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from wdsload import native
 from wdsload.errors import DataError, UsageError
 from wdsload.sources.checking import check_each, measure
-from wdsload.sources.folder_scan import Found, scan_folder
+from wdsload.sources.folder_scan import Found, scan_folder, some
 from wdsload.sources.items import Item, SourceFile, media_field, read_file, safe_keys
 from wdsload.sources.packer import PackOptions, pack
 from wdsload.sources.problems import Problems
@@ -24,6 +25,8 @@ EXAMPLE = """
     wdsload pack folder imagenet s3://my-bucket/imagenet --tile-jpeg --ray
 """
 DEFAULT_SEED = 0
+
+log = logging.getLogger("wdsload")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -123,18 +126,23 @@ def _check(
     check = functools.partial(_examine, root, decode or tile_jpeg)
     results = check_each(check, (image[:2] for image in found), len(found), options)
     good: list[Found] = []
+    blank: list[str] = []
     facts = np.empty((len(found), 6), np.int64)
     for result, image in zip(results, found, strict=True):
         if isinstance(result, str):
             problems.add(os.path.join(src, image.path), result)
-        else:
-            facts[len(good)] = result
-            good.append(image)
+            continue
+        facts[len(good)], has_blank_caption = result[:-1], result[-1]
+        good.append(image)
+        if has_blank_caption:
+            blank.append(image.path)
+    if blank:
+        log.warning("an empty caption for %s of the images: %s", f"{len(blank):,}", some(blank))
     return _Images(root, good, facts, tile_jpeg)
 
 
 def _examine(root: str, decode: bool, names: tuple[str, str | None]) -> tuple[int, ...]:
-    """The image's width and height, then the size and time of its file and of its caption's."""
+    """Width and height, the size and time of both files, and whether the caption is blank."""
     image, caption = names
     causes = []
     try:
@@ -142,13 +150,13 @@ def _examine(root: str, decode: bool, names: tuple[str, str | None]) -> tuple[in
         width, height, _ = measure(media_field(image), data, decode=decode)
     except DataError as error:
         causes.append(str(error))
-    text, text_mtime_ns = b"", 0
+    text, text_mtime_ns, is_blank = b"", 0, False
     if caption is not None:
         try:
             text, text_mtime_ns = read_file(root + caption)
-            clean_caption(text)
+            is_blank = not clean_caption(text)
         except DataError as error:
             causes.append(f"its caption {os.path.basename(caption)}: {error}")
     if causes:
         raise DataError("; ".join(causes))
-    return width, height, len(data), mtime_ns, len(text), text_mtime_ns
+    return width, height, len(data), mtime_ns, len(text), text_mtime_ns, is_blank

@@ -47,11 +47,11 @@ def scan_folder(src: str, out: str, problems: Problems, *, classes: bool) -> Sca
     finally:
         for reason, names in left_out.items():
             files = "1 file" if len(names) == 1 else f"{len(names):,} files"
-            log.warning("left out %s (%s): %s", files, reason, _some(names))
+            log.warning("left out %s (%s): %s", files, reason, some(names))
     kept = [image for found in scan.splits.values() for image in found]
     bare = [image.path for image in kept if image.caption is None]
     if 0 < len(bare) < len(kept):
-        log.warning("no caption for %s of the images: %s", f"{len(bare):,}", _some(bare))
+        log.warning("no caption for %s of the images: %s", f"{len(bare):,}", some(bare))
     return scan
 
 
@@ -128,7 +128,7 @@ def _arrange(
     has_splits = "train" in names and names <= _SPLIT_NAMES and len(names) == len(tops)
     depth = int(has_splits)
     if has_splits:
-        log.info("taking the folders %s as splits", ", ".join(sorted(tops)))
+        log.info("the folders %s are taken as splits", ", ".join(sorted(tops)))
         images = _at_depth(src, images, 1, "split", left_out)
         folders = [f.partition("/")[2] for f in folders if f.partition("/")[0] in tops and "/" in f]
 
@@ -140,7 +140,7 @@ def _arrange(
         images = [Found(path, text, label_of[path.split("/")[depth]]) for path, text, _ in images]
         used = {image.label for image in images}
         if empty := [name for name, label in label_of.items() if label not in used]:
-            log.warning("these class folders hold no images but keep their ids: %s", _some(empty))
+            log.warning("these class folders hold no images but keep their ids: %s", some(empty))
 
     splits = defaultdict(list)
     for image in images:
@@ -158,12 +158,12 @@ def _at_depth(
         advice = ", or pack them all without labels: --no-classes" if kind == "class" else ""
         raise DataError(
             f"{src}: {len(inside):,} of its images are in {kind} folders, but {len(strays):,} "
-            f"are not ({_some(strays)}). Move those into {kind} folders{advice}."
+            f"are not ({some(strays)}). Move those into {kind} folders{advice}."
         )
     if strays:
         left_out[f"not in a {kind} folder"] += strays
     return inside
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")

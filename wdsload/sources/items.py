@@ -134,7 +134,8 @@ def _plain_key(name: str) -> str:
 
 def media_field(path: str | os.PathLike[str]) -> str:
     """The field that a file is stored under: its lower-cased extension, `jpg` for any JPEG."""
-    extension = os.path.splitext(path)[1][1:].lower()
+    _, dot, extension = os.fspath(path).rpartition(".")  # os.path.splitext is far slower
+    extension = extension.lower() if dot and "/" not in extension else ""
     return "jpg" if extension in _JPEG_SPELLINGS else extension
 
 
@@ -166,7 +167,7 @@ def walk(root: str | os.PathLike[str]) -> Iterator[Listing]:
         raise NotFoundError(f"{root}: there is no such folder. The source must be a local folder.")
     if not os.path.isdir(root):
         raise UsageError(f"{root} is a file, but this source is a folder of files.")
-    pending = [("", (os.path.realpath(root),))]
+    pending: list[tuple[str, tuple[str, ...]]] = [("", (os.path.realpath(root),))]
     while pending:
         prefix, above = pending.pop()
         listing = Listing(prefix, [], [], [])

@@ -4,7 +4,6 @@ The answer depends on the samples and the options alone, never on the number of 
 every run writes the same bytes.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,7 +65,7 @@ def shuffled(count: int, seed: int) -> np.ndarray:
 def portable_fields(item: Item) -> dict[str, Any]:
     """The item's fields, with paths that mean the same in any worker."""
     return {
-        name: source_at(value) if isinstance(value, os.PathLike) else value
+        name: source_at(value) if hasattr(value, "__fspath__") else value
         for name, value in item.fields.items()
     }
 
@@ -74,18 +73,24 @@ def portable_fields(item: Item) -> dict[str, Any]:
 def _weigh(item: Item) -> tuple[int, int]:
     """The bytes that an item takes in a tar, and a hash of what decides them. Reads no file."""
     size = 0
-    digest = xxhash.xxh3_64(ascii((item.key, item.media)).encode())
+    described: list[Any] = [item.key, item.media]
+    digest = xxhash.xxh3_64()
     for name, value in portable_fields(item).items():
-        if isinstance(value, SourceFile | FrameFolder):
+        if isinstance(value, SourceFile):
             length = value.size
-            data = ascii([getattr(part, "__qualname__", part) for part in value]).encode()
+            described += value.path, value.mtime_ns, value.convert and value.convert.__qualname__
+        elif isinstance(value, FrameFolder):
+            length = value.size
+            described += value
         elif name == "npy" and isinstance(value, np.ndarray):  # np.save is slow for tiny arrays
             length = _NPY_HEADER_BYTES + value.nbytes
-            data = ascii((value.dtype.str, value.shape, value.strides)).encode() + value.tobytes()
+            described += value.dtype.str, value.shape, value.strides
+            digest.update(value.tobytes())
         else:
             data = encode_value(name, value)
             length = len(data)
-        digest.update(ascii((name, length)).encode())
-        digest.update(data)
+            digest.update(data)
+        described += name, length
         size += BLOCK + length + -length % BLOCK
+    digest.update(ascii(described).encode())
     return size, digest.intdigest()

@@ -1,0 +1,129 @@
+import base64
+import io
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support.packing import make_tree, picture, run
+from wdsload.cli import preview
+
+COLOUR = (200, 120, 90)
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.pictures, self.texts = set(), [], []
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        if tag == "img":
+            data = dict(attributes)["src"].removeprefix("data:image/png;base64,")
+            self.pictures.append(Image.open(io.BytesIO(base64.b64decode(data))))
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+
+@pytest.fixture
+def plain(write_tar):
+    file = io.BytesIO()
+    Image.new("RGB", (40, 20), COLOUR).save(file, "PNG")
+    return write_tar("plain.tar", {"a.cls": b"3", "a.png": file.getvalue(), "a.txt": b"plain"})
+
+
+@pytest.fixture
+def page(tmp_path):
+    def draw(*argv, code=0):
+        assert run("preview", *argv, "-o", tmp_path / "page.html") == code
+        return Page(tmp_path / "page.html")
+
+    return draw
+
+
+def test_the_page_has_pictures_labels_and_captions(packed, page):
+    shown = page(packed)
+    assert len(shown.pictures) == 12
+    at = shown.texts.index("dog_001")
+    assert shown.texts[at + 1 : at + 3] == ["1: dog", "a photo of dog/001"]
+    assert len(page(packed, "--count", 5).pictures) == 5
+
+
+def test_the_sheet_holds_the_picture_at_its_aspect_ratio(plain, tmp_path):
+    assert run("preview", plain, "-o", tmp_path / "sheet.png", "--tile", 100) == 0
+    pixels = np.asarray(Image.open(tmp_path / "sheet.png"))
+    assert (pixels == COLOUR).all(axis=2).sum() == 100 * 50
+
+
+def test_words_from_a_tar_stay_text(write_tar, page, tmp_path):
+    markup = '"><script>alert(1)</script>&amp;'
+    members = {"<b>.jpg": picture(), "<b>.txt": markup.encode(), "<b>.cls": b"<i>"}
+    members |= {"\udcff.txt": b"\x1b\0\xff" + b"x" * 100_000}
+    tar = write_tar("<u>.tar", members)
+    shown = page(tar)
+    assert {markup, "<b>", "<i>"} <= set(shown.texts)
+    assert not shown.tags & {"script", "b", "i", "u"}
+    assert run("preview", tar, "-o", tmp_path / "sheet.png") == 0
+
+
+def test_a_bad_image_is_named_and_the_rest_are_shown(write_tar, page, capsys):
+    tar = write_tar("a.tar", {"bad.jpg": picture()[:-99], "good.jpg": picture()})
+    assert len(page(tar, code=1).pictures) == 1
+    assert "'bad'" in capsys.readouterr().err
+
+
+def test_remote_shards_give_the_same_pictures(packed, page, s3, s3_flags):
+    remote = page(s3.upload(packed), *s3_flags).pictures
+    assert [p.tobytes() for p in remote] == [p.tobytes() for p in page(packed).pictures]
+
+
+@pytest.mark.parametrize(
+    ("mean", "deviation"), [(0, 1), (0.5, 0.5), ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
+)
+def test_the_usual_normalisations_are_undone(mean, deviation):
+    levels = np.random.default_rng(0).integers(130, 170, (8, 8, 3), np.uint8)
+    tensor = ((levels / 255 - mean) / deviation).astype(np.float32).transpose(2, 0, 1)
+    assert np.array_equal(preview._picture(tensor), levels)
+
+
+def test_a_recipe_shows_the_crop_in_its_true_colours(plain, page):
+    shown = page(plain, "--recipe", "--option", "size=32")
+    assert shown.pictures[0].size == (192, 192)
+    assert shown.pictures[0].getpixel((5, 5)) == COLOUR
+    assert {"class 3", "plain"} <= set(shown.texts)
+
+
+def test_the_recipe_is_the_one_that_the_data_was_packed_for(tmp_path, page):
+    src = make_tree(tmp_path / "src", ["ko4x.png"])
+    assert run("pack", "captcha", src, tmp_path / "out") == 0
+    shown = page(tmp_path / "out", "--recipe")
+    assert "K04X" in shown.texts
+    assert shown.pictures[0].width / shown.pictures[0].height == pytest.approx(300 / 80, 0.01)
+
+
+def test_the_users_own_code_is_run(plain, page, tmp_path, capsys):
+    code = """
+import wdsload
+from PIL import ImageOps
+
+def invert(image):
+    return ImageOps.invert(image)
+
+def make(url, size):
+    return wdsload.open(url).decode(image="png").transform("image", invert).batch(size)
+
+def broken(image):
+    raise KeyError("oops")
+"""
+    script = make_tree(tmp_path, {"mine.py": code}) / "mine.py"
+    for flags in (
+        ["--transform", f"{script}:invert"],
+        [f"--pipeline={script}:make", "--option=size=2"],
+    ):
+        assert page(plain, *flags).pictures[0].getpixel((5, 5)) == (55, 135, 165)
+    assert run("preview", plain, "--transform", f"{script}:absent") == 2
+    assert run("preview", plain, "--transform", f"{script}:broken") == 1
+    assert "oops" in capsys.readouterr().err
