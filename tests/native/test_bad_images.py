@@ -86,6 +86,18 @@ def test_a_png_with_sound_chunks_and_bad_rows_is_refused(raw):
     assert_refused(images.png_file(10, 10, images.GREY, 8, zlib.compress(raw)), (10, 10), "corrupt")
 
 
+def test_a_png_whose_pixels_fail_their_own_checksum_is_refused(either_path):
+    stream = bytearray(zlib.compress(bytes(110), level=0))
+    stream[-5] ^= 1
+    assert_refused(images.png_file(10, 10, images.GREY, 8, bytes(stream)), (10, 10), "corrupt")
+
+
+def test_a_png_with_surplus_rows_or_no_last_checksum_is_accepted(either_path):
+    for stream in zlib.compress(bytes(220)), zlib.compress(bytes(110))[:-4]:
+        data = images.png_file(10, 10, images.GREY, 8, stream)
+        assert native.open_image(data) == Image.new("RGB", (10, 10))
+
+
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("size", [(12_000, 12_000), (65_000, 65_000), (2_000_000, 1)])
 def test_an_image_over_the_limit_is_refused(either_path, size):

@@ -53,10 +53,28 @@ def test_each_span_gets_its_own_status(either_path, descriptor, source):
     assert status == [1, 1, 2, 0, -errno.EINVAL, 0]
 
 
+def test_neighbours_in_a_file_arrive_in_any_order_and_fail_alone(either_path, tmp_path):
+    rng = np.random.default_rng(1)
+    data = rng.bytes(100_000)
+    (tmp_path / "long").write_bytes(data)
+    offsets = np.cumsum(rng.integers(-1500, 3000, 400)) % 103_000
+    sizes = rng.choice([-1, 0, 3, 700, 5000], 400)
+    pieces = [data[at : at + max(size, 0)] for at, size in zip(offsets, sizes, strict=True)]
+    checksums = [xxh64_intdigest(piece) for piece in pieces]
+    spans = zip([0] * 400, offsets, sizes, checksums, np.arange(400) * 5000, strict=True)
+    out = np.empty((400, 5000), np.uint8)
+    with open(tmp_path / "long", "rb") as file:
+        status = gather([file.fileno()], list(spans), out)
+    assert set(status) == {0, 1}
+    for row, piece in enumerate(pieces):
+        assert status[row] == (len(piece) < sizes[row])
+        assert status[row] or out[row, : len(piece)].tobytes() == piece
+
+
 def test_a_failed_read_gives_its_errno(either_path, tmp_path):
     folder = os.open(tmp_path, os.O_RDONLY)
     try:
-        assert gather([folder], [(0, 0, 4, 0, 0)], np.empty(4, np.uint8)) == [-errno.EISDIR]
+        assert gather([folder], [(0, 0, 4, 0, 0)] * 2, np.empty(4, "u1")) == [-errno.EISDIR] * 2
     finally:
         os.close(folder)
 

@@ -73,6 +73,11 @@ def test_every_kind_of_deflate_stream_inflates(level, strategy):
     assert np.array_equal(native.open_image(data).getchannel(0), levels)
 
 
+def test_a_big_white_png_does_not_overflow_its_checksum(either_path):
+    data = images.png_file(3000, 100, images.GREY, 8, zlib.compress((b"\0" + b"\xff" * 3000) * 100))
+    assert native.open_image(data) == Image.new("RGB", (3000, 100), "white")
+
+
 @pytest.mark.parametrize("mode", ["P", "L", "RGB", "RGBA"])
 @pytest.mark.parametrize("box", [(5, 7, 31, 12), (0, 0, 1, 1), (59, 39, 60, 40), (0, 0, 60, 40)])
 def test_trimming_keeps_exactly_the_ink(either_path, mode, box):

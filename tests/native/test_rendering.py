@@ -95,6 +95,13 @@ def test_floats_are_levels_scaled_and_shifted(either_path, name, channels, plana
         assert np.array_equal(floats, render_one(data, view, **options) * scale + bias)
 
 
+@pytest.mark.parametrize("scale, bias", [(1 / 255, 0), (2 / 255, -1)])
+def test_black_and_white_reach_the_ends_of_the_range_exactly(either_path, scale, bias):
+    data = encode(Image.linear_gradient("L"), "PNG")
+    floats = render_one(data, whole_view(256, 256), np.float32, scale=scale, bias=bias)
+    assert (floats.min(), floats.max()) == (bias, 1)
+
+
 @pytest.mark.parametrize("start", [0, 1, 4])
 def test_a_big_float_batch_has_the_same_values_at_any_alignment(either_path, start):
     data, view = all_cases()["jpeg-420"], whole_view(93, 75, (320, 320))

@@ -82,7 +82,7 @@ def _copy(source: int | memoryview, offset: int, checksum: int, target: memoryvi
             if count == 0:
                 return SHORT
             done += count
-    elif offset + len(target) > len(source):
+    elif len(target) > max(len(source) - offset, 0):
         return SHORT
     else:
         target[:] = source[offset : offset + len(target)]

@@ -122,6 +122,8 @@ def _options(
 def _three(values: Any, default: float) -> Sequence[float]:
     if values is None:
         return (default,) * 3
+    if type(values) is tuple and len(values) == 3:
+        return values
     if isinstance(values, np.ndarray | np.generic):
         values = values.tolist()
     if isinstance(values, int | float):

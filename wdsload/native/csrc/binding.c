@@ -124,11 +124,8 @@ static PyObject *py_gather(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_ssize_t opened = open_sources(objects, source_count, sources, buffers);
     if (opened == source_count) {
         Py_BEGIN_ALLOW_THREADS
-        for (Py_ssize_t i = 0; i < count; i++) {
-            status[i] = sizes[i] < 0 ? SPAN_OK
-                                     : copy_span(&sources[numbers[i]], offsets[i], sizes[i],
-                                                 checksums[i], (uint8_t *)out->buf + starts[i]);
-        }
+        gather(sources, &(Spans){count, numbers, offsets, sizes, starts, checksums}, out->buf,
+               status);
         Py_END_ALLOW_THREADS
     }
     for (Py_ssize_t i = 0; i < opened; i++) {

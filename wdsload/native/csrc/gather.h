@@ -1,4 +1,4 @@
-/* Copy one span of a file or buffer, and verify it. */
+/* Copy spans of files and buffers, and verify each. */
 #pragma once
 
 #include "common.h"
@@ -12,6 +12,12 @@ typedef struct {
     int64_t size;
 } SpanSource;
 
-/* Returns a SPAN_ status, or minus the errno. The checksum is XXH64 with seed 0. */
-int copy_span(const SpanSource *source, int64_t offset, int64_t size, uint64_t checksum,
-              uint8_t *to);
+/* Columns of `count` values. A span of negative size is skipped. */
+typedef struct {
+    ptrdiff_t count;
+    const int64_t *sources, *offsets, *sizes, *out_offsets;
+    const uint64_t *checksums; /* XXH64 with seed 0. */
+} Spans;
+
+/* A status is a SPAN_ value, or minus the errno. */
+void gather(const SpanSource *sources, const Spans *spans, uint8_t *out, int32_t *status);

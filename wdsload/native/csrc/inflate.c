@@ -1,4 +1,4 @@
-/* RFC 1950 and 1951. zlib takes over twice as long, on tiny images as on big ones. */
+/* RFC 1950 and 1951. zlib takes about twice as long, on tiny images as on big ones. */
 #include "inflate.h"
 
 enum { MAX_LENGTH = 15, LOOKUP_BITS = 11, LITERAL_SYMBOLS = 288, DISTANCE_SYMBOLS = 32 };
@@ -269,6 +269,35 @@ static uint8_t *read_stored(Bits *bits, uint8_t *to, const uint8_t *end) {
     return to + size;
 }
 
+/* Sums by columns, which compilers vectorise, and weighs the columns once per batch of rows. */
+static uint32_t adler32(const uint8_t *bytes, size_t size) {
+    enum { MODULUS = 65521, COLUMNS = 16, MAX_ROWS = 4096 };
+    uint64_t low = 1, high = 0;
+    while (size >= COLUMNS) {
+        size_t rows = MIN(size / COLUMNS, MAX_ROWS);
+        uint32_t sums[COLUMNS] = {0}, sums_of_sums[COLUMNS] = {0};
+        for (size_t row = 0; row < rows; row++, bytes += COLUMNS, size -= COLUMNS) {
+#pragma GCC unroll 1
+            for (int i = 0; i < COLUMNS; i++) {
+                sums[i] += bytes[i];
+                sums_of_sums[i] += sums[i];
+            }
+        }
+        high += low * rows * COLUMNS;
+        for (int i = 0; i < COLUMNS; i++) {
+            low += sums[i];
+            high += (uint64_t)sums_of_sums[i] * COLUMNS - (uint64_t)sums[i] * i;
+        }
+        low %= MODULUS;
+        high %= MODULUS;
+    }
+    for (; size > 0; size--) {
+        low += *bytes++;
+        high += low;
+    }
+    return (uint32_t)(high % MODULUS << 16 | low % MODULUS);
+}
+
 bool inflate_exactly(const uint8_t *from, size_t size, uint8_t *start, size_t wanted) {
     enum { STORED, FIXED, DYNAMIC, DEFLATE = 8, HAS_DICTIONARY = 32 };
     if (size < 2 || (from[0] & 15) != DEFLATE || from[1] & HAS_DICTIONARY ||
@@ -277,8 +306,9 @@ bool inflate_exactly(const uint8_t *from, size_t size, uint8_t *start, size_t wa
     }
     Bits bits = {.next = from + 2, .end = from + size};
     Table literals, distances;
-    uint8_t *to = start, *end = start + wanted;
-    for (bool last = false; to < end && !last;) {
+    /* One byte more than is wanted, so that a sound stream is read to its end. */
+    uint8_t *to = start, *end = start + wanted + 1;
+    for (bool last = false; to < end && !last && bits.next - bits.count / 8 < bits.end;) {
         refill(&bits);
         last = take(&bits, 1);
         unsigned type = take(&bits, 2);
@@ -295,5 +325,9 @@ bool inflate_exactly(const uint8_t *from, size_t size, uint8_t *start, size_t wa
             return false;
         }
     }
-    return to >= end;
+    if (to != start + wanted) {
+        return to >= end;
+    }
+    const uint8_t *trailer = bits.next - bits.count / 8;
+    return bits.end - trailer < 4 || load32_big(trailer) == adler32(start, wanted);
 }
