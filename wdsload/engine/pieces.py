@@ -6,6 +6,7 @@ import numpy as np
 
 MAX_PIECE_BYTES = 4 * 2**20
 MAX_GAP_BYTES = 64 * 2**10  # fetching this much costs less than another request
+_WORTH_A_REQUEST = 256 * 2**10
 
 
 class Cut(NamedTuple):
@@ -18,12 +19,20 @@ class Cut(NamedTuple):
 
 
 def cut_pieces(
-    shards: np.ndarray, starts: np.ndarray, stops: np.ndarray, limit: int, reach: int | None = None
+    shards: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    limit: int,
+    reach: int | None = None,
+    places: np.ndarray | None = None,
 ) -> Cut:
     """Group rows, given in order of use, into ranges of about `limit` bytes at most.
 
     Neighbours in storage that are used more than `reach` rows apart are not joined, since a piece
     stays in memory from its first use to its last.
+
+    `places` is [rows, k], k ways to count the rows. Where all of them jump, a gap holds samples
+    that were consumed or are another rank's. It is fetched only to avoid many small requests.
     """
     order = np.lexsort((starts, shards))
     shards, starts, stops = shards[order], starts[order], stops[order]
@@ -32,6 +41,11 @@ def cut_pieces(
     breaks = (shards[1:] != shards[:-1]) | (gaps > MAX_GAP_BYTES) | (stops[1:] < stops[:-1])
     if reach is not None:
         breaks |= abs(np.diff(order)) > reach
+    if places is not None:
+        skips = ~breaks & (gaps > 0) & (abs(np.diff(places[order], axis=0)) > 1).all(axis=1)
+        added, present = np.count_nonzero(skips), np.count_nonzero(breaks) + 1
+        if 2 * added <= present or (stops - starts).sum() >= _WORTH_A_REQUEST * (added + present):
+            breaks |= skips
     firsts = np.flatnonzero(np.append(True, breaks))
     stretch = np.append(0, breaks.cumsum())
     lengths = np.maximum.reduceat(stops, firsts) - starts[firsts]

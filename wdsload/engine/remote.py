@@ -13,14 +13,18 @@ from wdsload.engine.definition import Branch
 from wdsload.engine.pieces import MAX_PIECE_BYTES, Cut, cut_pieces
 from wdsload.engine.reading import Arena, Layout, Reader, branch_and_shard, shard_ids
 from wdsload.errors import DataError, NotFoundError, StorageError
+from wdsload.shards.parallel import map_threads
 from wdsload.stages.samples import BadSamples, Samples
 
 LOOKAHEAD_BYTES = 2**30
 CONNECTIONS = 32
+_SAMPLE_REFETCHES = 4
+_BAD_CHECKSUM = 2  # a status of native.gather
 _LANES_SHARE = 0.75  # of the budget, for pieces in use; the rest is for those on their way
 
 Window = tuple[Samples, list[int]]
 Kept = dict[tuple[int, int, int], tuple[Any, int]]
+Failures = dict[int, tuple["Piece", int, int]]  # row -> its piece, slot and status
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +40,7 @@ class Piece:
     shard_size: int = 0
     fault: str | None = None
     error: BaseException | None = None
+    second_copy: "Piece | None" = None  # fetched after a sample failed its check
 
 
 def piece_limit(budget: int, lanes: int) -> int:
@@ -109,9 +114,11 @@ class RemoteReader(Reader):
         ids = np.concatenate([shard_ids(samples) for samples in horizon])[rows]
         starts, stops = np.concatenate([samples.spans() for samples in horizon], axis=1)[:, rows]
         limit = piece_limit(self._budget, lanes)
-        cut = cut_pieces(ids, starts, stops, limit)
+        counts = [(samples.info["entry"], samples.info["number"]) for samples in horizon]
+        places = np.concatenate(counts, axis=1).T[rows]
+        cut = cut_pieces(ids, starts, stops, limit, places=places)
         if (cut.stops - cut.starts).sum() > self._budget // 2:
-            cut = cut_pieces(ids, starts, stops, limit, reach=4 * lanes)
+            cut = cut_pieces(ids, starts, stops, limit, reach=4 * lanes, places=places)
         first_uses = rows[np.minimum.reduceat(cut.order, cut.bounds[:-1])]
         due = np.flatnonzero(first_uses < len(horizon[0]))
         due = due[first_uses[due].argsort()]
@@ -157,9 +164,13 @@ class RemoteReader(Reader):
     def _serve(self) -> None:
         while (piece := self._claim()) is not None:
             self._fetch(piece)
-            if self._kept is not None and not (piece.fault or piece.error):
-                self._kept[piece.shard_id, piece.start, piece.stop] = piece.data, piece.shard_size
-            piece.done.set()
+            self._finish(piece)
+
+    def _finish(self, piece: Piece) -> None:
+        is_planned = piece.needed is not None
+        if self._kept is not None and is_planned and not (piece.fault or piece.error):
+            self._kept[piece.shard_id, piece.start, piece.stop] = piece.data, piece.shard_size
+        piece.done.set()
 
     def _claim(self) -> Piece | None:
         with self._changed:
@@ -203,13 +214,7 @@ class RemoteReader(Reader):
         layout = Layout(samples, arena)
         pieces, source = self._pieces_of(samples)
         failed = self._gather(layout, pieces, source, np.arange(len(samples)))
-        suspects = np.array([row for row, (piece, *_) in failed.items() if not piece.fault], int)
-        if len(suspects):
-            # The damage may have happened on the way or in the cache.
-            again = self._fetch_now(samples[suspects], refresh=True)
-            failed = {row: why for row, why in failed.items() if why[0].fault}
-            failed |= self._gather(layout, *again, suspects)
-        if failed:
+        if failed and (failed := self._try_again(samples, layout, failed)):
             raise BadSamples(
                 {
                     row: piece.fault or self._cause(samples, row, slot, status, piece.shard_size)
@@ -218,9 +223,40 @@ class RemoteReader(Reader):
             )
         return layout
 
+    def _try_again(self, samples: Samples, layout: Layout, failed: Failures) -> Failures:
+        """The damage may have happened on the way or in the cache. Returns what still fails.
+
+        A piece is fetched whole once more. After that only its bad samples are, so that a shard
+        which really is damaged costs little.
+        """
+        pieces = list(dict.fromkeys(piece for piece, *_ in failed.values()))
+        source = np.array([pieces.index(piece) for piece, *_ in failed.values()])
+        copies = map_threads(self._second_copy, pieces, CONNECTIONS)
+        failed = self._gather(layout, copies, source, np.array([*failed]))
+        for _ in range(_SAMPLE_REFETCHES):
+            suspects = [row for row, (*_, status) in failed.items() if status == _BAD_CHECKSUM]
+            if not suspects:
+                break
+            for row in suspects:
+                del failed[row]
+            rows = np.array(suspects)
+            failed |= self._gather(layout, *self._fetch_now(samples[rows], refresh=True), rows)
+        return failed
+
+    def _second_copy(self, piece: Piece) -> Piece:
+        fresh = Piece(piece.shard_id, piece.start, piece.stop, piece.needed)
+        with self._changed:
+            copy = piece.second_copy = piece.second_copy or fresh
+        if copy is fresh:
+            self._fetch(copy, refresh=True)
+            if not (copy.fault or copy.error):
+                piece.data = copy.data  # frees the first copy
+            self._finish(copy)
+        return copy
+
     def _gather(
         self, layout: Layout, pieces: list[Piece], source: np.ndarray, rows: np.ndarray
-    ) -> dict[int, tuple[Piece, int, int]]:
+    ) -> Failures:
         for piece in pieces:
             while not piece.done.wait(0.1):
                 if self._cancel.is_set():
@@ -253,11 +289,14 @@ class RemoteReader(Reader):
         cut = cut_pieces(ids, *samples.spans(), MAX_PIECE_BYTES)
         ranges = ids[cut.order[cut.bounds[:-1]]].tolist(), cut.starts.tolist(), cut.stops.tolist()
         pieces = [Piece(*where) for where in zip(*ranges, strict=True)]
-        for piece in pieces:
+
+        def fetch(piece: Piece) -> None:
             self._fetch(piece, refresh)
             if piece.error:
                 raise piece.error
             piece.done.set()
+
+        map_threads(fetch, pieces, CONNECTIONS)
         source = np.empty(len(samples), np.int64)
         source[cut.order] = np.arange(len(pieces)).repeat(np.diff(cut.bounds))
         return pieces, source

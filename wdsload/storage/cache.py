@@ -57,7 +57,7 @@ def parse_size(size: int | str) -> int:
     if match and float(match[1]) > 0:
         power = " kmgt".index(match[2] or " ")
         return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
-    raise UsageError(f'cache_size must be a positive number of bytes or like "10GB", not {size!r}.')
+    raise UsageError(f'A size must be a positive number of bytes or like "10GB", not {size!r}.')
 
 
 class DiskCache:

@@ -9,6 +9,7 @@ import shutil
 import tempfile
 import threading
 import weakref
+from collections import Counter
 from typing import NamedTuple
 
 from wdsload.errors import StorageError
@@ -17,6 +18,7 @@ from wdsload.storage.download import Download
 from wdsload.storage.urls import redact
 
 _CHUNK = 4 << 20
+_MOST_DOWNLOADS = 3  # of one object, however many of its samples fail their checksums
 
 log = logging.getLogger("wdsload")
 
@@ -49,10 +51,13 @@ class Spool:
         self._lock = threading.Lock()
         self._file: _File | None = None
         self._copies: dict[Pin, _Copy] = {}
+        self._downloads: Counter[Pin] = Counter()
 
     def read(self, request: RangeRequest) -> Fetched | None:
-        copy = None if request.refresh else self._copies.get(request.pin)
-        return None if copy is None else copy.read(request)
+        copy = self._copies.get(request.pin)
+        if copy is None or (request.refresh and self._downloads[request.pin] < _MOST_DOWNLOADS):
+            return None
+        return copy.read(request)
 
     def add(self, request: RangeRequest, download: Download) -> Fetched:
         """Keep all that `download` brings, and return the part that was asked for."""
@@ -75,6 +80,7 @@ class Spool:
                 f"in {tempfile.gettempdir()}: {error.strerror}. Point TMPDIR at a larger disk."
             ) from error
         with self._lock:
+            self._downloads[request.pin] += 1
             file.used += download.position
             self._copies[request.pin] = copy = _Copy(file, offset, download.position)
         return copy.read(request)
@@ -91,6 +97,7 @@ class Spool:
             full = self._file is None or self._file.used + size > self._file.limit
             if full:
                 self._copies.clear()
+                self._downloads.clear()
             if self._file is None or full:
                 self._file = _File()
             file = self._file

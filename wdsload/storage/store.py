@@ -28,6 +28,7 @@ from wdsload.storage.cache import DEFAULT_SIZE, DiskCache, parse_size
 from wdsload.storage.local import LocalFiles
 from wdsload.storage.retry import Policy
 
+_MOST_PINS = 2**15
 _OWN_OPTIONS = ("deadline", "stall_timeout")
 _SIGNATURE_FIELD = re.compile(
     r"x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|key-pair-id|policy|expires"
@@ -155,8 +156,9 @@ class Store:
         backend = self._backend(url)
         if stop <= start:
             return Fetched(b"", backend.stat(url).size)
-        cache = self._clients.cache if identity and urls.local_path(url) is None else None
-        pin = self._pins.setdefault(url, {}).setdefault(identity, Pin())
+        is_local = isinstance(backend, LocalFiles)
+        cache = self._clients.cache if identity and not is_local else None
+        pin = Pin() if is_local else self._pin(url, identity)
         if cache is None:
             return backend.read_range(
                 RangeRequest(url, start, stop, pin, refresh, cancel, lambda *extent: None)
@@ -219,6 +221,11 @@ class Store:
             has_answered = any(c.policy.has_answered for c in list(self._by_process.values()))
             self._by_process.setdefault(process, _Clients(self, has_answered))
         return self._by_process[process]
+
+    def _pin(self, url: str, identity: str | None) -> Pin:
+        if len(self._pins) >= _MOST_PINS:  # checksums still guard the objects that are forgotten
+            self._pins = dict(list(self._pins.copy().items())[_MOST_PINS // 2 :])
+        return self._pins.setdefault(url, {}).setdefault(identity, Pin())
 
     def _backend(self, url: str) -> Backend:
         if urls.is_pipe(url):
