@@ -27,7 +27,7 @@ def captcha(
     Tokens are `<s>`, an id per character and `</s>`, padded with 0.
     """
     check_whole(1, width=width, height=height)
-    data = open_source(captcha, url, split, open_options, needs="vocabulary")
+    data, packed = open_source(captcha, url, split, open_options, needs="vocabulary")
     if split == "train" if train is None else train:
         data = data.shuffle(seed)
     stretch = v2.Compose(
@@ -38,7 +38,7 @@ def captcha(
             v2.Normalize(MEAN, STD),
         ]
     )
-    tokenizer = character_tokenizer(data.metadata["vocabulary"], start="<s>", end="</s>", pad=" ")
+    tokenizer = character_tokenizer(packed.metadata["vocabulary"], start="<s>", end="</s>", pad=" ")
     return (
         data.decode(image="png;jpg;jpeg", text="txt")
         .transform("image", stretch)

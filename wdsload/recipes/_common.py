@@ -1,5 +1,6 @@
 """The checks that every recipe starts with."""
 
+import contextlib
 import difflib
 import numbers
 import os
@@ -7,8 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import wdsload
-from wdsload.errors import UsageError
+from wdsload.errors import NotFoundError, UsageError
 from wdsload.pipeline import Pipeline
+from wdsload.shards.manifest import MANIFEST_NAME
+from wdsload.storage import urls
 
 Url = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -17,27 +20,34 @@ _OPEN_OPTIONS = ("storage_options", "cache_dir", "cache_size", "on_error")
 
 def open_source(
     recipe: Any, url: Url, split: str, options: dict[str, Any], *, needs: str | None = None
-) -> Pipeline:
-    """`wdsload.open`, refusing another source's data or data without the metadata it `needs`."""
+) -> tuple[Pipeline, Pipeline]:
+    """Open `url`, and the packed dataset whose metadata has what the recipe `needs`.
+
+    The two differ where `url` names tars: their manifest lies in the folder that holds them.
+    """
     source = recipe.__name__
     for name in options.keys() - _OPEN_OPTIONS:
         known = [*recipe.__kwdefaults__, *_OPEN_OPTIONS]
         nearest = difflib.get_close_matches(name, known, 1)
         advice = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {', '.join(known)}."
         raise UsageError(f"recipes.{source} has no option {name!r}. {advice}")
-    data = wdsload.open(url, split=split, **options)
-    packed_as = data.metadata.get("source", source)
+    data = packed = wdsload.open(url, split=split, **options)
+    if needs and not data.metadata:
+        with contextlib.suppress(NotFoundError):
+            manifest = urls.join(urls.parent(urls.expand(url)[0]), MANIFEST_NAME)
+            packed = wdsload.open(manifest, split=split, **options)
+    packed_as = packed.metadata.get("source", source)
     if packed_as != source:
         raise UsageError(
             f"recipes.{source} loads what `wdsload pack {source}` wrote, "
             f"but this dataset was packed as {packed_as}."
         )
-    if needs and needs not in data.metadata:
+    if needs and needs not in packed.metadata:
         raise UsageError(
-            f"recipes.{source} needs {needs!r} from the dataset's manifest. "
+            f"recipes.{source} needs {needs!r} from the dataset's {MANIFEST_NAME}. "
             f"Give it the folder that `wdsload pack {source}` wrote."
         )
-    return data
+    return data, packed
 
 
 def check_whole(least: int, most: int | None = None, /, **values: Any) -> None:

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 from tokenizers import Tokenizer
 from torchvision.transforms import v2
@@ -33,10 +34,10 @@ def formulas(
     """
     check_whole(1, width=width, height=height)
     check_whole(0, 30, random_magnitude=random_magnitude)
-    data = open_source(formulas, url, split, open_options, needs="layout")
-    tokenizer = Tokenizer.from_str(data.read_file("tokenizer.json").decode())
+    data, packed = open_source(formulas, url, split, open_options, needs="layout")
+    tokenizer = Tokenizer.from_str(packed.read_file("tokenizer.json").decode())
     train = split == "train" if train is None else train
-    trim = data.metadata["layout"] != "pairs" if trim is None else trim
+    trim = packed.metadata["layout"] != "pairs" if trim is None else trim
     augment = train and random_magnitude > 0
     strength = random_magnitude / 10
 
@@ -45,7 +46,7 @@ def formulas(
     data = data.decode(image=("png", native.open_trimmed) if trim else "png", text="txt")
     if augment:
         jitter = v2.ColorJitter(strength, strength, strength, min(0.5, strength))
-        data = data.transform("image", jitter)
+        data = data.transform("image", v2.Compose([_grey_if_colourless, jitter]))
     data = data.transform("image", partial(_on_black_canvas, size=(width, height)), threads=True)
     if augment:
         data = data.transform("image", v2.RandAugment(magnitude=random_magnitude))
@@ -53,9 +54,15 @@ def formulas(
     return data.tokenize("text", tokenizer, mask="attention_mask")
 
 
+def _grey_if_colourless(image: Image.Image) -> Image.Image:
+    """Black ink comes out of the jitter the same in one channel, at a tenth of the cost."""
+    red, green, blue = image.split()
+    return red if red.tobytes() == green.tobytes() == blue.tobytes() else image
+
+
 def _on_black_canvas(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     return ImageOps.invert(fit_and_center(image, size, fill=255, grey=True))
 
 
-def _to_floats(image: Image.Image) -> np.ndarray:
-    return np.asarray(image)[None] / np.float32(255)
+def _to_floats(image: Image.Image) -> torch.Tensor:
+    return torch.from_numpy(np.asarray(image)[None] / np.float32(255))

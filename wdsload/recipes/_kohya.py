@@ -4,8 +4,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 import wdsload
+from wdsload.metadata import Metadata
 from wdsload.pipeline import Pipeline
 from wdsload.recipes._common import Url, open_source
 from wdsload.sources.kohya import EXTENSIONS
@@ -41,9 +43,9 @@ def kohya(
     A batch has `text`, and `image` [B,3,H,W] or else `video` [B,3,T,H,W] with `frame_start`, as
     float32 from -1 to 1; `control` where its dataset has them; and with a `tokenizer`, `tokens`.
     """
-    data = open_source(kohya, url, split, open_options, needs="datasets")
+    data, packed = open_source(kohya, url, split, open_options, needs="datasets")
     train = split == "train" if train is None else train
-    datasets = [Settings(**fields) for fields in data.metadata["datasets"]]
+    datasets = [Settings(**fields) for fields in packed.metadata["datasets"]]
     parts = []
     for number, settings in enumerate(datasets):
         part = data.expand(partial(_clips, number, settings))
@@ -61,14 +63,18 @@ def kohya(
         data = data.shuffle(seed)
     if tokenizer is not None:
         data = data.tokenize("text", tokenizer, max_length=max_length)
-    return data.bucket(
-        lambda record: record.variant[:3],
-        lambda bucket: datasets[bucket[0]].batch_size,
-        drop_last=drop_last,
-    )
+    return data.bucket(_bucket, partial(_batch_size, datasets), drop_last=drop_last)
 
 
-def _clips(dataset: int, settings: Settings, record: Any) -> list[Clip]:
+def _bucket(record: Metadata) -> Clip:
+    return record.variant._replace(start=0)
+
+
+def _batch_size(datasets: list[Settings], bucket: Clip) -> int:
+    return datasets[bucket.dataset].batch_size
+
+
+def _clips(dataset: int, settings: Settings, record: Metadata) -> list[Clip]:
     if not record.key.startswith(f"{dataset}_"):
         return []
     size = settings.bucket_for(record.width, record.height)
@@ -81,7 +87,7 @@ def _cut(settings: Settings, sample: dict[str, Any]) -> dict[str, Any]:
     cut = {"__key__": sample["__key__"], "text": sample["text"]}
     for name in (settings.kind, "control") if settings.has_control else (settings.kind,):
         if settings.kind == "image":
-            cut[name] = _to_bucket(sample[name], clip.size)
+            cut[name] = torch.from_numpy(_to_bucket(sample[name], clip.size))
         else:
             cut[name] = _window(Video(sample[name]), clip, settings)
     if settings.kind == "video":
@@ -90,9 +96,9 @@ def _cut(settings: Settings, sample: dict[str, Any]) -> dict[str, Any]:
     return cut
 
 
-def _window(video: Video, clip: Clip, settings: Settings) -> np.ndarray:
+def _window(video: Video, clip: Clip, settings: Settings) -> torch.Tensor:
     numbers = settings.frame_numbers(clip.start, clip.length, len(video))
     frames = np.empty((clip.length, 3, clip.size[1], clip.size[0]), np.float32)
     for frame, out in zip(video.frames(numbers, cover=clip.size), frames, strict=True):
         _to_bucket(frame, clip.size, out=out)
-    return frames.swapaxes(0, 1)
+    return torch.from_numpy(frames).transpose(0, 1)

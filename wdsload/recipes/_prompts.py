@@ -50,7 +50,7 @@ def prompts(
         )
     if not isinstance(placeholder_token, str):
         raise UsageError(f"placeholder_token must be a str, not {placeholder_token!r}.")
-    data = open_source(prompts, url, split, open_options)
+    data, _ = open_source(prompts, url, split, open_options)
     train = split == "train" if train is None else train
     if train:
         data = data.repeat(repeats).shuffle(seed)

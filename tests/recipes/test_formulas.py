@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+
+import wdsload
+from tests.support.raw_sources import pack, write, write_formulas, write_image
+from tests.support.recipe_checks import batches, column
+from wdsload import recipes
+
+
+def ink_box(image):
+    """left, top, width, height"""
+    left, top, right, bottom = Image.fromarray((image[0] > 0).numpy()).getbbox()
+    return left, top, right - left, bottom - top
+
+
+@pytest.mark.parametrize(
+    ("size", "box"),
+    [
+        ((300, 60), (192, 0, 640, 128)),
+        ((900, 50), (0, 36, 1024, 56)),
+        ((30, 90), (491, 0, 42, 128)),
+        ((1, 300), (511, 0, 1, 128)),
+        ((3000, 1), (0, 63, 1024, 1)),
+    ],
+)
+def test_the_image_fits_whole_in_the_centre(tmp_path, size, box):
+    write_formulas(tmp_path / "in", 1)
+    write_image(tmp_path / "in" / "f0.png", size, (0, 0, 0))
+    out = pack("formulas", tmp_path / "in", tmp_path / "out")
+    [image] = column(recipes.formulas(out, random_magnitude=0).batch(1), "image")
+    assert (image.dtype, image.shape, image.max()) == (torch.float32, (1, 128, 1024), 1)
+    assert ink_box(image) == box
+
+
+def test_colours_become_inverted_grey(tmp_path):
+    out = pack("formulas", write_formulas(tmp_path / "in", 1), tmp_path / "out")
+    [image] = column(recipes.formulas(out, width=60, height=24, train=False).batch(1), "image")
+    resized = Image.open(tmp_path / "in" / "f0.png").resize((60, 24), Image.BILINEAR)
+    assert np.abs(image[0].numpy() * 255 - ImageOps.invert(resized.convert("L"))).mean() < 1
+
+
+def test_tokens_are_padded_with_3_and_masked(tmp_path):
+    out = pack("formulas", write_formulas(tmp_path / "in", 2), tmp_path / "out")
+    [batch] = batches(recipes.formulas(out).batch(2))
+    assert batch.keys() == {
+        *("__key__", "__valid__", "image", "text", "tokens", "lengths", "attention_mask")
+    }
+    short, long = batch["text"].index("x^0"), batch["text"].index("x^1 + y")
+    assert batch["lengths"][[short, long]].tolist() == [5, 7]
+    assert batch["tokens"][short, [0, 4, 5, 6]].tolist() == [1, 2, 3, 3]
+    assert batch["attention_mask"][short].tolist() == [1] * 5 + [0] * 2
+    assert {batch[name].dtype for name in ("tokens", "lengths", "attention_mask")} == {torch.int64}
+
+
+def test_trim_is_on_by_default_for_the_list_layouts_only(tmp_path):
+    page = Image.new("RGBA", (200, 100))
+    page.paste((0, 0, 0, 255), (20, 10, 60, 20))
+    write_formulas(tmp_path / "pairs", 1)
+    page.save(tmp_path / "pairs" / "f0.png")
+    write(tmp_path / "lists" / "math.txt", "x\n")
+    page.save(write(tmp_path / "lists" / "images" / "0.png", ""))
+
+    def box(layout, **options):
+        out = pack("formulas", tmp_path / layout, tmp_path / f"{layout}-out")
+        data = recipes.formulas(out, width=200, height=100, train=False, **options)
+        return ink_box(column(data.batch(1), "image")[0])
+
+    assert box("pairs") == box("lists", trim=False) == (20, 10, 40, 10)
+    assert box("lists") == box("pairs", trim=True) == (0, 25, 200, 50)
+
+
+def test_skipping_the_colours_of_a_grey_image_changes_no_pixel(tmp_path, monkeypatch):
+    source = write_formulas(tmp_path / "in", 2)
+    Image.open(source / "f0.png").convert("L").save(source / "f0.png")
+    out = pack("formulas", source, tmp_path / "out")
+
+    def images():
+        return batches(recipes.formulas(out, width=64, height=16).repeat(20).batch(40))[0]["image"]
+
+    quick = images()
+    monkeypatch.setattr("wdsload.recipes._formulas._grey_if_colourless", lambda image: image)
+    assert torch.equal(images(), quick)
+
+
+def test_only_training_is_augmented(tmp_path):
+    out = pack("formulas", write_formulas(tmp_path / "in", 20), tmp_path / "out")
+
+    def images(split="train", **options):
+        [batch] = batches(recipes.formulas(out, split, width=64, height=16, **options).batch(20))
+        return batch["image"][np.argsort(batch["__key__"])]
+
+    plain = images(train=False)
+    assert torch.equal(images(random_magnitude=0, seed=1), plain)
+    assert torch.equal(images("val", seed=1), images("val", random_magnitude=0))
+    assert torch.equal(images(), images(random_magnitude=5, seed=0))
+    for other in plain, images(seed=1), images(random_magnitude=30):
+        assert (images() != other).flatten(1).any(1).all()
+        assert 0 <= other.min() <= other.max() <= 1
+    for magnitude in -1, 31, 2.5:
+        with pytest.raises(wdsload.Error, match="from 0 to 30"):
+            recipes.formulas(out, random_magnitude=magnitude)
