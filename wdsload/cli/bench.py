@@ -35,6 +35,7 @@ EXAMPLE = """
 # A part is the limit when the parts after it keep at least this share of its speed.
 _KEPT_SHARE = 0.6
 _LARGE_PIXELS = 2_000_000
+_TINY_BYTES = 8 << 10
 _SIZED_SAMPLES = 64
 
 
@@ -178,8 +179,8 @@ def _advice(
         yield from _decode_advice(dataset)
     if limit == "user code":
         yield (
-            "Start the transform with torchvision's crop, resize and flip: those run in C and "
-            "decode only the crop, and your own steps then get a small image."
+            "Keep torchvision's crop, resize and flip first in the transform: there they run in "
+            "C and decode only the crop, and your own steps get a small image."
         )
         yield "Do per-pixel work on whole batches, after batch() or on the GPU."
         yield "Pass threads=True for a function that is thread-safe and draws no random numbers."
@@ -188,6 +189,8 @@ def _advice(
 
 
 def _storage_advice(dataset: Dataset, timing: Timing, args: argparse.Namespace) -> Iterator[str]:
+    if dataset.nbytes / dataset.count < _TINY_BYTES:
+        yield "The samples are tiny, so most of the cost is per batch. Larger batches are faster."
     if dataset.is_local:
         yield "If the shards are on a network or spinning disk, copy them to a local SSD."
     else:
