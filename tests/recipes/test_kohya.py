@@ -173,8 +173,8 @@ def test_batches_hold_one_dataset_bucket_and_length(mixed):
         ("0", (32, 128)): [2, 4],
         ("2", (64, 64)): [1, 4],
         ("2", (32, 128)): [2],
-        ("3", (5, 16, 16)): [2],
-        ("3", (9, 16, 16)): [1],
+        ("3", (5, 16, 32)): [2],
+        ("3", (9, 16, 32)): [1],
     }
     assert sizes(train=False)["0", (64, 64)] == [1, 4]
     assert sorted(n for counts in sizes(drop_last=True).values() for n in counts) == [2] + [4] * 5
