@@ -30,7 +30,7 @@ def selected(parent: Selection, indices: Any) -> Selection:
             f"select takes sample numbers, such as range({indices!r}), not "
             f"{type(indices).__name__}. To choose by a function, use filter."
         )
-    chosen = np.array(indices if hasattr(indices, "__array__") else list(indices))
+    chosen = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
     if chosen.dtype == bool and chosen.shape == (count,):
         chosen = np.flatnonzero(chosen)
     if chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "iu"):
@@ -41,15 +41,13 @@ def selected(parent: Selection, indices: Any) -> Selection:
 
 
 def _outside(number: int, count: int) -> UsageError:
-    return UsageError(
-        f"select was given sample number {number:,}, but there are {count:,} samples."
-    )
+    return UsageError(f"select was given {number:,}, but there are {count:,} samples.")
 
 
 def _check_listable(method: str, selection: Selection) -> None:
     if selection.count > MAX_LISTED_ENTRIES:
         raise UsageError(
-            f"{method} keeps a number for each entry, and {selection.count:,} entries are more than "
+            f"{method} keeps a number for each entry, and {selection.count:,} are more than "
             f"its limit of {MAX_LISTED_ENTRIES:,}. Use select(range(...)), or choose when packing."
         )
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from wdsload import native
+from wdsload.engine.definition import Definition
 from wdsload.engine.remote import CONNECTIONS
 from wdsload.engine.runner import Setup
 from wdsload.engine.source import Share, is_fetched_whole
@@ -14,16 +15,21 @@ from wdsload.stages.spec import describe
 
 
 def explain(
-    setup: Setup, share: Share, placement: Placement, position: Position, steps: int | None
+    setup: Setup,
+    share: Share,
+    placement: Placement,
+    order: list[tuple[str, str]],
+    steps: int | None,
 ) -> str:
     definition, compute = setup.definition, setup.compute
     sizes = " or ".join(map(str, sorted(set(share.sizes))))
     buckets = f" in {len(share.sizes)} buckets" if len(share.sizes) != 1 else ""
     count = "an unknown number of" if steps is None else f"{definition.selection.count:,}"
+    length = "" if steps is None else f"{steps} "
     lines = [
-        ("plan", f"{count} samples{buckets}, {steps} steps of {sizes} over all ranks"),
+        ("plan", f"{count} samples{buckets}, {length}steps of {sizes} over all ranks"),
         ("rank", f"{placement.rank} of {placement.world} (from {placement.origin})"),
-        *_order_and_reading(setup, share, position),
+        *order,
     ]
     for branch, program in zip(definition.branches, compute.programs, strict=True):
         dataset = branch.dataset
@@ -37,14 +43,15 @@ def explain(
     if setup.device:
         finished = ", ".join(map(repr, compute.on_device))
         levels = f"; {finished} travels as uint8 and is normalised there" if finished else ""
+        if setup.device.decoded:
+            levels = f"; nvJPEG decodes {', '.join(map(repr, setup.device.decoded))}"
         lines.append(("device", f"{setup.device.device}, copied ahead of the consumer{levels}"))
     return "\n".join(f"{topic:8}{text}" for topic, text in lines)
 
 
-def _order_and_reading(setup: Setup, share: Share, position: Position) -> list[tuple[str, str]]:
-    definition = setup.definition
-    if notes := getattr(definition.branches[0].dataset, "explanation", None):
-        return notes
+def order_and_reading(
+    definition: Definition, share: Share, position: Position
+) -> list[tuple[str, str]]:
     order = "stored order"
     if position.seed is not None:
         runs = "a full shuffle" if position.run == 1 else f"runs of {position.run:,} neighbours"

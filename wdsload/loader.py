@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from wdsload import arguments, native
+from wdsload.agreement import Agreement
 from wdsload.engine.buffers import BufferPool
 from wdsload.engine.compute import Compute
 from wdsload.engine.definition import Definition, global_sizes
@@ -15,7 +16,7 @@ from wdsload.engine.remote import LOOKAHEAD_BYTES
 from wdsload.engine.runner import Runner, Setup
 from wdsload.engine.source import IndexedSource, Share, Source, schedule_at, start_of
 from wdsload.errors import UsageError
-from wdsload.explaining import explain
+from wdsload.explaining import explain, order_and_reading
 from wdsload.plan.state import Position
 from wdsload.ranks import Placement, core_share
 from wdsload.storage.cache import parse_size
@@ -46,8 +47,9 @@ class Loader:
         budget = LOOKAHEAD_BYTES if lookahead is None else parse_size(lookahead)
         sizes = global_sizes(definition, placement.world)
         self._share = Share(sizes, placement.rank, placement.world, budget)
-        self._position = start_of(definition)
+        self._position = self._start()
         self._length = self._steps_left(self._position)
+        self._agreement = Agreement(definition, sizes, self._position, placement, group)
         self._epoch = 0
         self._loaded: Position | None = None  # for the next pass only
         self._stores = {id(b.dataset.store): b.dataset.store for b in definition.branches}
@@ -99,12 +101,14 @@ class Loader:
         if start is None or start.epoch != self._epoch:
             start = self._position.at_start(self._epoch)
         self._position = start
+        self._agreement.begin(start)
         left = 0 if start.finished else self._steps_left(start)
         sizes, taken = self._share.sizes, 0
         runner = Runner(self._setup, self._source(start))
         self._runners.add(runner)
         try:
             for batch in runner if left != 0 else ():
+                self._agreement.look(taken + 1)
                 taken += 1
                 self._position = start.advanced(sizes, taken, finished=taken == left)
                 if taken == left:
@@ -121,6 +125,9 @@ class Loader:
             runner.close()
             self._runners.discard(runner)
 
+    def _start(self) -> Position:
+        return start_of(self._definition)
+
     def _restored(self, state: Mapping[str, Any]) -> Position:
         return self._position.restored(state, len(self._share.sizes))
 
@@ -130,9 +137,13 @@ class Loader:
     def _source(self, position: Position) -> Source:
         return IndexedSource(self._definition, self._setup.compute, self._share, position)
 
+    def _order_and_reading(self) -> list[tuple[str, str]]:
+        return order_and_reading(self._definition, self._share, self._position)
+
     def explain(self) -> str:
         """The plan, and which path each stage takes and why."""
-        return explain(self._setup, self._share, self._placement, self._position, self._length)
+        order = self._order_and_reading()
+        return explain(self._setup, self._share, self._placement, order, self._length)
 
     def stats(self) -> dict[str, Any]:
         """Totals since `load`.
@@ -194,11 +205,11 @@ def _set_up(
     count = core_share() if workers is None else arguments.whole("workers", workers, 0)
     target = resolve_device(device)
     native.warn_if_missing()
-    setup = Setup(
-        definition, Compute(definition, fast_scale=decoder == "scaled"), count, start_method
-    )
+    setup = Setup(definition, Compute(definition, decoder), count, start_method)
+    if decoder == "nvjpeg" and (target is None or target.type != "cuda"):
+        raise UsageError('decoder="nvjpeg" decodes on a GPU, so it needs device="cuda".')
     if target is not None:
-        setup.compute.leave_floats_to_device()
-        setup.device = DeviceFeed(target, setup.compute.on_device)
+        setup.compute.leave_images_to_device()
+        setup.device = DeviceFeed(target, setup.compute.on_device, decoder == "nvjpeg")
         setup.pool = BufferPool(setup.device.new_buffer)
     return setup

@@ -6,11 +6,22 @@ from typing import Any
 from wdsload.arguments import choices, function
 from wdsload.engine.definition import Branch
 from wdsload.errors import UsageError
+from wdsload.stages.handlers import (
+    WholeDecoder,
+    check_no_unpickler,
+    is_decoder,
+    is_pickle,
+    without_pickles,
+)
 from wdsload.stages.spec import Apply, Decode, Slot
 
 
 def decode_stage(handlers: Sequence[Any], names: Mapping[str, Any], allow_pickle: bool) -> Decode:
     slots = tuple(_slot(name, wanted) for name, wanted in names.items())
+    if not allow_pickle:
+        for given in (*handlers, *(slot.decoder for slot in slots)):
+            check_no_unpickler(given)
+        handlers = [without_pickles(each) if is_decoder(each) else each for each in handlers]
     return Decode(slots, tuple(map(_handler, handlers)), bool(allow_pickle))
 
 
@@ -28,6 +39,8 @@ def _slot(name: str, wanted: Any) -> Slot:
 
 
 def _handler(given: Any) -> Any:
+    if is_decoder(given):
+        return WholeDecoder(given)
     if not isinstance(given, str):
         function("A handler of decode", given)
         return given
@@ -42,7 +55,7 @@ def _handler(given: Any) -> Any:
 
 
 def check_decode(stage: Decode, branch: Branch) -> None:
-    from wdsload.stages.decoders import is_pickle, pickle_refusal
+    from wdsload.stages.decoders import pickle_refusal
 
     if any(isinstance(earlier, Decode) for earlier in branch.stages):
         raise UsageError("decode was called twice. Name all the values in one call.")
@@ -63,6 +76,12 @@ def check_name(method: str, name: Any, branch: Branch) -> None:
         raise UsageError(
             f'{method} takes the name of a value first, as in {method}("image", ...), not '
             f"{type(name).__name__}."
+        )
+    if name in ("__url__", "__local_path__"):
+        raise UsageError(
+            f"{method}({name!r}): samples do not carry their shard's URL, as webdataset's do, and "
+            "errors name the shard already. To tell sources apart, open each on its own and tag "
+            "its samples with map()."
         )
     present = known_names(branch)
     if present is None or name.startswith("__") or set(name.split(";")) & set(present):

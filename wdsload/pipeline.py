@@ -11,11 +11,13 @@ from wdsload.engine.definition import Batching, Definition, Shuffle, Size, globa
 from wdsload.errors import UsageError
 from wdsload.metadata import Metadata
 from wdsload.plan.selection import Repeated, Selection
+from wdsload.stages.handlers import is_decoder, without_pickles
 from wdsload.stages.spec import Apply, describe
 
 if TYPE_CHECKING:
     from wdsload.engine.direct import Direct
     from wdsload.loader import Loader
+    from wdsload.ranks import Placement
     from wdsload.stages.spec import Stage
 
 
@@ -124,6 +126,7 @@ class Pipeline:
     def map(self, fn: Callable[[Any], Any], *, threads: bool = False) -> Self:
         """Apply `fn` to the sample's dict, or after `batch` to the batch. See `transform`."""
         arguments.function("The function of map", fn)
+        fn = without_pickles(fn) if is_decoder(fn) else fn
         return self._with_stage(f"map({describe(fn)})", Apply(None, fn, threads))
 
     def tokenize(
@@ -228,7 +231,6 @@ class Pipeline:
         start_method: of worker processes; multiprocessing's default unless given.
         decoder: "exact"; "scaled" decodes large JPEGs at a reduced size; "nvjpeg" uses the GPU.
         """
-        from wdsload.loader import Loader
         from wdsload.ranks import find_placement
 
         if self._definition.batching is None:
@@ -238,7 +240,12 @@ class Pipeline:
             )
         placement = find_placement(rank, world_size, group)
         options = workers, device, lookahead, start_method, decoder
-        return Loader(self._definition, repr(self), placement, group, *options)
+        return self._loader(placement, group, *options)
+
+    def _loader(self, placement: "Placement", *options: Any) -> "Loader":
+        from wdsload.loader import Loader
+
+        return Loader(self._definition, repr(self), placement, *options)
 
     def __len__(self) -> int:
         definition = self._definition

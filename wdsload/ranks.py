@@ -40,6 +40,17 @@ def find_placement(rank: int | None, world_size: int | None, group: Any) -> Plac
     return found
 
 
+def process_group(group: Any) -> Any:
+    """The group itself, or that of one dimension of a DeviceMesh."""
+    if not hasattr(group, "get_group"):
+        return group
+    if group.ndim != 1:
+        raise UsageError(
+            'group takes only the data-parallel dimension of a mesh, as in mesh["dp"].'
+        )
+    return group.get_group()
+
+
 def _from_torch(group: Any) -> Placement | None:
     import torch.distributed as dist
 
@@ -47,8 +58,14 @@ def _from_torch(group: Any) -> Placement | None:
         if group is not None:
             raise UsageError("group needs torch.distributed.init_process_group to be called first.")
         return None
-    if hasattr(group, "get_group"):  # one dimension of a DeviceMesh
-        group = group.get_group()
+    group = process_group(group)
+    if group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise UsageError(
+            f"Rank {dist.get_rank()} is not in the group given to load(). Give each rank the "
+            "data-parallel group that it belongs to."
+        )
+    if not isinstance(group, dist.ProcessGroup | None):
+        raise UsageError(f"group must be a process group or a 1-D DeviceMesh, not {group!r}.")
     origin = "torch.distributed" if group is None else "the process group"
     return Placement(dist.get_rank(group), dist.get_world_size(group), origin)
 
@@ -72,14 +89,18 @@ def _number(name: str) -> int:
         raise UsageError(f"${name} is {os.environ[name]!r}, not a whole number.") from None
 
 
-def core_share() -> int:
-    """The cores that this process may use, divided among the machine's ranks."""
+def core_share(local_ranks: int = 1) -> int:
+    """The cores that this process may use, divided among the machine's ranks.
+
+    `local_ranks` is their number where the launcher does not tell it.
+    """
     machine = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
     sharers = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE")
-    if not sharers and allowed == machine:  # otherwise SLURM has already bound each task
-        sharers = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "").replace(",", "(").split("(")[0]
-    ranks = int(sharers) if sharers and sharers.isdigit() else 1
+    if not sharers and (per_node := os.environ.get("SLURM_STEP_TASKS_PER_NODE")):
+        is_bound = allowed < machine  # to this task's own cores
+        sharers = "1" if is_bound else per_node.replace(",", "(").split("(")[0]
+    ranks = int(sharers) if sharers and sharers.isdigit() else local_ranks
     return max(min(allowed, _container_limit() or allowed) // max(ranks, 1), 1)
 
 

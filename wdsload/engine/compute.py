@@ -23,6 +23,7 @@ from wdsload.stages.columns import (
     values,
 )
 from wdsload.stages.program import Program
+from wdsload.stages.recognise import Chain
 from wdsload.stages.samples import BadSamples, CodeFailed, Samples
 from wdsload.stages.seeding import seed_generators
 from wdsload.stages.spec import describe
@@ -32,9 +33,9 @@ Seconds = dict[str, float]
 
 
 class Compute:
-    def __init__(self, definition: Definition, *, fast_scale: bool = False) -> None:
+    def __init__(self, definition: Definition, decoder: str = "exact") -> None:
         self._stages = [branch.stages for branch in definition.branches]
-        self._fast_scale = fast_scale
+        self.decoder = decoder
         self._tuple_names = definition.tuple_names
         self._marks_samples = any(b.max_bad_share is not None for b in definition.branches)
         batching = definition.batching
@@ -48,7 +49,7 @@ class Compute:
             if isinstance(stage, Tokenize)
             for name, pad_id in stage.pad_ids.items()
         }
-        self.on_device: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # name -> scale, bias
+        self.on_device: dict[str, Chain] = {}  # images that the device finishes
         self._programs: dict[tuple[int, tuple[str, ...]], Program] = {}
         self.programs = [
             self.program(number, branch.dataset.fields)
@@ -64,8 +65,7 @@ class Compute:
     def program(self, branch: int, fields: tuple[str, ...]) -> Program:
         """The fields of an unindexed stream are known only as it is read."""
         if (program := self._programs.get((branch, fields))) is None:
-            program = Program(self._stages[branch], fields)
-            program.fast_scale, program.as_levels = self._fast_scale, set(self.on_device)
+            program = Program(self._stages[branch], fields, self.decoder, self.on_device)
             self._programs[branch, fields] = program
         return program
 
@@ -74,25 +74,18 @@ class Compute:
         slots = self.program(branch, samples.fields[branch]).slots
         return slots[slot].fields[samples.chosen[row, slot]]
 
-    def leave_floats_to_device(self) -> None:
+    def leave_images_to_device(self) -> None:
         """Keep images uint8 wherever no later code could tell: a quarter of the bytes to copy."""
         merges_names = any(";" in name for name in self._tuple_names or ())
         if self._collate or self._batch_stages or merges_names:
             return
-        for name, first in self.programs[0].chains.items():
-            chains = [program.chains.get(name) for program in self.programs]
-            if first.scale is None or first.bias is None:
-                continue
-            if all(program.is_final(name) for program in self.programs) and all(
-                chain is not None
-                and not chain.is_array
-                and np.array_equal(chain.scale, first.scale)  # type: ignore[arg-type]
-                and np.array_equal(chain.bias, first.bias)  # type: ignore[arg-type]
-                for chain in chains
-            ):
-                self.on_device[name] = first.scale, first.bias
-        for program in self._programs.values():
-            program.as_levels = set(self.on_device)
+        for name, chain in self.programs[0].chains.items():
+            is_alike = all(
+                program.is_final(name) and chain.finishes_like(program.chains.get(name))
+                for program in self.programs
+            )
+            if is_alike and chain.is_tensor and not chain.is_array:
+                self.on_device[name] = chain
 
     def columns(
         self,
@@ -205,8 +198,20 @@ class Compute:
             present = [each for each in (name, *name.split(";")) if each in result]
             if not present:
                 raise UsageError(f"to_tuple wants {name!r}, but there is only {sorted(result)}.")
-            found.append(result[present[0]])
+            columns = [result[each] for each in dict.fromkeys(present)]
+            is_merged = self._is_batched and name not in result and len(columns) > 1
+            found.append(_first_present(name, columns, result) if is_merged else columns[0])
         return tuple(found)
+
+
+def _first_present(name: str, columns: list[Any], batch: Mapping[str, Any]) -> Any:
+    """For "a;b" of a finished batch, whose lists have None where a sample lacks that value."""
+    if not isinstance(columns[0], list) or all(value is not None for value in columns[0]):
+        return columns[0]
+    rows = zip(*columns, strict=True)
+    merged = [next((value for value in row if value is not None), None) for row in rows]
+    keys = batch.get("__key__", ["?"] * len(merged))
+    return collate({name: merged, "__key__": keys}, {}, allocate_new)[name]
 
 
 def _marked(batch: Any, marks: dict[str, Any]) -> Any:

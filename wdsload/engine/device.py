@@ -10,6 +10,8 @@ import numpy as np
 import torch
 
 from wdsload.errors import UsageError
+from wdsload.stages import nvjpeg
+from wdsload.stages.recognise import Chain
 
 
 def resolve_device(device: Any) -> torch.device | None:
@@ -30,18 +32,26 @@ def resolve_device(device: Any) -> torch.device | None:
 
 
 class DeviceFeed:
-    def __init__(
-        self, device: torch.device, affine: Mapping[str, tuple[np.ndarray, np.ndarray]]
-    ) -> None:
+    def __init__(self, device: torch.device, chains: Mapping[str, Chain], decodes: bool) -> None:
         self.device = device
+        self.decoded = {n: c.filter for n, c in chains.items() if decodes and nvjpeg.can_draw(c)}
+        if decodes:
+            nvjpeg.find_decoder()
+        if decodes and not self.decoded:
+            raise UsageError(
+                'decoder="nvjpeg" has no image to decode: it needs a recognised chain that '
+                "resizes (bilinear or bicubic) to an RGB tensor, with no Python stage on the image "
+                "after it. Leave decoder out, and see explain()."
+            )
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         with self._on_stream():
             self._affine = {
                 name: [
                     torch.tensor(part, dtype=torch.float32).to(device)[:, None, None]
-                    for part in pair
+                    for part in (chain.scale, chain.bias)
                 ]
-                for name, pair in affine.items()
+                for name, chain in chains.items()
+                if chain.scale is not None
             }
 
     def _on_stream(self) -> Any:
@@ -66,6 +76,8 @@ class DeviceFeed:
     def _moved(self, batch: Any) -> Any:
         is_async = self._stream is not None
         moved = _map_tensors(batch, lambda tensor: tensor.to(self.device, non_blocking=is_async))
+        for name, mode in self.decoded.items():
+            moved[name] = nvjpeg.draw(batch[name], batch["__key__"], mode, self.device)
         for name, (scale, bias) in self._affine.items():
             if name in moved:
                 moved[name] = (moved[name] * scale).add_(bias)

@@ -21,13 +21,13 @@ from wdsload.stages.seeding import like_a_worker
 
 if TYPE_CHECKING:
     from wdsload.engine.device import DeviceFeed
-    from wdsload.engine.workers import Line
+    from wdsload.engine.workers import Line, Workers
 
 MAX_SUBSTITUTES = 32
 
 
 class Executor:
-    """One for each thread. With a `line`, the computing is done by that worker process."""
+    """One for each thread. With `workers`, the computing is done by one of those processes."""
 
     def __init__(
         self,
@@ -35,20 +35,20 @@ class Executor:
         compute: Compute,
         source: Source,
         allocate: Allocate,
-        line: "Line | None" = None,
+        workers: "Workers | None" = None,
         device: "DeviceFeed | None" = None,
     ) -> None:
         self._branches, self._compute, self._source = branches, compute, source
-        self._allocate, self._line, self._device = allocate, line, device
-        self._arena = line.arena if line else Scratch()
+        self._allocate, self._workers, self._device = allocate, workers, device
+        self._scratch = Scratch()
 
     def run(self, block: Block, chunk: int) -> None:
         """Whatever goes wrong is left in the block, for the consumer to raise in its turn."""
         planned = block.samples[block.chunks[chunk]]
-        is_here = self._compute.runs_user_code and not self._line
+        place: Any = like_a_worker() if self._compute.runs_user_code else contextlib.nullcontext()
         try:
-            with like_a_worker() if is_here else contextlib.nullcontext():
-                self._run(block, chunk, planned)
+            with self._workers.line() if self._workers else place as line:
+                self._run(block, chunk, planned, line)
         except Exception as error:
             block.errors[chunk] = error
         self._source.reader.release(planned)
@@ -61,11 +61,11 @@ class Executor:
             block.parts, block.whole = {}, {}
             block.done.set()
 
-    def _run(self, block: Block, chunk: int, planned: Samples) -> None:
+    def _run(self, block: Block, chunk: int, planned: Samples, line: "Line | None") -> None:
         samples, attempts = planned, np.zeros(len(planned), np.int64)
         while True:
             try:
-                return self._attempt(block, chunk, samples)
+                return self._attempt(block, chunk, samples, line)
             except CodeFailed as failed:
                 raise self._stage_error(samples, failed) from failed.error
             except BadSamples as bad:
@@ -97,16 +97,16 @@ class Executor:
                 'samples is too large for on_error="skip". `wdsload verify` lists them.'
             )
 
-    def _attempt(self, block: Block, chunk: int, samples: Samples) -> None:
+    def _attempt(self, block: Block, chunk: int, samples: Samples, line: "Line | None") -> None:
         compute, seconds = self._compute, block.seconds[chunk]
         began = time.perf_counter()
-        layout = self._source.reader.read(samples, self._arena)
+        layout = self._source.reader.read(samples, line.arena if line else self._scratch)
         seconds["read"] += time.perf_counter() - began
         block.nbytes[chunk] += layout.nbytes
         allocate = block.allocator(chunk, self._allocate)
         sizes = block.sizes if compute.finishes_with_user_code else None
-        if self._line:
-            result = self._line.call(samples, layout, sizes, (allocate, self._allocate), seconds)
+        if line:
+            result = line.call(samples, layout, sizes, (allocate, self._allocate), seconds)
         else:
             result = compute.columns(samples, layout.data, layout.offsets, allocate, seconds)
             if sizes:

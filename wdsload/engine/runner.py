@@ -110,10 +110,10 @@ class Runner:
             self._setup.stats.busy["plan"] += time.perf_counter() - began
             yield blocks
 
-    def _executor(self, line: Any = None) -> Executor:
+    def _executor(self, workers: Workers | None = None) -> Executor:
         setup = self._setup
         branches, allocate = setup.definition.branches, setup.pool.allocate
-        return Executor(branches, setup.compute, self._source, allocate, line, setup.device)
+        return Executor(branches, setup.compute, self._source, allocate, workers, setup.device)
 
     def _inline(self) -> Iterator[Block]:
         executor = self._executor()
@@ -130,13 +130,12 @@ class Runner:
 
     def _threaded(self) -> Iterator[Block]:
         setup = self._setup
-        lines: list[Any] = [None] * setup.workers
-        if setup.compute.runs_user_code:
-            self._workers.start(setup.compute, setup.workers, setup.start_method)
-            lines = self._workers.lines
+        workers = self._workers if setup.compute.runs_user_code else None
+        if workers:
+            workers.start(setup.compute, setup.workers, setup.start_method)
         self._spawn(self._plan, "wdsload-plan")
-        for line in lines:
-            self._spawn(self._work, "wdsload-work", self._executor(line))
+        for _ in range(len(workers.lines) if workers else setup.workers):
+            self._spawn(self._work, "wdsload-work", self._executor(workers))
         while True:
             self._check_open()
             self._admit()
@@ -252,5 +251,7 @@ class Runner:
             self._threads = []
             self._workers.close()
             self._source.reader.close()
+            for block in self._active:
+                block.errors.clear()  # their tracebacks hold shared memory, in a cycle
             self._active.clear()
             self._waiting.clear()

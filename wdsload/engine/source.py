@@ -37,7 +37,10 @@ class Share:
 class Source(Protocol):
     reader: Reader
     cancel: threading.Event
-    rows: int  # about how many this rank takes in the whole epoch
+
+    @property
+    def rows(self) -> int:
+        """About how many this rank takes in the whole epoch."""
 
     def windows(self) -> Iterator[Window]: ...
 

@@ -7,9 +7,11 @@ import os
 import pickle
 import signal
 import struct
+import threading
+import time
 import traceback
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -57,8 +59,8 @@ class Line:
         except (EOFError, OSError):
             raise self._death(samples) from None
         result, spent = self.mailbox.get(*place, *allocators)
-        for stage, time in spent.items():
-            seconds[stage] += time
+        for stage, elapsed in spent.items():
+            seconds[stage] += elapsed
         if isinstance(result, BaseException):
             raise result
         return result
@@ -84,6 +86,8 @@ class Workers:
         self.lines: list[Line] = []
         self._processes: list[Any] = []
         self._parcel: Mailbox | None = None
+        self._free: list[list[Line]] = []  # of each worker
+        self._lock = threading.Lock()
 
     def start(self, compute: Compute, count: int, start_method: str | None) -> None:
         if multiprocessing.current_process().daemon:
@@ -107,10 +111,22 @@ class Workers:
                 target=_serve, args=(payload, theirs, boxes), name="wdsload-worker", daemon=True
             )
             self.lines += [Line(process, *pair) for pair in zip(ours, boxes, strict=True)]
+            self._free.append(self.lines[-LINES_PER_WORKER:])
             process.start()
             self._processes.append(process)
             for connection in theirs:
                 connection.close()
+
+    @contextlib.contextmanager
+    def line(self) -> Iterator[Line]:
+        """A line to the least busy worker. There are as many lines as threads."""
+        with self._lock:
+            free = max(self._free, key=len)
+            line = free.pop()
+        try:
+            yield line
+        finally:
+            free.append(line)
 
     def stop(self, is_idle: bool) -> None:
         """Idle workers may flush their output first."""
@@ -150,12 +166,12 @@ def _serve(payload: Any, connections: Sequence[Connection], boxes: Sequence[Mail
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gc.freeze()  # the parent's garbage may hold CUDA tensors
     torch.set_num_threads(1)
-    parent = os.getppid()
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     if isinstance(payload, tuple):
         parcel, place = payload
         payload = pickle.loads(parcel.get(*place, allocate_new, allocate_new))
-    while os.getppid() == parent:
-        for connection in wait(connections, timeout=1):
+    while True:
+        for connection in wait(connections):
             mailbox = boxes[connections.index(connection)]  # type: ignore[arg-type]
             try:
                 message = connection.recv_bytes()  # type: ignore[union-attr]
@@ -165,6 +181,13 @@ def _serve(payload: Any, connections: Sequence[Connection], boxes: Sequence[Mail
                 connection.send_bytes(_PLACE.pack(*place))  # type: ignore[union-attr]
             except (EOFError, ConnectionError):
                 return
+
+
+def _end_with(parent: int) -> None:
+    """A parent that is killed cannot end its workers, and they may be busy."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
 
 
 def _answer(compute: Compute, mailbox: Mailbox, offset: int, nbytes: int) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from wdsload.errors import StateError
 from wdsload.plan.schedule import Stretch
 
 STATE_VERSION = 1
+STREAMED_WORLD = "streamed_world_size"  # only in the state of a loader with index=False
 _WAY_OUT = "Pass what loader.state_dict() returned, unchanged."
 
 
@@ -46,7 +47,13 @@ class Position:
 
     def restored(self, state: Any, group_count: int) -> "Position":
         """The position in `state`, if it belongs to this loader. Its seed and run are adopted."""
-        saved = _parse(state)
+        saved = parse_state(state)
+        if STREAMED_WORLD in state:
+            raise StateError(
+                "This state was saved with index=False, but this loader has an index, which gives "
+                "another order. Build the loader as it was, or leave the state out and call "
+                "set_epoch."
+            )
         if saved.fingerprint != self.fingerprint:
             raise StateError(
                 f"This state was saved from other data or another selection (its fingerprint is "
@@ -54,18 +61,21 @@ class Position:
                 "with the same select, filter, split, repeat, mix and bucket, or leave "
                 "the state out and call set_epoch."
             )
+        self.check_shuffle(saved)
+        if any(len(stretch.sizes) != group_count for stretch in saved.history):
+            raise StateError(f"This state's history does not fit the loader's buckets. {_WAY_OUT}")
+        return saved
+
+    def check_shuffle(self, saved: "Position") -> None:
         if (saved.seed is None) != (self.seed is None):
             was, now = ("without", "with") if saved.seed is None else ("with", "without")
             raise StateError(
                 f"This state was saved {was} shuffle(), but this loader was built {now} it. "
                 "Build the loader as it was, or leave the state out and call set_epoch."
             )
-        if any(len(stretch.sizes) != group_count for stretch in saved.history):
-            raise StateError(f"This state's history does not fit the loader's buckets. {_WAY_OUT}")
-        return saved
 
 
-def _parse(state: Any) -> Position:
+def parse_state(state: Any) -> Position:
     if not isinstance(state, Mapping) or "version" not in state:
         raise StateError(f"This is not a wdsload loader state: it has no 'version'. {_WAY_OUT}")
     if state["version"] != STATE_VERSION:

@@ -1,5 +1,6 @@
 """Decode a field by its type, as webdataset names them. Pickles are decoded only on request."""
 
+import functools
 import gzip
 import io
 import json
@@ -13,20 +14,14 @@ import numpy as np
 from wdsload import native
 from wdsload.errors import DataError, Error, UsageError
 from wdsload.shards.probe import IMAGE_TYPES, VIDEO_TYPES, field_type
+from wdsload.stages.handlers import PICKLE_TYPES, WholeDecoder
 from wdsload.stages.spec import Decode
 from wdsload.stages.video import Video
 
 TEXT_TYPES = frozenset({"txt", "text", "transcript"})
 INTEGER_TYPES = frozenset({"cls", "cls2", "index", "inx", "id"})
-PICKLE_TYPES = frozenset({"pkl", "pickle", "pyd", "pth"})
 _WEBDATASET_TYPES = frozenset({"mp", "msg", "cbor", "ten", "tb"})
 MAX_UNPACKED_BYTES = 2**30
-
-
-def is_pickle(field: str) -> bool:
-    while field.endswith(".gz"):
-        field = field.removesuffix(".gz")
-    return field_type(field) in PICKLE_TYPES
 
 
 def pickle_refusal(field: str) -> UsageError:
@@ -39,6 +34,8 @@ def pickle_refusal(field: str) -> UsageError:
 
 def decode_field(field: str, data: bytes, options: Decode) -> Any:
     """Damaged data raises DataError. What a handler raises is passed on."""
+    if options.handlers and isinstance(options.handlers[0], WholeDecoder):
+        return options.handlers[0](f".{field}", data)
     if field.endswith(".gz"):
         return decode_field(field.removesuffix(".gz"), _checked(_gunzip, "gzip", data), options)
     kind = field_type(field)
@@ -49,6 +46,8 @@ def decode_field(field: str, data: bytes, options: Decode) -> Any:
         if type(result).__name__ == "Continue":  # webdataset's way to rewrite a field
             field, data = result.key.removeprefix("."), result.data
             kind = field_type(field)
+            if kind in PICKLE_TYPES and not options.allow_pickle:
+                return data
         elif result is not None:
             return result
     decoder = _decoder(kind, options.allow_pickle)
@@ -68,6 +67,8 @@ def _decoder(kind: str, allow_pickle: bool) -> Callable[[bytes], Any] | None:
         from webdataset.autodecode import decoders
 
         return decoders[kind]
+    if kind in ("npy", "npz") and allow_pickle:
+        return functools.partial(_npy if kind == "npy" else _npz, allow_pickle=True)
     return {"json": json.loads, "jsn": json.loads, "npy": _npy, "npz": _npz}.get(kind)
 
 
@@ -95,13 +96,15 @@ def _gunzip(data: bytes) -> bytes:
     return b"".join(pieces)
 
 
-def _npy(data: bytes) -> np.ndarray:
+def _npy(data: bytes, allow_pickle: bool = False) -> np.ndarray:
     arrays = npy_rows(np.frombuffer(data, np.uint8)[None])
-    return np.load(io.BytesIO(data), allow_pickle=False) if arrays is None else arrays[0, ...]
+    if arrays is None:  # not np.load, which takes any file without the magic for a pickle
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
+    return arrays[0, ...]
 
 
-def _npz(data: bytes) -> dict[str, np.ndarray]:
-    with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+def _npz(data: bytes, allow_pickle: bool = False) -> dict[str, np.ndarray]:
+    with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=allow_pickle) as archive:
         if sum(member.file_size for member in archive.zip.infolist()) > MAX_UNPACKED_BYTES:
             raise ValueError(f"it unpacks to more than the limit of {MAX_UNPACKED_BYTES:,} bytes")
         return dict(archive)

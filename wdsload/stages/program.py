@@ -1,7 +1,7 @@
 """Compile one branch's stages into the steps that turn a chunk's bytes into columns."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from wdsload.errors import DataError, Error, UsageError
 from wdsload.plan.hashing import derive, scramble
 from wdsload.shards.index import CELL
 from wdsload.shards.probe import IMAGE_TYPES, field_type
-from wdsload.stages import decoders, images
+from wdsload.stages import decoders, images, nvjpeg
 from wdsload.stages.calls import Calls, LateDecode
 from wdsload.stages.columns import Absent, Allocate, Column, Columns, Stacked, allocate_new
 from wdsload.stages.recognise import Chain, flatten
@@ -24,8 +24,14 @@ if TYPE_CHECKING:
 
 
 class Program:
-    def __init__(self, stages: Sequence["Stage"], fields: tuple[str, ...]) -> None:
-        self.fields = fields
+    def __init__(
+        self,
+        stages: Sequence["Stage"],
+        fields: tuple[str, ...],
+        decoder: str = "exact",
+        on_device: Container[str] = (),
+    ) -> None:
+        self.fields, self._decoder, self._on_device = fields, decoder, on_device
         self.decode = Decode()
         is_raw = not stages or not isinstance(stages[0], Decode)
         if stages and isinstance(stages[0], Decode):
@@ -37,14 +43,14 @@ class Program:
         self.refusals: dict[str, str] = {}  # why a chain ended
         self.steps: list[Calls | Tokenize] = []
         self._compile(stages)
-        self.as_levels: set[str] = set()  # chains whose last, affine step is left to the device
-        self.fast_scale = False
 
     @property
     def runs_user_code(self) -> bool:
         """Whether any step may draw from the global generators or hold the GIL for long."""
         seeded = any(isinstance(step, Calls) and step.is_seeded for step in self.steps)
-        return seeded or any(map(self.is_user_decoded, self.slots))
+        # A stream's fields may be unknown as yet, but its handlers will still be called.
+        handles_all = not self.decode.slots and (self.decode.handlers or self.decode.allow_pickle)
+        return seeded or bool(handles_all) or any(map(self.is_user_decoded, self.slots))
 
     def is_user_decoded(self, slot: Slot) -> bool:
         if slot.decoder is None:
@@ -170,11 +176,7 @@ class Program:
         if not is_complete and (slot.required or chain):
             raise BadSamples(dict.fromkeys(np.flatnonzero(sizes < 0).tolist(), ""))
         if chain and not chain.is_array and samples.views is not None:
-            return images.render(
-                *(chain, slot.name, data, at, sizes, samples.views[:, column], allocate),
-                as_levels=slot.name in self.as_levels,
-                fast_scale=self.fast_scale,
-            )
+            return self._draw(slot.name, data, at, sizes, samples.views[:, column], allocate)
         decoded: Column | None = None
         if is_complete and types and types <= decoders.INTEGER_TYPES:
             numbers = decoders.integer_rows(data, at, sizes)
@@ -192,6 +194,28 @@ class Program:
         calls = Calls([Apply(slot.name, fn, threads=True) for fn in chain.taken], 0)
         single: Columns = {"__key__": samples.key_list(), slot.name: decoded}
         return calls.run(single, samples.info["seed"])[slot.name]
+
+    def _draw(
+        self,
+        name: str,
+        data: np.ndarray,
+        at: np.ndarray,
+        sizes: np.ndarray,
+        views: np.ndarray,
+        allocate: Allocate,
+    ) -> Column:
+        chain, is_on_device = self.chains[name], name in self._on_device
+
+        def render(rows: Any, allocate: Allocate = allocate_new) -> Column:
+            return images.render(
+                *(chain, name, data, at[rows], sizes[rows], views[rows], allocate),
+                as_levels=is_on_device,
+                fast_scale=self._decoder == "scaled",
+            )
+
+        if is_on_device and self._decoder == "nvjpeg" and nvjpeg.can_draw(chain):
+            return nvjpeg.defer(data, at, sizes, views, render)
+        return render(slice(None), allocate)
 
     def _decode_each(
         self, samples: Samples, column: int, data: np.ndarray, at: np.ndarray, sizes: np.ndarray

@@ -68,6 +68,13 @@ class Chain:
             )
         return views.table()
 
+    def finishes_like(self, other: "Chain | None") -> bool:
+        def finish(chain: "Chain") -> tuple[Any, ...]:
+            affine = (None if part is None else part.tolist() for part in (chain.scale, chain.bias))
+            return chain.is_array, chain.is_tensor, chain.channels, chain.filter, *affine
+
+        return other is not None and finish(self) == finish(other)
+
     def _has(self, *kinds: type) -> bool:
         return any(isinstance(operation, kinds) for operation in self.operations)
 

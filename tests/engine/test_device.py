@@ -1,0 +1,106 @@
+"""The device path. All but its streams and pinned memory also runs on the CPU."""
+
+import pytest
+import torch
+from torchvision.transforms import v2
+
+import wdsload
+from tests.support import datasets
+from tests.support.datasets import STD, open_pictures, train_chain
+from tests.support.images import encode, exif, picture
+from wdsload.engine.device import DeviceFeed
+
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+def load_on(batched, device, decoder="exact", workers=2):
+    if device == "cuda":
+        return batched.load(workers=workers, device="cuda", decoder=decoder)
+    loader = batched.load(workers=workers)
+    setup = loader._setup
+    setup.compute = type(setup.compute)(setup.definition, decoder)
+    setup.compute.leave_images_to_device()
+    setup.device = DeviceFeed(torch.device("cpu"), setup.compute.on_device, decoder == "nvjpeg")
+    return loader
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = datasets.write_pictures(tmp_path_factory.mktemp("pictures"))
+    return open_pictures(folder).shuffle().transform("image", train_chain(160))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "more, as_uint8",
+    [
+        (lambda data: data.batch(8), True),
+        (lambda data: data.transform("label", lambda n: n + 1).batch(8), True),
+        (lambda data: data.transform("image", lambda image: -image).batch(8), False),
+        (lambda data: data.batch(8).map(lambda b: b | {"pair": (b["label"], "x")}), False),
+    ],
+)
+def test_the_device_gets_the_batches_that_the_cpu_does(data, device, workers, more, as_uint8):
+    loader = load_on(more(data), device, workers=workers)
+    assert ("travels as uint8" in loader.explain()) == as_uint8
+    for found, expected in zip(list(loader), more(data).load(), strict=True):
+        assert found["__key__"] == expected["__key__"] and found["text"] == expected["text"]
+        for name in "image", "label", "__valid__":
+            assert found[name].device.type == device
+            torch.testing.assert_close(found[name].cpu(), expected[name])
+        assert "pair" not in found or found["pair"][0].device.type == device
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_device_decoding_is_close_to_the_kernel_for_any_file(tmp_path, device):
+    photo = picture(40, 30).resize((200, 150))
+    files = [
+        encode(photo, subsampling=0),
+        encode(photo),
+        encode(photo.convert("L")),
+        encode(photo.convert("CMYK")),
+        encode(photo, progressive=True),
+        encode(photo, exif=b"Exif\0\0" + exif(6)),
+        encode(photo, "PNG"),
+        encode(photo)[:-500],
+    ]
+    samples = [{"__key__": str(at), "jpg": file} for at, file in enumerate(files)]
+    data = wdsload.open(datasets.write(tmp_path, samples), on_error="skip").decode(image="jpg")
+    finish = train_chain().transforms[2:]
+    padded, cut = (v2.Compose([v2.Resize(side), v2.CenterCrop(90), *finish]) for side in (80, 99))
+    for chain in train_chain(64), padded, cut:
+        batched = data.repeat(3).transform("image", chain).batch(12)
+        for found, expected in zip(load_on(batched, device, "nvjpeg"), batched.load(), strict=True):
+            assert torch.equal(found["__valid__"].cpu(), expected["__valid__"])
+            error = (found["image"].cpu() - expected["image"]).abs() * max(STD) * 255
+            assert error.mean((1, 2, 3)).max() < (1 if device == "cpu" else 4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_device_decoding_that_cannot_apply_says_so(data, device):
+    with pytest.raises(wdsload.UsageError, match="no image to decode"):
+        load_on(data.map(lambda sample: sample).batch(2), device, "nvjpeg")
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_a_batch_stays_intact_while_the_consumers_stream_lags(data, device):
+    batched = data.repeat(40).batch(16)
+    sums = []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch in batched.load(workers=4, device=device):
+            torch.cuda._sleep(20_000_000)
+            sums.append(batch["image"].double().sum())
+        found = torch.stack(sums).cpu()
+    expected = torch.stack([batch["image"].double().sum() for batch in batched.load()])
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=0.1)
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_pinned_buffers_are_reused(data, device):
+    loader = data.repeat(100).batch(128).load(workers=2, device=device)
+    made, new_buffer = [], loader._setup.pool._new_buffer
+    loader._setup.pool._new_buffer = lambda nbytes: made.append(new_buffer(nbytes)) or made[-1]
+    assert sum(1 for _ in loader) == 18
+    assert 0 < len(made) <= 8 and all(torch.from_numpy(each).is_pinned() for each in made)

@@ -1,0 +1,171 @@
+"""User code: in worker processes, reproducible, and leaving nothing behind."""
+
+import gc
+import os
+import pickle
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import wdsload
+from tests.support import datasets
+from tests.support.promises import run_job
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return datasets.write_numbers(tmp_path_factory.mktemp("numbers"), 50, 20)
+
+
+@pytest.fixture
+def data(folder):
+    return wdsload.open(folder).decode(label="cls", x="npy")
+
+
+def resources():
+    process = psutil.Process()
+    workers = [p.pid for p in process.children() if "resource_tracker" not in str(p.cmdline())]
+    shared = [each.path for each in process.memory_maps() if "memfd:wdsload" in each.path]
+    return set(threading.enumerate()), workers, shared, process.num_fds()
+
+
+def test_a_lambda_gives_the_same_under_fork_spawn_and_no_workers(data):
+    offset = torch.tensor(3.0)
+    noisy = data.shuffle().transform(
+        "x", lambda x: torch.rand(2000) + random.random() + np.random.rand() + offset + x[0]
+    )
+    runs = [
+        run_job([noisy.batch(8).load(**options)])[0]
+        for options in (
+            {"workers": 0},
+            {"workers": 2, "start_method": "fork"},
+            {"workers": 1, "start_method": "spawn"},
+        )
+    ]
+    assert runs[0] == runs[1] == runs[2]
+
+
+def test_python_runs_in_other_processes_unless_declared_thread_safe(data):
+    def pids(**options):
+        tagged = data.repeat(9).map(lambda _: {"pid": os.getpid()}, **options).batch(8)
+        return {pid for batch in tagged.load(workers=2) for pid in batch["pid"].tolist()}
+
+    assert os.getpid() not in pids()
+    assert pids(threads=True) == {os.getpid()}
+
+
+def test_the_users_generators_are_left_alone(data):
+    def draws(between):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        between()
+        return random.random(), np.random.rand(), torch.rand(1).item(), torch.get_num_threads()
+
+    noisy = data.transform("x", lambda _: random.random() + np.random.rand() + torch.rand(1))
+    assert draws(lambda: (list(noisy.batch(8).load(workers=0)), noisy[0])) == draws(lambda: None)
+
+
+class Odd(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+@pytest.mark.parametrize("workers, threads", [(0, False), (2, False), (2, True)])
+@pytest.mark.parametrize("error", [KeyError("my own"), Odd("my", "own"), StopIteration("my own")])
+def test_an_exception_brings_key_and_traceback(folder, workers, threads, error):
+    def fail_on_33(label):
+        if label == 33:
+            raise error
+        return label
+
+    data = wdsload.open(folder, on_error="skip").decode(label="cls")
+    with pytest.raises(wdsload.StageError, match=r"train-000001\.tar, sample 's0033'") as caught:
+        list(data.transform("label", fail_on_33, threads=threads).batch(4).load(workers=workers))
+    if not (threads and isinstance(error, StopIteration)):
+        assert "in fail_on_33" in str(caught.value) and "own" in str(caught.value)
+    assert isinstance(caught.value, KeyError) == isinstance(error, KeyError)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_a_map_that_returns_nothing_is_told_about_filter(data):
+    with pytest.raises(wdsload.Error, match=r"returned NoneType.*filter"):
+        list(data.map(lambda _: None).batch(4).load(workers=1))
+
+
+def test_a_value_that_cannot_be_pickled_is_named(data):
+    with pytest.raises(wdsload.UsageError, match="cannot leave its worker"):
+        list(data.transform("x", lambda _: threading.Lock()).batch(4).load(workers=1))
+
+
+@pytest.mark.parametrize(
+    "die, message",
+    [(lambda: os.kill(os.getpid(), signal.SIGKILL), "signal 9"), (lambda: sys.exit(3), "status 3")],
+)
+def test_a_killed_worker_raises(data, die, message):
+    loader = data.transform("label", lambda n: die() if n == 40 else n).batch(4).load(workers=2)
+    with pytest.raises(wdsload.WorkerError, match=message):
+        list(loader)
+
+
+@pytest.mark.parametrize("user_code", [False, True])
+@pytest.mark.parametrize("ending", ["break", "last batch", "close", "error"])
+def test_nothing_is_left_behind(data, user_code, ending):
+    data = data.repeat(1 if ending == "last batch" else 10**6)
+    loader = (data.map(lambda sample: sample) if user_code else data).batch(10).load(workers=2)
+    gc.collect()
+    before = resources()
+    if ending == "break":
+        for _ in loader:
+            assert resources() != before
+            break
+    elif ending == "error":
+        with pytest.raises(ZeroDivisionError):
+            for _ in loader:
+                raise ZeroDivisionError
+    else:
+        batches = iter(loader)
+        for _ in range(5):
+            next(batches)
+        if ending == "close":
+            loader.close()
+    assert resources() == before
+
+
+SLOW_JOB = """
+import sys, time, wdsload
+slow = lambda label: time.sleep(600) if label > 40 else label
+batches = iter(wdsload.open(sys.argv[1]).decode(label="cls").transform("label", slow)
+               .batch(32).load(workers=2))
+next(batches)
+print("ready", flush=True)
+if sys.stdin.readline().strip() == "wait":
+    next(batches)
+"""
+
+
+@pytest.mark.parametrize("ending", ["ctrl-c", "exit", "kill"])
+def test_a_job_that_ends_takes_its_workers_along(folder, ending):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    command = [sys.executable, "-c", SLOW_JOB, folder]
+    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as job:
+        try:
+            assert job.stdout.readline() == "ready\n"
+            workers = psutil.Process(job.pid).children()
+            assert len(workers) == 2
+            print("exit" if ending == "exit" else "wait", file=job.stdin, flush=True)
+            if ending == "ctrl-c":
+                time.sleep(0.3)
+                os.killpg(job.pid, signal.SIGINT)
+            elif ending == "kill":
+                job.kill()
+            errors = job.communicate(timeout=60)[1]  # the workers hold these pipes too
+        finally:
+            job.kill()
+    assert errors.count("Traceback") == (ending == "ctrl-c")
