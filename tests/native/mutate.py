@@ -3,6 +3,7 @@
 import importlib.util
 import struct
 import sys
+import tempfile
 import zlib
 
 import numpy as np
@@ -78,11 +79,23 @@ def exercise(rng, file):
     return True
 
 
+def gather_at_random(rng):
+    data = np.frombuffer(rng.bytes(100_000), np.uint8).copy()
+    offsets = np.cumsum(rng.integers(-1500, 4000, 2000)) % 103_000 - 500
+    sizes = rng.choice([-1, 0, 3, 700, 4096, 4097], 2000)
+    out = np.empty(4097, np.uint8)
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(data)
+        for source in file.fileno(), data:
+            native.gather([source], 0 * sizes, offsets, sizes, 0 * sizes, out, len(out) - sizes)
+
+
 def main(path, rounds, seed=0):
     spec = importlib.util.spec_from_file_location("_kernel", path)
     extension.kernel, extension.why_missing = importlib.util.module_from_spec(spec), None
     extension._borrow_libwebp()
     rng = np.random.default_rng(int(seed))
+    gather_at_random(rng)
     files = [file for file in images.all_cases().values() if extension.kernel.check(file, False)]
     best, accepted = extension.kernel.isa(), []
     for _ in range(int(rounds)):

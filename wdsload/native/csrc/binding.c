@@ -14,6 +14,8 @@
 /* More bytes than a core's own cache holds. */
 enum { BIG_OUTPUT = 1 << 20 };
 
+enum { BIG_FILE = 1 << 18 };
+
 static PyObject *BadImage;
 
 /* The buffers of one call, released together. */
@@ -340,7 +342,12 @@ static PyObject *with_image(PyObject *arguments, const char *format,
         return release(&held, NULL);
     }
     Image image;
+    /* Opening a PNG reads all of it, but for a small one getting the GIL back takes longer. */
+    PyThreadState *thread = held.buffers[0].len >= BIG_FILE ? PyEval_SaveThread() : NULL;
     Cause cause = image_open(&image, scratch, held.buffers[0].buf, held.buffers[0].len);
+    if (thread) {
+        PyEval_RestoreThread(thread);
+    }
     PyObject *result = cause ? report(cause) : work(&image, number);
     scratch_shrink(scratch);
     return release(&held, result);
