@@ -52,7 +52,7 @@ def kohya(
         if not len(part):
             continue
         types = (*EXTENSIONS[settings.kind], FRAMES_TYPE)
-        fields = {settings.kind: (";".join(types), bytes)}
+        fields: dict[str, Any] = {settings.kind: (";".join(types), bytes)}
         if settings.has_control:
             fields["control"] = (";".join(f"control.{name}" for name in types), bytes)
         part = part.repeat(settings.num_repeats if train else 1).decode(text="txt", **fields)
