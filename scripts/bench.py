@@ -1,0 +1,124 @@
+#!/usr/bin/env python
+"""Measure wdsload beside its peers, on the same shards and cores, taking turns in one run.
+
+cases (train and tiny unless given):
+  train, tiled, eval    ImageNet's chains on photos; tiled is as packed with --tile-jpeg
+  large, png, webp      the train chain on 12-megapixel JPEGs, PNGs and WebPs
+  tiny                  28x28 PNGs
+  lambda, recipe        Python transforms; TrivialAugment or ColorJitter, erasing and captions
+  device                what --device runs: delivery on a GPU, and a ResNet-50's waiting
+  all                   every case but device
+
+Peers run at the best of several worker counts, wdsload at its default. Rates are medians of the
+rounds. Memory is the proportional set size of a loader's processes, torch included and mapped
+files not. Run it on an idle machine. `pip install ".[bench]"` brings webdataset and DALI; litData,
+Mosaic Streaming and SPDL join if they can be imported.
+"""
+
+# ruff: noqa: E402
+import argparse
+import json
+import os
+import platform
+import sys
+import tempfile
+import traceback
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.append(str(ROOT))  # for tests/support's servers, and wdsload if it is not installed
+
+from benchmarks import device, throughput
+from benchmarks.contenders import PEERS
+from benchmarks.data import CORES, Settings
+
+from wdsload import native
+
+PHOTOS = ROOT.parent / "shared" / "data" / "photos"
+CASES = {
+    **{name: partial(throughput.run, name) for name in throughput.RACES},
+    "device": device.run,
+}
+PACKAGES = "torch torchvision pillow webdataset nvidia-dali-cuda130 litdata mosaicml-streaming spdl"
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="CASE")
+    add(
+        "--photos",
+        type=Path,
+        metavar="DIR",
+        help="JPEGs, at any depth; generated if there are none",
+    )
+    add("--seconds", type=float, metavar="S", help="of each turn (3; 2 with --device)")
+    add("--rounds", type=int, metavar="N", help="turns for each contender (5; 3 with --device)")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--device", help="such as cuda")
+    add("--peers", metavar="A,B", help=f"some of {','.join(PEERS)}, or none")
+    add("--work-dir", type=Path, metavar="DIR", help="keep the shards here for the next run")
+    add("--quick", action="store_true", help="only show that the cases run; ignore the figures")
+    args = parser.parse_args()
+    if args.cases == ["all"]:
+        args.cases = [name for name in CASES if name != "device"]
+    if args.device and "device" not in args.cases:
+        args.cases.append("device")
+    args.cases = args.cases or ["train", "tiny"]
+    args.peers = None if args.peers is None else args.peers.split(",")
+    for given, known in (args.cases, [*CASES]), (args.peers or [], [*PEERS, "none"]):
+        if unknown := set(given) - set(known):
+            parser.error(f"{min(unknown)!r} is not one of {', '.join(known)}")
+    seconds, rounds = (0, 1) if args.quick else (2, 3) if args.device else (3, 5)
+    args.seconds = seconds if args.seconds is None else args.seconds
+    args.rounds = rounds if args.rounds is None else args.rounds
+    if args.rounds < 1 or args.seconds < 0:
+        parser.error("--rounds must be 1 or more, and --seconds 0 or more")
+    args.photos = args.photos or (PHOTOS if PHOTOS.is_dir() else None)
+    return args
+
+
+def describe_machine(settings):
+    sizes, versions = list(map(len, settings.jpegs)), {}
+    origin = f"from {settings.photos}" if settings.photos else "generated (see --photos)"
+    for name in PACKAGES.split():
+        if found := next(iter(metadata.distributions(name=name)), None):
+            versions[name] = found.version
+    return {
+        "machine": f"{platform.machine()}, {CORES} cores, load {os.getloadavg()[0]:.1f}",
+        "python": platform.python_version(),
+        "kernel": native.describe(),
+        "packages": versions,
+        "photos": f"{len(sizes)} JPEGs of {sum(sizes) // len(sizes):,} bytes on average, {origin}",
+    }
+
+
+def main():
+    args = parse_arguments()
+    failed = False
+    with tempfile.TemporaryDirectory(prefix="wdsload-bench-") as temporary:
+        work = (args.work_dir or Path(temporary)).resolve()
+        settings = Settings(
+            work, args.photos, args.seconds, args.rounds, args.peers, args.device, args.quick
+        )
+        results = describe_machine(settings)
+        print("\n".join(f"{name}: {value}" for name, value in results.items()), flush=True)
+        for case in args.cases:
+            try:
+                for table in CASES[case](settings):
+                    print(f"\n{case}: {table}", flush=True)
+                    results.setdefault("cases", {}).setdefault(case, []).append(table._asdict())
+                    if args.json:
+                        args.json.write_text(json.dumps(results, indent=1) + "\n")
+            except Exception:
+                print(f"\n{case}: failed\n{traceback.format_exc()}", file=sys.stderr)
+                failed = True
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,297 @@
+"""wdsload and its peers, each set up as its own documentation advises.
+
+litData and Mosaic Streaming cannot read tars, so they get the same bytes in their own formats.
+"""
+
+import contextlib
+import io
+import itertools
+import mmap
+import os
+import random
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+import wdsload
+from benchmarks import jobs
+from benchmarks.data import CORES
+from benchmarks.jobs import MEAN, SIDE, STD, Feed, Job
+
+
+def endless(loader: Iterable[Any]) -> Iterator[Any]:
+    while True:
+        yield from loader
+
+
+def our_loader(job: Job, workers: int | None = None, decoder: str = "exact") -> Any:
+    from torchvision import transforms
+
+    if job.endpoint:
+        from tests.support.s3 import KEY, SECRET
+
+        options = {"endpoint_url": job.endpoint, "key": KEY, "secret": SECRET}
+        pipeline = wdsload.open(f"s3://{job.remote_folder}", storage_options=options)
+    else:
+        pipeline = wdsload.open(job.shards.folder)
+    chain = jobs.pillow_chain(job.chain)
+    if job.chain == "tiny":
+        chain = transforms.Compose([transforms.Grayscale(), chain])
+    names = {"image": job.shards.field, "label": "cls"}
+    pipeline = pipeline.shuffle() if job.shuffle else pipeline
+    pipeline = pipeline.decode(**names, **({"text": "txt"} if job.has_captions else {}))
+    pipeline = pipeline.transform("image", chain)
+    if job.has_captions:
+        tokenizer = jobs.caption_tokenizer()
+        pipeline = pipeline.tokenize("text", tokenizer, max_length=jobs.MAX_TOKENS, pad_to_max=True)
+    pipeline = pipeline.to_tuple(*names, *["tokens"] * job.has_captions).batch(job.batch)
+    return pipeline.load(workers=workers, device=job.device, decoder=decoder)
+
+
+@contextlib.contextmanager
+def ours(job: Job, workers: int, decoder: str = "exact") -> Iterator[Feed]:
+    with our_loader(job, workers, decoder) as loader:
+        yield Feed(endless(loader), ahead=2 + 3 * workers * 16 // job.batch)
+
+
+def webdataset_loader(job: Job, workers: int, *, repeat: bool = True) -> Any:
+    """For a device it sends uint8 and normalises there, as wdsload does."""
+    import torch
+    import webdataset as wds
+
+    urls = job.shards.tars
+    if job.endpoint:
+        urls = [f"{job.endpoint}/{job.remote_folder}/{Path(tar).name}" for tar in urls]
+    names = [job.shards.field, "cls"]
+    functions = [jobs.pillow_chain(job.chain, as_bytes=job.device is not None), None]
+    if job.has_captions:
+        tokenizer = jobs.caption_tokenizer()
+        tokenizer.enable_truncation(jobs.MAX_TOKENS)
+        tokenizer.enable_padding(length=jobs.MAX_TOKENS)
+        names.append("txt")
+        functions.append(lambda text: torch.tensor(tokenizer.encode(text).ids))
+    dataset = wds.WebDataset(urls, shardshuffle=len(urls) if job.shuffle else False)
+    dataset = dataset.shuffle(job.shuffle_buffer if job.shuffle else 0)
+    dataset = dataset.decode("pill" if job.chain == "tiny" else "pil")
+    dataset = dataset.to_tuple(*names).map_tuple(*functions)
+    # torch's collate stacks straight into shared memory, which saves a copy of each batch.
+    dataset = dataset.batched(job.batch, collation_fn=torch.utils.data.default_collate)
+    return torch.utils.data.DataLoader(
+        dataset.repeat() if repeat else dataset,
+        batch_size=None,
+        num_workers=workers,
+        pin_memory=str(job.device).startswith("cuda"),
+    )
+
+
+@contextlib.contextmanager
+def webdataset(job: Job, workers: int) -> Iterator[Feed]:
+    def on_device(batch: Any) -> Any:
+        images, labels = (each.to(job.device, non_blocking=True) for each in batch)
+        return jobs.normalized(images), labels
+
+    with from_dataloader(webdataset_loader(job, workers), workers) as feed:
+        yield feed._replace(batches=map(on_device, feed.batches)) if job.device else feed
+
+
+@contextlib.contextmanager
+def from_dataloader(loader: Any, workers: int) -> Iterator[Feed]:
+    with contextlib.closing(endless(loader)) as batches:
+        yield Feed(batches, ahead=2 * workers, burst=max(workers, 1))
+
+
+@contextlib.contextmanager
+def dali(job: Job, workers: int) -> Iterator[Feed]:
+    import torch
+    from nvidia.dali import fn, pipeline_def, types
+
+    on_gpu = str(job.device).startswith("cuda")
+    decoding = {"device": "mixed" if on_gpu else "cpu", "output_type": types.RGB}
+    if on_gpu:  # the hints of DALI's ResNet-50 example
+        decoding |= {"preallocate_width_hint": 5980, "preallocate_height_hint": 6430}
+        decoding |= {"device_memory_padding": 211025920, "host_memory_padding": 140544512}
+
+    def graph() -> Any:
+        data, digit = fn.readers.webdataset(
+            paths=job.shards.tars,
+            ext=[job.shards.field, "cls"],
+            missing_component_behavior="error",
+            random_shuffle=job.shuffle,
+            initial_fill=job.shuffle_buffer,
+        )
+        if job.chain == "train":
+            images = fn.decoders.image_random_crop(data, **decoding)
+            size, mirror = {"size": [SIDE, SIDE]}, fn.random.coin_flip()
+        else:
+            images, size, mirror = fn.decoders.image(data, **decoding), {"resize_shorter": 256}, 0
+        images = fn.crop_mirror_normalize(
+            fn.resize(images, interp_type=types.INTERP_LINEAR, antialias=True, **size),
+            dtype=types.FLOAT,
+            output_layout="CHW",
+            crop=(SIDE, SIDE),
+            mean=[255 * each for each in MEAN],
+            std=[255 * each for each in STD],
+            mirror=mirror,
+        )
+        labels = fn.cast(digit[0], dtype=types.INT64) - ord("0")
+        return images, labels.gpu() if on_gpu else labels
+
+    device_id = (torch.device(job.device).index or 0) if on_gpu else None
+    options = {"batch_size": job.batch, "num_threads": workers, "device_id": device_id}
+    pipeline = pipeline_def(graph, exec_dynamic=True, **options)()
+    pipeline.build()
+
+    def batches() -> Iterator[Any]:
+        while True:  # without the copy that DALI's own iterator may make
+            yield [torch.from_dlpack(output.as_tensor()) for output in pipeline.run()]
+
+    yield Feed(batches(), ahead=3)
+
+
+def converted(job: Job, name: str, write: Callable[[str, Iterator[Any]], None]) -> str:
+    """The folder in which `write` has put each sample's (image bytes, label)."""
+    folder = job.shards.folder.with_name(f"{job.shards.folder.name}-{name}")
+    if not (folder / "index.json").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        samples = wdsload.open(job.shards.folder)
+        write(str(folder), ((each[job.shards.field], int(each["cls"])) for each in samples))
+    return str(folder)
+
+
+@contextlib.contextmanager
+def litdata(job: Job, workers: int) -> Iterator[Feed]:
+    """Decodes to tensors with torchvision and transforms those, as its own benchmark does."""
+    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
+    import torch
+    from litdata import StreamingDataLoader, StreamingDataset
+    from litdata.streaming import Cache
+    from torchvision.io import decode_image
+    from torchvision.transforms import v2
+
+    def write(folder: str, samples: Iterator[Any]) -> None:
+        cache = Cache(folder, chunk_bytes="64MB")
+        for number, sample in enumerate(samples):
+            cache[number] = sample
+        cache.done()
+        cache.merge()
+
+    crops = {
+        "train": [v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip()],
+        "eval": [v2.Resize(256), v2.CenterCrop(SIDE)],
+    }
+    finish = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)]
+    crop, finish = v2.Compose(crops[job.chain]), v2.Compose(finish)
+
+    def prepare(sample: Any) -> Any:
+        image = decode_image(torch.frombuffer(sample[0], dtype=torch.uint8), "RGB")
+        return finish(crop(image).contiguous()), sample[1]
+
+    folder = converted(job, "litdata", write)
+    dataset = StreamingDataset(folder, shuffle=job.shuffle, transform=prepare)
+    loader = StreamingDataLoader(
+        dataset, batch_size=job.batch, num_workers=workers, persistent_workers=workers > 0
+    )
+    with from_dataloader(loader, workers) as feed:
+        yield feed
+
+
+@contextlib.contextmanager
+def mosaic(job: Job, workers: int) -> Iterator[Feed]:
+    from streaming import MDSWriter, StreamingDataset
+    from torch.utils.data import DataLoader
+
+    def write(folder: str, samples: Iterator[Any]) -> None:
+        with MDSWriter(out=folder, columns={"image": "bytes", "label": "int"}) as writer:
+            for image, label in samples:
+                writer.write({"image": image, "label": label})
+
+    class Images(StreamingDataset):
+        def __getitem__(self, number: int) -> Any:
+            sample = super().__getitem__(number)
+            return chain(Image.open(io.BytesIO(sample["image"])).convert("RGB")), sample["label"]
+
+    chain, folder = jobs.pillow_chain(job.chain), converted(job, "mosaic", write)
+    dataset = Images(local=folder, shuffle=job.shuffle, batch_size=job.batch)
+    loader = DataLoader(dataset, job.batch, num_workers=workers, persistent_workers=workers > 0)
+    with from_dataloader(loader, workers) as feed:
+        yield feed
+
+
+@contextlib.contextmanager
+def spdl(job: Job, workers: int) -> Iterator[Feed]:
+    """Threads around its FFmpeg decoder and filters, whose bilinear scaling is antialiased."""
+    import spdl.io
+    import torch
+    from spdl.pipeline import PipelineBuilder
+    from torchvision.transforms import RandomResizedCrop
+
+    samples = []
+    for tar in job.shards.tars:
+        with open(tar, "rb") as file:
+            mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        members = dict(spdl.io.iter_tarfile(mapped))
+        for name, data in members.items():
+            if name.endswith(job.shards.field):
+                samples.append((data, members[name.removesuffix(job.shards.field) + "cls"]))
+    if job.shuffle:
+        random.shuffle(samples)
+
+    def filters(width: int, height: int) -> str:
+        if job.chain == "eval":
+            width, height = (256 * side // min(width, height) for side in (width, height))
+            corner = f"{round((width - SIDE) / 2)}:{round((height - SIDE) / 2)}"
+            return f"scale={width}:{height}:flags=bilinear,format=rgb24,crop={SIDE}:{SIDE}:{corner}"
+        shape = torch.empty(3, height, width, device="meta")
+        top, left, height, width = RandomResizedCrop.get_params(shape, (0.08, 1), (3 / 4, 4 / 3))
+        crop = f"crop={width}:{height}:{left}:{top},scale={SIDE}:{SIDE}:flags=bilinear"
+        return crop + ",format=rgb24" + random.choice(["", ",hflip"])
+
+    def decode(sample: Any) -> Any:
+        packets = spdl.io.demux_image(sample[0])
+        description = filters(packets.width, packets.height)
+        return spdl.io.decode_packets(packets, filter_desc=description), int(bytes(sample[1]))
+
+    def collate(decoded: list[Any]) -> Any:
+        frames, labels = zip(*decoded, strict=True)
+        levels = spdl.io.to_torch(spdl.io.convert_frames(list(frames)))
+        return jobs.normalized(levels.permute(0, 3, 1, 2)), torch.tensor(labels)
+
+    pipeline = (
+        PipelineBuilder()
+        .add_source(itertools.cycle(samples))
+        .pipe(decode, concurrency=workers, output_order="completion" if job.shuffle else "input")
+        .aggregate(job.batch)
+        .pipe(collate, concurrency=max(workers // 4, 1))
+        .add_sink(2)
+        .build(num_threads=workers + max(workers // 4, 1))
+    )
+    with pipeline.auto_stop():
+        yield Feed(iter(pipeline), ahead=6)
+
+
+class Contender(NamedTuple):
+    module: str
+    start: Callable[[Job, int], contextlib.AbstractContextManager[Feed]]
+    worker_counts: list[int]
+
+
+_AROUND_CORES = sorted({max(CORES // 2, 1), CORES, CORES + max(CORES // 2, 1)})
+_PROCESSES = [0, *_AROUND_CORES] if CORES <= 2 else _AROUND_CORES
+
+# Peers run at the best of several worker counts, and wdsload at its default.
+CONTENDERS = {
+    "wdsload": Contender("wdsload", ours, [CORES]),
+    "wdsload scaled (inexact)": Contender("wdsload", partial(ours, decoder="scaled"), [CORES]),
+    "wdsload nvjpeg": Contender("wdsload", partial(ours, decoder="nvjpeg"), [CORES]),
+    "webdataset": Contender("webdataset", webdataset, _PROCESSES),
+    "dali": Contender("nvidia.dali", dali, _AROUND_CORES),
+    "litdata": Contender("litdata", litdata, _PROCESSES),
+    "mosaic": Contender("streaming", mosaic, _PROCESSES),
+    "spdl": Contender("spdl", spdl, _AROUND_CORES),
+}
+PEERS = [name for name in CONTENDERS if not name.startswith("wdsload")]

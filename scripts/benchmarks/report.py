@@ -1,0 +1,29 @@
+"""Results as tables. A column's name gives its unit."""
+
+from typing import Any, NamedTuple
+
+Row = dict[str, Any]
+
+
+class Table(NamedTuple):
+    title: str
+    rows: list[Row]
+
+    def __str__(self) -> str:
+        names = list(dict.fromkeys(name for row in self.rows for name in row if name != "note"))
+        lines = [names, *([_shown(row.get(name)) for name in names] for row in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        notes = ["", *(row.get("note", "") for row in self.rows)]
+        text = [self.title]
+        for (first, *rest), note in zip(lines, notes, strict=True):
+            cells = [first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]
+            text.append(f"  {'  '.join(cells).rstrip():{widths[0]}}  {note}".rstrip())
+        return "\n".join(text)
+
+
+def _shown(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, int) or abs(value) >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.3g}"
