@@ -8,7 +8,6 @@ import sys
 import pytest
 
 from tests.support.packing import (
-    REPOSITORY,
     contents,
     make_photos,
     run,
@@ -36,7 +35,7 @@ def packed(photos, out, *flags):
 
 def killed_at(change, command):
     """Whether the pack was killed. Returns only once every worker has closed its output."""
-    result = run_python(REPOSITORY / "tests/support/dying_pack.py", change, *command)
+    result = run_python("-m", "tests.support.dying_pack", change, *command)
     assert result.returncode in (0, -signal.SIGKILL), result.stderr
     return result.returncode != 0
 

@@ -1,4 +1,4 @@
-"""`python dying_pack.py N ARGS...` runs `wdsload ARGS...`, and SIGKILLs it at its Nth change.
+"""Run as a module with `N ARGS...`: runs `wdsload ARGS...` and SIGKILLs it at its Nth change.
 
 A change is a file written but not yet in place, its completion, or a removal. When a worker
 reaches the Nth, the main process is killed and the worker tries to stay alive.
