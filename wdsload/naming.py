@@ -77,7 +77,8 @@ def check_name(method: str, name: Any, branch: Branch) -> None:
             f'{method} takes the name of a value first, as in {method}("image", ...), not '
             f"{type(name).__name__}."
         )
-    if name in ("__url__", "__local_path__"):
+    is_mapped = any(isinstance(each, Apply) and each.name is None for each in branch.stages)
+    if name in ("__url__", "__local_path__") and not is_mapped:
         raise UsageError(
             f"{method}({name!r}): samples do not carry their shard's URL, as webdataset's do, and "
             "errors name the shard already. To tell sources apart, open each on its own and tag "

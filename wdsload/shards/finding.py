@@ -22,6 +22,7 @@ _SIDECAR_NAME = re.compile(r"\..*|.*\.(wdsidx|wdstab|idx|json|parquet|unfinished
 _SPLIT_WORD = re.compile(r"(?<![^-_./])(train|validation|valid|val|test|dev)(?![^-_./\d])")
 _TIMM_NAMES = ("_info.json", "info.json")
 _WORTH_LISTING = 64
+_MOST_LOOKED_AT = 1000  # among more URLs, one named like a tar is not checked for being a folder
 
 
 @dataclass
@@ -46,11 +47,13 @@ Source = Manifest | Tars
 
 def find_sources(store: Store, given: urls.Urls) -> list[Source]:
     sources: list[Source] = []
-    for url in urls.expand(given):
+    expanded = urls.expand(given)
+    trusts_names = len(expanded) > _MOST_LOOKED_AT
+    for url in expanded:
         if urls.is_glob(url):
             files = _glob(store, url)
             shards, listed = list(files), [url]
-        elif (source := _dataset_at(store, url)) is None:
+        elif (trusts_names and is_tar_name(url)) or (source := _dataset_at(store, url)) is None:
             files, shards, listed = {}, [url], []
         else:
             sources.append(source)

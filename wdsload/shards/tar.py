@@ -62,7 +62,12 @@ def scan(
 
 
 def stream_samples(
-    store: Store, url: str, *, cancel: threading.Event | None = None, on_error: str = "raise"
+    store: Store,
+    url: str,
+    *,
+    cancel: threading.Event | None = None,
+    on_error: str = "raise",
+    on_loss: Callable[[str], object] | None = None,
 ) -> Iterator[tuple[str, dict[str, bytes]]]:
     """Yield each sample's key and fields without an index."""
     name = urls.redact(url)
@@ -94,6 +99,8 @@ def stream_samples(
         yield from samples
     if samples.loss:
         log.warning("Samples are left out of %s, %s.", name, samples.loss)
+        if on_loss:
+            on_loss(f"{name}, {samples.loss}.")
 
 
 def _place_finder(reader: MemberReader) -> Callable[[Member, str | None], _Place | None]:

@@ -67,9 +67,9 @@ def _decoder(kind: str, allow_pickle: bool) -> Callable[[bytes], Any] | None:
         from webdataset.autodecode import decoders
 
         return decoders[kind]
-    if kind in ("npy", "npz") and allow_pickle:
-        return functools.partial(_npy if kind == "npy" else _npz, allow_pickle=True)
-    return {"json": json.loads, "jsn": json.loads, "npy": _npy, "npz": _npz}.get(kind)
+    if kind in ("npy", "npz"):
+        return functools.partial(_npy if kind == "npy" else _npz, allow_pickle=allow_pickle)
+    return json.loads if kind in ("json", "jsn") else None
 
 
 def _checked(decoder: Callable[[bytes], Any], kind: str, data: bytes) -> Any:
@@ -96,15 +96,16 @@ def _gunzip(data: bytes) -> bytes:
     return b"".join(pieces)
 
 
-def _npy(data: bytes, allow_pickle: bool = False) -> np.ndarray:
+def _npy(data: bytes, allow_pickle: bool) -> np.ndarray:
     arrays = npy_rows(np.frombuffer(data, np.uint8)[None])
     if arrays is None:  # not np.load, which takes any file without the magic for a pickle
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
     return arrays[0, ...]
 
 
-def _npz(data: bytes, allow_pickle: bool = False) -> dict[str, np.ndarray]:
+def _npz(data: bytes, allow_pickle: bool) -> dict[str, np.ndarray]:
     with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=allow_pickle) as archive:
+        assert archive.zip is not None
         if sum(member.file_size for member in archive.zip.infolist()) > MAX_UNPACKED_BYTES:
             raise ValueError(f"it unpacks to more than the limit of {MAX_UNPACKED_BYTES:,} bytes")
         return dict(archive)

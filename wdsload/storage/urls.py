@@ -45,6 +45,8 @@ def is_pipe(url: str) -> bool:
 
 def scheme(url: str) -> str:
     """The outermost protocol, in lower case: "file" for a path, "pipe" for a pipe."""
+    if url.startswith("/"):
+        return "file"
     if is_pipe(url):
         return "pipe"
     if match := _SCHEME.match(url):
@@ -60,6 +62,8 @@ def is_http(url: str) -> bool:
 
 def local_path(url: str) -> str | None:
     """The path of a local file or folder; None for anything else."""
+    if url.startswith("/"):
+        return url
     if scheme(url) not in ("file", "local"):
         return None
     if match := _SCHEME.match(url):
@@ -140,7 +144,7 @@ def _redact_command(command: str) -> str:
 
 def _split(url: str) -> tuple[str, str, str]:
     """Cut `url` into what precedes its path, the path, and what follows it."""
-    match = _SCHEME.search(url)
+    match = _SCHEME.search(url) if "://" in url else None  # the search is slow where it fails
     if match is None or (match.start() and scheme(url) == "file"):
         return "", url, ""
     start = match.end()
