@@ -1,0 +1,207 @@
+"""Four ranks that disagree, act alone, form subgroups and save a distributed checkpoint."""
+
+import itertools
+import os
+import time
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from tqdm import tqdm
+
+import wdsload
+from tests.support.numbers import numbers, valid_numbers
+from tests.support.ranks import fork_ranks
+from wdsload import agreement
+
+PATIENT, HASTY = "120", "0.2"
+
+
+def loader_of(folder="numbers", seed=0, size=2, drop_last=False, wait=PATIENT, **options):
+    os.environ[agreement.SETTING] = wait
+    data = numbers(folder).shuffle(seed).batch(size, drop_last=drop_last)
+    return data.load(workers=0, **options)
+
+
+def steps(loader):
+    return [valid_numbers(batch) for batch in loader]
+
+
+def outcome(function, *arguments):
+    try:
+        return function(*arguments)
+    except wdsload.Error as error:
+        return f"{type(error).__name__}: {error}"
+    finally:
+        dist.barrier()
+
+
+def state_after(count):
+    loader = loader_of(size=8, rank=0, world_size=1)
+    list(itertools.islice(loader, count))
+    return loader.state_dict()
+
+
+def other_data(rank):
+    return steps(loader_of("fewer" if rank == 3 else "numbers"))
+
+
+def other_seed(rank):
+    return steps(loader_of(seed=7 if rank == 0 else 0))
+
+
+def other_size(rank):
+    return steps(loader_of(size=3 if rank == 1 else 2))
+
+
+def other_drop_last(rank):
+    return steps(loader_of(drop_last=rank == 2))
+
+
+def other_position(rank):
+    loader = loader_of()
+    if rank == 0:
+        loader.load_state_dict(state_after(2))
+    return steps(loader)
+
+
+def other_epoch(rank):
+    loader = loader_of()
+    for epoch in range(2):
+        loader.set_epoch(epoch * rank)
+        steps(loader)
+
+
+def other_position_behind_a_progress_bar(rank):
+    loader = loader_of()
+    loader.load_state_dict(state_after(1 if rank else 2))
+    return steps(tqdm(loader, disable=True) if rank == 0 else loader)
+
+
+def other_seed_with_explicit_ranks(rank):
+    return steps(loader_of(seed=rank, rank=rank, world_size=4))
+
+
+def other_seed_on_a_late_rank(rank):
+    loader = loader_of(seed=7 if rank == 3 else 0, wait=HASTY)
+    if rank == 3:
+        dist.barrier()  # passed only once the others have their first batch
+    try:
+        for step, _ in enumerate(loader):
+            if step == 0:
+                dist.barrier()
+                dist.barrier()
+    finally:
+        if rank == 3:
+            dist.barrier()
+
+
+def moved_copy(rank):
+    return steps(loader_of("copy" if rank else "numbers"))
+
+
+def rank_0_evaluates_first(rank):
+    if rank == 0:
+        steps(loader_of("fewer", seed=5, size=7, wait=HASTY))
+        steps(loader_of("fewer", rank=0, world_size=1))
+    return steps(loader_of())
+
+
+def rank_0_peeks_then_all_resume(rank):
+    loader = loader_of(wait=HASTY)
+    if rank == 0:
+        next(iter(loader))
+    dist.barrier()
+    loader.load_state_dict(state_after(2))
+    return steps(loader)
+
+
+def rank_0_evaluates_every_epoch(rank):
+    loader, seen, waits = loader_of(), [], []
+    for _ in range(3):
+        seen += steps(loader)
+        if rank == 0:
+            evaluation = loader_of("fewer", wait=HASTY if not waits else PATIENT)
+            began = time.monotonic()
+            steps(evaluation)
+            waits.append(time.monotonic() - began)
+    assert sum(waits) < float(PATIENT)
+    return seen
+
+
+def check_is_off(rank):
+    return len(steps(loader_of(seed=rank, wait="off")))
+
+
+def restarted_on_the_same_store(rank):
+    for done in 1, 2:
+        agreement._loads.clear()
+        agreement._lives.clear()
+        loader = loader_of()
+        loader.load_state_dict(state_after(done))
+        seen = steps(loader)
+    return seen
+
+
+def subgroups(rank):
+    groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
+    return steps(loader_of(seed=rank % 2, size=4, group=groups[rank % 2]))
+
+
+def other_seed_in_one_subgroup(rank):
+    groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
+    return steps(loader_of(seed=7 if rank == 3 else 0, size=4, group=groups[rank % 2]))
+
+
+def mesh_dimension(rank):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    return [steps(loader_of(size=4, group=mesh["dp"])), outcome(lambda: loader_of(group=mesh))]
+
+
+def foreign_group(rank):
+    return len(loader_of(group=dist.new_group([0, 1])))
+
+
+def saved_with_dcp(rank):
+    loader = loader_of()
+    steps(loader)
+    seen = steps(itertools.islice(loader, 2))
+    dcp.save({"loader": loader}, checkpoint_id="dcp")
+    return seen
+
+
+def resumed_with_dcp(rank):
+    loader = loader_of(size=8 // dist.get_world_size())
+    dcp.load({"loader": loader}, checkpoint_id="dcp")
+    return steps(loader)
+
+
+SCENES = [
+    *(other_data, other_seed, other_size, other_drop_last, other_position, other_epoch),
+    *(other_position_behind_a_progress_bar, other_seed_with_explicit_ranks),
+    *(other_seed_on_a_late_rank, moved_copy, rank_0_evaluates_first, rank_0_peeks_then_all_resume),
+    *(rank_0_evaluates_every_epoch, check_is_off, restarted_on_the_same_store),
+    *(subgroups, other_seed_in_one_subgroup, mesh_dimension, foreign_group),
+    *(saved_with_dcp, resumed_with_dcp),
+]
+
+
+def four(rank):
+    dist.init_process_group("gloo")
+    found = {scene.__name__: outcome(scene, rank) for scene in SCENES}
+    dist.destroy_process_group()
+    return found
+
+
+def two(rank):
+    before = loader_of(size=4)  # from the launcher's variables
+    found = {"before_init": steps(before)}
+    dist.init_process_group("gloo")
+    found["resumed_with_dcp"] = outcome(resumed_with_dcp, rank)
+    dist.destroy_process_group()
+    return found | {"after_destroy": steps(before)}
+
+
+if __name__ == "__main__":
+    fork_ranks(four, 4)
+    fork_ranks(two, 2)

@@ -1,0 +1,158 @@
+"""Two ranks train under Lightning and Accelerate, and resume from every kind of checkpoint."""
+
+import itertools
+import logging
+import warnings
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
+
+import wdsload
+from tests.support.numbers import numbers, valid_numbers
+from tests.support.ranks import fork_ranks
+from wdsload.lightning import DataModule
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self, estimates_steps):
+        super().__init__()
+        self.layer, self.estimates_steps = torch.nn.Linear(1, 1), estimates_steps
+        self.seen = {"train": [], "epochs": [], "val": [], "bars": []}
+
+    def training_step(self, batch, batch_idx):
+        self.seen["train"].append(valid_numbers(batch))
+        self.seen["epochs"].append(self.current_epoch)
+        self.seen["bars"].append(self.trainer.progress_bar_callback.total_train_batches)
+        return (self.layer(batch["number"][:, None] / 50) - 1).square().mean()
+
+    def validation_step(self, batch, batch_idx):
+        self.seen["val"].append(valid_numbers(batch))
+
+    def predict_step(self, batch, batch_idx):
+        return valid_numbers(batch)
+
+    def configure_optimizers(self):
+        if self.estimates_steps:
+            assert self.trainer.estimated_stepping_batches == 12
+        return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
+
+
+def trainer_of(*callbacks, **options):
+    return lightning.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy="ddp",
+        logger=False,
+        callbacks=[TQDMProgressBar(refresh_rate=0), *callbacks],
+        enable_checkpointing=bool(callbacks),
+        enable_model_summary=False,
+        num_sanity_val_steps=0,
+        **{"max_epochs": 2} | options,
+    )
+
+
+def fit(*callbacks, val=False, size=4, resume=None, estimates=False, save_as=None, **options):
+    torch.manual_seed(0)
+    model, trainer = Recorder(estimates), trainer_of(*callbacks, **options)
+    data = DataModule(numbers().shuffle(), numbers() if val else None, batch_size=size, workers=1)
+    trainer.fit(model, datamodule=data, ckpt_path=resume)
+    if save_as:
+        trainer.save_checkpoint(save_as)
+    dist.barrier()
+    return model.seen | {"weight": model.layer.weight.item()}
+
+
+def savers(folder):
+    """They save in the middle of an epoch, on its last batch, after validation, and at its end."""
+    keep = {"dirpath": folder, "save_top_k": -1, "auto_insert_metric_name": False}
+    return [
+        ModelCheckpoint(filename="batch-{step}", every_n_train_steps=2, **keep),
+        ModelCheckpoint(filename="epoch-{step}", save_on_train_epoch_end=True, **keep),
+        type("AfterValidation", (ModelCheckpoint,), {})(
+            filename="val-{step}", save_on_train_epoch_end=False, **keep
+        ),
+    ]
+
+
+def under_lightning(rank):
+    warnings.simplefilter("ignore")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    found = {}
+    setups = {
+        "plain": {},
+        "validated": {"val": True},
+        "often": {"val": True, "val_check_interval": 3},
+        "limited": {"limit_train_batches": 4},
+    }
+    for setup, options in setups.items():
+        found[setup] = fit(*savers(setup), **options)
+        for path in sorted(Path(setup).glob("*.ckpt")):
+            if int(path.stem.split("-")[1]) <= 8:
+                found[f"{setup}/{path.stem}"] = fit(resume=path, **options)
+    found["estimates"] = fit(resume="plain/batch-2.ckpt", estimates=True)
+    found["by_steps"] = fit(resume="plain/epoch-6.ckpt", max_steps=12, max_epochs=-1)
+    found["by_steps/validated"] = fit(resume="validated/epoch-6.ckpt", max_steps=12, val=True)
+    for name, size in itertools.product(["batch-2", "batch-6"], [2, 8]):
+        found[f"size-{size}/{name}"] = fit(resume=f"validated/{name}.ckpt", val=True, size=size)
+    for stop in 4, 6, 8:
+        fit(max_steps=stop, val=True, save_as="stopped.ckpt")
+        found[f"stopped-{stop}"] = fit(resume="stopped.ckpt", val=True)
+        found[f"stopped-{stop}/by_steps"] = fit(resume="stopped.ckpt", max_steps=12)
+    loader = numbers().shuffle().batch(4).load(workers=1)
+    evaluation, model = numbers().batch(4).load(workers=1), Recorder(False)
+    trainer_of().fit(model, loader, evaluation, ckpt_path="validated/batch-2.ckpt")
+    found["bare_loaders"] = model.seen | {"weight": model.layer.weight.item()}
+    data = DataModule(predict=numbers().batch(global_size=8))
+    found["predicted"] = trainer_of().predict(Recorder(False), datamodule=data)
+    return found
+
+
+def under_accelerate(rank):
+    def train(stop=None, resume=False):
+        torch.manual_seed(0)
+        accelerator, model, seen = Accelerator(cpu=True), torch.nn.Linear(1, 1), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        loader = numbers().shuffle().batch(4).load(workers=1, device=accelerator.device)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        accelerator.register_for_checkpointing(loader)
+        if resume:
+            accelerator.load_state("accelerate", map_location="cpu")
+        batches = (batch for _ in range(loader.epoch, 2) for batch in loader)
+        for batch in itertools.islice(batches, stop):
+            seen.append(valid_numbers(batch))
+            optimizer.zero_grad()
+            accelerator.backward((model(batch["number"][:, None] / 50) - 1).square().mean())
+            optimizer.step()
+        if stop:
+            accelerator.save_state("accelerate")
+        accelerator.wait_for_everyone()
+        weight = accelerator.unwrap_model(model).weight.item()
+        return {"train": seen, "length": len(loader), "weight": weight}
+
+    return {"whole": train(), "before": train(stop=4), "after": train(resume=True)}
+
+
+def misused(rank):
+    def refusal(function):
+        with pytest.raises(wdsload.UsageError) as caught:
+            function()
+        return str(caught.value)
+
+    return [
+        refusal(lambda: DataModule(numbers())),
+        refusal(lambda: DataModule(numbers().batch(2), batch_size=4)),
+        refusal(lambda: DataModule(numbers().batch(2).load())),
+        refusal(lambda: DataModule(numbers().batch(2)).test_dataloader()),
+        refusal(lambda: DataModule(wdsload.open("pipe:true", index=False), batch_size=2)),
+    ]
+
+
+if __name__ == "__main__":
+    fork_ranks(under_lightning, 2)
+    fork_ranks(under_accelerate, 2)
+    fork_ranks(misused, 1)

@@ -1,0 +1,111 @@
+import shutil
+
+import pytest
+
+import wdsload
+from tests.support.numbers import joined, numbers, steps_alone, write_numbers
+from tests.support.ranks import results, run_job
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("agreement")
+    shutil.copytree(write_numbers(folder / "numbers"), folder / "copy")
+    write_numbers(folder / "fewer", 20)
+    run_job("agreement", folder)
+    return folder
+
+
+def scene(folder, name, job="four"):
+    return [found[name] for found in results(folder, job)]
+
+
+def expected(folder, seed=0, epochs=1):
+    return steps_alone(numbers(folder / "numbers").shuffle(seed).batch(8), epochs)
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("other_seed", ["(seed=7, run=1) on rank 0", "(seed=0, run=1) on rank"]),
+        ("other_size", ["global batch size is", "12 on rank 1", "8 on rank"]),
+        ("other_drop_last", ["drop_last is", "True on rank 2", "False on rank"]),
+        ("other_position", ["after 2 steps of 8 on rank 0", "the epoch's start on rank"]),
+        ("other_epoch", ["epoch is"]),
+        ("other_position_behind_a_progress_bar", ["2 steps of 8 on rank 0", "1 steps of 8"]),
+        ("other_seed_with_explicit_ranks", ["shuffle is"]),
+        ("other_seed_on_a_late_rank", ["(seed=7, run=1) on rank 3", "(seed=0, run=1) on rank"]),
+    ],
+)
+def test_every_rank_is_told_of_a_disagreement(folder, name, shown):
+    messages = scene(folder, name)
+    assert len(messages) == 4
+    for message in messages:
+        assert message.startswith("StateError: The ranks disagree")
+        assert all(text in message for text in shown), message
+
+
+def test_ranks_with_other_data_are_shown_both_fingerprints(folder):
+    loaders = [numbers(folder / name).batch(2).load() for name in ("numbers", "fewer")]
+    for message in scene(folder, "other_data"):
+        assert message.startswith("StateError: The ranks disagree: data and selection")
+        assert all(loader.state_dict()["fingerprint"] in message for loader in loaders)
+
+
+@pytest.mark.parametrize(
+    ("name", "epochs", "done"),
+    [
+        ("moved_copy", 1, 0),
+        ("rank_0_evaluates_first", 1, 0),
+        ("rank_0_peeks_then_all_resume", 1, 2),
+        ("rank_0_evaluates_every_epoch", 3, 0),
+        ("restarted_on_the_same_store", 1, 2),
+    ],
+)
+def test_no_false_alarm_and_no_hang(folder, name, epochs, done):
+    assert joined(scene(folder, name)) == expected(folder, epochs=epochs)[done:]
+
+
+def test_the_check_can_be_turned_off(folder):
+    assert scene(folder, "check_is_off") == [6] * 4
+
+
+def test_a_bad_setting_is_refused(folder, monkeypatch):
+    monkeypatch.setenv("WDSLOAD_RANK_CHECK", "soon")
+    with pytest.raises(wdsload.UsageError, match="Give the seconds"):
+        numbers(folder / "numbers").batch(2).load(rank=0, world_size=2)
+
+
+def test_ranks_need_no_process_group(folder):
+    passes = [joined(scene(folder, name, "two")) for name in ("before_init", "after_destroy")]
+    assert passes[0] + passes[1] == expected(folder, epochs=2)
+
+
+def test_each_subgroup_shares_out_a_whole_epoch_of_its_own(folder):
+    ranks = scene(folder, "subgroups")
+    assert joined(ranks[0::2]) == expected(folder, seed=0)
+    assert joined(ranks[1::2]) == expected(folder, seed=1)
+
+
+def test_a_disagreement_stays_in_its_subgroup(folder):
+    ranks = scene(folder, "other_seed_in_one_subgroup")
+    assert joined(ranks[0::2]) == expected(folder)
+    assert all("(seed=7, run=1) on rank 3" in message for message in ranks[1::2])
+
+
+def test_tensor_parallel_ranks_of_a_mesh_get_the_same_batches(folder):
+    ranks, refusals = zip(*scene(folder, "mesh_dimension"), strict=True)
+    assert joined(ranks[0::2]) == joined(ranks[1::2]) == expected(folder)
+    assert all("only the data-parallel dimension" in message for message in refusals)
+
+
+def test_a_rank_outside_its_group_is_told_so(folder):
+    ranks = scene(folder, "foreign_group")
+    assert ranks[:2] == [11, 11]
+    assert "Rank 3 is not in the group" in ranks[3]
+
+
+@pytest.mark.parametrize("job", ["four", "two"])
+def test_a_distributed_checkpoint_resumes_at_any_world_size(folder, job):
+    before, after = scene(folder, "saved_with_dcp"), scene(folder, "resumed_with_dcp", job)
+    assert joined(before) + joined(after) == expected(folder, epochs=2)[6:]

@@ -1,0 +1,91 @@
+import os
+
+import pytest
+
+from wdsload import UsageError, ranks
+
+TORCHRUN = {"RANK": "2", "WORLD_SIZE": "4"}
+SRUN = {"SLURM_PROCID": "5", "SLURM_NTASKS": "16", "SLURM_STEP_NUM_TASKS": "8"}
+SBATCH = {"SLURM_PROCID": "0", "SLURM_NTASKS": "16", "ENVIRONMENT": "BATCH"}
+
+
+@pytest.fixture
+def launch(monkeypatch):
+    """Sets these variables, and no other launcher's."""
+    ours = "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ENVIRONMENT", "SLURM_", "OMPI_"
+    for name in [name for name in os.environ if name.startswith(ours)]:
+        monkeypatch.delenv(name)
+
+    def launch(variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, (0, 1)),
+        (TORCHRUN, (2, 4)),
+        (SRUN, (5, 8)),
+        (SRUN | TORCHRUN, (2, 4)),
+        ({"SLURM_PROCID": "3", "SLURM_NTASKS": "6"}, (3, 6)),
+        (SBATCH, (0, 1)),
+        (SBATCH | SRUN | {"SLURM_STEP_ID": "0"}, (5, 8)),
+        ({"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "3"}, (1, 3)),
+    ],
+)
+def test_the_launcher_gives_rank_and_world_size(launch, variables, expected):
+    launch(variables)
+    assert ranks.find_placement(None, None, None)[:2] == expected
+
+
+@pytest.mark.parametrize(
+    ("rank", "world_size", "expected"),
+    [(1, 2, (1, 2)), (None, 1, (0, 1)), (None, 4, (2, 4)), (3, None, (3, 4))],
+)
+def test_arguments_come_before_the_launcher(launch, rank, world_size, expected):
+    launch(TORCHRUN)
+    assert ranks.find_placement(rank, world_size, None)[:2] == expected
+
+
+@pytest.mark.parametrize(
+    ("variables", "arguments", "message"),
+    [
+        ({}, (2, 2, None), "Rank 2 does not lie in a world of 2"),
+        ({}, (-1, 2, None), "rank"),
+        ({}, (0, 0, None), "world_size"),
+        (TORCHRUN, (None, 2, None), "the rank is unknown"),
+        ({"RANK": "x", "WORLD_SIZE": "2"}, (None, None, None), r"\$RANK is 'x'"),
+        ({"RANK": "4", "WORLD_SIZE": "2"}, (None, None, None), r"from \$RANK and \$WORLD_SIZE"),
+        ({}, (0, 2, object()), "not both"),
+        ({}, (None, None, object()), "init_process_group"),
+    ],
+)
+def test_an_impossible_place_is_refused(launch, variables, arguments, message):
+    launch(variables)
+    with pytest.raises(UsageError, match=message):
+        ranks.find_placement(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("variables", "allowed", "quota", "local_ranks", "expected"),
+    [
+        ({}, 32, None, 1, 32),
+        ({}, 32, None, 4, 8),
+        ({"LOCAL_WORLD_SIZE": "8"}, 32, None, 1, 4),
+        ({"LOCAL_WORLD_SIZE": "2"}, 32, 6, 1, 3),
+        ({"LOCAL_WORLD_SIZE": "64"}, 32, None, 1, 1),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}, 32, None, 1, 8),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2)"}, 8, None, 4, 8),
+    ],
+)
+def test_a_machines_ranks_share_its_cores(
+    launch, monkeypatch, variables, allowed, quota, local_ranks, expected
+):
+    launch(variables)
+    monkeypatch.setattr(os, "cpu_count", lambda: 32)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(allowed), raising=False)
+    monkeypatch.setattr(ranks, "_container_limit", lambda: quota)
+    assert ranks.core_share(local_ranks) == expected
