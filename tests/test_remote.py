@@ -301,11 +301,11 @@ def test_resuming_fetches_nothing_that_was_consumed(counting, large, steps, new_
 
 def test_memory_obeys_the_look_ahead_though_a_batch_is_far_larger(s3, tmp_path):
     with wdsload.ShardWriter(tmp_path) as writer:
-        for number in range(16):
+        for number in range(32):
             writer.write(
                 {"__key__": str(number), "bin": bytes([number]) * 5_000_000, "cls": number}
             )
-    data = digested(s3.upload(tmp_path), s3.options).repeat(16).shuffle(run=2).batch(128)
+    data = digested(s3.upload(tmp_path), s3.options).repeat(8).shuffle(run=2).batch(128)
     tracemalloc.start()
     try:
         sizes = [len(batch["label"]) for batch in data.load(workers=2, lookahead="32MB")]
@@ -313,7 +313,7 @@ def test_memory_obeys_the_look_ahead_though_a_batch_is_far_larger(s3, tmp_path):
     finally:
         tracemalloc.stop()
     assert sizes == [128, 128]  # 640 MB each
-    assert peak < 32e6 + 2 * 30e6  # and the few samples in each worker's hands
+    assert peak < 32e6 + 2 * 40e6  # and each worker's two samples, in up to four copies
 
 
 def test_with_a_cache_the_second_epoch_fetches_nothing(counting, large, tmp_path):

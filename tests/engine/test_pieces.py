@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wdsload.engine.pieces import cut_pieces
+from wdsload.engine.pieces import Room, cut_pieces
 
 SPANS = st.tuples(st.integers(0, 2), st.integers(0, 10**6), st.integers(0, 10**5))
 
@@ -40,3 +40,19 @@ def test_gaps_are_fetched_where_requests_would_be_tiny_or_a_selection_made_them(
     assert piece_count(numbers, numbers, 1000) == 1
     numbers = np.delete(np.arange(100), [30, 60])
     assert piece_count(numbers, np.arange(98), 40_000) == 1
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(sizes=st.lists(st.integers(1, 40), max_size=50), draw=st.randoms(use_true_random=False))
+def test_room_never_lends_a_byte_twice_and_gets_all_of_it_back(sizes, draw):
+    room, lent = Room(100), []
+    for size in sizes:
+        if (start := room.take(size)) is not None:
+            lent.append((start, size))
+        taken = [byte for start, size in lent for byte in range(start, start + size)]
+        assert len(taken) == len(set(taken) & set(range(100)))
+        if lent and draw.random() < 0.5:
+            room.give_back(*lent.pop(draw.randrange(len(lent))))
+    for place in lent:
+        room.give_back(*place)
+    assert room.take(100) == 0

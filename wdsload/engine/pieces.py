@@ -1,5 +1,6 @@
-"""Join the byte spans of coming samples into few, long requests."""
+"""Join the byte spans of coming samples into few, long requests, and find room for them."""
 
+import bisect
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +41,8 @@ def cut_pieces(
     # A hard link can point far back, so a span may lie inside its neighbour's.
     breaks = (shards[1:] != shards[:-1]) | (gaps > MAX_GAP_BYTES) | (stops[1:] < stops[:-1])
     if reach is not None:
-        breaks |= abs(np.diff(order)) > reach
+        # A sample too large for a piece is not held until it is repeated, but fetched again.
+        breaks |= abs(np.diff(order)) > np.where(stops[1:] - starts[1:] > limit, 1, reach)
     if places is not None:
         skips = ~breaks & (gaps > 0) & (abs(np.diff(places[order], axis=0)) > 1).all(axis=1)
         added, present = np.count_nonzero(skips), np.count_nonzero(breaks) + 1
@@ -56,3 +58,34 @@ def cut_pieces(
     return Cut(
         order, np.append(firsts, len(order)), starts[firsts], np.maximum.reduceat(stops, firsts)
     )
+
+
+class Room:
+    """One block of memory that pieces take turns in. The caller does the locking.
+
+    Touching fresh pages costs more CPU than fetching into them. So the lowest free place is
+    always used: pages are reused, and those that are never needed are never touched.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.memory = np.empty(size, np.uint8).data
+        self._free = [(0, size)]
+
+    def take(self, size: int) -> int | None:
+        """The offset of `size` free bytes, or None."""
+        for at, (start, stop) in enumerate(self._free):
+            if size <= stop - start:
+                self._free[at : at + 1] = [(start + size, stop)] if start + size < stop else []
+                return start
+        return None
+
+    def give_back(self, start: int, size: int) -> None:
+        stop = start + size
+        first = last = bisect.bisect(self._free, (start, stop))
+        if first and self._free[first - 1][1] == start:
+            first -= 1
+            start = self._free[first][0]
+        if last < len(self._free) and self._free[last][0] == stop:
+            stop = self._free[last][1]
+            last += 1
+        self._free[first:last] = [(start, stop)]

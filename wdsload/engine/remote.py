@@ -1,6 +1,7 @@
 """Fetch the samples of coming steps in long ranges, under a byte budget."""
 
 import itertools
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from wdsload.engine.definition import Branch
-from wdsload.engine.pieces import MAX_PIECE_BYTES, Cut, cut_pieces
+from wdsload.engine.pieces import MAX_PIECE_BYTES, Cut, Room, cut_pieces
 from wdsload.engine.reading import Arena, Layout, Reader, branch_and_shard, shard_ids
 from wdsload.errors import DataError, NotFoundError, StorageError
 from wdsload.shards.parallel import map_threads
@@ -35,6 +36,7 @@ class Piece:
     needed: np.ndarray | None = None  # the spans that will be looked at
     users: int = 0
     is_started: bool = False
+    offset: int | None = None  # in the reader's room
     done: threading.Event = field(default_factory=threading.Event)
     data: Any = b""
     shard_size: int = 0
@@ -65,6 +67,7 @@ class RemoteReader(Reader):
         self._waiting: deque[Piece] = deque()  # in order of first use
         self._urgent: deque[Piece] = deque()
         self._threads: list[threading.Thread] = []
+        self._room: Room | None = None
         self._held = 0
         self.most_held = 0
 
@@ -180,10 +183,11 @@ class RemoteReader(Reader):
                     queue.popleft()
                     continue
                 size = queue[0].stop - queue[0].start if queue else 0
+                offset = self._find_room(size) if size else None
                 # A piece that a worker waits for starts whatever is held, or nothing would move.
-                if queue is self._urgent or (queue and self._held + size <= self._budget):
+                if queue and (queue is self._urgent or offset is not None or not size):
                     piece = queue.popleft()
-                    piece.is_started = True
+                    piece.is_started, piece.offset = True, offset
                     self._held += size
                     self.most_held = max(self.most_held, self._held)
                     self._changed.notify()
@@ -191,9 +195,18 @@ class RemoteReader(Reader):
                 self._changed.wait()
         return None
 
+    def _find_room(self, size: int) -> int | None:
+        if self._room is None:
+            installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            self._room = Room(min(self._budget, installed // 2))
+        return self._room.take(size) if self._held + size <= self._budget else None
+
     def _fetch(self, piece: Piece, refresh: bool = False) -> None:
         branch, number = branch_and_shard(piece.shard_id)
         dataset = self._branches[branch].dataset
+        into = None
+        if self._room is not None and piece.offset is not None:
+            into = self._room.memory[piece.offset : piece.offset + piece.stop - piece.start]
         try:
             if piece.start < piece.stop:
                 shard = dataset.shard(number)
@@ -203,6 +216,7 @@ class RemoteReader(Reader):
                     needed=piece.needed,
                     refresh=refresh,
                     cancel=self._cancel,
+                    into=into,
                 )
                 piece.fault = self._size_fault(branch, shard, piece.shard_size)
         except (DataError, NotFoundError) as error:
@@ -250,7 +264,7 @@ class RemoteReader(Reader):
         if copy is fresh:
             self._fetch(copy, refresh=True)
             if not (copy.fault or copy.error):
-                piece.data = copy.data  # frees the first copy
+                piece.data = copy.data
             self._finish(copy)
         return copy
 
@@ -311,6 +325,8 @@ class RemoteReader(Reader):
                     piece.users -= count
                     if not piece.users:
                         self._held -= (piece.stop - piece.start) * piece.is_started
+                        if self._room and piece.offset is not None and piece.done.is_set():
+                            self._room.give_back(piece.offset, piece.stop - piece.start)
                         piece.data, piece.is_started = b"", True
                         del self._pieces[number]
                         self._changed.notify()
@@ -324,6 +340,7 @@ class RemoteReader(Reader):
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
+        self._room = None
         self._pieces.clear()
         self._waiting.clear()
         self._urgent.clear()

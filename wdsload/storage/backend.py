@@ -54,6 +54,7 @@ class RangeRequest:
     refresh: bool
     cancel: Cancel
     keep: Callable[[int, Fetched], None]  # is given each extent that arrives, with its offset
+    into: memoryview | None = None  # room for the range, which a backend may use
 
 
 class Reader(Protocol):

@@ -44,7 +44,7 @@ class _Extent(NamedTuple):
 
 
 class Cached(NamedTuple):
-    data: memoryview  # zeros where nothing is cached
+    data: memoryview  # anything, where nothing is cached
     object_size: int
     missing: Span | None  # the shortest span that covers the needed bytes not found
 
@@ -67,7 +67,14 @@ class DiskCache:
         self._writing = threading.Lock()
         self._warned = False
 
-    def read(self, key: str, start: int, stop: int, needed: np.ndarray | None) -> Cached | None:
+    def read(
+        self,
+        key: str,
+        start: int,
+        stop: int,
+        needed: np.ndarray | None,
+        into: memoryview | None = None,
+    ) -> Cached | None:
         extents = self._extents(key, start, stop)
         if not extents:
             return None
@@ -76,7 +83,7 @@ class DiskCache:
             self.drop(key, start, stop)
             return None
         stop = max(start, min(stop, size))
-        data = np.zeros(stop - start, np.uint8).data
+        data = (into or np.zeros(stop - start, np.uint8).data)[: stop - start]
         loaded = [extent for extent in extents if _load(extent, data, start)]
         gaps = _gaps(loaded, start, stop)
         if needed is not None:

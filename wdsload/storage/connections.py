@@ -64,6 +64,7 @@ class Answer:
         self._socket = socket
         self._idle: collections.deque[WatchedSocket] | None = idle
         self._intact = True
+        socket.is_sized = response.length is not None
 
     def set_watch(self, watch: Watch) -> None:
         self._socket.watch = watch
@@ -139,7 +140,7 @@ class Connections:
         idle = self._idle.setdefault(origin, collections.deque())
         with _as_faults():
             socket = _take_idle(idle) or self._connect(origin, proxy, watch)
-            socket.watch = watch
+            socket.watch, socket.is_sized = watch, False
             self._policy.count("requests")
             try:
                 response = _exchange(socket, method, target, headers, body)

@@ -6,19 +6,24 @@ import os
 import select
 import socket
 import ssl
+import struct
 from typing import Any
 
 from wdsload.storage.retry import POLL, Unreachable, Watch
 
+_BUFFER = 8192
+
 
 class WatchedSocket:
-    """Set `watch` before each request."""
+    """Set `watch` before each request, and `is_sized` while a body of known length is read."""
 
     def __init__(self, host: str, port: int, watch: Watch) -> None:
         self.watch = watch
+        self.is_sized = False
         self._socket = _connect(host, port, watch)
 
     def start_tls(self, context: ssl.SSLContext, host: str) -> None:
+        self._socket.settimeout(POLL)
         self._socket = secure = context.wrap_socket(
             self._socket, server_hostname=host, do_handshake_on_connect=False
         )
@@ -33,17 +38,21 @@ class WatchedSocket:
         while rest:
             try:
                 count = self._socket.send(rest[: 1 << 18])
-            except TimeoutError:
+            except (TimeoutError, BlockingIOError):
                 self.watch.check()
             else:
                 self.watch.advance(count)
                 rest = rest[count:]
 
     def receive(self, buffer: Any) -> int:
+        # A read larger than the reader's own buffer asks for exactly what is still to come. Waiting
+        # for all of it in one call spares a trip through Python for each packet.
+        is_exact = self.is_sized and len(buffer) > _BUFFER
+        flags = socket.MSG_WAITALL if is_exact and type(self._socket) is socket.socket else 0
         while True:
             try:
-                count = self._socket.recv_into(buffer)
-            except TimeoutError:
+                count = self._socket.recv_into(buffer, 0, flags)
+            except (TimeoutError, BlockingIOError):
                 self.watch.check()
             else:
                 self.watch.advance(count)
@@ -52,7 +61,7 @@ class WatchedSocket:
                 return count
 
     def makefile(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(_Incoming(self))
+        return io.BufferedReader(_Incoming(self), _BUFFER)
 
     def is_quiet(self) -> bool:
         """Between requests, anything to read means that the server has hung up."""
@@ -117,7 +126,11 @@ def _await_connection(connection: socket.socket, address: Any, watch: Watch, *, 
         if code:
             raise OSError(code, os.strerror(code))
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.settimeout(POLL)
+        connection.setblocking(
+            True
+        )  # with the kernel's timeouts, since Python's defeat MSG_WAITALL
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(POLL * 1e6)))
     except BaseException:
         connection.close()
         raise

@@ -141,14 +141,16 @@ class Store:
         needed: np.ndarray | None = None,
         refresh: bool = False,
         cancel: Cancel = None,
+        into: memoryview | None = None,
     ) -> Fetched:
         """Bytes `start` to `stop`, short only where the object ends first.
 
         The first answer pins a remote object's version, and another raises `ChangedError`.
         identity: a digest of the content. Without one, nothing is cached.
-        needed: the [k, 2] absolute spans that the caller will look at. Others may be zeros.
+        needed: the [k, 2] absolute spans that the caller will look at. Others may be anything.
         refresh: drop what is cached of this range, as after a bad checksum.
         cancel: when set, raise `StorageError` within about 0.1 s.
+        into: `stop - start` bytes that the result may use, as fresh pages cost more than fetching.
         """
         start, stop = int(start), int(stop)
         if start < 0:
@@ -161,24 +163,26 @@ class Store:
         pin = Pin() if is_local else self._pin(url, identity)
         if cache is None:
             return backend.read_range(
-                RangeRequest(url, start, stop, pin, refresh, cancel, lambda *extent: None)
+                RangeRequest(url, start, stop, pin, refresh, cancel, lambda *extent: None, into)
             )
         key = hashlib.sha256(f"{self.cache_key(url)} {identity}".encode()).hexdigest()[:32]
 
         def keep(offset: int, fetched: Fetched) -> None:
             cache.add(key, offset, fetched, cancel)
 
-        def fetch(first: int, last: int) -> Fetched:
-            return backend.read_range(RangeRequest(url, first, last, pin, refresh, cancel, keep))
+        def fetch(first: int, last: int, room: memoryview | None = into) -> Fetched:
+            return backend.read_range(
+                RangeRequest(url, first, last, pin, refresh, cancel, keep, room)
+            )
 
         if not refresh:
-            cached = cache.read(key, start, stop, needed)
+            cached = cache.read(key, start, stop, needed, into)
             if cached is None:
                 return fetch(start, stop)
             if cached.missing is None:
                 return Fetched(cached.data, cached.object_size)
             first, last = cached.missing
-            data, size = fetch(first, last)
+            data, size = fetch(first, last, None)
             if size == cached.object_size:
                 cached.data[first - start : last - start] = data
                 return Fetched(cached.data, size)

@@ -90,7 +90,8 @@ class RangedFiles(abc.ABC):
                 return self._spool.add(request, download)
             if download.is_ranged:
                 self._hosts_with_ranges.add(host)
-            data = np.empty(max(0, min(stop, size) - start), np.uint8).data
+            count = max(0, min(stop, size) - start)
+            data = (request.into or np.empty(count, np.uint8).data)[:count]
             download.readinto(data)
         fetched = Fetched(data, size)
         request.keep(start, fetched)
