@@ -296,9 +296,9 @@ def samples_per_second(start: Callable[[], Iterable[Any]], seconds: float) -> fl
 
 def compare(workload: Workload, seconds: float, rounds: int) -> dict[str, Any]:
     def plain(workers: int) -> DataLoader:
-        with warnings.catch_warnings(action="ignore"):  # more workers than cores is on purpose
-            return workload.plain(num_workers=workers, persistent_workers=workers > 0)
+        return workload.plain(num_workers=workers, persistent_workers=workers > 0)
 
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # too many is tried on purpose
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
