@@ -107,8 +107,9 @@ def load_captcha(path: Path, ids: dict[str, int], transform: Any) -> dict[str, A
 
 
 class DigitsInMemory(Dataset):
-    def __init__(self, images: np.ndarray, labels: np.ndarray) -> None:
-        self.images = torch.from_numpy(images.reshape(-1, 1, 28, 28)) / 255
+    def __init__(self, images: np.ndarray, labels: np.ndarray, as_floats: bool) -> None:
+        levels = torch.from_numpy(images.reshape(-1, 1, 28, 28))
+        self.images, self.as_floats = levels / 255 if as_floats else levels, as_floats
         self.labels = labels.tolist()
 
     def __len__(self) -> int:
@@ -116,11 +117,12 @@ class DigitsInMemory(Dataset):
 
     def __getitem__(self, number: int) -> dict[str, Any]:
         label = self.labels[number]
-        return {"image": self.images[number], "label": label + 4, "text": str(label)}
+        image = self.images[number] if self.as_floats else self.images[number] / 255
+        return {"image": image, "label": label + 4, "text": str(label)}
 
 
-def emnist(data: Path, work: Path, train: bool = True) -> Workload:
-    """The sample's digits, copied to MNIST's size. The peer holds them as ready floats."""
+def emnist(data: Path, work: Path, train: bool = True, as_floats: bool = False) -> Workload:
+    """The sample's digits, copied to MNIST's size. The peer holds them in memory."""
     arrays = []
     for name, shape in ("images-idx3", (28, 28)), ("labels-idx1", ()):
         raw = gzip.decompress((data / "emnist" / "mnist" / f"t10k-{name}-ubyte.gz").read_bytes())
@@ -129,7 +131,7 @@ def emnist(data: Path, work: Path, train: bool = True) -> Workload:
         header = raw[:4] + np.array(arrays[-1].shape, ">u4").tobytes()
         (work / f"train-{name}-ubyte").write_bytes(header + arrays[-1].tobytes())
     out = pack("emnist", work, work / "out", "--no-balance", "--train-fraction=1")
-    plain = partial(DataLoader, DigitsInMemory(*arrays), 256, train)
+    plain = partial(DataLoader, DigitsInMemory(*arrays, as_floats), 256, train)
     return Workload(recipes.emnist(out, train=train).batch(256), plain)
 
 
@@ -272,6 +274,7 @@ CLIPS = {"resolution": 256, "target_frames": [17]}
 WORKLOADS: dict[str, Callable[..., Workload]] = {
     "captcha": captcha,
     "emnist": emnist,
+    "emnist, ready floats": partial(emnist, as_floats=True),
     "formulas": formulas,
     "kohya images": partial(
         kohya, "image", {"resolution": 512, "batch_size": 4, "num_repeats": 64}
