@@ -30,6 +30,8 @@ class Loader:
     Threads and processes live only while a pass does.
     """
 
+    batch_sampler = None  # Lightning reads this on whatever has a sampler
+
     def __init__(
         self,
         definition: Definition,

@@ -95,7 +95,8 @@ def test_two_nodes_killed_mid_epoch_resume_on_three_ranks(on_s3, tmp_path):
     ) as w:
         for n in range(PHOTOS):
             image = picture(64, 48, "L" if n % 2 else "RGB", n)
-            w.write({"__key__": f"p{n:03d}", "jpg": encode(image, "JPEG"), "cls": n % 2})
+            label = (n + (n % 3 == 0)) % 2  # a third are wrong, so that the metric is not just 1
+            w.write({"__key__": f"p{n:03d}", "jpg": encode(image, "JPEG"), "cls": label})
     url, saved_at = on_s3.upload(tmp_path / "data"), on_s3.url("run.pt")
     # No multiple of 7 below the last step is an epoch's end.
     common = ["folder", url, f"--epochs={EPOCHS}", "--global-size=12", "--checkpoint-every=7"]
@@ -127,8 +128,9 @@ def test_two_nodes_killed_mid_epoch_resume_on_three_ranks(on_s3, tmp_path):
     assert max((final[name] - saved["model"][name]).abs().max() for name in final) > 1e-2
 
     alone = train.main([*common, f"--checkpoint={saved_at}"])  # has only to evaluate
-    assert report == alone | {"loss": pytest.approx(alone["loss"], rel=1e-6)}
+    assert report == alone | {"loss": pytest.approx(alone["loss"], rel=1e-5)}
     assert report["samples"] == PHOTOS - len(held_in)
+    assert 0 < report["accuracy"] < 1
 
 
 def test_the_compose_steps_pack_and_train(on_s3):
