@@ -6,6 +6,10 @@ cases (train and tiny unless given):
   large, png, webp      the train chain on 12-megapixel JPEGs, PNGs and WebPs
   tiny                  28x28 PNGs
   lambda, recipe        Python transforms; TrivialAugment or ColorJitter, erasing and captions
+  remote                from a local S3 server, with and without 50 ms added to each request
+  gil, serial, memory   what the loader costs the training loop; the work that cores cannot share
+  scale, planet         a billion samples' first step; a rank among 1,024 on five billion
+  pack, sources         packing beside webdataset's writer; the recipes beside plain DataLoaders
   device                what --device runs: delivery on a GPU, and a ResNet-50's waiting
   all                   every case but device
 
@@ -20,6 +24,7 @@ import argparse
 import json
 import os
 import platform
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -30,15 +35,47 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT))  # for tests/support's servers, and wdsload if it is not installed
 
-from benchmarks import device, throughput
+from benchmarks import costs, device, remote, simulation, throughput
 from benchmarks.contenders import PEERS
 from benchmarks.data import CORES, Settings
+from benchmarks.report import Table
 
 from wdsload import native
 
 PHOTOS = ROOT.parent / "shared" / "data" / "photos"
+
+
+def run_pack(settings):
+    """It prints its own tables."""
+    count = ["--count=8"] if settings.quick else []
+    script = Path(__file__).with_name("bench_pack.py")
+    print("\npack: ", end="", flush=True)
+    paths = os.pathsep.join(sys.path)
+    command = [sys.executable, script, f"--rounds={settings.rounds}", *count]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": paths})
+    return []
+
+
+def run_sources(settings):
+    from benchmarks import sources
+
+    if settings.photos is None or not (settings.photos.parent / "kohya").is_dir():
+        rows = [{"source": "all", "note": "skipped: their raw files must lie beside --photos"}]
+    else:
+        rows = sources.run(settings.photos.parent, settings.seconds, settings.rounds)
+    yield Table("samples/s of each recipe, and of a plain DataLoader on the raw files", rows)
+
+
 CASES = {
     **{name: partial(throughput.run, name) for name in throughput.RACES},
+    "remote": remote.run,
+    "gil": costs.run_gil,
+    "serial": costs.run_serial,
+    "memory": costs.run_memory,
+    "scale": simulation.run_scale,
+    "planet": simulation.run_planet,
+    "pack": run_pack,
+    "sources": run_sources,
     "device": device.run,
 }
 PACKAGES = "torch torchvision pillow webdataset nvidia-dali-cuda130 litdata mosaicml-streaming spdl"

@@ -42,6 +42,7 @@ def our_loader(job: Job, workers: int | None = None, decoder: str = "exact") -> 
     if job.chain == "tiny":
         chain = transforms.Compose([transforms.Grayscale(), chain])
     names = {"image": job.shards.field, "label": "cls"}
+    pipeline = pipeline.select(slice(job.limit)) if job.limit else pipeline
     pipeline = pipeline.shuffle() if job.shuffle else pipeline
     pipeline = pipeline.decode(**names, **({"text": "txt"} if job.has_captions else {}))
     pipeline = pipeline.transform("image", chain)

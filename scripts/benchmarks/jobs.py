@@ -18,6 +18,7 @@ class Job:
     batch: int = 64
     device: str | None = None
     shuffle: bool = True
+    limit: int | None = None  # on the samples of wdsload's epoch
     endpoint: str | None = None  # of an S3 server that has the shards under `remote_folder`
 
     @property

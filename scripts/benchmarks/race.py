@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from benchmarks import processes
 from benchmarks.contenders import CONTENDERS, PEERS
 from benchmarks.data import Settings
 from benchmarks.jobs import Feed, Job
@@ -105,7 +106,7 @@ def entrants(names: list[str], settings: Settings) -> Iterator[list[Entrant]]:
     with contextlib.ExitStack() as stack:
         for entrant in everyone:
             if is_installed(entrant.name):
-                entrant.process = stack.enter_context(Process())
+                entrant.process = stack.enter_context(processes.Process())
                 entrant.process.begin(import_modules, entrant.name)
             else:
                 entrant.problem = "not installed"

@@ -1,0 +1,152 @@
+"""The benchmarks run, and their contenders do the same work. Nothing here is timed."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.images import encode, picture
+
+SCRIPTS = Path(__file__).resolve().parents[1] / "scripts"
+PEERS = ["webdataset", "dali", "litdata", "mosaic", "spdl"]
+
+
+class SameProcess:
+    """Stands in for a contender's process, to save importing torch again and again."""
+
+    peak = 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        pass
+
+    def begin(self, function, *arguments):
+        self.result = lambda: function(*arguments)
+
+    def call(self, function, *arguments):
+        return function(*arguments)
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    module = importlib.import_module("bench")
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    monkeypatch.setattr("gc.collect", lambda: None)
+    return module
+
+
+@pytest.fixture
+def in_this_process(bench, monkeypatch):
+    monkeypatch.setattr("benchmarks.processes.Process", SameProcess)
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bench")
+    (folder / "photos").mkdir()
+    for seed, size in enumerate([(400, 320), (320, 480)]):
+        (folder / "photos" / f"{seed}.jpg").write_bytes(encode(picture(*size, seed=seed)))
+    return folder
+
+
+@pytest.fixture
+def settings(bench, work):
+    return bench.Settings(work, work / "photos", 0, 1, ["webdataset"], quick=True)
+
+
+def first_batch(name, settings, kind, chain, device=None):
+    from benchmarks import contenders, jobs, race
+
+    if not race.is_installed(name):
+        pytest.skip(f"{name} is not installed")
+    shards = settings.shards(kind, captions=chain in ("trivial", "jitter"))
+    job = jobs.Job(shards, chain, 4, device, shuffle=False)
+    with contenders.CONTENDERS[name].start(job, 1) as feed:
+        return [tensor.clone() for tensor in next(feed.batches)]
+
+
+def described(batch):
+    return [(tensor.shape, tensor.dtype, tensor.is_contiguous()) for tensor in batch]
+
+
+@pytest.mark.parametrize("name", PEERS)
+def test_a_peer_gives_nearly_our_pixels(name, settings):
+    ours, theirs = (first_batch(each, settings, "photos", "eval") for each in ("wdsload", name))
+    assert described(theirs) == described(ours)
+    assert theirs[1].tolist() == ours[1].tolist()
+    levels = (theirs[0] - ours[0]).abs().mean() * 0.226 * 255
+    assert levels < (1 if name in ("webdataset", "litdata", "mosaic") else 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "chain"),
+    [(name, "train") for name in PEERS]
+    + [("webdataset", chain) for chain in ("lambda", "trivial", "jitter")],
+)
+def test_a_peer_gives_batches_like_ours(name, chain, settings):
+    ours, theirs = (first_batch(each, settings, "photos", chain) for each in ("wdsload", name))
+    assert described(theirs) == described(ours)
+    assert [tensor.tolist() for tensor in theirs[1:]] == [tensor.tolist() for tensor in ours[1:]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "chain", "device"), [("tiny", "tiny", None), ("png", "eval", "cpu")]
+)
+def test_webdataset_gives_our_floats(kind, chain, device, settings):
+    ours, theirs = (
+        first_batch(n, settings, kind, chain, device) for n in ("wdsload", "webdataset")
+    )
+    assert described(theirs) == described(ours)
+    assert (theirs[0] - ours[0]).abs().mean() < 0.005
+
+
+@pytest.mark.usefixtures("in_this_process")
+@pytest.mark.parametrize(
+    "case",
+    ["train", "tiled", "eval", "large", "webp", "recipe", "gil", "serial", "memory", "scale"],
+)
+def test_a_case_runs(case, bench, settings):
+    if case == "tiled" and not bench.native.available():
+        pytest.skip("needs the C kernel")
+    tables = list(bench.CASES[case](settings))
+    assert tables
+    for table in tables:
+        assert len(table.rows) > 1
+        assert not any("note" in row for row in table.rows), str(table)
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_the_simulation_counts_requests(bench, settings):
+    ((_, [row]),) = bench.CASES["planet"](settings)
+    assert row["steps/epoch"] == 489
+    assert row["manifest MiB"] > 0
+    assert row["+ look-ahead MiB"] > 256 * 110 / 1024
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_the_remote_case_fetches_the_dataset_once(bench, settings, s3):
+    rows = bench.remote.measure(settings, s3).rows
+    assert [row["fetched / dataset"] for row in rows] == pytest.approx([1] * 4, abs=0.1)
+
+
+def test_a_failing_contender_does_not_stop_the_command(tmp_path):
+    flags = ["--quick", "--device=cpu", "--peers=none", f"--json={tmp_path / 'out.json'}"]
+    subprocess.run([sys.executable, SCRIPTS / "bench.py", *flags], check=True, capture_output=True)
+    for table in json.loads((tmp_path / "out.json").read_text())["cases"]["device"]:
+        ours, nvjpeg = table["rows"]
+        assert ours["images/s"] > 0
+        assert nvjpeg["note"].startswith("failed")
+
+
+def test_a_dead_process_is_reported(bench):
+    from benchmarks import processes
+
+    with processes.Process() as process, pytest.raises(processes.Failed, match="died"):
+        process.call(os._exit, 1)
