@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 import wdsload
-from tests.support.numbers import joined, numbers, steps_alone, write_numbers
+from tests.support.counting import joined, numbers, steps_alone, write_numbers
 from tests.support.ranks import results, run_job
 
 

@@ -1,7 +1,7 @@
 import pytest
 from torch.utils.data import DataLoader, DistributedSampler
 
-from tests.support.numbers import COUNT, numbers, steps_alone, valid_numbers, write_numbers
+from tests.support.counting import COUNT, numbers, steps_alone, valid_numbers, write_numbers
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.numbers import COUNT, joined, numbers, steps_alone, write_numbers
+from tests.support.counting import COUNT, joined, numbers, steps_alone, write_numbers
 from tests.support.ranks import results, run_job
 
 STEPS = 6  # of an epoch, at a global batch size of 8

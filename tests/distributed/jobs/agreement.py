@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from tqdm import tqdm
 
 import wdsload
-from tests.support.numbers import numbers, valid_numbers
+from tests.support.counting import numbers, valid_numbers
 from tests.support.ranks import fork_ranks
 from wdsload import agreement
 

@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 
 import wdsload
-from tests.support.numbers import numbers, valid_numbers
+from tests.support.counting import numbers, valid_numbers
 from tests.support.ranks import fork_ranks
 from wdsload.lightning import DataModule
 
