@@ -50,6 +50,8 @@ def collate(columns: Columns, pad_ids: Mapping[str, int], allocate: Allocate) ->
             batch[name] = torch.from_numpy(column.array)
         elif name == "__key__":
             batch[name] = column
+        elif isinstance(column, list) and all(value is Absent for value in column):
+            continue  # only another step of the block has it
         elif name in pad_ids and not any(value is Absent for value in _sequences(column)):
             batch[name] = _padded(_sequences(column), pad_ids[name])
         else:
