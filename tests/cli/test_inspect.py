@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.packing import contents, picture, run
+from tests.support.packing import contents, make_tree, picture, run
 
 
 def test_inspect_gives_counts_coverage_classes_and_sizes(packed, report, capsys):
@@ -96,3 +96,21 @@ def test_index_stores_what_open_needs_and_reads_each_shard_once(write_tar, tmp_p
     assert report("verify", tmp_path / "index")["shards_without_checksums"] == 0
     assert [report("index", folder, *f)["scanned"] for f in ([], [], ["--force"])] == [3, 0, 3]
     assert contents(folder).items() > tars.items()
+
+
+def test_a_class_without_samples_shows_in_the_balance(tmp_path, report):
+    photos = make_tree(tmp_path / "photos", ["train/a/1.jpg", "train/b/1.jpg", "val/b/1.jpg"])
+    assert run("pack", "folder", photos, tmp_path / "out") == 0
+    classes = report("inspect", tmp_path / "out")["splits"]["val"]["classes"]
+    assert [(entry["name"], entry["samples"]) for entry in classes] == [("a", 0), ("b", 1)]
+
+
+def test_advice_names_flags_and_not_python_arguments(packed, write_tar, capsys):
+    assert run("inspect", packed, "--split", "val") == 2
+    assert "with --split." in capsys.readouterr().err
+    cut = write_tar("a.tar", {"a.txt": b"a", "b.txt": bytes(2000)})
+    cut.write_bytes(cut.read_bytes()[:2000])
+    for command in "inspect", "index", "verify":
+        assert run(command, cut) == 1
+        said = "".join(capsys.readouterr())
+        assert "on_error" not in said and ("--on-error skip" in said) == (command != "verify")

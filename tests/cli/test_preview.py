@@ -127,3 +127,10 @@ def broken(image):
     assert run("preview", plain, "--transform", f"{script}:absent") == 2
     assert run("preview", plain, "--transform", f"{script}:broken") == 1
     assert "oops" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("code", [0, 2])
+def test_a_script_that_exits_as_it_is_imported_is_told_why(packed, tmp_path, capsys, code):
+    (script := tmp_path / "train.py").write_text(f"raise SystemExit({code})")
+    assert run("preview", packed, "-o", tmp_path / "a.png", "--transform", f"{script}:f") == 1
+    assert "__main__" in capsys.readouterr().err

@@ -2,8 +2,11 @@ import tarfile
 
 import pytest
 
-from tests.support.packing import picture, run
+from tests.support.packing import make_tree, picture, run
 from wdsload.shards.writer import ShardWriter
+from wdsload.sources.items import Item
+from wdsload.sources.packer import PackOptions, pack
+from wdsload.stages.video import zip_frames
 
 
 def members(shard):
@@ -27,7 +30,7 @@ def places(found):
 
 def test_a_sound_dataset_passes(packed, capsys):
     assert run("verify", packed, "--decode") == 0
-    assert capsys.readouterr().out == "OK: 12 samples in 3 shards, 0 problems.\n"
+    assert capsys.readouterr().out.startswith("OK: 12 samples in 3 shards, 0 problems.\n")
 
 
 @pytest.mark.parametrize("remote", [False, True])
@@ -116,3 +119,20 @@ def test_keys_shared_between_splits_fail_but_repeats_within_one_do_not(tmp_path,
     assert run("verify", tmp_path) == 1
     assert r"'\x1bc' is in both train and val" in capsys.readouterr().out
     assert report("verify", tmp_path, "--split", "train")["ok"]
+
+
+def test_a_jpeg_that_was_packed_corrupt_needs_decode_and_the_report_says_so(tmp_path, capsys):
+    whole = picture(size=(200, 200))
+    photos = make_tree(tmp_path / "photos", {"a.jpg": whole[:4000] + whole[-4000:]})
+    assert run("pack", "folder", photos, tmp_path / "out") == 0
+    assert run("verify", tmp_path / "out") == 0
+    assert "--decode" in capsys.readouterr().out
+    assert run("verify", tmp_path / "out", "--decode") == 1
+
+
+def test_decode_opens_a_zip_of_frames_and_no_other_zip(tmp_path, report):
+    frames = zip_frames(make_tree(tmp_path / "frames", {"0.png": b"junk"}))
+    item = Item("a", {"zip": frames, "other.zip": b"junk"}, "a", {"zip": (4, 4, 1)})
+    pack({"train": [item]}, tmp_path / "out", PackOptions(workers=0), metadata={})
+    [problem] = report("verify", tmp_path / "out", "--decode", code=1)["problems"]
+    assert "frame 0.png" in problem["cause"]

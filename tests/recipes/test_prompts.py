@@ -139,3 +139,8 @@ def test_a_real_hugging_face_tokenizer(shared_data, tmp_path, form):
     for text, tokens, length in zip(batch["text"], batch["tokens"], batch["lengths"], strict=True):
         assert tokens[:length].tolist() == reference.encode(text).ids
         assert not tokens[length:].any()
+
+
+def test_shards_of_other_programs_have_an_empty_negative_prompt(shared_data):
+    data = recipes.prompts(shared_data / "tars" / "img2dataset", size=8, train=False)
+    assert set(column(data.batch(4), "negative_text")) == {""}

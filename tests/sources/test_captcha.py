@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer
 
+from tests.support.packing import read_metadata, read_samples
 from tests.support.raw_sources import (
     counts,
-    metadata,
     pack,
-    records,
     refusal,
     texts,
     write,
@@ -23,11 +22,11 @@ from tests.support.raw_sources import (
 def test_a_record_keeps_the_bytes_and_cleans_the_answer(tmp_path):
     image = write_image(tmp_path / "in" / "day1" / "Ko4x.JPEG")
     out = pack("captcha", tmp_path / "in", tmp_path / "out")
-    [record] = records(out).values()
+    [record] = read_samples(out).values()
     assert record.keys() == {"jpeg", "txt", "json"}
     assert (record["jpeg"], record["txt"]) == (image.read_bytes(), b"K04X")
     assert json.loads(record["json"]) == {"source": "day1/Ko4x.JPEG"}
-    assert metadata(out)["vocabulary"] == [" ", "<s>", "</s>", *"0248ADGHJKMNPRSTVWXY"]
+    assert read_metadata(out)["vocabulary"] == [" ", "<s>", "</s>", *"0248ADGHJKMNPRSTVWXY"]
     assert Tokenizer.from_file(str(out / "tokenizer.json")).encode("K04X").ids == [
         1,
         12,
@@ -69,8 +68,8 @@ def test_the_split_follows_the_seed_and_not_the_listing_order(tmp_path, monkeypa
     monkeypatch.setattr(os, "scandir", lambda path: Reversed(scandir(path)))
     again = pack("captcha", source, tmp_path / "c")
     monkeypatch.undo()
-    assert list(records(again, "val")) == list(records(first, "val"))
-    assert list(records(again)) == list(records(first))
+    assert list(read_samples(again, "val")) == list(read_samples(first, "val"))
+    assert list(read_samples(again)) == list(read_samples(first))
     assert texts(other, "val") != texts(first, "val")
 
 
@@ -81,7 +80,7 @@ def test_a_val_folder_is_all_of_val_and_none_of_train(tmp_path, where):
     out = pack("captcha", tmp_path / "in", tmp_path / "out", "--val-dir", tmp_path / where)
     assert counts(out) == {"train": 20, "val": 3}
     assert "day0/A.png" in texts(out, "val")
-    assert not records(out).keys() & records(out, "val").keys()
+    assert not read_samples(out).keys() & read_samples(out, "val").keys()
 
 
 def test_a_val_folder_cannot_be_the_source(tmp_path, capsys):
@@ -95,7 +94,7 @@ def test_with_an_alphabet_answers_stay_as_written(tmp_path, alphabet, expected):
         write_image(tmp_path / "in" / name)
     out = pack("captcha", tmp_path / "in", tmp_path / "out", "--alphabet", alphabet)
     assert sorted(texts(out).values()) == ["a.é", "a.é", "bo a"]
-    assert metadata(out)["vocabulary"][3:] == list(expected)
+    assert read_metadata(out)["vocabulary"][3:] == list(expected)
 
 
 @pytest.mark.parametrize(
@@ -133,3 +132,10 @@ def test_each_script_is_its_command_and_needs_no_torch(source):
     result = subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
     assert f"wdsload pack {source}" in result.stdout
     assert " torch\n" not in result.stderr
+
+
+@pytest.mark.parametrize("alphabet", ["auto", "\u00e9", "e\u0301"])
+def test_an_accent_that_is_stored_apart_is_part_of_its_letter(tmp_path, alphabet):
+    write_image(tmp_path / "in" / "e\u0301.png")
+    out = pack("captcha", tmp_path / "in", tmp_path / "out", "--alphabet", alphabet)
+    assert list(texts(out).values()) == read_metadata(out)["vocabulary"][3:] == ["\u00e9"]

@@ -7,7 +7,8 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.support.raw_sources import counts, metadata, pack, records, refusal, write, write_matlab
+from tests.support.packing import read_metadata, read_samples
+from tests.support.raw_sources import counts, pack, refusal, write, write_matlab
 from wdsload.sources.emnist_files import read_mapping
 
 TWENTY = [0] * 16 + [1] * 4
@@ -31,12 +32,12 @@ def write_idx(folder, stem, labels, images=PIXELS, ending=""):
 def test_a_record_is_the_same_bytes_read_upright(tmp_path):
     dataset = write_matlab(tmp_path / "any.mat", [10])
     out = pack("emnist", tmp_path / "any.mat", tmp_path / "out", *KEEP_ALL)
-    row, record = dataset["train"]["images"][0], records(out)["train_000000"]
+    row, record = dataset["train"]["images"][0], read_samples(out)["train_000000"]
     assert record.keys() == {"cls", "npy"}
     assert record["npy"][-784:] == row.tobytes()
     assert image(record)[2, 1] == row[30]
     assert np.array_equal(image(record), row.reshape(28, 28).T)
-    vocabulary = metadata(out)["vocabulary"]
+    vocabulary = read_metadata(out)["vocabulary"]
     assert (record["cls"], vocabulary[14], len(vocabulary)) == (b"14", "A", 83)
     assert vocabulary[:5] == ["<b>", "<s>", "</s>", "<p>", "0"]
     assert "".join(vocabulary[-17:]) == " !\"#&'()*+,-./:;?"
@@ -47,11 +48,12 @@ def test_balancing_picks_the_known_rows_in_each_part(tmp_path):
     before = np.random.get_state()[1].copy()
     out = pack("emnist", tmp_path / "a.mat", tmp_path / "out")
     kept = [4, 7, 14, 17, 19]
-    assert sorted([*records(out), *records(out, "val")]) == [f"train_{n:06d}" for n in kept]
-    assert sorted(records(out, "test")) == [f"test_{n:06d}" for n in kept]
+    keys = [*read_samples(out), *read_samples(out, "val")]
+    assert sorted(keys) == [f"train_{n:06d}" for n in kept]
+    assert sorted(read_samples(out, "test")) == [f"test_{n:06d}" for n in kept]
     assert np.array_equal(np.random.get_state()[1], before)
     other = pack("emnist", tmp_path / "a.mat", tmp_path / "other", "--seed", 1)
-    assert records(other, "test").keys() != records(out, "test").keys()
+    assert read_samples(other, "test").keys() != read_samples(out, "test").keys()
 
 
 def test_too_few_rows_to_balance(tmp_path, capsys):
@@ -66,7 +68,7 @@ def test_split_counts(tmp_path, rows, flags, train):
     write_matlab(tmp_path / "a.mat", [0] * rows)
     out = pack("emnist", tmp_path / "a.mat", tmp_path / "out", "--no-balance", *flags)
     assert counts(out) == {"train": train, "val": rows - train, "test": 1}
-    assert len(records(out) | records(out, "val")) == rows
+    assert len(read_samples(out) | read_samples(out, "val")) == rows
 
 
 @pytest.mark.parametrize("given", ["zipped/matlab.zip", "zipped", "loose", "loose/matlab"])
@@ -111,9 +113,9 @@ def test_mnist_is_already_upright_and_a_lone_pair_is_train(tmp_path):
     source = write_idx(tmp_path / "in", "t10k", [7, 0, 9], ending=".gz")
     out = pack("emnist", source, tmp_path / "out", *KEEP_ALL)
     assert counts(out) == {"train": 3}
-    assert np.array_equal(image(records(out)["train_000002"]), PIXELS[2])
-    assert records(out)["train_000002"]["cls"] == b"13"
-    assert "".join(metadata(out)["vocabulary"][4:15]) == string.digits + " "
+    assert np.array_equal(image(read_samples(out)["train_000002"]), PIXELS[2])
+    assert read_samples(out)["train_000002"]["cls"] == b"13"
+    assert "".join(read_metadata(out)["vocabulary"][4:15]) == string.digits + " "
 
 
 def test_emnist_idx_sets_are_picked_by_subset_and_turned_upright(tmp_path, capsys):
@@ -124,15 +126,15 @@ def test_emnist_idx_sets_are_picked_by_subset_and_turned_upright(tmp_path, capsy
     assert "--subset" in refusal(capsys, "emnist", source, tmp_path / "out")
     assert "emnist-letters" in refusal(capsys, "emnist", source, tmp_path / "out", "--subset", "x")
     out = pack("emnist", source, tmp_path / "out", "--subset", "letters", *KEEP_ALL)
-    record = records(out, "test")["test_000000"]
+    record = read_samples(out, "test")["test_000000"]
     assert np.array_equal(image(record), PIXELS[0].T)
-    assert metadata(out)["vocabulary"][int(record["cls"])] == "A"
+    assert read_metadata(out)["vocabulary"][int(record["cls"])] == "A"
 
     digits = ("--subset", "digits", *KEEP_ALL)
     assert "--mapping" in refusal(capsys, "emnist", source, tmp_path / "digits", *digits)
     mapping = write(tmp_path / "map.txt", "0 48\n1 49\n2 50\n")
     out = pack("emnist", source, tmp_path / "digits", *digits, "--mapping", mapping)
-    assert records(out)["train_000001"]["cls"] == b"6"
+    assert read_samples(out)["train_000001"]["cls"] == b"6"
 
 
 def test_faulty_idx_files(tmp_path, capsys):
@@ -178,6 +180,6 @@ def test_hdf5_is_neither_turned_balanced_nor_shifted_again(tmp_path):
             file[f"x_{part}"], file[f"y_{part}"] = PIXELS, np.array([[4], [14], [65]], np.uint8)
     out = pack("emnist", tmp_path / "byclass.h5", tmp_path / "out")
     assert counts(out) == {"train": 2, "val": 1, "test": 3}
-    record = records(out, "test")["test_000001"]
+    record = read_samples(out, "test")["test_000001"]
     assert np.array_equal(image(record), PIXELS[1])
-    assert (record["cls"], len(metadata(out)["vocabulary"])) == (b"14", 83)
+    assert (record["cls"], len(read_metadata(out)["vocabulary"])) == (b"14", 83)

@@ -233,3 +233,25 @@ def test_tile_jpeg_without_the_kernel_says_so_at_once(src, out, monkeypatch, cap
     monkeypatch.setattr(native, "available", lambda: False)
     assert run("pack", "folder", src, out, "--tile-jpeg") == 2
     assert "kernel" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("folders", "warns"),
+    [
+        (["train/a", "val/a", "extra/a"], True),
+        (["Training/a", "Testing/a"], True),
+        (["val", "test"], True),
+        (["train", "bus/red"], False),
+    ],
+)
+def test_splits_that_become_classes_are_pointed_out(src, out, capsys, folders, warns):
+    assert run("pack", "folder", make_tree(src, [f"{name}/1.jpg" for name in folders]), out) == 0
+    assert ("taken as classes" in capsys.readouterr().err) == warns
+
+
+def test_a_split_without_class_folders_is_packed_without_labels(src, out, capsys):
+    make_tree(src, ["train/a/1.jpg", "train/b/1.jpg", "test/1.jpg", "test/2.jpg", "test/3.jpg"])
+    assert run("pack", "folder", src, out) == 0
+    assert "no cls: test" in capsys.readouterr().err
+    assert labels(out) == {"train_a_1": 0, "train_b_1": 1}
+    assert [list(sample) for sample in read_samples(out, "test").values()] == [["jpg"]] * 3

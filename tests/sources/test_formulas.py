@@ -3,10 +3,10 @@ import json
 import pytest
 from tokenizers import Tokenizer
 
+from tests.support.packing import read_samples
 from tests.support.raw_sources import (
     counts,
     pack,
-    records,
     refusal,
     texts,
     write,
@@ -40,7 +40,7 @@ def test_a_record_keeps_both_files_unchanged(tmp_path):
     document = write(tmp_path / "in" / "eq.1.TeX", "\ufeff\\[ a\r\nb \\]\r\n")
     for other in "eq.1.aux", "lone.tex", "._eq.png":
         write(tmp_path / "in" / other, "junk")
-    [record] = records(pack("formulas", tmp_path / "in", tmp_path / "out")).values()
+    [record] = read_samples(pack("formulas", tmp_path / "in", tmp_path / "out")).values()
     assert json.loads(record.pop("json")) == {"source": "eq.1.PNG"}
     assert record == {"png": image.read_bytes(), "tex": document.read_bytes(), "txt": b"a\nb"}
 
@@ -114,7 +114,7 @@ def test_im2latex_keeps_its_splits_and_only_lf_ends_a_formula(tmp_path, prefix, 
     assert texts(out) == {f"{images}/aa.png": "a \\[b\\]"}
     assert texts(out, "val") == {f"{images}/bb.png": "e"}
     assert texts(out, "test") == {f"{images}/cc.png": "c\rd\x0c\x85é"}
-    assert records(out)["aa"].keys() == {"png", "txt", "json"}
+    assert read_samples(out)["aa"].keys() == {"png", "txt", "json"}
 
 
 def test_im2latex_faults_are_named_by_line(tmp_path, capsys):

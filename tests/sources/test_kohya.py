@@ -4,12 +4,11 @@ from fractions import Fraction
 
 import pytest
 
+from tests.support.packing import read_metadata, read_samples
 from tests.support.raw_sources import (
     captioned,
     counts,
-    metadata,
     pack,
-    records,
     refusal,
     texts,
     write,
@@ -91,13 +90,13 @@ def test_a_value_comes_from_the_dataset_then_general_then_the_default(root, caps
     video = CLIPS | {"batch_size": 3, "target_frames": [10, 9, 1], "cache_directory": "unused"}
     config = write_config(root / name, STILLS | {"resolution": 64}, video, batch_size=2)
     out = pack("kohya", config, root / "out", "--target-fps", "16")
-    stills, clips = metadata(out)["datasets"]
+    stills, clips = read_metadata(out)["datasets"]
     assert (stills["resolution"], stills["batch_size"], stills["num_repeats"]) == ([64, 64], 2, 1)
     assert (clips["resolution"], clips["batch_size"]) == ([960, 544], 3)
     assert (clips["target_frames"], clips["target_fps"]) == ([1, 9], "16")
     assert "[10, 9, 1] are rounded down to [9, 9, 1]" in capsys.readouterr().err
     assert counts(out) == {"train": 2}
-    assert records(out)["1_v"]["mp4"] == (root / "clips" / "v.mp4").read_bytes()
+    assert read_samples(out)["1_v"]["mp4"] == (root / "clips" / "v.mp4").read_bytes()
 
 
 @pytest.mark.parametrize("name", ["config.toml", "config.json"])
@@ -195,7 +194,7 @@ def test_a_control_is_the_same_name_then_a_folder_then_the_same_stem(root, capsy
         write_image(root / "guides" / name / "0.png")
     write_video(root / "guides" / "a.mp4", 1)
     config = write_config(root / "c.toml", CLIPS | {"control_directory": "guides"})
-    found = records(pack("kohya", config, root / "out"))
+    found = read_samples(pack("kohya", config, root / "out"))
     controls = {key: field for key in found for field in found[key] if "." in field}
     assert controls == {"0_a": "control.mp4", "0_b": "control.zip", "0_c": "control.mkv"}
     (root / "guides" / "c.mkv").unlink()
@@ -213,7 +212,7 @@ def test_jsonl_paths_are_relative_to_their_file_and_may_be_folders(root):
     config = write_config(root / "c.toml", {"video_jsonl_file": "lists/v.jsonl"})
     out = pack("kohya", config, root / "out")
     assert texts(out) == {"../frames": "é", "../clips/v.mp4": ""}
-    assert sorted(sorted(record) for record in records(out).values()) == [
+    assert sorted(sorted(record) for record in read_samples(out).values()) == [
         ["control.mp4", "json", "txt", "zip"],
         ["control.zip", "json", "mp4", "txt"],
     ]
@@ -237,3 +236,13 @@ def test_bad_jsonl_lines_are_named_together(root, capsys):
     for line, cause in enumerate(causes, 2):
         assert cause in next(text for text in said.split("\n") if f"i.jsonl, line {line}:" in text)
     assert counts(pack("kohya", config, root / "out", "--on-error", "skip")) == {"train": 1}
+
+
+def test_jsonl_keys_match_in_any_case_and_a_near_miss_is_pointed_out(root, capsys):
+    line = {"Image_Path": "stills/a.png", "CAPTION": "A cat", "control_path_0": "stills/a.png"}
+    jsonl(root / "a.jsonl", line)
+    config = write_config(root / "c.toml", {"image_jsonl_file": "a.jsonl"})
+    assert texts(pack("kohya", config, root / "out")) == {"stills/a.png": "A cat"}
+    assert "'control_path_0' is ignored. Did you mean 'control_path'?" in capsys.readouterr().err
+    jsonl(root / "a.jsonl", line | {"caption": "A dog"})
+    assert "differ only in letter case" in refusal(capsys, "kohya", config, root / "other")

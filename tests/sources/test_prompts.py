@@ -2,10 +2,10 @@ import json
 
 import pytest
 
+from tests.support.packing import read_samples
 from tests.support.raw_sources import (
     counts,
     pack,
-    records,
     refusal,
     texts,
     write,
@@ -25,7 +25,7 @@ def table(tmp_path):
 
 
 def rows(out):
-    found = [*records(out).values(), *records(out, "val").values()]
+    found = [*read_samples(out).values(), *read_samples(out, "val").values()]
     details = [(json.loads(row["json"]), row["txt"].decode()) for row in found]
     return sorted((more["source"], prompt, more["nprompt"]) for more, prompt in details)
 
@@ -65,11 +65,11 @@ def test_split_counts(tmp_path, count, flags, val):
 
 def test_the_split_follows_the_seed_and_not_the_row_order(tmp_path):
     source = write_prompts(tmp_path / "in", 30)
-    first = records(pack("prompts", source, tmp_path / "a"), "val")
-    assert records(pack("prompts", source, tmp_path / "b", "--seed", 1), "val") != first
+    first = read_samples(pack("prompts", source, tmp_path / "a"), "val")
+    assert read_samples(pack("prompts", source, tmp_path / "b", "--seed", 1), "val") != first
     header, *lines = source.read_text().splitlines()
     write(source, "\n".join([header, *reversed(lines)]))
-    assert records(pack("prompts", source, tmp_path / "c"), "val") == first
+    assert read_samples(pack("prompts", source, tmp_path / "c"), "val") == first
 
 
 def test_only_x_skips_a_row_and_its_image_is_not_read(tmp_path, table, capsys):
@@ -87,7 +87,7 @@ def test_paths_may_be_absolute_or_written_on_windows(tmp_path, table):
     out = pack("prompts", table(f"image,prompt\n{far},1\nsub\\c.png,2\n"), tmp_path / "out")
     assert rows(out) == [(str(far), "1", ""), ("sub\\c.png", "2", "")]
     assert far.read_bytes() in [
-        r.get("jpg") for s in ("train", "val") for r in records(out, s).values()
+        r.get("jpg") for s in ("train", "val") for r in read_samples(out, s).values()
     ]
 
 
@@ -128,3 +128,21 @@ def test_faulty_tables(tmp_path, table, capsys, content, cause):
 
 def test_val_max_is_at_least_one(tmp_path, table, capsys):
     assert "--val-max" in refusal(capsys, "prompts", table(TABLE), tmp_path / "out", "--val-max", 0)
+
+
+@pytest.mark.parametrize(
+    ("column", "meant"), [("Negative_Prompt", "nprompt"), ("skipped", "skip"), ("seed", None)]
+)
+def test_a_column_that_resembles_an_optional_one_is_pointed_out(tmp_path, capsys, column, meant):
+    write_image(tmp_path / "a.png")
+    table = write(tmp_path / "a.csv", f"image,prompt,{column}\na.png,a,x\na.png,b,x\n")
+    pack("prompts", table, tmp_path / "out")
+    said = capsys.readouterr().err
+    assert f"Did you mean {meant!r}?" in said if meant else not said
+
+
+def test_a_path_is_found_however_its_accents_are_stored(tmp_path):
+    write_image(tmp_path / "e\u0301.png")
+    write_image(tmp_path / "\u00fc.png")
+    table = write(tmp_path / "a.csv", "image,prompt\n\u00e9.png,a\nu\u0308.png,b\n")
+    assert counts(pack("prompts", table, tmp_path / "out")) == {"train": 1, "val": 1}

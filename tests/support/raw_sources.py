@@ -2,13 +2,13 @@
 
 import csv
 import json
-import tarfile
 from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from tests.support.packing import read_samples
 from wdsload.cli import main
 
 GREY_STEP = 5
@@ -27,33 +27,14 @@ def refusal(capsys, source, src, out, *flags):
     return capsys.readouterr().err
 
 
-def records(out, split="train"):
-    """{key: {field: bytes}} in stored order."""
-    found = {}
-    for shard in sorted(Path(out).glob(f"{split}-*.tar")):
-        with tarfile.open(shard) as archive:
-            for member in archive:
-                key, _, field = member.name.partition(".")
-                assert field not in found.setdefault(key, {})
-                found[key][field] = archive.extractfile(member).read()
-    return found
-
-
 def counts(out):
-    return {split: n for split in ("train", "val", "test") if (n := len(records(out, split)))}
+    return {split: n for split in ("train", "val", "test") if (n := len(read_samples(out, split)))}
 
 
 def texts(out, split="train"):
     """{source: txt}"""
-    rows = records(out, split).values()
+    rows = read_samples(out, split).values()
     return {json.loads(row["json"])["source"]: row["txt"].decode() for row in rows}
-
-
-def metadata(out):
-    from wdsload.shards.opening import open_dataset
-    from wdsload.storage import Store
-
-    return open_dataset(str(out), store=Store()).metadata
 
 
 def write(path, content):

@@ -25,6 +25,14 @@ examples:
 exit codes: 0 fine, 1 bad data or storage, 2 wrong usage, 130 interrupted"""
 
 
+_ADVICE = (
+    ("on_error", 'open with on_error="skip" to train', "pass --on-error skip to go on"),
+    ("on_error", 'on_error="skip"', "--on-error skip"),
+    ("split", " with split=.", " with --split."),
+    ("storage_options", " storage_options", " --storage-option"),
+)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code."""
     logger = logging.getLogger("wdsload")
@@ -33,8 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     level = logger.level
     logger.setLevel(logging.INFO)
+    args = argparse.Namespace()
     try:
-        code = _run(argv)
+        code = _run(argv, args)
         sys.stdout.flush()
         return code
     except BrokenPipeError:
@@ -45,7 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("wdsload: interrupted", file=sys.stderr)
         return 130
     except (Error, OSError) as error:
-        print(f"wdsload: error: {printable(str(error), keep_lines=True)}", file=sys.stderr)
+        message = printable(_in_flags(str(error), args), keep_lines=True)
+        print(f"wdsload: error: {message}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     finally:
         logger.removeHandler(handler)
@@ -69,9 +79,19 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(argv: Sequence[str] | None) -> int:
+def _in_flags(message: str, args: argparse.Namespace) -> str:
+    """Turn the library's advice into the flags of this command, where it has them."""
+    if getattr(args, "pipeline", None):  # the user's own code opens the data
+        return message
+    for option, python, flag in _ADVICE:
+        if option in args:
+            message = message.replace(python, flag)
+    return message
+
+
+def _run(argv: Sequence[str] | None, args: argparse.Namespace) -> int:
     try:
-        args = build_parser().parse_args(argv)
+        build_parser().parse_args(argv, args)
     except SystemExit as stop:
         return int(stop.code or 0)
     return int(args.run(args) or 0)

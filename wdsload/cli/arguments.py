@@ -4,10 +4,11 @@ import argparse
 import json
 import re
 import textwrap
-from collections.abc import Callable
 from fractions import Fraction
 from types import ModuleType
 from typing import Any
+
+from wdsload.sources.flags import at_least
 
 
 def add_command(commands: Any, name: str, module: ModuleType) -> argparse.ArgumentParser:
@@ -63,15 +64,6 @@ def add_on_error(parser: argparse.ArgumentParser, description: str) -> None:
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-
-
-def at_least(least: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not re.fullmatch(r"\d[\d_]{0,30}(?<!_)", text) or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
-        return int(text)
-
-    return whole_number
 
 
 def size_in_bytes(text: str) -> int:

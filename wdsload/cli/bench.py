@@ -22,6 +22,7 @@ from wdsload.errors import DataError
 from wdsload.progress import progress_bar
 from wdsload.shards.dataset import Dataset
 from wdsload.shards.opening import open_dataset
+from wdsload.sources.flags import at_least
 from wdsload.sources.tasks import usable_cores
 from wdsload.storage import Store
 
@@ -51,11 +52,9 @@ class Timing:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     pipelines.add_arguments(parser)
     parser.add_argument(
-        "--batch-size", type=arguments.at_least(1), default=64, metavar="N", help="default: 64"
+        "--batch-size", type=at_least(1), default=64, metavar="N", help="default: 64"
     )
-    parser.add_argument(
-        "--workers", type=arguments.at_least(0), metavar="N", help="default: one per core"
-    )
+    parser.add_argument("--workers", type=at_least(0), metavar="N", help="default: one per core")
     parser.add_argument(
         "--seconds", type=_duration, default=3.0, metavar="S", help="for each part (default: 3)"
     )

@@ -16,6 +16,7 @@ from wdsload.cli import arguments
 from wdsload.cli.terminal import say, say_json
 from wdsload.errors import UsageError
 from wdsload.progress import progress_bar
+from wdsload.sources.flags import at_least
 from wdsload.sources.folder import pack_folder
 from wdsload.sources.options import PackOptions
 
@@ -34,9 +35,7 @@ _BATCH = 48
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--epochs", type=arguments.at_least(1), default=4, metavar="N", help="default: 4"
-    )
+    parser.add_argument("--epochs", type=at_least(1), default=4, metavar="N", help="default: 4")
     parser.add_argument("--keep", metavar="DIR", help="keep the images and shards in a new folder")
     arguments.add_json(parser)
 

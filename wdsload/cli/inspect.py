@@ -18,6 +18,7 @@ from wdsload.progress import progress_bar
 from wdsload.shards.dataset import Dataset, Rows
 from wdsload.shards.index import encode_text
 from wdsload.shards.opening import open_dataset, split_names
+from wdsload.sources.flags import at_least
 from wdsload.sources.items import safe_keys
 from wdsload.storage import Store
 
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     extent = parser.add_mutually_exclusive_group()
     extent.add_argument(
         "--sample",
-        type=arguments.at_least(1),
+        type=at_least(1),
         metavar="N",
         help="take sizes and classes from N random samples (default: all of a small dataset)",
     )

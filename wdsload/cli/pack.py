@@ -6,6 +6,7 @@ import importlib
 from wdsload.cli import arguments
 from wdsload.cli.terminal import counted, say, say_json
 from wdsload.sources.destination import Destination
+from wdsload.sources.flags import at_least
 from wdsload.sources.options import PackOptions
 from wdsload.storage.urls import redact
 
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_common_arguments(parser: argparse.ArgumentParser, seed: int) -> None:
     parser.add_argument(
         "--seed",
-        type=arguments.at_least(0),
+        type=at_least(0),
         default=seed,
         metavar="N",
         help=f"decides the splits and the stored order (default: {seed})",
@@ -41,7 +42,7 @@ def _add_common_arguments(parser: argparse.ArgumentParser, seed: int) -> None:
     arguments.add_on_error(parser, "on bad samples, stop (default) or list and leave them out")
     parser.add_argument("--overwrite", action="store_true", help="replace another dataset in OUT")
     parser.add_argument(
-        "--max-count", type=arguments.at_least(1), metavar="N", help="most samples in a shard"
+        "--max-count", type=at_least(1), metavar="N", help="most samples in a shard"
     )
     parser.add_argument(
         "--max-bytes",

@@ -13,6 +13,7 @@ from wdsload.cli import arguments
 from wdsload.errors import StageError, UsageError
 from wdsload.shards.dataset import Dataset
 from wdsload.shards.probe import IMAGE_TYPES, field_type
+from wdsload.sources.flags import at_least
 
 RECIPES = ("folder", "captcha", "emnist", "formulas", "kohya", "prompts")
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -22,7 +23,7 @@ USUAL_CHAIN = "RandomResizedCrop(224), flip, Normalize"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_url(parser)
     parser.add_argument("--split", help="default: the only one, else train")
-    parser.add_argument("--seed", type=arguments.at_least(0), default=0, metavar="N")
+    parser.add_argument("--seed", type=at_least(0), default=0, metavar="N")
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument(
         "--recipe",
@@ -162,6 +163,11 @@ def _import_object(place: str) -> Any:
             names = vars(importlib.import_module(source))
     except wdsload.Error:
         raise
+    except SystemExit as stop:
+        raise StageError(
+            f"{source} exited (with {stop.code!r}) while it was imported. Move its argument "
+            'parsing and training under `if __name__ == "__main__":`.'
+        ) from None
     except Exception as error:
         raise StageError(f"Importing {source} raised {error!r}") from error
     if name not in names:

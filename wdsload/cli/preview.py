@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from wdsload import native
-from wdsload.cli import arguments, pipelines, sheet
+from wdsload.cli import pipelines, sheet
 from wdsload.cli.reading import class_name, read_field, sample_numbers
 from wdsload.cli.sheet import Tile
 from wdsload.cli.terminal import counted, say
@@ -21,6 +21,7 @@ from wdsload.progress import progress_bar
 from wdsload.shards.dataset import Dataset, Rows
 from wdsload.shards.opening import open_dataset
 from wdsload.shards.probe import IMAGE_TYPES, VIDEO_TYPES, field_type
+from wdsload.sources.flags import at_least
 from wdsload.stages.decoders import decode_field
 from wdsload.stages.spec import Decode
 from wdsload.stages.video import FRAMES_TYPE, Video
@@ -52,10 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="sheet.png (default) or page.html",
     )
     parser.add_argument(
-        "-n", "--count", type=arguments.at_least(1), default=32, metavar="N", help="default: 32"
+        "-n", "--count", type=at_least(1), default=32, metavar="N", help="default: 32"
     )
     parser.add_argument(
-        "--tile", type=arguments.at_least(32), default=192, metavar="PIXELS", help="default: 192"
+        "--tile", type=at_least(32), default=192, metavar="PIXELS", help="default: 192"
     )
     pipelines.add_arguments(parser)
 

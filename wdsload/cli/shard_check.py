@@ -9,12 +9,14 @@ import xxhash
 
 from wdsload.errors import DataError, NotFoundError
 from wdsload.shards import index
+from wdsload.shards.grouping import SKIP_ADVICE
 from wdsload.shards.probe import MEDIA_TYPES, field_type
 from wdsload.shards.table import ShardEntry
 from wdsload.shards.tar import stream_samples
 from wdsload.sources.checking import measure
 from wdsload.stages.decoders import decode_field
 from wdsload.stages.spec import Decode
+from wdsload.stages.video import FRAMES_TYPE
 from wdsload.storage import Store, urls
 
 _READ_BYTES = 8 << 20
@@ -71,6 +73,7 @@ class _Check:
         self.problems: list[Problem] = []
         self.keys: list[bytes] = []
         self.expected: _Index | None = None
+        self._with_frames: set[str] = set()  # only the index tells a zip of frames from any zip
         self._window = 0, b"", sys.maxsize  # where it starts, its bytes, and the size of the shard
 
     def report(self, key: str | None, cause: str) -> None:
@@ -84,6 +87,8 @@ class _Check:
         if expected is None:
             self._check_without_index()
             return
+        columns = np.flatnonzero(expected.cells["frames"].any(axis=0)).tolist()
+        self._with_frames = {expected.fields[column] for column in columns}
         confirmed = np.zeros(len(expected.keys), bool)
         extra = 0
         for row, (key, fields) in enumerate(self._samples()):
@@ -121,7 +126,8 @@ class _Check:
         try:
             yield from stream_samples(self.task.store, self.task.url)
         except DataError as error:
-            self.report(None, str(error).removeprefix(self.name).lstrip(",: "))
+            cause = str(error).removeprefix(self.name).removesuffix(SKIP_ADVICE)
+            self.report(None, cause.strip(",: "))
 
     def _check_without_index(self) -> None:
         known = len(self.problems)
@@ -169,14 +175,14 @@ class _Check:
     def _decode(self, key: str, fields: dict[str, bytes]) -> None:
         for field, data in fields.items() if self.task.decode else ():
             try:
-                _decode(field, data)
+                _decode(field, data, field in self._with_frames)
             except DataError as error:
                 self.report(key, f"field {field!r} does not decode: {error}")
 
 
-def _decode(field: str, data: bytes) -> None:
+def _decode(field: str, data: bytes, has_frames: bool) -> None:
     """Decode as the loader does by default, so a pickle is never opened."""
-    if field_type(field) in MEDIA_TYPES:
+    if field_type(field) in MEDIA_TYPES or (has_frames and field_type(field) == FRAMES_TYPE):
         measure(field, data, decode=True)
     else:
         decode_field(field, data, Decode())

@@ -41,6 +41,8 @@ def summarize(dataset: Dataset, limit: int | None) -> dict[str, Any]:
             bar.update(len(rows))
 
     unreadable = labels.pop(None, 0)
+    if labels and isinstance(names := dataset.metadata.get("classes"), list):
+        labels.update(dict.fromkeys(range(len(names)), 0))  # a class that is missing matters most
     return {
         "samples": dataset.count,
         "shards": dataset.shard_count,

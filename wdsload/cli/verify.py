@@ -155,3 +155,5 @@ def _print(report: dict[str, Any]) -> None:
             f"{counted(unindexed, 'shard')} had no index, and so no checksums: only {checked} "
             "could be checked. `wdsload index` stores checksums."
         )
+    if report["ok"] and not report["decoded"]:
+        say("Nothing was decoded: --decode also finds files that were already damaged when stored.")

@@ -2,7 +2,7 @@
 
 import re
 from functools import partial
-from operator import itemgetter
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -69,7 +69,7 @@ def prompts(
         data.decode(image=image_fields, text="txt", negative_text="json")
         .transform("image", square)
         .transform("text", partial(_fill, token=placeholder_token), threads=True)
-        .transform("negative_text", itemgetter("nprompt"), threads=True)
+        .transform("negative_text", methodcaller("get", "nprompt", ""), threads=True)
     )
     if tokenizer is None:
         return data

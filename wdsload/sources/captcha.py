@@ -4,15 +4,17 @@ import argparse
 import logging
 import math
 import os
+import unicodedata
 from collections import Counter
 from fractions import Fraction
 from pathlib import Path
 
 from wdsload.errors import DataError, UsageError
+from wdsload.sources.flags import share
 from wdsload.sources.items import Item, safe_keys, visible_files
 from wdsload.sources.packer import PackOptions, check_media, pack
 from wdsload.sources.problems import Problems
-from wdsload.sources.splitting import share, split_items
+from wdsload.sources.splitting import split_items
 from wdsload.sources.text import extension, report_ignored
 from wdsload.transforms import character_tokenizer
 
@@ -58,7 +60,8 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
     problems = Problems()
     items = []
     for key, (path, source) in zip(keys, found, strict=True):
-        answer = path.stem if args.alphabet else path.stem.upper().replace("O", "0")
+        name = unicodedata.normalize("NFC", path.stem)  # macOS stores accents apart
+        answer = name if args.alphabet else name.upper().replace("O", "0")
         if cause := _fault_in(answer, args.alphabet or ALPHABET):
             problems.add(path, cause)
         else:
@@ -132,6 +135,7 @@ def _fault_in(answer: str, alphabet: str) -> str | None:
 
 
 def _alphabet(text: str) -> str:
+    text = unicodedata.normalize("NFC", text)
     if not text:
         raise argparse.ArgumentTypeError("give at least one character, or 'auto'")
     if " " in text:

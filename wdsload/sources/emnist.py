@@ -13,9 +13,10 @@ import numpy as np
 
 from wdsload.errors import DataError, UsageError
 from wdsload.sources.emnist_files import SIDE, Part, read_set
+from wdsload.sources.flags import share
 from wdsload.sources.items import Item
 from wdsload.sources.packer import PackOptions, pack
-from wdsload.sources.splitting import share, split_rows
+from wdsload.sources.splitting import split_rows
 
 HELP = "Pack EMNIST or MNIST from MATLAB (.mat or NIST's zip), IDX or HDF5 files."
 EXAMPLE = """

@@ -16,6 +16,7 @@ from wdsload.storage import urls
 log = logging.getLogger("wdsload")
 
 _SPLIT_NAMES = frozenset({"train", "val", "valid", "validation", "test"})
+_SPLIT_LIKE = _SPLIT_NAMES | {"training", "testing", "eval", "dev"}
 
 
 class Found(NamedTuple):
@@ -133,7 +134,15 @@ def _arrange(
         folders = [f.partition("/")[2] for f in folders if f.partition("/")[0] in tops and "/" in f]
 
     class_names: list[str] = []
-    if classes and any(image.path.count("/") > depth for image in images):
+    labelled = {image.path.partition("/")[0] for image in images if image.path.count("/") > depth}
+    if classes and labelled:
+        bare = sorted(tops - labelled)  # splits, such as a competition's test set
+        if bare:
+            log.warning("these splits have no class folders, and so no cls: %s", some(bare))
+        if not has_splits:
+            _warn_of_missed_splits(images, tops)
+        unlabelled = [image for image in images if image.path.partition("/")[0] in bare]
+        images = [image for image in images if image.path.partition("/")[0] not in bare]
         images = _at_depth(src, images, depth + 1, "class", left_out)
         class_names = sorted({folder for folder in folders if "/" not in folder})
         label_of = {name: label for label, name in enumerate(class_names)}
@@ -141,11 +150,24 @@ def _arrange(
         used = {image.label for image in images}
         if empty := [name for name, label in label_of.items() if label not in used]:
             log.warning("these class folders hold no images but keep their ids: %s", some(empty))
+        images += unlabelled
 
     splits = defaultdict(list)
     for image in images:
         splits[split_of[image.path.partition("/")[0]] if has_splits else "train"].append(image)
     return Scan(dict(splits), class_names)
+
+
+def _warn_of_missed_splits(images: list[Found], tops: set[str]) -> None:
+    """One folder of images named "train" may well be a class of trains; more than that is not."""
+    alike = {top for top in tops if top.lower() in _SPLIT_LIKE}
+    nested = (image.path.partition("/")[0] for image in images if image.path.count("/") > 1)
+    if len(alike) > 1 or (alike and not alike.isdisjoint(nested)):
+        log.warning(
+            "the folders %s are taken as classes of one split. To be splits they must be train "
+            "and any of val, valid, validation and test, with no other folder of images beside",
+            some(sorted(tops)),
+        )
 
 
 def _at_depth(

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from wdsload.errors import DataError, UsageError
+from wdsload.sources.flags import at_least
 from wdsload.sources.items import Item, safe_keys, visible_files, walk
 from wdsload.sources.packer import PackOptions, check_media, pack
 from wdsload.sources.problems import Problems
-from wdsload.sources.splitting import positive_integer, split_items
+from wdsload.sources.splitting import split_items
 from wdsload.sources.text import (
     extension,
     numbered_lines,
@@ -38,7 +39,7 @@ log = logging.getLogger("wdsload")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--vocab-size",
-        type=positive_integer,
+        type=at_least(1),
         default=30000,
         metavar="N",
         help="upper limit for the BPE vocabulary (default: 30000)",

@@ -22,6 +22,7 @@ from wdsload.sources.text import (
     read_document,
     read_text,
     report_ignored,
+    report_misspelt,
 )
 from wdsload.stages.video import FRAMES_TYPE
 
@@ -174,10 +175,15 @@ def _read_list(config: DatasetConfig, problems: Problems) -> Iterator[_Found]:
             entry = parse_json(line.lstrip("\ufeff"))  # joined files keep their marks
             if not isinstance(entry, dict):
                 raise ValueError("it is another kind of value")
-            entries[number] = entry
+            entries[number] = {key.lower(): value for key, value in entry.items()}
+            if len(entries[number]) < len(entry):
+                del entries[number]
+                raise ValueError("two of its keys differ only in letter case")
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", error)
             problems.add(f"{path}, line {number}", f"a line must be one JSON object: {cause}")
+    keys = (key for entry in entries.values() for key in entry if key != f"{kind}_path")
+    report_misspelt(path, keys, ["control_path"])
     with_control = next((n for n, e in entries.items() if e.get("control_path") is not None), None)
     for number, entry in entries.items():
         origin = f"{path}, line {number}"

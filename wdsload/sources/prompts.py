@@ -6,10 +6,11 @@ from pathlib import Path
 
 from wdsload.errors import DataError
 from wdsload.shards.probe import IMAGE_TYPES
+from wdsload.sources.flags import at_least
 from wdsload.sources.items import Item, safe_keys
 from wdsload.sources.packer import PackOptions, check_media, pack
 from wdsload.sources.problems import Problems
-from wdsload.sources.splitting import positive_integer, split_items
+from wdsload.sources.splitting import split_items
 from wdsload.sources.tables import read_table
 from wdsload.sources.text import extension, find_path, report_left_out
 
@@ -24,7 +25,7 @@ DEFAULT_SEED = 0
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--val-max",
-        type=positive_integer,
+        type=at_least(1),
         metavar="N",
         help="the most rows in val, which otherwise takes a fifth",
     )

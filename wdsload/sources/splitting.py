@@ -1,9 +1,7 @@
 """Seeded splits. Membership depends on the seed and the order given, and on nothing else."""
 
-import argparse
 import hashlib
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import TypeVar
 
 import numpy as np
@@ -24,20 +22,3 @@ def split_rows(count: int, seed: int, **sizes: int) -> dict[str, np.ndarray]:
 def split_items(items: Sequence[T], seed: int, **sizes: int) -> dict[str, list[T]]:
     rows = split_rows(len(items), seed, **sizes)
     return {name: [items[row] for row in chosen] for name, chosen in rows.items()}
-
-
-def share(text: str) -> Fraction:
-    """An option from 0 to 1, kept exact so that 0.29 of 100 is 29."""
-    try:
-        value = Fraction(text)
-    except (ValueError, ZeroDivisionError):
-        value = None
-    if value is None or not 0 <= value <= 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 1, such as 0.1")
-    return value
-
-
-def positive_integer(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)

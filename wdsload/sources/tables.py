@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from wdsload.errors import DataError
 from wdsload.sources.problems import Problems
-from wdsload.sources.text import read_document
+from wdsload.sources.text import read_document, report_misspelt
 
 log = logging.getLogger("wdsload")
 
@@ -43,6 +43,8 @@ def read_table(
     for name in (*required, *optional):
         if header.names.count(name) > 1:
             raise DataError(f"{path}, line {header.line}: two columns are named {name!r}.")
+    others = [name for name in header.names if name not in required]
+    report_misspelt(f"{path}, line {header.line}", others, optional)
     columns = {name: at for at, name in enumerate(header.names) if name in (*required, *optional)}
     rows = []
     for line, cells in _records(path, lines, header, problems):

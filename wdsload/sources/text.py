@@ -1,10 +1,12 @@
 """Read text files as people save them. An error gives the cause; the caller knows the place."""
 
 import codecs
+import difflib
 import logging
 import os
+import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from wdsload.errors import DataError, NotFoundError, UsageError
@@ -66,7 +68,9 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
 def find_path(written: str, folders: Sequence[Path]) -> Path | None:
     """Find a path that a person wrote, trying a relative one against each folder in turn."""
     typed = os.path.expanduser(written.strip())
-    for spelling in dict.fromkeys((written, typed, typed.replace("\\", "/"))):
+    slashed = typed.replace("\\", "/")
+    accents = (unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed))
+    for spelling in dict.fromkeys((written, typed, slashed, *accents)):
         for folder in folders:
             if spelling and os.path.exists(folder / spelling):
                 return folder / spelling
@@ -91,6 +95,15 @@ def report_ignored(folder: object, reason: str, files: Sequence[Path]) -> None:
         kinds = Counter(path.suffix.lower() or "without extension" for path in files)
         shown = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common(_MOST_NAMED))
         log.warning("%s: ignored %s file(s) %s: %s", folder, f"{len(files):,}", reason, shown)
+
+
+def report_misspelt(place: object, names: Iterable[str], optional: Sequence[str]) -> None:
+    """Other columns and keys are allowed, but one that looks like a missing one is a slip."""
+    given = dict.fromkeys(names)
+    others = [name for name in given if name not in optional]
+    for wanted in optional:
+        if wanted not in given and (near := difflib.get_close_matches(wanted, others, 1)):
+            log.warning("%s: %r is ignored. Did you mean %r?", place, near[0], wanted)
 
 
 def refuse_all(title: str, faults: Sequence[str]) -> None:
