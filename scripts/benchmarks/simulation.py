@@ -28,6 +28,7 @@ import wdsload
 from benchmarks import processes
 from benchmarks.data import Settings
 from benchmarks.report import Row, Table
+from wdsload.engine.source import schedule_at
 from wdsload.shards import index, manifest
 from wdsload.shards.table import ShardEntry
 from wdsload.storage import Store
@@ -144,11 +145,16 @@ def started(rank: Rank, fields: list[str], state: Any = None) -> Iterator[Start]
         with pipeline.batch(BATCH).load(rank=rank.number, world_size=rank.world) as loader:
             if state:
                 loader.load_state_dict(state)
+            schedule = schedule_at(loader._definition, (BATCH * rank.world,), loader._position)
+            next(schedule.windows(rank.number, rank.world, BATCH))
+            planned = time.perf_counter() - began
             with contextlib.closing(iter(loader)) as batches:
                 next(batches)
                 row = {
+                    "step planned s": planned,
                     "first batch s": time.perf_counter() - began,
                     "its CPU s": time.process_time() - cpu,
+                    "its index requests": files.counts["index requests"],
                 }
                 yield Start(loader, batches, files.counts, before, row)
 
@@ -204,7 +210,7 @@ def run_planet(settings: Settings) -> Iterator[Table]:
     rows = []
     for shard_count in sizes:
         folder = manifest_folder(settings, shard_count)
-        for number in [0] if settings.quick else [0, world // 2, world - 1]:
+        for number in [0] if shard_count == sizes[0] else [0, world // 2, world - 1]:
             with processes.Process() as process:
                 row = process.call(many_steps, Rank(folder, number, world), steps)
             rows.append({"shards": shard_count, "rank": number} | row)
