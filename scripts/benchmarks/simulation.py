@@ -28,7 +28,6 @@ import wdsload
 from benchmarks import processes
 from benchmarks.data import Settings
 from benchmarks.report import Row, Table
-from wdsload.engine.source import schedule_at
 from wdsload.shards import index, manifest
 from wdsload.shards.table import ShardEntry
 from wdsload.storage import Store
@@ -132,6 +131,8 @@ def peak_growth(before: int) -> float:
 @contextlib.contextmanager
 def started(rank: Rank, fields: list[str], state: Any = None) -> Iterator[Start]:
     """Open the dataset and take the first batch. Imports are not counted."""
+    from wdsload.engine.source import schedule_at  # not in the peers' processes
+
     for module in "torch", "torchvision", "wdsload.opening", "wdsload.loader":
         importlib.import_module(module)
     files = MadeUpFiles(rank.folder)
