@@ -11,6 +11,7 @@ from PIL import Image
 
 from wdsload import native
 from wdsload.errors import DataError, UsageError
+from wdsload.native.reference import flatten
 from wdsload.shards.probe import probe
 
 if TYPE_CHECKING:
@@ -89,12 +90,14 @@ def _covering_view(width: int, height: int, size: tuple[int, int]) -> tuple[list
     resized = covering_size(width, height, size)
     left, top = (resized[0] - size[0]) // 2, (resized[1] - size[1]) // 2
     view = [width, height, 0, 0, width, height, *resized, left, top, *size, 0, 0]
-    return view, "lanczos" if size[0] > width or size[1] > height else "box"
+    return view, "lanczos" if size[0] > width or size[1] > height else "area"
 
 
 def _pixels(image: Image.Image | np.ndarray) -> np.ndarray:
-    if isinstance(image, Image.Image) and image.mode not in ("RGB", "L"):
-        image = image.convert("RGB")
+    if isinstance(image, Image.Image) and (
+        image.mode not in ("RGB", "L") or image.has_transparency_data
+    ):
+        image = flatten(image)
     return np.asarray(image)
 
 

@@ -225,6 +225,7 @@ def load_kohya(
 def cover(image: Image.Image, size: tuple[int, int]) -> torch.Tensor:
     factor = max(size[0] / image.width, size[1] / image.height)
     width, height = (int(side * factor + 0.5) for side in image.size)
+    # Pillow has no area averaging. Its box filter is the nearest, and costs less.
     image = image.resize((width, height), Image.LANCZOS if factor > 1 else Image.BOX)
     left, top = (width - size[0]) // 2, (height - size[1]) // 2
     return torch.from_numpy(np.array(image.crop((left, top, left + size[0], top + size[1]))))

@@ -33,7 +33,7 @@ def test_any_view_of_any_image_matches_pillow(filter):
             # Pillow versions differ in which axis they resize first. This makes it the width.
             x, y, w, h, resized_w = view[2:7]
             narrowed = image.crop((x, y, x + w, y + h))
-            narrowed = narrowed.resize((resized_w, h), Image.Resampling[filter.upper()])
+            narrowed = reference.resize(narrowed, (resized_w, h), filter)
             rest = [*whole_view(*narrowed.size)[:6], *view[6:]]
             error = difference(got, reference.view_levels(narrowed, rest, filter, channels, 77))
             assert error.max() <= (0 if filter == "nearest" else 2), (name, view)
@@ -206,7 +206,7 @@ def test_the_plain_and_vector_loops_give_identical_results():
         rng = np.random.default_rng(4)
         for number, data in enumerate([*all_cases().values()] * 5):
             view = random_view(rng, *native.check_image(data))
-            options = {"filter": FILTERS[number % 5], "channels": 3 if number % 3 else 1}
+            options = {"filter": FILTERS[number % len(FILTERS)], "channels": 3 if number % 3 else 1}
             yield render_one(data, view, np.float32, scale=0.3, planar=number % 2, **options)
 
     best = extension.kernel.isa()

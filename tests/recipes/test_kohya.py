@@ -14,7 +14,7 @@ from tests.support.raw_sources import (
     write_image,
     write_video,
 )
-from tests.support.recipe_checks import batches, column
+from tests.support.recipe_checks import area_average, batches, column
 from wdsload import recipes
 from wdsload.errors import DataError
 from wdsload.transforms import character_tokenizer
@@ -38,15 +38,15 @@ def frame_numbers(clip):
 @pytest.mark.parametrize(
     ("size", "options", "resized", "box", "resampling"),
     [
-        ((640, 480), {"enable_bucket": True}, (299, 224), (5, 0, 293, 224), Image.BOX),
-        ((200, 150), {"enable_bucket": True}, (299, 224), (5, 0, 293, 224), Image.LANCZOS),
+        ((640, 480), {"enable_bucket": True}, (299, 224), (5, 0, 293, 224), "area"),
+        ((200, 150), {"enable_bucket": True}, (299, 224), (5, 0, 293, 224), "lanczos"),
         (
             (200, 150),
             {"enable_bucket": True, "bucket_no_upscale": True},
-            *((192, 144), (0, 0, 192, 144), Image.BOX),
+            *((192, 144), (0, 0, 192, 144), "area"),
         ),
-        ((256, 100), {}, (655, 256), (199, 0, 455, 256), Image.LANCZOS),
-        ((512, 601), {}, (256, 301), (0, 22, 256, 278), Image.BOX),
+        ((256, 100), {}, (655, 256), (199, 0, 455, 256), "lanczos"),
+        ((512, 601), {}, (256, 301), (0, 22, 256, 278), "area"),
     ],
 )
 def test_resize_and_crop(tmp_path, size, options, resized, box, resampling):
@@ -55,9 +55,12 @@ def test_resize_and_crop(tmp_path, size, options, resized, box, resampling):
     [batch] = batches(recipes.kohya(packed(tmp_path, STILLS, resolution=256, **options)))
     assert batch.keys() == {"__key__", "__valid__", "image", "text"}
     assert (batch["text"], batch["image"].dtype) == (["A cat"], torch.float32)
-    assert (
-        np.abs(levels(batch["image"][0]) - noise.resize(resized, resampling).crop(box)).mean() < 1
-    )
+    if resampling == "area":
+        expected = area_average(noise, resized)
+    else:
+        expected = np.asarray(noise.resize(resized, Image.LANCZOS))
+    left, top, right, bottom = box
+    assert np.abs(levels(batch["image"][0]) - expected[top:bottom, left:right]).mean() < 1
 
 
 def test_the_bucket_follows_the_upright_size(tmp_path):

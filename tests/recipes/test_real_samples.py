@@ -95,4 +95,7 @@ def test_the_benchmarks_plain_loader_makes_the_same_samples(shared_data, tmp_pat
     assert ours.keys() == plain.keys()
     for text, (count, pixels, tokens) in ours.items():
         assert (count, tokens) == plain[text][::2]
-        assert (pixels - plain[text][1]).abs().mean() < 1 / 127.5, text
+        error = pixels - plain[text][1]
+        if name.startswith("kohya"):  # a box filter and area averaging agree only over a patch
+            error = torch.nn.functional.avg_pool2d(error, 16)
+        assert error.abs().mean() < 1 / 127.5, text

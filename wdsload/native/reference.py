@@ -34,10 +34,10 @@ _PNG_GREY, _PNG_RGB, _PNG_GREY_ALPHA = 0, 2, 4
 def open_image(data: bytes) -> Image.Image:
     with _opened(data) as image:
         if image.format == "PNG":
-            flat = _flatten(_load_png(image, data))
+            flat = flatten(_load_png(image, data))
         else:
             image.load()
-            flat = _flatten(image)
+            flat = flatten(image)
         turn = _TO_UPRIGHT.get(_orientation(image))
     # Left in place, the orientation would be applied again by the user's own exif_transpose.
     flat.info = {}
@@ -57,14 +57,33 @@ def trim(image: Image.Image) -> Image.Image:
     return image if box is None else image.crop(box)
 
 
+def resize(image: Image.Image, size: tuple[int, int], filter: str) -> Image.Image:
+    if filter != "area":
+        return image.resize(size, Image.Resampling[filter.upper()])
+    # Pillow's box takes a pixel whole or not at all, which is uneven unless the factor is whole.
+    narrowed = _average_rows(np.asarray(image).swapaxes(0, 1), size[0]).swapaxes(0, 1)
+    return Image.fromarray(_average_rows(narrowed, size[1]))
+
+
+def _average_rows(levels: np.ndarray, count: int) -> np.ndarray:
+    """Resize to `count` rows, weighing each row by the share of it that an output covers."""
+    step = len(levels) / count
+    reach = max(step, 1) / 2
+    centres = (np.arange(count)[:, None] + 0.5) * step
+    rows = np.floor(centres - reach).astype(int) + np.arange(int(2 * reach) + 2)
+    weights = (reach + 0.5 - np.abs(rows + 0.5 - centres)).clip(0, 1)
+    weights *= (rows >= 0) & (rows < len(levels))
+    weights = (weights / weights.sum(1, keepdims=True)).astype(np.float32)
+    means = np.einsum("ot,ot...->o...", weights, levels[rows.clip(0, len(levels) - 1)])
+    return (means + 0.5).astype(np.uint8)
+
+
 def view_levels(
     image: Image.Image, view: Sequence[int], filter: str, channels: int, fill: int
 ) -> np.ndarray:
     """One view of an image as uint8 levels: height, width, channels."""
     _, _, x, y, width, height, resized_w, resized_h, left, top, out_w, out_h, flip_x, flip_y = view
-    resized = image.crop((x, y, x + width, y + height)).resize(
-        (resized_w, resized_h), Image.Resampling[filter.upper()]
-    )
+    resized = resize(image.crop((x, y, x + width, y + height)), (resized_w, resized_h), filter)
     window = Image.new("RGB", (out_w, out_h), (fill, fill, fill))
     window.paste(resized, (-left, -top))
     levels = np.asarray(window.convert("L"))[..., None] if channels == 1 else np.asarray(window)
@@ -135,7 +154,7 @@ def _from_16_bits(samples: np.ndarray, transparent: object) -> Image.Image:
     return Image.fromarray(levels)
 
 
-def _flatten(image: Image.Image) -> Image.Image:
+def flatten(image: Image.Image) -> Image.Image:
     """8-bit RGB, with any transparency on white."""
     if image.mode.startswith("I"):
         image = _from_16_bits(np.asarray(image), image.info.get("transparency"))

@@ -19,7 +19,7 @@ from wdsload.errors import DataError, UsageError
 from wdsload.native import extension, reference
 
 # In the order of the kernel's Filter.
-FILTERS = ("nearest", "box", "bilinear", "bicubic", "lanczos")
+FILTERS = ("nearest", "box", "bilinear", "bicubic", "lanczos", "area")
 
 PerChannel = float | Sequence[float] | np.ndarray | None
 Options = tuple[Any, ...]

@@ -228,7 +228,7 @@ class _Stream:
         planes = np.empty((3, size[1], size[0]), np.uint8)
         for plane, out in zip(frame.planes, planes, strict=True):
             levels = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width]
-            native.render_pixels(levels, view, out, filter="box", channels=1)
+            native.render_pixels(levels, view, out, filter="area", channels=1)
         small = self._av.VideoFrame.from_ndarray(planes, frame.format.name)
         small.colorspace, small.color_range = frame.colorspace, frame.color_range
         return small

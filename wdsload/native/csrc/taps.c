@@ -7,7 +7,7 @@
 enum { MAX_SHIFT = 22 };
 
 static const double SUPPORT[FILTER_COUNT] = {
-    [BOX] = 0.5, [BILINEAR] = 1, [BICUBIC] = 2, [LANCZOS] = 3};
+    [BOX] = 0.5, [BILINEAR] = 1, [BICUBIC] = 2, [LANCZOS] = 3, [AREA] = 0.5};
 
 /* The weights of one output, before rounding. */
 typedef struct {
@@ -15,11 +15,14 @@ typedef struct {
     double scale; /* Makes them add up to 1. */
 } Reach;
 
-INLINE double filter_at(Filter filter, double x) {
+/* `x` and `pixel`, the width of an input pixel, are in units of an output's width. */
+INLINE double filter_at(Filter filter, double x, double pixel) {
     double distance = fabs(x);
     switch (filter) {
     case BOX:
         return x > -0.5 && x <= 0.5;
+    case AREA: /* The share of the input pixel that lies under the output. */
+        return MAX(MIN((0.5 - distance) / pixel + 0.5, 1), 0);
     case BILINEAR:
         return MAX(1 - distance, 0);
     case BICUBIC:
@@ -90,6 +93,7 @@ INLINE Cause weigh(Scratch *scratch, Slot slot, const Axis *axis, Filter filter,
     double origin = (double)(axis->crop_start % axis->reduction) / axis->reduction;
     double step = (double)axis->crop_size / axis->reduction / axis->resized;
     double stretch = MAX(step, 1), support = SUPPORT[filter] * stretch, squeeze = 1 / stretch;
+    support += filter == AREA ? 0.5 : 0; /* It also takes the pixels that it covers in part. */
     size_t room = (size_t)(2 * support) + 2;
 
     size_t each = sizeof(Reach) + room * sizeof(double);
@@ -105,7 +109,7 @@ INLINE Cause weigh(Scratch *scratch, Slot slot, const Axis *axis, Filter filter,
         int count = MAX(MIN((int)(centre + support + 0.5), size) - start, 1);
         double sum = 0, peak = 0;
         for (int t = 0; t < count; t++) {
-            weights[t] = filter_at(filter, (start + t - centre + 0.5) * squeeze);
+            weights[t] = filter_at(filter, (start + t - centre + 0.5) * squeeze, squeeze);
             sum += weights[t];
             peak = MAX(peak, weights[t]);
         }

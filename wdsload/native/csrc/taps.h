@@ -3,7 +3,7 @@
 
 #include "common.h"
 
-typedef enum { NEAREST, BOX, BILINEAR, BICUBIC, LANCZOS, FILTER_COUNT } Filter;
+typedef enum { NEAREST, BOX, BILINEAR, BICUBIC, LANCZOS, AREA, FILTER_COUNT } Filter;
 
 /* Outputs are computed this many at a time. */
 enum { TAP_BLOCK = 8 };
