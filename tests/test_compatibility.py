@@ -112,7 +112,9 @@ def test_the_state_of_a_mix_continues(v1, train):
 
 
 def test_the_state_of_an_unshuffled_selection_continues(train):
-    chosen = train.filter(lambda m: "txt" in m.fields).select([5, 0, 2]).expand(lambda m: "ab")
+    chosen = (
+        train.filter(lambda m: "txt" in m.fields).select([5, 0, 2]).expand(lambda m: ["a", "b"])
+    )
     assert resumed(chosen.repeat(2).batch(5), "chosen") == ["t8 t20 t20 t0 t0", "t8 t8"]
 
 

@@ -1,5 +1,6 @@
 import gc
 import json
+import pickle
 
 import psutil
 import pytest
@@ -126,3 +127,29 @@ def test_kept_batches_are_never_overwritten_and_memory_is_flat(tmp_path, user_co
         used.append(psutil.Process().memory_info().rss)
     assert all(torch.equal(*pair) for pair in kept)
     assert used[-1] - max(used[:4]) < 16 * 2**20  # an epoch's batches are 18 MB
+
+
+def test_only_the_newest_pass_in_the_chosen_epoch_moves_the_position(data):
+    loader = data.load()
+    old = iter(loader)
+    next(old)
+    labels(loader), labels(loader)
+    list(old)
+    assert (loader.epoch, loader.state_dict()["epoch"]) == (2, 1)
+    for _ in loader:
+        loader.set_epoch(7)
+    assert (loader.epoch, loader.state_dict()["history"]) == (7, [])
+
+
+def test_a_loader_says_why_it_cannot_be_pickled(data):
+    with pytest.raises(wdsload.UsageError, match="Pass the pipeline"):
+        pickle.dumps(data.load())
+
+
+def test_a_transform_changed_between_epochs_takes_effect(tmp_path):
+    chain = datasets.train_chain(16)
+    data = datasets.open_pictures(datasets.write_pictures(tmp_path)).transform("image", chain)
+    loader = data.batch(23).load()
+    assert next(iter(loader))["image"].shape[-1] == 16
+    chain.transforms[0].size = 24, 24
+    assert next(iter(loader))["image"].shape[-1] == 24

@@ -29,7 +29,7 @@ def keys_in(pipeline):
 
 def test_the_public_names():
     errors = ["DataError", "Error", "StageError", "StateError", "StorageError", "UsageError"]
-    others = ["WorkerError", "Loader", "Pipeline", "ShardWriter", "mix", "open"]
+    others = ["OutageError", "WorkerError", "Loader", "Pipeline", "ShardWriter", "mix", "open"]
     assert sorted(wdsload.__all__) == sorted([*errors, *others, "recipes", "transforms"])
     assert all(getattr(wdsload, name) for name in wdsload.__all__)
 
@@ -135,7 +135,11 @@ def test_filter_expand_and_bucket_read_the_index_only(tmp_path):
 
 
 def test_map_sees_variant_and_bucket(numbers):
-    data = numbers.select([4]).expand(lambda _: "ab").map(lambda s: s | {"seen": s["__bucket__"]})
+    data = (
+        numbers.select([4])
+        .expand(lambda _: ["a", "b"])
+        .map(lambda s: s | {"seen": s["__bucket__"]})
+    )
     batches = data.bucket(lambda sample: sample.variant.upper(), 2)
     assert [(b["__variant__"], b["seen"], b["__bucket__"]) for b in batches] == [
         (["a"], ["A"], "A"),
@@ -198,6 +202,9 @@ def test_repr_shows_the_calls(pictures):
         (lambda p: p.bucket(lambda s: s.width, lambda width: 0), "size of bucket 48"),
         (lambda p: p.repeat(2**40).filter(bool), "limit"),
         (lambda p: wdsload.mix([p, p], [1]), "one weight"),
+        (lambda p: wdsload.mix([p, p], {0: 1, 1: 1}), "list of numbers"),
+        (lambda p: p.expand(lambda s: "flip"), "list of variants"),
+        (lambda p: p.bucket(lambda s: float("nan"), 2), "equal to itself"),
         (lambda p: wdsload.mix([p, p], [1, -1]), "0 or more"),
         (lambda p: wdsload.mix([p, p.select([])], [1, 1]), "is empty"),
         (lambda p: wdsload.mix([p, p.batch(2)]), "before batch"),
@@ -221,3 +228,29 @@ def test_images_of_unequal_size_are_named(pictures, to_tensor, cost, monkeypatch
     with pytest.raises(wdsload.UsageError, match=r"'s0000' has shape.*'s0001' has.*bucket"):
         list(data.batch(4).load(workers=2))
     assert len(list(data.batch(1).load(workers=2))) == 23
+
+
+def test_none_is_a_variant_like_any_other(numbers):
+    data = numbers.select([0, 1]).expand(lambda _: [None, "flip"])
+    assert [sample["__variant__"] for sample in data] == [None, "flip"] * 2
+    assert len(data.filter(lambda sample: sample.variant is None)) == 2
+
+
+def test_collating_changes_no_value(numbers):
+    def mark(sample):
+        return {
+            "hash": 2**63 + sample["cls"] if sample["cls"] else 5,
+            "__valid__": sample["cls"] != 1,
+        }
+
+    batch = numbers.decode().map(mark).batch(3)[0]
+    assert batch["hash"] == [5, 2**63 + 1, 2**63 + 2]
+    assert batch["__valid__"].tolist() == [True, False, True]
+
+
+def test_a_collate_function_is_told_of_padding(numbers):
+    data = numbers.select([0]).batch(1, collate=lambda samples: [s["__valid__"] for s in samples])
+    assert [list(data.load(workers=0, rank=rank, world_size=2)) for rank in (0, 1)] == [
+        [[True]],
+        [[False]],
+    ]

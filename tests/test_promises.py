@@ -233,3 +233,29 @@ def test_webdataset_reads_our_shards(pictures):
     assert [{k: v for k, v in each.items() if k not in hidden} for each in theirs] == list(
         wdsload.open(pictures)
     )
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_batches_before_a_fault_are_handed_over(tmp_path, workers):
+    folder = datasets.write_numbers(tmp_path, 2000)
+    flip_a_bit(folder, "s0150", "txt")
+    loader, seen = wdsload.open(folder).batch(4).load(workers=workers), []
+    with pytest.raises(wdsload.DataError, match="s0150"):
+        seen.extend(key for batch in loader for key in batch["__key__"])
+    assert seen == keys(148) and loader.state_dict()["history"] == [[[4], 37]]
+
+
+def test_buckets_of_a_weighted_mix_hold_in_every_epoch(numbers, caplog):
+    mixed = wdsload.mix([numbers[61], numbers[5]], [1, 1]).shuffle().decode(label="cls")
+    loader = mixed.bucket(lambda sample: int(sample.key[1:]) % 2, 4).load()
+    assert "will never come" in caplog.text
+    for _ in range(3):
+        assert all((batch["label"] % 2 == batch["__bucket__"]).all() for batch in loader)
+
+
+def test_a_bucket_of_nothing_but_bad_samples_is_skipped(tmp_path):
+    files = [datasets.encode(datasets.picture(20 + n % 2, 20)) for n in range(9)] + [b"<html>"] * 2
+    samples = [{"__key__": key, "jpg": file} for key, file in zip(keys(11), files, strict=True)]
+    data = wdsload.open(datasets.write(tmp_path, samples), on_error="skip").decode(image="jpg")
+    data = data.transform("image", datasets.TO_FLOAT[0]).bucket(lambda sample: sample.width, 2)
+    assert sorted(keys_of(run_job(loaders(data, 2))[0])) == keys(9)

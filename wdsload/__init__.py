@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from wdsload.errors import (
     DataError,
     Error,
+    OutageError,
     StageError,
     StateError,
     StorageError,
@@ -28,6 +29,7 @@ __all__ = [
     "DataError",
     "Error",
     "Loader",
+    "OutageError",
     "Pipeline",
     "ShardWriter",
     "StageError",

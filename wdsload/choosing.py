@@ -1,5 +1,6 @@
 """Make selections and buckets from the arguments of a pipeline's methods."""
 
+import logging
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
@@ -19,7 +20,7 @@ MAX_LISTED_ENTRIES = 2**28
 
 def selected(parent: Selection, indices: Any) -> Selection:
     count = parent.count
-    if isinstance(indices, slice):
+    if isinstance(indices, slice) and indices.step != 0:
         return Picked(parent, range(count)[indices])
     if isinstance(indices, range) and (not indices or min(indices[0], indices[-1]) >= 0):
         if indices and (largest := max(indices[0], indices[-1])) >= count:
@@ -67,11 +68,36 @@ def expanded(definition: Definition, fn: Callable[[Metadata], Iterable[Hashable]
     variants: list[Hashable] = []
     counts = []
     for own in _each("expand", definition, fn):
+        if isinstance(own, str | bytes) or not isinstance(own, Iterable):
+            raise UsageError(f"The function of expand must return a list of variants, not {own!r}.")
         before = len(variants)
-        variants.extend(own)
+        variants.extend(_checked_name("A variant", each) for each in own)
         counts.append(len(variants) - before)
     sources = np.arange(len(counts)).repeat(np.array(counts, np.int64))
     return Expanded(definition.selection, sources, variants)
+
+
+def _checked_name(what: str, name: Any) -> Hashable:
+    try:
+        hash(name)
+        is_usable = isinstance(equal := name == name, bool | np.bool_) and bool(equal)
+    except TypeError:
+        is_usable = False
+    if not is_usable:
+        raise UsageError(
+            f"{what} must be hashable and equal to itself, like a number, str or tuple; {name!r} "
+            "is not."
+        )
+    return name
+
+
+def warn_if_frozen(method: str, selection: Selection) -> None:
+    if selection.is_thinned:
+        logging.getLogger("wdsload").warning(
+            "%s fixes the samples of a mix that takes only some of a part each epoch, so the rest "
+            "of that part will never come. Give mix a larger size, or mix afterwards.",
+            method,
+        )
 
 
 def buckets(definition: Definition, key: Callable[[Metadata], Hashable]) -> tuple[Group, ...]:
@@ -79,10 +105,7 @@ def buckets(definition: Definition, key: Callable[[Metadata], Hashable]) -> tupl
     numbers: dict[Hashable, int] = {}
 
     def number(name: Hashable) -> int:
-        try:
-            return numbers.setdefault(name, len(numbers))
-        except TypeError:
-            raise UsageError(f"A bucket's name must be hashable; {name!r} is not.") from None
+        return numbers.setdefault(_checked_name("A bucket's name", name), len(numbers))
 
     owners = np.fromiter(map(number, _each("bucket", definition, key)), np.int64)
     members = np.split(owners.argsort(kind="stable"), np.bincount(owners).cumsum()[:-1])
@@ -91,7 +114,7 @@ def buckets(definition: Definition, key: Callable[[Metadata], Hashable]) -> tupl
 
 def split(parent: Selection, seed: int, fractions: Mapping[str, Any]) -> dict[str, Selection]:
     shares = [arguments.share(f"The fraction {name}", each) for name, each in fractions.items()]
-    if abs(sum(shares) - 1) > Fraction(1, 10**6):
+    if abs(sum(shares, Fraction()) - 1) > Fraction(1, 10**6):
         raise UsageError(
             f"The fractions of split add up to {float(sum(shares)):g}, not 1, so samples would be "
             "lost or shared. Name every part, as in split(train=0.9, val=0.1)."
@@ -103,6 +126,8 @@ def split(parent: Selection, seed: int, fractions: Mapping[str, Any]) -> dict[st
 
 
 def mixed(parts: Sequence[Selection], weights: Iterable[Any] | None, size: int | None) -> Selection:
+    if isinstance(weights, Mapping) or not isinstance(weights, Iterable | None):
+        raise UsageError(f"The weights of mix must be a list of numbers, not {weights!r}.")
     lengths = [part.count for part in parts]
     total = sum(lengths) if size is None else arguments.whole("size", size, 0)
     if weights is None and size is None:

@@ -4,7 +4,8 @@ import multiprocessing
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, NoReturn, Self
 
 from wdsload import arguments, native
 from wdsload.agreement import Agreement
@@ -12,7 +13,6 @@ from wdsload.engine.buffers import BufferPool
 from wdsload.engine.compute import Compute
 from wdsload.engine.definition import Definition, global_sizes
 from wdsload.engine.device import DeviceFeed, resolve_device
-from wdsload.engine.remote import LOOKAHEAD_BYTES
 from wdsload.engine.runner import Runner, Setup
 from wdsload.engine.source import IndexedSource, Share, Source, schedule_at, start_of
 from wdsload.errors import UsageError
@@ -46,13 +46,15 @@ class Loader:
     ) -> None:
         self._definition, self._description, self._placement = definition, description, placement
         self._setup = _set_up(definition, workers, device, start_method, decoder)
-        budget = LOOKAHEAD_BYTES if lookahead is None else parse_size(lookahead)
+        if lookahead is not None:
+            self._setup.lookahead = parse_size(lookahead)
         sizes = global_sizes(definition, placement.world)
-        self._share = Share(sizes, placement.rank, placement.world, budget)
+        self._share = Share(sizes, placement.rank, placement.world, self._setup.lookahead)
         self._position = self._start()
         self._length = self._steps_left(self._position)
         self._agreement = Agreement(definition, sizes, self._position, placement, group)
         self._epoch = 0
+        self._newest_pass: object = None  # only that one moves the position
         self._loaded: Position | None = None  # for the next pass only
         self._stores = {id(b.dataset.store): b.dataset.store for b in definition.branches}
         self._traffic_before = self._traffic()
@@ -62,6 +64,12 @@ class Loader:
     def __repr__(self) -> str:
         rank, world, _ = self._placement
         return f"Loader(rank {rank} of {world}, epoch {self._epoch}) over {self._description}"
+
+    def __reduce__(self) -> NoReturn:
+        raise _NotPicklable(
+            "A loader belongs to one rank and process, so it cannot be pickled or copied. Pass "
+            "the pipeline and call load() there; to keep its position, save state_dict()."
+        )
 
     def __len__(self) -> int:
         """The steps of a whole epoch, the same on every rank."""
@@ -103,26 +111,32 @@ class Loader:
         if start is None or start.epoch != self._epoch:
             start = self._position.at_start(self._epoch)
         self._position = start
+        self._newest_pass = this_pass = object()
+        self._setup = _recompiled(self._setup)
         self._agreement.begin(start)
         left = 0 if start.finished else self._steps_left(start)
         sizes, taken = self._share.sizes, 0
+
+        def record(finished: bool) -> None:
+            if self._newest_pass is this_pass and self._epoch == start.epoch:
+                self._position = start.advanced(sizes, taken, finished)
+                self._epoch += finished
+
         runner = Runner(self._setup, self._source(start))
         self._runners.add(runner)
         try:
             for batch in runner if left != 0 else ():
                 self._agreement.look(taken + 1)
                 taken += 1
-                self._position = start.advanced(sizes, taken, finished=taken == left)
+                record(finished=taken == left)
                 if taken == left:
-                    self._epoch = start.epoch + 1
                     runner.close(is_idle=True)
                     self._runners.discard(runner)
                     yield batch
                     return
                 yield batch
                 del batch
-            self._position = start.advanced(sizes, taken, finished=True)
-            self._epoch = start.epoch + 1
+            record(finished=True)
         finally:
             runner.close()
             self._runners.discard(runner)
@@ -186,6 +200,10 @@ class Loader:
         self.close()
 
 
+class _NotPicklable(UsageError, TypeError):
+    """Frameworks that try pickling expect a TypeError."""
+
+
 class _Sampler:
     def __init__(self, loader: Loader) -> None:
         self.set_epoch = loader.set_epoch
@@ -194,6 +212,15 @@ class _Sampler:
 def _close_all(runners: set[Runner]) -> None:
     while runners:
         runners.pop().close()
+
+
+def _recompiled(setup: Setup) -> Setup:
+    """Users change transforms between epochs, as in progressive resizing."""
+    compute = Compute(setup.definition, setup.compute.decoder)
+    if setup.device is None:
+        return replace(setup, compute=compute)
+    compute.leave_images_to_device()
+    return replace(setup, compute=compute, device=setup.device.with_chains(compute.on_device))
 
 
 def _set_up(

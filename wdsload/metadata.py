@@ -45,7 +45,8 @@ def apply_to_metadata(definition: Definition, fn: Callable[[Metadata], Any]) -> 
         for branch in np.unique(found.branch).tolist():
             own = np.flatnonzero(found.branch == branch)
             rows = definition.branches[branch].dataset.rows(found.number[own])
-            variants = [None] * len(own) if found.variant is None else found.variant[own].tolist()
+            wrapped = [None] * len(own) if found.variant is None else found.variant[own].tolist()
+            variants = [each and each[0] for each in wrapped]
             for at, row in zip(
                 own.tolist(), zip(*_columns(rows), variants, strict=True), strict=True
             ):

@@ -85,13 +85,25 @@ def check_name(method: str, name: Any, branch: Branch) -> None:
             "its samples with map()."
         )
     present = known_names(branch)
-    if present is None or name.startswith("__") or set(name.split(";")) & set(present):
+    wanted = name.split(";") if method == "to_tuple" else [name]
+    if present is None or name.startswith("__") or set(wanted) & set(present):
         return
     is_decoded = any(isinstance(stage, Decode) for stage in branch.stages)
     hint = "" if is_decoded else f' Name it first, as in decode({name}="...").'
     raise UsageError(
         f"{method}({name!r}): samples have no such value. {choices(name, present)}{hint}"
     )
+
+
+def check_padding(branches: Sequence[Branch]) -> None:
+    pad_ids: dict[str, int] = {}
+    for stage in (stage for branch in branches for stage in branch.stages):
+        for name, pad_id in getattr(stage, "pad_ids", {}).items():
+            if pad_ids.setdefault(name, pad_id) != pad_id:
+                raise UsageError(
+                    f"The parts of this mix pad {name!r} with different ids ({pad_ids[name]} and "
+                    f"{pad_id}). Use one tokenizer, or give each its own name with into=."
+                )
 
 
 def known_names(branch: Branch) -> list[str] | None:

@@ -87,6 +87,8 @@ class Pipeline:
     def repeat(self, n: int) -> Self:
         """Take each sample `n` times an epoch, augmented afresh each time."""
         n = arguments.whole("The count of repeat", n, 0)
+        if n * self._definition.selection.count >= 2**62:
+            raise UsageError(f"repeat({n}) would make an epoch of more than 2**62 samples.")
         return self._with(f"repeat({n})", selection=Repeated(self._selection("repeat"), n))
 
     def expand(self, fn: Callable[[Metadata], Iterable[Hashable]]) -> Self:
@@ -203,6 +205,7 @@ class Pipeline:
         A size is a number or a function of the name, which `map` sees as `"__bucket__"`.
         """
         batching, shown = self._batching("bucket", size, global_size, drop_last)
+        self._selection("bucket")
         batching = replace(batching, buckets=choosing.buckets(self._definition, key))
         bucketed = self._with(f"bucket({describe(key)}, {shown})", batching=batching)
         global_sizes(bucketed._definition, 1)
@@ -302,6 +305,8 @@ class Pipeline:
 
     def _selection(self, method: str) -> Selection:
         self._check_unbatched(method)
+        if method not in ("repeat", "mix"):
+            choosing.warn_if_frozen(method, self._definition.selection)
         return self._definition.selection
 
     def _batching(
@@ -359,5 +364,6 @@ def mix(
     definitions = [part._definition for part in parts]
     shuffle = next((each.shuffle for each in definitions if each.shuffle), None)
     branches = tuple(branch for each in definitions for branch in each.branches)
+    naming.check_padding(branches)
     inner = ",\n".join(".".join(part._calls) for part in parts).replace("\n", "\n    ")
     return Pipeline(Definition(branches, selection, shuffle), (f"mix([\n    {inner}])",))

@@ -139,21 +139,22 @@ def test_nothing_is_left_behind(data, user_code, ending):
 
 
 SLOW_JOB = """
-import sys, time, wdsload
-slow = lambda label: time.sleep(600) if label > 40 else label
+import os, sys, time, wdsload
+slow = lambda label: time.sleep(600) if os.path.exists(sys.argv[2]) else label
 batches = iter(wdsload.open(sys.argv[1]).decode(label="cls").transform("label", slow)
-               .batch(32).load(workers=2))
+               .repeat(1000).batch(32).load(workers=2))
 next(batches)
+os.mkdir(sys.argv[2])
 print("ready", flush=True)
 if sys.stdin.readline().strip() == "wait":
-    next(batches)
+    list(batches)
 """
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "exit", "kill"])
-def test_a_job_that_ends_takes_its_workers_along(folder, ending):
+def test_a_job_that_ends_takes_its_workers_along(folder, ending, tmp_path):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    command = [sys.executable, "-c", SLOW_JOB, folder]
+    command = [sys.executable, "-c", SLOW_JOB, folder, tmp_path / "be slow"]
     with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as job:
         try:
             assert job.stdout.readline() == "ready\n"
@@ -169,3 +170,22 @@ def test_a_job_that_ends_takes_its_workers_along(folder, ending):
         finally:
             job.kill()
     assert errors.count("Traceback") == (ending == "ctrl-c")
+
+
+OWN_CLASSES = """
+import enum, sys, wdsload
+Kind = enum.Enum("Kind", "A B")
+class Mine(Exception): pass
+def fail(sample): raise Mine
+data = wdsload.open(sys.argv[1]).select([0]).expand(lambda _: list(Kind))
+(batch,) = data.map(lambda s: {"b": s["__variant__"] is Kind.B, "own": Kind.A}).batch(2).load()
+assert batch["b"].tolist() == [False, True] and batch["own"][0] is Kind.A
+try:
+    list(data.map(fail).batch(2).load())
+except Mine:
+    print("caught")
+"""
+
+
+def test_a_scripts_classes_keep_their_identity_in_workers(folder):
+    assert subprocess.check_output([sys.executable, "-c", OWN_CLASSES, folder]) == b"caught\n"

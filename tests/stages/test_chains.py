@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from scipy.stats import ks_2samp
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional
 
@@ -183,3 +184,11 @@ def test_arrays_are_converted_as_torchvision_does(tmp_path, arrays):
     data = wdsload.open(datasets.write(tmp_path, samples)).decode(x="npy").transform("x", chain)
     for sample, array in zip(data, arrays, strict=True):
         torch.testing.assert_close(sample["x"], chain(array).as_subclass(torch.Tensor))
+
+
+def test_later_stages_see_the_image_type_that_torchvision_gives(images):
+    paired = images.select([0]).transform("x", v2.ToImage())
+    by_type = v2.ToDtype({tv_tensors.Image: torch.float32, "others": None}, scale=True)
+    assert paired.transform("x", by_type)[0]["x"].dtype == torch.float32
+    pure = paired.transform("x", v2.ToPureTensor())
+    assert pure.transform("x", type)[0]["x"] is torch.Tensor

@@ -1,21 +1,26 @@
-"""Cut a window of steps into units of work that take some milliseconds each.
+"""Cut a window of steps into units of work that take up to a tenth of a second.
 
 A block is one step split among threads, or several small steps done at once.
 """
 
 import itertools
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from wdsload.stages.columns import Allocate, Columns
 from wdsload.stages.samples import Samples
 
-# A sample's cost is its stored bytes and its pixels; a photo's is about 300,000.
-_CHUNK_COST = 8_000_000
+# A sample's cost is its stored bytes and its pixels; a photo's is about 350,000. Steps are joined
+# only up to a fifth of a chunk's, since each one ahead takes memory.
+_CHUNK_COST = 48_000_000
+_MOST_BYTES = 16 * 2**20
+_FEWEST_ROWS = 8
+_CHUNKS_A_WORKER = 6  # in an epoch, at least
 _MOST_ROWS = 4096
 _MOST_ROWS_FOR_USER_CODE = 32  # whose cost is unknown
 _MOST_STEPS = 64
@@ -57,25 +62,46 @@ class Block:
             return not self._unfinished
 
 
-def cut_blocks(
-    samples: Samples, sizes: list[int], *, has_user_code: bool, may_split: bool
-) -> Iterator[Block]:
+class Limits(NamedTuple):
+    """The most that one chunk holds."""
+
+    rows: int
+    nbytes: int
+    may_split: bool  # whether a step may be more than one chunk
+
+
+def chunk_limits(
+    rows_a_worker: int, lookahead: int, has_user_code: bool, may_split: bool
+) -> Limits:
+    """Each chunk costs some Python, under the GIL; but a short epoch must still be shared out."""
+    rows = _MOST_ROWS_FOR_USER_CODE if has_user_code else _MOST_ROWS
+    share = max(rows_a_worker // _CHUNKS_A_WORKER, _FEWEST_ROWS)
+    return Limits(min(rows, share), max(min(_MOST_BYTES, lookahead // 32), 1), may_split)
+
+
+def cut_blocks(samples: Samples, sizes: list[int], limits: Limits) -> Iterator[Block]:
     cells = samples.cells
+    stored = cells["size"].clip(0)
     pixels = cells["width"].astype(np.int64) * cells["height"] * cells["frames"].clip(1)
-    costs = (cells["size"].clip(0) + pixels).sum(1)
     if samples.views is not None:
-        costs += (samples.views[..., 10].astype(np.int64) * samples.views[..., 11]).sum(1)
-    most_rows = _MOST_ROWS_FOR_USER_CODE if has_user_code else _MOST_ROWS
+        pixels += samples.views[..., 10].astype(np.int64) * samples.views[..., 11]
     bounds = [0, *itertools.accumulate(sizes)]
-    step_costs = np.add.reduceat(costs.clip(_CHUNK_COST // most_rows), bounds[:-1]).tolist()
+    costs = np.add.reduceat(stored + pixels, bounds[:-1]).sum(1).tolist()
+    nbytes = np.add.reduceat(stored, bounds[:-1]).sum(1).tolist()
     first = 0
     while first < len(sizes):
-        stop, cost = first + 1, step_costs[first]
+        stop, cost, size = first + 1, costs[first], nbytes[first]
         while stop < min(len(sizes), first + _MOST_STEPS):
-            if cost + step_costs[stop] > _CHUNK_COST:
+            is_full = bounds[stop + 1] - bounds[first] > limits.rows
+            if (
+                is_full
+                or cost + costs[stop] > _CHUNK_COST // 5
+                or size + nbytes[stop] > limits.nbytes
+            ):
                 break
-            stop, cost = stop + 1, cost + step_costs[stop]
+            stop, cost, size = stop + 1, cost + costs[stop], size + nbytes[stop]
         rows = samples[bounds[first] : bounds[stop]]
-        chunk_count = min(-(-cost // _CHUNK_COST), len(rows)) if may_split else 1
+        wanted = max(cost / _CHUNK_COST, size / limits.nbytes, len(rows) / limits.rows)
+        chunk_count = min(math.ceil(wanted), len(rows)) if limits.may_split else 1
         yield Block(rows, sizes[first:stop], chunk_count)
         first = stop

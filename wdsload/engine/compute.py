@@ -128,7 +128,7 @@ class Compute:
     ) -> Columns:
         extras: Columns = {}
         if samples.variants is not None and samples.variants[0] is not None:
-            extras["__variant__"] = samples.variants.tolist()
+            extras["__variant__"] = [variant for (variant,) in samples.variants.tolist()]
         if self._buckets:
             extras["__bucket__"] = [self._buckets[at] for at in samples.info["group"].tolist()]
         program = self.program(branch, samples.fields[branch])
@@ -167,7 +167,9 @@ class Compute:
         bucket = columns.get("__bucket__")
         if self._collate is None:
             batch: Any = collate(columns, self._pad_ids, allocate)
-            batch["__valid__"] = valid
+            # A map may mark further rows as not valid.
+            marked = batch.get("__valid__")
+            batch["__valid__"] = valid if marked is None else valid & _as_marks(marked)
             if bucket is not None:
                 batch["__bucket__"] = values(bucket)[0]
             if not self._batch_stages:
@@ -176,7 +178,9 @@ class Compute:
         stage = f"collate={describe(self._collate)}"
         try:
             if self._collate is not None:
-                batch = _marked(self._collate(to_samples(columns)), marks)
+                batch = _marked(
+                    self._collate(to_samples(columns | {"__valid__": valid.tolist()})), marks
+                )
             for call in self._batch_stages:
                 stage = f"{label(call)} on the batch"
                 if call.name is None:
@@ -214,6 +218,12 @@ def _first_present(name: str, columns: list[Any], batch: Mapping[str, Any]) -> A
     return collate({name: merged, "__key__": keys}, {}, allocate_new)[name]
 
 
+def _as_marks(column: Any) -> torch.Tensor:
+    if isinstance(column, torch.Tensor):
+        return column.bool()
+    return torch.tensor([mark is None or bool(mark) for mark in column])
+
+
 def _marked(batch: Any, marks: dict[str, Any]) -> Any:
     return marks | batch if type(batch) is dict else batch
 
@@ -226,7 +236,8 @@ def _only(names: Sequence[str], columns: Columns) -> Columns:
             continue
         present = [columns[each] for each in name.split(";") if each in columns]
         if not present:
-            raise UsageError(f"to_tuple wants {name!r}, but samples have {sorted(columns)}.")
+            cause = f"it has no {name!r} for to_tuple, only {sorted(columns)}"
+            raise BadSamples(dict.fromkeys(range(len(values(kept["__key__"]))), cause))
         column = present[0]
         if isinstance(column, list):
             rows = zip(*map(values, present), strict=True)

@@ -34,6 +34,16 @@ def resolve_device(device: Any) -> torch.device | None:
 class DeviceFeed:
     def __init__(self, device: torch.device, chains: Mapping[str, Chain], decodes: bool) -> None:
         self.device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._adopt(chains, decodes)
+
+    def with_chains(self, chains: Mapping[str, Chain]) -> "DeviceFeed":
+        """On the same stream, since torch keeps freed memory for the stream that took it."""
+        feed = copy.copy(self)
+        feed._adopt(chains, bool(self.decoded))
+        return feed
+
+    def _adopt(self, chains: Mapping[str, Chain], decodes: bool) -> None:
         self.decoded = {n: c.filter for n, c in chains.items() if decodes and nvjpeg.can_draw(c)}
         if decodes:
             nvjpeg.find_decoder()
@@ -43,11 +53,10 @@ class DeviceFeed:
                 "resizes (bilinear or bicubic) to an RGB tensor, with no Python stage on the image "
                 "after it. Leave decoder out, and see explain()."
             )
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         with self._on_stream():
             self._affine = {
                 name: [
-                    torch.tensor(part, dtype=torch.float32).to(device)[:, None, None]
+                    torch.tensor(part, dtype=torch.float32).to(self.device)[:, None, None]
                     for part in (chain.scale, chain.bias)
                 ]
                 for name, chain in chains.items()

@@ -8,7 +8,7 @@ import numpy as np
 from wdsload.engine.blocks import Block
 from wdsload.engine.compute import Compute
 from wdsload.engine.definition import Definition, global_sizes
-from wdsload.engine.executor import Executor
+from wdsload.engine.executor import Executor, with_original_type
 from wdsload.engine.runner import Runner, Setup, log
 from wdsload.engine.source import IndexedSource, Share, schedule_at, start_of
 from wdsload.stages.columns import allocate_new
@@ -46,7 +46,7 @@ class Direct:
         block = Block(samples, sizes, 1)
         Executor(self._definition.branches, self._compute, source, allocate_new).run(block, 0)
         if block.errors:
-            raise block.errors[0]
+            raise with_original_type(block.errors[0])
         for message in block.skipped.values():
             log.warning("Skipped a bad sample: %s", message)
         return [self._compute.presented(result) for result in block.results]

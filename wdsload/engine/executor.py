@@ -45,10 +45,10 @@ class Executor:
     def run(self, block: Block, chunk: int) -> None:
         """Whatever goes wrong is left in the block, for the consumer to raise in its turn."""
         planned = block.samples[block.chunks[chunk]]
-        place: Any = like_a_worker() if self._compute.runs_user_code else contextlib.nullcontext()
         try:
-            with self._workers.line() if self._workers else place as line:
-                self._run(block, chunk, planned, line)
+            self._run_in_place(block, chunk, planned)
+        except (DataError, StageError) as error:
+            block.errors[chunk] = self._first_fault(block) or error
         except Exception as error:
             block.errors[chunk] = error
         self._source.reader.release(planned)
@@ -60,6 +60,25 @@ class Executor:
                 block.errors[chunk] = error
             block.parts, block.whole = {}, {}
             block.done.set()
+
+    def _run_in_place(self, block: Block, chunk: int, planned: Samples) -> None:
+        place: Any = like_a_worker() if self._compute.runs_user_code else contextlib.nullcontext()
+        with self._workers.line() if self._workers else place as line:
+            self._run(block, chunk, planned, line)
+
+    def _first_fault(self, block: Block) -> Exception | None:
+        """Do several steps again one by one, so that those before the fault are handed over."""
+        start = 0
+        for size in block.sizes if len(block.sizes) > 1 else ():
+            step = Block(block.samples[start : start + size], [size], 1)
+            try:
+                self._run_in_place(step, 0, step.samples)
+                self._finish(step)
+            except Exception as error:
+                return error
+            block.results += step.results
+            start += size
+        return None
 
     def _run(self, block: Block, chunk: int, planned: Samples, line: "Line | None") -> None:
         samples, attempts = planned, np.zeros(len(planned), np.int64)
@@ -84,8 +103,8 @@ class Executor:
         if not attempts[row]:
             if self._branches[samples.info["branch"][row]].max_bad_share is None:
                 raise DataError(
-                    f'{message} Copy or pack the shard again, or open with on_error="skip" to '
-                    "train without its bad samples. `wdsload verify` lists them all."
+                    f'{message} Mend or replace the shard, or open with on_error="skip" to '
+                    "train without its bad samples. `wdsload verify --decode` lists them all."
                 )
             if samples.info["valid"][row]:
                 block.skipped[place] = message
@@ -94,7 +113,7 @@ class Executor:
         if attempts[row] > MAX_SUBSTITUTES:
             raise DataError(
                 f"{message} So were {MAX_SUBSTITUTES} substitutes in a row: the share of bad "
-                'samples is too large for on_error="skip". `wdsload verify` lists them.'
+                'samples is too large for on_error="skip". `wdsload verify --decode` lists them.'
             )
 
     def _attempt(self, block: Block, chunk: int, samples: Samples, line: "Line | None") -> None:
@@ -143,10 +162,11 @@ class Executor:
         )
 
 
-def with_original_type(error: StageError) -> StageError:
+def with_original_type(error: BaseException) -> BaseException:
     """Let `except ValueError` still catch a ValueError from user code, as with a DataLoader."""
     original, message = type(error.__cause__), str(error)
-    if error.__cause__ is None or issubclass(original, StopIteration | StageError):
+    is_wrapped = isinstance(error, StageError) and error.__cause__ is not None
+    if not is_wrapped or issubclass(original, StopIteration | StageError):
         return error
     members = {"__str__": lambda _: message, "__reduce__": lambda _: (StageError, (message,))}
     try:

@@ -6,8 +6,10 @@ It is an anonymous file: it has no name to leave behind, and the size of /dev/sh
 import io
 import math
 import mmap
+import operator
 import os
 import pickle
+import sys
 import tempfile
 from multiprocessing.reduction import DupFd
 from typing import Any
@@ -30,6 +32,7 @@ class Mailbox:
         self._places: dict[int, int] = {}  # address -> offset, of arrays allocated here
         self._arrays: list[np.ndarray] = []  # keeps those addresses from being used again
         self.used = 0
+        self.names_classes = False  # whether the other side has the script's classes by name
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _received, (DupFd(self._descriptor),)
@@ -110,7 +113,18 @@ class _Packer(cloudpickle.Pickler):
                 return _shared_array, (name, offset, value.shape, value.dtype.str)
         elif type(value) is torch.Tensor and (array := as_array(value)) is not None:
             return _tensor, (array,)
+        elif isinstance(value, type) and self._mailbox.names_classes and _is_scripts(value):
+            return _scripts_class, (value.__qualname__,)
         return super().reducer_override(value)
+
+
+def _is_scripts(kind: type) -> bool:
+    """Sent by value, such a class would arrive as another, or overwrite the script's own."""
+    return kind.__module__ in ("__main__", "__mp_main__") and "<" not in kind.__qualname__
+
+
+def _scripts_class(name: str) -> type:
+    return operator.attrgetter(name)(sys.modules["__main__"])
 
 
 class _Unpacker(pickle.Unpickler):

@@ -1,5 +1,6 @@
 """Copy a chunk's bytes into one buffer, checking each field against its checksum."""
 
+import contextlib
 import os
 import resource
 import threading
@@ -18,6 +19,7 @@ from wdsload.stages.samples import BadSamples, Samples
 Arena = Callable[[int], np.ndarray]  # at least that many bytes, valid until the next call
 _SHARD_BITS = 40
 _FILES_AT_ONCE = 32
+_TINY_SAMPLE_BYTES = 4096  # below this, a system call costs more than all the rest
 _REINDEX = "if it was replaced on purpose, run `wdsload index` on its folder"
 
 
@@ -35,7 +37,7 @@ class Layout:
         self, sources: Sequence[Any], source: np.ndarray, bases: Any = 0, rows: Any = slice(None)
     ) -> dict[int, tuple[int, int]]:
         """Copy these rows, whose sources start at `bases`. Returns row -> (slot, status)."""
-        cells = self._cells[rows]
+        cells = self._cells[rows] if isinstance(rows, slice) else self._cells.take(rows, 0)
         slots = cells.shape[1]
         status = native.gather(
             sources,
@@ -105,6 +107,7 @@ class _File:
     """Closed when the last reader lets go, so that eviction cannot pull it from under one."""
 
     descriptor = -1
+    content = b""  # the whole file, where it is kept in memory
 
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
@@ -120,6 +123,16 @@ class _File:
     def size(self) -> int:
         return os.fstat(self.descriptor).st_size
 
+    def keep(self, kept: dict[Any, Any], shard_id: int) -> None:
+        """Read the file whole, unless `kept` has it from an earlier pass and it is unchanged."""
+        status = os.fstat(self.descriptor)
+        version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if kept.get(shard_id, (None,))[0] != version:
+            with contextlib.suppress(OSError):  # reading a sample then names the fault
+                kept[shard_id] = version, os.pread(self.descriptor, self.shard.size, 0)
+        if kept.get(shard_id, (None,))[0] == version:
+            self.content = kept[shard_id][1]
+
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.descriptor >= 0:
             close(self.descriptor)
@@ -128,8 +141,15 @@ class _File:
 class LocalReader(Reader):
     """Reads with pread, in the thread that decodes: a mapped file would crash when cut short."""
 
-    def __init__(self, branches: Sequence[Branch], field_of: Callable[[Samples, int, int], str]):
+    def __init__(
+        self,
+        branches: Sequence[Branch],
+        field_of: Callable[[Samples, int, int], str],
+        kept: dict[Any, Any] | None = None,
+    ) -> None:
+        """Shards of tiny samples are read whole into `kept`, if that is given."""
         super().__init__(branches, field_of)
+        self._kept = kept
         self._files: dict[int, _File] = {}
         self._lock = threading.Lock()
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -146,7 +166,11 @@ class LocalReader(Reader):
             rows: Any = slice(None)
             if len(files) < len(distinct):
                 rows = np.flatnonzero((source >= first) & (source < first + len(files)))
-            sources = [b"" if file.fault else file.descriptor for file in files]
+            if layout.nbytes < _TINY_SAMPLE_BYTES * len(samples) and not files[0].content:
+                # In storage order, neighbours in a run come from one system call.
+                own = np.arange(len(samples))[rows]
+                rows = own[((source[own] << _SHARD_BITS) | samples.info["number"][own]).argsort()]
+            sources = [b"" if file.fault else file.content or file.descriptor for file in files]
             failures = layout.gather(sources, source[rows] - first, 0, rows)
             for row, (slot, status) in failures.items():
                 file = files[source[row] - first]
@@ -165,6 +189,9 @@ class LocalReader(Reader):
             branch, number = branch_and_shard(shard_id)
             file = _File(self._branches[branch].dataset.shard(number))
             file.fault = file.fault or self._size_fault(branch, file.shard, file.size)
+            is_tiny = file.shard.size < _TINY_SAMPLE_BYTES * file.shard.count
+            if self._kept is not None and is_tiny and not file.fault:
+                file.keep(self._kept, shard_id)
             with self._lock:
                 if len(self._files) >= self._most_files:
                     del self._files[next(iter(self._files))]

@@ -11,14 +11,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from wdsload.engine.blocks import Block, cut_blocks
+from wdsload.engine.blocks import Block, chunk_limits, cut_blocks
 from wdsload.engine.buffers import BufferPool
 from wdsload.engine.compute import Compute
 from wdsload.engine.definition import Definition
 from wdsload.engine.executor import Executor, with_original_type
+from wdsload.engine.remote import LOOKAHEAD_BYTES
 from wdsload.engine.source import Source
 from wdsload.engine.workers import Workers
-from wdsload.errors import DataError, StageError, UsageError
+from wdsload.errors import DataError, UsageError
 
 if TYPE_CHECKING:
     from wdsload.engine.device import DeviceFeed
@@ -28,7 +29,7 @@ log = logging.getLogger("wdsload")
 STAGES = "plan", "read", "decode", "user"
 ALWAYS_TOLERATED = 8  # bad samples; a share means little in a tiny set
 _BLOCKS_AHEAD = 2
-_CHUNKS_AHEAD_PER_THREAD = 3
+_CHUNKS_AHEAD_PER_THREAD = 2
 
 
 @dataclass
@@ -49,6 +50,7 @@ class Setup:
     compute: Compute
     workers: int = 0
     start_method: str | None = None
+    lookahead: int = LOOKAHEAD_BYTES
     device: "DeviceFeed | None" = None
     pool: BufferPool = field(default_factory=BufferPool)
     stats: Stats = field(default_factory=Stats)
@@ -74,12 +76,9 @@ class Runner:
     def __iter__(self) -> Iterator[Any]:
         setup = self._setup
         for block in self._threaded() if setup.workers else self._inline():
-            if block.errors:
-                error = block.errors[min(block.errors)]
-                raise with_original_type(error) if isinstance(error, StageError) else error
             setup.stats.stored_bytes += sum(block.nbytes)
             results, block.results = deque(block.results), []
-            sizes = block.sizes if setup.definition.batching else [1] * len(results)
+            sizes = block.sizes[: len(results)]
             start = 0
             for size in sizes:
                 self._check_open()
@@ -92,22 +91,26 @@ class Runner:
                     yield setup.compute.presented(setup.device.receive(results.popleft()))
                 else:
                     yield setup.compute.presented(results.popleft())
+            if block.errors:
+                raise with_original_type(block.errors[min(block.errors)])
 
     def _check_open(self) -> None:
+        if os.getpid() != self._owner:
+            raise UsageError("This pass began in the parent process. Start another after a fork.")
         if self._source.cancel.is_set():
             raise UsageError("This pass was ended by close() or load_state_dict(). Start another.")
 
     def _windows(self) -> Iterator[list[Block]]:
-        compute, windows = self._setup.compute, self._source.windows()
-        may_split = bool(self._setup.definition.batching) and not compute.finishes_with_user_code
+        setup, windows = self._setup, self._source.windows()
+        may_split = bool(setup.definition.batching) and not setup.compute.finishes_with_user_code
         while True:
             began = time.perf_counter()
             if (window := next(windows, None)) is None:
                 return
-            blocks = [
-                *cut_blocks(*window, has_user_code=compute.runs_user_code, may_split=may_split)
-            ]
-            self._setup.stats.busy["plan"] += time.perf_counter() - began
+            share = self._source.rows // max(setup.workers, 1)
+            limits = chunk_limits(share, setup.lookahead, setup.compute.runs_user_code, may_split)
+            blocks = [*cut_blocks(*window, limits)]
+            setup.stats.busy["plan"] += time.perf_counter() - began
             yield blocks
 
     def _executor(self, workers: Workers | None = None) -> Executor:
@@ -230,7 +233,7 @@ class Runner:
                 raise DataError(
                     f"{self._bad:,} of this rank's {rows_in_epoch:,} samples are bad, more than "
                     f"max_bad_share={share:g} allows. The last: {message} Mend the data "
-                    "(`wdsload verify` lists all faults), or open it with a larger max_bad_share."
+                    "(`wdsload verify --decode` lists all faults), or raise max_bad_share."
                 )
 
     def close(self, is_idle: bool = False) -> None:

@@ -18,6 +18,7 @@ from wdsload.plan.selection import digest
 from wdsload.plan.state import Position
 from wdsload.stages.samples import INFO, Samples, scatter
 
+_TRIES_IN_A_BUCKET = 16
 _WINDOW_ROWS = 4096
 _MAX_WINDOW_ROWS = 2**18
 _WINDOW_BYTES = 128 * 2**20
@@ -31,7 +32,7 @@ class Share:
     rank: int = 0
     world: int = 1
     lookahead: int = LOOKAHEAD_BYTES
-    kept: Kept = field(default_factory=dict)  # a small remote dataset, from epoch to epoch
+    kept: Kept = field(default_factory=dict)  # a small dataset, from epoch to epoch
 
 
 class Source(Protocol):
@@ -85,7 +86,8 @@ class IndexedSource:
         self.rows = definition.selection.count // share.world
         self.reader: Reader
         if all(dataset.is_local for dataset in self._datasets):
-            self.reader = LocalReader(definition.branches, compute.field_of)
+            kept = share.kept if is_fetched_whole(definition, share, position) else None
+            self.reader = LocalReader(definition.branches, compute.field_of, kept)
         else:
             self.reader = RemoteReader(
                 definition.branches, compute.field_of, self.cancel, share.lookahead
@@ -125,7 +127,11 @@ class IndexedSource:
 
     def lookup(self, entries: np.ndarray, salt: int = 0) -> Samples:
         """Find these entries and draw their crops. Another `salt` draws other random numbers."""
-        found = self._definition.selection.resolve(entries, self._position.epoch)
+        batching = self._definition.batching
+        is_bucketed = batching and batching.buckets is not None  # by the samples of epoch 0
+        found = self._definition.selection.resolve(
+            entries, 0 if is_bucketed else self._position.epoch
+        )
         if len(self._datasets) == 1:
             samples = self._of_branch(0, found.number, entries, salt)
         else:
@@ -158,14 +164,18 @@ class IndexedSource:
 
     def substitutes(self, bad: Samples, attempt: int) -> Samples:
         """Other entries of the same groups, chosen without regard to rank or batch size."""
-        groups = self._definition.groups
-        draws = scramble(bad.info["entry"], derive(self._key, "substitute", attempt)).tolist()
+        groups, key = self._definition.groups, derive(self._key, "substitute", attempt)
+        owners, draws = bad.info["group"].tolist(), scramble(bad.info["entry"], key).tolist()
+        if attempt > _TRIES_IN_A_BUCKET and len(groups) > 1:
+            # The whole bucket is bad. Its rows all take one sample, so their sizes agree.
+            draws = scramble(bad.info["group"], key).tolist()
+            owners = [(draw >> 32) % len(groups) for draw in draws]
         entries = [
             groups[group].entries(np.array([draw % groups[group].count]))
-            for group, draw in zip(bad.info["group"].tolist(), draws, strict=True)
+            for group, draw in zip(owners, draws, strict=True)
         ]
         samples = self.lookup(np.concatenate(entries))
-        samples.info["valid"], samples.info["group"] = False, bad.info["group"]
+        samples.info["valid"], samples.info["group"] = False, owners
         return samples
 
     def shard_name(self, samples: Samples, row: int) -> str:
@@ -174,7 +184,7 @@ class IndexedSource:
 
 
 def is_fetched_whole(definition: Definition, share: Share, position: Position) -> bool:
-    """A full shuffle of small remote data would otherwise cost a request a sample, every epoch."""
+    """A full shuffle of small data would otherwise cost a request or a system call a sample."""
     nbytes = sum(branch.dataset.nbytes for branch in definition.branches)
     is_full_shuffle = position.seed is not None and position.run == 1
     fits = nbytes <= min(FULL_SHUFFLE_BYTES, share.lookahead)

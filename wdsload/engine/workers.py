@@ -1,6 +1,7 @@
 """Processes that run the user's Python. They get bytes, and never touch storage or a GPU."""
 
 import contextlib
+import copy
 import gc
 import multiprocessing
 import os
@@ -107,6 +108,8 @@ class Workers:
         for _ in range(count):
             ours, theirs = zip(*(context.Pipe() for _ in range(LINES_PER_WORKER)), strict=True)
             boxes = [Mailbox() for _ in ours]
+            for box in boxes:
+                box.names_classes = self._parcel is None  # forked
             process = context.Process(
                 target=_serve, args=(payload, theirs, boxes), name="wdsload-worker", daemon=True
             )
@@ -170,17 +173,20 @@ def _serve(payload: Any, connections: Sequence[Connection], boxes: Sequence[Mail
     if isinstance(payload, tuple):
         parcel, place = payload
         payload = pickle.loads(parcel.get(*place, allocate_new, allocate_new))
+    for box in boxes:
+        box.names_classes = True
+    turns = list(zip(connections, boxes, strict=True))
     while True:
-        for connection in wait(connections):
-            mailbox = boxes[connections.index(connection)]  # type: ignore[arg-type]
-            try:
-                message = connection.recv_bytes()  # type: ignore[union-attr]
-                if not message:
-                    return
-                place = _answer(payload, mailbox, *_PLACE.unpack(message))
-                connection.send_bytes(_PLACE.pack(*place))  # type: ignore[union-attr]
-            except (EOFError, ConnectionError):
+        ready = wait(connections)
+        # The line that was served last goes to the back: the other's chunk is the older.
+        connection, mailbox = next(line for line in turns if line[0] in ready)
+        turns.sort(key=lambda line: line[0] is connection)
+        try:
+            if not (message := connection.recv_bytes()):
                 return
+            connection.send_bytes(_PLACE.pack(*_answer(payload, mailbox, *_PLACE.unpack(message))))
+        except (EOFError, ConnectionError):
+            return
 
 
 def _end_with(parent: int) -> None:
@@ -200,10 +206,10 @@ def _answer(compute: Compute, mailbox: Mailbox, offset: int, nbytes: int) -> tup
         )
         if sizes is not None:
             batches = compute.results(columns, samples, sizes, mailbox.allocate, seconds)
-            return _reply(mailbox, batches, seconds, {})
+            return _reply(mailbox, samples, (batches, seconds), {})
         columns = {name: stacked(name, each, mailbox.allocate) for name, each in columns.items()}
         names = {id(c.array): name for name, c in columns.items() if isinstance(c, Stacked)}
-        return _reply(mailbox, columns, seconds, names)
+        return _reply(mailbox, samples, (columns, seconds), names)
     except CodeFailed as failed:
         return mailbox.put((CodeFailed(failed.row, failed.stage, _portable(failed.error)), seconds))
     except (BadSamples, Error) as error:
@@ -212,13 +218,14 @@ def _answer(compute: Compute, mailbox: Mailbox, offset: int, nbytes: int) -> tup
         return mailbox.put((_portable(error), seconds))
 
 
-def _reply(mailbox: Mailbox, result: Any, seconds: Seconds, names: Any) -> tuple[int, int]:
+def _reply(mailbox: Mailbox, samples: Samples, reply: Any, names: Any) -> tuple[int, int]:
     try:
-        return mailbox.put((result, seconds), names)
-    except (TypeError, pickle.PicklingError) as error:
+        return mailbox.put(reply, names)
+    except Exception as error:
         raise UsageError(
-            f"A stage returned a value that cannot leave its worker process ({error}). Return "
-            "tensors, arrays or other values that pickle, or pass load(workers=0)."
+            f"Among the samples from {samples.key(0)!r} to {samples.key(len(samples) - 1)!r}, a "
+            f"stage returned a value that cannot leave its worker process ({error}). Return "
+            "tensors, arrays or other loaded values that pickle, or pass load(workers=0)."
         ) from error
 
 
@@ -226,8 +233,9 @@ def _portable(error: BaseException) -> BaseException:
     """A copy of the error that survives pickling, with its traceback as a note."""
     trace = "".join(traceback.format_exception(error)).rstrip()
     try:
-        copy = pickle.loads(cloudpickle.dumps(error))
+        cloudpickle.dumps(error)
+        portable = copy.copy(error)  # rebuilds it as unpickling will, but keeps its class
     except Exception:
-        copy = RuntimeError(f"{type(error).__name__}: {error}")
-    copy.__notes__ = [f"In the worker process:\n{trace}"]
-    return copy
+        portable = RuntimeError(f"{type(error).__name__}: {error}")
+    portable.__notes__ = [f"In the worker process:\n{trace}"]
+    return portable

@@ -75,6 +75,8 @@ class Deal:
     def full_batches(self, first: int, stop: int, rank: int, world: int) -> np.ndarray:
         """A rank's entries of these full steps, as [steps, size / world]."""
         share = self.size // world
+        if first >= stop:
+            return np.empty((0, share), np.int64)
         steps = np.arange(first, stop)[:, None]
         slots = np.arange(rank * share, (rank + 1) * share)
         positions = slots * self.full_steps + steps if self.lanes else steps * self.size + slots

@@ -75,11 +75,11 @@ class Schedule:
         return max(sum(self._step_counts) - self._first, 0)
 
     def windows(self, rank: int, world: int, rows: int) -> Iterator[Steps]:
-        """All the steps, about `rows` rows at a time."""
+        """All the steps, about `rows` rows at a time. The first comes alone, for a quick start."""
         largest = max((deal.size // world for deal in self._deals), default=1)
         steps = max(rows // largest, 1)
-        for first in range(0, len(self), steps):
-            yield self.steps(first, min(first + steps, len(self)), rank, world)
+        for first in range(1 - steps, len(self), steps) if len(self) else ():
+            yield self.steps(max(first, 0), min(first + steps, len(self)), rank, world)
 
     def steps(self, first: int, stop: int, rank: int, world: int) -> Steps:
         first, stop = first + self._first, stop + self._first

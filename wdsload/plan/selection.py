@@ -5,6 +5,7 @@ They nest, and all but `Picked` and `Expanded` take constant memory.
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from enum import Enum
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from wdsload.plan.order import ShuffledRuns, run_length
 class Resolved(NamedTuple):
     branch: np.ndarray  # which part of a mix
     number: np.ndarray  # the sample, in that part's dataset
-    variant: np.ndarray | None = None  # objects, from `expand`
+    variant: np.ndarray | None = None  # of entries that `expand` made: (variant,)
 
 
 class Selection(ABC):
@@ -27,6 +28,7 @@ class Selection(ABC):
     distinct: int  # an estimate of the samples that the entries stand for
     nbytes: float  # and of their stored size
     branches = 1
+    is_thinned = False  # whether it takes several epochs to reach every sample
 
     @abstractmethod
     def resolve(self, entries: np.ndarray, epoch: int) -> Resolved: ...
@@ -70,6 +72,7 @@ class Picked(Selection):
 class Repeated(Selection):
     def __init__(self, parent: Selection, times: int) -> None:
         self._inherit(parent, parent.count * times, "repeat", times)
+        self.is_thinned = parent.is_thinned
 
     def resolve(self, entries: np.ndarray, epoch: int) -> Resolved:
         return self._parent.resolve(entries % max(self._parent.count, 1), epoch)
@@ -80,8 +83,9 @@ class Expanded(Selection):
 
     def __init__(self, parent: Selection, sources: np.ndarray, variants: list[Hashable]) -> None:
         self._sources = sources
-        self._variants = np.fromiter(variants, object, len(variants))
-        self._inherit(parent, len(sources), "expand", digest(sources), repr(variants))
+        # In a tuple each, so that None can be a variant too.
+        self._variants = np.fromiter(zip(variants), object, len(variants))
+        self._inherit(parent, len(sources), "expand", digest(sources), _stable_text(variants))
 
     def resolve(self, entries: np.ndarray, epoch: int) -> Resolved:
         found = self._parent.resolve(self._sources.take(entries), 0)
@@ -103,6 +107,10 @@ class Mixed(Selection):
         self.count, self.branches = sum(counts), self._first_branches[-1]
         self.identity = derive("mix", *(part.identity for part in parts), *counts)
         used = [part for part, count in zip(parts, counts, strict=True) if count]
+        self.is_thinned = any(
+            part.is_thinned or 0 < count < part.count
+            for part, count in zip(parts, counts, strict=True)
+        )
         self.distinct = sum(part.distinct for part in used)
         self.nbytes = sum(part.nbytes for part in used)
 
@@ -136,6 +144,14 @@ def apportion(total: int, shares: Sequence[Fraction]) -> list[int]:
     for at in by_remainder[: total - sum(counts)]:
         counts[at] += 1
     return counts
+
+
+def _stable_text(value: object) -> str:
+    """The same in every process, which an address or the order of a set is not."""
+    if isinstance(value, tuple | list):
+        return f"({','.join(map(_stable_text, value))})"
+    is_plain = isinstance(value, int | float | str | bytes | Enum | None)
+    return repr(value) if is_plain else type(value).__name__
 
 
 def digest(numbers: np.ndarray) -> str:

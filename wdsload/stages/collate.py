@@ -15,6 +15,7 @@ from wdsload.stages.columns import (
     Columns,
     Ragged,
     Stacked,
+    as_array,
     stacked,
     values,
 )
@@ -52,7 +53,7 @@ def collate(columns: Columns, pad_ids: Mapping[str, int], allocate: Allocate) ->
             batch[name] = column
         elif isinstance(column, list) and all(value is Absent for value in column):
             continue  # only another step of the block has it
-        elif name in pad_ids and not any(value is Absent for value in _sequences(column)):
+        elif name in pad_ids and all(map(_is_ids, _sequences(column))):
             batch[name] = _padded(_sequences(column), pad_ids[name])
         else:
             batch[name] = _collated(name, values(column), values(columns["__key__"]), allocate)
@@ -61,6 +62,12 @@ def collate(columns: Columns, pad_ids: Mapping[str, int], allocate: Allocate) ->
 
 def _sequences(column: Column) -> list[Any]:
     return column.lists if isinstance(column, Ragged) else values(column)
+
+
+def _is_ids(value: Any) -> bool:
+    if (array := as_array(value)) is not None:
+        return array.ndim == 1 and array.dtype.kind in "iu"
+    return isinstance(value, list) and all(isinstance(each, int) for each in value[:1])
 
 
 def _padded(sequences: list[Any], pad_id: int) -> torch.Tensor:
@@ -78,7 +85,9 @@ def _collated(name: str, column: list[Any], keys: list[str], allocate: Allocate)
         return [None if value is Absent else value for value in column]
     if all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
         numbers = np.array(column)
-        return column if numbers.dtype == object else torch.from_numpy(numbers)
+        # Ints past 64 bits would be rounded to floats.
+        is_exact = numbers.dtype.kind in ("bi" if kinds == {int} else "biufc")
+        return torch.from_numpy(numbers) if is_exact else column
     if not all(issubclass(kind, np.ndarray | torch.Tensor) for kind in kinds):
         return column
     if any(isinstance(value, np.ndarray) and value.dtype.kind not in "biufc" for value in column):
@@ -89,8 +98,10 @@ def _collated(name: str, column: list[Any], keys: list[str], allocate: Allocate)
                 f"{name!r} differs in size within a batch: sample {keys[0]!r} has shape "
                 f"{list(column[0].shape)}, but {key!r} has {list(value.shape)}. Resize or crop to "
                 "one size in transform(), group equal sizes with bucket(), or pass "
-                "batch(collate=...)."
+                "batch(collate=...). Tokens are padded under the name in tokenize(into=...)."
             )
     if isinstance(alike := stacked(name, column, allocate), Stacked):
         return torch.from_numpy(alike.array)
-    return torch.stack([torch.as_tensor(value) for value in column])
+    return torch.stack(
+        [torch.tensor(each.copy()) if isinstance(each, np.ndarray) else each for each in column]
+    )

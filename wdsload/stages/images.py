@@ -12,6 +12,8 @@ from wdsload.stages.columns import Allocate, Column, Stacked, values
 from wdsload.stages.recognise import Chain
 from wdsload.stages.samples import BadSamples, CodeFailed
 
+_LONGEST_ROW = 2**14
+
 
 def render(
     chain: Chain,
@@ -106,6 +108,13 @@ def convert(chain: Chain, name: str, column: Column, allocate: Allocate) -> Colu
     if len(chain.scale) not in (1, levels.shape[1]):
         return None
     out = allocate(name, levels.shape, np.float32)
+    if levels.shape[1] == 1 and native.available() and out[0].size <= _LONGEST_ROW:
+        # As one grey picture with a row for each array: three times as fast as numpy.
+        size = out[0].size, len(out)
+        view = (*size, 0, 0, *size, *size, 0, 0, *size, 0, 0)
+        rows = levels.reshape(len(out), -1)
+        native.render_pixels(rows, view, out, channels=1, scale=chain.scale, bias=chain.bias)
+        return Stacked(out, "tensor")
     np.multiply(levels, chain.scale.astype(np.float32)[:, None, None], out=out)
     if chain.bias.any():
         out += chain.bias.astype(np.float32)[:, None, None]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torchvision import tv_tensors
 
 from wdsload.errors import DataError, Error, UsageError
 from wdsload.plan.hashing import derive, scramble
@@ -12,7 +13,7 @@ from wdsload.shards.index import CELL
 from wdsload.shards.probe import IMAGE_TYPES, field_type
 from wdsload.stages import decoders, images, nvjpeg
 from wdsload.stages.calls import Calls, LateDecode
-from wdsload.stages.columns import Absent, Allocate, Column, Columns, Stacked, allocate_new
+from wdsload.stages.columns import Absent, Allocate, Column, Columns, Stacked, allocate_new, values
 from wdsload.stages.recognise import Chain, flatten
 from wdsload.stages.samples import VIEW_LENGTH, BadSamples, CodeFailed, Samples
 from wdsload.stages.seeding import seed_generators
@@ -142,6 +143,12 @@ class Program:
                 columns[slot.name] = self._decode(samples, column, data, offsets[column], own)
             except BadSamples as bad:
                 raise BadSamples(self._named(bad.causes, samples, column)) from None
+            if (
+                (chain := self.chains.get(slot.name))
+                and chain.is_image
+                and not self.is_final(slot.name)
+            ):
+                columns[slot.name] = [*map(tv_tensors.Image, values(columns[slot.name]))]
         columns |= extras
         for step in self.steps:
             if isinstance(step, Calls):

@@ -45,6 +45,7 @@ class Chain:
     channels: int = 3
     fill: int = 0
     is_tensor: bool = False
+    is_image: bool = False  # a tv_tensors.Image, which later v2 transforms treat differently
     scale: np.ndarray | None = None  # None: the result is uint8
     bias: np.ndarray | None = None
     _is_normalised: bool = False
@@ -139,7 +140,7 @@ class Chain:
         name = type(fn).__name__
         if (self.is_tensor and name != "ToImage") or (self.is_array and name == "PILToTensor"):
             return "its input is not a PIL image"
-        self.is_tensor = True
+        self.is_tensor, self.is_image = True, name == "ToImage"
         if name == "ToTensor":
             self.scale, self.bias = np.array([1 / 255]), np.zeros(1)
         return None
@@ -166,7 +167,8 @@ class Chain:
         self._is_normalised = True
         return None
 
-    def _nothing(self, fn: Any) -> str | None:
+    def _to_pure_tensor(self, fn: Any) -> str | None:
+        self.is_image = False
         return None
 
     def _rgb(self, fn: Any) -> str | None:
@@ -185,7 +187,7 @@ _CONVERSIONS: dict[str | None, _Rule] = {
     "ToDtype": Chain._to_dtype,
     "ConvertImageDtype": Chain._to_dtype,
     "Normalize": Chain._normalise,
-    "ToPureTensor": Chain._nothing,
+    "ToPureTensor": Chain._to_pure_tensor,
 }
 _GEOMETRY: dict[str | None, _Rule] = {
     "RandomResizedCrop": Chain._resize,

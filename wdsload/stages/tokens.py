@@ -11,7 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from wdsload.errors import StorageError, UsageError
-from wdsload.stages.columns import Columns, Ragged, Stacked, values
+from wdsload.stages.columns import Absent, Columns, Ragged, Stacked, values
 from wdsload.stages.samples import BadSamples, CodeFailed
 
 DEFAULT_LIMIT = 77
@@ -43,6 +43,8 @@ class Tokenize:
             columns[self.mask] = self._padded([[1] * len(ids) for ids in lists], 0)
 
     def _encode(self, texts: list[Any]) -> list[list[int]]:
+        if lacking := [row for row, text in enumerate(texts) if text is Absent]:
+            raise BadSamples(dict.fromkeys(lacking, f"it has no {self.name!r} to tokenize"))
         for row, text in enumerate(texts):
             if not isinstance(text, str):
                 wrong = TypeError(f"it needs a str, not {type(text).__name__}; decode it as text")
