@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from tests.support import raw_sources as raw
+from tests.support.packing import read_samples
 from tests.support.promises import check_promises, keys_of, loaders, run_job
 from wdsload import recipes
 from wdsload.transforms import character_tokenizer
@@ -31,7 +32,7 @@ def test_the_promises_hold(tmp_path, source, train):
     }[source]()
     out = raw.pack(source, src, tmp_path / "out", "--max-count", 5, *flags)
     data = getattr(recipes, source)(out, train=train, **options)
-    keys = list(raw.records(out)) * (options.get("repeats", 1) if train else 1)
+    keys = list(read_samples(out)) * (options.get("repeats", 1) if train else 1)
     check_promises(lambda size: data.batch(global_size=size), keys)
 
 

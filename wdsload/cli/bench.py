@@ -141,10 +141,15 @@ def _time(pipeline: Any, args: argparse.Namespace, device: str | None, first_epo
         warm_at = time.perf_counter() + args.seconds / 4
         while time.perf_counter() < warm_at:
             next(counts)
-        samples, started = 0, time.perf_counter()
-        while not samples or time.perf_counter() - started < args.seconds:
-            samples += next(counts)
-        rate = samples / (time.perf_counter() - started)
+        times = [time.perf_counter()]
+        sizes: list[int] = []
+        while not sizes or times[-1] - times[0] < args.seconds:
+            sizes.append(next(counts))
+            times.append(time.perf_counter())
+        # Small batches come in bursts; starting at a long wait leaves out those already made.
+        first = max(range(len(sizes) // 2 + 1), key=lambda at: times[at + 1] - times[at])
+        samples = sum(sizes[first:])
+        rate = samples / (times[-1] - times[first])
         return Timing(rate, samples, first_batch_seconds, loader.stats(), loader.explain())
 
 
