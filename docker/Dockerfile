@@ -1,13 +1,13 @@
 # From the repository's root: docker build -f docker/Dockerfile -t wdsload .
-# For a much smaller image without CUDA: --build-arg TORCH_INDEX=
+# For a much smaller image without CUDA, set the build argument TORCH_INDEX to PyTorch's CPU index.
 
 FROM python:3.12-slim-bookworm AS build
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev libjpeg62-turbo-dev
 RUN python -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
-ARG TORCH_INDEX=
-RUN pip install --index-url "$TORCH_INDEX" torch torchvision
+ARG TORCH_INDEX
+RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch torchvision
 WORKDIR /src
 COPY pyproject.toml setup.py MANIFEST.in README.md LICENSE ./
 COPY wdsload wdsload
