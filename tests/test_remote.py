@@ -192,7 +192,7 @@ def test_leaving_during_a_fault_waits_for_nothing_and_leaves_no_thread(proxy, sm
     patient = proxy.options | {"deadline": 900, "stall_timeout": 900}
     proxy.only = r"000001\.tar$"
     proxy.outage(fault=fault)
-    for _ in digested(small.url, patient).batch(4).load(workers=2, lookahead=600_000):
+    for _ in digested(small.url, patient).batch(4).load(workers=2):
         while not proxy.totals()["faults"]:
             time.sleep(0.01)
         break
