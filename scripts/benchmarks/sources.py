@@ -214,10 +214,13 @@ def load_kohya(
     if window is None:
         return {"image": signed(cover(open_rgb(path), size).permute(2, 0, 1)), "text": text}
     frames = []
+    # Not av's shared one: once used, its threads are missing in forked workers, which then hang.
+    converter = av.video.reformatter.VideoReformatter()
     with av.open(str(path)) as container:  # from the start, the plain way to exact frames
         for number, frame in zip(range(window.stop), container.decode(video=0), strict=False):
             if number in window:
-                frames.append(cover(Image.fromarray(frame.to_ndarray(format="rgb24")), size))
+                pixels = converter.reformat(frame, format="rgb24").to_ndarray()
+                frames.append(cover(Image.fromarray(pixels), size))
     video = signed(torch.stack(frames).permute(3, 0, 1, 2))
     return {"video": video, "text": text, "frame_start": window.start}
 
