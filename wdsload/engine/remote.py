@@ -69,7 +69,6 @@ class RemoteReader(Reader):
         self._threads: list[threading.Thread] = []
         self._room: Room | None = None
         self._held = 0
-        self.most_held = 0
 
     def ahead(self, windows: Iterator[Window], lanes: int) -> Iterator[Window]:
         """Pass windows on, each with its fetches scheduled. A piece may reach into the next."""
@@ -189,7 +188,6 @@ class RemoteReader(Reader):
                     piece = queue.popleft()
                     piece.is_started, piece.offset = True, offset
                     self._held += size
-                    self.most_held = max(self.most_held, self._held)
                     self._changed.notify()
                     return piece
                 self._changed.wait()

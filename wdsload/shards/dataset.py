@@ -64,7 +64,7 @@ class Rows:
         )
 
     def key_list(self) -> list[str]:
-        return index.decode_text(b"\0".join(self.keys.tolist())).split("\0") if len(self) else []
+        return index.decode_keys(self.keys)
 
 
 class Shard(NamedTuple):

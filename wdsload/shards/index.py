@@ -90,6 +90,11 @@ def encode_text(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
+def decode_keys(keys: np.ndarray) -> list[str]:
+    """All at once: no key holds a NUL."""
+    return decode_text(b"\0".join(keys.tolist())).split("\0") if len(keys) else []
+
+
 def decode_text(data: bytes) -> str:
     return data.decode("utf-8", "surrogateescape")
 

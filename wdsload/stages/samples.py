@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsload.shards.index import CELL
+from wdsload.shards.index import CELL, decode_keys
 
 # One row a sample. Slicing a single array is what keeps the cost per chunk low.
 INFO = np.dtype(
@@ -49,7 +49,7 @@ class Samples:
         )
 
     def key_list(self) -> list[str]:
-        return b"\0".join(self.keys.tolist()).decode(errors="surrogateescape").split("\0")
+        return decode_keys(self.keys)
 
     def key(self, row: int) -> str:
         return self[row : row + 1].key_list()[0]
