@@ -24,9 +24,9 @@ import webdataset
 from PIL import Image
 
 from wdsload import native
-from wdsload.sources.folder import pack_folder
-from wdsload.sources.options import PackOptions
-from wdsload.sources.tasks import usable_cores
+from wdsload.pack.folder import pack_folder
+from wdsload.pack.options import PackOptions
+from wdsload.pack.tasks import usable_cores
 
 CLASSES = 20
 DISTINCT_IMAGES = 32

@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from wdsload import UsageError, ranks
+from wdsload import UsageError
+from wdsload.distributed import ranks
 
 TORCHRUN = {"RANK": "2", "WORLD_SIZE": "4"}
 SRUN = {"SLURM_PROCID": "5", "SLURM_NTASKS": "16", "SLURM_STEP_NUM_TASKS": "8"}

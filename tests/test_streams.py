@@ -21,7 +21,8 @@ import wdsload
 from tests.support.images import encode, picture
 from tests.support.promises import keys_of, loaders, run_job
 from tests.support.shards import numbered, write_packed, write_tar, write_tars
-from wdsload.engine import feeds, stream_steps
+from wdsload.feeds import shard_streams as feeds
+from wdsload.feeds import stream_steps
 from wdsload.plan import portions
 
 COUNTS = [13, 1, 0, 22, 7, 18]

@@ -1,8 +1,31 @@
 """Every error that wdsload raises. A message gives the place, the cause and the way out."""
 
+from typing import NamedTuple
+
+
+class Advice(NamedTuple):
+    """A way out that names an option, which Python code and the command line spell differently."""
+
+    text: str  # with {} in the option's place
+    option: str  # as Python names it
+    value: str | None = None
+
+    def spelt(self, option: str) -> str:
+        return self.text.replace("{}", option)
+
+    def __str__(self) -> str:
+        return self.spelt(f'{self.option}="{self.value}"' if self.value else f"{self.option}=")
+
 
 class Error(Exception):
-    """The base of all wdsload errors."""
+    """The base of all wdsload errors. Its text is `problem`, followed by any `advice`."""
+
+    problem = ""
+    advice: Advice | None = None
+
+    def __init__(self, problem: object = "", advice: Advice | None = None) -> None:
+        super().__init__(problem if advice is None else f"{problem} {advice}")
+        self.problem, self.advice = str(problem), advice
 
 
 class UsageError(Error, ValueError):

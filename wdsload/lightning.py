@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from wdsload.distributed.ranks import core_share
 from wdsload.errors import UsageError
 from wdsload.loader import Loader
 from wdsload.pipeline import Pipeline
-from wdsload.ranks import core_share
 
 try:
     from lightning.pytorch import Callback, LightningDataModule

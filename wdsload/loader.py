@@ -7,18 +7,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
-from wdsload import arguments, native
-from wdsload.agreement import Agreement
+from wdsload import native
+from wdsload.common import arguments
+from wdsload.distributed.agreement import Agreement
+from wdsload.distributed.ranks import Placement, core_share
 from wdsload.engine.buffers import BufferPool
 from wdsload.engine.compute import Compute
-from wdsload.engine.definition import Definition, global_sizes
 from wdsload.engine.device import DeviceFeed, resolve_device
+from wdsload.engine.explaining import explain, order_and_reading
 from wdsload.engine.runner import Runner, Setup
-from wdsload.engine.source import IndexedSource, Share, Source, schedule_at, start_of
 from wdsload.errors import UsageError
-from wdsload.explaining import explain, order_and_reading
+from wdsload.feeds.indexed import IndexedSource, Share, Source, schedule_at, start_of
 from wdsload.plan.state import Position
-from wdsload.ranks import Placement, core_share
+from wdsload.spec.definition import Definition, global_sizes
 from wdsload.storage.cache import parse_size
 
 _DECODERS = "exact", "scaled", "nvjpeg"

@@ -3,12 +3,12 @@
 import os
 from typing import Any
 
-from wdsload import arguments
-from wdsload.engine.definition import Branch, Definition
+from wdsload.common import arguments
 from wdsload.errors import UsageError
 from wdsload.pipeline import Pipeline
 from wdsload.plan.selection import Everything
 from wdsload.shards.opening import check_on_error, open_dataset
+from wdsload.spec.definition import Branch, Definition
 from wdsload.storage import Store
 from wdsload.storage.urls import Urls
 

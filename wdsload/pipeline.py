@@ -6,19 +6,20 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
-from wdsload import arguments, choosing, naming
-from wdsload.engine.definition import Batching, Definition, Shuffle, Size, global_sizes
+from wdsload.common import arguments
 from wdsload.errors import UsageError
-from wdsload.metadata import Metadata
+from wdsload.ops.handlers import is_decoder, without_pickles
 from wdsload.plan.selection import Repeated, Selection
-from wdsload.stages.handlers import is_decoder, without_pickles
-from wdsload.stages.spec import Apply, describe
+from wdsload.spec import choosing, naming
+from wdsload.spec.definition import Batching, Definition, Shuffle, Size, global_sizes
+from wdsload.spec.stages import Apply, describe
+from wdsload.table.metadata import Metadata
 
 if TYPE_CHECKING:
+    from wdsload.distributed.ranks import Placement
     from wdsload.engine.direct import Direct
     from wdsload.loader import Loader
-    from wdsload.ranks import Placement
-    from wdsload.stages.spec import Stage
+    from wdsload.spec.stages import Stage
 
 
 class Pipeline:
@@ -148,7 +149,7 @@ class Pipeline:
         Batches are padded to their longest, or with `pad_to_max` to `max_length`. `mask` names an
         attention mask to add.
         """
-        from wdsload.stages import tokens
+        from wdsload.ops import tokens
 
         self._check_unbatched("tokenize")
         self._check_name("tokenize", name)
@@ -234,7 +235,7 @@ class Pipeline:
         start_method: of worker processes; multiprocessing's default unless given.
         decoder: "exact"; "scaled" decodes large JPEGs at a reduced size; "nvjpeg" uses the GPU.
         """
-        from wdsload.ranks import find_placement
+        from wdsload.distributed.ranks import find_placement
 
         if self._definition.batching is None:
             raise UsageError(

@@ -8,26 +8,26 @@ from typing import Any, NoReturn, Self
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from wdsload import arguments
-from wdsload.engine import stream_steps
+from wdsload.common import arguments
+from wdsload.distributed.ranks import Placement
 from wdsload.engine.compute import Compute
-from wdsload.engine.definition import Branch, Definition, global_sizes
-from wdsload.engine.feeds import Streams
 from wdsload.engine.runner import Runner, Setup
-from wdsload.engine.source import Share, Source, start_of
-from wdsload.engine.streaming import StreamSource, streams_of, with_wanted_fields
 from wdsload.errors import UsageError
+from wdsload.feeds import stream_steps
+from wdsload.feeds.indexed import Share, Source, start_of
+from wdsload.feeds.shard_streams import Streams
+from wdsload.feeds.streamed import StreamSource, streams_of, with_wanted_fields
 from wdsload.loader import Loader
 from wdsload.pipeline import Pipeline
 from wdsload.plan.hashing import derive
 from wdsload.plan.portions import StreamPosition, rows_per_rank, steps_taken
 from wdsload.plan.selection import Everything
 from wdsload.plan.state import Position
-from wdsload.ranks import Placement
 from wdsload.shards import finding
 from wdsload.shards.dataset import Dataset
 from wdsload.shards.manifest import Manifest
 from wdsload.shards.opening import find_streams, open_dataset
+from wdsload.spec.definition import Branch, Definition, global_sizes
 from wdsload.storage import Store
 from wdsload.storage.urls import Urls, basename, local_path
 

@@ -131,7 +131,7 @@ def peak_growth(before: int) -> float:
 @contextlib.contextmanager
 def started(rank: Rank, fields: list[str], state: Any = None) -> Iterator[Start]:
     """Open the dataset and take the first batch. Imports are not counted."""
-    from wdsload.engine.source import schedule_at  # not in the peers' processes
+    from wdsload.feeds.indexed import schedule_at  # not in the peers' processes
 
     for module in "torch", "torchvision", "wdsload.opening", "wdsload.loader":
         importlib.import_module(module)

@@ -3,10 +3,10 @@ import tarfile
 import pytest
 
 from tests.support.packing import make_tree, picture, run
+from wdsload.ops.video import zip_frames
+from wdsload.pack.items import Item
+from wdsload.pack.packer import PackOptions, pack
 from wdsload.shards.writer import ShardWriter
-from wdsload.sources.items import Item
-from wdsload.sources.packer import PackOptions, pack
-from wdsload.stages.video import zip_frames
 
 
 def members(shard):

@@ -9,12 +9,12 @@ from pathlib import Path
 import psutil
 
 from tests.support.packing import run
-from wdsload.sources import packer
+from wdsload.pack import packer
 
 
 def run_task_and_die_once(task):
     """The first worker to get the second shard is killed in the middle of writing it."""
-    from wdsload.sources import packer
+    from wdsload.pack import packer
 
     encoded_samples = packer._encoded_samples
 

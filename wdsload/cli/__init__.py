@@ -25,14 +25,6 @@ examples:
 exit codes: 0 fine, 1 bad data or storage, 2 wrong usage, 130 interrupted"""
 
 
-_ADVICE = (
-    ("on_error", 'open with on_error="skip" to train', "pass --on-error skip to go on"),
-    ("on_error", 'on_error="skip"', "--on-error skip"),
-    ("split", " with split=.", " with --split."),
-    ("storage_options", " storage_options", " --storage-option"),
-)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code."""
     logger = logging.getLogger("wdsload")
@@ -54,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("wdsload: interrupted", file=sys.stderr)
         return 130
     except (Error, OSError) as error:
-        message = printable(_in_flags(str(error), args), keep_lines=True)
+        message = printable(_worded(error, args), keep_lines=True)
         print(f"wdsload: error: {message}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     finally:
@@ -79,14 +71,14 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _in_flags(message: str, args: argparse.Namespace) -> str:
-    """Turn the library's advice into the flags of this command, where it has them."""
-    if getattr(args, "pipeline", None):  # the user's own code opens the data
-        return message
-    for option, python, flag in _ADVICE:
-        if option in args:
-            message = message.replace(python, flag)
-    return message
+def _worded(error: Exception, args: argparse.Namespace) -> str:
+    """The error's advice names a flag where this command has one for the option."""
+    advice = error.advice if isinstance(error, Error) else None
+    opens_own_data = getattr(args, "pipeline", None)  # then the user's Python takes the option
+    if not isinstance(error, Error) or not advice or advice.option not in args or opens_own_data:
+        return str(error)
+    flag = "--" + advice.option.replace("storage_options", "storage_option").replace("_", "-")
+    return f"{error.problem} {advice.spelt(f'{flag} {advice.value}' if advice.value else flag)}"
 
 
 def _run(argv: Sequence[str] | None, args: argparse.Namespace) -> int:

@@ -8,7 +8,7 @@ from fractions import Fraction
 from types import ModuleType
 from typing import Any
 
-from wdsload.sources.flags import at_least
+from wdsload.pack.flags import at_least
 
 
 def add_command(commands: Any, name: str, module: ModuleType) -> argparse.ArgumentParser:

@@ -18,12 +18,12 @@ import numpy as np
 from wdsload import native
 from wdsload.cli import arguments, pipelines
 from wdsload.cli.terminal import byte_size, counted, say, say_json, say_table
+from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError
-from wdsload.progress import progress_bar
+from wdsload.pack.flags import at_least
+from wdsload.pack.tasks import usable_cores
 from wdsload.shards.dataset import Dataset
 from wdsload.shards.opening import open_dataset
-from wdsload.sources.flags import at_least
-from wdsload.sources.tasks import usable_cores
 from wdsload.storage import Store
 
 HELP = "Measure loading on your data, and say whether storage, decoding or your code limits it."

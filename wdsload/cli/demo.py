@@ -14,11 +14,11 @@ from PIL import Image, ImageDraw
 import wdsload
 from wdsload.cli import arguments
 from wdsload.cli.terminal import say, say_json
+from wdsload.common.progress import progress_bar
 from wdsload.errors import UsageError
-from wdsload.progress import progress_bar
-from wdsload.sources.flags import at_least
-from wdsload.sources.folder import pack_folder
-from wdsload.sources.options import PackOptions
+from wdsload.pack.flags import at_least
+from wdsload.pack.folder import pack_folder
+from wdsload.pack.options import PackOptions
 
 HELP = "Draw a small labelled set of images, pack it, and train a small network on it."
 EXAMPLE = """

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from wdsload import __version__, native
 from wdsload.cli import arguments
 from wdsload.cli.terminal import byte_size, say, say_json
-from wdsload.sources.tasks import usable_cores
+from wdsload.pack.tasks import usable_cores
 
 HELP = "Check the kernel, cores, shared memory, GPU and extras, and say how to fix each."
 EXAMPLE = """

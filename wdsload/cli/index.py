@@ -5,8 +5,8 @@ import functools
 
 from wdsload.cli import arguments
 from wdsload.cli.terminal import counted, say, say_json
+from wdsload.pack.tasks import run_tasks
 from wdsload.shards.indexing import index_dataset
-from wdsload.sources.tasks import run_tasks
 from wdsload.storage import Store
 from wdsload.storage.urls import redact
 

@@ -13,13 +13,13 @@ from wdsload.cli import arguments
 from wdsload.cli.reading import class_name, read_field, rows_in_lots
 from wdsload.cli.summary import print_summary, summarize
 from wdsload.cli.terminal import byte_size, say, say_json, say_table, shortened
+from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError, StorageError, UsageError
-from wdsload.progress import progress_bar
+from wdsload.pack.flags import at_least
+from wdsload.pack.items import safe_keys
 from wdsload.shards.dataset import Dataset, Rows
 from wdsload.shards.index import encode_text
 from wdsload.shards.opening import open_dataset, split_names
-from wdsload.sources.flags import at_least
-from wdsload.sources.items import safe_keys
 from wdsload.storage import Store
 
 HELP = "Show splits, counts, fields, class balance and image sizes, or one sample."

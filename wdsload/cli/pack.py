@@ -5,9 +5,9 @@ import importlib
 
 from wdsload.cli import arguments
 from wdsload.cli.terminal import counted, say, say_json
-from wdsload.sources.destination import Destination
-from wdsload.sources.flags import at_least
-from wdsload.sources.options import PackOptions
+from wdsload.pack.destination import Destination
+from wdsload.pack.flags import at_least
+from wdsload.pack.options import PackOptions
 from wdsload.storage.urls import redact
 
 HELP = "Pack raw files into shuffled, indexed tar shards."
@@ -22,7 +22,7 @@ SOURCES = ("folder", "captcha", "emnist", "formulas", "kohya", "prompts")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     sources = parser.add_subparsers(title="sources", metavar="SOURCE", required=True)
     for name in SOURCES:
-        module = importlib.import_module(f"wdsload.sources.{name}")
+        module = importlib.import_module(f"wdsload.pack.{name}")
         source = arguments.add_command(sources, name, module)
         source.set_defaults(pack_source=module.run)
         source.add_argument("src", metavar="SRC", help="the local files to pack")

@@ -10,10 +10,11 @@ from typing import Any
 
 import wdsload
 from wdsload.cli import arguments
+from wdsload.common.arguments import whole
 from wdsload.errors import StageError, UsageError
+from wdsload.pack.flags import at_least
 from wdsload.shards.dataset import Dataset
 from wdsload.shards.probe import IMAGE_TYPES, field_type
-from wdsload.sources.flags import at_least
 
 RECIPES = ("folder", "captcha", "emnist", "formulas", "kohya", "prompts")
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -74,9 +75,9 @@ def chosen(args: argparse.Namespace, dataset: Dataset) -> Any:
         raise UsageError(f"No recipe loads {name!r}. Name one of {', '.join(RECIPES)}.")
     options = dict(args.option)
     if name == "folder":
-        size = options.pop("size", 224)
-        if options or type(size) is not int or size < 1:
-            raise UsageError("The folder recipe has one option, size, which is a whole number.")
+        size = whole("size", options.pop("size", 224), 1)
+        if options:
+            raise UsageError("The folder recipe has one option, size.")
         return with_images(shuffled(args), dataset, usual_chain(size))
     defaults = {"split": dataset.split, "seed": args.seed, **_open_options(args)}
     return getattr(wdsload.recipes, name)(args.url, **defaults | options)

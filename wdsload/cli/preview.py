@@ -16,15 +16,15 @@ from wdsload.cli import pipelines, sheet
 from wdsload.cli.reading import class_name, read_field, sample_numbers
 from wdsload.cli.sheet import Tile
 from wdsload.cli.terminal import counted, say
+from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError, UsageError
-from wdsload.progress import progress_bar
+from wdsload.ops.fields import decode_field
+from wdsload.ops.video import FRAMES_TYPE, Video
+from wdsload.pack.flags import at_least
 from wdsload.shards.dataset import Dataset, Rows
 from wdsload.shards.opening import open_dataset
 from wdsload.shards.probe import IMAGE_TYPES, VIDEO_TYPES, field_type
-from wdsload.sources.flags import at_least
-from wdsload.stages.decoders import decode_field
-from wdsload.stages.spec import Decode
-from wdsload.stages.video import FRAMES_TYPE, Video
+from wdsload.spec.stages import Decode
 from wdsload.storage import Store
 from wdsload.storage.urls import redact
 

@@ -8,15 +8,14 @@ import numpy as np
 import xxhash
 
 from wdsload.errors import DataError, NotFoundError
+from wdsload.ops.fields import decode_field
+from wdsload.ops.video import FRAMES_TYPE
+from wdsload.pack.checking import measure
 from wdsload.shards import index
-from wdsload.shards.grouping import SKIP_ADVICE
 from wdsload.shards.probe import MEDIA_TYPES, field_type
 from wdsload.shards.table import ShardEntry
 from wdsload.shards.tar import stream_samples
-from wdsload.sources.checking import measure
-from wdsload.stages.decoders import decode_field
-from wdsload.stages.spec import Decode
-from wdsload.stages.video import FRAMES_TYPE
+from wdsload.spec.stages import Decode
 from wdsload.storage import Store, urls
 
 _READ_BYTES = 8 << 20
@@ -126,7 +125,7 @@ class _Check:
         try:
             yield from stream_samples(self.task.store, self.task.url)
         except DataError as error:
-            cause = str(error).removeprefix(self.name).removesuffix(SKIP_ADVICE)
+            cause = error.problem.removeprefix(self.name)
             self.report(None, cause.strip(",: "))
 
     def _check_without_index(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from wdsload.cli.reading import class_name, read_field, rows_in_lots, sample_numbers
 from wdsload.cli.terminal import byte_size, counted, say, say_table, shortened
-from wdsload.progress import progress_bar
+from wdsload.common.progress import progress_bar
 from wdsload.shards.dataset import Dataset, Rows
 
 # Labels lie between the images, so counting all of them costs a pass over the data.

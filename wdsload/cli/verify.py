@@ -13,13 +13,13 @@ import numpy as np
 from wdsload.cli import arguments
 from wdsload.cli.shard_check import Problem, Task, check_shard
 from wdsload.cli.terminal import counted, say, say_json
+from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError
-from wdsload.progress import progress_bar
+from wdsload.pack.tasks import run_tasks
 from wdsload.shards import finding, freshness, index, manifest
 from wdsload.shards.manifest import Manifest
 from wdsload.shards.parallel import map_threads
 from wdsload.shards.table import is_plain_name, locate
-from wdsload.sources.tasks import run_tasks
 from wdsload.storage import Store, urls
 
 HELP = "Read every byte, and list damaged shards and samples, and keys shared between splits."

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsload.stages.columns import Allocate, Columns
-from wdsload.stages.samples import Samples
+from wdsload.feeds.samples import Samples
+from wdsload.ops.columns import Allocate, Columns
 
 # A sample's cost is its stored bytes and its pixels; a photo's is about 350,000. Steps are joined
 # only up to a fifth of a chunk's, since each one ahead takes memory.

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from wdsload.engine.definition import Definition
 from wdsload.errors import UsageError
-from wdsload.plan.hashing import derive
-from wdsload.stages.calls import label
-from wdsload.stages.collate import collate
-from wdsload.stages.columns import (
+from wdsload.feeds.samples import BadSamples, CodeFailed, Samples
+from wdsload.ops.calls import label
+from wdsload.ops.collate import collate
+from wdsload.ops.columns import (
     Absent,
     Allocate,
     Columns,
@@ -22,12 +21,13 @@ from wdsload.stages.columns import (
     to_samples,
     values,
 )
-from wdsload.stages.program import Program
-from wdsload.stages.recognise import Chain
-from wdsload.stages.samples import BadSamples, CodeFailed, Samples
-from wdsload.stages.seeding import seed_generators
-from wdsload.stages.spec import describe
-from wdsload.stages.tokens import Tokenize
+from wdsload.ops.program import Program
+from wdsload.ops.recognise import Chain
+from wdsload.ops.seeding import seed_generators
+from wdsload.ops.tokens import Tokenize
+from wdsload.plan.hashing import derive
+from wdsload.spec.definition import Definition
+from wdsload.spec.stages import describe
 
 Seconds = dict[str, float]
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from wdsload.errors import UsageError
-from wdsload.stages import nvjpeg
-from wdsload.stages.recognise import Chain
+from wdsload.ops import nvjpeg
+from wdsload.ops.recognise import Chain
 
 
 def resolve_device(device: Any) -> torch.device | None:

@@ -7,11 +7,11 @@ import numpy as np
 
 from wdsload.engine.blocks import Block
 from wdsload.engine.compute import Compute
-from wdsload.engine.definition import Definition, global_sizes
 from wdsload.engine.executor import Executor, with_original_type
 from wdsload.engine.runner import Runner, Setup, log
-from wdsload.engine.source import IndexedSource, Share, schedule_at, start_of
-from wdsload.stages.columns import allocate_new
+from wdsload.feeds.indexed import IndexedSource, Share, schedule_at, start_of
+from wdsload.ops.columns import allocate_new
+from wdsload.spec.definition import Definition, global_sizes
 
 
 class Direct:

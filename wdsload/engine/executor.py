@@ -11,19 +11,24 @@ import numpy as np
 from wdsload.engine.blocks import Block
 from wdsload.engine.buffers import Scratch
 from wdsload.engine.compute import Compute
-from wdsload.engine.definition import Branch
-from wdsload.engine.source import Source
-from wdsload.errors import DataError, StageError
-from wdsload.stages.collate import join
-from wdsload.stages.columns import Allocate, stacked
-from wdsload.stages.samples import BadSamples, CodeFailed, Samples, scatter
-from wdsload.stages.seeding import like_a_worker
+from wdsload.errors import Advice, DataError, StageError
+from wdsload.feeds.indexed import Source
+from wdsload.feeds.samples import BadSamples, CodeFailed, Samples, scatter
+from wdsload.ops.collate import join
+from wdsload.ops.columns import Allocate, stacked
+from wdsload.ops.seeding import like_a_worker
+from wdsload.spec.definition import Branch
 
 if TYPE_CHECKING:
     from wdsload.engine.device import DeviceFeed
     from wdsload.engine.workers import Line, Workers
 
 MAX_SUBSTITUTES = 32
+_SKIP_ADVICE = Advice(
+    "Mend or replace the shard, or use {} to go on without its bad samples. `wdsload verify "
+    "--decode` lists them all.",
+    *("on_error", "skip"),
+)
 
 
 class Executor:
@@ -102,10 +107,7 @@ class Executor:
         message = f"{self._where(samples, row)}: {cause.rstrip('.')}."
         if not attempts[row]:
             if self._branches[samples.info["branch"][row]].max_bad_share is None:
-                raise DataError(
-                    f'{message} Mend or replace the shard, or open with on_error="skip" to '
-                    "train without its bad samples. `wdsload verify --decode` lists them all."
-                )
+                raise DataError(message, _SKIP_ADVICE)
             if samples.info["valid"][row]:
                 block.skipped[place] = message
             block.samples.info["valid"][place] = False
@@ -113,7 +115,7 @@ class Executor:
         if attempts[row] > MAX_SUBSTITUTES:
             raise DataError(
                 f"{message} So were {MAX_SUBSTITUTES} substitutes in a row: the share of bad "
-                'samples is too large for on_error="skip". `wdsload verify --decode` lists them.'
+                "samples is too large to skip. `wdsload verify --decode` lists them."
             )
 
     def _attempt(self, block: Block, chunk: int, samples: Samples, line: "Line | None") -> None:

@@ -18,7 +18,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from wdsload.stages.columns import Allocate, as_array
+from wdsload.ops.columns import Allocate, as_array
 
 _OUT_OF_BAND_BYTES = 4096
 

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 from wdsload.engine.blocks import Block, chunk_limits, cut_blocks
 from wdsload.engine.buffers import BufferPool
 from wdsload.engine.compute import Compute
-from wdsload.engine.definition import Definition
 from wdsload.engine.executor import Executor, with_original_type
-from wdsload.engine.remote import LOOKAHEAD_BYTES
-from wdsload.engine.source import Source
 from wdsload.engine.workers import Workers
 from wdsload.errors import DataError, UsageError
+from wdsload.feeds.indexed import Source
+from wdsload.feeds.remote import LOOKAHEAD_BYTES
+from wdsload.spec.definition import Definition
 
 if TYPE_CHECKING:
     from wdsload.engine.device import DeviceFeed

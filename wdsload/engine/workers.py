@@ -22,10 +22,10 @@ import torch
 
 from wdsload.engine.compute import Compute, Seconds
 from wdsload.engine.mailbox import Mailbox
-from wdsload.engine.reading import Layout
 from wdsload.errors import Error, UsageError, WorkerError
-from wdsload.stages.columns import Allocate, Stacked, allocate_new, stacked
-from wdsload.stages.samples import BadSamples, CodeFailed, Samples
+from wdsload.feeds.reading import Layout
+from wdsload.feeds.samples import BadSamples, CodeFailed, Samples
+from wdsload.ops.columns import Allocate, Stacked, allocate_new, stacked
 
 # While one thread reads and unpacks, the other's chunk keeps the process busy.
 LINES_PER_WORKER = 2

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torchvision.transforms import v2
 
+from wdsload.common.arguments import whole
 from wdsload.pipeline import Pipeline
-from wdsload.recipes._common import Url, check_whole, open_source
+from wdsload.recipes._common import Url, open_source
 from wdsload.transforms import character_tokenizer
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -26,7 +27,7 @@ def captcha(
 
     Tokens are `<s>`, an id per character and `</s>`, padded with 0.
     """
-    check_whole(1, width=width, height=height)
+    width, height = whole("width", width, 1), whole("height", height, 1)
     data, packed = open_source(captcha, url, split, open_options, needs="vocabulary")
     if split == "train" if train is None else train:
         data = data.shuffle(seed)

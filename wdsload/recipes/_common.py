@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import numbers
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -48,11 +47,3 @@ def open_source(
             f"Give it the folder that `wdsload pack {source}` wrote."
         )
     return data, packed
-
-
-def check_whole(least: int, most: int | None = None, /, **values: Any) -> None:
-    for name, value in values.items():
-        is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-        if not is_whole or value < least or (most is not None and value > most):
-            span = f"of {least} or more" if most is None else f"from {least} to {most}"
-            raise UsageError(f"{name} must be a whole number {span}, not {value!r}.")

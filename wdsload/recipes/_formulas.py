@@ -10,8 +10,9 @@ from tokenizers import Tokenizer
 from torchvision.transforms import v2
 
 from wdsload import native
+from wdsload.common.arguments import whole
 from wdsload.pipeline import Pipeline
-from wdsload.recipes._common import Url, check_whole, open_source
+from wdsload.recipes._common import Url, open_source
 from wdsload.transforms import fit_and_center
 
 
@@ -32,8 +33,8 @@ def formulas(
     `trim` first crops to the ink; it is on by default for the im2latex and pix2tex layouts.
     `random_magnitude`, 0 (off) to 30, is the strength of the augmentation in training.
     """
-    check_whole(1, width=width, height=height)
-    check_whole(0, 30, random_magnitude=random_magnitude)
+    width, height = whole("width", width, 1), whole("height", height, 1)
+    random_magnitude = whole("random_magnitude", random_magnitude, 0, 30)
     data, packed = open_source(formulas, url, split, open_options, needs="layout")
     tokenizer = Tokenizer.from_str(packed.read_file("tokenizer.json").decode())
     train = split == "train" if train is None else train

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 import wdsload
-from wdsload.metadata import Metadata
+from wdsload.ops.video import FRAMES_TYPE, Video
+from wdsload.pack.kohya import EXTENSIONS
+from wdsload.pack.kohya_rules import Settings
 from wdsload.pipeline import Pipeline
 from wdsload.recipes._common import Url, open_source
-from wdsload.sources.kohya import EXTENSIONS
-from wdsload.sources.kohya_rules import Settings
-from wdsload.stages.video import FRAMES_TYPE, Video
+from wdsload.table.metadata import Metadata
 from wdsload.transforms import cover_and_crop
 
 _to_bucket = partial(cover_and_crop, scale=1 / 127.5, bias=-1.0)

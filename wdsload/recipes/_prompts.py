@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torchvision.transforms import InterpolationMode, v2
 
+from wdsload.common.arguments import whole
 from wdsload.errors import UsageError
 from wdsload.pipeline import Pipeline
-from wdsload.recipes._common import Url, check_whole, open_source
+from wdsload.recipes._common import Url, open_source
 from wdsload.shards.probe import IMAGE_TYPES
 
 _INTERPOLATIONS = {
@@ -43,7 +44,7 @@ def prompts(
     Training repeats each row, crops at random unless `center_crop`, and mirrors half the time.
     A `tokenizer` adds `tokens`, padded to `max_length` (by default its own limit, or 77).
     """
-    check_whole(1, size=size, repeats=repeats)
+    size, repeats = whole("size", size, 1), whole("repeats", repeats, 1)
     if not isinstance(interpolation, str) or interpolation not in _INTERPOLATIONS:
         raise UsageError(
             f"interpolation must be one of {', '.join(_INTERPOLATIONS)}, not {interpolation!r}."

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from wdsload.errors import DataError, NotFoundError, OutageError, StorageError, UsageError
+from wdsload.errors import Advice, DataError, NotFoundError, OutageError, StorageError, UsageError
 from wdsload.shards import manifest, sidecars
 from wdsload.shards.manifest import Manifest
 from wdsload.shards.members import BLOCK
@@ -85,8 +85,9 @@ def choose_split(source: Source, split: str | None) -> str:
     if chosen not in names or chosen is None:
         lacks = "no split 'train' to open by default" if split is None else f"no split {split!r}"
         raise UsageError(
-            f"{urls.redact(source.folder) or 'The pipe'} has {lacks}. Choose from "
-            f"{', '.join(map(repr, names))} with split=."
+            f"{urls.redact(source.folder) or 'The pipe'} has {lacks}. Its splits are "
+            f"{', '.join(map(repr, names))}.",
+            Advice("Choose one with {}.", "split"),
         )
     return chosen
 

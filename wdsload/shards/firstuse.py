@@ -19,8 +19,8 @@ from typing import BinaryIO
 
 import xxhash
 
+from wdsload.common.progress import progress_bar
 from wdsload.errors import ChangedError, Error, StorageError
-from wdsload.progress import progress_bar
 from wdsload.shards import tar
 from wdsload.shards.index import INDEX_SUFFIX
 from wdsload.shards.parallel import map_threads, scanning_threads

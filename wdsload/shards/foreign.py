@@ -71,7 +71,7 @@ def find_entries(
 
     for entry in entries.values():
         if entry.loss and on_error != "skip":
-            raise DataError(f"{entry.loss}. {SKIP_ADVICE}")
+            raise DataError(f"{entry.loss}.", SKIP_ADVICE)
     return [entries[url] for url in shards]
 
 

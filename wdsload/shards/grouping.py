@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
-from wdsload.errors import DataError
+from wdsload.errors import Advice, DataError
 from wdsload.shards.members import Corrupt, Damage, Kind, Member, MemberReader
 from wdsload.shards.names import split_name
 
 Value = TypeVar("Value")
 
-SKIP_ADVICE = 'Replace the shard, or use on_error="skip" to keep its good samples.'
+SKIP_ADVICE = Advice("Replace the shard, or use {} to keep its good samples.", "on_error", "skip")
 
 
 class Samples(Generic[Value]):
@@ -115,6 +115,6 @@ class Samples(Generic[Value]):
         key = self._key or next(reversed(self._seen), None)
         problem = f"at sample {key[:200]!r}: {cause}" if key else f"before any sample: {cause}"
         if not self._skip:
-            raise DataError(f"{self._name}, {problem}. {SKIP_ADVICE}")
+            raise DataError(f"{self._name}, {problem}.", SKIP_ADVICE)
         self._first_problem = self._first_problem or problem
         self._problems += 1

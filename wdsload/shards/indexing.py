@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError, NotFoundError, OutageError, StorageError, UsageError
-from wdsload.progress import progress_bar
 from wdsload.shards import finding, firstuse, foreign, freshness, index, manifest, tar
 from wdsload.shards.manifest import Manifest, Split
 from wdsload.shards.opening import check_on_error

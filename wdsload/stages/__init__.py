@@ -1,1 +1,1 @@
-"""Turn stored bytes into batches. Importing this package does not import torch."""
+"""Holds only `video`, whose path is public."""

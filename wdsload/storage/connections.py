@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
-from wdsload.errors import StorageError, UsageError
+from wdsload.errors import Advice, StorageError, UsageError
 from wdsload.storage.backend import Buffer
 from wdsload.storage.retry import Fault, Policy, Watch
 from wdsload.storage.sockets import WatchedSocket
@@ -212,8 +212,8 @@ def _exchange(
         connection.request(method, target, body, headers)
     except ValueError:  # its text would show the header's value
         raise UsageError(
-            "A header or credential holds a line break or a character that HTTP cannot carry. "
-            "Check storage_options and the AWS variables."
+            "A header or credential holds a line break or a character that HTTP cannot carry.",
+            Advice("Check {} and the AWS variables.", "storage_options"),
         ) from None
     except (BrokenPipeError, ConnectionResetError):
         if not body:  # a server may refuse an upload, say why, and hang up before it ends

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from wdsload.errors import Error, NotFoundError, StorageError, UsageError
+from wdsload.errors import Advice, Error, NotFoundError, StorageError, UsageError
 from wdsload.storage import urls
 from wdsload.storage.backend import Cancel, Fetched, Pin, RangeRequest, Reader, Stat, Writer
 from wdsload.storage.retry import Attempts, Fault, Policy, Unreachable
@@ -135,7 +135,9 @@ class FsspecFiles:
         if isinstance(error, ImportError):
             return UsageError(f"{name} needs a package that is not installed ({cause}).")
         if isinstance(error, ValueError | TypeError | NotImplementedError):
-            return UsageError(f"{name}: {cause}. Check the URL and storage_options.")
+            return UsageError(
+                f"{name}: {cause}.", Advice("Check the URL and {}.", "storage_options")
+            )
         if isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403):
             return StorageError(f"{name}: access is denied ({cause}). Check the credentials.")
         # File systems have no common errors. One that has never worked is likely set up wrongly.

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote_plus
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
-from wdsload.errors import NotFoundError, StorageError, UsageError
+from wdsload.errors import Advice, NotFoundError, StorageError, UsageError
 from wdsload.storage import aws
 from wdsload.storage.backend import Buffer, Stat, Writer
 from wdsload.storage.connections import Answer, Connections
@@ -187,8 +187,12 @@ class S3Files(RangedFiles):
             return NotFoundError(f"{name} does not exist at {server} ({status}). Check the URL.")
         if code in _BAD_KEYS:
             return StorageError(
-                f"{name}: {server} refused the credentials ({status}). Check or renew "
-                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, the profile, or storage_options."
+                f"{name}: {server} refused the credentials ({status}).",
+                Advice(
+                    "Check or renew AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, the profile, "
+                    "or {}.",
+                    "storage_options",
+                ),
             )
         if code == "RequestTimeTooSkewed":
             return StorageError(f"{name}: {server} says that this machine's clock is off. Set it.")
@@ -259,8 +263,8 @@ def _split(url: str) -> tuple[str, str]:
     bucket, _, key = url.partition("://")[2].partition("/")
     if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII):
         raise UsageError(
-            f"{redact(url)} does not start with a bucket's name. Write s3://bucket/path, and give "
-            "credentials in storage_options or the AWS variables."
+            f"{redact(url)} does not start with a bucket's name. Write s3://bucket/path.",
+            Advice("Give credentials in {} or the AWS variables.", "storage_options"),
         )
     return bucket, key
 

@@ -12,7 +12,7 @@ from tqdm import tqdm
 import wdsload
 from tests.support.counting import numbers, valid_numbers
 from tests.support.ranks import fork_ranks
-from wdsload import agreement
+from wdsload.distributed import agreement
 
 PATIENT, HASTY = "120", "0.2"
 

@@ -1,0 +1,205 @@
+import io
+import os
+import pickle
+import zipfile
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support.raw_sources import write, write_image, write_video
+from wdsload.errors import DataError, UsageError
+from wdsload.ops import video as video_module
+from wdsload.ops.video import Video, zip_frames
+from wdsload.transforms import cover_and_crop
+
+X264_OPEN_GOP = {"x264-params": "keyint=8:min-keyint=8:scenecut=0:open-gop=1:b-adapt=0:bframes=3"}
+ENCODINGS = [
+    ("mp4", "libx264", {"x264-params": "keyint=8:b-adapt=0:bframes=3"}),
+    ("mp4", "libx264", X264_OPEN_GOP),
+    ("mp4", "libx264", {"x264-params": "keyint=8:intra-refresh=1"}),
+    ("mp4", "libx265", {"x265-params": "keyint=8:log-level=none:pools=none"}),
+    ("mov", "libx264", {"g": "8", "pixel_format": "yuv444p10le"}),
+    ("mkv", "libx264", X264_OPEN_GOP),
+    ("webm", "libvpx-vp9", {"g": "8", "deadline": "realtime"}),
+    ("webm", "libvpx", {"g": "8"}),
+    ("avi", "mpeg4", {"g": "8", "bf": "2"}),
+    ("avi", "libx264", {"g": "8"}),
+    ("flv", "flv", {"g": "8"}),
+    ("wmv", "wmv2", {"g": "8"}),
+    ("m4v", "mpeg4", {"g": "8"}),
+    ("mpg", "mpeg2video", {"g": "8", "bf": "2"}),
+]
+
+
+def moving(count, size=(64, 48)):
+    scene = np.random.default_rng(0).integers(0, 256, (12, 40, 3), np.uint8)
+    scene = np.asarray(Image.fromarray(scene).resize((size[0] + 2 * count, size[1])))
+    return [np.ascontiguousarray(scene[:, 2 * i :][:, : size[0]]) for i in range(count)]
+
+
+def decode_in_order(data, wanted=None):
+    with av.open(io.BytesIO(data)) as container:
+        frames = enumerate(container.decode(video=0))
+        return np.stack(
+            [f.to_ndarray(format="rgb24") for i, f in frames if wanted is None or i in wanted]
+        )
+
+
+@pytest.fixture
+def clip(tmp_path):
+    return write_video(tmp_path / "clip.mp4", moving(30), options={"g": "8"}).read_bytes()
+
+
+@pytest.mark.parametrize(("extension", "codec", "options"), ENCODINGS)
+def test_any_frame_equals_that_of_decoding_from_the_start(tmp_path, extension, codec, options):
+    data = write_video(tmp_path / f"a.{extension}", moving(30), codec=codec, options=options)
+    data = data.read_bytes()
+    expected = decode_in_order(data)
+    video = Video(data)
+    assert (len(video), video.size, video.check()) == (30, (64, 48), (64, 48, 30))
+    for start in range(30):
+        assert np.array_equal(Video(data)[start : start + 3], expected[start : start + 3]), start
+    assert np.array_equal(video[[29, 3, 3, 17, -2]], expected[[29, 3, 3, 17, -2]])
+    assert np.array_equal(list(video), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "count", "wanted"),
+    [
+        ("cockatoo.mp4", (1280, 720), 280, [77, 146]),  # seeks wrongly without its first packet
+        ("realshort.mp4", (320, 240), 36, [0, 29, 35]),
+        ("test_video_66x50.mov", (66, 50), 82, [1, 40, 81]),  # its header says 87
+    ],
+)
+def test_real_videos(shared_data, name, size, count, wanted):
+    data = (shared_data / "kohya" / "videos" / name).read_bytes()
+    video = Video(data)
+    assert np.array_equal(video[wanted], decode_in_order(data, wanted))
+    assert (video.size, len(video)) == (size, count)
+
+
+def test_a_late_frame_is_reached_without_decoding_the_early_ones(clip, monkeypatch):
+    calls = []
+    decode = video_module._Stream._decode
+    monkeypatch.setattr(
+        video_module._Stream, "_decode", lambda *a, **k: calls.append(a) or decode(*a, **k)
+    )
+    video = Video(clip)
+    assert len(video) == 30
+    assert not calls
+    video[26]
+    assert len(calls) < 12
+
+
+@pytest.mark.parametrize("degrees", [90, 180, 270])
+def test_rotation_is_applied(tmp_path, degrees):
+    plain = write_video(tmp_path / "plain.mp4", moving(9)).read_bytes()
+    turn = lambda stream: stream.set_display_rotation(degrees)  # noqa: E731
+    video = Video(write_video(tmp_path / "turned.mp4", moving(9), prepare=turn).read_bytes())
+    assert np.array_equal(video[7], np.rot90(Video(plain)[7], degrees // 90))
+    assert video.size == ((64, 48) if degrees == 180 else (48, 64))
+
+
+@pytest.mark.parametrize("degrees", [0, 90])
+@pytest.mark.parametrize("size", [(20, 12), (30, 50), (100, 100)])
+def test_shrinking_before_the_colour_conversion_gives_the_same_picture(tmp_path, degrees, size):
+    def prepare(stream):
+        stream.set_display_rotation(degrees)
+        stream.codec_context.colorspace = 1  # BT.709, which is not the default
+
+    options = {"pixel_format": "yuv444p"}
+    path = write_video(tmp_path / "a.mp4", moving(2), options=options, prepare=prepare)
+    video = Video(path.read_bytes())
+    [shrunk] = video.frames([1], cover=size)
+    assert (shrunk.shape != video[1].shape) == (
+        size != (100, 100) and (degrees, size) != (0, (30, 50))
+    )
+    difference = cover_and_crop(shrunk, size, scale=1) - cover_and_crop(video[1], size, scale=1)
+    assert np.abs(difference).mean() < 1
+
+
+def test_mirroring_is_applied(tmp_path):
+    plain = write_video(tmp_path / "plain.mp4", moving(3)).read_bytes()
+    mirror = lambda stream: stream.set_display_rotation(0, hflip=True)  # noqa: E731
+    video = Video(write_video(tmp_path / "mirror.mp4", moving(3), prepare=mirror).read_bytes())
+    assert np.array_equal(video[1], Video(plain)[1][:, ::-1])
+
+
+@pytest.mark.parametrize("extension", ["mp4", "mkv", "avi"])
+def test_a_cut_file_is_refused_wherever_it_was_cut(tmp_path, extension):
+    data = write_video(tmp_path / f"a.{extension}", moving(20)).read_bytes()
+    for size in range(0, len(data), len(data) // 40):
+        with pytest.raises(DataError):
+            Video(data[:size]).check()
+
+
+def test_damage_in_the_middle_is_reported(clip):
+    middle = len(clip) * 3 // 4
+    with pytest.raises(DataError, match=r"decode|damaged"):
+        Video(clip[: middle - 400] + b"\xff" * 400 + clip[middle:]).check()
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize(
+    "template",
+    [
+        "ffconcat version 1.0\nfile other.mp4\n",
+        "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{folder}/other.mp4\n#EXT-X-ENDLIST\n",
+    ],
+)
+def test_a_playlist_cannot_open_another_file(tmp_path, monkeypatch, template):
+    os.mkfifo(tmp_path / "other.mp4")  # opening it would block
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(DataError, match="not a video"):
+        len(Video(template.format(folder=tmp_path).encode()))
+
+
+def test_numbers_out_of_range_or_order(clip):
+    video = Video(clip)
+    with pytest.raises(IndexError):
+        video[30]
+    with pytest.raises(DataError, match="has 30 frames"):
+        list(video.frames([29, 30]))
+    with pytest.raises(UsageError, match="rising"):
+        list(video.frames([2, 1]))
+    assert video[5:5].shape == (0, 48, 64, 3)
+
+
+def test_two_passes_over_one_video_may_interleave(clip):
+    video = Video(clip)
+    expected = decode_in_order(clip)
+    for number, frame in enumerate(video):
+        assert np.array_equal(frame, expected[number])
+        assert np.array_equal(video[29 - number], expected[29 - number])
+
+
+def test_an_opened_video_can_be_pickled(clip):
+    video = Video(clip)
+    assert np.array_equal(video[3], pickle.loads(pickle.dumps(video))[3])
+
+
+def test_a_folder_of_frames_is_one_value_in_name_order(tmp_path):
+    for name, level in [("b.png", 20), ("a.png", 10), ("c.BMP", 30)]:
+        write_image(tmp_path / name, (8, 6), (level,) * 3)
+    write(tmp_path / "._a.png", "junk")
+    write(tmp_path / "notes.txt", "junk")
+    data = zip_frames(tmp_path)
+    assert zipfile.ZipFile(io.BytesIO(data)).read("a.png") == (tmp_path / "a.png").read_bytes()
+    os.utime(tmp_path / "a.png", (1e9, 1e9))
+    assert zip_frames(tmp_path) == data
+    assert Video(data).check() == (8, 6, 3)
+    assert Video(data)[:][:, 0, 0, 0].tolist() == [10, 20, 30]
+
+
+def test_faulty_folders_of_frames(tmp_path):
+    with pytest.raises(DataError, match="no images"):
+        Video(zip_frames(tmp_path)).check()
+    write_image(tmp_path / "1.png", (8, 6))
+    write_image(tmp_path / "2.png", (6, 8))
+    with pytest.raises(DataError, match=r"2\.png is 6x8"):
+        Video(zip_frames(tmp_path)).check()
+    write(tmp_path / "2.png", "junk")
+    with pytest.raises(DataError, match=r"frame 2\.png"):
+        Video(zip_frames(tmp_path)).check()

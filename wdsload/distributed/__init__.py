@@ -1,0 +1,1 @@
+"""Finding the ranks of a job, and comparing them."""

@@ -1,0 +1,1 @@
+"""Feeds: the steps of a pass, with their bytes."""

@@ -1,0 +1,202 @@
+"""Copy a chunk's bytes into one buffer, checking each field against its checksum."""
+
+import contextlib
+import os
+import resource
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from wdsload import native
+from wdsload.errors import StorageError
+from wdsload.feeds.samples import BadSamples, Samples
+from wdsload.shards.dataset import Shard
+from wdsload.spec.definition import Branch
+
+Arena = Callable[[int], np.ndarray]  # at least that many bytes, valid until the next call
+_SHARD_BITS = 40
+_FILES_AT_ONCE = 32
+_TINY_SAMPLE_BYTES = 4096  # below this, a system call costs more than all the rest
+_REINDEX = "if it was replaced on purpose, run `wdsload index` on its folder"
+
+
+class Layout:
+    """Where a chunk's fields go: slot by slot, so that equal-sized values form one array."""
+
+    def __init__(self, samples: Samples, arena: Arena) -> None:
+        self._cells = samples.cells
+        sizes = np.maximum(samples.cells["size"].T, 0, order="C")
+        self.offsets = sizes.cumsum().reshape(sizes.shape) - sizes
+        self.nbytes = int(sizes.sum())
+        self.data = arena(self.nbytes)
+
+    def gather(
+        self, sources: Sequence[Any], source: np.ndarray, bases: Any = 0, rows: Any = slice(None)
+    ) -> dict[int, tuple[int, int]]:
+        """Copy these rows, whose sources start at `bases`. Returns row -> (slot, status)."""
+        cells = self._cells[rows] if isinstance(rows, slice) else self._cells.take(rows, 0)
+        slots = cells.shape[1]
+        status = native.gather(
+            sources,
+            source.repeat(slots),
+            (cells["offset"] - np.reshape(bases, (-1, 1))).reshape(-1),
+            cells["size"].reshape(-1),
+            cells["checksum"].reshape(-1),
+            self.data,
+            self.offsets.T[rows].reshape(-1),
+        )
+        if not np.count_nonzero(status):
+            return {}
+        numbers = np.arange(len(self._cells))[rows]
+        failed = np.flatnonzero(status)[::-1].tolist()
+        return {int(numbers[at // slots]): (at % slots, int(status[at])) for at in failed}
+
+
+class Reader(ABC):
+    def __init__(self, branches: Sequence[Branch], field_of: Callable[[Samples, int, int], str]):
+        self._branches, self._field_of = branches, field_of
+
+    @abstractmethod
+    def read(self, samples: Samples, arena: Arena) -> Layout:
+        """Raises BadSamples for damaged data, and StorageError when storage is at fault."""
+
+    def release(self, samples: Samples) -> None:  # noqa: B027
+        """These samples will not be read again."""
+
+    def stop(self) -> None:  # noqa: B027
+        """Wake whoever waits for data. The pass's cancel event is set already."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free threads and files."""
+
+    def _size_fault(self, branch: int, shard: Shard, size: int) -> str | None:
+        """With on_error="skip" the checksums decide, so that intact samples are kept."""
+        if size == shard.size or self._branches[branch].max_bad_share is not None:
+            return None
+        how = "was cut short or replaced" if size < shard.size else "was replaced or added to"
+        return (
+            f"the shard has {size:,} bytes, but had {shard.size:,} when it was indexed, so it "
+            f"{how} ({_REINDEX})"
+        )
+
+    def _cause(self, samples: Samples, row: int, slot: int, status: int, shard_size: int) -> str:
+        field, cell = self._field_of(samples, row, slot), samples.cells[row, slot]
+        if status == 1:
+            return (
+                f"field {field!r} ends at byte {cell['offset'] + cell['size']:,}, but the shard "
+                f"has {shard_size:,} bytes, so it was cut short"
+            )
+        return (
+            f"field {field!r} does not match its checksum, so the shard is damaged or its index "
+            f"is stale ({_REINDEX})"
+        )
+
+
+def shard_ids(samples: Samples) -> np.ndarray:
+    return (samples.info["branch"] << _SHARD_BITS) | samples.info["shard"]
+
+
+def branch_and_shard(shard_id: int) -> tuple[int, int]:
+    return divmod(shard_id, 1 << _SHARD_BITS)
+
+
+class _File:
+    """Closed when the last reader lets go, so that eviction cannot pull it from under one."""
+
+    descriptor = -1
+    content = b""  # the whole file, where it is kept in memory
+
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+        self.fault: str | None = None
+        try:
+            self.descriptor = os.open(shard.url.removeprefix("file://"), os.O_RDONLY)
+        except FileNotFoundError:
+            self.fault = "the shard is missing"
+        except OSError as error:
+            raise StorageError(f"{shard.name} cannot be opened: {error.strerror}.") from error
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.descriptor).st_size
+
+    def keep(self, kept: dict[Any, Any], shard_id: int) -> None:
+        """Read the file whole, unless `kept` has it from an earlier pass and it is unchanged."""
+        status = os.fstat(self.descriptor)
+        version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if kept.get(shard_id, (None,))[0] != version:
+            with contextlib.suppress(OSError):  # reading a sample then names the fault
+                kept[shard_id] = version, os.pread(self.descriptor, self.shard.size, 0)
+        if kept.get(shard_id, (None,))[0] == version:
+            self.content = kept[shard_id][1]
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.descriptor >= 0:
+            close(self.descriptor)
+
+
+class LocalReader(Reader):
+    """Reads with pread, in the thread that decodes: a mapped file would crash when cut short."""
+
+    def __init__(
+        self,
+        branches: Sequence[Branch],
+        field_of: Callable[[Samples, int, int], str],
+        kept: dict[Any, Any] | None = None,
+    ) -> None:
+        """Shards of tiny samples are read whole into `kept`, if that is given."""
+        super().__init__(branches, field_of)
+        self._kept = kept
+        self._files: dict[int, _File] = {}
+        self._lock = threading.Lock()
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most_files = 4096 if allowed < 0 else min(allowed // 3, 4096)
+
+    def read(self, samples: Samples, arena: Arena) -> Layout:
+        layout = Layout(samples, arena)
+        ids = shard_ids(samples)
+        distinct = sorted(set(ids.tolist()))
+        source = np.searchsorted(distinct, ids)
+        causes: dict[int, str] = {}
+        for first in range(0, len(distinct), _FILES_AT_ONCE):
+            files = [self._file(each) for each in distinct[first : first + _FILES_AT_ONCE]]
+            rows: Any = slice(None)
+            if len(files) < len(distinct):
+                rows = np.flatnonzero((source >= first) & (source < first + len(files)))
+            if layout.nbytes < _TINY_SAMPLE_BYTES * len(samples) and not files[0].content:
+                # In storage order, neighbours in a run come from one system call.
+                own = np.arange(len(samples))[rows]
+                rows = own[((source[own] << _SHARD_BITS) | samples.info["number"][own]).argsort()]
+            sources = [b"" if file.fault else file.content or file.descriptor for file in files]
+            failures = layout.gather(sources, source[rows] - first, 0, rows)
+            for row, (slot, status) in failures.items():
+                file = files[source[row] - first]
+                if status < 0:
+                    raise StorageError(
+                        f"{file.shard.name}, sample {samples.key(row)!r}: reading failed "
+                        f"({os.strerror(-status)}). Check the disk or the mount."
+                    )
+                causes[row] = file.fault or self._cause(samples, row, slot, status, file.size)
+        if causes:
+            raise BadSamples(causes)
+        return layout
+
+    def _file(self, shard_id: int) -> _File:
+        if (file := self._files.get(shard_id)) is None:
+            branch, number = branch_and_shard(shard_id)
+            file = _File(self._branches[branch].dataset.shard(number))
+            file.fault = file.fault or self._size_fault(branch, file.shard, file.size)
+            is_tiny = file.shard.size < _TINY_SAMPLE_BYTES * file.shard.count
+            if self._kept is not None and is_tiny and not file.fault:
+                file.keep(self._kept, shard_id)
+            with self._lock:
+                if len(self._files) >= self._most_files:
+                    del self._files[next(iter(self._files))]
+                self._files[shard_id] = file
+        return file
+
+    def close(self) -> None:
+        self._files = {}

@@ -1,0 +1,107 @@
+"""Join a step's columns into a batch."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from wdsload.errors import UsageError
+from wdsload.ops.columns import (
+    Absent,
+    Allocate,
+    Column,
+    Columns,
+    Ragged,
+    Stacked,
+    as_array,
+    stacked,
+    values,
+)
+
+
+def join(parts: Sequence[Columns], whole: Mapping[str, np.ndarray]) -> Columns:
+    """Join consecutive chunks. `whole` has the arrays that chunks were written into."""
+    joined: Columns = {}
+    for name in dict.fromkeys(name for part in parts for name in part):
+        pieces: list[Any] = [part.get(name) or [Absent] * _length(part) for part in parts]
+        if all(isinstance(piece, Ragged) for piece in pieces):
+            joined[name] = Ragged([ids for piece in pieces for ids in piece.lists])
+        elif not all(isinstance(piece, Stacked) for piece in pieces):
+            joined[name] = [value for piece in pieces for value in values(piece)]
+        elif name in whole and all(np.may_share_memory(p.array, whole[name]) for p in pieces):
+            joined[name] = Stacked(whole[name], pieces[0].kind)
+        elif len({(piece.array.shape[1:], piece.array.dtype) for piece in pieces}) == 1:
+            joined[name] = Stacked(np.concatenate([p.array for p in pieces]), pieces[0].kind)
+        else:
+            joined[name] = [value for piece in pieces for value in values(piece)]
+    return joined
+
+
+def _length(columns: Columns) -> int:
+    return len(values(columns["__key__"]))
+
+
+def collate(columns: Columns, pad_ids: Mapping[str, int], allocate: Allocate) -> dict[str, Any]:
+    """Arrays, tensors and numbers become tensors, tokens are padded, and the rest are lists."""
+    batch: dict[str, Any] = {}
+    for name, column in columns.items():
+        if isinstance(column, Stacked):
+            batch[name] = torch.from_numpy(column.array)
+        elif name == "__key__":
+            batch[name] = column
+        elif isinstance(column, list) and all(value is Absent for value in column):
+            continue  # only another step of the block has it
+        elif name in pad_ids and all(map(_is_ids, _sequences(column))):
+            batch[name] = _padded(_sequences(column), pad_ids[name])
+        else:
+            batch[name] = _collated(name, values(column), values(columns["__key__"]), allocate)
+    return batch
+
+
+def _sequences(column: Column) -> list[Any]:
+    return column.lists if isinstance(column, Ragged) else values(column)
+
+
+def _is_ids(value: Any) -> bool:
+    if (array := as_array(value)) is not None:
+        return array.ndim == 1 and array.dtype.kind in "iu"
+    return isinstance(value, list) and all(isinstance(each, int) for each in value[:1])
+
+
+def _padded(sequences: list[Any], pad_id: int) -> torch.Tensor:
+    lists = [ids if isinstance(ids, list) else ids.tolist() for ids in sequences]
+    lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+    padded = np.full((len(lists), lengths.max()), pad_id, np.int64)
+    is_real = np.arange(padded.shape[1]) < lengths[:, None]
+    padded[is_real] = np.fromiter(itertools.chain.from_iterable(lists), np.int64)
+    return torch.from_numpy(padded)
+
+
+def _collated(name: str, column: list[Any], keys: list[str], allocate: Allocate) -> Any:
+    kinds = set(map(type, column))
+    if type in kinds:
+        return [None if value is Absent else value for value in column]
+    if all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
+        numbers = np.array(column)
+        # Ints past 64 bits would be rounded to floats.
+        is_exact = numbers.dtype.kind in ("bi" if kinds == {int} else "biufc")
+        return torch.from_numpy(numbers) if is_exact else column
+    if not all(issubclass(kind, np.ndarray | torch.Tensor) for kind in kinds):
+        return column
+    if any(isinstance(value, np.ndarray) and value.dtype.kind not in "biufc" for value in column):
+        return column
+    for key, value in zip(keys, column, strict=True):
+        if tuple(value.shape) != tuple(column[0].shape):
+            raise UsageError(
+                f"{name!r} differs in size within a batch: sample {keys[0]!r} has shape "
+                f"{list(column[0].shape)}, but {key!r} has {list(value.shape)}. Resize or crop to "
+                "one size in transform(), group equal sizes with bucket(), or pass "
+                "batch(collate=...). Tokens are padded under the name in tokenize(into=...)."
+            )
+    if isinstance(alike := stacked(name, column, allocate), Stacked):
+        return torch.from_numpy(alike.array)
+    return torch.stack(
+        [torch.tensor(each.copy()) if isinstance(each, np.ndarray) else each for each in column]
+    )

@@ -1,0 +1,163 @@
+"""Decode a field by its type, as webdataset names them. Pickles are decoded only on request."""
+
+import functools
+import gzip
+import io
+import json
+import math
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from wdsload import native
+from wdsload.errors import DataError, Error, UsageError
+from wdsload.ops.handlers import PICKLE_TYPES, WholeDecoder
+from wdsload.ops.video import Video
+from wdsload.shards.probe import IMAGE_TYPES, VIDEO_TYPES, field_type
+from wdsload.spec.stages import Decode
+
+TEXT_TYPES = frozenset({"txt", "text", "transcript"})
+INTEGER_TYPES = frozenset({"cls", "cls2", "index", "inx", "id"})
+_WEBDATASET_TYPES = frozenset({"mp", "msg", "cbor", "ten", "tb"})
+MAX_UNPACKED_BYTES = 2**30
+
+
+def pickle_refusal(field: str) -> UsageError:
+    return UsageError(
+        f"Field {field!r} is a pickle, and decoding one runs code from the shard. If you trust "
+        f"the data, pass decode(..., allow_pickle=True); to keep its bytes, name it as "
+        f"({field!r}, bytes)."
+    )
+
+
+def decode_field(field: str, data: bytes, options: Decode) -> Any:
+    """Damaged data raises DataError. What a handler raises is passed on."""
+    if options.handlers and isinstance(options.handlers[0], WholeDecoder):
+        return options.handlers[0](f".{field}", data)
+    if field.endswith(".gz"):
+        return decode_field(field.removesuffix(".gz"), _checked(_gunzip, "gzip", data), options)
+    kind = field_type(field)
+    if kind in PICKLE_TYPES and not options.allow_pickle:
+        return data
+    for handler in options.handlers:
+        result = handler(f".{field}", data)
+        if type(result).__name__ == "Continue":  # webdataset's way to rewrite a field
+            field, data = result.key.removeprefix("."), result.data
+            kind = field_type(field)
+            if kind in PICKLE_TYPES and not options.allow_pickle:
+                return data
+        elif result is not None:
+            return result
+    decoder = _decoder(kind, options.allow_pickle)
+    return data if decoder is None else _checked(decoder, kind, data)
+
+
+def _decoder(kind: str, allow_pickle: bool) -> Callable[[bytes], Any] | None:
+    if kind in IMAGE_TYPES:
+        return native.open_image
+    if kind in VIDEO_TYPES:
+        return Video
+    if kind in TEXT_TYPES:
+        return bytes.decode
+    if kind in INTEGER_TYPES:
+        return int
+    if kind in _WEBDATASET_TYPES or (kind in PICKLE_TYPES and allow_pickle):
+        from webdataset.autodecode import decoders
+
+        return decoders[kind]
+    if kind in ("npy", "npz"):
+        return functools.partial(_npy if kind == "npy" else _npz, allow_pickle=allow_pickle)
+    return json.loads if kind in ("json", "jsn") else None
+
+
+def _checked(decoder: Callable[[bytes], Any], kind: str, data: bytes) -> Any:
+    try:
+        return decoder(data)
+    except Error:
+        raise
+    except ImportError as error:
+        raise UsageError(
+            f"Decoding {kind!r} fields needs the package {error.name}: pip install {error.name}"
+        ) from error
+    except Exception as error:
+        raise DataError(f"it is not valid {kind} data ({str(error)[:200]})") from error
+
+
+def _gunzip(data: bytes) -> bytes:
+    unpacked = gzip.GzipFile(fileobj=io.BytesIO(data))
+    pieces, size = [], 0
+    while piece := unpacked.read(2**20):
+        pieces.append(piece)
+        size += len(piece)
+        if size > MAX_UNPACKED_BYTES:
+            raise zlib.error(f"it unpacks to more than the limit of {MAX_UNPACKED_BYTES:,} bytes")
+    return b"".join(pieces)
+
+
+def _npy(data: bytes, allow_pickle: bool) -> np.ndarray:
+    arrays = npy_rows(np.frombuffer(data, np.uint8)[None])
+    if arrays is None:  # not np.load, which takes any file without the magic for a pickle
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
+    return arrays[0, ...]
+
+
+def _npz(data: bytes, allow_pickle: bool) -> dict[str, np.ndarray]:
+    with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=allow_pickle) as archive:
+        assert archive.zip is not None
+        if sum(member.file_size for member in archive.zip.infolist()) > MAX_UNPACKED_BYTES:
+            raise ValueError(f"it unpacks to more than the limit of {MAX_UNPACKED_BYTES:,} bytes")
+        return dict(archive)
+
+
+def npy_rows(files: np.ndarray) -> np.ndarray | None:
+    """Decode .npy files, one a row, at once. None unless they are numeric and share a header."""
+    head = files[0, :4096].tobytes()
+    length = 10 + int.from_bytes(head[8:10], "little")
+    layout = _npy_layout(head[:length])
+    if layout is None:
+        return None
+    shape, is_fortran, dtype = layout
+    if files.shape[1] != length + math.prod(shape) * dtype.itemsize:
+        return None
+    if files[:, :length].tobytes() != head[:length] * len(files):
+        return None
+    arrays = files[:, length:].view(dtype)
+    if is_fortran:
+        arrays = arrays.reshape(len(files), *shape[::-1]).transpose(0, *range(len(shape), 0, -1))
+    return arrays.reshape(len(files), *shape).astype(dtype.newbyteorder("="), order="C")
+
+
+_npy_layouts: dict[bytes, Any] = {}
+
+
+def _npy_layout(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype] | None:
+    if (layout := _npy_layouts.get(header)) is not None:
+        return layout
+    stream = io.BytesIO(header)
+    try:
+        if np.lib.format.read_magic(stream) != (1, 0):
+            return None
+        layout = np.lib.format.read_array_header_1_0(stream)
+    except Exception:  # numpy's own reader then names the fault
+        return None
+    if layout[2].kind not in "biufc" or min(layout[0], default=1) <= 0:
+        return None
+    if len(_npy_layouts) < 1024:
+        _npy_layouts[header] = layout
+    return layout
+
+
+def integer_rows(data: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
+    """Decode many integers at once. None unless they are all plain digits."""
+    longest = int(sizes.max())
+    if sizes.min() < 1 or longest > 18:
+        return None
+    numbers = np.zeros(len(sizes), np.int64)
+    for place in range(longest):
+        digits = data.take(offsets + np.minimum(place, sizes - 1)) - np.uint8(ord("0"))
+        if digits.max() > 9:
+            return None
+        numbers = np.where(place < sizes, numbers * 10 + digits, numbers)
+    return numbers

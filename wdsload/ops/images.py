@@ -1,0 +1,121 @@
+"""Run a recognised chain over a chunk: images through the kernel, arrays through numpy."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from wdsload import native
+from wdsload.errors import DataError
+from wdsload.feeds.samples import BadSamples, CodeFailed
+from wdsload.ops.columns import Allocate, Column, Stacked, values
+from wdsload.ops.recognise import Chain
+
+_LONGEST_ROW = 2**14
+
+
+def render(
+    chain: Chain,
+    name: str,
+    data: np.ndarray,
+    offsets: np.ndarray,
+    sizes: np.ndarray,
+    views: np.ndarray,
+    allocate: Allocate,
+    *,
+    as_levels: bool,
+    fast_scale: bool,
+) -> Column:
+    """Decode and transform. With `as_levels` the result stays uint8, for the device to finish."""
+    views = np.ascontiguousarray(views)
+    out_sizes = views[:, 10:12].tolist()
+    width, height = out_sizes[0]
+    is_uniform = out_sizes.count(out_sizes[0]) == len(out_sizes)
+    _check_sizes(name, data, offsets, sizes, views, out_sizes[:1] if is_uniform else out_sizes)
+    is_float = chain.scale is not None and not as_levels
+    dtype = np.float32 if is_float else np.uint8
+    draw = partial(
+        native.render,
+        filter=chain.filter,
+        channels=chain.channels,
+        planar=chain.is_tensor,
+        scale=_per_channel(chain.scale, chain.channels) if is_float else None,
+        bias=_per_channel(chain.bias, chain.channels) if is_float else None,
+        fill=chain.fill,
+        fast_scale=fast_scale,
+    )
+    if is_uniform and chain.is_tensor:
+        out = allocate(name, (len(views), chain.channels, height, width), dtype)
+        starts = np.arange(0, out.size, out.size // len(views))
+    else:
+        ends = np.cumsum([chain.channels * w * h for w, h in out_sizes])
+        out, starts = np.empty(ends[-1], dtype), np.append(0, ends[:-1])
+    if failures := draw(data, offsets, sizes, views, out, starts):
+        raise BadSamples(failures)
+    if out.ndim > 1:
+        return Stacked(out, "tensor")
+    pieces = zip(np.split(out, starts[1:]), out_sizes, strict=True)
+    if chain.is_tensor:
+        return [values(Stacked(p.reshape(1, -1, h, w), "tensor"))[0] for p, (w, h) in pieces]
+    mode = "RGB" if chain.channels == 3 else "L"
+    return [Image.frombytes(mode, (w, h), piece.data) for piece, (w, h) in pieces]  # type: ignore[arg-type]
+
+
+def _per_channel(numbers: Any, channels: int) -> list[float]:
+    return numbers.tolist() * (channels // len(numbers))
+
+
+def _check_sizes(
+    name: str,
+    data: np.ndarray,
+    offsets: np.ndarray,
+    sizes: np.ndarray,
+    views: np.ndarray,
+    out_sizes: list[list[int]],
+) -> None:
+    """Refuse, before any memory is taken, what cannot be drawn."""
+    if all(w > 0 and w * h <= native.MAX_PIXELS for w, h in out_sizes):
+        return
+    causes = {}
+    for row, (width, height) in enumerate(views[:, 10:12].tolist()):
+        if width > 0 and width * height <= native.MAX_PIXELS:
+            continue
+        try:
+            native.check_image(data[offsets[row] : offsets[row] + sizes[row]].tobytes())
+        except DataError as error:
+            causes[row] = str(error)
+            continue
+        if width < 0:
+            small = ValueError(
+                f"the image is {views[row, 6]}x{views[row, 7]}, smaller than the crop. Resize "
+                "first, or pass pad_if_needed=True"
+            )
+            raise CodeFailed(row, f"transform({name!r}, RandomCrop)", small)
+        causes[row] = f"resized to {width}x{height} it would pass {native.MAX_PIXELS:,} pixels"
+    raise BadSamples(causes)
+
+
+def convert(chain: Chain, name: str, column: Column, allocate: Allocate) -> Column | None:
+    """Turn stacked uint8 [H,W] or [H,W,C] arrays into tensors. None for any other column."""
+    if not isinstance(column, Stacked) or not chain.is_tensor:
+        return None
+    if column.array.dtype != np.uint8 or column.array.ndim not in (3, 4):
+        return None
+    levels = column.array[:, None] if column.array.ndim == 3 else np.moveaxis(column.array, 3, 1)
+    if chain.scale is None or chain.bias is None:
+        return Stacked(np.ascontiguousarray(levels), "tensor")
+    if len(chain.scale) not in (1, levels.shape[1]):
+        return None
+    out = allocate(name, levels.shape, np.float32)
+    if levels.shape[1] == 1 and native.available() and out[0].size <= _LONGEST_ROW:
+        # As one grey picture with a row for each array: three times as fast as numpy.
+        size = out[0].size, len(out)
+        view = (*size, 0, 0, *size, *size, 0, 0, *size, 0, 0)
+        rows = levels.reshape(len(out), -1)
+        native.render_pixels(rows, view, out, channels=1, scale=chain.scale, bias=chain.bias)
+        return Stacked(out, "tensor")
+    np.multiply(levels, chain.scale.astype(np.float32)[:, None, None], out=out)
+    if chain.bias.any():
+        out += chain.bias.astype(np.float32)[:, None, None]
+    return Stacked(out, "tensor")

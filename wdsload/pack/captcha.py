@@ -1,0 +1,145 @@
+"""Captchas: images whose file name is the answer."""
+
+import argparse
+import logging
+import math
+import os
+import unicodedata
+from collections import Counter
+from fractions import Fraction
+from pathlib import Path
+
+from wdsload.errors import DataError, UsageError
+from wdsload.pack.flags import share
+from wdsload.pack.items import Item, safe_keys, visible_files
+from wdsload.pack.packer import PackOptions, check_media, pack
+from wdsload.pack.problems import Problems
+from wdsload.pack.splitting import split_items
+from wdsload.pack.text import extension, report_ignored
+from wdsload.transforms import character_tokenizer
+
+HELP = "Pack PNG or JPEG captchas, at any depth, whose file name is the answer."
+EXAMPLE = """
+    wdsload pack captcha captchas shards
+    wdsload pack captcha captchas shards --alphabet auto --val-dir captchas/held_out
+"""
+DEFAULT_SEED = 0
+
+ALPHABET = "0248ADGHJKMNPRSTVWXY"
+SPECIAL_SYMBOLS = (" ", "<s>", "</s>")
+
+log = logging.getLogger("wdsload")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--val-fraction",
+        type=share,
+        default=Fraction(1, 10),
+        metavar="F",
+        help="the share of the files that goes to val (default: 0.1)",
+    )
+    parser.add_argument(
+        "--val-dir", type=Path, metavar="DIR", help="a folder that is all of val, in place of that"
+    )
+    parser.add_argument(
+        "--alphabet",
+        type=_alphabet,
+        metavar="CHARS",
+        help="the characters, in id order from 3, or 'auto' for those in the names; "
+        f"answers then stay as written (default: {ALPHABET}, in upper case with O read as 0)",
+    )
+
+
+def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
+    train, val = _find_images(Path(args.src), args.val_dir)
+    found = [*train, *val]
+    keys = safe_keys([os.path.splitext(source)[0] for _, source in found])
+    val_keys = set(keys[len(train) :])
+
+    problems = Problems()
+    items = []
+    for key, (path, source) in zip(keys, found, strict=True):
+        name = unicodedata.normalize("NFC", path.stem)  # macOS stores accents apart
+        answer = name if args.alphabet else name.upper().replace("O", "0")
+        if cause := _fault_in(answer, args.alphabet or ALPHABET):
+            problems.add(path, cause)
+        else:
+            fields = {extension(path): path, "txt": answer, "json": {"source": source}}
+            items.append(Item(key, fields, str(path)))
+    items = check_media(items, problems, options)
+    problems.settle(options.on_error)
+
+    if args.val_dir is None:
+        splits = split_items(items, options.seed, val=math.floor(args.val_fraction * len(items)))
+    else:
+        splits = {
+            "train": [item for item in items if item.key not in val_keys],
+            "val": [item for item in items if item.key in val_keys],
+        }
+    characters = args.alphabet or ALPHABET
+    if characters == "auto":
+        characters = sorted({letter for item in items for letter in item.fields["txt"]} - {" "})
+    vocabulary = [*SPECIAL_SYMBOLS, *characters]
+    tokenizer = character_tokenizer(vocabulary, start="<s>", end="</s>", pad=" ")
+    return pack(
+        splits,
+        args.out,
+        options,
+        metadata={"source": "captcha", "vocabulary": vocabulary},
+        files={"tokenizer.json": tokenizer.to_str().encode()},
+    )
+
+
+def _find_images(
+    folder: Path, val_folder: Path | None
+) -> tuple[list[tuple[Path, str]], list[tuple[Path, str]]]:
+    train, val = _images_in(folder), []
+    if val_folder is not None:
+        val = _images_in(val_folder)
+        held_out = val_folder.resolve()
+        if folder.resolve().is_relative_to(held_out):
+            raise UsageError(f"--val-dir {val_folder} holds all of {folder}, leaving no train.")
+        val_parents = {parent.resolve() for parent in {path.parent for path, _ in val}}
+        in_val = {p for p in {path.parent for path, _ in train} if p.resolve() in val_parents}
+        train = [(path, source) for path, source in train if path.parent not in in_val]
+        if not val:
+            log.warning("%s has no PNG or JPEG files, so there is no val split", val_folder)
+    if not train and not val:
+        raise DataError(f"{folder} has no PNG or JPEG files, so there are no samples to pack.")
+    return train, val
+
+
+def _images_in(folder: Path) -> list[tuple[Path, str]]:
+    """Each image's path, and that path relative to the folder."""
+    images, others = [], []
+    for path in visible_files(folder, recursive=True):
+        if extension(path) in ("png", "jpg", "jpeg"):
+            images.append((path, path.relative_to(folder).as_posix()))
+        else:
+            others.append(path)
+    report_ignored(folder, "that are not PNG or JPEG", others)
+    return images
+
+
+def _fault_in(answer: str, alphabet: str) -> str | None:
+    if any("\ud800" <= letter <= "\udfff" for letter in answer):
+        return "the file name is not UTF-8. Rename the file"
+    unknown = [letter for letter in dict.fromkeys(answer) if letter not in alphabet + " "]
+    if alphabet == "auto" or not unknown:
+        return None
+    return (
+        f"the answer {answer!r} has {', '.join(map(repr, unknown))}, outside the vocabulary "
+        f"{alphabet}. Give the characters with --alphabet CHARS, or use --alphabet auto"
+    )
+
+
+def _alphabet(text: str) -> str:
+    text = unicodedata.normalize("NFC", text)
+    if not text:
+        raise argparse.ArgumentTypeError("give at least one character, or 'auto'")
+    if " " in text:
+        raise argparse.ArgumentTypeError("leave out the space, which always has id 0")
+    if repeated := [letter for letter, count in Counter(text).items() if count > 1]:
+        raise argparse.ArgumentTypeError(f"{repeated[0]!r} is given more than once")
+    return text

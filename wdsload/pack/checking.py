@@ -1,0 +1,103 @@
+"""Open every image and video before anything is written, on all cores."""
+
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from wdsload import native
+from wdsload.common.progress import progress_bar
+from wdsload.errors import DataError
+from wdsload.ops.video import FRAMES_TYPE, Video, zip_frames
+from wdsload.pack.items import Item, Media, read_file
+from wdsload.pack.options import PackOptions
+from wdsload.pack.problems import Problems
+from wdsload.pack.tasks import run_tasks, usable_cores
+from wdsload.shards.probe import IMAGE_TYPES, VIDEO_TYPES, field_type
+
+_MOST_PER_TASK = 1024
+_CLIP_TYPES = VIDEO_TYPES | {FRAMES_TYPE}
+
+
+def check_media(
+    items: Sequence[Item], problems: Problems, options: PackOptions, *, decode: bool = True
+) -> list[Item]:
+    """Return the items whose images and videos all open, with `media` filled in.
+
+    The others go to `problems`. Without `decode`, only the structure of an image is checked.
+    """
+    jobs = (_media_fields(item) for item in items)
+    results = check_each(functools.partial(_measure_all, decode), jobs, len(items), options)
+    good = []
+    for result, item in zip(results, items, strict=True):
+        if isinstance(result, str):
+            problems.add(item.origin, result)
+        else:
+            good.append(dataclasses.replace(item, media={**item.media, **result}))
+    return good
+
+
+def check_each(
+    check: Callable[[Any], Any], jobs: Iterable[Any], count: int, options: PackOptions
+) -> Iterator[Any]:
+    """Yield `check(job)` for each job or, where that raises a DataError, the cause as a str."""
+    size = max(1, min(_MOST_PER_TASK, count // (4 * (options.workers or usable_cores()))))
+    jobs = iter(jobs)
+    chunks = iter(lambda: list(itertools.islice(jobs, size)), [])
+    check_chunk = functools.partial(_check_chunk, check)
+    with progress_bar("checking", count, "sample") as bar:
+        for results in run_tasks(check_chunk, chunks, workers=options.workers, ray=options.ray):
+            bar.update(len(results))
+            yield from results
+
+
+def _check_chunk(check: Callable[[Any], Any], jobs: list[Any]) -> list[Any]:
+    results = []
+    for job in jobs:
+        try:
+            results.append(check(job))
+        except DataError as error:
+            results.append(str(error))
+    return results
+
+
+def _media_fields(item: Item) -> dict[str, bytes | str]:
+    return {
+        name: value if isinstance(value, bytes) else os.path.abspath(value)
+        for name, value in item.fields.items()
+        if isinstance(value, bytes | os.PathLike)
+        and (field_type(name) in IMAGE_TYPES or field_type(name) in _CLIP_TYPES)
+    }
+
+
+def _measure_all(decode: bool, fields: dict[str, bytes | str]) -> dict[str, Media]:
+    media = {}
+    for name, value in fields.items():
+        try:
+            if isinstance(value, bytes):
+                data = value
+            else:
+                data = zip_frames(value) if _holds_frames(name, value) else read_file(value)[0]
+            media[name] = measure(name, data, decode=decode)
+        except DataError as error:
+            if len(fields) == 1:
+                raise
+            place = f"field {name!r}" if isinstance(value, bytes) else value
+            raise DataError(f"{place}: {error}") from error
+    return media
+
+
+def _holds_frames(field: str, path: str) -> bool:
+    return field_type(field) == FRAMES_TYPE and os.path.isdir(path)
+
+
+def measure(field: str, data: bytes, *, decode: bool) -> Media:
+    """Check an image or video and give its size. The error gives the cause alone."""
+    if not data:
+        raise DataError("the file is empty")
+    if field_type(field) in _CLIP_TYPES:
+        return Video(data).check()
+    width, height = native.check_image(data, decode=decode)
+    return width, height, 1

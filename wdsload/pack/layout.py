@@ -1,0 +1,96 @@
+"""Decide which sample goes into which shard.
+
+The answer depends on the samples and the options alone, never on the number of workers, so
+every run writes the same bytes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from wdsload import __version__
+from wdsload.pack.items import FrameFolder, Item, SourceFile, source_at
+from wdsload.pack.options import PackOptions
+from wdsload.shards.manifest import check_split_name
+from wdsload.shards.ustar import BLOCK, END_BYTES
+from wdsload.shards.writer import encode_value
+
+# By default a split is cut into 64 shards, so that a small one still keeps many cores busy.
+_WANTED_SHARDS = 64
+_LEAST_SHARD_BYTES = 4 << 20
+_MOST_SHARD_BYTES = 256 << 20
+_NPY_HEADER_BYTES = 128
+
+
+@dataclass(frozen=True)
+class PlannedShard:
+    name: str
+    split: str
+    rows: np.ndarray  # positions in the split's items, in stored order
+    fingerprint: str  # changes when the shard's bytes might
+
+
+def plan_shards(split: str, items: Sequence[Item], options: PackOptions) -> list[PlannedShard]:
+    check_split_name(split)
+    weighed = np.fromiter(map(_weigh, items), np.dtype((np.uint64, 2)), len(items))
+    order = shuffled(len(items), options.seed)
+    ends = np.cumsum(weighed[order, 0].astype(np.int64))
+    max_bytes = options.max_bytes
+    if max_bytes is None and options.max_count is None:
+        max_bytes = min(max(int(ends[-1]) // _WANTED_SHARDS, _LEAST_SHARD_BYTES), _MOST_SHARD_BYTES)
+
+    shards: list[PlannedShard] = []
+    start = 0
+    while start < len(items):
+        stop = start + (options.max_count or len(items))
+        if max_bytes is not None:
+            limit = (int(ends[start - 1]) if start else 0) + max_bytes - END_BYTES
+            stop = min(stop, max(start + 1, int(np.searchsorted(ends, limit, "right"))))
+        rows = order[start:stop]
+        fingerprint = xxhash.xxh3_128_hexdigest(__version__.encode() + weighed[rows].tobytes())
+        shards.append(PlannedShard(f"{split}-{len(shards):06d}.tar", split, rows, fingerprint))
+        start = stop
+    return shards
+
+
+def shuffled(count: int, seed: int) -> np.ndarray:
+    """A permutation that, unlike those of numpy's Generator, no release of numpy will change."""
+    words = xxhash.xxh3_128_digest(f"stored order {seed}".encode())
+    return np.random.RandomState(np.frombuffer(words, "<u4")).permutation(count)
+
+
+def portable_fields(item: Item) -> dict[str, Any]:
+    """The item's fields, with paths that mean the same in any worker."""
+    return {
+        name: source_at(value) if hasattr(value, "__fspath__") else value
+        for name, value in item.fields.items()
+    }
+
+
+def _weigh(item: Item) -> tuple[int, int]:
+    """The bytes that an item takes in a tar, and a hash of what decides them. Reads no file."""
+    size = 0
+    described: list[Any] = [item.key, item.media]
+    digest = xxhash.xxh3_64()
+    for name, value in portable_fields(item).items():
+        if isinstance(value, SourceFile):
+            length = value.size
+            described += value.path, value.mtime_ns, value.convert and value.convert.__qualname__
+        elif isinstance(value, FrameFolder):
+            length = value.size
+            described += value
+        elif name == "npy" and isinstance(value, np.ndarray):  # np.save is slow for tiny arrays
+            length = _NPY_HEADER_BYTES + value.nbytes
+            described += value.dtype.str, value.shape, value.strides
+            digest.update(value.tobytes())
+        else:
+            data = encode_value(name, value)
+            length = len(data)
+            digest.update(data)
+        described += name, length
+        size += BLOCK + length + -length % BLOCK
+    digest.update(ascii(described).encode())
+    return size, digest.intdigest()

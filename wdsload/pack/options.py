@@ -1,0 +1,33 @@
+"""The options that every source shares."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from wdsload.common.arguments import whole
+from wdsload.errors import UsageError
+
+
+@dataclass(frozen=True)
+class PackOptions:
+    """How to pack. Only `seed`, `max_count` and `max_bytes` change the bytes that are written.
+
+    `workers=None` uses every core. `ray` is a cluster's address, or "" for RAY_ADDRESS or else
+    a new one on this machine. Without `max_count` and `max_bytes`, the size of a shard follows
+    from the size of its split.
+    """
+
+    seed: int = 0
+    on_error: str = "raise"
+    overwrite: bool = False
+    workers: int | None = None
+    ray: str | None = None
+    max_count: int | None = None
+    max_bytes: int | None = None
+    storage_options: dict[str, Any] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.on_error not in ("raise", "skip"):
+            raise UsageError(f"on_error must be 'raise' or 'skip', not {self.on_error!r}.")
+        for name, least in ("seed", 0), ("workers", 0), ("max_count", 1), ("max_bytes", 1):
+            if (value := getattr(self, name)) is not None:
+                whole(name, value, least)

@@ -1,0 +1,78 @@
+"""Prompts: a CSV file of image paths, prompt templates and negative prompts."""
+
+import argparse
+import os
+from pathlib import Path
+
+from wdsload.errors import DataError
+from wdsload.pack.flags import at_least
+from wdsload.pack.items import Item, safe_keys
+from wdsload.pack.packer import PackOptions, check_media, pack
+from wdsload.pack.problems import Problems
+from wdsload.pack.splitting import split_items
+from wdsload.pack.tables import read_table
+from wdsload.pack.text import extension, find_path, report_left_out
+from wdsload.shards.probe import IMAGE_TYPES
+
+HELP = "Pack a CSV file with the columns image, prompt and, optionally, nprompt and skip."
+EXAMPLE = """
+    wdsload pack prompts data.csv shards
+    wdsload pack prompts data.csv shards --val-max 10
+"""
+DEFAULT_SEED = 0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--val-max",
+        type=at_least(1),
+        metavar="N",
+        help="the most rows in val, which otherwise takes a fifth",
+    )
+
+
+def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
+    table = Path(args.src)
+    problems = Problems()
+    items = check_media(_read_items(table, problems), problems, options)
+    problems.settle(options.on_error)
+    if len(items) < 2:
+        raise DataError(
+            f"{table} has {len(items)} usable row(s), but train and val need at least 2."
+        )
+    # Sorted by content, so that reordering the rows changes neither the keys nor the split.
+    items.sort(key=_content)
+    names = [os.path.splitext(item.fields["json"]["source"])[0] for item in items]
+    for item, key in zip(items, safe_keys(names), strict=True):
+        item.key = key
+    val = max(1, min(len(items) // 5, args.val_max or len(items)))
+    splits = split_items(items, options.seed, val=val)
+    return pack(splits, args.out, options, metadata={"source": "prompts"})
+
+
+def _content(item: Item) -> tuple[str, str, str]:
+    return item.fields["json"]["source"], item.fields["txt"], item.fields["json"]["nprompt"]
+
+
+def _read_items(table: Path, problems: Problems) -> list[Item]:
+    items, marked = [], []
+    for line, cells in read_table(table, ("image", "prompt"), ("nprompt", "skip"), problems):
+        if cells["skip"].strip().lower() == "x":
+            marked.append(f"line {line}")
+            continue
+        written = cells["image"]
+        if not written.strip():
+            problems.add(f"{table}, line {line}", "the 'image' cell is empty")
+            continue
+        origin = f"{table}, line {line}, image {written}"
+        path = find_path(written, [table.parent])
+        if path is None:
+            problems.add(origin, f"there is no such file as {table.parent / written}")
+        elif extension(path) not in IMAGE_TYPES:
+            problems.add(origin, "the name does not end in an image's extension, such as .jpg")
+        else:
+            details = {"source": written, "nprompt": cells["nprompt"]}
+            fields = {extension(path): path, "txt": cells["prompt"], "json": details}
+            items.append(Item("", fields, origin))
+    report_left_out(table, "row(s) marked x in the skip column", marked)
+    return items

@@ -1,0 +1,119 @@
+"""Check the names that stages use against the fields and values that will be there."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from wdsload.common.arguments import choices, function
+from wdsload.errors import UsageError
+from wdsload.ops.handlers import (
+    WholeDecoder,
+    check_no_unpickler,
+    is_decoder,
+    is_pickle,
+    without_pickles,
+)
+from wdsload.spec.definition import Branch
+from wdsload.spec.stages import Apply, Decode, Slot
+
+
+def decode_stage(handlers: Sequence[Any], names: Mapping[str, Any], allow_pickle: bool) -> Decode:
+    slots = tuple(_slot(name, wanted) for name, wanted in names.items())
+    if not allow_pickle:
+        for given in (*handlers, *(slot.decoder for slot in slots)):
+            check_no_unpickler(given)
+        handlers = [without_pickles(each) if is_decoder(each) else each for each in handlers]
+    return Decode(slots, tuple(map(_handler, handlers)), bool(allow_pickle))
+
+
+def _slot(name: str, wanted: Any) -> Slot:
+    fields, decoder = wanted if isinstance(wanted, tuple) and len(wanted) == 2 else (wanted, None)
+    if not isinstance(fields, str) or not (decoder is None or callable(decoder)):
+        raise UsageError(
+            f'decode({name}=...) takes field names such as "jpg;png", or those and a function of '
+            f"the bytes, not {wanted!r}."
+        )
+    if name.startswith("__"):
+        raise UsageError(f"decode({name}=...): names that start with __ are the loader's own.")
+    spelt = (field.strip().lower().removeprefix(".") for field in fields.split(";"))
+    return Slot(name, tuple(spelt), decoder)
+
+
+def _handler(given: Any) -> Any:
+    if is_decoder(given):
+        return WholeDecoder(given)
+    if not isinstance(given, str):
+        function("A handler of decode", given)
+        return given
+    from webdataset.autodecode import imagehandler, imagespecs
+
+    if given.lower() not in imagespecs:
+        raise UsageError(
+            f"{given!r} is not one of webdataset's image formats ({', '.join(imagespecs)}). To "
+            f"pick a field, name it: decode(image={given!r})."
+        )
+    return imagehandler(given.lower())
+
+
+def check_decode(stage: Decode, branch: Branch) -> None:
+    from wdsload.ops.fields import pickle_refusal
+
+    if any(isinstance(earlier, Decode) for earlier in branch.stages):
+        raise UsageError("decode was called twice. Name all the values in one call.")
+    present = known_names(branch)
+    for slot in stage.slots:
+        if present is not None and not set(slot.fields) & set(present):
+            raise UsageError(
+                f"decode({slot.name}={';'.join(slot.fields)!r}): {branch.dataset.name} has no such "
+                f"field. {choices(slot.fields[0], present)}"
+            )
+        for field in slot.fields:
+            if is_pickle(field) and slot.decoder is None and not stage.allow_pickle:
+                raise pickle_refusal(field)
+
+
+def check_name(method: str, name: Any, branch: Branch) -> None:
+    if not isinstance(name, str):
+        raise UsageError(
+            f'{method} takes the name of a value first, as in {method}("image", ...), not '
+            f"{type(name).__name__}."
+        )
+    is_mapped = any(isinstance(each, Apply) and each.name is None for each in branch.stages)
+    if name in ("__url__", "__local_path__") and not is_mapped:
+        raise UsageError(
+            f"{method}({name!r}): samples do not carry their shard's URL, as webdataset's do, and "
+            "errors name the shard already. To tell sources apart, open each on its own and tag "
+            "its samples with map()."
+        )
+    present = known_names(branch)
+    wanted = name.split(";") if method == "to_tuple" else [name]
+    if present is None or name.startswith("__") or set(wanted) & set(present):
+        return
+    is_decoded = any(isinstance(stage, Decode) for stage in branch.stages)
+    hint = "" if is_decoded else f' Name it first, as in decode({name}="...").'
+    raise UsageError(
+        f"{method}({name!r}): samples have no such value. {choices(name, present)}{hint}"
+    )
+
+
+def check_padding(branches: Sequence[Branch]) -> None:
+    pad_ids: dict[str, int] = {}
+    for stage in (stage for branch in branches for stage in branch.stages):
+        for name, pad_id in getattr(stage, "pad_ids", {}).items():
+            if pad_ids.setdefault(name, pad_id) != pad_id:
+                raise UsageError(
+                    f"The parts of this mix pad {name!r} with different ids ({pad_ids[name]} and "
+                    f"{pad_id}). Use one tokenizer, or give each its own name with into=."
+                )
+
+
+def known_names(branch: Branch) -> list[str] | None:
+    """The names in a sample after the branch's stages; None where that cannot be told."""
+    names: list[str] | None = list(branch.dataset.fields) or None
+    for stage in branch.stages:
+        if isinstance(stage, Decode):
+            names = [slot.name for slot in stage.slots] or names
+        elif isinstance(stage, Apply):
+            names = None if stage.name is None else names
+        elif names is not None:
+            names += [stage.lengths_name, *stage.pad_ids]
+    return names

@@ -1,0 +1,1 @@
+"""What is known of each sample before it is read."""
