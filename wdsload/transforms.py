@@ -30,7 +30,7 @@ def fit_and_center(
         fitted_width, fitted_height = width, width * height // fitted_width
     fitted = max(fitted_width, 1), max(fitted_height, 1)
     left, top = (width - fitted[0]) // 2, (height - fitted[1]) // 2
-    view = (*image.size, 0, 0, *image.size, *fitted, -left, -top, width, height, 0, 0)
+    view = native.resized_view(image.size, fitted, (-left, -top), size)
     out = np.empty((height, width) if grey else (height, width, 3), np.uint8)
     native.render_pixels(
         _pixels(image), view, out, channels=1 if grey else 3, planar=False, fill=fill
@@ -86,10 +86,10 @@ def covering_size(width: int, height: int, size: tuple[int, int]) -> tuple[int, 
     return (2 * width * wanted + had) // (2 * had), (2 * height * wanted + had) // (2 * had)
 
 
-def _covering_view(width: int, height: int, size: tuple[int, int]) -> tuple[list[int], str]:
+def _covering_view(width: int, height: int, size: tuple[int, int]) -> tuple[native.View[int], str]:
     resized = covering_size(width, height, size)
     left, top = (resized[0] - size[0]) // 2, (resized[1] - size[1]) // 2
-    view = [width, height, 0, 0, width, height, *resized, left, top, *size, 0, 0]
+    view = native.resized_view((width, height), resized, (left, top), size)
     return view, "lanczos" if size[0] > width or size[1] > height else "area"
 
 

@@ -8,9 +8,11 @@ from wdsload.native.gathering import gather
 from wdsload.native.images import check_image, open_image, open_trimmed, tile_jpeg
 from wdsload.native.reference import MAX_PIXELS
 from wdsload.native.rendering import render, render_pixels
+from wdsload.native.view import View, resized_view
 
 __all__ = [
     "MAX_PIXELS",
+    "View",
     "available",
     "check_image",
     "describe",
@@ -19,6 +21,7 @@ __all__ = [
     "open_trimmed",
     "render",
     "render_pixels",
+    "resized_view",
     "tile_jpeg",
     "warn_if_missing",
 ]

@@ -1,13 +1,4 @@
-"""Decode, crop, resize, flip and normalise images straight into a batch.
-
-A view is 14 integers:
-
-    image_w, image_h                 the upright size that the image must have
-    crop_x, crop_y, crop_w, crop_h   a box inside it
-    resized_w, resized_h             the size that the box is resized to
-    window_x, window_y, out_w, out_h the part of that to keep; what sticks out is `fill`
-    flip_x, flip_y                   applied last
-"""
+"""Decode, crop, resize, flip and normalise images straight into a batch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +8,7 @@ from PIL import Image
 
 from wdsload.errors import DataError, UsageError
 from wdsload.native import extension, reference
+from wdsload.native.view import View
 
 # In the order of the kernel's Filter.
 FILTERS = ("nearest", "box", "bilinear", "bicubic", "lanczos", "area")
@@ -41,7 +33,7 @@ def render(
     fill: int = 0,
     fast_scale: bool = False,
 ) -> dict[int, str]:
-    """Write view i of the image at `data[offsets[i]:][:sizes[i]]` to `out.flat[out_offsets[i]:]`.
+    """Write `View` i of the image at `data[offsets[i]:][:sizes[i]]` to `out.flat[out_offsets[i]:]`.
 
     `out` is contiguous: uint8 for levels, or float32 for `level * scale + bias`. An image is laid
     out as CHW if `planar`, else HWC. `fast_scale` lets a JPEG that shrinks a lot be decoded at a
@@ -155,13 +147,14 @@ def _leave_all_to_pillow(
 def _check_output(out: np.ndarray, start: int, view: np.ndarray, channels: int) -> None:
     if out.dtype not in (np.uint8, np.float32) or not out.flags.c_contiguous:
         raise ValueError("out must be contiguous, and uint8 or float32")
-    width, height = view[10:12].tolist()
+    named = View(*view.tolist())
+    width, height = named.out_w, named.out_h
     if min(start, width, height) < 0 or int(start) + width * height * channels > out.size:
         raise ValueError("a view does not fit the output")
 
 
 def _misfit(width: int, height: int, view: np.ndarray) -> str | None:
-    image_w, image_h, x, y, crop_w, crop_h, resized_w, resized_h = view[:8].tolist()
+    image_w, image_h, x, y, crop_w, crop_h, resized_w, resized_h, *_ = View(*view.tolist())
     if (width, height) != (image_w, image_h):
         return f"the image is {width}x{height}, but {image_w}x{image_h} was expected"
     inside = 0 <= x < x + crop_w <= width and 0 <= y < y + crop_h <= height

@@ -29,7 +29,7 @@ def render(
 ) -> Column:
     """Decode and transform. With `as_levels` the result stays uint8, for the device to finish."""
     views = np.ascontiguousarray(views)
-    out_sizes = views[:, 10:12].tolist()
+    out_sizes = _out_sizes(views)
     width, height = out_sizes[0]
     is_uniform = out_sizes.count(out_sizes[0]) == len(out_sizes)
     _check_sizes(name, data, offsets, sizes, views, out_sizes[:1] if is_uniform else out_sizes)
@@ -62,6 +62,11 @@ def render(
     return [Image.frombytes(mode, (w, h), piece.data) for piece, (w, h) in pieces]  # type: ignore[arg-type]
 
 
+def _out_sizes(views: np.ndarray) -> list[tuple[int, int]]:
+    named = native.View(*views.T)
+    return list(zip(named.out_w.tolist(), named.out_h.tolist(), strict=True))
+
+
 def _per_channel(numbers: Any, channels: int) -> list[float]:
     return numbers.tolist() * (channels // len(numbers))
 
@@ -72,13 +77,13 @@ def _check_sizes(
     offsets: np.ndarray,
     sizes: np.ndarray,
     views: np.ndarray,
-    out_sizes: list[list[int]],
+    out_sizes: list[tuple[int, int]],
 ) -> None:
     """Refuse, before any memory is taken, what cannot be drawn."""
     if all(w > 0 and w * h <= native.MAX_PIXELS for w, h in out_sizes):
         return
     causes = {}
-    for row, (width, height) in enumerate(views[:, 10:12].tolist()):
+    for row, (width, height) in enumerate(_out_sizes(views)):
         if width > 0 and width * height <= native.MAX_PIXELS:
             continue
         try:
@@ -87,8 +92,9 @@ def _check_sizes(
             causes[row] = str(error)
             continue
         if width < 0:
+            view = native.View(*views[row])
             small = ValueError(
-                f"the image is {views[row, 6]}x{views[row, 7]}, smaller than the crop. Resize "
+                f"the image is {view.resized_w}x{view.resized_h}, smaller than the crop. Resize "
                 "first, or pass pad_if_needed=True"
             )
             raise CodeFailed(row, f"transform({name!r}, RandomCrop)", small)
@@ -111,7 +117,7 @@ def convert(chain: Chain, name: str, column: Column, allocate: Allocate) -> Colu
     if levels.shape[1] == 1 and native.available() and out[0].size <= _LONGEST_ROW:
         # As one grey picture with a row for each array: three times as fast as numpy.
         size = out[0].size, len(out)
-        view = (*size, 0, 0, *size, *size, 0, 0, *size, 0, 0)
+        view = native.resized_view(size, size)
         rows = levels.reshape(len(out), -1)
         native.render_pixels(rows, view, out, channels=1, scale=chain.scale, bias=chain.bias)
         return Stacked(out, "tensor")

@@ -25,7 +25,7 @@ _ORIENTATION = 0x112
 
 @dataclass(slots=True)
 class Pending:
-    view: list[int]
+    view: native.View[int]
     jpeg: bytes | None = None
     levels: Any = None  # uint8 [3,H,W], where the CPU drew it
 
@@ -54,8 +54,8 @@ def defer(
 ) -> list[Pending]:
     """`render(rows)` draws those rows on the CPU."""
     pending = []
-    for start, size, view in zip(offsets.tolist(), sizes.tolist(), views.tolist(), strict=True):
-        stored = data[start : start + size].tobytes()
+    for start, size, row in zip(offsets.tolist(), sizes.tolist(), views.tolist(), strict=True):
+        stored, view = data[start : start + size].tobytes(), native.View(*row)
         pending.append(Pending(view, stored if _suits_nvjpeg(stored, view) else None))
     if rest := [row for row, each in enumerate(pending) if each.jpeg is None]:
         try:
@@ -69,9 +69,10 @@ def defer(
     return pending
 
 
-def _suits_nvjpeg(stored: bytes, view: list[int]) -> bool:
-    resized_w, resized_h, x, y, w, h = view[6:12]
-    is_inside = min(x, y, w - 1, resized_w - x - w, resized_h - y - h) >= 0
+def _suits_nvjpeg(stored: bytes, view: native.View[int]) -> bool:
+    right, bottom = view.window_x + view.out_w, view.window_y + view.out_h
+    margins = view.window_x, view.window_y, view.resized_w - right, view.resized_h - bottom
+    is_inside = min(margins) >= 0 and view.out_w > 0
     if not is_inside or not stored.startswith(b"\xff\xd8"):
         return False
     try:
@@ -79,19 +80,19 @@ def _suits_nvjpeg(stored: bytes, view: list[int]) -> bool:
         with Image.open(io.BytesIO(stored)) as header:
             is_upright = "exif" not in header.info or header.getexif().get(_ORIENTATION, 1) == 1
             is_plain = header.mode in ("RGB", "L") and "progressive" not in header.info
-            return is_upright and is_plain and header.size == tuple(view[:2])
+            return is_upright and is_plain and header.size == (view.image_w, view.image_h)
     except Exception:  # the kernel then names the fault
         return False
 
 
 def draw(pending: list[Pending], keys: list[str], mode: str, device: torch.device) -> torch.Tensor:
     """The batch as uint8 [B,3,H,W] on the device."""
-    width, height = pending[0].view[10:12]
+    width, height = pending[0].view.out_w, pending[0].view.out_h
     for key, each in zip(keys, pending, strict=True):
-        if each.view[10:12] != [width, height]:
+        if (each.view.out_w, each.view.out_h) != (width, height):
             raise UsageError(
                 f"Images differ in size within a batch: sample {keys[0]!r} is {width}x{height}, "
-                f"but {key!r} is {each.view[10]}x{each.view[11]}. Resize or crop to one size."
+                f"but {key!r} is {each.view.out_w}x{each.view.out_h}. Resize or crop them."
             )
     files = [
         torch.frombuffer(bytearray(each.jpeg), dtype=torch.uint8) for each in pending if each.jpeg
@@ -108,7 +109,7 @@ def draw(pending: list[Pending], keys: list[str], mode: str, device: torch.devic
         for each in pending
     ]
     batch = torch.stack(drawn).round_().clamp_(0, 255).to(torch.uint8)
-    flips = [each.view[12:] if each.jpeg else [0, 0] for each in pending]
+    flips = [(each.view.flip_x, each.view.flip_y) if each.jpeg else (0, 0) for each in pending]
     for axis, wanted in zip((3, 2), zip(*flips, strict=True), strict=True):
         if any(wanted):
             mask = torch.tensor(wanted, dtype=torch.bool).to(device)[:, None, None, None]
@@ -116,8 +117,7 @@ def draw(pending: list[Pending], keys: list[str], mode: str, device: torch.devic
     return batch
 
 
-def _cut(image: torch.Tensor, view: list[int], mode: str) -> torch.Tensor:
-    crop_x, crop_y, crop_w, crop_h, resized_w, resized_h, x, y, w, h = view[2:12]
-    crop = image[None, :, crop_y : crop_y + crop_h, crop_x : crop_x + crop_w].float()
-    resized = interpolate(crop, (resized_h, resized_w), mode=mode, antialias=True)
-    return resized[0, :, y : y + h, x : x + w]
+def _cut(image: torch.Tensor, view: native.View[int], mode: str) -> torch.Tensor:
+    crop = image.narrow(1, view.crop_y, view.crop_h).narrow(2, view.crop_x, view.crop_w).float()
+    resized = interpolate(crop[None], (view.resized_h, view.resized_w), mode=mode, antialias=True)
+    return resized[0].narrow(1, view.window_y, view.out_h).narrow(2, view.window_x, view.out_w)

@@ -224,7 +224,7 @@ class _Stream:
         size = covering_size(*full, cover)
         if size[0] >= full[0] or size[1] >= full[1]:
             return frame
-        view = (*full, 0, 0, *full, *size, 0, 0, *size, 0, 0)
+        view = native.resized_view(full, size)
         planes = np.empty((3, size[1], size[0]), np.uint8)
         for plane, out in zip(frame.planes, planes, strict=True):
             levels = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width]

@@ -1,0 +1,40 @@
+"""What to show of an image."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+Number = TypeVar("Number", int, np.ndarray)
+
+
+class View(NamedTuple, Generic[Number]):
+    """A crop, a resize, a window and flips, in the order in which the kernel does them.
+
+    A field holds one image's number, or an array with a number for each of many images. The
+    kernel takes them as rows of int32, in this order.
+    """
+
+    image_w: Number  # the upright size that the image must have
+    image_h: Number
+    crop_x: Number  # a box inside it
+    crop_y: Number
+    crop_w: Number
+    crop_h: Number
+    resized_w: Number  # the size that the box is resized to
+    resized_h: Number
+    window_x: Number  # the part of that to keep; what sticks out is filled
+    window_y: Number
+    out_w: Number
+    out_h: Number
+    flip_x: Number
+    flip_y: Number
+
+
+def resized_view(
+    size: tuple[int, int],
+    resized: tuple[int, int],
+    window: tuple[int, int] = (0, 0),
+    out: tuple[int, int] | None = None,
+) -> View[int]:
+    """A whole image, resized, of which `out` pixels from `window` on are kept."""
+    return View(*size, 0, 0, *size, *resized, *window, *(out or resized), 0, 0)
