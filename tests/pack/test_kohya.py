@@ -134,7 +134,9 @@ def test_all_faults_of_a_config_come_together_with_their_lines(root, capsys, nam
         ("c.toml", "", "'datasets' must be a list"),
         ("c.toml", "[[dataset]]", "Did you mean 'datasets'?"),
         ("c.toml", '[[datasets]]\nimage_directory = "D:\\data"', "line 2"),
-        ("c.toml", "[[datasets]]\n[[datasets.subsets]]", "image_directory in place of image_dir"),
+        ("c.toml", "[[datasets]]\n[[datasets.subsets]]", "needs 'image_dir' or"),
+        ("c.toml", "[[datasets]]\nflip_aug = true", "'flip_aug' is a key of sd-scripts"),
+        ("c.toml", "[[datasets]]\nmask_resolution = 1", "'mask_resolution'. The keys are"),
         ("c.json", '{"datasets": [], "datasets": []}', "given twice"),
         ("c.json", "[]", "one object"),
         ("c.toml", '[[datasets]]\nvideo_directory = "clips"', "no samples"),
@@ -239,10 +241,65 @@ def test_bad_jsonl_lines_are_named_together(root, capsys):
 
 
 def test_jsonl_keys_match_in_any_case_and_a_near_miss_is_pointed_out(root, capsys):
-    line = {"Image_Path": "stills/a.png", "CAPTION": "A cat", "control_path_0": "stills/a.png"}
+    line = {"Image_Path": "stills/a.png", "CAPTION": "A cat", "control_paths": "stills/a.png"}
     jsonl(root / "a.jsonl", line)
     config = write_config(root / "c.toml", {"image_jsonl_file": "a.jsonl"})
     assert texts(pack("kohya", config, root / "out")) == {"stills/a.png": "A cat"}
-    assert "'control_path_0' is ignored. Did you mean 'control_path'?" in capsys.readouterr().err
+    assert "nothing is packed for the key(s) control_paths" in capsys.readouterr().err
     jsonl(root / "a.jsonl", line | {"caption": "A dog"})
     assert "differ only in letter case" in refusal(capsys, "kohya", config, root / "other")
+
+
+def stored_controls(record):
+    return {field.partition(".")[0]: data for field, data in record.items() if "." in field}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ("control_path_0", "control_path_1", "control_path_2"),
+        ("control_path_0000", "control_path_0001", "control_path_0002"),
+        ("control_path", "control_path_2", "Control_Path_10"),
+    ],
+)
+def test_every_control_of_a_jsonl_line_is_stored_in_order(root, capsys, keys):
+    files = [write_image(root / f"{n}.png", seed=n) for n in range(3)]
+    controls = {key: file.name for key, file in reversed(list(zip(keys, files, strict=True)))}
+    jsonl(root / "a.jsonl", {"image_path": "stills/a.png", "caption": "a", **controls})
+    out = pack("kohya", write_config(root / "c.toml", {"image_jsonl_file": "a.jsonl"}), root / "o")
+    [record] = read_samples(out).values()
+    names = "control", "control_1", "control_2"
+    assert stored_controls(record) == {n: f.read_bytes() for n, f in zip(names, files, strict=True)}
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "names", [("a_0", "a_2"), ("a_0000", "a_0002"), ("a", "a_0"), ("a_9", "a_10")]
+)
+def test_numbered_controls_of_a_directory_are_stored_in_order(root, capsys, names):
+    captioned(write_image(root / "stills" / "a_1.png"))
+    first, second, other, _ = (
+        write_image(root / "guides" / f"{name}.jpg", seed=n).read_bytes()
+        for n, name in enumerate((*names, "a_1", "stray"))
+    )
+    config = write_config(root / "c.toml", STILLS | {"control_directory": "guides"})
+    found = read_samples(pack("kohya", config, root / "out"))
+    assert stored_controls(found["0_a"]) == {"control": first, "control_1": second}
+    assert stored_controls(found["0_a_1"]) == {"control": other}
+    assert "1 control(s) that go with no image: stray.jpg" in capsys.readouterr().err
+
+
+def test_framepack_keys_are_kept_and_layers_are_refused_by_name(root, capsys):
+    kept = {"fp_1f_clean_indices": [0, 10], "fp_1f_target_index": 1, "fp_1f_no_post": True}
+    out = pack("kohya", write_config(root / "c.toml", STILLS | kept, STILLS), root / "out")
+    assert [dataset.get("kept") for dataset in read_metadata(out)["datasets"]] == [kept, None]
+    config = write_config(root / "c.toml", STILLS | {"multiple_target": True})
+    assert "cannot honour 'multiple_target'" in refusal(capsys, "kohya", config, root / "other")
+
+
+def test_empty_captions_are_packed_with_a_warning(root, capsys):
+    write(root / "stills" / "a.txt", " \n")
+    jsonl(root / "a.jsonl", {"image_path": "stills/a.png", "caption": ""})
+    config = write_config(root / "c.toml", STILLS, {"image_jsonl_file": "a.jsonl"})
+    pack("kohya", config, root / "out")
+    assert capsys.readouterr().err.count("an empty caption in") == 2

@@ -146,3 +146,10 @@ def test_a_path_is_found_however_its_accents_are_stored(tmp_path):
     write_image(tmp_path / "\u00fc.png")
     table = write(tmp_path / "a.csv", "image,prompt\n\u00e9.png,a\nu\u0308.png,b\n")
     assert counts(pack("prompts", table, tmp_path / "out")) == {"train": 1, "val": 1}
+
+
+@pytest.mark.parametrize(("second", "share"), [(" ", "all"), ("a cat", "1")])
+def test_empty_prompts_are_packed_with_a_warning(tmp_path, table, capsys, second, share):
+    pack("prompts", table(f"image,prompt\na.png,\nb.png,{second}\n"), tmp_path / "out")
+    said = capsys.readouterr().err
+    assert "an empty 'prompt' cell" in said and f"for {share} of the images: a.png" in said

@@ -4,6 +4,7 @@ import ipaddress
 import json
 import socket
 import sys
+import tomllib
 
 import pytest
 
@@ -112,3 +113,17 @@ def test_without_ray_the_extra_is_named(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ray", None)
     assert run("pack", "folder", make_photos(tmp_path / "photos", 1), tmp_path / "o", "--ray") == 2
     assert "wdsload[ray]" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("change", ["2.44.1", "3.0.0", "hook"])
+def test_a_ray_whose_internals_we_do_not_know_is_not_started(tmp_path, monkeypatch, capsys, change):
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was started"))
+    if change == "hook":
+        monkeypatch.delattr("ray._private.services.start_api_server")
+    else:
+        monkeypatch.setattr("ray.__version__", change)
+    photos = make_photos(tmp_path / "photos", 1)
+    assert run("pack", "folder", photos, tmp_path / "out", "--ray", "local") == 2
+    bounds = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    assert f"pip install '{bounds['optional-dependencies']['ray'][0]}'" in capsys.readouterr().err
+    assert run("pack", "folder", photos, tmp_path / "out") == 0

@@ -53,7 +53,7 @@ def test_resize_and_crop(tmp_path, size, options, resized, box, resampling):
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8))
     noise.save(captioned(write(tmp_path / "stills" / "a.png", ""), "A cat"))
     [batch] = batches(recipes.kohya(packed(tmp_path, STILLS, resolution=256, **options)))
-    assert batch.keys() == {"__key__", "__valid__", "image", "text"}
+    assert batch.keys() == {"__key__", "__valid__", "__bucket__", "image", "text"}
     assert (batch["text"], batch["image"].dtype) == (["A cat"], torch.float32)
     if resampling == "area":
         expected = area_average(noise, resized)
@@ -89,7 +89,7 @@ def test_windows(tmp_path, options, starts, length):
     captioned(write_video(tmp_path / "clips" / "v.mp4", 20))
     out = packed(tmp_path, CLIPS | {"target_frames": [10], "batch_size": 4} | options)
     [batch] = batches(recipes.kohya(out, train=False))
-    assert batch.keys() == {"__key__", "__valid__", "video", "frame_start", "text"}
+    assert batch.keys() == {"__key__", "__valid__", "__bucket__", "video", "frame_start", "text"}
     assert batch["video"].shape == (len(starts), 3, length, 16, 32)
     assert batch["video"].is_contiguous()
     assert (batch["frame_start"].dtype, batch["frame_start"].tolist()) == (torch.int64, starts)
@@ -236,3 +236,31 @@ def test_tokens(mixed):
         expected = [1, 3, 0, 2] if "image" in batch else [1, 4, 5, 6, 2]
         assert batch["tokens"].tolist() == [expected] * len(batch["text"])
         assert batch["lengths"].tolist() == [len(expected)] * len(batch["text"])
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ({}, [(32, 32), (32, 32)]),
+        ({"no_resize_control": True}, [(192, 96), (32, 48)]),
+        ({"flux_kontext_no_resize_control": True}, [(192, 96), (32, 48)]),
+        ({"control_resolution": [96, 96]}, [(128, 64), (80, 112)]),
+        ({"qwen_image_edit_control_resolution": 96}, [(128, 64), (80, 112)]),
+        ({"control_resolution": 96, "no_resize_control": True}, [(128, 64), (32, 48)]),
+    ],
+)
+def test_controls_have_the_sizes_asked_for_and_decide_the_bucket(tmp_path, options, sizes):
+    for name in "abc":
+        captioned(write_image(tmp_path / "stills" / f"{name}.png"))
+        write_image(tmp_path / "guides" / f"{name}_0.png", (200, 100))
+    for name in "ab":
+        second = write_image(tmp_path / "guides" / f"{name}_1.png", (40, 50), seed=1)
+    dataset = STILLS | {"control_directory": "guides"} | options
+    out = packed(tmp_path, dataset, resolution=32, batch_size=4)
+    one, two = sorted(batches(recipes.kohya(out)), key=lambda batch: len(batch["text"]))
+    assert (one["text"], sorted(two["text"]), "control_1" in one) == (["c"], ["a", "b"], False)
+    assert [two[name].shape[:1:-1] for name in ("control", "control_1")] == sizes
+    assert two["__bucket__"] == (0, (32, 32), 1, tuple(sizes))
+    if options.get("no_resize_control"):
+        cropped = Image.open(second).crop((4, 1, 36, 49))
+        assert np.abs(levels(two["control_1"][0]) - cropped).max() < 0.01

@@ -5,7 +5,7 @@ import torch
 
 from scripts import models
 from scripts.benchmarks import sources as benchmark
-from tests.support.raw_sources import counts, pack, pair_real_prompts, refusal
+from tests.support.raw_sources import counts, pack, pair_real_prompts
 from tests.support.recipe_checks import batches
 from wdsload import recipes
 
@@ -17,6 +17,7 @@ SAMPLES = [
     ("kohya", "kohya/musubi_images.toml", [], {"train": 5}),
     ("kohya", "kohya/musubi_chunk.toml", [], {"train": 8}),
     ("kohya", "kohya/musubi_full.toml", [], {"train": 8}),
+    ("kohya", "kohya/sd_scripts_subsets.toml", [], {"train": 5}),
     ("prompts", "prompts", [], {"train": 16, "val": 4}),
 ]
 
@@ -55,11 +56,6 @@ def test_a_sample_packs_loads_and_trains(shared_data, tmp_path, s3, source, path
         losses.sum().backward()
         assert losses.shape == remote["__valid__"].shape
         assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
-
-
-def test_the_real_sd_scripts_config_is_told_so(shared_data, tmp_path, capsys):
-    config = shared_data / "kohya" / "sd_scripts_subsets.toml"
-    assert "sd-scripts" in refusal(capsys, "kohya", config, tmp_path / "out")
 
 
 def test_the_classifier_learns_the_digits(shared_data, tmp_path):

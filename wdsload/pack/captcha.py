@@ -27,6 +27,9 @@ DEFAULT_SEED = 0
 
 ALPHABET = "0248ADGHJKMNPRSTVWXY"
 SPECIAL_SYMBOLS = (" ", "<s>", "</s>")
+_OTHER_ALPHABET = (
+    "Add --alphabet auto to take the characters from the names, or list them with --alphabet CHARS"
+)
 
 log = logging.getLogger("wdsload")
 
@@ -59,16 +62,22 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
 
     problems = Problems()
     items = []
+    characters = args.alphabet or ALPHABET
+    allowed = characters + " "
     for key, (path, source) in zip(keys, found, strict=True):
         name = unicodedata.normalize("NFC", path.stem)  # macOS stores accents apart
         answer = name if args.alphabet else name.upper().replace("O", "0")
-        if cause := _fault_in(answer, args.alphabet or ALPHABET):
-            problems.add(path, cause)
+        unknown = [letter for letter in dict.fromkeys(answer) if letter not in allowed]
+        if any("\ud800" <= letter <= "\udfff" for letter in answer):
+            problems.add(path, "the file name is not UTF-8. Rename the file")
+        elif unknown and characters != "auto":
+            outside = f"{''.join(unknown)!r}, outside the vocabulary {characters}"
+            problems.add(path, f"the answer {answer!r} has {outside}", cure=_OTHER_ALPHABET)
         else:
             fields = {extension(path): path, "txt": answer, "json": {"source": source}}
             items.append(Item(key, fields, str(path)))
     items = check_media(items, problems, options)
-    problems.settle(options.on_error)
+    problems.settle(options.on_error, len(items))
 
     if args.val_dir is None:
         splits = split_items(items, options.seed, val=math.floor(args.val_fraction * len(items)))
@@ -77,7 +86,6 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
             "train": [item for item in items if item.key not in val_keys],
             "val": [item for item in items if item.key in val_keys],
         }
-    characters = args.alphabet or ALPHABET
     if characters == "auto":
         characters = sorted({letter for item in items for letter in item.fields["txt"]} - {" "})
     vocabulary = [*SPECIAL_SYMBOLS, *characters]
@@ -120,18 +128,6 @@ def _images_in(folder: Path) -> list[tuple[Path, str]]:
             others.append(path)
     report_ignored(folder, "that are not PNG or JPEG", others)
     return images
-
-
-def _fault_in(answer: str, alphabet: str) -> str | None:
-    if any("\ud800" <= letter <= "\udfff" for letter in answer):
-        return "the file name is not UTF-8. Rename the file"
-    unknown = [letter for letter in dict.fromkeys(answer) if letter not in alphabet + " "]
-    if alphabet == "auto" or not unknown:
-        return None
-    return (
-        f"the answer {answer!r} has {', '.join(map(repr, unknown))}, outside the vocabulary "
-        f"{alphabet}. Give the characters with --alphabet CHARS, or use --alphabet auto"
-    )
 
 
 def _alphabet(text: str) -> str:

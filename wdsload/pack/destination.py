@@ -40,6 +40,8 @@ Splits = dict[str, list[ShardEntry]]
 
 
 class Destination:
+    """The output folder of one pack. It opens as a dataset only once all of it is written."""
+
     def __init__(self, out: str | os.PathLike[str], storage_options: dict[str, Any] | None) -> None:
         self.folder = one_folder(out)
         if urls.is_http(self.folder):

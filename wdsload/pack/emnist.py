@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from wdsload.errors import DataError, UsageError
-from wdsload.pack.emnist_files import SIDE, Part, read_set
+from wdsload.pack.emnist_files import SIDE, CharacterImages, read_set
 from wdsload.pack.flags import share
 from wdsload.pack.items import Item
 from wdsload.pack.packer import PackOptions, pack
@@ -90,7 +90,7 @@ def balanced_rows(ids: np.ndarray, seed: int, place: str) -> np.ndarray:
 class _Records(Sequence[Item]):
     """Items made on demand: 814,255 of them at once would take gigabytes."""
 
-    def __init__(self, name: str, part: Part, rows: np.ndarray) -> None:
+    def __init__(self, name: str, part: CharacterImages, rows: np.ndarray) -> None:
         self._name, self._part, self._rows = name, part, rows
         example = io.BytesIO()
         np.save(example, np.zeros((SIDE, SIDE), np.uint8, order="F"))

@@ -30,13 +30,13 @@ _IDX_NAME = re.compile(
 _ROWS_PER_COPY = 512
 
 
-class Part(NamedTuple):
+class CharacterImages(NamedTuple):
     columns: np.ndarray  # uint8 [N,784], each image column by column
     ids: np.ndarray  # int64 [N]
 
 
 class CharacterSet(NamedTuple):
-    parts: dict[str, Part]  # "train", and "test" if there is one
+    parts: dict[str, CharacterImages]  # "train", and "test" if there is one
     characters: list[str]
     balanced: bool = False
 
@@ -152,7 +152,9 @@ def _read_matlab(path: Path, member: str | None, mapping: Path | None) -> Charac
     rows = {f"dataset.mapping, row {at}": row[:2] for at, row in enumerate(table.tolist())}
     characters = _characters(place, rows, [])
     raw = {
-        name: _Raw(f"dataset.{name}", arrays[f"{name}.images"], arrays[f"{name}.labels"])
+        name: _UncheckedArrays(
+            f"dataset.{name}", arrays[f"{name}.images"], arrays[f"{name}.labels"]
+        )
         for name in ("train", "test")
     }
     return _assemble(place, raw, characters, upright=False)
@@ -177,7 +179,7 @@ def _read_hdf5(path: Path, mapping: Path | None) -> CharacterSet:
         raise DataError(f"{path} is not an HDF5 file, or is damaged: {error}.") from error
     refuse_all(f"{path} is incomplete", [f"{n} is missing" for n in names if n not in arrays])
     raw = {
-        name: _Raw(f"x_{name} and y_{name}", arrays[f"x_{name}"], arrays[f"y_{name}"])
+        name: _UncheckedArrays(f"x_{name} and y_{name}", arrays[f"x_{name}"], arrays[f"y_{name}"])
         for name in ("train", "test")
     }
     characters = dict(enumerate(_BYCLASS, FIRST_CLASS_ID))
@@ -210,7 +212,9 @@ def _read_idx_set(
     raw = {}
     for part, role in zip(present, ("train", "test"), strict=False):  # a lone pair is train
         images, labels = paths[part, "images"], paths[part, "labels"]
-        raw[role] = _Raw(f"{images.name} and {labels.name}", _read_idx(images), _read_idx(labels))
+        raw[role] = _UncheckedArrays(
+            f"{images.name} and {labels.name}", _read_idx(images), _read_idx(labels)
+        )
     return _assemble(folder, raw, characters, upright=not is_emnist)
 
 
@@ -261,21 +265,21 @@ def _characters(place: object, rows: Mapping[str, list[int]], faults: list[str])
     return dict(sorted(characters.items()))
 
 
-class _Raw(NamedTuple):
+class _UncheckedArrays(NamedTuple):
     name: str
     images: np.ndarray
     labels: np.ndarray
 
 
 def _assemble(
-    place: object, raw: dict[str, _Raw], characters: dict[int, str], *, upright: bool
+    place: object, raw: dict[str, _UncheckedArrays], characters: dict[int, str], *, upright: bool
 ) -> CharacterSet:
     known = np.array(list(characters))
     faults = [f"{part.name}: {fault}" for part in raw.values() for fault in _faults(part, known)]
     refuse_all(f"{place} is faulty", faults)
     parts = {
         # An id is a label's rank, so it names its character even where labels start at 1.
-        name: Part(
+        name: CharacterImages(
             _columns(images, upright), np.searchsorted(known, labels.ravel()) + FIRST_CLASS_ID
         )
         for name, (_, images, labels) in raw.items()
@@ -283,7 +287,7 @@ def _assemble(
     return CharacterSet(parts, list(characters.values()))
 
 
-def _faults(part: _Raw, known: np.ndarray) -> list[str]:
+def _faults(part: _UncheckedArrays, known: np.ndarray) -> list[str]:
     _, images, labels = part
     if not images.size and not labels.size:
         return []

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -12,11 +11,11 @@ import numpy as np
 from wdsload import native
 from wdsload.errors import DataError, UsageError
 from wdsload.pack.checking import check_each, measure
-from wdsload.pack.folder_scan import Found, scan_folder, some
+from wdsload.pack.folder_scan import FoundImage, scan_folder
 from wdsload.pack.items import Item, SourceFile, media_field, read_file, safe_keys
 from wdsload.pack.packer import PackOptions, pack
 from wdsload.pack.problems import Problems
-from wdsload.pack.text import decode_text
+from wdsload.pack.text import decode_text, report_empty
 
 HELP = "Images in class folders, or in one flat folder; a .txt of the same name is the caption."
 EXAMPLE = """
@@ -25,8 +24,6 @@ EXAMPLE = """
     wdsload pack folder imagenet s3://my-bucket/imagenet --tile-jpeg --ray
 """
 DEFAULT_SEED = 0
-
-log = logging.getLogger("wdsload")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,7 +72,7 @@ def pack_folder(
         split: _check(src, found, problems, options, decode=decode, tile_jpeg=tile_jpeg)
         for split, found in scan.splits.items()
     }
-    problems.settle(options.on_error)
+    problems.settle(options.on_error, sum(map(len, splits.values())))
     if not any(splits.values()):
         raise DataError(f"{src}: none of its images can be read, so there is nothing to pack.")
     return pack(splits, out, options, metadata={"classes": scan.classes} if scan.classes else {})
@@ -89,7 +86,9 @@ def clean_caption(data: bytes) -> bytes:
 class _Images(Sequence[Item]):
     """Makes each item when it is asked for, so that only names and numbers stay in memory."""
 
-    def __init__(self, root: str, found: list[Found], facts: np.ndarray, tile_jpeg: bool) -> None:
+    def __init__(
+        self, root: str, found: list[FoundImage], facts: np.ndarray, tile_jpeg: bool
+    ) -> None:
         self._root = root
         self._found = found
         self._facts = facts
@@ -115,7 +114,7 @@ class _Images(Sequence[Item]):
 
 def _check(
     src: str,
-    found: list[Found],
+    found: list[FoundImage],
     problems: Problems,
     options: PackOptions,
     *,
@@ -125,7 +124,7 @@ def _check(
     root = os.path.join(os.path.abspath(src), "")
     check = functools.partial(_examine, root, decode or tile_jpeg)
     results = check_each(check, (image[:2] for image in found), len(found), options)
-    good: list[Found] = []
+    good: list[FoundImage] = []
     blank: list[str] = []
     facts = np.empty((len(found), 6), np.int64)
     for result, image in zip(results, found, strict=True):
@@ -136,8 +135,7 @@ def _check(
         good.append(image)
         if has_blank_caption:
             blank.append(image.path)
-    if blank:
-        log.warning("an empty caption for %s of the images: %s", f"{len(blank):,}", some(blank))
+    report_empty("caption", blank, len(good))
     return _Images(root, good, facts, tile_jpeg)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from wdsload.errors import DataError
 from wdsload.pack.items import Listing, media_field, walk
 from wdsload.pack.problems import Problems
+from wdsload.pack.text import some
 from wdsload.shards.manifest import MANIFEST_NAME, UNFINISHED_NAME
 from wdsload.shards.probe import IMAGE_TYPES
 from wdsload.storage import urls
@@ -19,8 +20,8 @@ _SPLIT_NAMES = frozenset({"train", "val", "valid", "validation", "test"})
 _SPLIT_LIKE = _SPLIT_NAMES | {"training", "testing", "eval", "dev"}
 
 
-class Found(NamedTuple):
-    """Paths are relative to the source folder."""
+class FoundImage(NamedTuple):
+    """An image and what goes with it. Paths are relative to the source folder."""
 
     path: str
     caption: str | None
@@ -28,12 +29,14 @@ class Found(NamedTuple):
 
 
 @dataclass
-class Scan:
-    splits: dict[str, list[Found]]
+class FolderScan:
+    """The images of each split. A label is a place in `classes`, the same in every split."""
+
+    splits: dict[str, list[FoundImage]]
     classes: list[str]
 
 
-def scan_folder(src: str, out: str, problems: Problems, *, classes: bool) -> Scan:
+def scan_folder(src: str, out: str, problems: Problems, *, classes: bool) -> FolderScan:
     """Sort what `src` holds. Whatever is neither an image nor its caption is counted in a warning.
 
     `out` and earlier packs may lie inside `src`: they change nothing.
@@ -58,11 +61,11 @@ def scan_folder(src: str, out: str, problems: Problems, *, classes: bool) -> Sca
 
 def _find_images(
     src: str, out: str, problems: Problems, left_out: dict[str, list[str]]
-) -> tuple[list[Found], list[str]]:
+) -> tuple[list[FoundImage], list[str]]:
     """The images, and the folders of the first two levels, as "a" and "a/b"."""
     out_path = urls.local_path(out)
     out_path = out_path and os.path.realpath(os.path.expanduser(out_path))
-    images: list[Found] = []
+    images: list[FoundImage] = []
     folders: list[str] = []
     outputs: list[str] = []
     for listing in walk(src):
@@ -91,7 +94,7 @@ def _is_sample_file(name: str) -> bool:
 
 def _pair_files(
     src: str, listing: Listing, problems: Problems, left_out: dict[str, list[str]]
-) -> list[Found]:
+) -> list[FoundImage]:
     images = []
     captions: dict[str, list[str]] = {}
     for name in listing.files:
@@ -114,15 +117,19 @@ def _pair_files(
             problems.add(os.path.join(src, listing.prefix + name), cause)
         else:
             caption = listing.prefix + matches[0] if matches else None
-            found.append(Found(listing.prefix + name, caption))
+            found.append(FoundImage(listing.prefix + name, caption))
     for names in unused.values():
         left_out["text with no image of its name"] += [listing.prefix + name for name in names]
     return found
 
 
 def _arrange(
-    src: str, images: list[Found], folders: list[str], classes: bool, left_out: dict[str, list[str]]
-) -> Scan:
+    src: str,
+    images: list[FoundImage],
+    folders: list[str],
+    classes: bool,
+    left_out: dict[str, list[str]],
+) -> FolderScan:
     tops = {image.path.partition("/")[0] for image in images if "/" in image.path}
     split_of = {top: top.lower() for top in tops}
     names = set(split_of.values())
@@ -146,7 +153,9 @@ def _arrange(
         images = _at_depth(src, images, depth + 1, "class", left_out)
         class_names = sorted({folder for folder in folders if "/" not in folder})
         label_of = {name: label for label, name in enumerate(class_names)}
-        images = [Found(path, text, label_of[path.split("/")[depth]]) for path, text, _ in images]
+        images = [
+            FoundImage(path, text, label_of[path.split("/")[depth]]) for path, text, _ in images
+        ]
         used = {image.label for image in images}
         if empty := [name for name, label in label_of.items() if label not in used]:
             log.warning("these class folders hold no images but keep their ids: %s", some(empty))
@@ -155,10 +164,10 @@ def _arrange(
     splits = defaultdict(list)
     for image in images:
         splits[split_of[image.path.partition("/")[0]] if has_splits else "train"].append(image)
-    return Scan(dict(splits), class_names)
+    return FolderScan(dict(splits), class_names)
 
 
-def _warn_of_missed_splits(images: list[Found], tops: set[str]) -> None:
+def _warn_of_missed_splits(images: list[FoundImage], tops: set[str]) -> None:
     """One folder of images named "train" may well be a class of trains; more than that is not."""
     alike = {top for top in tops if top.lower() in _SPLIT_LIKE}
     nested = (image.path.partition("/")[0] for image in images if image.path.count("/") > 1)
@@ -171,8 +180,8 @@ def _warn_of_missed_splits(images: list[Found], tops: set[str]) -> None:
 
 
 def _at_depth(
-    src: str, images: list[Found], depth: int, kind: str, left_out: dict[str, list[str]]
-) -> list[Found]:
+    src: str, images: list[FoundImage], depth: int, kind: str, left_out: dict[str, list[str]]
+) -> list[FoundImage]:
     """Leave out the strays that lie above the split or class folders, as ImageFolder does."""
     inside = [image for image in images if image.path.count("/") >= depth]
     strays = [image.path for image in images if image.path.count("/") < depth]
@@ -185,7 +194,3 @@ def _at_depth(
     if strays:
         left_out[f"not in a {kind} folder"] += strays
     return inside
-
-
-def some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")

@@ -1,6 +1,7 @@
 """Formulas: images and their LaTeX, as pairs of files or in the im2latex or pix2tex layout."""
 
 import argparse
+import codecs
 import logging
 import re
 from collections import Counter
@@ -15,6 +16,8 @@ from wdsload.pack.packer import PackOptions, check_media, pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.splitting import split_items
 from wdsload.pack.text import (
+    NotUtf8Error,
+    decode_text,
     extension,
     numbered_lines,
     read_document,
@@ -66,7 +69,7 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
     for item, key in zip(items, keys, strict=True):
         item.key = key
     items = check_media(items, problems, options)
-    problems.settle(options.on_error)
+    problems.settle(options.on_error, len(items))
 
     if layout == "im2latex":
         splits = {name: [i for i in items if listed[_source(i)] == name] for name in _LISTS}
@@ -143,12 +146,13 @@ def _read_pairs(folder: Path, files: list[Path], problems: Problems) -> list[Ite
     items = []
     for image in images:
         if (document := documents.get(image.stem)) is None:
-            problems.add(image, f"there is no {image.stem}.tex beside it")
+            cause = f"there is no {image.stem}.tex beside it"
+            problems.add(image, cause, kind="there is no .tex file of the same name")
             continue
         try:
             item = _item(image, folder, extract_equation(read_text(document)), str(image))
         except DataError as error:
-            problems.add(document, f"{error} (the LaTeX of {image.name})")
+            problems.add(document, error)
             continue
         item.fields["tex"] = document
         items.append(item)
@@ -167,8 +171,15 @@ def _subfolder(folder: Path, *names: str) -> Path | None:
     return next((folder / present[name] for name in names if name in present), None)
 
 
-def _formula_lines(path: Path, fallback: str | None = None) -> list[str]:
-    return read_document(path, fallback=fallback).rstrip().split("\n")
+def _read_im2latex_file(path: Path) -> str:
+    """UTF-8, or the Latin-1 that the published im2latex-100k is in."""
+    try:
+        return read_document(path)
+    except DataError as error:
+        if not isinstance(error.__cause__, NotUtf8Error):
+            raise
+    log.warning("%s is not UTF-8, so it is read as Latin-1, like the published im2latex", path)
+    return decode_text(path.read_bytes().removeprefix(codecs.BOM_UTF8).decode("latin-1").encode())
 
 
 def _equation_at(lines: list[str], number: int, path: Path) -> str:
@@ -186,7 +197,7 @@ def _read_im2latex(
     formulas: Path, by_name: dict[str, Path], listed: dict[str, str], problems: Problems
 ) -> list[Item]:
     folder = formulas.parent
-    lines = _formula_lines(formulas, "latin-1")
+    lines = _read_im2latex_file(formulas).rstrip().split("\n")
     image_folder = _subfolder(folder, "images", "formula_images") or folder
     images = {p.stem: p for p in visible_files(image_folder, recursive=False) if _is_png(p)}
     first_seen: dict[str, str] = {}
@@ -197,7 +208,7 @@ def _read_im2latex(
                 raise DataError(f"{formulas} has no train.lst or im2latex_train.lst beside it.")
             log.warning("%s has no %s.lst, so there is no %s split", folder, list_name, split)
             continue
-        if not (entries := numbered_lines(read_document(path, fallback="latin-1"))):
+        if not (entries := numbered_lines(_read_im2latex_file(path))):
             log.warning("%s is empty, so there is no %s split", path, split)
         for number, line in entries:
             origin = f"{path}, line {number}"
@@ -231,7 +242,7 @@ def _is_png(path: Path) -> bool:
 
 def _read_pix2tex(formulas: Path, problems: Problems) -> list[Item]:
     folder = formulas.parent
-    lines = _formula_lines(formulas)
+    lines = read_document(formulas).rstrip().split("\n")
     image_folder = _subfolder(folder, "images") or folder
     files = visible_files(image_folder, recursive=False)
     items, pictured = [], set()

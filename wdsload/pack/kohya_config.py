@@ -1,104 +1,54 @@
-"""Read and check a musubi-tuner dataset config. All its faults are reported together."""
+"""Read a musubi-tuner or sd-scripts dataset config. All its faults are reported together."""
 
+import dataclasses
 import difflib
 import json
 import logging
 import math
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from wdsload.errors import DataError, UsageError
-from wdsload.pack.kohya_rules import EXTRACTIONS, STEP, Settings, buckets, clip_length
-from wdsload.pack.text import extension, find_path, read_document, refuse_all
+from wdsload.pack import kohya_keys as keys
+from wdsload.pack.kohya_keys import DATASET, GENERAL, MEDIA_KEYS, SUBSET, KeyUse
+from wdsload.pack.kohya_rules import STEP, Augmentation, Settings, buckets, clip_length
+from wdsload.pack.text import extension, find_path, parse_json, read_document, refuse_all
 
 log = logging.getLogger("wdsload")
 
-_MOST_SIDE = 1 << 16
+_AUGMENTATION_KEYS = [field.name for field in dataclasses.fields(Augmentation)]
 
 
 class DatasetConfig(NamedTuple):
+    """Where the files of one dataset, or of one of sd-scripts' subsets, are."""
+
+    name: str
     settings: Settings
-    media: Path  # a directory, or a JSONL file if `is_list`
-    is_list: bool
+    directory: Path | None
+    listing: Path | None  # a JSONL file, or sd-scripts' metadata file
     control_directory: Path | None
+    class_tokens: str | None = None
+    validation_split: float = 0
+    validation_seed: int | None = None
 
 
-def _is_count(value: Any) -> bool:
-    return type(value) is int and value > 0
-
-
-def _is_resolution(value: Any) -> bool:
-    sides = value if isinstance(value, list) else [value, value]
-    return len(sides) == 2 and all(_is_count(side) and side <= _MOST_SIDE for side in sides)
-
-
-_Rule = tuple[Callable[[Any], bool], str]
-_COUNT: _Rule = (_is_count, "a whole number above 0")
-_SWITCH: _Rule = (lambda value: isinstance(value, bool), "true or false, without quotes")
-_TEXT: _Rule = (lambda value: isinstance(value, str) and bool(value.strip()), "text in quotes")
-
-_SHARED: dict[str, _Rule] = {
-    "resolution": (_is_resolution, f"[width, height] or one whole number, 1 to {_MOST_SIDE}"),
-    "batch_size": _COUNT,
-    "num_repeats": _COUNT,
-    "caption_extension": _TEXT,
-    "enable_bucket": _SWITCH,
-    "bucket_no_upscale": _SWITCH,
-}
-_MEDIA = ("image_directory", "image_jsonl_file", "video_directory", "video_jsonl_file")
-_PATHS: dict[str, _Rule] = {
-    **dict.fromkeys((*_MEDIA, "control_directory"), _TEXT),
-    "cache_directory": (lambda value: isinstance(value, str), "text in quotes"),
-}
-_VIDEO_ONLY: dict[str, _Rule] = {
-    "target_frames": (
-        lambda value: isinstance(value, list) and bool(value) and all(map(_is_count, value)),
-        "a list of whole numbers above 0",
-    ),
-    "frame_extraction": (
-        lambda value: isinstance(value, str) and value.lower() in EXTRACTIONS,
-        f"one of {', '.join(EXTRACTIONS)}",
-    ),
-    "frame_stride": _COUNT,
-    "frame_sample": _COUNT,
-    "max_frames": _COUNT,
-    "source_fps": (lambda v: type(v) in (int, float) and 0 < v < math.inf, "a number above 0"),
-}
-_RULES = _SHARED | _PATHS | _VIDEO_ONLY
+class _ConfigTable(NamedTuple):
+    name: str
+    level: str
+    position: int  # among all the datasets and subsets of the file
+    entries: dict[str, Any]
 
 
 def read_config(path: Path, target_fps: str) -> list[DatasetConfig]:
     if extension(path) not in ("toml", "json"):
         raise UsageError(f"{path}: a dataset config must be a .toml or .json file.")
-    text = read_document(path)
-    document = _parse(path, text)
-    checker = _Checker(path, text)
-    for key in document:
-        if key in _RULES:
-            checker.add(None, key, f"{key!r} must stand under [general] or [[datasets]]")
-        elif key not in ("general", "datasets"):
-            checker.add(None, key, _unknown(key, ["general", "datasets"]))
-    general, tables = document.get("general", {}), document.get("datasets")
-    if not isinstance(general, dict):
-        checker.add(None, "general", "'general' must be one table, written [general]")
-        general = {}
-    if not (isinstance(tables, list) and tables and all(isinstance(t, dict) for t in tables)):
-        checker.add(None, "datasets", "'datasets' must be a list of tables, each [[datasets]]")
-        tables = []
-    if any("subsets" in table for table in tables):
-        raise DataError(
-            f"{path} is in sd-scripts' dialect ([[datasets.subsets]]), not musubi-tuner's. Make "
-            "each subset a [[datasets]] table of its own, with image_directory in place of "
-            f"image_dir. The other keys to use are {', '.join(_SHARED)}."
-        )
-
-    general = checker.valid_entries("general", general)
-    datasets = [checker.dataset(n, table, general, target_fps) for n, table in enumerate(tables)]
-    refuse_all(f"{path} has {len(checker.faults)} fault(s)", checker.faults)
-    return [dataset for dataset in datasets if dataset]
+    reader = _ConfigReader(path, target_fps)
+    datasets = list(reader.datasets())
+    refuse_all(f"{path} has {len(reader.faults)} fault(s)", reader.faults)
+    return datasets
 
 
 def _parse(path: Path, text: str) -> dict[str, Any]:
@@ -116,124 +66,214 @@ def _parse(path: Path, text: str) -> dict[str, Any]:
     return document
 
 
-def parse_json(text: str) -> Any:
-    """`json.loads`, except that a key given twice is an error and not a silent overwrite."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        table: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in table:
-                raise ValueError(f"the key {key!r} is given twice")
-            table[key] = value
-        return table
-
-    return json.loads(text, object_pairs_hook=unique)
-
-
 def _unknown(key: str, known: list[str]) -> str:
-    nearest = difflib.get_close_matches(key.lower(), known, 1)
+    """Only a slip of the pen gets a suggestion: a longer name means something else."""
+    alike = [name for name in known if abs(len(name) - len(key)) <= 3]
+    nearest = difflib.get_close_matches(key.lower(), alike, 1, 0.8)
     advice = f"Did you mean {nearest[0]!r}?" if nearest else f"The keys are {', '.join(known)}"
     return f"unknown key {key!r}. {advice}"
 
 
-_Table = int | str | None  # a dataset's number, "general", or the top level
+class _ConfigReader:
+    """Resolves one config. It goes on after a fault, so that `faults` ends up with them all."""
 
-
-class _Checker:
-    def __init__(self, path: Path, text: str) -> None:
-        self._path, self._text = path, text
+    def __init__(self, path: Path, target_fps: str) -> None:
+        self._path, self._target_fps = path, target_fps
+        self._text = read_document(path)
+        self._rules = keys.MUSUBI_TUNER
         self.faults: list[str] = []
 
-    def add(self, table: _Table, key: str | None, cause: str) -> None:
+    def datasets(self) -> Iterator[DatasetConfig]:
+        top = _ConfigTable("", "", 0, _parse(self._path, self._text))
+        for key in top.entries:
+            if key in keys.MUSUBI_TUNER | keys.SD_SCRIPTS:
+                self._add(top, key, f"{key!r} must stand under [general] or [[datasets]]")
+            elif key not in ("general", "datasets"):
+                self._add(top, key, _unknown(key, ["general", "datasets"]))
+        if not isinstance(general := top.entries.get("general", {}), dict):
+            self._add(top, "general", "'general' must be one table, written [general]")
+            general = {}
+        tables = self._tables(top, "datasets", "[[datasets]]")
+        has_subsets = any("subsets" in entries for entries in tables)
+        if has_subsets:
+            self._rules = keys.SD_SCRIPTS
+        general = self._valid(_ConfigTable("general", GENERAL, 0, general))
+        position = 0
+        for number, entries in enumerate(tables):
+            table = _ConfigTable(f"datasets[{number}]", DATASET, position, entries)
+            subsets = self._tables(table, "subsets", "[[datasets.subsets]]") if has_subsets else []
+            values = general | self._valid(table)
+            if has_subsets:
+                yield from self._subsets(table, number, values, subsets)
+            else:
+                yield from self._dataset(table, values)
+            position += 1 + len(subsets)
+
+    def _tables(self, table: _ConfigTable, key: str, header: str) -> list[dict[str, Any]]:
+        tables = table.entries.get(key)
+        if isinstance(tables, list) and tables and all(isinstance(t, dict) for t in tables):
+            return tables
+        self._add(table, key, f"{key!r} must be a list of tables, each {header}")
+        return []
+
+    def _dataset(self, table: _ConfigTable, values: dict[str, Any]) -> Iterator[DatasetConfig]:
+        given = [key for key in MEDIA_KEYS if key in table.entries]
+        if len(given) != 1:
+            found = " and ".join(given) or "none"
+            self._add(
+                table, "", f"it needs exactly one of {', '.join(MEDIA_KEYS)}, but has {found}"
+            )
+            return
+        media, control = self._find(table, given[0], values), None
+        is_list = given[0].endswith("jsonl_file")
+        if is_list and "control_directory" in values:
+            cause = "'control_directory' goes with a directory; JSONL lines take 'control_path'"
+            self._add(table, "control_directory", cause)
+        else:
+            control = self._find(table, "control_directory", values)
+        if values.get("multiple_target"):
+            cause = (
+                "wdsload cannot honour 'multiple_target': its layers need their alpha, and the "
+                "recipe gives RGB. Write them with wdsload.ShardWriter, a field for each layer"
+            )
+            self._add(table, "multiple_target", cause)
+        settings = self._settings(table, given[0][:5], values)
+        if settings.enable_bucket and not buckets(math.prod(settings.resolution)):
+            self._add(table, "resolution", f"'resolution' must be at least {STEP} for buckets")
+        directory, listing = (None, media) if is_list else (media, None)
+        yield DatasetConfig(table.name, settings, directory, listing, control)
+
+    def _subsets(
+        self, dataset: _ConfigTable, number: int, shared: dict[str, Any], subsets: list[Any]
+    ) -> Iterator[DatasetConfig]:
+        shared = keys.SD_SCRIPTS_DEFAULTS | shared
+        if "resolution" not in shared | dataset.entries:
+            cause = "it has no 'resolution'. Add what --resolution was, as in resolution = 512"
+            self._add(dataset, "", cause)
+        if shared["min_bucket_reso"] > shared["max_bucket_reso"]:
+            self._add(dataset, "min_bucket_reso", "'min_bucket_reso' is above 'max_bucket_reso'")
+        seen = set()
+        for at, entries in enumerate(subsets):
+            name = f"{dataset.name}.subsets[{at}]"
+            table = _ConfigTable(name, SUBSET, dataset.position + 1 + at, entries)
+            values = shared | self._valid(table)
+            if "image_dir" not in entries and "metadata_file" not in entries:
+                self._add(table, "", "it needs 'image_dir' or 'metadata_file'")
+            directory, listing, control = (
+                self._find(table, key, values)
+                for key in ("image_dir", "metadata_file", "conditioning_data_dir")
+            )
+            if (files := listing or directory) is None:
+                continue
+            if files.resolve() in seen or values.get("num_repeats") == 0:
+                why = "an earlier subset has it" if files.resolve() in seen else "num_repeats is 0"
+                log.warning("%s: %s is left out, as %s", self._place(table, ""), files, why)
+                continue
+            seen.add(files.resolve())
+            settings = self._settings(table, "image", values)
+            yield DatasetConfig(
+                name,
+                dataclasses.replace(settings, subset_of=number),
+                directory,
+                listing,
+                control,
+                values.get("class_tokens"),
+                0 if settings.is_reg else values.get("validation_split", 0),
+                values.get("validation_seed"),
+            )
+
+    def _valid(self, table: _ConfigTable) -> dict[str, Any]:
+        kinds = {key[:5] for key in MEDIA_KEYS if key in table.entries}
+        valid = {}
+        for key, value in table.entries.items():
+            rule = self._rules.get(key)
+            if key == "subsets" and table.level == DATASET:
+                continue
+            if rule is None:
+                self._add(table, key, self._foreign(key, table))
+            elif table.level not in rule.places:
+                cause = f"{key!r} belongs in {rule.places[-1]}, not in {table.level}"
+                self._add(table, key, cause)
+            elif rule.kind and kinds and rule.kind not in kinds:
+                self._add(table, key, f"{key!r} is for {rule.kind} datasets only")
+            elif not rule.accepts(value):
+                self._add(table, key, f"{key!r} must be {rule.expected}, not {value!r}")
+            else:
+                valid[keys.FORMER_NAMES.get(key, key)] = value
+                if rule.use is KeyUse.UNHONOURED and value:
+                    place = self._place(table, key)
+                    log.warning("%s: wdsload cannot honour %r, and loads without it", place, key)
+        return valid
+
+    def _foreign(self, key: str, table: _ConfigTable) -> str:
+        if key in keys.SD_SCRIPTS:
+            return (
+                f"{key!r} is a key of sd-scripts, but without [[datasets.subsets]] this is a "
+                "musubi-tuner config. Remove the key, or name each image_dir in a subset"
+            )
+        if key in keys.MUSUBI_TUNER:
+            return (
+                f"{key!r} is a key of musubi-tuner, but with [[datasets.subsets]] this is an "
+                "sd-scripts config, where a subset's folder is its image_dir"
+            )
+        fitting = (name for name, rule in self._rules.items() if table.level in rule.places)
+        return _unknown(key, [name for name in fitting if name not in keys.FORMER_NAMES])
+
+    def _settings(self, table: _ConfigTable, kind: str, values: dict[str, Any]) -> Settings:
+        uses = {key: self._rules[key].use for key in values}
+        chosen = {key: values[key] for key in values if uses[key] is KeyUse.HONOURED}
+        kept = {key: values[key] for key in values if uses[key] in (KeyUse.KEPT, KeyUse.UNHONOURED)}
+        augmentation = {key: chosen.pop(key) for key in _AUGMENTATION_KEYS if key in chosen}
+        for key in "resolution", "control_resolution":
+            if isinstance(chosen.get(key), int):
+                chosen[key] = [chosen[key]] * 2
+        if "caption_extension" in chosen:
+            chosen["caption_extension"] = "." + chosen["caption_extension"].removeprefix(".")
+        if "frame_extraction" in chosen:
+            chosen["frame_extraction"] = chosen["frame_extraction"].lower()
+        if typed := chosen.get("target_frames"):
+            rounded = [clip_length(length) for length in typed]
+            if rounded != typed and chosen.get("frame_extraction") != "full":
+                place = self._place(table, "target_frames")
+                log.warning(
+                    "%s: target_frames %s are rounded down to %s (4n+1)", place, typed, rounded
+                )
+            chosen["target_frames"] = sorted(set(rounded))
+        kept = json.loads(json.dumps(kept, default=str))  # TOML has dates, and JSON has none
+        return Settings(
+            kind, **chosen, augmentation=augmentation, kept=kept, target_fps=self._target_fps
+        )
+
+    def _find(self, table: _ConfigTable, key: str, values: dict[str, Any]) -> Path | None:
+        if key not in values:
+            return None
+        found = find_path(values[key], [self._path.parent, Path()])
+        kind = "file" if key.endswith("file") else "folder"
+        if found is None or found.is_dir() != (kind == "folder"):
+            where = f"{self._path.parent.absolute()} or the working directory"
+            self._add(table, key, f"{key!r}: there is no {kind} {values[key]!r} in {where}")
+            return None
+        return found
+
+    def _add(self, table: _ConfigTable, key: str, cause: str) -> None:
         self.faults.append(f"{self._place(table, key)}: {cause}")
 
-    def _place(self, table: _Table, key: str | None) -> str:
+    def _place(self, table: _ConfigTable, key: str) -> str:
         # Neither parser gives positions, so look for the key after the table's start.
         at = self._start_of(table)
-        pattern = rf"""(?m)^(?:[^#\n]*?[ \t{{,.\["'])?{re.escape(key or "")}["']?\s*[=:\]]"""
-        if key and (match := re.search(pattern, self._text[at:])):
+        pattern = rf"""(?m)^(?:[^#\n]*?[ \t{{,.\["'])?{re.escape(key)}["']?\s*[=:\]]"""
+        if key in table.entries and (match := re.search(pattern, self._text[at:])):
             at += match.start()
         line = self._text.count("\n", 0, at) + 1
-        name = f"datasets[{table}]" if isinstance(table, int) else table
-        return ", ".join(filter(None, (str(self._path), f"line {line}", name)))
+        return ", ".join(filter(None, (str(self._path), f"line {line}", table.name)))
 
-    def _start_of(self, table: _Table) -> int:
-        if table is None:
+    def _start_of(self, table: _ConfigTable) -> int:
+        if not table.level:
             return 0
-        name, number = ("datasets", table) if isinstance(table, int) else (table, 0)
+        name = "general" if table.level == GENERAL else r"datasets(\.subsets)?"
         headers = re.finditer(rf"""(?m)^[ \t]*\[+\s*["']?{name}["']?\s*\]""", self._text)
         starts = [header.start() for header in headers]
         if not starts and (named := re.search(rf"""{name}["']?\s*[=:]""", self._text)):
             tokens = re.compile(r'"(?:\\.|[^"\\])*"|\{').finditer(self._text, named.end())
             starts = [token.start() for token in tokens if token[0] == "{"]
-        return starts[number] if number < len(starts) else 0
-
-    def valid_entries(self, table: int | str, entries: dict[str, Any]) -> dict[str, Any]:
-        is_image = not any(key in entries for key in _MEDIA[2:]) and any(
-            key in entries for key in _MEDIA[:2]
-        )
-        valid = {}
-        for key, value in entries.items():
-            if key not in _RULES:
-                self.add(table, key, _unknown(key, list(_RULES)))
-            elif table == "general" and key not in _SHARED:
-                self.add(table, key, f"{key!r} belongs in a dataset, not in general")
-            elif is_image and key in _VIDEO_ONLY:
-                self.add(table, key, f"{key!r} is for video datasets only")
-            elif not _RULES[key][0](value):
-                self.add(table, key, f"{key!r} must be {_RULES[key][1]}, not {value!r}")
-            else:
-                valid[key] = value
-        return valid
-
-    def dataset(
-        self, number: int, entries: dict[str, Any], general: dict[str, Any], target_fps: str
-    ) -> DatasetConfig | None:
-        values = general | self.valid_entries(number, entries)
-        given = [key for key in _MEDIA if key in entries]
-        if len(given) != 1:
-            found = " and ".join(given) or "none"
-            self.add(number, None, f"it needs exactly one of {', '.join(_MEDIA)}, but has {found}")
-            return None
-        is_list = given[0].endswith("jsonl_file")
-        media = self._find(number, given[0], values)
-        control = None
-        if is_list and "control_directory" in values:
-            cause = "'control_directory' goes with a directory; JSONL lines take 'control_path'"
-            self.add(number, "control_directory", cause)
-        else:
-            control = self._find(number, "control_directory", values)
-        chosen = self._normalised(number, {k: v for k, v in values.items() if k not in _PATHS})
-        settings = Settings(given[0][:5], control is not None, **chosen, target_fps=target_fps)
-        if settings.enable_bucket and not buckets(math.prod(settings.resolution)):
-            self.add(number, "resolution", f"'resolution' must be at least {STEP} for buckets")
-        return DatasetConfig(settings, media, is_list, control) if media else None
-
-    def _find(self, number: int, key: str, values: dict[str, Any]) -> Path | None:
-        if key not in values:
-            return None
-        found = find_path(values[key], [self._path.parent, Path()])
-        kind = "folder" if key.endswith("directory") else "file"
-        if found is None or found.is_dir() != (kind == "folder"):
-            where = f"{self._path.parent.absolute()} or the working directory"
-            self.add(number, key, f"{key!r}: there is no {kind} {values[key]!r} in {where}")
-            return None
-        return found
-
-    def _normalised(self, number: int, values: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(values.get("resolution"), int):
-            values["resolution"] = [values["resolution"]] * 2
-        if "caption_extension" in values:
-            values["caption_extension"] = "." + values["caption_extension"].removeprefix(".")
-        if "frame_extraction" in values:
-            values["frame_extraction"] = values["frame_extraction"].lower()
-        if "target_frames" in values:
-            typed = values["target_frames"]
-            rounded = [clip_length(length) for length in typed]
-            if rounded != typed and values.get("frame_extraction") != "full":
-                place = self._place(number, "target_frames")
-                log.warning(
-                    "%s: target_frames %s are rounded down to %s (4n+1)", place, typed, rounded
-                )
-            values["target_frames"] = sorted(set(rounded))
-        return values
+        return starts[table.position] if table.position < len(starts) else 0

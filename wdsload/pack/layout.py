@@ -27,6 +27,8 @@ _NPY_HEADER_BYTES = 128
 
 @dataclass(frozen=True)
 class PlannedShard:
+    """One shard's samples. It can be written on any worker, and always has the same bytes."""
+
     name: str
     split: str
     rows: np.ndarray  # positions in the split's items, in stored order

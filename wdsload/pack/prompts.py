@@ -11,7 +11,7 @@ from wdsload.pack.packer import PackOptions, check_media, pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.splitting import split_items
 from wdsload.pack.tables import read_table
-from wdsload.pack.text import extension, find_path, report_left_out
+from wdsload.pack.text import extension, find_path, report_empty, report_left_out
 from wdsload.shards.probe import IMAGE_TYPES
 
 HELP = "Pack a CSV file with the columns image, prompt and, optionally, nprompt and skip."
@@ -35,11 +35,13 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
     table = Path(args.src)
     problems = Problems()
     items = check_media(_read_items(table, problems), problems, options)
-    problems.settle(options.on_error)
+    problems.settle(options.on_error, len(items))
     if len(items) < 2:
         raise DataError(
             f"{table} has {len(items)} usable row(s), but train and val need at least 2."
         )
+    blank = [item.fields["json"]["source"] for item in items if not item.fields["txt"].strip()]
+    report_empty(f"'prompt' cell in {table}", blank, len(items))
     # Sorted by content, so that reordering the rows changes neither the keys nor the split.
     items.sort(key=_content)
     names = [os.path.splitext(item.fields["json"]["source"])[0] for item in items]
@@ -67,7 +69,8 @@ def _read_items(table: Path, problems: Problems) -> list[Item]:
         origin = f"{table}, line {line}, image {written}"
         path = find_path(written, [table.parent])
         if path is None:
-            problems.add(origin, f"there is no such file as {table.parent / written}")
+            cause = f"there is no such file as {table.parent / written}"
+            problems.add(origin, cause, kind=f"there is no such file in {table.parent.absolute()}")
         elif extension(path) not in IMAGE_TYPES:
             problems.add(origin, "the name does not end in an image's extension, such as .jpg")
         else:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import socket
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,7 @@ from urllib.parse import urlsplit
 
 from wdsload.errors import Error, UsageError, WorkerError
 
+_VERSIONS = "ray>=2.45,<3"  # as in pyproject.toml
 _RETRIES = 5
 _CONNECT_SECONDS = 10
 _LOCAL_OBJECT_STORE_BYTES = 256 << 20  # only tasks pass through it; shards do not
@@ -122,11 +124,23 @@ def private_node() -> Iterator[None]:
     public DNS server, unless clusters are switched off. And with the dashboard and usage reports
     both off it still starts the dashboard's process, which queries cloud metadata servers.
     """
-    with (
-        patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        patch("ray._private.services.start_api_server", return_value=("", None)),
-    ):
+    import ray
+
+    unknown = UsageError(
+        f"wdsload cannot keep Ray {ray.__version__} on this machine's loopback address. Run "
+        f"pip install '{_VERSIONS}', or leave out --ray, which uses every core here."
+    )
+    if not (2, 45) <= tuple(map(int, re.findall(r"\d+", ray.__version__)[:2])) < (3, 0):
+        raise unknown
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
+        try:
+            stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+            stack.enter_context(
+                patch("ray._private.services.start_api_server", return_value=("", None))
+            )
+        except (AttributeError, ImportError) as error:
+            raise unknown from error
         yield
 
 

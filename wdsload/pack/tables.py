@@ -19,12 +19,12 @@ _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     line: int
     cells: dict[str, str]
 
 
-class _Header(NamedTuple):
+class _CsvHeader(NamedTuple):
     line: int
     names: list[str]
     separator: str
@@ -33,7 +33,7 @@ class _Header(NamedTuple):
 
 def read_table(
     path: Path, required: Sequence[str], optional: Sequence[str], problems: Problems
-) -> list[Row]:
+) -> list[CsvRow]:
     """Return the named columns of each row that is not empty. Bad rows go to `problems`.
 
     The header is the first line that has every required column, in any letter case.
@@ -62,12 +62,12 @@ def read_table(
             problems.add(origin, f"the row ends before its {absent[0]!r} cell")
         else:
             found = {name: cells[at] for name, at in columns.items() if at < len(cells)}
-            rows.append(Row(line, dict.fromkeys(optional, "") | found))
+            rows.append(CsvRow(line, dict.fromkeys(optional, "") | found))
     return rows
 
 
-def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> _Header:
-    nearest: tuple[int, int, _Header] | None = None
+def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> _CsvHeader:
+    nearest: tuple[int, int, _CsvHeader] | None = None
     filled = ((number, text) for number, text in enumerate(lines, 1) if text.strip())
     titles: list[int] = []
     for number, text in itertools.islice(filled, _MOST_TITLE_LINES):
@@ -77,7 +77,7 @@ def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> _Head
             except csv.Error:
                 continue
             names = [cell.strip().lower() for cell in cells]
-            header = _Header(number, names, separator, f"{separator} " in text)
+            header = _CsvHeader(number, names, separator, f"{separator} " in text)
             score = sum(name in names for name in required), len(names)
             if score[0] == len(required):
                 if titles:
@@ -99,7 +99,7 @@ def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> _Head
 
 
 def _records(
-    path: Path, lines: list[str], header: _Header, problems: Problems
+    path: Path, lines: list[str], header: _CsvHeader, problems: Problems
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield each record below the header, with the number of its first line."""
     start = header.line  # lines already read

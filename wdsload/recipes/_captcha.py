@@ -30,7 +30,7 @@ def captcha(
     width, height = whole("width", width, 1), whole("height", height, 1)
     data, packed = open_source(captcha, url, split, open_options, needs="vocabulary")
     if split == "train" if train is None else train:
-        data = data.shuffle(seed)
+        data = data.shuffle(seed=seed)
     stretch = v2.Compose(
         [
             v2.Resize((height, width)),

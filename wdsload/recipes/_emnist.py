@@ -15,7 +15,7 @@ def emnist(
     """Samples of `image` (float32 [1,28,28], 0 to 1), `label` (its id, from 4) and `text`."""
     data, packed = open_source(emnist, url, split, open_options, needs="vocabulary")
     if split == "train" if train is None else train:
-        data = data.shuffle(seed)
+        data = data.shuffle(seed=seed)
     return (
         data.decode(image="npy", label="cls", text="cls")
         .transform("image", v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]))

@@ -43,7 +43,7 @@ def formulas(
     strength = random_magnitude / 10
 
     if train:
-        data = data.shuffle(seed)
+        data = data.shuffle(seed=seed)
     data = data.decode(image=("png", native.open_trimmed) if trim else "png", text="txt")
     if augment:
         jitter = v2.ColorJitter(strength, strength, strength, min(0.5, strength))

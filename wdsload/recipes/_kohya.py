@@ -1,5 +1,8 @@
 """The kohya recipe. Its batches are planned from the index alone; no media is read for that."""
 
+import json
+import random
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -7,24 +10,34 @@ import numpy as np
 import torch
 
 import wdsload
-from wdsload.ops.video import FRAMES_TYPE, Video
-from wdsload.pack.kohya import EXTENSIONS
-from wdsload.pack.kohya_rules import Settings
+from wdsload import native
+from wdsload.ops.video import Video
+from wdsload.pack.kohya_rules import CONTROL_SIZES_FILE, STEP, Augmentation, Settings, Size
 from wdsload.pipeline import Pipeline
+from wdsload.recipes._captions import caption_for
 from wdsload.recipes._common import Url, open_source
 from wdsload.table.metadata import Metadata
-from wdsload.transforms import cover_and_crop
+from wdsload.transforms import cover_and_crop, covering_size
 
 _to_bucket = partial(cover_and_crop, scale=1 / 127.5, bias=-1.0)
 
 
 class Clip(NamedTuple):
-    """One sample of a record. The clips of a batch differ only in `start`."""
+    """One sample of a record. A saved state's fingerprint covers these four fields."""
 
     dataset: int
-    size: tuple[int, int]
+    size: Size
     length: int
     start: int
+
+
+class KohyaBucket(NamedTuple):
+    """What the samples of a batch share. Sizes are (width, height)."""
+
+    dataset: int
+    size: Size
+    length: int
+    controls: tuple[Size, ...]
 
 
 def kohya(
@@ -41,37 +54,72 @@ def kohya(
     """Batches of one dataset, one bucket and one clip length, in the config's batch sizes.
 
     A batch has `text`, and `image` [B,3,H,W] or else `video` [B,3,T,H,W] with `frame_start`, as
-    float32 from -1 to 1; `control` where its dataset has them; and with a `tokenizer`, `tokens`.
+    float32 from -1 to 1; `control`, `control_1` and so on where its samples have them; and with
+    a `tokenizer`, `tokens`.
     """
     data, packed = open_source(kohya, url, split, open_options, needs="datasets")
     train = split == "train" if train is None else train
     datasets = [Settings(**fields) for fields in packed.metadata["datasets"]]
-    parts = []
-    for number, settings in enumerate(datasets):
-        part = data.expand(partial(_clips, number, settings))
-        if not len(part):
-            continue
-        types = (*EXTENSIONS[settings.kind], FRAMES_TYPE)
-        fields: dict[str, Any] = {settings.kind: (";".join(types), bytes)}
-        if settings.has_control:
-            fields["control"] = (";".join(f"control.{name}" for name in types), bytes)
-        part = part.repeat(settings.num_repeats if train else 1).decode(text="txt", **fields)
-        parts.append(part.map(partial(_cut, settings), threads=True))
-
-    data = wdsload.mix(parts)
+    control_sizes = {}
+    if CONTROL_SIZES_FILE in packed.metadata.get("files", ()):
+        control_sizes = json.loads(packed.read_file(CONTROL_SIZES_FILE))
+    parts = [data.expand(partial(_clips, number, own)) for number, own in enumerate(datasets)]
+    repeated = [
+        part.repeat(settings.num_repeats if train else 1)
+        for part, settings in zip(parts, datasets, strict=True)
+    ]
     if train:
-        data = data.shuffle(seed)
+        repeated = _with_regularisation_balanced(repeated, datasets)
+    ready = []
+    for part, settings in zip(repeated, datasets, strict=True):
+        if len(part):
+            rules = Augmentation(**settings.augmentation)
+            cut = partial(_cut, settings, rules, train)
+            ready.append(part.map(cut, threads=not (train and rules.is_random)))
+
+    data = wdsload.mix(ready)
+    if train:
+        data = data.shuffle(seed=seed)
     if tokenizer is not None:
         data = data.tokenize("text", tokenizer, max_length=max_length)
-    return data.bucket(_bucket, partial(_batch_size, datasets), drop_last=drop_last)
+    sizes = {_config_number(datasets, at): own.batch_size for at, own in enumerate(datasets)}
+    bucket = partial(_bucket, datasets, control_sizes)
+    return data.bucket(bucket, partial(_batch_size, sizes), drop_last=drop_last)
 
 
-def _bucket(record: Metadata) -> Clip:
-    return record.variant._replace(start=0)
+def _with_regularisation_balanced(
+    parts: list[Pipeline], datasets: list[Settings]
+) -> list[Pipeline]:
+    """In each of sd-scripts' datasets, the `is_reg` images come as often as all the others."""
+    balanced = list(parts)
+    for dataset in {settings.subset_of for settings in datasets if settings.is_reg}:
+        subsets = [at for at, settings in enumerate(datasets) if settings.subset_of == dataset]
+        regularising = [at for at in subsets if datasets[at].is_reg and len(parts[at])]
+        wanted = sum(len(parts[at]) for at in subsets if not datasets[at].is_reg)
+        held = sum(len(parts[at]) for at in regularising)
+        for at in regularising if wanted else ():
+            share = wanted * len(parts[at]) // held
+            wanted, held = wanted - share, held - len(parts[at])
+            balanced[at] = parts[at].repeat(-(-share // len(parts[at]))).select(range(share))
+    return balanced
 
 
-def _batch_size(datasets: list[Settings], bucket: Clip) -> int:
-    return datasets[bucket.dataset].batch_size
+def _config_number(datasets: list[Settings], number: int) -> int:
+    subset_of = datasets[number].subset_of
+    return number if subset_of is None else subset_of
+
+
+def _bucket(
+    datasets: list[Settings], control_sizes: Mapping[str, list[Size]], record: Metadata
+) -> KohyaBucket:
+    clip = record.variant
+    alike = [clip.size for field in record.fields if field.startswith("control")]
+    controls = tuple((width, height) for width, height in control_sizes.get(record.key, alike))
+    return KohyaBucket(_config_number(datasets, clip.dataset), clip.size, clip.length, controls)
+
+
+def _batch_size(sizes: dict[int, int], bucket: KohyaBucket) -> int:
+    return sizes[bucket.dataset]
 
 
 def _clips(dataset: int, settings: Settings, record: Metadata) -> list[Clip]:
@@ -82,18 +130,48 @@ def _clips(dataset: int, settings: Settings, record: Metadata) -> list[Clip]:
     return [Clip(dataset, size, length, start) for start, length in windows]
 
 
-def _cut(settings: Settings, sample: dict[str, Any]) -> dict[str, Any]:
+def _cut(
+    settings: Settings, rules: Augmentation, train: bool, sample: dict[str, Any]
+) -> dict[str, Any]:
     clip = sample["__variant__"]
-    cut = {"__key__": sample["__key__"], "text": sample["text"]}
-    for name in (settings.kind, "control") if settings.has_control else (settings.kind,):
-        if settings.kind == "image":
-            cut[name] = torch.from_numpy(_to_bucket(sample[name], clip.size))
-        else:
-            cut[name] = _window(Video(sample[name]), clip, settings)
+    cut = {name: sample[name] for name in ("__key__", "__bucket__") if name in sample}
+    cut["text"] = sample["txt"].decode()
+    media = {
+        field.partition(".")[0] if "." in field else settings.kind: data
+        for field, data in sample.items()
+        if field not in ("txt", "json") and not field.startswith("__")
+    }
     if settings.kind == "video":
         cut["__key__"] += f"_{clip.start:05d}-{clip.length:03d}"
         cut["frame_start"] = clip.start
+        return cut | {name: _window(Video(data), clip, settings) for name, data in media.items()}
+    if settings.subset_of is not None:
+        cut |= {"text": caption_for(cut["text"], rules, train), "is_reg": settings.is_reg}
+    place = (random.random(), random.random()) if train and rules.random_crop else None
+    flip = train and rules.flip_aug and random.random() < 0.5
+    for name, data in media.items():
+        if name != "image" and settings.sizes_controls_apart:
+            pixels = _control_apart(data, settings)
+        else:
+            pixels = _crop_at(data, clip.size, place) if place else _to_bucket(data, clip.size)
+        cut[name] = torch.from_numpy(pixels[..., ::-1].copy() if flip else pixels)
     return cut
+
+
+def _crop_at(data: bytes, size: Size, place: tuple[float, float]) -> np.ndarray:
+    """`place` gives the left and top edge, as shares of the room that there is."""
+    width, height = covering_size(*native.check_image(data, decode=False), size)
+    left, top = int(place[0] * (width - size[0] + 1)), int(place[1] * (height - size[1] + 1))
+    return _to_bucket(data, (width, height))[:, top : top + size[1], left : left + size[0]]
+
+
+def _control_apart(data: bytes, settings: Settings) -> np.ndarray:
+    width, height = native.check_image(data, decode=False)
+    size = settings.control_size(width, height)
+    if not settings.no_resize_control or size != (width - width % STEP, height - height % STEP):
+        return _to_bucket(data, size)
+    left, top = (width - size[0]) // 2, (height - size[1]) // 2
+    return _to_bucket(data, (width, height))[:, top : top + size[1], left : left + size[0]]
 
 
 def _window(video: Video, clip: Clip, settings: Settings) -> torch.Tensor:

@@ -54,7 +54,7 @@ def prompts(
     data, _ = open_source(prompts, url, split, open_options)
     train = split == "train" if train is None else train
     if train:
-        data = data.repeat(repeats).shuffle(seed)
+        data = data.repeat(repeats).shuffle(seed=seed)
     square = v2.Compose(
         [
             v2.Resize(size, _INTERPOLATIONS[interpolation]),
