@@ -34,7 +34,7 @@ from torchvision.transforms import v2
 import wdsload
 from wdsload import recipes
 from wdsload.cli import main as wdsload_command
-from wdsload.pack.formulas import train_tokenizer
+from wdsload.pack.formula_tokenizers import train_tokenizer
 from wdsload.pack.kohya_rules import Settings
 
 TO_FLOAT = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)]

@@ -1,6 +1,8 @@
 import json
 
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from tests.support.packing import read_samples
@@ -14,7 +16,8 @@ from tests.support.raw_sources import (
     write_image,
 )
 from wdsload.errors import DataError
-from wdsload.pack.formulas import extract_equation, train_tokenizer
+from wdsload.pack.formula_tokenizers import train_tokenizer
+from wdsload.pack.formulas import extract_equation
 
 
 @pytest.mark.parametrize(
@@ -158,3 +161,48 @@ def test_a_folder_in_no_layout_is_told_the_three(tmp_path, capsys):
     write(tmp_path / "lone.tex", r"\[a\]")
     said = refusal(capsys, "formulas", tmp_path, tmp_path / "out")
     assert all(part in said for part in ("name.tex", "im2latex", "pix2tex"))
+
+
+@pytest.mark.parametrize(
+    "folders", [("train", "val", "test"), ("images/Train", "images/valid", "test")]
+)
+def test_pix2tex_keeps_the_splits_of_its_folders(tmp_path, capsys, folders):
+    source = tmp_path / "in"
+    write(source / "math.txt", "a\nb\nc\n")
+    for number, folder in enumerate(folders):
+        write_image(source / folder / f"{number:07d}.png")
+    out = pack("formulas", source, tmp_path / "out")
+    found = [list(texts(out, split).values()) for split in ("train", "val", "test")]
+    assert found == [["a"], ["b"], ["c"]]
+    assert "warning" not in capsys.readouterr().err
+    write_image(source / "test" / "0.png")
+    pack("formulas", source, tmp_path / "leaky")
+    assert "1 formula(s) are in several splits: 0.png" in capsys.readouterr().err
+
+
+EQUATIONS = [r"\alpha + \pi e", r"\frac{\alpha}{\pie} [PAD] [PAD]"]
+LOSSLESS = Tokenizer.from_str(train_tokenizer(EQUATIONS, 30000, "lossless").decode())
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.text())
+@example(" [PAD][CLS] \\pi e\t\n\\pie  ∂ ")
+def test_the_lossless_tokenizer_gives_any_text_back(text):
+    encoded, _ = LOSSLESS.encode_batch([text, text + " and some padding"])
+    assert LOSSLESS.decode(encoded.ids) == text
+    assert (encoded.ids[0], encoded.ids[-1], 0 in encoded.ids) == (1, 3, False)
+
+
+def test_the_lossless_tokenizer_is_recommended_and_keeps_the_special_ids(tmp_path, capsys):
+    source = write_formulas(tmp_path / "in", 1)
+    write(source / "f0.tex", r"\[\alpha + \pi e\]")
+    pack("formulas", source, tmp_path / "default")
+    assert "--tokenizer lossless" in capsys.readouterr().err
+    out = pack("formulas", source, tmp_path / "out", "--tokenizer", "lossless")
+    encoded = Tokenizer.from_file(str(out / "tokenizer.json")).encode(r"\alpha")
+    assert (encoded.tokens, encoded.ids[::2]) == (["[CLS]", r"\alpha", "[SEP]"], [1, 2])
+    assert train_tokenizer(EQUATIONS, 270, "lossless") == train_tokenizer(
+        EQUATIONS, 270, "lossless"
+    )
+    flags = "--tokenizer", "lossless", "--vocab-size", 260
+    assert "at least 261" in refusal(capsys, "formulas", source, tmp_path / "small", *flags)

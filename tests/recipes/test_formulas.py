@@ -1,12 +1,18 @@
+import random
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
+from scipy import ndimage
+from torchvision.transforms import v2
 
 import wdsload
 from tests.support.raw_sources import pack, write, write_formulas, write_image
 from tests.support.recipe_checks import batches, column
 from wdsload import recipes
+from wdsload.recipes._augment_ink import augment_ink
 
 
 def ink_box(image):
@@ -101,3 +107,20 @@ def test_only_training_is_augmented(tmp_path):
     for magnitude in -1, 31, 2.5:
         with pytest.raises(wdsload.Error, match="from 0 to 30"):
             recipes.formulas(out, random_magnitude=magnitude)
+
+
+@pytest.mark.parametrize("magnitude", [5, 12])
+def test_augmentation_pushes_no_symbol_off_the_canvas(magnitude):
+    page = Image.new("L", (512, 64))
+    for left, top in (0, 0), (504, 0), (0, 56), (504, 56):
+        page.paste(128, (left, top, left + 8, top + 8))
+
+    def symbols_left(augment):
+        random.seed(0)
+        torch.manual_seed(0)
+        images = [np.asarray(augment(page)) for _ in range(150)]
+        assert len({image.tobytes() for image in images}) > 20
+        return {ndimage.label(i > np.median(i), np.ones((3, 3)))[1] for i in images}
+
+    assert symbols_left(partial(augment_ink, magnitude=magnitude)) == {4}
+    assert min(symbols_left(v2.RandAugment(magnitude=magnitude))) < 4

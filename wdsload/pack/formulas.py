@@ -4,17 +4,16 @@ import argparse
 import codecs
 import logging
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 from wdsload.errors import DataError, UsageError
 from wdsload.pack.flags import at_least
+from wdsload.pack.formula_tokenizers import LEAST_VOCAB_SIZE, train_tokenizer
 from wdsload.pack.items import Item, safe_keys, visible_files, walk
 from wdsload.pack.packer import PackOptions, check_media, pack
 from wdsload.pack.problems import Problems
-from wdsload.pack.splitting import split_items
+from wdsload.pack.splitting import SPLIT_NAMES, split_items
 from wdsload.pack.text import (
     NotUtf8Error,
     decode_text,
@@ -24,16 +23,16 @@ from wdsload.pack.text import (
     read_text,
     report_ignored,
     report_left_out,
+    some,
 )
 
 HELP = "Pack formula images with their LaTeX, and train a BPE tokenizer on it."
 EXAMPLE = """
-    wdsload pack formulas pairs shards
+    wdsload pack formulas pairs shards --tokenizer lossless
     wdsload pack formulas im2latex-100k shards --vocab-size 8000
 """
 DEFAULT_SEED = 0
 
-SPECIAL_TOKENS = ("[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]")
 _LISTS = {"train": "train", "val": "validate", "test": "test"}
 
 log = logging.getLogger("wdsload")
@@ -47,11 +46,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="upper limit for the BPE vocabulary (default: 30000)",
     )
+    parser.add_argument(
+        "--tokenizer",
+        choices=tuple(LEAST_VOCAB_SIZE),
+        help="lossless (recommended) decodes to the very text; whitespace (default) loses spaces",
+    )
 
 
 def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
-    if args.vocab_size <= len(SPECIAL_TOKENS):
-        raise UsageError(f"--vocab-size must be above {len(SPECIAL_TOKENS)}, the special tokens.")
+    kind = args.tokenizer or "whitespace"
+    if args.vocab_size < (least := LEAST_VOCAB_SIZE[kind]):
+        raise UsageError(f"--vocab-size must be at least {least} for the {kind} tokenizer.")
     folder = Path(args.src)
     files = visible_files(folder, recursive=False)
     by_name = {path.name.lower(): path for path in files}
@@ -59,8 +64,9 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
     listed: dict[str, str] = {}  # an image's source -> its split, where the layout says
     if formulas := _im2latex_file(by_name, "formulas"):
         layout, items = "im2latex", _read_im2latex(formulas, by_name, listed, problems)
-    elif "math.txt" in by_name and _subfolder(folder, "images"):
-        layout, items = "pix2tex", _read_pix2tex(by_name["math.txt"], problems)
+    elif "math.txt" in by_name and (image_folders := _pix2tex_folders(folder)):
+        layout = "pix2tex"
+        items = _read_pix2tex(by_name["math.txt"], image_folders, listed, problems)
     else:
         layout, items = "pairs", _read_pairs(folder, files, problems)
 
@@ -71,13 +77,16 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
     items = check_media(items, problems, options)
     problems.settle(options.on_error, len(items))
 
-    if layout == "im2latex":
+    if listed:
         splits = {name: [i for i in items if listed[_source(i)] == name] for name in _LISTS}
     else:
         splits = split_items(items, options.seed, val=len(items) // 20, test=len(items) // 20)
     if not splits["train"]:
         raise DataError(f"{folder} has no samples for train, which the tokenizer is trained on.")
-    tokenizer = train_tokenizer([item.fields["txt"] for item in splits["train"]], args.vocab_size)
+    equations = [item.fields["txt"] for item in splits["train"]]
+    tokenizer = train_tokenizer(equations, args.vocab_size, kind)
+    if args.tokenizer is None:
+        log.info("the default tokenizer cannot give LaTeX back; --tokenizer lossless can")
     metadata = {"source": "formulas", "layout": layout}
     return pack(splits, args.out, options, metadata=metadata, files={"tokenizer.json": tokenizer})
 
@@ -95,37 +104,6 @@ def _tidy(equation: str) -> str:
     return re.sub(" +", " ", equation.strip())
 
 
-def train_tokenizer(equations: Sequence[str], vocab_size: int) -> bytes:
-    """Return the JSON of a BPE tokenizer with at most `vocab_size` ids."""
-    from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
-
-    # The trainer keeps every character whatever the limit, and drops ties in no fixed order.
-    uses = Counter("".join("".join(equations).split()))
-    room = vocab_size - len(SPECIAL_TOKENS)
-    limits: dict[str, Any] = {}
-    if len(uses) > room:
-        commonest = sorted(uses, key=lambda letter: (-uses[letter], letter))[:room]
-        limits = {"initial_alphabet": commonest, "limit_alphabet": room}
-        log.warning(
-            "--vocab-size %d leaves %d rare characters as [UNK]; %d would hold them all",
-            *(vocab_size, len(uses) - room, len(uses) + len(SPECIAL_TOKENS)),
-        )
-    trainer = trainers.BpeTrainer(
-        vocab_size=min(vocab_size, sum(uses.values()) + len(uses) + len(SPECIAL_TOKENS)),
-        special_tokens=list(SPECIAL_TOKENS),
-        show_progress=False,
-        **limits,
-    )
-    tokenizer = Tokenizer(models.BPE(unk_token="[UNK]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.train_from_iterator(equations, trainer)
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single="[CLS] $A [SEP]", special_tokens=[("[CLS]", 1), ("[SEP]", 2)]
-    )
-    tokenizer.enable_padding(pad_id=3, pad_token="[PAD]")
-    return tokenizer.to_str().encode()
-
-
 def _source(item: Item) -> str:
     return item.fields["json"]["source"]
 
@@ -140,7 +118,8 @@ def _read_pairs(folder: Path, files: list[Path], problems: Problems) -> list[Ite
     if not images:
         raise DataError(
             f"{folder} has no samples. It needs name.png beside name.tex, or formulas.lst with "
-            "train.lst and the images (im2latex), or math.txt with images/N.png (pix2tex)."
+            "train.lst and the images (im2latex), or math.txt with N.png in images/ or in "
+            "train/, val/ and test/ (pix2tex)."
         )
     documents = {path.stem: path for path in files if extension(path) == "tex"}
     items = []
@@ -240,27 +219,54 @@ def _is_png(path: Path) -> bool:
     return extension(path) == "png"
 
 
-def _read_pix2tex(formulas: Path, problems: Problems) -> list[Item]:
-    folder = formulas.parent
+def _pix2tex_folders(folder: Path) -> list[tuple[Path, str | None]]:
+    """The folders of images, each with the split that its name gives."""
+    images = _subfolder(folder, "images")
+    if images and any(map(_is_png, visible_files(images, recursive=False))):
+        if beside := [name for name in next(walk(folder)).folders if name.lower() in SPLIT_NAMES]:
+            report_left_out(folder, f"folder(s) beside {images.name}", beside)
+        return [(images, None)]
+    return [
+        (parent / name, SPLIT_NAMES[name.lower()])
+        for parent in filter(None, (folder, images))
+        for name in next(walk(parent)).folders
+        if name.lower() in SPLIT_NAMES
+    ]
+
+
+def _read_pix2tex(
+    formulas: Path,
+    image_folders: list[tuple[Path, str | None]],
+    listed: dict[str, str],
+    problems: Problems,
+) -> list[Item]:
     lines = read_document(formulas).rstrip().split("\n")
-    image_folder = _subfolder(folder, "images") or folder
-    files = visible_files(image_folder, recursive=False)
-    items, pictured = [], set()
-    for image in filter(_is_png, files):
-        try:
-            if not image.stem.isdecimal():
-                raise DataError(f"its name is not the number of a line of {formulas.name}")
-            pictured.add(int(image.stem))
-            equation = _equation_at(lines, int(image.stem), formulas)
-        except DataError as error:
-            problems.add(image, error)
-            continue
-        items.append(_item(image, folder, equation, str(image)))
-    report_ignored(image_folder, "that are not PNG", [p for p in files if not _is_png(p)])
+    items = []
+    splits_of: dict[int, set[str | None]] = defaultdict(set)
+    for image_folder, split in image_folders:
+        files = visible_files(image_folder, recursive=False)
+        for image in filter(_is_png, files):
+            try:
+                if not image.stem.isdecimal():
+                    raise DataError(f"its name is not the number of a line of {formulas.name}")
+                splits_of[int(image.stem)].add(split)
+                equation = _equation_at(lines, int(image.stem), formulas)
+            except DataError as error:
+                problems.add(image, error)
+                continue
+            items.append(_item(image, formulas.parent, equation, str(image)))
+            if split:
+                listed[_source(items[-1])] = split
+        report_ignored(image_folder, "that are not PNG", [p for p in files if not _is_png(p)])
+    if shared := [f"{number}.png" for number, splits in splits_of.items() if len(splits) > 1]:
+        log.warning(
+            "%s formula(s) are in several splits: %s. Every folder counts the lines of the one %s",
+            *(f"{len(shared):,}", some(shared), formulas.name),
+        )
     unpictured = [
         f"line {number + 1} ({number}.png)"
         for number, line in enumerate(lines)
-        if number not in pictured and line.strip()
+        if number not in splits_of and line.strip()
     ]
     report_left_out(formulas, "formula(s) without an image", unpictured)
     return items

@@ -8,6 +8,9 @@ import numpy as np
 
 T = TypeVar("T")
 
+# What people call a split in the name of a folder or file, and our name for it.
+SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+
 
 def split_rows(count: int, seed: int, **sizes: int) -> dict[str, np.ndarray]:
     """Deal the numbers below `count` to the named splits, and the rest to `train`."""

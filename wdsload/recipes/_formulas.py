@@ -12,6 +12,7 @@ from torchvision.transforms import v2
 from wdsload import native
 from wdsload.common.arguments import whole
 from wdsload.pipeline import Pipeline
+from wdsload.recipes._augment_ink import augment_ink
 from wdsload.recipes._common import Url, open_source
 from wdsload.transforms import fit_and_center
 
@@ -50,7 +51,7 @@ def formulas(
         data = data.transform("image", v2.Compose([_grey_if_colourless, jitter]))
     data = data.transform("image", partial(_on_black_canvas, size=(width, height)), threads=True)
     if augment:
-        data = data.transform("image", v2.RandAugment(magnitude=random_magnitude))
+        data = data.transform("image", partial(augment_ink, magnitude=random_magnitude))
     data = data.transform("image", _to_floats, threads=True)
     return data.tokenize("text", tokenizer, mask="attention_mask")
 
