@@ -129,13 +129,14 @@ def test_kept_batches_are_never_overwritten_and_memory_is_flat(tmp_path, user_co
     assert used[-1] - max(used[:4]) < 16 * 2**20  # an epoch's batches are 18 MB
 
 
-def test_only_the_newest_pass_in_the_chosen_epoch_moves_the_position(data):
+def test_the_position_follows_the_pass_that_last_handed_over_in_the_chosen_epoch(data):
     loader = data.load()
     old = iter(loader)
     next(old)
     labels(loader), labels(loader)
-    list(old)
     assert (loader.epoch, loader.state_dict()["epoch"]) == (2, 1)
+    next(old)
+    assert (loader.epoch, loader.state_dict()["history"][0][1]) == (0, 2)
     for _ in loader:
         loader.set_epoch(7)
     assert (loader.epoch, loader.state_dict()["history"]) == (7, [])

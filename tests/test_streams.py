@@ -1,14 +1,15 @@
 """`open(..., index=False)`."""
 
 import gzip
-import itertools
 import json
 import logging
 import pickle
+import queue
 import random
 import shutil
 import threading
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -277,18 +278,27 @@ def test_the_buffer_is_bounded_in_count_and_bytes(monkeypatch, samples, nbytes, 
 
 
 def test_a_shard_is_read_only_a_bounded_way_ahead(bare, monkeypatch):
-    made = itertools.count()
+    made, waits = [], threading.Semaphore(0)
 
     def endless(*arguments, **options):
-        while True:
-            yield str(next(made)), {"bin": bytes(1000)}
+        while len(made) < 1000:
+            made.append(len(made))
+            yield str(made[-1]), {"bin": bytes(1000)}
+        raise AssertionError("nothing held the reading back")
+
+    class Watched(queue.SimpleQueue):
+        def get(self):
+            if threading.current_thread().name == "wdsload-stream" and self.empty():
+                waits.release()
+            return super().get()
 
     monkeypatch.setattr(feeds, "stream_samples", endless)
-    with streamed(bare).batch(2).load(workers=0, lookahead=60_000) as loader:
+    monkeypatch.setattr(feeds, "queue", SimpleNamespace(SimpleQueue=Watched))
+    with streamed(min(bare.iterdir())).batch(2).load(workers=0, lookahead=60_000) as loader:
         batches = iter(loader)
         next(batches)
-        time.sleep(0.2)
-        assert next(made) < 60
+        assert waits.acquire(timeout=60), "the reading thread never waited"
+        assert 2 < len(made) < 60
 
 
 def test_a_shuffled_batch_mixes_shards(tmp_path):

@@ -20,8 +20,7 @@ from wdsload.errors import (
 if TYPE_CHECKING:
     from wdsload import recipes, transforms
     from wdsload.loader import Loader
-    from wdsload.opening import open
-    from wdsload.pipeline import Pipeline, mix
+    from wdsload.pipeline import Pipeline, mix, open
     from wdsload.shards.writer import ShardWriter
 
 __version__ = "0.1.0"
@@ -48,7 +47,7 @@ _HOMES = {
     "Pipeline": "pipeline",
     "ShardWriter": "shards.writer",
     "mix": "pipeline",
-    "open": "opening",
+    "open": "pipeline",
 }
 
 

@@ -139,7 +139,7 @@ class _AlignProgress(Callback):
                 counters["processed"] = counters["completed"] = counters["ready"] - 1
         if position.history and (position.finished or not has_ended):
             # It ends an epoch by its own count, which is wrong at another global batch size.
-            left = 0 if position.finished else self._loader._steps_left(position) or 0
+            left = 0 if position.finished else self._loader._feed.steps_left(position) or 0
             shift = len(self._loader) - left - batches["current"]["ready"]
             batches["current"] = {name: n + shift for name, n in batches["current"].items()}
 

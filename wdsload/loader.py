@@ -1,70 +1,74 @@
 """The loader: one rank's batches, epoch after epoch, and its position among them."""
 
-import multiprocessing
+import logging
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
-from wdsload import native
 from wdsload.common import arguments
 from wdsload.distributed.agreement import Agreement
-from wdsload.distributed.ranks import Placement, core_share
-from wdsload.engine.buffers import BufferPool
-from wdsload.engine.compute import Compute
-from wdsload.engine.device import DeviceFeed, resolve_device
-from wdsload.engine.explaining import explain, order_and_reading
-from wdsload.engine.runner import Runner, Setup
+from wdsload.distributed.ranks import Placement
+from wdsload.engine.engine import Engine
+from wdsload.engine.explaining import explain
+from wdsload.engine.passes import Pass
 from wdsload.errors import UsageError
-from wdsload.feeds.indexed import IndexedSource, Share, Source, schedule_at, start_of
 from wdsload.plan.state import Position
-from wdsload.spec.definition import Definition, global_sizes
-from wdsload.storage.cache import parse_size
 
-_DECODERS = "exact", "scaled", "nvjpeg"
+log = logging.getLogger("wdsload")
+
+_SECOND_PASS = (
+    "A pass over this loader began while another is under way. It starts the epoch afresh, and "
+    "state_dict() follows whichever pass last handed over a batch. To look at a batch, index the "
+    "pipeline (pipeline[0]) or load a second loader."
+)
+_SAME_AGAIN = (
+    "This pass repeats the batches of the last one, which was left before its epoch's end. For a "
+    "new order, call loader.set_epoch(n) with a new n before each pass. To go on where the last "
+    "pass stopped, call loader.load_state_dict(loader.state_dict())."
+)
+
+
+@dataclass(eq=False)
+class _Loop:
+    """A pass that the caller has begun and not yet left."""
+
+    running: Pass
+    position: Position
+    is_counted: bool = True  # until set_epoch chooses another epoch
 
 
 class Loader:
-    """Made by `Pipeline.load`. Each pass over it is one epoch.
+    """One rank's batches, made by `Pipeline.load`. Each pass over it is one epoch.
 
-    Threads and processes live only while a pass does.
+    Its position counts the batches that were handed over, never those that were read ahead.
     """
 
     batch_sampler = None  # Lightning reads this on whatever has a sampler
 
     def __init__(
-        self,
-        definition: Definition,
-        description: str,
-        placement: Placement,
-        group: Any,
-        workers: int | None,
-        device: Any,
-        lookahead: int | str | None,
-        start_method: str | None,
-        decoder: str,
+        self, engine: Engine, description: str, placement: Placement, agreement: Agreement
     ) -> None:
-        self._definition, self._description, self._placement = definition, description, placement
-        self._setup = _set_up(definition, workers, device, start_method, decoder)
-        if lookahead is not None:
-            self._setup.lookahead = parse_size(lookahead)
-        sizes = global_sizes(definition, placement.world)
-        self._share = Share(sizes, placement.rank, placement.world, self._setup.lookahead)
-        self._position = self._start()
-        self._length = self._steps_left(self._position)
-        self._agreement = Agreement(definition, sizes, self._position, placement, group)
-        self._epoch = 0
-        self._newest_pass: object = None  # only that one moves the position
+        self._engine, self._feed, self._description = engine, engine.feed, description
+        self._placement, self._agreement = placement, agreement
+        self._position, self._epoch = self._feed.start, 0
+        self._length = self._feed.steps_left(self._position)
         self._loaded: Position | None = None  # for the next pass only
-        self._stores = {id(b.dataset.store): b.dataset.store for b in definition.branches}
+        self._loops: list[_Loop] = []  # the one that last handed over a batch comes last
+        self._repeated_steps = 0
+        self._warned: set[str] = set()
+        self._datasets = [branch.dataset for branch in self._feed.definition.branches]
+        self._stores = {id(dataset.store): dataset.store for dataset in self._datasets}
         self._traffic_before = self._traffic()
-        self._runners: set[Runner] = set()
-        weakref.finalize(self, _close_all, self._runners)  # also runs at exit
+        weakref.finalize(self, engine.close)  # also runs at exit
 
     def __repr__(self) -> str:
         rank, world, _ = self._placement
         return f"Loader(rank {rank} of {world}, epoch {self._epoch}) over {self._description}"
+
+    def __bool__(self) -> bool:
+        return self._feed.definition.streams is not None or len(self) > 0
 
     def __reduce__(self) -> NoReturn:
         raise _NotPicklable(
@@ -91,9 +95,11 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. That of a state just loaded keeps its position."""
         self._epoch = arguments.whole("The epoch", epoch, 0)
+        for loop in self._loops:
+            loop.is_counted = loop.position.epoch == self._epoch and not loop.position.finished
         if self._loaded is not None and self._loaded.epoch == self._epoch:
             self._position = self._loaded
-        elif not self._runners or self._position.epoch != self._epoch:
+        elif not self._is_under_way() or self._position.epoch != self._epoch:
             self._position = self._position.at_start(self._epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -102,65 +108,79 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state` in the next pass, at any world size and batch size."""
-        position = self._restored(state)
-        _close_all(self._runners)
-        self._position = self._loaded = position
-        self._epoch = position.epoch + position.finished
+        position = self._position.restored(state, self._feed.share.sizes)
+        self._engine.end_passes()
+        self._loops.clear()
+        self._loaded = position
+        self._move_to(position)
 
     def __iter__(self) -> Iterator[Any]:
-        start, self._loaded = self._loaded, None
-        if start is None or start.epoch != self._epoch:
-            start = self._position.at_start(self._epoch)
-        self._position = start
-        self._newest_pass = this_pass = object()
-        self._setup = _recompiled(self._setup)
-        self._agreement.begin(start)
-        left = 0 if start.finished else self._steps_left(start)
-        sizes, taken = self._share.sizes, 0
-
-        def record(finished: bool) -> None:
-            if self._newest_pass is this_pass and self._epoch == start.epoch:
-                self._position = start.advanced(sizes, taken, finished)
-                self._epoch += finished
-
-        runner = Runner(self._setup, self._source(start))
-        self._runners.add(runner)
+        start, sizes, taken = self._next_start(), self._feed.share.sizes, 0
+        self._engine.compile()
+        self._agreement.begin(start, is_nested=bool(self._loops))
+        left = 0 if start.finished else self._feed.steps_left(start)
+        loop = _Loop(self._engine.start(self._feed.supply(start)), start)
+        if not self._loops:
+            self._position = start
+        self._loops.insert(0, loop)
         try:
-            for batch in runner if left != 0 else ():
-                self._agreement.look(taken + 1)
+            for batch in loop.running if left != 0 else ():
                 taken += 1
-                record(finished=taken == left)
+                self._agreement.look(taken, is_last=taken == left)
+                self._record(loop, start.advanced(sizes, taken, finished=taken == left))
                 if taken == left:
-                    runner.close(is_idle=True)
-                    self._runners.discard(runner)
+                    loop.running.close()
                     yield batch
                     return
                 yield batch
                 del batch
-            record(finished=True)
+            self._record(loop, start.advanced(sizes, taken, finished=True))
         finally:
-            runner.close()
-            self._runners.discard(runner)
+            self._leave(loop, is_peek=taken <= 1 and not loop.position.finished)
 
-    def _start(self) -> Position:
-        return start_of(self._definition)
+    def _next_start(self) -> Position:
+        loaded, self._loaded, last = self._loaded, None, self._position
+        if self._is_under_way():
+            self._warn_once(_SECOND_PASS)
+        if loaded is not None and loaded.epoch == self._epoch:
+            return loaded
+        # Stored order is meant to be the same each time, and one look at a batch does no harm.
+        if last.epoch == self._epoch and last.seed is not None and not self._loops:
+            self._repeated_steps += last.steps_taken
+            if last.steps_taken and self._repeated_steps > 1:
+                self._warn_once(_SAME_AGAIN)
+        return last.at_start(self._epoch)
 
-    def _restored(self, state: Mapping[str, Any]) -> Position:
-        return self._position.restored(state, len(self._share.sizes))
+    def _record(self, loop: _Loop, position: Position) -> None:
+        loop.position = position
+        if loop.is_counted and loop in self._loops:
+            self._loops.remove(loop)
+            self._loops.append(loop)
+            self._move_to(position)
 
-    def _steps_left(self, position: Position) -> int | None:
-        return len(schedule_at(self._definition, self._share.sizes, position))
+    def _leave(self, loop: _Loop, is_peek: bool) -> None:
+        """After a look at one batch, the position is again that of the loop around it."""
+        if loop in self._loops:
+            self._loops.remove(loop)
+            around = self._loops[-1] if self._loops else None
+            if is_peek and self._position is loop.position and around and around.is_counted:
+                self._move_to(around.position)
+        loop.running.close()
 
-    def _source(self, position: Position) -> Source:
-        return IndexedSource(self._definition, self._setup.compute, self._share, position)
+    def _move_to(self, position: Position) -> None:
+        self._position, self._epoch = position, position.epoch + position.finished
 
-    def _order_and_reading(self) -> list[tuple[str, str]]:
-        return order_and_reading(self._definition, self._share, self._position)
+    def _is_under_way(self) -> bool:
+        return not all(loop.running.is_closed for loop in self._loops)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message)
 
     def explain(self) -> str:
         """The plan, and which path each stage takes and why."""
-        order = self._order_and_reading()
-        return explain(self._setup, self._share, self._placement, order, self._length)
+        return explain(self._engine, self._placement, self._position, self._length)
 
     def stats(self) -> dict[str, Any]:
         """Totals since `load`.
@@ -170,9 +190,9 @@ class Loader:
         waited: seconds that the caller waited for each stage (plan, read, decode, user).
         busy: seconds that the workers spent in each.
         """
-        stats, traffic = self._setup.stats, self._traffic()
+        stats, traffic = self._engine.stats, self._traffic()
         traffic.subtract(self._traffic_before)
-        if all(branch.dataset.is_local for branch in self._definition.branches):
+        if all(dataset.is_local for dataset in self._datasets):
             traffic["bytes"] = stats.stored_bytes
         return {
             **{name: traffic[name] for name in ("bytes", "requests", "retries")},
@@ -187,10 +207,9 @@ class Loader:
         return sum((Counter(store.counters()) for store in self._stores.values()), Counter())
 
     def close(self) -> None:
-        """End any pass, and free memory and connections. The position stays."""
-        _close_all(self._runners)
-        self._setup.pool.clear()
-        self._share.kept.clear()
+        """End any pass and the workers, and free memory and connections. The position stays."""
+        self._engine.close()
+        self._loops.clear()
         for store in self._stores.values():
             store.close()
 
@@ -208,38 +227,3 @@ class _NotPicklable(UsageError, TypeError):
 class _Sampler:
     def __init__(self, loader: Loader) -> None:
         self.set_epoch = loader.set_epoch
-
-
-def _close_all(runners: set[Runner]) -> None:
-    while runners:
-        runners.pop().close()
-
-
-def _recompiled(setup: Setup) -> Setup:
-    """Users change transforms between epochs, as in progressive resizing."""
-    compute = Compute(setup.definition, setup.compute.decoder)
-    if setup.device is None:
-        return replace(setup, compute=compute)
-    compute.leave_images_to_device()
-    return replace(setup, compute=compute, device=setup.device.with_chains(compute.on_device))
-
-
-def _set_up(
-    definition: Definition, workers: int | None, device: Any, start_method: str | None, decoder: str
-) -> Setup:
-    if start_method not in (None, *multiprocessing.get_all_start_methods()):
-        known = multiprocessing.get_all_start_methods()
-        raise UsageError(f"start_method must be one of {known}, not {start_method!r}.")
-    if decoder not in _DECODERS:
-        raise UsageError(f"decoder must be one of {_DECODERS}, not {decoder!r}.")
-    count = core_share() if workers is None else arguments.whole("workers", workers, 0)
-    target = resolve_device(device)
-    native.warn_if_missing()
-    setup = Setup(definition, Compute(definition, decoder), count, start_method)
-    if decoder == "nvjpeg" and (target is None or target.type != "cuda"):
-        raise UsageError('decoder="nvjpeg" decodes on a GPU, so it needs device="cuda".')
-    if target is not None:
-        setup.compute.leave_images_to_device()
-        setup.device = DeviceFeed(target, setup.compute.on_device, decoder == "nvjpeg")
-        setup.pool = BufferPool(setup.device.new_buffer)
-    return setup

@@ -1,44 +1,53 @@
 """The pipeline: an immutable description of which samples come, and what is done to them."""
 
 import copy
+import functools
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
+from wdsload import native
 from wdsload.common import arguments
 from wdsload.errors import UsageError
+from wdsload.feeds import RankShare, feed_for
 from wdsload.ops.handlers import is_decoder, without_pickles
 from wdsload.plan.selection import Repeated, Selection
+from wdsload.shards.dataset import Dataset
+from wdsload.shards.opening import check_on_error, open_dataset
+from wdsload.shards.unindexed import Streams, open_streams
 from wdsload.spec import choosing, naming
-from wdsload.spec.definition import Batching, Definition, Shuffle, Size, global_sizes
-from wdsload.spec.stages import Apply, describe
+from wdsload.spec.definition import Batching, Branch, Definition, Shuffle, Size
+from wdsload.spec.stages import Apply, Stage, Tokenize, describe
+from wdsload.storage import Store
+from wdsload.storage.cache import parse_size
+from wdsload.storage.urls import Urls
 from wdsload.table.metadata import Metadata
 
 if TYPE_CHECKING:
-    from wdsload.distributed.ranks import Placement
-    from wdsload.engine.direct import Direct
+    from wdsload.engine.direct import DirectReader
     from wdsload.loader import Loader
-    from wdsload.spec.stages import Stage
 
 
 class Pipeline:
-    """Made by `wdsload.open`. Each method checks its arguments and returns a new pipeline.
+    """Which samples come, and what is done to them. Made by `wdsload.open`.
 
-    `len`, indexing and iteration give the samples of epoch 0, or its batches after `batch`, on
-    one rank and in the calling thread.
+    It never changes: each method checks its arguments and returns a new pipeline. `len`, indexing
+    and iteration give the samples of epoch 0, or its batches after `batch`, on one rank and in the
+    calling thread.
     """
 
     def __init__(self, definition: Definition, calls: tuple[str, ...]) -> None:
         self._definition, self._calls = definition, calls
-        self._direct: tuple[int, Direct] | None = None
+        self._readers: dict[int, DirectReader] = {}  # by process
 
     def __repr__(self) -> str:
-        lines = [f"Pipeline of {self._definition.selection.count:,} samples: {self._calls[0]}"]
-        return "\n  .".join([*lines, *self._calls[1:]])
+        count = self._definition.count
+        shown = "an unknown number of" if count is None else f"{count:,}"
+        return "\n  .".join([f"Pipeline of {shown} samples: {self._calls[0]}", *self._calls[1:]])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_direct": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _pipeline, (self._definition, self._calls)
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -61,7 +70,9 @@ class Pipeline:
         shuffle, up to 256 MiB of data, and above that about 2 MiB of samples.
         """
         seed = arguments.whole("seed", seed)
-        run = None if run is None else arguments.whole("run", run, 1)
+        if run is not None:
+            self._definition.branches[0].indexed("shuffle(run=...)")
+            run = arguments.whole("run", run, 1)
         shown = f"shuffle(seed={seed}{'' if run is None else f', run={run}'})"
         return self._with(shown, shuffle=Shuffle(seed, run))
 
@@ -116,15 +127,19 @@ class Pipeline:
         shown += [f"{slot.name}={';'.join(slot.fields)!r}" for slot in stage.slots]
         return self._with_stage(f"decode({', '.join(shown)})", stage)
 
-    def transform(self, name: str, fn: Callable[[Any], Any], *, threads: bool = False) -> Self:
-        """Apply `fn` to one value. The usual torchvision chain runs in the C kernel.
+    def transform(
+        self, name: str | tuple[str, ...], fn: Callable[..., Any], *, threads: bool = False
+    ) -> Self:
+        """Apply `fn` to one value, or to several at once. Known transforms run in the C kernel.
 
         Other code runs in worker processes, seeded per sample. `threads=True` promises that `fn`
         is thread-safe and draws no random numbers, so that it needs neither.
         """
-        self._check_name("transform", name)
+        names: tuple[Any, ...] = tuple(name) if isinstance(name, tuple | list) and name else (name,)
+        for each in names:
+            self._check_name("transform", each)
         arguments.function("The function of transform", fn)
-        return self._with_stage(f"transform({name!r}, {describe(fn)})", Apply(name, fn, threads))
+        return self._with_stage(f"transform({name!r}, {describe(fn)})", Apply(names, fn, threads))
 
     def map(self, fn: Callable[[Any], Any], *, threads: bool = False) -> Self:
         """Apply `fn` to the sample's dict, or after `batch` to the batch. See `transform`."""
@@ -149,16 +164,15 @@ class Pipeline:
         Batches are padded to their longest, or with `pad_to_max` to `max_length`. `mask` names an
         attention mask to add.
         """
-        from wdsload.ops import tokens
+        from wdsload.spec.tokenizers import private_tokenizer
 
         self._check_unbatched("tokenize")
         self._check_name("tokenize", name)
         if max_length not in (None, "model"):
             arguments.whole("max_length", max_length, 1)
-        own, pad_id, limit = tokens.prepare(tokenizer, max_length, self.read_file)
-        if pad_to_max and limit is None:
-            raise UsageError("pad_to_max needs a max_length.")
-        stage = tokens.Tokenize(name, own, pad_id, into, mask, limit if pad_to_max else None)
+        own, pad_id, limit = private_tokenizer(tokenizer, max_length, pad_to_max, self.read_file)
+        width = limit if pad_to_max else None
+        stage = Tokenize(name, own, own.encode_special_tokens, pad_id, into, mask, width)
         return self._with_stage(f"tokenize({name!r}, max_length={limit}, into={into!r})", stage)
 
     def to_tuple(self, *names: str) -> Self:
@@ -205,11 +219,11 @@ class Pipeline:
 
         A size is a number or a function of the name, which `map` sees as `"__bucket__"`.
         """
-        batching, shown = self._batching("bucket", size, global_size, drop_last)
         self._selection("bucket")
+        batching, shown = self._batching("bucket", size, global_size, drop_last)
         batching = replace(batching, buckets=choosing.buckets(self._definition, key))
         bucketed = self._with(f"bucket({describe(key)}, {shown})", batching=batching)
-        global_sizes(bucketed._definition, 1)
+        bucketed._definition.global_sizes(1)
         return bucketed
 
     def load(
@@ -223,6 +237,7 @@ class Pipeline:
         lookahead: int | str | None = None,
         start_method: str | None = None,
         decoder: str = "exact",
+        name: str | None = None,
     ) -> "Loader":
         """Make this rank's loader.
 
@@ -234,8 +249,13 @@ class Pipeline:
         lookahead: the most remote bytes to hold ahead of use; 1 GiB unless given.
         start_method: of worker processes; multiprocessing's default unless given.
         decoder: "exact"; "scaled" decodes large JPEGs at a reduced size; "nvjpeg" uses the GPU.
+        name: loaders of one name are compared among ranks; without it, those made by the same code.
         """
-        from wdsload.distributed.ranks import find_placement
+        from wdsload.distributed.agreement import Agreement
+        from wdsload.distributed.ranks import core_share, find_placement
+        from wdsload.engine.device import resolve_device
+        from wdsload.engine.engine import Engine
+        from wdsload.loader import Loader
 
         if self._definition.batching is None:
             raise UsageError(
@@ -243,42 +263,39 @@ class Pipeline:
                 "single samples, index or iterate over the pipeline itself."
             )
         placement = find_placement(rank, world_size, group)
-        options = workers, device, lookahead, start_method, decoder
-        return self._loader(placement, group, *options)
-
-    def _loader(self, placement: "Placement", *options: Any) -> "Loader":
-        from wdsload.loader import Loader
-
-        return Loader(self._definition, repr(self), placement, *options)
+        share = RankShare(self._definition.global_sizes(placement.world), *placement[:2])
+        if lookahead is not None:
+            share = share._replace(lookahead=parse_size(lookahead))
+        count = core_share() if workers is None else arguments.whole("workers", workers, 0)
+        feed = feed_for(self._definition, share)
+        engine = Engine(feed, count, resolve_device(device), start_method, decoder)
+        native.warn_if_missing()
+        return Loader(engine, repr(self), placement, Agreement(feed, placement, group, name))
 
     def __len__(self) -> int:
         definition = self._definition
-        if definition.batching is None:
-            return definition.selection.count
-        pairs = zip(definition.groups, global_sizes(definition, 1), strict=True)
-        if definition.batching.drop_last:
+        if definition.count is None:
+            raise TypeError("The length is unknown: pass count to open(), or index the shards.")
+        pairs = zip(definition.groups, definition.global_sizes(1), strict=True)
+        if definition.drop_last:
             return sum(group.count // size for group, size in pairs)
         return sum(-(-group.count // size) for group, size in pairs)
 
+    def __bool__(self) -> bool:
+        return self._definition.streams is not None or len(self) > 0
+
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._engine())
+        return iter(self._reader())
 
     def __getitem__(self, position: int) -> Any:
-        return self._engine().take([self._position(position)], self._dataloader_salt(False))[0]
+        return self._reader().take([self._position(position)], is_dataloader=False)[0]
 
     def __getitems__(self, positions: Sequence[int]) -> list[Any]:
         """What a torch DataLoader calls."""
-        checked = [self._position(position) for position in positions]
-        return self._engine().take(checked, self._dataloader_salt(True)) if checked else []
-
-    def _dataloader_salt(self, is_dataloader: bool) -> int:
-        """A DataLoader tells no epoch, so augmentation follows torch's generator, as is usual."""
-        import torch
-
-        in_dataloader = is_dataloader or torch.utils.data.get_worker_info() is not None
-        return int(torch.randint(2**62, ())) if in_dataloader and self._engine().is_random else 0
+        return self._reader().take([*map(self._position, positions)], is_dataloader=True)
 
     def _position(self, position: Any) -> int:
+        self._definition.branches[0].indexed("Taking a sample by its number")
         if isinstance(position, slice):
             raise UsageError("A pipeline takes one index at a time. For a part, use select.")
         number, count = arguments.whole("An index", position), len(self)
@@ -286,17 +303,17 @@ class Pipeline:
             raise IndexError(f"Index {number:,} is outside a pipeline of length {count:,}.")
         return number % count
 
-    def _engine(self) -> "Direct":
-        from wdsload.engine.direct import Direct
+    def _reader(self) -> "DirectReader":
+        from wdsload.engine.direct import DirectReader
 
-        if self._direct is None or self._direct[0] != os.getpid():
-            self._direct = os.getpid(), Direct(self._definition)
-        return self._direct[1]
+        if os.getpid() not in self._readers:
+            self._readers = {os.getpid(): DirectReader(self._definition)}
+        return self._readers[os.getpid()]
 
     def _with(self, call: str, **changes: Any) -> Self:
         return type(self)(replace(self._definition, **changes), (*self._calls, call))
 
-    def _with_stage(self, call: str, stage: "Stage") -> Self:
+    def _with_stage(self, call: str, stage: Stage) -> Self:
         self._check_no_tuples(call.partition("(")[0])
         batching = self._definition.batching
         if batching is not None and isinstance(stage, Apply):
@@ -305,6 +322,7 @@ class Pipeline:
         return self._with(call, branches=tuple(branches))
 
     def _selection(self, method: str) -> Selection:
+        self._definition.branches[0].indexed(method)
         self._check_unbatched(method)
         if method not in ("repeat", "mix"):
             choosing.warn_if_frozen(method, self._definition.selection)
@@ -338,6 +356,59 @@ class Pipeline:
         if not (batching and (batching.collate or batching.stages)):
             for branch in self._definition.branches:
                 naming.check_name(method, name, branch)
+
+
+def open(
+    urls: Urls,
+    *,
+    split: str | None = None,
+    storage_options: dict[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+    on_error: str = "raise",
+    index: bool = True,
+    count: int | None = None,
+    max_bad_share: float = 0.25,
+) -> Pipeline:
+    """Open a packed folder, a manifest, a tar, a folder of tars, a glob, a brace pattern or a list.
+
+    split: the only one, else "train", unless given.
+    storage_options: for the file system, as fsspec takes them.
+    cache_dir, cache_size: keep fetched bytes on disk, up to that size (bytes, or like "50GB").
+    on_error: "skip" fills a bad sample's place with another, marked by `__valid__`, until more
+        than `max_bad_share` of a rank's epoch (and more than 8 samples) are bad.
+    index: False streams whole shards without indexing them first, and gives up the exact order.
+    count: with index=False, the number of samples, where no sidecar file gives it.
+    """
+    check_on_error(on_error)
+    if arguments.share("max_bad_share", max_bad_share) > 1:
+        raise UsageError(f"max_bad_share must lie between 0 and 1, not {max_bad_share!r}.")
+    tolerated = float(max_bad_share) if on_error == "skip" else None
+    store = Store(storage_options, cache_dir=cache_dir, cache_size=cache_size)
+    dataset: Dataset | Streams
+    if not index:
+        count = None if count is None else arguments.whole("count", count, 1)
+        dataset = open_streams(urls, split, store, count)
+        call = f"open({dataset.name!r}{'' if split is None else f', split={split!r}'}, index=False)"
+    elif count is None:
+        dataset = open_dataset(urls, split=split, store=store, on_error=on_error)
+        call = f"open({dataset.name!r}, split={dataset.split!r})"
+    else:
+        raise UsageError("count is for index=False; an index knows the count. See select.")
+    definition = Definition((Branch(dataset, (), tolerated),), choosing.everything(dataset))
+    return _pipeline(definition, (call,))
+
+
+def _pipeline(definition: Definition, calls: tuple[str, ...]) -> Pipeline:
+    return (_iterable_dataset() if definition.streams else Pipeline)(definition, calls)
+
+
+@functools.cache
+def _iterable_dataset() -> type[Pipeline]:
+    """`Pipeline` with the mark by which a torch DataLoader knows that it must not index."""
+    from torch.utils.data import IterableDataset
+
+    return type("Pipeline", (Pipeline, IterableDataset), {"__module__": __name__})
 
 
 def mix(

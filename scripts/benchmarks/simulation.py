@@ -131,9 +131,7 @@ def peak_growth(before: int) -> float:
 @contextlib.contextmanager
 def started(rank: Rank, fields: list[str], state: Any = None) -> Iterator[Start]:
     """Open the dataset and take the first batch. Imports are not counted."""
-    from wdsload.feeds.indexed import schedule_at  # not in the peers' processes
-
-    for module in "torch", "torchvision", "wdsload.opening", "wdsload.loader":
+    for module in "torch", "torchvision", "wdsload.pipeline", "wdsload.loader":
         importlib.import_module(module)
     files = MadeUpFiles(rank.folder)
     before, began, cpu = (
@@ -146,7 +144,7 @@ def started(rank: Rank, fields: list[str], state: Any = None) -> Iterator[Start]
         with pipeline.batch(BATCH).load(rank=rank.number, world_size=rank.world) as loader:
             if state:
                 loader.load_state_dict(state)
-            schedule = schedule_at(loader._definition, (BATCH * rank.world,), loader._position)
+            schedule = loader._feed.schedule(loader._position)
             next(schedule.windows(rank.number, rank.world, BATCH))
             planned = time.perf_counter() - began
             with contextlib.closing(iter(loader)) as batches:

@@ -1,5 +1,7 @@
 """The device path. All but its streams and pinned memory also runs on the CPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torchvision.transforms import v2
@@ -8,21 +10,16 @@ import wdsload
 from tests.support import datasets
 from tests.support.datasets import STD, open_pictures, train_chain
 from tests.support.images import encode, exif, picture
-from wdsload.engine.device import DeviceFeed
+from wdsload.engine.device import pinned_buffer
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
 def load_on(batched, device, decoder="exact", workers=2):
-    if device == "cuda":
-        return batched.load(workers=workers, device="cuda", decoder=decoder)
-    loader = batched.load(workers=workers)
-    setup = loader._setup
-    setup.compute = type(setup.compute)(setup.definition, decoder)
-    setup.compute.leave_images_to_device()
-    setup.device = DeviceFeed(torch.device("cpu"), setup.compute.on_device, decoder == "nvjpeg")
-    return loader
+    """`load` takes the CPU for no device at all; here it is sent batches, as a GPU is."""
+    with mock.patch("wdsload.engine.device.resolve_device", return_value=torch.device(device, 0)):
+        return batched.load(workers=workers, device=device, decoder=decoder)
 
 
 @pytest.fixture(scope="module")
@@ -98,9 +95,11 @@ def test_a_batch_stays_intact_while_the_consumers_stream_lags(data, device):
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])
-def test_pinned_buffers_are_reused(data, device):
+def test_pinned_buffers_are_reused(data, device, monkeypatch):
+    made = []
+    monkeypatch.setattr(
+        "wdsload.engine.pool.pinned_buffer", lambda *a: made.append(pinned_buffer(*a)) or made[-1]
+    )
     loader = data.repeat(100).batch(128).load(workers=2, device=device)
-    made, new_buffer = [], loader._setup.pool._new_buffer
-    loader._setup.pool._new_buffer = lambda nbytes: made.append(new_buffer(nbytes)) or made[-1]
     assert sum(1 for _ in loader) == 18
     assert 0 < len(made) <= 8 and all(torch.from_numpy(each).is_pinned() for each in made)

@@ -17,7 +17,7 @@ from tests.support import datasets
 from tests.support.datasets import MEAN, STD, TO_FLOAT
 from tests.support.images import encode, picture
 from wdsload import native
-from wdsload.engine.direct import Direct
+from wdsload.feeds import RankShare, feed_for
 from wdsload.ops.recognise import Chain
 from wdsload.shards.index import CELL
 
@@ -112,7 +112,10 @@ def test_real_files_match_torchvision(shared_data, tmp_path):
     assert_matches(data, [v2.Resize(256), v2.CenterCrop(224), *finish])
 
     train = data.transform("x", datasets.train_chain(224))
-    views = Direct(train._definition)._source().lookup(np.arange(len(data))).views[:, 0].tolist()
+    feed = feed_for(train._definition, RankShare((1,)))
+    (samples, _), *_ = feed.pick(feed.start, range(len(data))).windows()
+    chain = chain_of(datasets.train_chain(224).transforms)
+    views = chain.views(samples.cells[:, 0], samples.info["seed"], "x").tolist()
     for plain, ours, view in zip(data, train, views, strict=True):
         left, top, width, height = view[2:6]
         crop = functional.resized_crop(plain["x"], top, left, height, width, [224, 224])

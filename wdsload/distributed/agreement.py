@@ -23,8 +23,8 @@ from torch.utils.data import get_worker_info
 
 from wdsload.distributed.ranks import Placement, process_group
 from wdsload.errors import StateError, UsageError
+from wdsload.feeds.feed import Feed
 from wdsload.plan.state import Position
-from wdsload.spec.definition import Definition
 
 log = logging.getLogger("wdsload")
 
@@ -42,14 +42,8 @@ _lives: dict[tuple[str, str], int] = {}
 class Agreement:
     """One loader's check. Each pass costs a rank a few requests, at any world size."""
 
-    def __init__(
-        self,
-        definition: Definition,
-        sizes: tuple[int, ...],
-        start: Position,
-        placement: Placement,
-        group: Any,
-    ) -> None:
+    def __init__(self, feed: Feed, placement: Placement, group: Any, name: str | None) -> None:
+        definition, sizes, start = feed.definition, feed.share.sizes, feed.start
         self._placement, self._group, self._owner = placement, process_group(group), os.getpid()
         self._wait = _wait_setting() if placement.world > 1 else None
         self._meetings: list[_Meeting] = []  # those with no verdict yet
@@ -63,10 +57,10 @@ class Agreement:
             "data and selection": f"{definition.selection.count:,} samples ({start.fingerprint})",
             "shuffle": _shuffle(start),
             "global batch size": _sizes(sizes),
-            "drop_last": bool(definition.batching and definition.batching.drop_last),
+            "drop_last": definition.drop_last,
         }
 
-    def begin(self, start: Position) -> None:
+    def begin(self, start: Position, is_nested: bool) -> None:
         """Say where this pass starts, and wait a bounded time for the others to say the same."""
         if self._wait is None or (group := self._sharers()) is None:
             return
@@ -90,7 +84,7 @@ class Agreement:
                     wait,
                 )
 
-    def look(self, step: int) -> None:
+    def look(self, step: int, is_last: bool) -> None:
         """At steps 1, 2, 4 and so on, see whether a rank that came late has objected."""
         if self._meetings and step.bit_count() == 1 and self._sharers() is not None:
             with self._store_may_go():

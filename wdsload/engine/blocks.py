@@ -27,6 +27,8 @@ _MOST_STEPS = 64
 
 
 class Block:
+    """Whole steps, done as one or more chunks. `done` is set once results or errors are here."""
+
     def __init__(self, samples: Samples, sizes: list[int], chunk_count: int) -> None:
         self.samples, self.sizes = samples, sizes
         bounds = [len(samples) * at // chunk_count for at in range(chunk_count + 1)]
@@ -62,7 +64,7 @@ class Block:
             return not self._unfinished
 
 
-class Limits(NamedTuple):
+class ChunkLimits(NamedTuple):
     """The most that one chunk holds."""
 
     rows: int
@@ -72,21 +74,22 @@ class Limits(NamedTuple):
 
 def chunk_limits(
     rows_a_worker: int, lookahead: int, has_user_code: bool, may_split: bool
-) -> Limits:
+) -> ChunkLimits:
     """Each chunk costs some Python, under the GIL; but a short epoch must still be shared out."""
     rows = _MOST_ROWS_FOR_USER_CODE if has_user_code else _MOST_ROWS
     share = max(rows_a_worker // _CHUNKS_A_WORKER, _FEWEST_ROWS)
-    return Limits(min(rows, share), max(min(_MOST_BYTES, lookahead // 32), 1), may_split)
+    return ChunkLimits(min(rows, share), max(min(_MOST_BYTES, lookahead // 32), 1), may_split)
 
 
-def cut_blocks(samples: Samples, sizes: list[int], limits: Limits) -> Iterator[Block]:
+def cut_blocks(
+    samples: Samples, sizes: list[int], limits: ChunkLimits, written: int
+) -> Iterator[Block]:
+    """`written` is about how many pixels the operations write for each sample."""
     cells = samples.cells
     stored = cells["size"].clip(0)
     pixels = cells["width"].astype(np.int64) * cells["height"] * cells["frames"].clip(1)
-    if samples.views is not None:
-        pixels += samples.views[..., 10].astype(np.int64) * samples.views[..., 11]
     bounds = [0, *itertools.accumulate(sizes)]
-    costs = np.add.reduceat(stored + pixels, bounds[:-1]).sum(1).tolist()
+    costs = np.add.reduceat((stored + pixels).sum(1) + written, bounds[:-1]).tolist()
     nbytes = np.add.reduceat(stored, bounds[:-1]).sum(1).tolist()
     first = 0
     while first < len(sizes):

@@ -31,19 +31,22 @@ def resolve_device(device: Any) -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device()) if found.index is None else found
 
 
-class DeviceFeed:
-    def __init__(self, device: torch.device, chains: Mapping[str, Chain], decodes: bool) -> None:
-        self.device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._adopt(chains, decodes)
+def pinned_buffer(device: torch.device, nbytes: int) -> np.ndarray:
+    with torch.cuda.device(device):  # or a new thread would open a context on GPU 0
+        return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy()
 
-    def with_chains(self, chains: Mapping[str, Chain]) -> "DeviceFeed":
-        """On the same stream, since torch keeps freed memory for the stream that took it."""
-        feed = copy.copy(self)
-        feed._adopt(chains, bool(self.decoded))
-        return feed
 
-    def _adopt(self, chains: Mapping[str, Chain], decodes: bool) -> None:
+class DeviceSender:
+    """Copies one pass's batches on a side stream. A batch is complete when it is handed over."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        stream: torch.cuda.Stream | None,
+        chains: Mapping[str, Chain],
+        decodes: bool,
+    ) -> None:
+        self.device, self._stream = device, stream
         self.decoded = {n: c.filter for n, c in chains.items() if decodes and nvjpeg.can_draw(c)}
         if decodes:
             nvjpeg.find_decoder()
@@ -63,14 +66,8 @@ class DeviceFeed:
                 if chain.scale is not None
             }
 
-    def _on_stream(self) -> Any:
+    def _on_stream(self) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
-
-    def new_buffer(self, nbytes: int) -> np.ndarray:
-        if self._stream is None:
-            return np.empty(nbytes, np.uint8)
-        with torch.cuda.device(self.device):  # or a new thread would open a context on GPU 0
-            return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy()
 
     def send(self, batches: list[Any]) -> list[Any]:
         """Runs in a loader thread. On return the host memory may be used again."""

@@ -1,52 +1,54 @@
-"""Samples and batches of a pipeline by position, computed in the calling thread."""
+"""A pipeline's own iteration and indexing, also inside a torch DataLoader."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
+import torch
+from torch.utils.data import get_worker_info
 
-from wdsload.engine.blocks import Block
-from wdsload.engine.compute import Compute
-from wdsload.engine.executor import Executor, with_original_type
-from wdsload.engine.runner import Runner, Setup, log
-from wdsload.feeds.indexed import IndexedSource, Share, schedule_at, start_of
-from wdsload.ops.columns import allocate_new
-from wdsload.spec.definition import Definition, global_sizes
+from wdsload.engine.engine import Engine
+from wdsload.feeds import RankShare, feed_for
+from wdsload.plan.hashing import derive
+from wdsload.spec.definition import Definition
 
 
-class Direct:
-    """Epoch 0, on one rank."""
+class DirectReader:
+    """Gives epoch 0, on one rank and in the calling thread. It keeps no position."""
 
     def __init__(self, definition: Definition) -> None:
-        self._definition, self._compute = definition, Compute(definition)
-        self._share, self._start = Share(global_sizes(definition, 1)), start_of(definition)
-        self._schedule = schedule_at(definition, self._share.sizes, self._start)
-
-    @property
-    def is_random(self) -> bool:
-        chains = (chain for program in self._compute.programs for chain in program.chains.values())
-        return self._compute.runs_user_code or any(chain.operations for chain in chains)
-
-    def _source(self) -> IndexedSource:
-        return IndexedSource(self._definition, self._compute, self._share, self._start)
+        self._feed = feed_for(definition, RankShare(definition.global_sizes(1), is_padded=False))
+        self._worker_passes = 0
+        self._must_warn = definition.selection.is_thinned
 
     def __iter__(self) -> Iterator[Any]:
-        runner = Runner(Setup(self._definition, self._compute), self._source())
-        try:
-            yield from runner
-        finally:
-            runner.close()
+        feed, start = self._feed, self._feed.start
+        if feed.definition.streams and (worker := get_worker_info()) is not None:
+            sizes = (feed.share.sizes[0] * worker.num_workers,)
+            share = RankShare(sizes, worker.id, worker.num_workers, is_padded=False)
+            feed = feed_for(feed.definition, share)
+            # A DataLoader tells no epoch. Workers get a new base seed, unless they persist.
+            start = feed.start.at_start(derive(worker.seed - worker.id, self._worker_passes))
+            self._worker_passes += 1
+        with Engine(feed).start(feed.supply(start)) as running:
+            yield from running
 
-    def take(self, positions: Sequence[int], salt: int = 0) -> list[Any]:
-        source = self._source()
-        steps = [self._schedule.steps(at, at + 1, 0, 1) for at in positions]
-        sizes = [step.sizes[0] for step in steps]
-        samples = source.lookup(np.concatenate([step.entries for step in steps]), salt)
-        samples.info["group"] = np.repeat([step.groups[0] for step in steps], sizes)
-        block = Block(samples, sizes, 1)
-        Executor(self._definition.branches, self._compute, source, allocate_new).run(block, 0)
-        if block.errors:
-            raise with_original_type(block.errors[0])
-        for message in block.skipped.values():
-            log.warning("Skipped a bad sample: %s", message)
-        return [self._compute.presented(result) for result in block.results]
+    def take(self, steps: Sequence[int], is_dataloader: bool) -> list[Any]:
+        if not steps:
+            return []
+        engine, salt, worker = Engine(self._feed), 0, get_worker_info()
+        if is_dataloader or worker is not None:
+            self._warn_if_thinned(worker.id if worker else 0)
+            # A DataLoader tells no epoch, so augmentation follows torch's generator, as is usual.
+            salt = int(torch.randint(2**62, ())) if engine.compiled.is_random else 0
+        with engine.start(self._feed.pick(self._feed.start, steps, salt)) as running:
+            return list(running)
+
+    def _warn_if_thinned(self, worker: int) -> None:
+        if self._must_warn and worker == 0:
+            logging.getLogger("wdsload").warning(
+                "This mix takes only some of a part's samples each epoch, but a DataLoader always "
+                "asks for epoch 0, so the rest of that part will never come. Use batch(n).load() "
+                "in place of the DataLoader, or give mix a larger size."
+            )
+        self._must_warn = False

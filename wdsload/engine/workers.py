@@ -8,35 +8,45 @@ import os
 import pickle
 import signal
 import struct
+import sys
 import threading
 import time
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import torch
 
-from wdsload.engine.compute import Compute, Seconds
 from wdsload.engine.mailbox import Mailbox
 from wdsload.errors import Error, UsageError, WorkerError
-from wdsload.feeds.reading import Layout
+from wdsload.feeds.reading import ChunkBytes
 from wdsload.feeds.samples import BadSamples, CodeFailed, Samples
 from wdsload.ops.columns import Allocate, Stacked, allocate_new, stacked
+from wdsload.ops.compiled import CompiledPipeline
+from wdsload.ops.operation import Chunk
+from wdsload.ops.program import Seconds
 
 # While one thread reads and unpacks, the other's chunk keeps the process busy.
 LINES_PER_WORKER = 2
 _PLACE = struct.Struct("<qq")
+_REQUEST = struct.Struct(
+    "<qqqqq"
+)  # the chunk's place, then the pass's number and its stages' place
 
 
 class Line:
     """One thread's way to a worker. Only places travel by pipe, so neither side can block."""
 
-    def __init__(self, process: Any, connection: Connection, mailbox: Mailbox) -> None:
+    _reaping = threading.Lock()  # of two threads that wait for one process, one gets no status
+
+    def __init__(self, process: BaseProcess, connection: Connection, mailbox: Mailbox) -> None:
         self.process, self.connection, self.mailbox = process, connection, mailbox
+        self.stages = 0, 0, 0
 
     def arena(self, nbytes: int) -> np.ndarray:
         self.mailbox.restart()
@@ -45,15 +55,15 @@ class Line:
     def call(
         self,
         samples: Samples,
-        layout: Layout,
+        stored: ChunkBytes,
         sizes: Sequence[int] | None,
         allocators: tuple[Allocate, Allocate],
         seconds: Seconds,
     ) -> Any:
         """The chunk's columns, or its finished batches if `sizes` is given."""
-        place = self.mailbox.put((samples, layout.offsets, layout.nbytes, sizes))
+        place = self.mailbox.put((samples, stored.offsets, stored.nbytes, sizes))
         try:
-            self.connection.send_bytes(_PLACE.pack(*place))
+            self.connection.send_bytes(_REQUEST.pack(*place, *self.stages))
             if self.connection not in wait([self.connection, self.process.sentinel]):
                 raise EOFError
             place = _PLACE.unpack(self.connection.recv_bytes())
@@ -67,8 +77,9 @@ class Line:
         return result
 
     def _death(self, samples: Samples) -> WorkerError:
-        self.process.join(1)
-        code = self.process.exitcode
+        with self._reaping:
+            self.process.join(1)
+            code = self.process.exitcode
         how, advice = f"exited with status {code}", "See its output above."
         if code is not None and code < 0:
             how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
@@ -83,28 +94,44 @@ class Line:
 
 
 class Workers:
-    def __init__(self) -> None:
+    """Worker processes, which serve one pass at a time.
+
+    Forked ones serve only that pass, since programs rely on them to see their globals afresh.
+    """
+
+    def __init__(self, start_method: str | None) -> None:
+        method = start_method or multiprocessing.get_start_method(allow_none=True)
+        self._method = method or multiprocessing.get_all_start_methods()[0]
         self.lines: list[Line] = []
-        self._processes: list[Any] = []
-        self._parcel: Mailbox | None = None
+        self._processes: list[BaseProcess] = []
+        # As a large argument, the stages would make each start() wait for that worker's imports.
+        self._parcel = None if self._method == "fork" else Mailbox()
+        self._passes, self._is_killed = 0, False
         self._free: list[list[Line]] = []  # of each worker
         self._lock = threading.Lock()
 
-    def start(self, compute: Compute, count: int, start_method: str | None) -> None:
+    @property
+    def can_serve_again(self) -> bool:
+        is_alive = not self._is_killed and all(each.is_alive() for each in self._processes)
+        return self._parcel is not None and is_alive
+
+    def begin_pass(self, compiled: CompiledPipeline, count: int) -> None:
+        stages = 0, 0, 0
+        if self._parcel is not None:
+            self._passes += 1
+            self._parcel.restart()
+            stages = self._passes, *self._parcel.put(_pickled(compiled))
+        self._start(self._parcel or compiled, count - len(self._processes))
+        for line in self.lines:
+            line.stages = stages
+
+    def _start(self, payload: CompiledPipeline | Mailbox, count: int) -> None:
         if multiprocessing.current_process().daemon:
             raise UsageError(
                 "This pipeline runs Python code in worker processes, which a daemon process such "
                 "as a DataLoader worker cannot start. Pass load(workers=0)."
             )
-        method = start_method or multiprocessing.get_start_method(allow_none=True)
-        context: Any = multiprocessing.get_context(
-            method or multiprocessing.get_all_start_methods()[0]
-        )
-        payload: Any = compute
-        if context.get_start_method() != "fork":
-            # As a large argument it would make each start() wait for that worker's imports.
-            self._parcel = Mailbox()
-            payload = self._parcel, self._parcel.put(_pickled(compute))
+        context: Any = multiprocessing.get_context(self._method)
         for _ in range(count):
             ours, theirs = zip(*(context.Pipe() for _ in range(LINES_PER_WORKER)), strict=True)
             boxes = [Mailbox() for _ in ours]
@@ -131,18 +158,21 @@ class Workers:
         finally:
             free.append(line)
 
-    def stop(self, is_idle: bool) -> None:
-        """Idle workers may flush their output first."""
-        if is_idle:
-            for line in self.lines[::LINES_PER_WORKER]:
-                with contextlib.suppress(OSError):
-                    line.connection.send_bytes(b"")
-            for process in self._processes:
-                process.join(0.5)
+    def kill(self) -> None:
+        """Wakes the threads that wait for an answer."""
+        self._is_killed = True
         for process in self._processes:
             process.kill()
 
     def close(self) -> None:
+        """Idle workers may end by themselves, and so close their files."""
+        for line in self.lines[::LINES_PER_WORKER]:
+            with contextlib.suppress(OSError):
+                line.connection.send_bytes(b"")
+        deadline = time.monotonic() + 0.5
+        for process in self._processes:
+            process.join(max(deadline - time.monotonic(), 0))
+        self.kill()
         for process in self._processes:
             process.join()
             process.close()
@@ -154,9 +184,9 @@ class Workers:
         self.lines, self._processes, self._parcel = [], [], None
 
 
-def _pickled(compute: Compute) -> bytes:
+def _pickled(compiled: CompiledPipeline) -> bytes:
     try:
-        return cloudpickle.dumps(compute)
+        return cloudpickle.dumps(compiled)
     except Exception as error:
         raise UsageError(
             f"A stage cannot be sent to a spawned worker ({error}). Create such objects inside "
@@ -164,15 +194,16 @@ def _pickled(compute: Compute) -> bytes:
         ) from error
 
 
-def _serve(payload: Any, connections: Sequence[Connection], boxes: Sequence[Mailbox]) -> None:
+def _serve(
+    given: CompiledPipeline | Mailbox, connections: Sequence[Connection], boxes: Sequence[Mailbox]
+) -> None:
+    """A forked worker is given the stages themselves, and any other the mailbox that has them."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers itself
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gc.freeze()  # the parent's garbage may hold CUDA tensors
     torch.set_num_threads(1)
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
-    if isinstance(payload, tuple):
-        parcel, place = payload
-        payload = pickle.loads(parcel.get(*place, allocate_new, allocate_new))
+    loaded = 0
     for box in boxes:
         box.names_classes = True
     turns = list(zip(connections, boxes, strict=True))
@@ -184,9 +215,19 @@ def _serve(payload: Any, connections: Sequence[Connection], boxes: Sequence[Mail
         try:
             if not (message := connection.recv_bytes()):
                 return
-            connection.send_bytes(_PLACE.pack(*_answer(payload, mailbox, *_PLACE.unpack(message))))
         except (EOFError, ConnectionError):
             return
+        offset, nbytes, number, stages_offset, stages_nbytes = _REQUEST.unpack(message)
+        if not isinstance(given, Mailbox):
+            compiled = given
+        elif number != loaded:
+            stages = given.get(stages_offset, stages_nbytes, allocate_new, allocate_new)
+            compiled, loaded = pickle.loads(stages), number
+        place = _answer(compiled, mailbox, offset, nbytes)
+        with contextlib.suppress(OSError, AttributeError, ValueError):
+            sys.stdout.flush()  # a worker may be killed at any time
+        with contextlib.suppress(ConnectionError):
+            connection.send_bytes(_PLACE.pack(*place))
 
 
 def _end_with(parent: int) -> None:
@@ -196,16 +237,17 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
-def _answer(compute: Compute, mailbox: Mailbox, offset: int, nbytes: int) -> tuple[int, int]:
+def _answer(
+    compiled: CompiledPipeline, mailbox: Mailbox, offset: int, nbytes: int
+) -> tuple[int, int]:
     seconds: Seconds = defaultdict(float)
     mailbox.restart(offset + nbytes)
     try:
         samples, offsets, size, sizes = mailbox.get(offset, nbytes, allocate_new, allocate_new)
-        columns = compute.columns(
-            samples, mailbox.view(0, size), offsets, mailbox.allocate, seconds
-        )
+        chunk = Chunk(samples, mailbox.view(0, size), offsets, mailbox.allocate)
+        columns = compiled.columns(chunk, seconds)
         if sizes is not None:
-            batches = compute.results(columns, samples, sizes, mailbox.allocate, seconds)
+            batches = compiled.batches.make(columns, samples, sizes, mailbox.allocate, seconds)
             return _reply(mailbox, samples, (batches, seconds), {})
         columns = {name: stacked(name, each, mailbox.allocate) for name, each in columns.items()}
         names = {id(c.array): name for name, c in columns.items() if isinstance(c, Stacked)}
@@ -218,7 +260,9 @@ def _answer(compute: Compute, mailbox: Mailbox, offset: int, nbytes: int) -> tup
         return mailbox.put((_portable(error), seconds))
 
 
-def _reply(mailbox: Mailbox, samples: Samples, reply: Any, names: Any) -> tuple[int, int]:
+def _reply(
+    mailbox: Mailbox, samples: Samples, reply: Any, names: dict[int, str]
+) -> tuple[int, int]:
     try:
         return mailbox.put(reply, names)
     except Exception as error:

@@ -6,7 +6,6 @@ import resource
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,13 +16,14 @@ from wdsload.shards.dataset import Shard
 from wdsload.spec.definition import Branch
 
 Arena = Callable[[int], np.ndarray]  # at least that many bytes, valid until the next call
+KeptFiles = dict[int, tuple[tuple[int, ...], bytes]]  # shard -> its version and content
 _SHARD_BITS = 40
 _FILES_AT_ONCE = 32
 _TINY_SAMPLE_BYTES = 4096  # below this, a system call costs more than all the rest
 _REINDEX = "if it was replaced on purpose, run `wdsload index` on its folder"
 
 
-class Layout:
+class ChunkBytes:
     """Where a chunk's fields go: slot by slot, so that equal-sized values form one array."""
 
     def __init__(self, samples: Samples, arena: Arena) -> None:
@@ -34,7 +34,11 @@ class Layout:
         self.data = arena(self.nbytes)
 
     def gather(
-        self, sources: Sequence[Any], source: np.ndarray, bases: Any = 0, rows: Any = slice(None)
+        self,
+        sources: Sequence[int | bytes | bytearray | memoryview],
+        source: np.ndarray,
+        bases: np.ndarray | int,
+        rows: np.ndarray | slice,
     ) -> dict[int, tuple[int, int]]:
         """Copy these rows, whose sources start at `bases`. Returns row -> (slot, status)."""
         cells = self._cells[rows] if isinstance(rows, slice) else self._cells.take(rows, 0)
@@ -55,12 +59,14 @@ class Layout:
         return {int(numbers[at // slots]): (at % slots, int(status[at])) for at in failed}
 
 
-class Reader(ABC):
-    def __init__(self, branches: Sequence[Branch], field_of: Callable[[Samples, int, int], str]):
-        self._branches, self._field_of = branches, field_of
+class FieldReader(ABC):
+    """Gets the bytes of rows, for any number of threads at once. It lives for one pass."""
+
+    def __init__(self, branches: Sequence[Branch]) -> None:
+        self._branches = branches
 
     @abstractmethod
-    def read(self, samples: Samples, arena: Arena) -> Layout:
+    def read(self, samples: Samples, arena: Arena) -> ChunkBytes:
         """Raises BadSamples for damaged data, and StorageError when storage is at fault."""
 
     def release(self, samples: Samples) -> None:  # noqa: B027
@@ -83,7 +89,7 @@ class Reader(ABC):
         )
 
     def _cause(self, samples: Samples, row: int, slot: int, status: int, shard_size: int) -> str:
-        field, cell = self._field_of(samples, row, slot), samples.cells[row, slot]
+        field, cell = samples.field(row, slot), samples.cells[row, slot]
         if status == 1:
             return (
                 f"field {field!r} ends at byte {cell['offset'] + cell['size']:,}, but the shard "
@@ -123,7 +129,7 @@ class _File:
     def size(self) -> int:
         return os.fstat(self.descriptor).st_size
 
-    def keep(self, kept: dict[Any, Any], shard_id: int) -> None:
+    def keep(self, kept: KeptFiles, shard_id: int) -> None:
         """Read the file whole, unless `kept` has it from an earlier pass and it is unchanged."""
         status = os.fstat(self.descriptor)
         version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -138,40 +144,35 @@ class _File:
             close(self.descriptor)
 
 
-class LocalReader(Reader):
+class LocalReader(FieldReader):
     """Reads with pread, in the thread that decodes: a mapped file would crash when cut short."""
 
-    def __init__(
-        self,
-        branches: Sequence[Branch],
-        field_of: Callable[[Samples, int, int], str],
-        kept: dict[Any, Any] | None = None,
-    ) -> None:
+    def __init__(self, branches: Sequence[Branch], kept: KeptFiles | None) -> None:
         """Shards of tiny samples are read whole into `kept`, if that is given."""
-        super().__init__(branches, field_of)
+        super().__init__(branches)
         self._kept = kept
         self._files: dict[int, _File] = {}
         self._lock = threading.Lock()
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_files = 4096 if allowed < 0 else min(allowed // 3, 4096)
 
-    def read(self, samples: Samples, arena: Arena) -> Layout:
-        layout = Layout(samples, arena)
+    def read(self, samples: Samples, arena: Arena) -> ChunkBytes:
+        stored = ChunkBytes(samples, arena)
         ids = shard_ids(samples)
         distinct = sorted(set(ids.tolist()))
         source = np.searchsorted(distinct, ids)
         causes: dict[int, str] = {}
         for first in range(0, len(distinct), _FILES_AT_ONCE):
             files = [self._file(each) for each in distinct[first : first + _FILES_AT_ONCE]]
-            rows: Any = slice(None)
+            rows: np.ndarray | slice = slice(None)
             if len(files) < len(distinct):
                 rows = np.flatnonzero((source >= first) & (source < first + len(files)))
-            if layout.nbytes < _TINY_SAMPLE_BYTES * len(samples) and not files[0].content:
+            if stored.nbytes < _TINY_SAMPLE_BYTES * len(samples) and not files[0].content:
                 # In storage order, neighbours in a run come from one system call.
                 own = np.arange(len(samples))[rows]
                 rows = own[((source[own] << _SHARD_BITS) | samples.info["number"][own]).argsort()]
             sources = [b"" if file.fault else file.content or file.descriptor for file in files]
-            failures = layout.gather(sources, source[rows] - first, 0, rows)
+            failures = stored.gather(sources, source[rows] - first, 0, rows)
             for row, (slot, status) in failures.items():
                 file = files[source[row] - first]
                 if status < 0:
@@ -182,12 +183,12 @@ class LocalReader(Reader):
                 causes[row] = file.fault or self._cause(samples, row, slot, status, file.size)
         if causes:
             raise BadSamples(causes)
-        return layout
+        return stored
 
     def _file(self, shard_id: int) -> _File:
         if (file := self._files.get(shard_id)) is None:
             branch, number = branch_and_shard(shard_id)
-            file = _File(self._branches[branch].dataset.shard(number))
+            file = _File(self._branches[branch].indexed().shard(number))
             file.fault = file.fault or self._size_fault(branch, file.shard, file.size)
             is_tiny = file.shard.size < _TINY_SAMPLE_BYTES * file.shard.count
             if self._kept is not None and is_tiny and not file.fault:

@@ -4,27 +4,25 @@ import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from wdsload.errors import DataError, NotFoundError, StorageError
 from wdsload.feeds.pieces import MAX_PIECE_BYTES, Cut, Room, cut_pieces
-from wdsload.feeds.reading import Arena, Layout, Reader, branch_and_shard, shard_ids
-from wdsload.feeds.samples import BadSamples, Samples
+from wdsload.feeds.reading import Arena, ChunkBytes, FieldReader, branch_and_shard, shard_ids
+from wdsload.feeds.samples import BadSamples, Samples, Window
 from wdsload.shards.parallel import map_threads
 from wdsload.spec.definition import Branch
 
-LOOKAHEAD_BYTES = 2**30
 CONNECTIONS = 32
 _SAMPLE_REFETCHES = 4
 _BAD_CHECKSUM = 2  # a status of native.gather
 _LANES_SHARE = 0.75  # of the budget, for pieces in use; the rest is for those on their way
 
-Window = tuple[Samples, list[int]]
-Kept = dict[tuple[int, int, int], tuple[Any, int]]
+Content = bytes | bytearray | memoryview
+KeptPieces = dict[tuple[int, int, int], tuple[Content, int]]
 Failures = dict[int, tuple["Piece", int, int]]  # row -> its piece, slot and status
 
 
@@ -38,7 +36,7 @@ class Piece:
     is_started: bool = False
     offset: int | None = None  # in the reader's room
     done: threading.Event = field(default_factory=threading.Event)
-    data: Any = b""
+    data: Content = b""
     shard_size: int = 0
     fault: str | None = None
     error: BaseException | None = None
@@ -50,19 +48,15 @@ def piece_limit(budget: int, lanes: int) -> int:
     return max(min(int(budget * _LANES_SHARE / lanes), MAX_PIECE_BYTES), 1)
 
 
-class RemoteReader(Reader):
-    def __init__(
-        self,
-        branches: Sequence[Branch],
-        field_of: Callable[[Samples, int, int], str],
-        cancel: threading.Event,
-        budget: int = LOOKAHEAD_BYTES,
-    ) -> None:
-        super().__init__(branches, field_of)
+class RemoteReader(FieldReader):
+    """Fetches ahead of use, in order of use, and holds no more than `budget` bytes for that."""
+
+    def __init__(self, branches: Sequence[Branch], cancel: threading.Event, budget: int) -> None:
+        super().__init__(branches)
         self._cancel, self._budget = cancel, budget
         self._pieces: dict[int, Piece] = {}
         self._numbers = itertools.count()
-        self._kept: Kept | None = None
+        self._kept: KeptPieces | None = None
         self._changed = threading.Condition()
         self._waiting: deque[Piece] = deque()  # in order of first use
         self._urgent: deque[Piece] = deque()
@@ -77,15 +71,15 @@ class RemoteReader(Reader):
             try:
                 following = next(windows, None)
             except Exception:
-                self._assign([head[0]], lanes)
+                self._assign([head.samples], lanes)
                 yield head
                 raise
-            self._assign([head[0], following[0]] if following else [head[0]], lanes)
+            self._assign([head.samples, following.samples] if following else [head.samples], lanes)
             yield head
             head = following
 
     def whole(
-        self, windows: Iterator[Window], everything: Sequence[Samples], kept: Kept
+        self, windows: Iterator[Window], everything: Sequence[Samples], kept: KeptPieces
     ) -> Iterator[Window]:
         """Like `ahead`, for data so small that it is fetched once into `kept` and left there."""
         self._kept = kept
@@ -99,7 +93,7 @@ class RemoteReader(Reader):
                 piece_of[-1][cut.order] = numbers.repeat(np.diff(cut.bounds))
         queued: set[int] = set()
         for window in windows:
-            info = window[0].info
+            info = window.samples.info
             for branch, pieces in enumerate(piece_of):
                 rows = info["branch"] == branch
                 info["piece"][rows] = pieces[info["number"][rows]]
@@ -201,7 +195,7 @@ class RemoteReader(Reader):
 
     def _fetch(self, piece: Piece, refresh: bool = False) -> None:
         branch, number = branch_and_shard(piece.shard_id)
-        dataset = self._branches[branch].dataset
+        dataset = self._branches[branch].indexed()
         into = None
         if self._room is not None and piece.offset is not None:
             into = self._room.memory[piece.offset : piece.offset + piece.stop - piece.start]
@@ -222,20 +216,20 @@ class RemoteReader(Reader):
         except BaseException as error:
             piece.error = error
 
-    def read(self, samples: Samples, arena: Arena) -> Layout:
-        layout = Layout(samples, arena)
+    def read(self, samples: Samples, arena: Arena) -> ChunkBytes:
+        stored = ChunkBytes(samples, arena)
         pieces, source = self._pieces_of(samples)
-        failed = self._gather(layout, pieces, source, np.arange(len(samples)))
-        if failed and (failed := self._try_again(samples, layout, failed)):
+        failed = self._gather(stored, pieces, source, np.arange(len(samples)))
+        if failed and (failed := self._try_again(samples, stored, failed)):
             raise BadSamples(
                 {
                     row: piece.fault or self._cause(samples, row, slot, status, piece.shard_size)
                     for row, (piece, slot, status) in failed.items()
                 }
             )
-        return layout
+        return stored
 
-    def _try_again(self, samples: Samples, layout: Layout, failed: Failures) -> Failures:
+    def _try_again(self, samples: Samples, stored: ChunkBytes, failed: Failures) -> Failures:
         """The damage may have happened on the way or in the cache. Returns what still fails.
 
         A piece is fetched whole once more. After that only its bad samples are, so that a shard
@@ -244,7 +238,7 @@ class RemoteReader(Reader):
         pieces = list(dict.fromkeys(piece for piece, *_ in failed.values()))
         source = np.array([pieces.index(piece) for piece, *_ in failed.values()])
         copies = map_threads(self._second_copy, pieces, CONNECTIONS)
-        failed = self._gather(layout, copies, source, np.array([*failed]))
+        failed = self._gather(stored, copies, source, np.array([*failed]))
         for _ in range(_SAMPLE_REFETCHES):
             suspects = [row for row, (*_, status) in failed.items() if status == _BAD_CHECKSUM]
             if not suspects:
@@ -252,7 +246,7 @@ class RemoteReader(Reader):
             for row in suspects:
                 del failed[row]
             rows = np.array(suspects)
-            failed |= self._gather(layout, *self._fetch_now(samples[rows], refresh=True), rows)
+            failed |= self._gather(stored, *self._fetch_now(samples[rows], refresh=True), rows)
         return failed
 
     def _second_copy(self, piece: Piece) -> Piece:
@@ -267,7 +261,7 @@ class RemoteReader(Reader):
         return copy
 
     def _gather(
-        self, layout: Layout, pieces: list[Piece], source: np.ndarray, rows: np.ndarray
+        self, stored: ChunkBytes, pieces: list[Piece], source: np.ndarray, rows: np.ndarray
     ) -> Failures:
         for piece in pieces:
             while not piece.done.wait(0.1):
@@ -277,7 +271,7 @@ class RemoteReader(Reader):
                 raise piece.error
         bases = np.array([piece.start for piece in pieces])[source]
         sources = [b"" if piece.fault else piece.data for piece in pieces]
-        failures = layout.gather(sources, source, bases, rows)
+        failures = stored.gather(sources, source, bases, rows)
         source_of = dict(zip(rows.tolist(), source.tolist(), strict=True)) if failures else {}
         return {row: (pieces[source_of[row]], *why) for row, why in failures.items()}
 

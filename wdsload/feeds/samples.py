@@ -1,11 +1,13 @@
-"""Samples as rows of arrays: where their bytes lie, and what was drawn for them."""
+"""Samples as rows of arrays: which they are, and where their bytes lie."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from wdsload.shards.index import CELL, decode_keys
+from wdsload.spec.stages import Slot
 
 # One row a sample. Slicing a single array is what keeps the cost per chunk low.
 INFO = np.dtype(
@@ -21,16 +23,16 @@ INFO = np.dtype(
     ],
     align=True,
 )
-VIEW_LENGTH = 14
 
 
 @dataclass(slots=True)
 class Samples:
+    """Consecutive rows of a rank's steps. Every array has a row for each."""
+
     info: np.ndarray  # INFO [n]
     keys: np.ndarray  # bytes [n]
     cells: np.ndarray  # CELL [n, slots]; size -1 where a slot is empty
-    chosen: np.ndarray  # [n, slots]: which of the slot's fields it is
-    views: np.ndarray | None  # [n, slots, VIEW_LENGTH]: crops, for native.render
+    chosen: np.ndarray  # [n, slots]: which of its branch's fields fills the slot
     variants: np.ndarray | None  # objects [n]
     fields: tuple[tuple[str, ...], ...]  # of each branch's dataset
 
@@ -43,7 +45,6 @@ class Samples:
             self.keys[rows],
             self.cells[rows],
             self.chosen[rows],
-            None if self.views is None else self.views[rows],
             None if self.variants is None else self.variants[rows],
             self.fields,
         )
@@ -54,6 +55,9 @@ class Samples:
     def key(self, row: int) -> str:
         return self[row : row + 1].key_list()[0]
 
+    def field(self, row: int, slot: int) -> str:
+        return self.fields[self.info["branch"][row]][self.chosen[row, slot]]
+
     def spans(self) -> tuple[np.ndarray, np.ndarray]:
         """Where in its shard each sample's wanted bytes start and stop. Both are 0 for none."""
         offsets, sizes = self.cells["offset"], self.cells["size"]
@@ -62,27 +66,48 @@ class Samples:
         return np.minimum(starts, stops), stops
 
 
+class Window(NamedTuple):
+    """Consecutive steps."""
+
+    samples: Samples
+    sizes: list[int]  # the rows of each step
+
+
+def fill_slots(
+    slots: Sequence[Slot], fields: tuple[str, ...], cells: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """From one cell per field, each slot's cell and which field that is."""
+    # numpy moves plain bytes several times faster than records.
+    raw = np.ascontiguousarray(cells).view(f"V{CELL.itemsize}")
+    picked = np.zeros((len(cells), len(slots)), CELL)
+    picked["size"] = -1
+    chosen = np.zeros(picked.shape, np.int16)
+    for column, slot in enumerate(slots):
+        sources = [fields.index(field) for field in slot.fields if field in fields]
+        for source in reversed(sources):
+            rows = slice(None) if source == sources[-1] else cells["size"][:, source] >= 0
+            picked.view(raw.dtype)[rows, column] = raw[rows, source]
+            chosen[rows, column] = source
+    return picked, chosen
+
+
 def scatter(parts: list[tuple[np.ndarray, Samples]], count: int) -> Samples:
     """Put each part at its rows; a later part replaces an earlier one's."""
     members = [part for _, part in parts]
     slots = max(part.cells.shape[1] for part in members)
-    has_views = any(part.views is not None for part in members)
     joined = Samples(
         np.empty(count, INFO),
         np.empty(count, f"S{max(part.keys.itemsize for part in members)}"),
         np.zeros((count, slots), CELL),
         np.zeros((count, slots), np.int16),
-        np.zeros((count, slots, VIEW_LENGTH), np.int32) if has_views else None,
         np.empty(count, object) if any(part.variants is not None for part in members) else None,
         members[0].fields,
     )
     for rows, part in parts:
-        own: Any = rows, slice(part.cells.shape[1])
+        own = rows, slice(part.cells.shape[1])
         joined.info[rows], joined.keys[rows] = part.info, part.keys
         joined.cells["size"][rows] = -1
         joined.cells[own], joined.chosen[own] = part.cells, part.chosen
-        if joined.views is not None and part.views is not None:
-            joined.views[own] = part.views
         if joined.variants is not None:
             joined.variants[rows] = part.variants
     return joined

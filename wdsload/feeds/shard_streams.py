@@ -9,42 +9,18 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from wdsload.errors import Advice, ChangedError, DataError, NotFoundError, StorageError
 from wdsload.plan.portions import Portion
 from wdsload.shards.tar import stream_samples
-from wdsload.storage import Store
-from wdsload.storage.urls import Urls, redact
+from wdsload.shards.unindexed import Streams
 
 log = logging.getLogger("wdsload")
 
 OPENED_AHEAD = 2  # shards, so that the next one's first bytes are there when its turn comes
 _MOST_BYTES_PER_SHARD = 16 * 2**20
 _OBJECT_BYTES = 512  # what a sample takes in memory beside its data
-
-
-@dataclass(frozen=True)
-class Streams:
-    """Stands where a `Dataset` does, for shards that have no index."""
-
-    name: str
-    store: Store
-    urls: tuple[str, ...]
-    counts: tuple[int, ...] | None  # of every shard, if all are known
-    total: int | None
-    is_local: bool
-    given: Urls  # with `split`, as the user named the data
-    split: str | None
-    fields: tuple[str, ...] = ()  # those that the stages are known to want
-
-    @property
-    def shard_count(self) -> int:
-        return len(self.urls)
-
-    def shard_name(self, shard: int) -> str:
-        return redact(self.urls[shard])
 
 
 class Streamed(NamedTuple):
@@ -55,7 +31,7 @@ class Streamed(NamedTuple):
     fault: str | None = None  # it only holds the place of a sample that was lost
 
 
-class Feeds:
+class ShardThreads:
     """The threads of one pass."""
 
     def __init__(
@@ -63,7 +39,7 @@ class Feeds:
     ) -> None:
         self._streams, self._max_bad_share = streams, max_bad_share
         self._lookahead, self._cancel = lookahead, cancel
-        self._open: set[_Feed] = set()
+        self._open: set[_ShardThread] = set()
 
     def interleaved(self, portions: Sequence[Portion], lanes: int) -> Iterator[Streamed]:
         """One sample from each of `lanes` shards in turn."""
@@ -74,10 +50,12 @@ class Feeds:
         unreadable: list[str] = []
         while True:
             while waiting and len(turns) + len(ahead) < lanes + OPENED_AHEAD:
-                feed = _Feed(self._read(waiting.popleft(), unreadable), limit, self._cancel)
-                self._open.add(feed)
-                feed.start()
-                ahead.append(self._drained(feed))
+                reading = _ShardThread(
+                    self._read(waiting.popleft(), unreadable), limit, self._cancel
+                )
+                self._open.add(reading)
+                reading.start()
+                ahead.append(self._drained(reading))
             while ahead and len(turns) < lanes:
                 turns.append(ahead.popleft())
             if not turns:
@@ -89,19 +67,19 @@ class Feeds:
             self._check_unreadable(unreadable, len(portions))
 
     def stop(self) -> None:
-        for feed in list(self._open):
-            feed.wake()
+        for reading in list(self._open):
+            reading.wake()
 
     def close(self) -> None:
         self.stop()
-        for feed in list(self._open):
-            feed.join()
+        for reading in list(self._open):
+            reading.join()
         self._open.clear()
 
-    def _drained(self, feed: "_Feed") -> Iterator[Streamed]:
-        yield from feed
-        feed.join()
-        self._open.discard(feed)
+    def _drained(self, reading: "_ShardThread") -> Iterator[Streamed]:
+        yield from reading
+        reading.join()
+        self._open.discard(reading)
 
     def _check_unreadable(self, causes: list[str], shards: int) -> None:
         """Without counts, lost samples can be weighed only in whole shards."""
@@ -162,7 +140,7 @@ class Feeds:
             yield Streamed(f"#{number}", {}, portion.shard, _OBJECT_BYTES, fault)
 
 
-class _Feed:
+class _ShardThread:
     """Runs `samples` about `limit` bytes ahead of whoever iterates.
 
     Its queues take no Python lock, since the garbage collector may close a pass from any thread.

@@ -11,10 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from wdsload.errors import DataError
-from wdsload.feeds.shard_streams import Feeds, Streamed, Streams
+from wdsload.feeds.feed import RankShare
+from wdsload.feeds.shard_streams import ShardThreads, Streamed
 from wdsload.plan import portions
 from wdsload.plan.hashing import derive
 from wdsload.plan.state import Position
+from wdsload.shards.unindexed import Streams
+from wdsload.spec.definition import Definition
 
 log = logging.getLogger("wdsload")
 
@@ -28,61 +31,53 @@ _COUNTED_CUT_SAMPLES, _COUNTED_CUT_BYTES = 10_000, 64 * 2**20
 _WAY_OUT = "`wdsload index` stores each shard's count; then every sample comes exactly once."
 
 
-class Step(NamedTuple):
+class StreamStep(NamedTuple):
     samples: list[Streamed]
     valid: int  # the rest is padding
     spares: Sequence[Streamed]  # may stand in for a bad sample, with on_error="skip"
 
 
-class Division(NamedTuple):
-    """How a pass is divided."""
+class StreamSteps:
+    """A pass's steps. Unless the share is padded, they go on until the shards end."""
 
-    rank: int
-    world: int
-    size: int  # of a step, on this rank
-    drop_last: bool
-    is_even: bool  # pad or cut to the count; otherwise just read to the end
-
-
-class Steps:
     def __init__(
         self,
+        definition: Definition,
+        share: RankShare,
         streams: Streams,
-        feeds: Feeds,
-        division: Division,
+        threads: ShardThreads,
         position: Position,
-        needs_spares: bool,
     ) -> None:
-        self._streams, self._feeds, self._division = streams, feeds, division
-        self._needs_spares, self._epoch = needs_spares, position.epoch
+        self._streams, self._threads, self._share = streams, threads, share
+        self._drop_last, self._epoch = definition.drop_last, position.epoch
+        self._needs_spares = definition.branches[0].max_bad_share is not None
         self._key = None if position.seed is None else derive("stream", position.seed, self._epoch)
         self._recent = _Recent()
         self.has_ended = False
         self.seen = 0
-        self.share = None  # the samples that this rank should find
+        self.due = None  # the samples that this rank should find
         if streams.total is not None:
-            self.share = len(portions.share_of(streams.total, division.rank, division.world))
+            self.due = len(portions.share_of(streams.total, share.rank, share.world))
 
-    def __iter__(self) -> Iterator[Step]:
-        division, total = self._division, self._streams.total
+    def __iter__(self) -> Iterator[StreamStep]:
+        share, total = self._share, self._streams.total
         samples = self._own()
         first: list[Streamed] = []
         if self._needs_spares:
             first, samples = self._first_sound(samples)
         planned, left = 0, None
-        if division.is_even and total is not None:
-            planned = portions.rows_per_rank(
-                total, division.size * division.world, division.world, division.drop_last
-            )
+        if share.is_padded and total is not None:
+            planned = portions.rows_per_rank(total, share.sizes[0], share.world, self._drop_last)
             left = planned
         padding: Iterator[Streamed] | None = None
         while left != 0:
-            size = division.size if left is None else min(division.size, left)
+            size = share.sizes[0] // share.world
+            size = size if left is None else min(size, left)
             rows = list(itertools.islice(samples, size))
             valid = len(rows)
             self._recent.extend(rows)
             if left is None:
-                if valid < (size if division.drop_last else 1):
+                if valid < (size if self._drop_last else 1):
                     return
             else:
                 if valid < size:
@@ -90,11 +85,11 @@ class Steps:
                     rows += itertools.islice(padding, size - valid)
                 left -= size
                 if not left:  # now, since the pass is closed once its last step is handed over
-                    self._check_rest(samples, max((self.share or 0) - planned, 0))
-            yield Step(rows, valid, [*first, *self._recent] if self._needs_spares else ())
+                    self._check_rest(samples, max((self.due or 0) - planned, 0))
+            yield StreamStep(rows, valid, [*first, *self._recent] if self._needs_spares else ())
 
     def _own(self) -> Iterator[Streamed]:
-        streams, rank, world = self._streams, self._division.rank, self._division.world
+        streams, rank, world = self._streams, self._share.rank, self._share.world
         order = portions.shard_order(streams.shard_count, self._key)
         if streams.counts is None:
             own = list(portions.uncounted_portions(order, rank, world))
@@ -110,12 +105,12 @@ class Steps:
 
     def _mixed(self, chosen: Sequence[portions.Portion], purpose: str) -> Iterator[Streamed]:
         if self._key is None:
-            return self._feeds.interleaved(chosen, 1)
-        key = derive(self._key, purpose, self._division.rank)
-        return _shuffled(self._feeds.interleaved(chosen, LANES), key)
+            return self._threads.interleaved(chosen, 1)
+        key = derive(self._key, purpose, self._share.rank)
+        return _shuffled(self._threads.interleaved(chosen, LANES), key)
 
     def _anyones(self) -> Iterator[Streamed]:
-        key = None if self._key is None else derive(self._key, "again", self._division.rank)
+        key = None if self._key is None else derive(self._key, "again", self._share.rank)
         order = portions.shard_order(self._streams.shard_count, key)
         is_empty = True
         for sample in self._mixed(list(portions.uncounted_portions(order, 0, 1)), "again"):
@@ -149,18 +144,18 @@ class Steps:
                 yield from itertools.cycle(again)
 
     def _report_end(self) -> None:
-        streams, division, share = self._streams, self._division, self.share
-        if share is None or streams.counts is not None:
+        streams, share, due = self._streams, self._share, self.due
+        if due is None or streams.counts is not None:
             return
-        if division.is_even and self.seen < share:
+        if share.is_padded and self.seen < due:
             log.warning(
                 "%s ran out after %s of its %s samples in epoch %d. To keep the steps equal, the "
                 "other %s are padding, with __valid__ false. %s",
-                *(self._who(), f"{self.seen:,}", f"{share:,}", self._epoch),
-                *(f"{share - self.seen:,}", self._advice()),
+                *(self._who(), f"{self.seen:,}", f"{due:,}", self._epoch),
+                *(f"{due - self.seen:,}", self._advice()),
             )
-        elif not division.is_even and division.world == 1 and self.seen != share:
-            log.warning("%s has %d samples, but its count says %d.", streams.name, self.seen, share)
+        elif not share.is_padded and share.world == 1 and self.seen != due:
+            log.warning("%s has %d samples, but its count says %d.", streams.name, self.seen, due)
 
     def _check_rest(self, samples: Iterator[Streamed], dropped: int) -> None:
         """Read on, so that a stale count shows. `dropped` samples are due to drop_last."""
@@ -172,20 +167,16 @@ class Steps:
             log.warning(
                 "%s has more than its %s samples in epoch %d. To keep the steps equal, the rest "
                 "is cut: %s%s samples. %s",
-                *(self._who(), f"{self.share:,}", self._epoch),
+                *(self._who(), f"{self.due:,}", self._epoch),
                 *("" if next(samples, None) is None else "over ", f"{cut:,}", self._advice()),
             )
 
     def _who(self) -> str:
-        division, name = self._division, self._streams.name
-        return (
-            name
-            if division.world == 1
-            else f"Rank {division.rank} of {division.world}, reading {name},"
-        )
+        share, name = self._share, self._streams.name
+        return name if share.world == 1 else f"Rank {share.rank} of {share.world}, reading {name},"
 
     def _advice(self) -> str:
-        uneven = "" if self._division.world == 1 else ", or the shards differ in length"
+        uneven = "" if self._share.world == 1 else ", or the shards differ in length"
         return f"The count of {self._streams.total:,} is wrong{uneven}. {_WAY_OUT}"
 
 

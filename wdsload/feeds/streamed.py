@@ -1,29 +1,28 @@
-"""The source for unindexed shards: streamed bytes, laid out as if an index had found them."""
+"""The feed for unindexed shards: streamed bytes, laid out as if an index had found them."""
 
 import itertools
 import logging
-import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any, cast
+from typing import NoReturn
 
 import numpy as np
 
-from wdsload.engine.compute import Compute
-from wdsload.errors import StateError
-from wdsload.feeds.indexed import Share
-from wdsload.feeds.reading import Arena, Layout, Reader
-from wdsload.feeds.remote import Window
-from wdsload.feeds.samples import INFO, BadSamples, Samples
-from wdsload.feeds.shard_streams import Feeds, Streamed, Streams
-from wdsload.feeds.stream_steps import Division, Step, Steps
+from wdsload.errors import StateError, UsageError
+from wdsload.feeds import stream_steps
+from wdsload.feeds.feed import Explanation, Feed, RankShare, Supply
+from wdsload.feeds.reading import Arena, ChunkBytes, FieldReader
+from wdsload.feeds.samples import INFO, BadSamples, Samples, Window, fill_slots
+from wdsload.feeds.shard_streams import ShardThreads, Streamed
+from wdsload.feeds.stream_steps import StreamStep, StreamSteps
 from wdsload.plan.hashing import derive, scramble
-from wdsload.plan.portions import steps_taken
+from wdsload.plan.portions import rows_per_rank
 from wdsload.plan.state import Position
 from wdsload.shards.index import CELL, encode_text
 from wdsload.shards.probe import IMAGE_TYPES, field_type, probe
-from wdsload.spec.definition import Definition
-from wdsload.spec.stages import Apply, Decode
+from wdsload.shards.unindexed import Streams
+from wdsload.spec.definition import Branch, Definition
+from wdsload.spec.naming import named_fields
+from wdsload.spec.stages import Decode, slots_of
 
 log = logging.getLogger("wdsload")
 
@@ -33,87 +32,101 @@ _ROWS_ASSUMED = 1000  # of an epoch whose end has not been seen, for max_bad_sha
 _ITSELF = -1
 
 
-def streams_of(definition: Definition) -> Streams:
-    return cast(Streams, definition.branches[0].dataset)
+class StreamedFeed(Feed):
+    """Each rank reads its portions of the shards from start to end."""
+
+    def __init__(self, definition: Definition, share: RankShare, streams: Streams) -> None:
+        super().__init__(definition, share)
+        if streams.total is None and share.is_padded and share.world > 1:
+            raise UsageError(
+                f"{share.world} ranks cannot take equal steps over {streams.name}, since "
+                "nothing tells how many samples it has. Pass the number as open(..., count=N), "
+                "or run `wdsload index` on the shards once."
+            )
+        self.streams = streams
+        # Those that the stages name are taken as present, so that their paths are chosen up front.
+        self.fields = (named_fields(definition),)
+        seed = definition.shuffle.seed if definition.shuffle else None
+        fingerprint = f"{definition.selection.identity:016x}"
+        self.start = Position(fingerprint, seed, 1, streamed_world=share.world)
+
+    def steps_left(self, position: Position) -> int | None:
+        if (total := self.streams.total) is None:
+            return None
+        size, world = self.share.sizes[0], self.share.world
+        rows = rows_per_rank(total, size, world, self.definition.drop_last)
+        return max(-(-rows // (size // world)) - position.steps_taken, 0)
+
+    def supply(self, position: Position) -> Supply:
+        return _StreamedSupply(self, position)
+
+    def pick(self, position: Position, steps: Sequence[int], salt: int = 0) -> NoReturn:
+        raise self.definition.branches[0].refusal("Taking a step by its number")
+
+    def explain(self, position: Position) -> Explanation:
+        order = "stored order, a run of it to each rank"
+        if position.seed is not None:
+            order = (
+                f"shuffled shards, {stream_steps.LANES} at a time, through a buffer of up to "
+                f"{stream_steps.BUFFER_SAMPLES:,} samples and {stream_steps.BUFFER_BYTES >> 20} "
+                f"MiB, seed {position.seed}"
+            )
+        count = "unknown, so one rank reads to the end"
+        lacks = [
+            "the same batches at another world size",
+            "resuming without reading the epoch so far again, or at another world or batch size",
+            "checksums: a changed byte inside a field shows only if decoding fails",
+        ]
+        if self.streams.counts is not None:
+            count = "known for each shard and checked as it is read, so every sample comes once"
+        elif self.streams.total is not None:
+            count = "only the total is known, so each rank is padded or cut to its share"
+            lacks.insert(0, "every sample exactly once: none is valid twice, but some may be cut")
+        return [
+            ("order", order),
+            ("read", "whole shards as streams (index=False); nothing is cached"),
+            ("count", count),
+            *(("lacks", promise) for promise in lacks),
+        ]
 
 
-def with_wanted_fields(definition: Definition) -> Definition:
-    """Take the fields that the stages name as present, so that their paths are chosen up front."""
-    branch, batching = definition.branches[0], definition.batching
-    wanted: set[str] = set()
-    made: set[str] = set()
-    for stage in branch.stages:
-        if isinstance(stage, Decode):
-            if stage.slots:
-                wanted |= {field for slot in stage.slots for field in slot.fields}
-                break
-        elif stage.name is None:
-            break  # a map can make any name
-        else:
-            wanted |= {stage.name} - made
-            if not isinstance(stage, Apply):
-                made |= {stage.lengths_name, *stage.pad_ids}
-    else:
-        if not (batching and (batching.collate or batching.stages)):
-            wanted |= {each for name in definition.tuple_names or () for each in name.split(";")}
-            wanted -= made
-    fields = tuple(sorted(field for field in wanted if not field.startswith("__")))
-    streams: Any = replace(streams_of(definition), fields=fields)
-    return replace(definition, branches=(branch._replace(dataset=streams),))
+class _StreamedSupply(Supply):
+    reader: "_HeldReader"
 
-
-class StreamSource:
-    """With `is_even`, gives exactly the steps that the count makes; otherwise reads to the end."""
-
-    def __init__(
-        self,
-        definition: Definition,
-        compute: Compute,
-        share: Share,
-        position: Position,
-        *,
-        is_even: bool,
-    ) -> None:
-        self._streams, self._compute = streams_of(definition), compute
+    def __init__(self, feed: StreamedFeed, position: Position) -> None:
+        super().__init__(feed)
+        share, (branch,) = feed.share, feed.definition.branches
+        self._streams, self._named, self._stages = feed.streams, feed.fields[0], branch.stages
         self._key = derive("streamed", position.seed or 0, position.epoch, share.rank)
-        self._taken = steps_taken(position)
-        self._size = share.sizes[0] // share.world
-        first = next(iter(definition.branches[0].stages), None)
-        self._keeps_all = not (isinstance(first, Decode) and first.slots)
-        self.cancel = threading.Event()
-        max_bad_share = definition.branches[0].max_bad_share
-        feeds = Feeds(self._streams, max_bad_share, share.lookahead, self.cancel)
-        drop_last = bool(definition.batching and definition.batching.drop_last)
-        division = Division(share.rank, share.world, self._size, drop_last, is_even)
-        self._steps = Steps(self._streams, feeds, division, position, max_bad_share is not None)
-        self._held = _HeldReader(definition, compute, feeds)
-        self.reader: Reader = self._held
+        self._taken = position.steps_taken
+        threads = ShardThreads(feed.streams, branch.max_bad_share, share.lookahead, self.cancel)
+        self._steps = StreamSteps(feed.definition, share, feed.streams, threads, position)
+        self.reader = _HeldReader(branch, threads)
 
     @property
     def rows(self) -> int:
         steps = self._steps
-        if steps.share is not None:
-            return steps.share
+        if steps.due is not None:
+            return steps.due
         return steps.seen if steps.has_ended else max(steps.seen, _ROWS_ASSUMED)
 
     def windows(self) -> Iterator[Window]:
         """A window's steps have the same fields, so that no batch depends on its neighbours."""
         steps = iter(self._steps)
         self._read_past(steps)
-        entry = self._taken * self._size
+        entry = self._taken * (self.share.sizes[0] // self.share.world)
         for fields, group in self._groups(steps):
-            sizes = [len(step.samples) for step in group]
             streamed = [sample for step in group for sample in step.samples]
             spares = [step.spares for step in group for _ in step.samples]
             entries = np.arange(entry, entry + len(streamed))
-            self._held.rows.update(enumerate(zip(streamed, spares, strict=True), entry))
+            self.reader.rows.update(enumerate(zip(streamed, spares, strict=True), entry))
             samples = self._samples(streamed, fields, entries, self._key)
             valid = [row < step.valid for step in group for row in range(len(step.samples))]
             samples.info["valid"] = valid
             entry += len(streamed)
-            yield samples, sizes
+            yield Window(samples, [len(step.samples) for step in group])
 
-    def _read_past(self, steps: Iterator[Step]) -> None:
+    def _read_past(self, steps: Iterator[StreamStep]) -> None:
         if self._taken:
             log.info("Resuming without an index: reading past %d batches.", self._taken)
         passed = sum(1 for _ in itertools.islice(steps, self._taken))
@@ -123,8 +136,10 @@ class StreamSource:
                 f"after {passed:,}, so it is other data. Leave the state out and call set_epoch."
             )
 
-    def _groups(self, steps: Iterator[Step]) -> Iterator[tuple[tuple[str, ...], list[Step]]]:
-        group: list[Step] = []
+    def _groups(
+        self, steps: Iterator[StreamStep]
+    ) -> Iterator[tuple[tuple[str, ...], list[StreamStep]]]:
+        group: list[StreamStep] = []
         fields: tuple[str, ...] = ()
         rows = nbytes = given = 0
         try:
@@ -148,43 +163,36 @@ class StreamSource:
         if group:
             yield fields, group
 
-    def _fields(self, step: Step) -> tuple[str, ...]:
-        if not self._keeps_all:
-            return self._streams.fields
+    def _fields(self, step: StreamStep) -> tuple[str, ...]:
+        if self._stages and isinstance(self._stages[0], Decode) and self._stages[0].slots:
+            return self._named
         # A spare's fields too, or a step of bad samples would have no room for its substitutes.
         found = (sample.fields for sample in itertools.chain(step.samples, step.spares[:1]))
-        return tuple(sorted(set(self._streams.fields).union(*found)))
+        return tuple(sorted(set(self._named).union(*found)))
 
     def _samples(
         self, streamed: Sequence[Streamed], fields: tuple[str, ...], entries: np.ndarray, key: int
     ) -> Samples:
-        program = self._compute.program(0, fields)
-        stored = np.zeros((len(streamed), len(fields)), CELL)
-        for column, field in enumerate(fields):
-            found = (sample.fields.get(field) for sample in streamed)
-            stored["size"][:, column] = [-1 if data is None else len(data) for data in found]
-        cells, chosen = program.choose(stored)
-        for column, slot in enumerate(program.slots):
-            if program.types(slot) & IMAGE_TYPES:
-                names = (slot.fields[choice] for choice in chosen[:, column].tolist())
-                media = [
-                    probe(name, sample.fields.get(name, b"")) if _is_image(name) else (0, 0, 0)
-                    for name, sample in zip(names, streamed, strict=True)
-                ]
-                own = cells[:, column]
+        slots = slots_of(self._stages, fields)
+        decoded = {field for slot in slots if slot.decoder is not bytes for field in slot.fields}
+        cells = np.zeros((len(streamed), len(fields)), CELL)
+        for field, own in zip(fields, cells.T, strict=True):
+            found = [sample.fields.get(field) for sample in streamed]
+            own["size"] = [-1 if data is None else len(data) for data in found]
+            if field in decoded and field_type(field) in IMAGE_TYPES:
+                media = [probe(field, data) if data else (0, 0, 0) for data in found]
                 own["width"], own["height"], own["frames"] = zip(*media, strict=True)
         info = np.zeros(len(streamed), INFO)
         info["entry"], info["seed"], info["piece"] = entries, scramble(entries, key), _ITSELF
         info["shard"] = [sample.shard for sample in streamed]
         keys = np.array([encode_text(sample.key) for sample in streamed], "S")
-        views = program.views(cells, info["seed"])
-        return Samples(info, keys, cells, chosen, views, None, (fields,))
+        return Samples(info, keys, *fill_slots(slots, fields, cells), None, (fields,))
 
     def substitutes(self, bad: Samples, attempt: int) -> Samples:
         """Samples that this rank holds anyway. Each is tried once before any is tried again."""
         places, streamed = [], []
         for entry in bad.info["entry"].tolist():
-            own, spares = self._held.rows[entry]
+            own, spares = self.reader.rows[entry]
             order = scramble(np.arange(len(spares)), derive(self._key, entry)).argsort()
             places.append(order[(attempt - 1) % len(order)] if spares else _ITSELF)
             streamed.append(spares[places[-1]] if spares else own)
@@ -196,48 +204,44 @@ class StreamSource:
     def shard_name(self, samples: Samples, row: int) -> str:
         return self._streams.shard_name(int(samples.info["shard"][row]))
 
+    def stored_fields(self, samples: Samples, row: int) -> list[str]:
+        return [*self.reader.held(samples[row : row + 1])[0].fields]
 
-def _is_image(field: str) -> bool:
-    return field_type(field) in IMAGE_TYPES
 
-
-class _HeldReader(Reader):
+class _HeldReader(FieldReader):
     """Holds each row's bytes until it is computed. A row's `piece` says which spare stands in."""
 
-    def __init__(self, definition: Definition, compute: Compute, feeds: Feeds) -> None:
-        super().__init__(definition.branches, compute.field_of)
-        self._compute, self._feeds = compute, feeds
+    def __init__(self, branch: Branch, threads: ShardThreads) -> None:
+        super().__init__([branch])
+        self._threads = threads
         self.rows: dict[int, tuple[Streamed, Sequence[Streamed]]] = {}
 
-    def read(self, samples: Samples, arena: Arena) -> Layout:
+    def held(self, samples: Samples) -> list[Streamed]:
         places = zip(samples.info["entry"].tolist(), samples.info["piece"].tolist(), strict=True)
-        streamed = [
+        return [
             self.rows[entry][0] if place == _ITSELF else self.rows[entry][1][place]
             for entry, place in places
         ]
-        causes = {row: sample.fault for row, sample in enumerate(streamed) if sample.fault}
-        layout = Layout(samples, arena)
-        memory = layout.data.data
-        for column, slot in enumerate(self._compute.program(0, samples.fields[0]).slots):
-            starts, choices = layout.offsets[column].tolist(), samples.chosen[:, column].tolist()
-            for row, sample in enumerate(streamed):
-                if data := sample.fields.get(slot.fields[choices[row]]):
-                    memory[starts[row] : starts[row] + len(data)] = data
-                elif data is None and slot.required:
-                    # No index has checked the names, so this is where a misspelt one shows.
-                    wanted = " or ".join(map(repr, slot.fields))
-                    causes.setdefault(row, f"it has no field {wanted}, only {[*sample.fields]}")
-        if causes:
+
+    def read(self, samples: Samples, arena: Arena) -> ChunkBytes:
+        streamed = self.held(samples)
+        if causes := {row: sample.fault for row, sample in enumerate(streamed) if sample.fault}:
             raise BadSamples(causes)
-        return layout
+        stored = ChunkBytes(samples, arena)
+        memory, fields = stored.data.data, samples.fields[0]
+        for starts, choices in zip(stored.offsets.tolist(), samples.chosen.T.tolist(), strict=True):
+            for sample, start, choice in zip(streamed, starts, choices, strict=True):
+                if data := sample.fields.get(fields[choice]):
+                    memory[start : start + len(data)] = data
+        return stored
 
     def release(self, samples: Samples) -> None:
         for entry in samples.info["entry"].tolist():
             self.rows.pop(entry, None)
 
     def stop(self) -> None:
-        self._feeds.stop()
+        self._threads.stop()
 
     def close(self) -> None:
-        self._feeds.close()
+        self._threads.close()
         self.rows.clear()

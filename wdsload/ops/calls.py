@@ -1,53 +1,65 @@
 """Call Python functions on each sample of a chunk."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from wdsload.errors import DataError, UsageError
+from wdsload.feeds.feed import Explanation
 from wdsload.feeds.samples import BadSamples, CodeFailed
 from wdsload.ops.columns import Absent, Columns, from_samples, to_samples, values
 from wdsload.ops.fields import decode_field
+from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.seeding import seed_generators
 from wdsload.plan.hashing import derive, scramble
 from wdsload.spec.stages import Apply, Decode, describe
 
+_KEPT_BY_MAP = "__key__", "__bucket__", "__valid__"
+
 
 def label(call: Apply) -> str:
+    """The call that made a stage, for messages."""
     if isinstance(call.fn, LateDecode):
         return "decode"
-    if call.name is None:
+    if call.names is None:
         return f"map({describe(call.fn)})"
-    return f"transform({call.name!r}, {describe(call.fn)})"
+    names = call.names[0] if len(call.names) == 1 else call.names
+    return f"transform({names!r}, {describe(call.fn)})"
 
 
-@dataclass
-class Calls:
+class Calls(Operation):
     """Neighbouring stages. Each sample passes through all of them under one seed."""
 
-    calls: list[Apply]
-    number: int  # tells this step's random numbers from another's
+    timed_as = "user"
 
-    @property
-    def is_seeded(self) -> bool:
-        return not all(call.threads for call in self.calls)
+    def __init__(self, number: int) -> None:
+        self._number = number  # tells this operation's random numbers from another's
+        self._calls: list[Apply] = []
+        self._refusals: list[str | None] = []
 
-    def run(self, columns: Columns, seeds: np.ndarray) -> Columns:
-        if not self.is_seeded and len(self.calls) == 1:
-            call = self.calls[0]
-            if call.name in columns and isinstance(call.name, str):
-                return columns | {call.name: _each_value(call, values(columns[call.name]))}
-        names = {call.name for call in self.calls}
-        touched = columns if None in names else {n: c for n, c in columns.items() if n in names}
+    def add(self, call: Apply, refusal: str | None = None) -> None:
+        """`refusal` is why the kernel does not do it."""
+        self._calls.append(call)
+        self._refusals.append(refusal)
+        self.is_user_code |= not call.threads
+        if call.names is None or self.inputs is None:
+            self.inputs = self.outputs = None
+        else:
+            self.inputs = self.outputs = self.inputs.union(call.names)
+
+    def run(self, chunk: Chunk, columns: Columns) -> Columns:
+        names = self.inputs
+        if not self.is_user_code and len(self._calls) == 1 and names and len(names) == 1:
+            (name,) = names
+            if name in columns:
+                return columns | {name: _each_value(self._calls[0], name, values(columns[name]))}
+        touched = columns if names is None else {n: c for n, c in columns.items() if n in names}
         samples = to_samples({"__key__": columns["__key__"]} | touched)
-        own_seeds = scramble(seeds, derive("calls", self.number)).tolist()
         causes = {}
-        for row, seed in enumerate(own_seeds):
-            if self.is_seeded:
+        for row, seed in enumerate(scramble(chunk.seeds, derive("calls", self._number)).tolist()):
+            if self.is_user_code:
                 seed_generators(seed)
-            for call in self.calls:
+            for call in self._calls:
                 try:
                     samples[row] = _on_sample(call, samples[row], columns)
                 except DataError as error:
@@ -57,15 +69,23 @@ class Calls:
                     raise CodeFailed(row, label(call), error) from None
         if causes:
             raise BadSamples(causes)
-        return from_samples(samples) if None in names else columns | from_samples(samples)
+        return from_samples(samples) if names is None else columns | from_samples(samples)
+
+    def explain(self) -> Explanation:
+        lines = []
+        for call, refusal in zip(self._calls, self._refusals, strict=True):
+            why = "threads=True" if call.threads else "seeded per sample"
+            why += f"; not recognised, as {refusal}" if refusal else ""
+            lines.append(("stage", f"{label(call)}: Python ({why})"))
+        return lines
 
 
-def _each_value(call: Apply, column: list[Any]) -> list[Any]:
+def _each_value(call: Apply, name: str, column: list[Any]) -> list[Any]:
     results: list[Any] = []
     causes = {}
     pending = iter(column)
     if type in set(map(type, column)):
-        causes = {row: _lacks(call) for row, value in enumerate(column) if value is Absent}
+        causes = {row: lacks(name) for row, value in enumerate(column) if value is Absent}
     while not causes:
         try:
             results.extend(map(call.fn, pending))
@@ -80,26 +100,38 @@ def _each_value(call: Apply, column: list[Any]) -> list[Any]:
     raise BadSamples(causes)
 
 
-def _lacks(call: Apply) -> str:
-    return f"it has no {call.name!r} to transform"
+def lacks(name: str) -> str:
+    return f"it has no {name!r} to transform"
 
 
 def _on_sample(call: Apply, sample: dict[str, Any], columns: Columns) -> dict[str, Any]:
-    if call.name is None:
-        key = sample["__key__"]
+    if call.names is None:
+        marks = {name: sample[name] for name in _KEPT_BY_MAP if name in sample}
         result = call.fn(sample)
         if not isinstance(result, Mapping):
             raise UsageError(
                 f"it returned {type(result).__name__}, not the sample's dict. To drop samples use "
                 "filter(), which keeps lengths exact; for tuples use to_tuple()"
             )
-        return {"__key__": key, **result}
-    if call.name not in sample:
-        if call.name in columns:
-            raise DataError(_lacks(call))
-        raise UsageError(f"the sample has no {call.name!r}; it has {sorted({*columns, *sample})}")
-    sample[call.name] = call.fn(sample[call.name])
+        return {**marks, **result}
+    for name in call.names:
+        if name not in sample:
+            if name in columns:
+                raise DataError(lacks(name))
+            raise UsageError(f"the sample has no {name!r}; it has {sorted({*columns, *sample})}")
+    call_on(call.fn, call.names, sample)
     return sample
+
+
+def call_on(fn: Callable[..., Any], names: tuple[str, ...], held: MutableMapping[str, Any]) -> None:
+    """Replace the named values of a sample or batch by what `fn` makes of them."""
+    if len(names) == 1:
+        held[names[0]] = fn(held[names[0]])
+        return
+    results = fn(*(held[name] for name in names))
+    if not isinstance(results, tuple | list) or len(results) != len(names):
+        raise UsageError(f"it must return a tuple of {len(names)} values, one for each of {names}")
+    held.update(zip(names, results, strict=True))
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,14 @@
-"""Share unindexed shards among ranks, and keep a position among their steps.
+"""Share unindexed shards among ranks.
 
 The portions of all ranks hold each sample exactly once, whether or not the counts are known.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from wdsload.errors import StateError
 from wdsload.plan.permutation import Permutation
-from wdsload.plan.state import STREAMED_WORLD, Position, parse_state
 
 
 class Portion(NamedTuple):
@@ -63,45 +60,3 @@ def uncounted_portions(order: Sequence[int], rank: int, world: int) -> Iterator[
 def rows_per_rank(total: int, size: int, world: int, drop_last: bool) -> int:
     """The rows of an epoch at the global batch size `size`, padding included."""
     return total // size * (size // world) if drop_last else -(-total // world)
-
-
-@dataclass(frozen=True)
-class StreamPosition(Position):
-    """Steps mean the same samples only at the same world size and batch size."""
-
-    world: int = 1
-
-    def to_state(self) -> dict[str, Any]:
-        return super().to_state() | {STREAMED_WORLD: self.world}
-
-    def resumed(self, state: Mapping[str, Any], size: int) -> "StreamPosition":
-        saved = parse_state(state)
-        way_out = "Build the loader as it was, or leave the state out and call set_epoch."
-        if STREAMED_WORLD not in state:
-            raise StateError(
-                "This state was saved with an index, but this loader was opened with "
-                f"index=False, which gives another order. {way_out}"
-            )
-        if saved.fingerprint != self.fingerprint:
-            raise StateError(
-                "This state was saved from other data: the shards' names or counts differ (its "
-                f"fingerprint is {saved.fingerprint}, this loader's is {self.fingerprint}). "
-                f"{way_out}"
-            )
-        self.check_shuffle(saved)
-        history = () if saved.finished else saved.history
-        for sizes, _ in history:
-            if (state[STREAMED_WORLD], sizes) != (self.world, (size,)):
-                raise StateError(
-                    f"This state was saved within an epoch at world size {state[STREAMED_WORLD]} "
-                    f"and global batch size {sum(sizes)}, but this loader has {self.world} and "
-                    f"{size}. With index=False these can change only between epochs; with an "
-                    f"index (`wdsload index`), at any step. {way_out}"
-                )
-        return replace(
-            self, seed=saved.seed, epoch=saved.epoch, history=saved.history, finished=saved.finished
-        )
-
-
-def steps_taken(position: Position) -> int:
-    return sum(stretch.steps for stretch in position.history)

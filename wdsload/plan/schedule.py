@@ -37,6 +37,15 @@ class Steps(NamedTuple):
     sizes: list[int]  # rows, per step
     groups: list[int]  # per step
 
+    @staticmethod
+    def joined(parts: Sequence["Steps"]) -> "Steps":
+        return Steps(
+            np.concatenate([part.entries for part in parts]),
+            np.concatenate([part.valid for part in parts]),
+            [size for part in parts for size in part.sizes],
+            [group for part in parts for group in part.groups],
+        )
+
 
 class Schedule:
     """The steps of an epoch that are left after `history`. A `seed` of None keeps stored order."""

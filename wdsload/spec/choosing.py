@@ -11,11 +11,22 @@ from wdsload.common import arguments
 from wdsload.errors import UsageError
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.schedule import Group
-from wdsload.plan.selection import Expanded, Mixed, Picked, Selection, apportion
+from wdsload.plan.selection import Everything, Expanded, Mixed, Picked, Selection, apportion
+from wdsload.shards.dataset import Dataset
+from wdsload.shards.unindexed import Streams
 from wdsload.spec.definition import Definition
+from wdsload.storage.urls import basename
 from wdsload.table.metadata import Metadata, apply_to_metadata
 
 MAX_LISTED_ENTRIES = 2**28
+
+
+def everything(dataset: Dataset | Streams) -> Selection:
+    if isinstance(dataset, Dataset):
+        return Everything(dataset.count, dataset.nbytes, dataset.fingerprint)
+    # The contents are unknown, and a moved copy is the same data, so only names can tell.
+    fingerprint = derive(*map(basename, dataset.urls), *(dataset.counts or ()))
+    return Everything(dataset.total or 0, 0, f"streams {fingerprint}")
 
 
 def selected(parent: Selection, indices: Any) -> Selection:

@@ -12,8 +12,9 @@ from wdsload.ops.handlers import (
     is_pickle,
     without_pickles,
 )
-from wdsload.spec.definition import Branch
-from wdsload.spec.stages import Apply, Decode, Slot
+from wdsload.shards.unindexed import Streams
+from wdsload.spec.definition import Branch, Definition
+from wdsload.spec.stages import Apply, Decode, Slot, Tokenize
 
 
 def decode_stage(handlers: Sequence[Any], names: Mapping[str, Any], allow_pickle: bool) -> Decode:
@@ -77,7 +78,7 @@ def check_name(method: str, name: Any, branch: Branch) -> None:
             f'{method} takes the name of a value first, as in {method}("image", ...), not '
             f"{type(name).__name__}."
         )
-    is_mapped = any(isinstance(each, Apply) and each.name is None for each in branch.stages)
+    is_mapped = any(isinstance(each, Apply) and each.names is None for each in branch.stages)
     if name in ("__url__", "__local_path__") and not is_mapped:
         raise UsageError(
             f"{method}({name!r}): samples do not carry their shard's URL, as webdataset's do, and "
@@ -98,7 +99,7 @@ def check_name(method: str, name: Any, branch: Branch) -> None:
 def check_padding(branches: Sequence[Branch]) -> None:
     pad_ids: dict[str, int] = {}
     for stage in (stage for branch in branches for stage in branch.stages):
-        for name, pad_id in getattr(stage, "pad_ids", {}).items():
+        for name, pad_id in stage.pad_ids.items() if isinstance(stage, Tokenize) else ():
             if pad_ids.setdefault(name, pad_id) != pad_id:
                 raise UsageError(
                     f"The parts of this mix pad {name!r} with different ids ({pad_ids[name]} and "
@@ -108,12 +109,38 @@ def check_padding(branches: Sequence[Branch]) -> None:
 
 def known_names(branch: Branch) -> list[str] | None:
     """The names in a sample after the branch's stages; None where that cannot be told."""
-    names: list[str] | None = list(branch.dataset.fields) or None
+    names: list[str] | None = None
+    if not isinstance(branch.dataset, Streams):
+        names = list(branch.dataset.fields) or None
     for stage in branch.stages:
         if isinstance(stage, Decode):
             names = [slot.name for slot in stage.slots] or names
         elif isinstance(stage, Apply):
-            names = None if stage.name is None else names
+            names = None if stage.names is None else names
         elif names is not None:
             names += [stage.lengths_name, *stage.pad_ids]
     return names
+
+
+def named_fields(definition: Definition) -> tuple[str, ...]:
+    """The stored fields that a stream's stages ask for by name."""
+    batching = definition.batching
+    wanted: set[str] = set()
+    made: set[str] = set()
+    for stage in definition.branches[0].stages:
+        if isinstance(stage, Decode):
+            wanted |= {field for slot in stage.slots for field in slot.fields}
+            if stage.slots:
+                break
+        elif isinstance(stage, Tokenize):
+            wanted |= {stage.name} - made
+            made |= {stage.lengths_name, *stage.pad_ids}
+        elif stage.names is None:
+            break  # a map can make any name
+        else:
+            wanted |= set(stage.names) - made
+    else:
+        if not (batching and (batching.collate or batching.stages)):
+            wanted |= {each for name in definition.tuple_names or () for each in name.split(";")}
+            wanted -= made
+    return tuple(sorted(field for field in wanted if not field.startswith("__")))

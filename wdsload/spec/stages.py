@@ -1,11 +1,11 @@
-"""What a pipeline was asked to do, before it is compiled into a program."""
+"""The stages of a pipeline, before they are compiled into operations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from wdsload.ops.tokens import Tokenize
+    from tokenizers import Tokenizer
 
 
 class Slot(NamedTuple):
@@ -15,6 +15,9 @@ class Slot(NamedTuple):
     fields: tuple[str, ...]
     decoder: Callable[[bytes], Any] | None = None  # None: by the field's type
     required: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.name!r} from {';'.join(self.fields)}"
 
 
 @dataclass(frozen=True)
@@ -26,15 +29,40 @@ class Decode:
 
 @dataclass(frozen=True)
 class Apply:
-    """A callable on the value `name`, or on the whole sample or batch if that is None."""
+    """A callable on the values `names`, or on the whole sample or batch if that is None."""
 
-    name: str | None
-    fn: Callable[[Any], Any]
+    names: tuple[str, ...] | None
+    fn: Callable[..., Any]
     threads: bool = False
 
 
-if TYPE_CHECKING:
-    Stage = Decode | Apply | Tokenize
+@dataclass(frozen=True)
+class Tokenize:
+    name: str
+    tokenizer: "Tokenizer"  # a private copy that truncates and never pads
+    splits_special: bool  # its `encode_special_tokens`, which a pickle loses
+    pad_id: int
+    into: str
+    mask: str | None
+    width: int | None  # pad to this, not to the batch's longest
+
+    @property
+    def lengths_name(self) -> str:
+        return "lengths" if self.into == "tokens" else f"{self.into}_lengths"
+
+    @property
+    def pad_ids(self) -> dict[str, int]:
+        return {self.into: self.pad_id} | ({self.mask: 0} if self.mask else {})
+
+
+Stage = Decode | Apply | Tokenize
+
+
+def slots_of(stages: Sequence[Stage], fields: tuple[str, ...]) -> tuple[Slot, ...]:
+    """What these stages need of samples with these fields. Feeds read this, and no more."""
+    if not stages or not isinstance(stages[0], Decode):
+        return tuple(Slot(field, (field,), bytes, required=False) for field in fields)
+    return stages[0].slots or tuple(Slot(field, (field,), required=False) for field in fields)
 
 
 def describe(fn: Any) -> str:

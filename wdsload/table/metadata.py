@@ -44,7 +44,7 @@ def apply_to_metadata(definition: Definition, fn: Callable[[Metadata], Any]) -> 
         described: list[Any] = [None] * len(entries)
         for branch in np.unique(found.branch).tolist():
             own = np.flatnonzero(found.branch == branch)
-            rows = definition.branches[branch].dataset.rows(found.number[own])
+            rows = definition.branches[branch].indexed().rows(found.number[own])
             wrapped = [None] * len(own) if found.variant is None else found.variant[own].tolist()
             variants = [each and each[0] for each in wrapped]
             for at, row in zip(

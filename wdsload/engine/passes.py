@@ -1,28 +1,26 @@
-"""One pass over an epoch: keep the workers busy, and hand results over in order."""
+"""One pass: keep the workers busy, and hand results over in order."""
 
+import atexit
 import contextlib
 import logging
 import os
 import queue
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, Self
 
 from wdsload.engine.blocks import Block, chunk_limits, cut_blocks
-from wdsload.engine.buffers import BufferPool
-from wdsload.engine.compute import Compute
-from wdsload.engine.executor import Executor, with_original_type
+from wdsload.engine.chunks import ChunkRunner, with_original_type
+from wdsload.engine.device import DeviceSender
+from wdsload.engine.pool import Pool
 from wdsload.engine.workers import Workers
 from wdsload.errors import DataError, UsageError
-from wdsload.feeds.indexed import Source
-from wdsload.feeds.remote import LOOKAHEAD_BYTES
-from wdsload.spec.definition import Definition
-
-if TYPE_CHECKING:
-    from wdsload.engine.device import DeviceFeed
+from wdsload.feeds.feed import Supply
+from wdsload.ops.compiled import CompiledPipeline
 
 log = logging.getLogger("wdsload")
 
@@ -30,6 +28,9 @@ STAGES = "plan", "read", "decode", "user"
 ALWAYS_TOLERATED = 8  # bad samples; a share means little in a tiny set
 _BLOCKS_AHEAD = 2
 _CHUNKS_AHEAD_PER_THREAD = 2
+_GRACE_SECONDS = 1.0  # for busy workers to finish a chunk, if they can then serve another pass
+
+_End = BaseException | Literal[True]  # how planning ended
 
 
 @dataclass
@@ -42,41 +43,46 @@ class Stats:
     busy: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
 
 
-@dataclass
-class Setup:
-    """What stays the same from pass to pass."""
+class Pass:
+    """Runs the steps of one supply, and hands their batches over in order.
 
-    definition: Definition
-    compute: Compute
-    workers: int = 0
-    start_method: str | None = None
-    lookahead: int = LOOKAHEAD_BYTES
-    device: "DeviceFeed | None" = None
-    pool: BufferPool = field(default_factory=BufferPool)
-    stats: Stats = field(default_factory=Stats)
+    Its threads exist from the first result until `close`. An error comes in its step's turn.
+    """
 
-
-class Runner:
-    """Its threads and processes exist from the first result until `close`."""
-
-    def __init__(self, setup: Setup, source: Source) -> None:
-        self._setup, self._source = setup, source
+    def __init__(
+        self,
+        supply: Supply,
+        compiled: CompiledPipeline,
+        pool: Pool,
+        sender: DeviceSender | None,
+        stats: Stats,
+    ) -> None:
+        self._supply, self._compiled, self._pool = supply, compiled, pool
+        self._sender, self._stats = sender, stats
         self._owner = os.getpid()
-        self._workers = Workers()
+        self._workers: Workers | None = None
         self._threads: list[threading.Thread] = []
-        self._planned: queue.Queue[Any] = queue.Queue(2)
+        self._planned: queue.Queue[list[Block] | _End] = queue.Queue(2)
         self._tasks: queue.SimpleQueue[tuple[Block, int] | None] = queue.SimpleQueue()
         self._waiting: deque[Block] = deque()  # planned, but not yet given to the threads
         self._active: deque[Block] = deque()
         self._chunks_ahead = 0
-        self._end: Any = None  # how planning ended: True, or its error
+        self._end: _End | None = None
         self._closing = threading.RLock()
         self._bad = 0
+        self.is_closed = False
+        _unclosed.add(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def __iter__(self) -> Iterator[Any]:
-        setup = self._setup
-        for block in self._threaded() if setup.workers else self._inline():
-            setup.stats.stored_bytes += sum(block.nbytes)
+        stats, sender, presented = self._stats, self._sender, self._compiled.batches.presented
+        for block in self._threaded() if self._pool.size else self._inline():
+            stats.stored_bytes += sum(block.nbytes)
             results, block.results = deque(block.results), []
             sizes = block.sizes[: len(results)]
             start = 0
@@ -85,60 +91,55 @@ class Runner:
                 if block.skipped:
                     self._report_skipped(block, range(start, start + size))
                 start += size
-                setup.stats.batches += 1
-                setup.stats.samples += size
-                if setup.device:
-                    yield setup.compute.presented(setup.device.receive(results.popleft()))
-                else:
-                    yield setup.compute.presented(results.popleft())
+                stats.batches += 1
+                stats.samples += size
+                yield presented(sender.receive(results.popleft()) if sender else results.popleft())
             if block.errors:
                 raise with_original_type(block.errors[min(block.errors)])
 
     def _check_open(self) -> None:
         if os.getpid() != self._owner:
             raise UsageError("This pass began in the parent process. Start another after a fork.")
-        if self._source.cancel.is_set():
+        if self._supply.cancel.is_set():
             raise UsageError("This pass was ended by close() or load_state_dict(). Start another.")
 
     def _windows(self) -> Iterator[list[Block]]:
-        setup, windows = self._setup, self._source.windows()
-        may_split = bool(setup.definition.batching) and not setup.compute.finishes_with_user_code
+        supply, compiled, windows = self._supply, self._compiled, self._supply.windows()
+        may_split = bool(supply.definition.batching) and not compiled.batches.is_user_code
         while True:
             began = time.perf_counter()
             if (window := next(windows, None)) is None:
                 return
-            share = self._source.rows // max(setup.workers, 1)
-            limits = chunk_limits(share, setup.lookahead, setup.compute.runs_user_code, may_split)
-            blocks = [*cut_blocks(*window, limits)]
-            setup.stats.busy["plan"] += time.perf_counter() - began
+            rows = supply.rows // max(self._pool.size, 1)
+            limits = chunk_limits(rows, supply.share.lookahead, compiled.runs_user_code, may_split)
+            blocks = [*cut_blocks(*window, limits, compiled.pixels)]
+            self._stats.busy["plan"] += time.perf_counter() - began
             yield blocks
 
-    def _executor(self, workers: Workers | None = None) -> Executor:
-        setup = self._setup
-        branches, allocate = setup.definition.branches, setup.pool.allocate
-        return Executor(branches, setup.compute, self._source, allocate, workers, setup.device)
+    def _runner(self) -> ChunkRunner:
+        allocate = self._pool.buffers.allocate
+        return ChunkRunner(self._supply, self._compiled, allocate, self._workers, self._sender)
 
     def _inline(self) -> Iterator[Block]:
-        executor = self._executor()
+        runner = self._runner()
         for blocks in self._windows():
             for block in blocks:
                 self._check_open()
                 began = time.perf_counter()
                 for chunk in range(len(block.chunks)):
-                    executor.run(block, chunk)
+                    runner.run(block, chunk)
                     if block.errors:
                         break
                 self._blame(block, time.perf_counter() - began)
                 yield block
 
     def _threaded(self) -> Iterator[Block]:
-        setup = self._setup
-        workers = self._workers if setup.compute.runs_user_code else None
-        if workers:
-            workers.start(setup.compute, setup.workers, setup.start_method)
+        if self._compiled.runs_user_code:
+            self._workers = self._pool.lend()
+            self._workers.begin_pass(self._compiled, self._pool.size)
         self._spawn(self._plan, "wdsload-plan")
-        for _ in range(len(workers.lines) if workers else setup.workers):
-            self._spawn(self._work, "wdsload-work", self._executor(workers))
+        for _ in range(len(self._workers.lines) if self._workers else self._pool.size):
+            self._spawn(self._work, "wdsload-work")
         while True:
             self._check_open()
             self._admit()
@@ -153,11 +154,11 @@ class Runner:
             self._chunks_ahead -= len(self._active.popleft().chunks)
             self._admit(may_wait=False)
             yield block
-        if self._end is not True:
+        if isinstance(self._end, BaseException):
             raise self._end
 
-    def _spawn(self, target: Any, name: str, *arguments: Any) -> None:
-        thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
+    def _spawn(self, target: Callable[[], None], name: str) -> None:
+        thread = threading.Thread(target=target, name=name, daemon=True)
         thread.start()
         self._threads.append(thread)
 
@@ -182,7 +183,7 @@ class Runner:
                     break
                 self._check_open()
                 continue
-            self._setup.stats.waited["plan"] += time.perf_counter() - began
+            self._stats.waited["plan"] += time.perf_counter() - began
             if isinstance(planned, list):
                 self._waiting.extend(planned)
                 return True
@@ -190,21 +191,22 @@ class Runner:
         return False
 
     def _plan(self) -> None:
-        end: Any = True
+        end: _End = True
         try:
             for blocks in self._windows():
                 self._planned.put(blocks)
-                if self._source.cancel.is_set():
+                if self._supply.cancel.is_set():
                     return
         except BaseException as error:
             end = error
-        if not self._source.cancel.is_set():
+        if not self._supply.cancel.is_set():
             self._planned.put(end)
 
-    def _work(self, executor: Executor) -> None:
-        while (task := self._tasks.get()) is not None and not self._source.cancel.is_set():
+    def _work(self) -> None:
+        runner = self._runner()
+        while (task := self._tasks.get()) is not None and not self._supply.cancel.is_set():
             try:
-                executor.run(*task)
+                runner.run(*task)
             except BaseException as error:  # such as SystemExit; the consumer must still wake
                 task[0].errors[task[1]] = error
                 task[0].done.set()
@@ -212,7 +214,7 @@ class Runner:
 
     def _blame(self, block: Block, waited: float) -> None:
         """Share the consumer's wait among the stages, as they shared the block's time."""
-        stats = self._setup.stats
+        stats = self._stats
         spent = [item for seconds in block.seconds for item in seconds.copy().items()]
         total = sum(time for _, time in spent)
         for stage, seconds in spent:
@@ -224,11 +226,11 @@ class Runner:
             if (message := block.skipped.get(row)) is None:
                 continue
             log.warning("Skipped a bad sample: %s", message)
-            self._setup.stats.bad_samples += 1
+            self._stats.bad_samples += 1
             self._bad += 1
-            branch = self._setup.definition.branches[block.samples.info["branch"][row]]
+            branch = self._supply.definition.branches[block.samples.info["branch"][row]]
             share = branch.max_bad_share or 0
-            rows_in_epoch = self._source.rows
+            rows_in_epoch = self._supply.rows
             if self._bad > max(share * rows_in_epoch, ALWAYS_TOLERATED if share else 0):
                 raise DataError(
                     f"{self._bad:,} of this rank's {rows_in_epoch:,} samples are bad, more than "
@@ -236,25 +238,48 @@ class Runner:
                     "(`wdsload verify --decode` lists all faults), or raise max_bad_share."
                 )
 
-    def close(self, is_idle: bool = False) -> None:
-        if os.getpid() != self._owner:
+    def close(self) -> None:
+        if self.is_closed or os.getpid() != self._owner:
             return
         with self._closing:
-            self._source.cancel.set()
-            self._source.reader.stop()
-            self._workers.stop(is_idle)
+            self._supply.cancel.set()
+            self._supply.reader.stop()
             for _ in self._threads:
                 self._tasks.put(None)
             with contextlib.suppress(queue.Empty):
                 while True:
                     self._planned.get_nowait()
-            for thread in self._threads:
-                if thread is not threading.current_thread():
-                    thread.join()
-            self._threads = []
-            self._workers.close()
-            self._source.reader.close()
+            self._join_threads()
+            if (workers := self._workers) is not None:
+                self._workers = None
+                self._pool.take_back(workers)
+            self._supply.reader.close()
             for block in self._active:
                 block.errors.clear()  # their tracebacks hold shared memory, in a cycle
             self._active.clear()
             self._waiting.clear()
+            self.is_closed = True
+
+    def _join_threads(self) -> None:
+        others = [thread for thread in self._threads if thread is not threading.current_thread()]
+        if self._workers and not all(block.done.is_set() for block in self._active):
+            deadline = time.monotonic() + _GRACE_SECONDS * self._workers.can_serve_again
+            try:
+                for thread in others:
+                    thread.join(max(deadline - time.monotonic(), 0))
+            finally:
+                if any(thread.is_alive() for thread in self._threads):
+                    self._workers.kill()
+        for thread in others:
+            thread.join()
+        self._threads = []
+
+
+_unclosed: weakref.WeakSet[Pass] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """An iterator that is still held would close its pass later, when the modules are gone."""
+    for each in list(_unclosed):
+        each.close()

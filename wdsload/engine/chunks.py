@@ -3,25 +3,22 @@
 import contextlib
 import time
 import traceback
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from wdsload.engine.blocks import Block
 from wdsload.engine.buffers import Scratch
-from wdsload.engine.compute import Compute
+from wdsload.engine.device import DeviceSender
+from wdsload.engine.workers import Line, Workers
 from wdsload.errors import Advice, DataError, StageError
-from wdsload.feeds.indexed import Source
+from wdsload.feeds.feed import Supply
 from wdsload.feeds.samples import BadSamples, CodeFailed, Samples, scatter
 from wdsload.ops.collate import join
 from wdsload.ops.columns import Allocate, stacked
+from wdsload.ops.compiled import CompiledPipeline
+from wdsload.ops.operation import Chunk
 from wdsload.ops.seeding import like_a_worker
-from wdsload.spec.definition import Branch
-
-if TYPE_CHECKING:
-    from wdsload.engine.device import DeviceFeed
-    from wdsload.engine.workers import Line, Workers
 
 MAX_SUBSTITUTES = 32
 _SKIP_ADVICE = Advice(
@@ -31,20 +28,22 @@ _SKIP_ADVICE = Advice(
 )
 
 
-class Executor:
-    """One for each thread. With `workers`, the computing is done by one of those processes."""
+class ChunkRunner:
+    """Takes one thread's chunks from the feed through the operations to the device.
+
+    With `workers`, the operations run in one of those processes. A block always ends up done.
+    """
 
     def __init__(
         self,
-        branches: Sequence[Branch],
-        compute: Compute,
-        source: Source,
+        supply: Supply,
+        compiled: CompiledPipeline,
         allocate: Allocate,
-        workers: "Workers | None" = None,
-        device: "DeviceFeed | None" = None,
+        workers: Workers | None,
+        sender: DeviceSender | None,
     ) -> None:
-        self._branches, self._compute, self._source = branches, compute, source
-        self._allocate, self._workers, self._device = allocate, workers, device
+        self._supply, self._compiled = supply, compiled
+        self._allocate, self._workers, self._sender = allocate, workers, sender
         self._scratch = Scratch()
 
     def run(self, block: Block, chunk: int) -> None:
@@ -56,7 +55,7 @@ class Executor:
             block.errors[chunk] = self._first_fault(block) or error
         except Exception as error:
             block.errors[chunk] = error
-        self._source.reader.release(planned)
+        self._supply.reader.release(planned)
         if block.finish_chunk():
             try:
                 if not block.errors:
@@ -67,9 +66,12 @@ class Executor:
             block.done.set()
 
     def _run_in_place(self, block: Block, chunk: int, planned: Samples) -> None:
-        place: Any = like_a_worker() if self._compute.runs_user_code else contextlib.nullcontext()
-        with self._workers.line() if self._workers else place as line:
-            self._run(block, chunk, planned, line)
+        if self._workers:
+            with self._workers.line() as line:
+                self._run(block, chunk, planned, line)
+        else:
+            with like_a_worker() if self._compiled.runs_user_code else contextlib.nullcontext():
+                self._run(block, chunk, planned, None)
 
     def _first_fault(self, block: Block) -> Exception | None:
         """Do several steps again one by one, so that those before the fault are handed over."""
@@ -85,7 +87,7 @@ class Executor:
             start += size
         return None
 
-    def _run(self, block: Block, chunk: int, planned: Samples, line: "Line | None") -> None:
+    def _run(self, block: Block, chunk: int, planned: Samples, line: Line | None) -> None:
         samples, attempts = planned, np.zeros(len(planned), np.int64)
         while True:
             try:
@@ -97,16 +99,16 @@ class Executor:
             parts = [(np.arange(len(samples)), samples)]
             for row, cause in sorted(causes.items()):
                 self._skip(block, block.chunks[chunk].start + row, samples, row, cause, attempts)
-                substitute = self._source.substitutes(planned[row : row + 1], int(attempts[row]))
+                substitute = self._supply.substitutes(planned[row : row + 1], int(attempts[row]))
                 parts.append((np.array([row]), substitute))
             samples = scatter(parts, len(samples))
 
     def _skip(
         self, block: Block, place: int, samples: Samples, row: int, cause: str, attempts: np.ndarray
     ) -> None:
-        message = f"{self._where(samples, row)}: {cause.rstrip('.')}."
+        message = f"{self._supply.where(samples, row)}: {cause.rstrip('.')}."
         if not attempts[row]:
-            if self._branches[samples.info["branch"][row]].max_bad_share is None:
+            if self._supply.definition.branches[samples.info["branch"][row]].max_bad_share is None:
                 raise DataError(message, _SKIP_ADVICE)
             if samples.info["valid"][row]:
                 block.skipped[place] = message
@@ -118,20 +120,22 @@ class Executor:
                 "samples is too large to skip. `wdsload verify --decode` lists them."
             )
 
-    def _attempt(self, block: Block, chunk: int, samples: Samples, line: "Line | None") -> None:
-        compute, seconds = self._compute, block.seconds[chunk]
+    def _attempt(self, block: Block, chunk: int, samples: Samples, line: Line | None) -> None:
+        compiled, seconds = self._compiled, block.seconds[chunk]
         began = time.perf_counter()
-        layout = self._source.reader.read(samples, line.arena if line else self._scratch)
+        stored = self._supply.read(samples, line.arena if line else self._scratch)
         seconds["read"] += time.perf_counter() - began
-        block.nbytes[chunk] += layout.nbytes
+        block.nbytes[chunk] += stored.nbytes
         allocate = block.allocator(chunk, self._allocate)
-        sizes = block.sizes if compute.finishes_with_user_code else None
+        sizes = block.sizes if compiled.batches.is_user_code else None
         if line:
-            result = line.call(samples, layout, sizes, (allocate, self._allocate), seconds)
+            result = line.call(samples, stored, sizes, (allocate, self._allocate), seconds)
         else:
-            result = compute.columns(samples, layout.data, layout.offsets, allocate, seconds)
+            result = compiled.columns(
+                Chunk(samples, stored.data, stored.offsets, allocate), seconds
+            )
             if sizes:
-                result = compute.results(result, samples, sizes, self._allocate, seconds)
+                result = compiled.batches.make(result, samples, sizes, self._allocate, seconds)
             elif len(block.chunks) > 1:
                 result = {name: stacked(name, each, allocate) for name, each in result.items()}
         if sizes:
@@ -143,23 +147,20 @@ class Executor:
         if parts := [part for _, part in sorted(block.parts.items())]:
             columns = parts[0] if len(parts) == 1 else join(parts, block.whole)
             try:
-                block.results = self._compute.results(
+                block.results = self._compiled.batches.make(
                     columns, block.samples, block.sizes, self._allocate, block.seconds[0]
                 )
             except CodeFailed as failed:
                 raise self._stage_error(block.samples, failed) from failed.error
-        if self._device:
-            block.results = self._device.send(block.results)
-
-    def _where(self, samples: Samples, row: int) -> str:
-        return f"{self._source.shard_name(samples, row)}, sample {samples.key(row)!r}"
+        if self._sender:
+            block.results = self._sender.send(block.results)
 
     def _stage_error(self, samples: Samples, failed: CodeFailed) -> StageError:
         error = failed.error
-        notes: Any = getattr(error, "__notes__", [])
+        notes = getattr(error, "__notes__", [])
         trace = traceback.format_tb(error.__traceback__) if error.__traceback__ else notes
         return StageError(
-            f"{self._where(samples, failed.row)}: {failed.stage} raised "
+            f"{self._supply.where(samples, failed.row)}: {failed.stage} raised "
             f"{type(error).__name__}: {error}\n{''.join(trace).rstrip()}"
         )
 

@@ -1,0 +1,46 @@
+"""The worker processes and the memory that outlive a pass."""
+
+import functools
+import os
+
+import torch
+
+from wdsload.engine.buffers import BufferPool
+from wdsload.engine.device import pinned_buffer
+from wdsload.engine.workers import Workers
+
+
+class Pool:
+    """Lends workers to passes, and keeps one idle set if it is costly to start.
+
+    Only the process that made it uses or ends its workers.
+    """
+
+    def __init__(self, size: int, start_method: str | None, device: torch.device | None) -> None:
+        self.size, self._start_method = size, start_method
+        self.buffers, self.stream = BufferPool(), None
+        if device is not None and device.type == "cuda":
+            self.buffers = BufferPool(functools.partial(pinned_buffer, device))
+            # One for all passes, since torch keeps freed memory for the stream that took it.
+            self.stream = torch.cuda.Stream(device)
+        self._idle: dict[int, Workers] = {}  # by the process that started them
+
+    def lend(self) -> Workers:
+        if (workers := self._idle.pop(os.getpid(), None)) is not None:
+            if workers.can_serve_again:
+                return workers
+            workers.close()
+        return Workers(self._start_method)
+
+    def take_back(self, workers: Workers) -> None:
+        """No thread may be using them."""
+        if (
+            not workers.can_serve_again
+            or self._idle.setdefault(os.getpid(), workers) is not workers
+        ):
+            workers.close()
+
+    def clear(self) -> None:
+        if (workers := self._idle.pop(os.getpid(), None)) is not None:
+            workers.close()
+        self.buffers.clear()

@@ -1,0 +1,113 @@
+"""What every kind of feed offers to the loader and the engine."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from wdsload.feeds.reading import Arena, ChunkBytes, FieldReader
+from wdsload.feeds.samples import BadSamples, Samples, Window
+from wdsload.plan.state import Position
+from wdsload.spec.definition import Definition
+from wdsload.spec.stages import slots_of
+
+LOOKAHEAD_BYTES = 2**30
+Explanation = list[tuple[str, str]]  # topic and text
+
+
+class RankShare(NamedTuple):
+    """One rank's part of a job."""
+
+    sizes: tuple[int, ...]  # the global batch size of each group
+    rank: int = 0
+    world: int = 1
+    lookahead: int = LOOKAHEAD_BYTES
+    is_padded: bool = True  # so that all ranks take equal steps
+
+
+class Feed(ABC):
+    """One rank's steps, epoch after epoch.
+
+    They follow from the definition, the share and a position alone, never from timing.
+    """
+
+    fields: tuple[tuple[str, ...], ...]  # of each branch, as far as they are known before reading
+    start: Position  # of epoch 0
+
+    def __init__(self, definition: Definition, share: RankShare) -> None:
+        self.definition, self.share = definition, share
+
+    @abstractmethod
+    def steps_left(self, position: Position) -> int | None:
+        """Of the position's epoch. None if that shows only at the end."""
+
+    @abstractmethod
+    def supply(self, position: Position) -> "Supply":
+        """The rest of the position's epoch."""
+
+    @abstractmethod
+    def pick(self, position: Position, steps: Sequence[int], salt: int = 0) -> "Supply":
+        """Just these steps, counted from the position. A `salt` gives other random numbers."""
+
+    @abstractmethod
+    def explain(self, position: Position) -> Explanation: ...
+
+    def clear(self) -> None:  # noqa: B027
+        """Free whatever is kept from pass to pass."""
+
+
+class Supply(ABC):
+    """The steps of one pass. One thread takes the windows, and any thread reads their rows."""
+
+    reader: FieldReader
+
+    def __init__(self, feed: Feed) -> None:
+        self.definition, self.share = feed.definition, feed.share
+        self.cancel = threading.Event()
+
+    @property
+    @abstractmethod
+    def rows(self) -> int:
+        """About how many this rank takes in a whole epoch."""
+
+    @abstractmethod
+    def windows(self) -> Iterator[Window]: ...
+
+    @abstractmethod
+    def substitutes(self, bad: Samples, attempt: int) -> Samples: ...
+
+    @abstractmethod
+    def shard_name(self, samples: Samples, row: int) -> str: ...
+
+    @abstractmethod
+    def stored_fields(self, samples: Samples, row: int) -> list[str]: ...
+
+    def where(self, samples: Samples, row: int) -> str:
+        return f"{self.shard_name(samples, row)}, sample {samples.key(row)!r}"
+
+    def read(self, samples: Samples, arena: Arena) -> ChunkBytes:
+        """Raises BadSamples for damaged data, and for samples that lack a named field."""
+        stored = self.reader.read(samples, arena)
+        if samples.cells.size and samples.cells["size"].min() < 0:
+            causes = {}
+            for branch in np.unique(samples.info["branch"]).tolist():
+                slots = slots_of(self.definition.branches[branch].stages, samples.fields[branch])
+                for column, slot in enumerate(slots):
+                    lacks = (samples.cells["size"][:, column] < 0) & slot.required
+                    for row in np.flatnonzero(lacks & (samples.info["branch"] == branch)).tolist():
+                        causes[row] = _lacks(slot.fields, self.stored_fields(samples, row))
+            if causes:
+                raise BadSamples(causes)
+        return stored
+
+
+def _lacks(wanted: tuple[str, ...], present: list[str]) -> str:
+    cause = f"it has no field {' or '.join(map(repr, wanted))}, only {present}"
+    if dotted := [name for name in present if name.rpartition(".")[2] in wanted]:
+        cause += (
+            f". A field's name is all that follows the first dot of its file's name, so name "
+            f"{dotted[0]!r} in decode, or take the dots out of the file names"
+        )
+    return cause

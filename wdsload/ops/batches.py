@@ -1,0 +1,148 @@
+"""Turn the columns of whole steps into what the user gets: batches, samples or tuples."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from wdsload.errors import UsageError
+from wdsload.feeds.samples import BadSamples, CodeFailed, Samples
+from wdsload.ops.calls import call_on, label
+from wdsload.ops.collate import collate
+from wdsload.ops.columns import Absent, Allocate, Columns, allocate_new, to_samples, values
+from wdsload.ops.program import Seconds
+from wdsload.ops.seeding import seed_generators
+from wdsload.plan.hashing import derive
+from wdsload.spec.definition import Definition
+from wdsload.spec.stages import Tokenize, describe
+
+
+class BatchMaker:
+    """Collates, runs the stages that follow `batch`, and picks the values of `to_tuple`."""
+
+    def __init__(self, definition: Definition) -> None:
+        batching = definition.batching
+        self._is_batched, self._names = batching is not None, definition.tuple_names
+        self._marks_samples = any(b.max_bad_share is not None for b in definition.branches)
+        self._collate = batching.collate if batching else None
+        self._stages = batching.stages if batching else ()
+        self._pad_ids = {
+            name: pad_id
+            for branch in definition.branches
+            for stage in branch.stages
+            if isinstance(stage, Tokenize)
+            for name, pad_id in stage.pad_ids.items()
+        }
+        self._has_code = bool(self._collate or self._stages)
+        self.is_user_code = bool(self._collate) or not all(each.threads for each in self._stages)
+        self.sees_values = self._has_code or any(";" in name for name in self._names or ())
+
+    def needed(self, columns: Columns) -> Columns:
+        """Only the columns that a tuple needs, where nothing else can look at the others."""
+        return _only(self._names, columns) if self._names and not self._has_code else columns
+
+    def make(
+        self,
+        columns: Columns,
+        samples: Samples,
+        sizes: Sequence[int],
+        allocate: Allocate,
+        seconds: Seconds,
+    ) -> list[Any]:
+        """The batches of whole steps of these sizes, or the samples of an unbatched pipeline."""
+        began = time.perf_counter()
+        valid = np.ascontiguousarray(samples.info["valid"])
+        is_marked = "__valid__" in columns
+        if is_marked:  # a map may mark further rows as not valid
+            marks = values(columns["__valid__"])
+            valid = valid & np.array(
+                [each is Absent or each is None or bool(each) for each in marks]
+            )
+        if not self._is_batched:
+            is_marked = is_marked or self._marks_samples or bool(self._names)
+            return to_samples(columns | {"__valid__": valid.tolist()} if is_marked else columns)
+        batches, start = [], 0
+        for size in sizes:
+            rows = slice(start, start + size)
+            own = columns if len(sizes) == 1 else {n: c[rows] for n, c in columns.items()}
+            if self.is_user_code:
+                seed_generators(derive("batch", int(samples.info["seed"][start])))
+            batches.append(self._batch(own, torch.from_numpy(valid[rows]), start, allocate))
+            start += size
+        seconds["user" if self.is_user_code else "decode"] += time.perf_counter() - began
+        return batches
+
+    def _batch(self, columns: Columns, valid: torch.Tensor, row: int, allocate: Allocate) -> Any:
+        marks = {"__key__": columns["__key__"], "__valid__": valid}
+        if "__bucket__" in columns:
+            marks["__bucket__"] = values(columns["__bucket__"])[0]
+        if self._collate is None:
+            batch: Any = collate(columns, self._pad_ids, allocate) | marks
+        stage = f"collate={describe(self._collate)}"
+        try:
+            if self._collate is not None:
+                samples = to_samples(columns | {"__valid__": valid.tolist()})
+                batch = _marked(self._collate(samples), marks)
+            for call in self._stages:
+                stage = f"{label(call)} on the batch"
+                if call.names is None:
+                    if type(batch) is dict:  # an earlier stage may have changed them
+                        marks = {name: batch.get(name, mark) for name, mark in marks.items()}
+                    batch = _marked(call.fn(batch), marks)
+                else:
+                    call_on(call.fn, call.names, batch)
+        except Exception as error:
+            raise CodeFailed(row, stage, error) from None
+        return batch
+
+    def presented(self, result: Any) -> Any:
+        """A sample or batch as the user asked for it."""
+        if self._names is None:
+            return result
+        if not isinstance(result, Mapping):
+            raise UsageError(f"to_tuple needs a dict, but was given {type(result).__name__}.")
+        found = []
+        for name in self._names:
+            present = [each for each in (name, *name.split(";")) if each in result]
+            if not present:
+                raise UsageError(f"to_tuple wants {name!r}, but there is only {sorted(result)}.")
+            columns = [result[each] for each in dict.fromkeys(present)]
+            is_merged = self._is_batched and name not in result and len(columns) > 1
+            found.append(_first_present(name, columns, result) if is_merged else columns[0])
+        return tuple(found)
+
+
+def _marked(batch: Any, marks: Mapping[str, Any]) -> Any:
+    return {**marks, **batch} if type(batch) is dict else batch
+
+
+def _first_present(name: str, columns: list[Any], batch: Mapping[str, Any]) -> Any:
+    """For "a;b" of a finished batch, whose lists have None where a sample lacks that value."""
+    if not isinstance(columns[0], list) or all(value is not None for value in columns[0]):
+        return columns[0]
+    rows = zip(*columns, strict=True)
+    merged = [next((value for value in row if value is not None), None) for row in rows]
+    keys = batch.get("__key__", ["?"] * len(merged))
+    return collate({name: merged, "__key__": keys}, {}, allocate_new)[name]
+
+
+def _only(names: Sequence[str], columns: Columns) -> Columns:
+    """ "a;b" is, in each sample, the first that is present."""
+    kept: Columns = {name: columns[name] for name in ("__key__", "__valid__") if name in columns}
+    for name in names:
+        if name == "__valid__":
+            continue
+        present = [columns[each] for each in name.split(";") if each in columns]
+        if not present:
+            cause = f"it has no {name!r} for to_tuple, only {sorted(columns)}"
+            raise BadSamples(dict.fromkeys(range(len(values(kept["__key__"]))), cause))
+        column = present[0]
+        if isinstance(column, list):
+            rows = zip(*map(values, present), strict=True)
+            column = [next((each for each in row if each is not Absent), Absent) for row in rows]
+            if lacking := [row for row, value in enumerate(column) if value is Absent]:
+                raise BadSamples(dict.fromkeys(lacking, f"it has no {name!r} for to_tuple"))
+        kept[name] = column
+    return kept

@@ -1,0 +1,86 @@
+"""All the work between a chunk's bytes and its batches. It touches no storage and no device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from wdsload.feeds.samples import BadSamples, CodeFailed
+from wdsload.ops.batches import BatchMaker
+from wdsload.ops.columns import Columns, allocate_new, from_samples, to_samples
+from wdsload.ops.operation import Chunk
+from wdsload.ops.program import Program, Seconds
+from wdsload.ops.recognise import Chain
+from wdsload.spec.definition import Definition
+
+
+class CompiledPipeline:
+    """A program for each branch, and the maker of batches.
+
+    It holds no dataset, so it is small enough to send to a worker process at each pass.
+    """
+
+    def __init__(
+        self,
+        definition: Definition,
+        fields: Sequence[tuple[str, ...]],
+        decoder: str = "exact",
+        has_device: bool = False,
+    ) -> None:
+        self._stages = [branch.stages for branch in definition.branches]
+        self._buckets = [group.name for group in definition.buckets or ()]
+        self._decoder = decoder
+        self._programs: dict[tuple[int, tuple[str, ...]], Program] = {}
+        self.on_device: dict[str, Chain] = {}  # images that the device finishes
+        self.programs = [self._program(branch, own) for branch, own in enumerate(fields)]
+        self.batches = BatchMaker(definition)
+        self.runs_user_code = self.batches.is_user_code or any(
+            program.runs_user_code for program in self.programs
+        )
+        operations = [each for program in self.programs for each in program.operations]
+        self.is_random = self.runs_user_code or any(each.is_random for each in operations)
+        self.pixels = sum(each.pixels for each in operations) // len(self.programs)
+        if has_device and not self.batches.sees_values:
+            self._leave_images_to_device()
+
+    def _program(self, branch: int, fields: tuple[str, ...]) -> Program:
+        """The fields of an unindexed stream are known only as it is read."""
+        if (program := self._programs.get((branch, fields))) is None:
+            options = self._buckets, self._decoder, self.on_device
+            program = Program(self._stages[branch], fields, *options)
+            self._programs[branch, fields] = program
+        return program
+
+    def _leave_images_to_device(self) -> None:
+        """Keep images uint8 wherever no later code could tell: a quarter of the bytes to copy."""
+        for name, chain in self.programs[0].chains.items():
+            is_alike = all(
+                program.is_final(name) and chain.finishes_like(program.chains.get(name))
+                for program in self.programs
+            )
+            if is_alike and chain.is_tensor and not chain.is_array:
+                self.on_device[name] = chain
+
+    def columns(self, chunk: Chunk, seconds: Seconds) -> Columns:
+        branches = chunk.samples.info["branch"]
+        present = np.unique(branches).tolist() if len(self._stages) > 1 else [0]
+        if len(present) == 1:
+            return self._run(present[0], chunk, seconds)
+        merged: list[Any] = [None] * len(branches)
+        for branch in present:
+            rows = np.flatnonzero(branches == branch)
+            own = rows.tolist()
+            part = Chunk(chunk.samples[rows], chunk.data, chunk.offsets[:, rows], allocate_new)
+            try:
+                columns = self._run(branch, part, seconds)
+            except BadSamples as bad:
+                raise BadSamples({own[row]: cause for row, cause in bad.causes.items()}) from None
+            except CodeFailed as failed:
+                raise CodeFailed(own[failed.row], failed.stage, failed.error) from None
+            for row, sample in zip(own, to_samples(columns), strict=True):
+                merged[row] = sample
+        return from_samples(merged)
+
+    def _run(self, branch: int, chunk: Chunk, seconds: Seconds) -> Columns:
+        program = self._program(branch, chunk.samples.fields[branch])
+        return self.batches.needed(program.run(chunk, seconds))

@@ -1,0 +1,78 @@
+"""Shards that are opened without an index, to be read from start to end."""
+
+import functools
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from wdsload.errors import UsageError
+from wdsload.shards import finding
+from wdsload.shards.dataset import Dataset
+from wdsload.shards.manifest import Manifest
+from wdsload.shards.opening import find_streams, open_dataset
+from wdsload.storage import Store
+from wdsload.storage.urls import Urls, local_path, redact
+
+log = logging.getLogger("wdsload")
+
+
+@dataclass
+class Streams:
+    """Stands where a `Dataset` does. Nothing about it comes from reading a shard."""
+
+    name: str
+    store: Store
+    urls: tuple[str, ...]
+    counts: tuple[int, ...] | None  # of every shard, if all are known
+    total: int | None
+    given: Urls  # with `split`, as the user named the data
+    split: str | None
+
+    @property
+    def shard_count(self) -> int:
+        return len(self.urls)
+
+    @functools.cached_property
+    def is_local(self) -> bool:
+        return all(map(local_path, self.urls))
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        if self._listed is None:
+            raise UsageError(
+                "With index=False and no manifest, the fields are unknown until samples are "
+                "read. Look at next(iter(pipeline))."
+            )
+        return self._listed.fields
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return {} if self._listed is None else self._listed.metadata
+
+    def read_file(self, name: str) -> bytes:
+        if self._listed is None:
+            raise UsageError(f"These shards have no manifest, so no {name!r} is stored with them.")
+        return self._listed.read_file(name)
+
+    def shard_name(self, shard: int) -> str:
+        return redact(self.urls[shard])
+
+    @functools.cached_property
+    def _listed(self) -> Dataset | None:
+        """What manifests tell, where they cover all the shards."""
+        sources = finding.find_sources(self.store, self.given)
+        if not all(isinstance(source, Manifest) for source in sources):
+            return None
+        return open_dataset(self.given, split=self.split, store=self.store, on_error="skip")
+
+
+def open_streams(urls: Urls, split: str | None, store: Store, count: int | None) -> Streams:
+    shards, total = find_streams(urls, split=split, store=store)
+    name = finding.describe(urls)
+    counts = tuple(shard.count for shard in shards if shard.count is not None)
+    if count is not None and total not in (None, count):
+        log.warning("count=%d is used for %s, though its stored counts say %d.", count, name, total)
+    total = count or total or None  # were 0 believed, no shard would be read to prove it wrong
+    is_counted = len(counts) == len(shards) and sum(counts) == total
+    places = tuple(shard.url for shard in shards)
+    return Streams(name, store, places, counts if is_counted else None, total, urls, split)

@@ -1,0 +1,167 @@
+"""Make a tokenize stage from any of the ways in which a tokenizer may be given."""
+
+import json
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from wdsload.errors import StorageError, UsageError
+
+log = logging.getLogger("wdsload")
+
+DEFAULT_LIMIT = 77
+_NO_LIMIT = 10**6  # transformers marks "none" with a huge number
+_SETTINGS = (
+    *("pad_token", "model_max_length", "truncation_side", "padding_side"),
+    "split_special_tokens",
+)
+
+Config = dict[str, Any]  # as in transformers' tokenizer_config.json
+
+
+def private_tokenizer(
+    given: Any, max_length: int | str | None, pad_to_max: bool, read_stored: Callable[[str], bytes]
+) -> tuple[Tokenizer, int, int | None]:
+    """A copy that truncates and never pads, its pad id, and the length that it truncates to."""
+    content, config = _load(given, read_stored)
+    try:
+        tokenizer = Tokenizer.from_str(content.decode("utf-8-sig"))
+    except UnicodeError as error:
+        raise UsageError(
+            f"The tokenizer file {given!r} is not UTF-8 ({error}). Save it as UTF-8, or copy it "
+            "again."
+        ) from error
+    except Exception as error:
+        raise UsageError(f"{given!r} is not a tokenizer.json file: {error}") from error
+    pad_id = _pad_id(tokenizer, config)
+    if hasattr(given, "backend_tokenizer"):  # these were left there by whatever call came last
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+    truncation = tokenizer.truncation or {}
+    own = truncation.get("max_length")
+    if max_length == "model":
+        declared = config.get("model_max_length") or _NO_LIMIT
+        max_length = int(declared) if declared < _NO_LIMIT else own or DEFAULT_LIMIT
+    limit = own if max_length is None else int(max_length)
+    if pad_to_max and limit is None:
+        raise UsageError("pad_to_max needs a max_length.")
+    _warn_of_overrides(tokenizer, config, limit if pad_to_max else None)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
+    if limit is not None:
+        if limit < (special := tokenizer.num_special_tokens_to_add(False)):
+            raise UsageError(f"max_length={limit} is less than the {special} special tokens.")
+        side = config.get("truncation_side") or truncation.get("direction", "right")
+        tokenizer.enable_truncation(limit, direction=side)
+    return tokenizer, pad_id, limit
+
+
+def _warn_of_overrides(tokenizer: Tokenizer, config: Config, width: int | None) -> None:
+    padding, way_out = tokenizer.padding or {}, "To keep that, call the tokenizer in collate="
+    lost = []
+    if "left" in (padding.get("direction"), config.get("padding_side")):
+        lost.append(f"pads on the left, but tokenize pads on the right. {way_out}")
+    if (multiple := padding.get("pad_to_multiple_of")) and (not width or width % multiple):
+        lost.append(
+            f"pads to a multiple of {multiple} (pad_to_multiple_of), but tokenize does not. Pass "
+            "such a max_length, and pad_to_max=True"
+        )
+    if (length := padding.get("length")) and width is None:
+        lost.append(
+            f"pads to {length} tokens, but tokenize pads to the batch's longest. Pass "
+            f"max_length={length} and pad_to_max=True"
+        )
+    if (tokenizer.truncation or {}).get("stride"):
+        lost.append("has a stride, but tokenize keeps no overflowing tokens. See expand()")
+    if getattr(tokenizer.model, "dropout", None):
+        lost.append("has dropout, which no seed governs. For the same batches anywhere, unset it")
+    added = tokenizer.encode("").tokens
+    for kind in ("bos", "eos"):
+        wanted, token = config.get(f"add_{kind}_token"), _token(config, kind)
+        if wanted is not None and token and not (wanted == (token in added) or _is_both(config)):
+            lost.append(
+                f"has add_{kind}_token={wanted} in its tokenizer_config.json, but tokenize follows "
+                "its tokenizer.json. Pass transformers.AutoTokenizer.from_pretrained(...) instead"
+            )
+    for setting in lost:
+        log.warning("This tokenizer %s.", setting)
+
+
+def _is_both(config: Config) -> bool:
+    """Whether one token both begins and ends a text, so that its presence tells nothing."""
+    is_wanted = config.get("add_bos_token") or config.get("add_eos_token")
+    return bool(is_wanted) and _token(config, "bos") == _token(config, "eos")
+
+
+def _token(config: Config, kind: str) -> str | None:
+    named = config.get(f"{kind}_token")
+    return named.get("content") if isinstance(named, dict) else named
+
+
+def _pad_id(tokenizer: Tokenizer, config: Config) -> int:
+    named = _token(config, "pad")
+    if named is None and tokenizer.padding:
+        return int(tokenizer.padding["pad_id"])
+    ids = (tokenizer.token_to_id(token) for token in (named, "[PAD]", "<pad>") if token)
+    return next((found for found in ids if found is not None), 0)
+
+
+def _load(given: Any, read_stored: Callable[[str], bytes]) -> tuple[bytes, Config]:
+    """The tokenizer's JSON, and what is known of its transformers configuration."""
+    if isinstance(given, Tokenizer):
+        return given.to_str().encode(), {"split_special_tokens": given.encode_special_tokens}
+    if hasattr(given, "backend_tokenizer"):
+        config = {name: getattr(given, name, None) for name in _SETTINGS}
+        return given.backend_tokenizer.to_str().encode(), config
+    if not isinstance(given, str | os.PathLike):
+        raise UsageError(
+            "tokenize takes a tokenizers.Tokenizer, its file or hub name, or a transformers "
+            f"tokenizer that is backed by one (use_fast=True), not {type(given).__name__}."
+        )
+    name = os.fspath(given)
+    path = Path(name).expanduser()
+    if path.is_dir() and (path / "tokenizer.json").is_file():
+        return _read_files(path / "tokenizer.json", path / "tokenizer_config.json")
+    if path.is_file():
+        return _read_files(path, path.with_name("tokenizer_config.json"))
+    if name.lower().endswith(".json") or path.is_dir():
+        try:
+            return read_stored(name), {}
+        except (StorageError, UsageError) as error:
+            raise UsageError(
+                f"There is no tokenizer file {name!r}, here or stored with the dataset."
+            ) from error
+    return _download(name)
+
+
+def _read_files(path: Path, config: Path | None) -> tuple[bytes, Config]:
+    content = path.read_bytes()
+    if config is None or not config.is_file():
+        return content, {}
+    try:
+        return content, dict(json.loads(config.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{config} is not a JSON object ({error}). Mend or remove it.") from error
+
+
+def _download(name: str) -> tuple[bytes, Config]:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        path = Path(hf_hub_download(name, "tokenizer.json"))
+        try:
+            config = Path(hf_hub_download(name, "tokenizer_config.json"))
+        except EntryNotFoundError:
+            config = None
+    except Exception as error:
+        raise UsageError(
+            f"{name!r} is not a file, and no tokenizer.json could be fetched under that name from "
+            f"the Hugging Face hub ({type(error).__name__}). Check the name, or pass a file."
+        ) from error
+    return _read_files(path, config)
