@@ -16,7 +16,7 @@ EXAMPLE = """
     wdsload pack folder photos s3://my-bucket/photos --ray
     wdsload pack captcha --help
 """
-SOURCES = ("folder", "captcha", "emnist", "formulas", "kohya", "prompts")
+SOURCES = ("folder", "table", "captcha", "emnist", "formulas", "kohya", "prompts")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,11 +1,15 @@
 """Open every image and video before anything is written, on all cores."""
 
+import argparse
 import dataclasses
 import functools
+import io
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+
+from PIL import Image
 
 from wdsload import native
 from wdsload.common.progress import progress_bar
@@ -18,7 +22,17 @@ from wdsload.pack.tasks import run_tasks, usable_cores
 from wdsload.shards.probe import IMAGE_TYPES, VIDEO_TYPES, field_type
 
 _MOST_PER_TASK = 1024
+_OTHER_FORMATS = {name.upper(): name for name in ("webp", "gif", "bmp", "ppm", "tiff", "avif")}
+_OTHER_FORMATS["JPEG2000"] = "jp2"
 _CLIP_TYPES = VIDEO_TYPES | {FRAMES_TYPE}
+
+
+def add_decode_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--decode",
+        action="store_true",
+        help="check each image by decoding it (default: by its structure, which is much faster)",
+    )
 
 
 def check_media(
@@ -101,3 +115,14 @@ def measure(field: str, data: bytes, *, decode: bool) -> Media:
         return Video(data).check()
     width, height = native.check_image(data, decode=decode)
     return width, height, 1
+
+
+def image_type(data: bytes) -> str:
+    """The extension that fits an image's content, or "" for what is no image."""
+    if data.startswith((b"\xff\xd8\xff", b"\x89PNG")):
+        return "jpg" if data[0] == 0xFF else "png"
+    try:
+        with Image.open(io.BytesIO(data), formats=list(_OTHER_FORMATS)) as image:
+            return _OTHER_FORMATS[str(image.format)]
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return ""

@@ -69,7 +69,7 @@ class Destination:
                         f"Cannot pack to {self.folder}: {error.strerror}."
                     ) from error
                 stack.callback(os.close, descriptor)
-                if not _lock(descriptor):
+                if not lock_folder(descriptor):
                     raise UsageError(f"Another pack is writing to {self.folder}. Wait for it.")
             yield
 
@@ -234,7 +234,7 @@ class Destination:
         map_threads(self.store.remove, [self.url(name) for name in names])
 
 
-def _lock(descriptor: int) -> bool:
+def lock_folder(descriptor: int) -> bool:
     deadline = time.monotonic() + _LOCK_SECONDS
     while time.monotonic() < deadline:
         try:

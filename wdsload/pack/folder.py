@@ -10,7 +10,7 @@ import numpy as np
 
 from wdsload import native
 from wdsload.errors import DataError, UsageError
-from wdsload.pack.checking import check_each, measure
+from wdsload.pack.checking import add_decode_flag, check_each, measure
 from wdsload.pack.folder_scan import FoundImage, scan_folder
 from wdsload.pack.items import Item, SourceFile, media_field, read_file, safe_keys
 from wdsload.pack.packer import PackOptions, pack
@@ -27,11 +27,7 @@ DEFAULT_SEED = 0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--decode",
-        action="store_true",
-        help="check each image by decoding it (default: by its structure, which is much faster)",
-    )
+    add_decode_flag(parser)
     parser.add_argument(
         "--tile-jpeg",
         action="store_true",

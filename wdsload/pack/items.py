@@ -20,6 +20,7 @@ Media = tuple[int, int, int]  # upright width, upright height, frames
 # With a suffix and a field name, a key still fits the 100 bytes of a plain tar header.
 _KEY_LENGTH = 64
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
+SCRATCH_ADVICE = "Give --scratch a folder with room for the images, which all workers can reach."
 _JPEG_SPELLINGS = ("jpeg", "jpe", "jfif")
 
 
@@ -67,6 +68,25 @@ class FrameFolder(NamedTuple):
             return zip_frames(self.path)
         except DataError as error:
             raise DataError(f"{self.path}: {error}") from error
+
+
+class FileSlice(NamedTuple):
+    """Bytes that wait in a scratch file. `digest` stands for them, wherever that file is."""
+
+    path: str
+    start: int
+    size: int
+    digest: int
+
+    def read(self) -> bytes:
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                data = os.pread(file.fileno(), self.size, self.start)
+        except OSError as error:
+            raise DataError(f"{self.path}: {error.strerror}. {SCRATCH_ADVICE}") from error
+        if xxhash.xxh3_64_intdigest(data) != self.digest:
+            raise DataError(f"{self.path} changed while packing. Run the command again.")
+        return data
 
 
 def source_at(path: os.PathLike[str]) -> SourceFile | FrameFolder:

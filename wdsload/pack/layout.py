@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from wdsload import __version__
-from wdsload.pack.items import FrameFolder, Item, SourceFile, source_at
+from wdsload.pack.items import FileSlice, FrameFolder, Item, SourceFile, source_at
 from wdsload.pack.options import PackOptions
 from wdsload.shards.manifest import check_split_name
 from wdsload.shards.ustar import BLOCK, END_BYTES
@@ -84,6 +84,9 @@ def _weigh(item: Item) -> tuple[int, int]:
         elif isinstance(value, FrameFolder):
             length = value.size
             described += value
+        elif isinstance(value, FileSlice):
+            length = value.size
+            described.append(value.digest)
         elif name == "npy" and isinstance(value, np.ndarray):  # np.save is slow for tiny arrays
             length = _NPY_HEADER_BYTES + value.nbytes
             described += value.dtype.str, value.shape, value.strides

@@ -9,7 +9,7 @@ from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError
 from wdsload.pack.checking import check_media
 from wdsload.pack.destination import Destination
-from wdsload.pack.items import FrameFolder, Item, Media, SourceFile
+from wdsload.pack.items import FileSlice, FrameFolder, Item, Media, SourceFile
 from wdsload.pack.layout import PlannedShard, plan_shards, portable_fields
 from wdsload.pack.options import PackOptions
 from wdsload.pack.tasks import run_tasks
@@ -20,7 +20,7 @@ from wdsload.storage import urls
 
 __all__ = ["PackOptions", "check_media", "pack"]
 
-_UNREAD = (SourceFile, FrameFolder)
+_UNREAD = (SourceFile, FrameFolder, FileSlice)
 
 
 class _ShardTask(NamedTuple):

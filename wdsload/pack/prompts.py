@@ -5,12 +5,12 @@ import os
 from pathlib import Path
 
 from wdsload.errors import DataError
+from wdsload.pack.csv_rows import read_table
 from wdsload.pack.flags import at_least
 from wdsload.pack.items import Item, safe_keys
 from wdsload.pack.packer import PackOptions, check_media, pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.splitting import split_items
-from wdsload.pack.tables import read_table
 from wdsload.pack.text import extension, find_path, report_empty, report_left_out
 from wdsload.shards.probe import IMAGE_TYPES
 

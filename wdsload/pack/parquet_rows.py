@@ -1,0 +1,175 @@
+"""Read the rows of a Parquet file. Embedded files are checked and spooled, a few at a time."""
+
+import contextlib
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+
+import xxhash
+
+from wdsload.common.progress import progress_bar
+from wdsload.errors import DataError, Error, StorageError
+from wdsload.pack.checking import image_type, measure
+from wdsload.pack.items import SCRATCH_ADVICE, FileSlice, Media, media_field
+from wdsload.pack.options import PackOptions
+from wdsload.pack.tasks import run_tasks
+
+if TYPE_CHECKING:
+    import pyarrow
+    import pyarrow.parquet
+
+log = logging.getLogger("wdsload")
+
+_BYTES_PER_TASK = 32 << 20
+_BYTES_PER_BATCH = 1 << 20
+
+
+class EmbeddedFile(NamedTuple):
+    """Stands in a row for a file's bytes. `media` is None if it is no image, or has a `fault`."""
+
+    name: str | None
+    extension: str
+    content: FileSlice
+    media: Media | None
+    fault: str
+
+
+class ParquetColumns(NamedTuple):
+    names: list[str]
+    embedded: list[str]  # those that hold files
+    images: list[str]  # those that Hugging Face marks as images
+    class_names: dict[str, list[str]]
+
+
+class _RowGroups(NamedTuple):
+    path: Path
+    groups: list[int]
+    columns: ParquetColumns
+    spool: Path | None
+    decode: bool
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator["pyarrow.parquet.ParquetFile"]:
+    import pyarrow.parquet
+
+    try:
+        # Without these two, a row group's images would all be in memory at once.
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
+            yield file
+    except Error:
+        raise
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise DataError(
+            f"{path} is no Parquet file, or is damaged: {str(error).rstrip('.')}. Download it "
+            "again; in a git clone, run git lfs pull."
+        ) from error
+
+
+def read_columns(path: Path) -> ParquetColumns:
+    with _opened(path) as file:
+        schema = file.schema_arrow
+    embedded = [field.name for field in schema if _is_file(field.type)]
+    nested = [f.name for f in schema if f.name not in embedded and _holds_bytes(f.type)]
+    if nested:
+        log.warning("%s: left out the column(s) %s: JSON cannot hold their bytes", path, nested)
+    features: dict[str, dict[str, Any]] = {}
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        described = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        features = {name: each for name, each in described.items() if isinstance(each, dict)}
+    return ParquetColumns(
+        [name for name in schema.names if name not in nested],
+        embedded,
+        [name for name in embedded if features.get(name, {}).get("_type") == "Image"],
+        {name: each["names"] for name, each in features.items() if each.get("names")},
+    )
+
+
+def _is_file(kind: "pyarrow.DataType") -> bool:
+    """Plain bytes, or Hugging Face's struct of `bytes` and `path`."""
+    parts = {kind.field(at).name for at in range(kind.num_fields)}
+    return _holds_bytes(kind) and parts in (set(), {"bytes"}, {"bytes", "path"})
+
+
+def _holds_bytes(kind: "pyarrow.DataType") -> bool:
+    parts = [kind.field(at).type for at in range(kind.num_fields)]
+    return any(map(_holds_bytes, parts)) if parts else "binary" in str(kind)
+
+
+def read_parts(
+    path: Path,
+    columns: ParquetColumns,
+    spool: Callable[[], Path] | None,
+    decode: bool,
+    options: PackOptions,
+) -> Iterator[dict[str, list[Any]]]:
+    """Stretches of the columns. `spool` gives the start of the names of the spooled files."""
+    with _opened(path) as file:
+        metadata = file.metadata
+    runs: list[list[int]] = []
+    size = _BYTES_PER_TASK
+    for group in range(metadata.num_row_groups):
+        if size >= _BYTES_PER_TASK:
+            runs.append([])
+            size = 0
+        runs[-1].append(group)
+        size += metadata.row_group(group).total_byte_size
+    tasks = (
+        _RowGroups(path.absolute(), groups, columns, spool and spool(), decode) for groups in runs
+    )
+    with progress_bar("reading", metadata.num_rows, "row") as bar:
+        for parts in run_tasks(_read_groups, tasks, workers=options.workers, ray=options.ray):
+            for part in parts:
+                bar.update(max(map(len, part.values()), default=0))
+                yield part
+
+
+def _read_groups(task: _RowGroups) -> list[dict[str, list[Any]]]:
+    if task.spool is None:
+        return list(_batches(task))
+    parts = []
+    try:
+        with open(f"{task.spool}-{task.groups[0]}", "wb") as spool:
+            for part in _batches(task):
+                for name in task.columns.embedded:
+                    is_image = name in task.columns.images
+                    part[name] = [_spooled(v, spool, is_image, task.decode) for v in part[name]]
+                parts.append(part)
+    except OSError as error:
+        place = task.spool.parent
+        raise StorageError(
+            f"Cannot write to {place}: {error.strerror}. {SCRATCH_ADVICE}"
+        ) from error
+    return parts
+
+
+def _batches(task: _RowGroups) -> Iterator[dict[str, list[Any]]]:
+    with _opened(task.path) as file:
+        first = file.metadata.row_group(task.groups[0])
+        count = max(1, _BYTES_PER_BATCH * first.num_rows // max(1, first.total_byte_size))
+        count = min(count, 64 if task.columns.embedded else 4096)  # sizes may be of a dictionary
+        for batch in file.iter_batches(count, task.groups, task.columns.names, use_threads=False):
+            yield batch.to_pydict()
+
+
+def _spooled(
+    value: Any, spool: BinaryIO, is_image: bool, decode: bool
+) -> EmbeddedFile | str | None:
+    """A struct with no bytes names a file on disk, and gives that path."""
+    data, name = (value["bytes"], value.get("path")) if isinstance(value, dict) else (value, None)
+    if data is None:
+        return name
+    content = FileSlice(spool.name, spool.tell(), len(data), xxhash.xxh3_64_intdigest(data))
+    spool.write(data)
+    extension = image_type(data)
+    if not extension and not is_image:
+        extension = media_field(name or "")
+        extension = extension if re.fullmatch(r"[a-z0-9]{1,8}", extension) else "bin"
+        return EmbeddedFile(name, extension, content, None, "")
+    try:
+        return EmbeddedFile(name, extension, content, measure("", data, decode=decode), "")
+    except DataError as error:
+        return EmbeddedFile(name, extension, content, None, str(error))

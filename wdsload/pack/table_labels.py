@@ -1,0 +1,51 @@
+"""Turn a table's labels into class ids."""
+
+import logging
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from wdsload.pack.table_files import MISSING
+from wdsload.pack.text import some
+
+log = logging.getLogger("wdsload")
+
+_WHOLE = re.compile(r"(-?[0-9]{1,18})(?:\.0*)?")
+_FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+(?:e[-+]?[0-9]+)?")
+_TRUTH = {"false": 0, "true": 1}
+
+
+def label_text(cell: Any) -> str | None:
+    """One spelling for a label of any format, or None for what is not one value."""
+    if isinstance(cell, list | dict):
+        return None
+    return "" if cell is None else str(cell).strip()
+
+
+def class_ids(
+    labels: set[str | None], names: Sequence[str] | None
+) -> tuple[dict[str, int], list[str]] | None:
+    """The id of each label and the names of the classes, or None if the labels are no classes.
+
+    Whole numbers are their own ids. Anything else is a name, and names count in sorted order.
+    """
+    if None in labels:
+        return None
+    present = {label for label in labels if label}
+    numbers = {label: int(match[1]) for label in present if (match := _WHOLE.fullmatch(label))}
+    others = {label.lower() for label in present - numbers.keys()} - MISSING
+    if not others and (numbers or names):
+        if names:  # Hugging Face writes -1 for a withheld label
+            numbers = {label: number for label, number in numbers.items() if number >= 0}
+        return numbers, list(names or ())
+    if others and all(map(_FRACTION.fullmatch, others)):
+        return None
+    if others and not numbers and others <= _TRUTH.keys():
+        return {label: _TRUTH[label.lower()] for label in present if label.lower() in _TRUTH}, []
+    classes = sorted(present)
+    if len(numbers) > len(others):
+        odd = some([label for label in classes if label not in numbers])
+        log.warning("not all labels are numbers (%s), so all count as names, in sorted order", odd)
+    if len({label.lower() for label in classes}) < len(classes):
+        log.warning("some labels differ only in letter case. Each is a class of its own")
+    return {name: number for number, name in enumerate(classes)}, classes
