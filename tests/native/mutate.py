@@ -93,7 +93,7 @@ def gather_at_random(rng):
 def main(path, rounds, seed=0):
     spec = importlib.util.spec_from_file_location("_kernel", path)
     extension.kernel, extension.why_missing = importlib.util.module_from_spec(spec), None
-    extension._borrow_libwebp()
+    extension._borrow_libraries()
     rng = np.random.default_rng(int(seed))
     gather_at_random(rng)
     files = [file for file in images.all_cases().values() if extension.kernel.check(file, False)]

@@ -25,8 +25,8 @@ static View random_view(void) {
     view.window_y = below(3) ? 0 : below(20) - 10;
     view.out_w = below(3) ? view.resized_w : 1 + below(MAX_OUT);
     view.out_h = below(3) ? view.resized_h : 1 + below(MAX_OUT);
-    view.flip_x = below(2);
-    view.flip_y = below(2);
+    view.flip_x = below(4);
+    view.flip_y = below(4);
     return view;
 }
 

@@ -26,13 +26,69 @@ def assert_refused(data, size, match=None):
 
 
 @pytest.mark.parametrize("name", [*KINDS, "webp"])
-def test_a_file_cut_anywhere_is_refused(either_path, name):
+def test_a_file_cut_anywhere_in_its_pixels_is_refused(either_path, name):
     data = all_cases()[name]
     size = native.check_image(data)
-    for length in [*range(0, len(data), len(data) // 25), len(data) - 2, len(data) - 1]:
+    spare = 16 if "png" in name else 0 if name.endswith(("webp", "progressive")) else 2
+    for length in [*range(0, len(data) - spare, len(data) // 25), len(data) - spare - 1]:
         assert_refused(data[:length], size)
         with pytest.raises(DataError):
             native.check_image(data[:length])
+
+
+def assert_read_as(data, original):
+    expected = native.open_image(original)
+    assert native.open_image(data) == expected
+    assert native.open_trimmed(data) == native.open_trimmed(original)
+    assert native.check_image(data) == native.check_image(data, decode=True) == expected.size
+    corner = render_one(data, crop_view(*expected.size, [0, 0, 1, 1]))
+    assert tuple(corner[0, 0]) == expected.getpixel((0, 0))
+
+
+def test_a_png_that_lacks_only_what_follows_its_pixels_is_read(either_path):
+    for name, data in all_cases().items():
+        if name.startswith("png"):
+            for lost in 1, 5, 12, 14, 16:
+                assert_read_as(data[:-lost], data)
+    data = all_cases()["png-photo"]
+    for end in images.chunk(b"tEXt", b"Title\0a photo")[:-9], bytes(12), b"\r\n", b"x" * 50:
+        assert_read_as(data[:-12] + end, data)
+
+
+def test_a_png_whose_pixels_pass_their_own_checksum_needs_no_other(either_path):
+    data = all_cases()["png-photo"]
+    assert_read_as(data[:-16] + bytes(4) + data[-12:], data)
+
+
+def test_a_png_without_its_end_is_refused_unless_it_is_provably_whole(either_path):
+    unchecked = images.png_file(10, 10, images.GREY, 8, zlib.compress(bytes(110))[:-4])
+    short = images.png_file(10, 10, images.GREY, 8, zlib.compress(bytes(99)))
+    sound = images.png_file(10, 10, images.GREY, 8, zlib.compress(bytes(110)))
+    lost_orientation = sound[:-12] + images.chunk(b"eXIf", images.exif(6)[6:])[:-9]
+    for data in unchecked[:-12], short[:-12], lost_orientation:
+        assert_refused(data, (10, 10), "the PNG is truncated")
+
+
+def test_a_jpeg_of_one_scan_that_lacks_only_its_end_marker_is_read(either_path):
+    for name, data in jpeg_cases().items():
+        if "progressive" not in name:
+            for end in b"", b"\xff", b"\xff\xfe\0\x20a cut comment":
+                assert_read_as(data[:-2] + end, data)
+
+
+@pytest.mark.parametrize("name", ["jpeg-420", "jpeg-grey", "jpeg-restart-rows"])
+def test_a_jpeg_whose_tail_was_overwritten_is_refused(either_path, name):
+    data = all_cases()[name]
+    for tail in bytes(400), b"<html>Gateway timeout</html>" * 20:
+        assert_refused(data[:-40] + tail, native.check_image(data), "truncated")
+
+
+def test_real_photos_are_read_without_their_end_marker_but_not_with_less(either_path, shared_data):
+    for path in sorted((shared_data / "photos").rglob("*.*"))[::16]:
+        data = path.read_bytes()
+        assert native.open_image(data[:-2]) == native.open_image(data)
+        with pytest.raises(DataError, match="truncated"):
+            native.check_image(data[:-5])
 
 
 @pytest.mark.parametrize("name", KINDS)

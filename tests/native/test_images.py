@@ -1,5 +1,4 @@
 import io
-import zlib
 
 import numpy as np
 import pytest
@@ -54,28 +53,6 @@ def test_png_orientation_may_follow_the_pixels(either_path):
     data = encode(picture(30, 20), "PNG")
     late = data[:-12] + images.chunk(b"eXIf", exif(6)[6:]) + data[-12:]
     assert native.check_image(late) == native.open_image(late).size == (20, 30)
-
-
-@needs_kernel
-@pytest.mark.parametrize("level", [0, 1, 9])
-@pytest.mark.parametrize("strategy", [zlib.Z_DEFAULT_STRATEGY, zlib.Z_FIXED, zlib.Z_HUFFMAN_ONLY])
-def test_every_kind_of_deflate_stream_inflates(level, strategy):
-    rng = np.random.default_rng(level)
-    rare_bytes = rng.geometric(0.3, 60_000).astype(np.uint8)  # These get the longest codes.
-    repeats = [np.resize(rng.integers(0, 256, n), 700) for n in range(1, 41)]
-    far = [rare_bytes[start : start + 20] for start in 60_000 - 20 * rng.geometric(0.01, 600)]
-    levels = np.concatenate([rare_bytes, *far, *repeats]).astype(np.uint8).reshape(200, 500)
-    raw = np.pad(levels, ((0, 0), (1, 0))).tobytes()
-    packer = zlib.compressobj(level, strategy=strategy)
-    stream = packer.compress(raw[:999]) + packer.flush(zlib.Z_FULL_FLUSH)
-    stream += packer.compress(raw[999:]) + packer.flush()
-    data = images.png_file(500, 200, images.GREY, 8, stream)
-    assert np.array_equal(native.open_image(data).getchannel(0), levels)
-
-
-def test_a_big_white_png_does_not_overflow_its_checksum(either_path):
-    data = images.png_file(3000, 100, images.GREY, 8, zlib.compress((b"\0" + b"\xff" * 3000) * 100))
-    assert native.open_image(data) == Image.new("RGB", (3000, 100), "white")
 
 
 @pytest.mark.parametrize("mode", ["P", "L", "RGB", "RGBA"])

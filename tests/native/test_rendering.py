@@ -33,10 +33,11 @@ def test_any_view_of_any_image_matches_pillow(filter):
             # Pillow versions differ in which axis they resize first. This makes it the width.
             x, y, w, h, resized_w = view[2:7]
             narrowed = image.crop((x, y, x + w, y + h))
-            narrowed = reference.resize(narrowed, (resized_w, h), filter)
+            across = [*whole_view(w, h, (resized_w, h))[:12], view[12] & native.MIRRORED, 0]
+            narrowed = Image.fromarray(reference.view_levels(narrowed, across, filter, 3, 0))
             rest = [*whole_view(*narrowed.size)[:6], *view[6:]]
             error = difference(got, reference.view_levels(narrowed, rest, filter, channels, 77))
-            assert error.max() <= (0 if filter == "nearest" else 2), (name, view)
+            assert error.max() <= (0 if "nearest" in filter else 2), (name, view)
             assert error.mean() < 0.3 or error.size < 200, (name, view)
 
 

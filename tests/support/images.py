@@ -202,4 +202,4 @@ def random_view(rng, width, height):
     window = [0, 0, *resized]
     if rng.random() < 0.5:
         window = [*rng.integers(-12, 12, 2).tolist(), *rng.integers(1, 70, 2).tolist()]
-    return [width, height, *box, *resized, *window, *rng.integers(0, 2, 2).tolist()]
+    return [width, height, *box, *resized, *window, *rng.integers(0, 4, 2).tolist()]

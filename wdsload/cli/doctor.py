@@ -69,6 +69,9 @@ def _kernel() -> Finding:
     if not kernel["available"]:
         cause, _, fix = kernel["why_missing"].partition(". For the fast path, ")
         return Finding("kernel", "warn", f"images go through Pillow, because {cause}", fix)
+    if kernel["why_slower"]:
+        cause, _, fix = kernel["why_slower"].partition(". For the fast path, ")
+        return Finding("kernel", "warn", cause, fix)
     detail = f"instruction set {kernel['isa']}, libjpeg-turbo {kernel['libjpeg_turbo']}"
     return Finding("kernel", "ok", f"{detail}; decodes {', '.join(kernel['formats'])} itself")
 

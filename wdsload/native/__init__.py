@@ -6,12 +6,14 @@ Every function but `tile_jpeg` works either way, so callers never ask which is i
 from wdsload.native.extension import available, describe, warn_if_missing
 from wdsload.native.gathering import gather
 from wdsload.native.images import check_image, open_image, open_trimmed, tile_jpeg
-from wdsload.native.reference import MAX_PIXELS
 from wdsload.native.rendering import render, render_pixels
-from wdsload.native.view import View, resized_view
+from wdsload.native.structure import MAX_PIXELS
+from wdsload.native.view import FLIPPED, MIRRORED, View, resized_view
 
 __all__ = [
+    "FLIPPED",
     "MAX_PIXELS",
+    "MIRRORED",
     "View",
     "available",
     "check_image",

@@ -1,5 +1,6 @@
 """Load the C kernel, or remember why it is missing."""
 
+import contextlib
 import functools
 import importlib
 import logging
@@ -33,16 +34,21 @@ def _load() -> str | None:
     return None
 
 
-def _borrow_libwebp() -> bool:
-    try:
-        pillow_webp = importlib.import_module("PIL._webp")
-    except ImportError:
-        return False
-    return kernel.borrow_libwebp(os.fsencode(pillow_webp.__file__ or ""))
+def _borrow_libraries() -> list[str]:
+    """Let the kernel use libraries that other packages bring. Returns the formats it can decode."""
+    formats = ["jpeg"]
+    for format, module, borrow in (
+        ("png", "deflate._deflate", kernel.borrow_libdeflate),
+        ("webp", "PIL._webp", kernel.borrow_libwebp),
+    ):
+        with contextlib.suppress(ImportError):
+            if borrow(os.fsencode(importlib.import_module(module).__file__ or "")):
+                formats.append(format)
+    return formats
 
 
 why_missing = _load()
-_formats = ["jpeg", "png", "webp"] if why_missing is None and _borrow_libwebp() else ["jpeg", "png"]
+_formats = [] if why_missing else _borrow_libraries()
 
 
 def available() -> bool:
@@ -51,27 +57,46 @@ def available() -> bool:
 
 
 def describe() -> dict[str, Any]:
-    """The instruction set, library versions and formats of the kernel, or why it is missing."""
+    """The instruction set, library versions and formats of the kernel, or why it is missing.
+
+    `jpeg_huffman` says whose decoder reads JPEGs, and `why_slower` what a kernel that is there lacks.
+    """
     built = available()
     return {
         "available": built,
         "why_missing": why_missing,
+        "why_slower": _why_slower() if built else None,
         "isa": kernel.isa() if built else None,
         "libjpeg_turbo": kernel.LIBJPEG_TURBO if built else None,
+        "jpeg_huffman": ("wdsload" if kernel.jpeg_hook_works() else "libjpeg") if built else None,
         "pillow": PIL.__version__,
         "formats": list(_formats) if built else [],
     }
 
 
+def _why_slower() -> str | None:
+    if not kernel.jpeg_hook_works():
+        return (
+            "JPEGs go through libjpeg's slower Huffman decoder, because ours failed its self-test "
+            "with this libjpeg. For the fast path, build wdsload with libjpeg-turbo 2.1 to 3.2"
+        )
+    if "png" not in _formats:
+        return (
+            "PNGs go through Pillow, because the package deflate is missing or hides libdeflate. "
+            "For the fast path, run pip install --force-reinstall deflate==0.9.0"
+        )
+    return None
+
+
 def warn_if_missing() -> None:
     """Say how to get the fast path, once per process."""
     if not available():
-        _warn()
+        slower = "Images go through Pillow, several times slower than wdsload's C kernel"
+        _warn(f"{slower}, because {why_missing}.")
+    elif cause := _why_slower():
+        _warn(f"{cause}.")
 
 
 @functools.cache
-def _warn() -> None:
-    logging.getLogger("wdsload").warning(
-        "Images go through Pillow, several times slower than wdsload's C kernel, because %s.",
-        why_missing,
-    )
+def _warn(message: str) -> None:
+    logging.getLogger("wdsload").warning(message)

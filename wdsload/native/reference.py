@@ -8,10 +8,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageChops, ImageFile, UnidentifiedImageError
 
 from wdsload.errors import DataError
-from wdsload.native.structure import JPEG_START, PNG_START, check_structure
-
-MAX_PIXELS = 1 << 27
-MAX_SIDE = 1_000_000
+from wdsload.native.structure import JPEG_START, PNG_START, SIZE_LIMIT, check_size, whole_file
+from wdsload.native.view import FLIPPED, MIRRORED
 
 # Not every format that Pillow knows: it decodes EPS by running Ghostscript on the data.
 _FORMATS = (
@@ -32,9 +30,9 @@ _PNG_GREY, _PNG_RGB, _PNG_GREY_ALPHA = 0, 2, 4
 
 
 def open_image(data: bytes) -> Image.Image:
-    with _opened(data) as image:
+    with _opened(data) as (image, whole):
         if image.format == "PNG":
-            flat = flatten(_load_png(image, data))
+            flat = flatten(_load_png(image, whole))
         else:
             image.load()
             flat = flatten(image)
@@ -48,7 +46,7 @@ def check_image(data: bytes, decode: bool) -> tuple[int, int]:
     late_exif = data.startswith(PNG_START) and b"eXIf" in data
     if decode or late_exif or not data.startswith((JPEG_START, PNG_START)):
         return open_image(data).size
-    with _opened(data) as image:
+    with _opened(data) as (image, _):
         return (image.height, image.width) if _orientation(image) >= 5 else image.size
 
 
@@ -58,11 +56,19 @@ def trim(image: Image.Image) -> Image.Image:
 
 
 def resize(image: Image.Image, size: tuple[int, int], filter: str) -> Image.Image:
+    if filter.startswith("tensor-"):
+        columns, rows = (_picks(*sides, filter) for sides in zip(image.size, size, strict=True))
+        return Image.fromarray(np.asarray(image)[rows][:, columns])
     if filter != "area":
         return image.resize(size, Image.Resampling[filter.upper()])
     # Pillow's box takes a pixel whole or not at all, which is uneven unless the factor is whole.
     narrowed = _average_rows(np.asarray(image).swapaxes(0, 1), size[0]).swapaxes(0, 1)
     return Image.fromarray(_average_rows(narrowed, size[1]))
+
+
+def _picks(side: int, count: int, filter: str) -> np.ndarray:
+    places = np.arange(count, dtype=np.float32) + np.float32(filter.endswith("exact") / 2)
+    return (places * (np.float32(side) / np.float32(count))).astype(int).clip(max=side - 1)
 
 
 def _average_rows(levels: np.ndarray, count: int) -> np.ndarray:
@@ -83,30 +89,36 @@ def view_levels(
 ) -> np.ndarray:
     """One view of an image as uint8 levels: height, width, channels."""
     _, _, x, y, width, height, resized_w, resized_h, left, top, out_w, out_h, flip_x, flip_y = view
-    resized = resize(image.crop((x, y, x + width, y + height)), (resized_w, resized_h), filter)
+    crop = _flip(image.crop((x, y, x + width, y + height)), flip_x & MIRRORED, flip_y & MIRRORED)
+    resized = resize(crop, (resized_w, resized_h), filter)
+    resized = _flip(resized, flip_x & MIRRORED, flip_y & MIRRORED)
     window = Image.new("RGB", (out_w, out_h), (fill, fill, fill))
     window.paste(resized, (-left, -top))
-    levels = np.asarray(window.convert("L"))[..., None] if channels == 1 else np.asarray(window)
-    return levels[:: -1 if flip_y else 1, :: -1 if flip_x else 1]
+    window = _flip(window, flip_x & FLIPPED, flip_y & FLIPPED)
+    return np.asarray(window.convert("L"))[..., None] if channels == 1 else np.asarray(window)
+
+
+def _flip(image: Image.Image, across: int, down: int) -> Image.Image:
+    image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if across else image
+    return image.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if down else image
 
 
 @contextlib.contextmanager
-def _opened(data: bytes) -> Iterator[ImageFile.ImageFile]:
-    """An image with only its header read. Whatever goes wrong with it becomes a DataError."""
-    check_structure(data)
-    limit = f"the limit of {MAX_PIXELS:,} pixels and {MAX_SIDE:,} a side"
+def _opened(data: bytes) -> Iterator[tuple[ImageFile.ImageFile, bytes]]:
+    """An image with only its header read, and its file. Whatever goes wrong is a DataError."""
     try:
+        data = whole_file(data)
         Image.init()
         image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
-        if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
-            raise DataError(f"the image is {image.width}x{image.height}, over {limit}")
-        yield image
+        check_size(*image.size)
+        yield image, data
     except DataError:
         raise
     except UnidentifiedImageError as error:
         raise DataError("the data is not an image, or its header is corrupt") from error
     except Image.DecompressionBombError as error:
-        raise DataError(f"the image is over {limit}, or over Pillow's MAX_IMAGE_PIXELS") from error
+        limits = f"{SIZE_LIMIT}, or over Pillow's MAX_IMAGE_PIXELS"
+        raise DataError(f"the image is over {limits}") from error
     except Exception as error:  # Pillow's decoders raise many types.
         raise DataError(f"the image is truncated or corrupt: {error}") from error
 

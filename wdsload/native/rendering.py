@@ -10,8 +10,11 @@ from wdsload.errors import DataError, UsageError
 from wdsload.native import extension, reference
 from wdsload.native.view import View
 
-# In the order of the kernel's Filter.
-FILTERS = ("nearest", "box", "bilinear", "bicubic", "lanczos", "area")
+# In the order of the kernel's Filter. The last two pick the pixels that torch's modes do.
+FILTERS = (
+    *("nearest", "box", "bilinear", "bicubic", "lanczos", "area"),
+    *("tensor-nearest", "tensor-nearest-exact"),
+)
 
 PerChannel = float | Sequence[float] | np.ndarray | None
 Options = tuple[Any, ...]

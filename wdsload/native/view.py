@@ -6,6 +6,10 @@ import numpy as np
 
 Number = TypeVar("Number", int, np.ndarray)
 
+# The bits of `flip_x` and `flip_y`. FLIPPED flips the result. MIRRORED resizes the crop's mirror
+# image and mirrors that back, as a flip before a resize needs: nearest and box are not symmetric.
+FLIPPED, MIRRORED = 1, 2
+
 
 class View(NamedTuple, Generic[Number]):
     """A crop, a resize, a window and flips, in the order in which the kernel does them.
@@ -26,7 +30,7 @@ class View(NamedTuple, Generic[Number]):
     window_y: Number
     out_w: Number
     out_h: Number
-    flip_x: Number
+    flip_x: Number  # FLIPPED, MIRRORED, both or 0
     flip_y: Number
 
 

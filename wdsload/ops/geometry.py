@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from wdsload.native import FLIPPED, MIRRORED
+
 # (which number, rows) -> floats in [0, 1)
 Draw = Callable[[int, np.ndarray | slice], np.ndarray]
 _ALL = slice(None)
@@ -22,6 +24,7 @@ class Views:
         self.crop_at = self.window_at = np.zeros_like(self.image)
         self.crop = self.resized = self.out = self.image
         self.flip = np.zeros(self.image.shape, bool)
+        self.mirrored = self.flip.copy()  # the flips that came before the resize
 
     def unflipped(self, at: np.ndarray, size: np.ndarray) -> np.ndarray:
         """Where a box lies before the flips so far, since the kernel flips last."""
@@ -30,7 +33,8 @@ class Views:
     def table(self) -> np.ndarray:
         """The rows that native.render takes."""
         parts = self.image, self.crop_at, self.crop, self.resized, self.window_at, self.out
-        return np.concatenate([*parts, self.flip]).T.clip(-(2**31), 2**31 - 1).astype(np.int32)
+        flips = self.flip * FLIPPED + self.mirrored * MIRRORED
+        return np.concatenate([*parts, flips]).T.clip(-(2**31), 2**31 - 1).astype(np.int32)
 
     def sized(self, size: tuple[int, int]) -> np.ndarray:
         return np.broadcast_to(np.array(size)[:, None], self.image.shape)
@@ -51,6 +55,7 @@ class Resize:
     max_size: int | None = None
 
     def apply(self, views: Views, draw: Draw) -> None:
+        views.mirrored = views.flip.copy()
         if isinstance(self.size, tuple):
             views.resized = views.out = views.sized(self.size)
             return
@@ -87,6 +92,7 @@ class RandomResizedCrop:
                 break
         anywhere = _random_corner(views.image - crop, draw)
         anywhere[:, pending] = at[:, pending]
+        views.mirrored = views.flip.copy()
         views.crop_at, views.crop = views.unflipped(anywhere, crop), crop
         views.resized = views.out = views.sized(self.size)
 

@@ -111,8 +111,8 @@ def draw(pending: list[Pending], keys: list[str], mode: str, device: torch.devic
     batch = torch.stack(drawn).round_().clamp_(0, 255).to(torch.uint8)
     flips = [(each.view.flip_x, each.view.flip_y) if each.jpeg else (0, 0) for each in pending]
     for axis, wanted in zip((3, 2), zip(*flips, strict=True), strict=True):
-        if any(wanted):
-            mask = torch.tensor(wanted, dtype=torch.bool).to(device)[:, None, None, None]
+        if any(flipped := [flip & native.FLIPPED for flip in wanted]):
+            mask = torch.tensor(flipped, dtype=torch.bool).to(device)[:, None, None, None]
             batch = torch.where(mask, batch.flip(axis), batch)
     return batch
 

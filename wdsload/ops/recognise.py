@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 from wdsload.ops import geometry
 from wdsload.plan.hashing import uniform
 
-_FILTERS = {"nearest", "bilinear", "bicubic", "lanczos", "box"}
+_FILTERS = {"nearest", "tensor-nearest-exact", "bilinear", "bicubic", "lanczos", "box"}
 _UNKNOWN = "only torchvision's crops, resizes, flips and conversions are built in"
 
 
@@ -91,7 +91,8 @@ class Chain:
             return "tensors are resized without antialiasing here"
         if self.scale is not None and mode != "bilinear":
             return "only bilinear resizing of floats matches the kernel"
-        mode = "nearest" if mode == "nearest-exact" else mode
+        if mode == "nearest-exact":
+            mode = "tensor-nearest-exact" if self.is_tensor else "nearest"
         if mode not in _FILTERS or fn.size is None:
             return "the kernel lacks this interpolation or kind of size"
         sides = [fn.size] if isinstance(fn.size, int) else list(fn.size)

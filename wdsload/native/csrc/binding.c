@@ -7,6 +7,7 @@
 #include "gather.h"
 #include "isa.h"
 #include "jpeg.h"
+#include "libdeflate.h"
 
 #define QUOTE(text) #text
 #define TEXT_OF(macro) QUOTE(macro)
@@ -379,6 +380,16 @@ static PyObject *py_borrow_libwebp(PyObject *Py_UNUSED(module), PyObject *argume
     return PyArg_ParseTuple(arguments, "y", &path) ? PyBool_FromLong(borrow_libwebp(path)) : NULL;
 }
 
+static PyObject *py_borrow_libdeflate(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *path;
+    return PyArg_ParseTuple(arguments, "y", &path) ? PyBool_FromLong(borrow_libdeflate(path))
+                                                   : NULL;
+}
+
+static PyObject *py_jpeg_hook_works(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    return PyBool_FromLong(jpeg_hook_works());
+}
+
 static PyMethodDef METHODS[] = {
     {"gather", py_gather, METH_VARARGS, NULL},
     {"render", py_render, METH_VARARGS, NULL},
@@ -389,6 +400,8 @@ static PyMethodDef METHODS[] = {
     {"isa", py_isa, METH_NOARGS, NULL},
     {"use_isa", py_use_isa, METH_VARARGS, NULL},
     {"borrow_libwebp", py_borrow_libwebp, METH_VARARGS, NULL},
+    {"borrow_libdeflate", py_borrow_libdeflate, METH_VARARGS, NULL},
+    {"jpeg_hook_works", py_jpeg_hook_works, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -16,7 +16,7 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define ROUND_UP(value, step) (((value) + (step) - 1) / (step) * (step))
 
-enum { MAX_PIXELS = 1 << 27, MAX_SIDE = 1000000 }; /* As in reference.py. */
+enum { MAX_PIXELS = 1 << 27, MAX_SIDE = 1000000 }; /* As in structure.py. */
 
 /* Why an image failed, or NULL. Valid until this thread's next image. */
 typedef const char *Cause;

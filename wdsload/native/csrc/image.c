@@ -128,7 +128,7 @@ Cause image_check(Image *image, bool decode) {
 
 /* The most that a JPEG can shrink in the decoder and still be as big as the result. */
 static Reduction choose_reduction(const Image *image, const View *view, const Options *options) {
-    if (!options->fast_scale || options->filter == NEAREST || image->format != &JPEG_FORMAT) {
+    if (!options->fast_scale || is_nearest(options->filter) || image->format != &JPEG_FORMAT) {
         return FULL_SIZE;
     }
     int most = MIN(view->crop_w / view->resized_w, view->crop_h / view->resized_h);

@@ -3,7 +3,8 @@
 
 #include "resize.h"
 
-/* The cause for an image that may be sound, but that only Pillow can decode. */
+/* The cause for an image that may be sound, but that only Pillow can decode. Any step may
+ * give it. */
 extern const char FOREIGN[];
 
 typedef struct Image Image;

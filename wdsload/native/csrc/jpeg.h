@@ -32,8 +32,20 @@ Cause read_jpeg_header(Image *image);
 /* Follow the markers from `position` to the end of the image, and bound the number of scans. */
 Cause check_jpeg_markers(const Image *image, size_t position);
 
+/* Whose Huffman decoder reads a file of one scan. ON_TRIAL is ours, if the hook looks right. */
+typedef enum { LIBJPEGS, OURS, ON_TRIAL } Huffman;
+
+Cause start_jpeg(Image *image, Box box, int reduction, Huffman huffman, Rows *rows);
+
+/* Whether this libjpeg gives the right pixels through the hook. The first call finds out, and uses
+ * the decoders' slots of the thread's scratch. */
+bool jpeg_hook_works(void);
+
 /* A Huffman decoder for a JPEG of one sequential scan, which stands in for libjpeg's. */
 typedef struct Scan Scan;
+
+/* Call after jpeg_start_decompress. False if libjpeg keeps data where the hook should be. */
+bool hook_holds_function(j_decompress_ptr info);
 
 /* Call after jpeg_start_decompress. Only the MCUs in `wanted` get their coefficients. */
 Cause take_over_scan(Image *image, j_decompress_ptr info, Box wanted, Scan **scan);

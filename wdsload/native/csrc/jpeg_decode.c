@@ -87,7 +87,8 @@ static Cause read_rows(Rows *rows, uint8_t *to, size_t stride, int count) {
     return NULL;
 }
 
-static Cause start_decoding(Image *image, Jpeg *jpeg, Box box, int reduction, Rows *rows) {
+static Cause start_decoding(Image *image, Jpeg *jpeg, Box box, int reduction, Huffman huffman,
+                            Rows *rows) {
     j_decompress_ptr info = &jpeg->info;
     jpeg_create_decompress(info);
     jpeg_mem_src(info, image->data, image->size);
@@ -95,9 +96,10 @@ static Cause start_decoding(Image *image, Jpeg *jpeg, Box box, int reduction, Ro
     if (info->image_width != image->stored_width || info->image_height != image->stored_height) {
         return "the JPEG is corrupt: it states two sizes";
     }
-    bool one_huffman_scan = !jpeg_has_multiple_scans(info) && !info->arith_code;
-    if (!one_huffman_scan) {
-        TRY(check_jpeg_markers(image, 2));
+    bool hooked = huffman != LIBJPEGS && !jpeg_has_multiple_scans(info) && !info->arith_code;
+    Cause flaw = hooked ? NULL : check_jpeg_markers(image, 2);
+    if (flaw) { /* structure.py tells whether no more than the end marker is missing. */
+        return flaw == JPEG_TRUNCATED ? FOREIGN : flaw;
     }
     if (info->out_color_space != JCS_GRAYSCALE && info->out_color_space != JCS_CMYK) {
         info->out_color_space = JCS_EXT_RGBX;
@@ -119,7 +121,10 @@ static Cause start_decoding(Image *image, Jpeg *jpeg, Box box, int reduction, Ro
 
     JDIMENSION start = left * mcu_width, span = MIN(right * mcu_width, width) - start;
     jpeg_crop_scanline(info, &start, &span);
-    if (one_huffman_scan) {
+    if (huffman == ON_TRIAL && !hook_holds_function(info)) {
+        return FOREIGN;
+    }
+    if (hooked) {
         TRY(take_over_scan(image, info, (Box){left, top, right - left, bottom - top}, &jpeg->scan));
     }
     jpeg_skip_scanlines(info, box.y);
@@ -127,7 +132,7 @@ static Cause start_decoding(Image *image, Jpeg *jpeg, Box box, int reduction, Ro
     return info->output_components == GREY || info->output_components == RGBX ? NULL : FOREIGN;
 }
 
-static Cause start(Image *image, Box box, int reduction, Rows *rows) {
+Cause start_jpeg(Image *image, Box box, int reduction, Huffman huffman, Rows *rows) {
     Jpeg *jpeg = image->decoder = scratch_take(image->scratch, SLOT_DECODER, sizeof *jpeg);
     if (!jpeg) {
         return OUT_OF_MEMORY;
@@ -137,20 +142,44 @@ static Cause start(Image *image, Box box, int reduction, Rows *rows) {
     if (_setjmp(jpeg->trap.jump)) {
         return jpeg->trap.cause;
     }
-    return start_decoding(image, jpeg, box, reduction, rows);
+    return start_decoding(image, jpeg, box, reduction, huffman, rows);
+}
+
+static Cause start(Image *image, Box box, int reduction, Rows *rows) {
+    return start_jpeg(image, box, reduction, jpeg_hook_works() ? OURS : LIBJPEGS, rows);
+}
+
+/* Have libjpeg read the rest of its only scan. Skipping the last row too would read nothing. */
+static Cause read_to_end(Image *image, Jpeg *jpeg) {
+    j_decompress_ptr info = &jpeg->info;
+    uint8_t *row = scratch_take(image->scratch, SLOT_STRIP, info->output_width * RGBX);
+    if (!row) {
+        return OUT_OF_MEMORY;
+    }
+    if (_setjmp(jpeg->trap.jump)) {
+        return jpeg->trap.cause;
+    }
+    if (!jpeg_has_multiple_scans(info) && info->output_scanline < info->output_height) {
+        jpeg_skip_scanlines(info, info->output_height - info->output_scanline - 1);
+        read_scanlines(info, row, 0, 1);
+    }
+    return NULL;
 }
 
 static Cause finish(Image *image, Cause cause) {
     Jpeg *jpeg = image->decoder;
     if (jpeg) {
-        if (!cause && jpeg->scan) {
-            cause = finish_scan(jpeg->scan);
+        if (!cause) {
+            cause = jpeg->scan ? finish_scan(jpeg->scan) : read_to_end(image, jpeg);
         }
         jpeg_destroy_decompress(&jpeg->info);
     }
     return cause;
 }
 
-static Cause check(Image *image) { return check_jpeg_markers(image, 2); }
+static Cause check(Image *image) {
+    Cause cause = check_jpeg_markers(image, 2);
+    return cause == JPEG_TRUNCATED ? image_check(image, true) : cause;
+}
 
 const Format JPEG_FORMAT = {read_jpeg_header, check, start, finish};

@@ -3,6 +3,9 @@
  * Entropy decoding is most of a JPEG's cost, and libjpeg does all of it up to the crop's last
  * row. This decoder is faster, and jumps from one restart marker to another where there are any.
  */
+#define _GNU_SOURCE /* For dladdr. */
+#include <dlfcn.h>
+
 #include "isa.h"
 #include "jpeg_huffman.h"
 
@@ -34,6 +37,7 @@ struct Scan {
     size_t *starts; /* Of each restart interval in `data`, and then its end. */
     int interval;   /* In MCUs; all of them if there are no restart markers. */
     int columns, mcu_count;
+    bool lacks_end; /* No marker ends the image, so only the scan's length shows it to be whole. */
 
     Box wanted;
     int column, row; /* Of the MCU that libjpeg asks for next. */
@@ -82,20 +86,20 @@ static Cause unstuff(Scan *scan, const Image *image, const uint8_t *from) {
         while (from < end && *from == 0xFF) {
             from++;
         }
-        if (from == end) {
-            return JPEG_TRUNCATED;
-        }
-        int marker = *from++;
+        scan->lacks_end = from == end;
+        int marker = scan->lacks_end ? -1 : *from++;
         if (marker == 0) {
             *to++ = 0xFF;
         } else if (marker == JPEG_RST0 + found % 8 || found == count - 1) {
             scan->starts[++found] = to - scan->data;
         } else {
-            return BAD_RESTART;
+            return scan->lacks_end ? JPEG_TRUNCATED : BAD_RESTART;
         }
     }
     memset(to, 0, PADDING);
-    return check_jpeg_markers(image, from - 2 - image->data);
+    Cause cause = scan->lacks_end ? NULL : check_jpeg_markers(image, from - 2 - image->data);
+    scan->lacks_end |= cause == JPEG_TRUNCATED;
+    return scan->lacks_end ? NULL : cause;
 }
 
 static void enter_interval(Scan *scan, int number) {
@@ -159,10 +163,15 @@ static boolean decode_mcu(j_decompress_ptr info, JBLOCKROW *blocks) {
         (unsigned)(row - scan->wanted.y) < (unsigned)scan->wanted.height) {
         Cause cause = scan->advance(scan, row * scan->columns + column, blocks);
         if (cause) {
-            spring_trap(info->err, cause);
+            spring_trap(info->err, scan->lacks_end ? JPEG_TRUNCATED : cause);
         }
     }
     return TRUE;
+}
+
+bool hook_holds_function(j_decompress_ptr info) {
+    Dl_info place;
+    return dladdr(((EntropyDecoder *)info->entropy)->decode_mcu, &place);
 }
 
 Cause take_over_scan(Image *image, j_decompress_ptr info, Box wanted, Scan **result) {
@@ -191,5 +200,9 @@ Cause take_over_scan(Image *image, j_decompress_ptr info, Box wanted, Scan **res
 }
 
 Cause finish_scan(Scan *scan) {
-    return scan->mcu < scan->mcu_count ? scan->advance(scan, scan->mcu_count - 1, NULL) : NULL;
+    Cause cause =
+        scan->mcu < scan->mcu_count ? scan->advance(scan, scan->mcu_count - 1, NULL) : NULL;
+    /* Whatever took the place of lost data would hardly end on the very byte. */
+    bool ends_there = !cause && scan->bits.next - scan->bits.count / 8 == scan->end;
+    return scan->lacks_end && !ends_there ? JPEG_TRUNCATED : cause;
 }

@@ -26,8 +26,6 @@ typedef struct {
     int x, y;       /* Where reading goes on. */
 } Png;
 
-uint32_t png_checksum(const uint8_t *bytes, size_t size);
-
 /* Undo the filters of rows `start` to `stop` in place. May touch 8 bytes after the last. */
 void unfilter_rows(uint8_t *samples, size_t stride, int pixel_bits, int start, int stop);
 

@@ -1,12 +1,14 @@
-/* Decode a PNG: inflate all of it, then unfilter and convert only as far as rows are read. */
-#include "inflate.h"
+/* Decode a PNG: inflate all of it, then unfilter and convert only as far as rows are read.
+ * A file with any flaw is left to structure.py, which tells whether its pixels are whole. */
+#include "libdeflate.h"
 #include "png.h"
 
-static const char TRUNCATED[] = "the PNG is truncated";
 static const char BAD_HEADER[] = "the PNG is corrupt: its header is invalid";
-static const char BAD_PIXELS[] = "the PNG is truncated or corrupt: its pixels do not decompress";
 
 enum { SIGNATURE_SIZE = 8, CHUNK_OVERHEAD = 12, LAST_FILTER = 4, PASS_COUNT = 7 };
+
+/* A bound on how much deflate can compress. */
+enum { MAX_DEFLATE_RATIO = 1032 };
 
 /* Adam7: each pass holds every step-th pixel from a first one. */
 static const struct {
@@ -48,6 +50,9 @@ static Cause read_header(Image *image, Png *png, Chunk chunk) {
 }
 
 static Cause open_png(Image *image) {
+    if (!has_libdeflate()) {
+        return FOREIGN;
+    }
     Png *png = image->decoder = scratch_take(image->scratch, SLOT_DECODER, sizeof *png);
     if (!png) {
         return OUT_OF_MEMORY;
@@ -75,11 +80,11 @@ static Cause open_png(Image *image) {
             }
             continue;
         }
-        if (png_checksum(chunk.bytes - 4, chunk.size + 4) != load32_big(chunk.bytes + chunk.size)) {
-            return "the PNG is corrupt: a chunk fails its checksum";
+        if (crc32_of(chunk.bytes - 4, chunk.size + 4) != load32_big(chunk.bytes + chunk.size)) {
+            return FOREIGN;
         }
     }
-    return TRUNCATED;
+    return FOREIGN;
 }
 
 static size_t stride_of(const Png *png, size_t width) {
@@ -135,8 +140,10 @@ static Cause deinterlace(Image *image, Png *png) {
 }
 
 static const uint8_t *join_data_chunks(const Image *image, const Png *png) {
-    uint8_t *joined =
-        scratch_take(image->scratch, SLOT_COMPRESSED, png->data_size + INFLATE_PADDING);
+    if (load32_big(image->data + png->first_data) == png->data_size) {
+        return image->data + png->first_data + 8;
+    }
+    uint8_t *joined = scratch_take(image->scratch, SLOT_COMPRESSED, png->data_size);
     if (joined) {
         size_t position = png->first_data, done = 0;
         for (Chunk chunk; done < png->data_size && next_chunk(image, &position, &chunk);) {
@@ -145,7 +152,6 @@ static const uint8_t *join_data_chunks(const Image *image, const Png *png) {
                 done += chunk.size;
             }
         }
-        memset(joined + done, 0, INFLATE_PADDING);
     }
     return joined;
 }
@@ -158,7 +164,7 @@ static Cause unpack(Image *image, Png *png) {
         size += stride_of(png, box.width) * box.height;
     }
     if (size / MAX_DEFLATE_RATIO > png->data_size) {
-        return BAD_PIXELS;
+        return FOREIGN;
     }
     const uint8_t *compressed = join_data_chunks(image, png);
     png->samples = scratch_take(image->scratch, SLOT_INFLATED, size + INFLATE_SLACK);
@@ -166,7 +172,7 @@ static Cause unpack(Image *image, Png *png) {
         return OUT_OF_MEMORY;
     }
     if (!inflate_exactly(compressed, png->data_size, png->samples, size)) {
-        return BAD_PIXELS;
+        return FOREIGN;
     }
     prepare_colours(png);
     png->unfiltered = 0;

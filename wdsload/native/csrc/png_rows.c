@@ -1,43 +1,7 @@
-/* The loops over a PNG's bytes: checksum, filters and conversion to 8-bit levels. */
-#include <stdlib.h>
-
+/* The loops over a PNG's bytes: filters, and conversion to 8-bit levels. */
 #include "png.h"
 
 enum { NONE, SUB, UP, AVERAGE, PAETH };
-enum { CRC_STEP = 16 };
-
-/* Table n advances the CRC-32 over a byte followed by n zero bytes. */
-static uint32_t CRC_TABLES[CRC_STEP][256];
-
-__attribute__((constructor)) static void fill_crc_tables(void) {
-    for (uint32_t byte = 0; byte < 256; byte++) {
-        uint32_t crc = byte;
-        for (int n = 0; n < CRC_STEP; n++) {
-            for (int bit = 0; bit < 8; bit++) {
-                crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320 : 0);
-            }
-            CRC_TABLES[n][byte] = crc;
-        }
-    }
-}
-
-uint32_t png_checksum(const uint8_t *bytes, size_t size) {
-    uint32_t crc = UINT32_MAX;
-    for (; size >= CRC_STEP; size -= CRC_STEP, bytes += CRC_STEP) {
-        uint32_t front = crc ^ load32(bytes), rest = 0;
-        for (int i = 4; i < CRC_STEP; i++) {
-            rest ^= CRC_TABLES[CRC_STEP - 1 - i][bytes[i]];
-        }
-        crc = rest;
-        for (int i = 0; i < 4; i++) {
-            crc ^= CRC_TABLES[CRC_STEP - 1 - i][front >> 8 * i & 0xFF];
-        }
-    }
-    for (; size > 0; size--) {
-        crc = crc >> 8 ^ CRC_TABLES[0][(crc ^ *bytes++) & 0xFF];
-    }
-    return ~crc;
-}
 
 /* Filters depend on the pixel to the left, so a vector holds the bytes of just one pixel. */
 typedef uint8_t Bytes __attribute__((vector_size(8)));
@@ -50,13 +14,12 @@ INLINE Words load_words(const uint8_t *from) {
 }
 
 INLINE Words choose(Words mask, Words yes, Words no) { return (yes & mask) | (no & ~mask); }
-INLINE Words absolute(Words value) { return (value ^ value >> 15) - (value >> 15); }
 
+/* Paeth's nearest of three, as thresholds, which leaves less that must wait for `left`. */
 INLINE Words paeth_words(Words left, Words up, Words corner) {
-    Words to_left = absolute(up - corner), to_up = absolute(left - corner);
-    Words to_corner = absolute(up - corner + (left - corner));
-    return choose((to_left > to_up) | (to_left > to_corner), choose(to_up > to_corner, corner, up),
-                  left);
+    Words threshold = 3 * corner - up - left;
+    Words low = choose(left > up, up, left), high = choose(left > up, left, up);
+    return choose(threshold > low, choose(high > threshold, corner, low), high);
 }
 
 INLINE void unfilter_pixels(int filter, int step, uint8_t *row, const uint8_t *above, size_t size) {
@@ -75,10 +38,9 @@ INLINE void unfilter_pixels(int filter, int step, uint8_t *row, const uint8_t *a
 }
 
 INLINE int paeth(int left, int up, int corner) {
-    int to_left = abs(up - corner), to_up = abs(left - corner);
-    int to_corner = abs(up - corner + left - corner);
-    int other = up ^ ((up ^ corner) & -(to_up > to_corner));
-    return left ^ ((left ^ other) & -(to_left > MIN(to_up, to_corner)));
+    int threshold = 3 * corner - up - left, low = MIN(left, up), high = MAX(left, up);
+    int inner = high > threshold ? corner : low;
+    return threshold > low ? inner : high;
 }
 
 INLINE void unfilter_bytes(int filter, uint8_t *row, const uint8_t *above, size_t size) {

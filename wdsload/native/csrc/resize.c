@@ -42,14 +42,16 @@ Cause plan_resize(Scratch *scratch, const View *view, Filter filter, Reduction r
               view->resized_w,
               view->window_x,
               view->out_w,
-              view->flip_x};
+              view->flip_x & FLIPPED,
+              view->flip_x & MIRRORED};
     Axis y = {view->crop_y + reduction.top,
               view->crop_h,
               reduction.factor,
               view->resized_h,
               view->window_y,
               view->out_h,
-              view->flip_y};
+              view->flip_y & FLIPPED,
+              view->flip_y & MIRRORED};
     TRY(compute_taps(scratch, SLOT_TAPS_X, &x, filter, &plan->x));
     TRY(compute_taps(scratch, SLOT_TAPS_Y, &y, filter, &plan->y));
     plan->out_w = view->out_w;
@@ -147,7 +149,23 @@ static void write_row(const Plan *plan, const Options *options, const uint8_t *c
     }
 }
 
+/* A small grey image that is only converted is one long row, which saves a call for each. */
+static Cause convert_whole(Scratch *scratch, const Plan *plan, Rows *rows, const Options *options,
+                           void *out) {
+    Plan flat = {.out_w = plan->out_w * plan->out_h, .out_h = 1};
+    uint8_t *levels = scratch_take(scratch, SLOT_NARROWED, flat.out_w);
+    TRY(levels ? rows->read(rows, levels, plan->out_w, plan->out_h) : OUT_OF_MEMORY);
+    Options cached = *options;
+    cached.past_cache = false;
+    write_row(&flat, &cached, (const uint8_t *[]){levels, levels, levels}, 0, out);
+    return NULL;
+}
+
 Cause resize(Scratch *scratch, const Plan *plan, Rows *rows, const Options *options, void *out) {
+    if (plan->x.identity && plan->y.identity && rows->bands == GREY && rows->span == plan->out_w &&
+        plan->x.count == plan->out_w && plan->y.count == plan->out_h && plan->out_w < 64) {
+        return convert_whole(scratch, plan, rows, options, out);
+    }
     Narrowed narrowed = {.line = ROUND_UP((size_t)plan->x.count, LINE_STEP),
                          .channels = MIN(rows->bands, 3)};
     int covered = plan->x.count ? plan->y.count : 0;

@@ -4,7 +4,9 @@
 #include "rows.h"
 #include "taps.h"
 
-/* One row of the views array; see rendering.py. */
+enum { FLIPPED = 1, MIRRORED = 2 };
+
+/* One row of the views array; see view.py. */
 typedef struct {
     int32_t image_w, image_h;
     int32_t crop_x, crop_y, crop_w, crop_h;

@@ -51,21 +51,30 @@ static Cause allocate(Scratch *scratch, Slot slot, Taps *taps) {
     return NULL;
 }
 
-static Cause pick_nearest(Scratch *scratch, Slot slot, const Axis *axis, int skipped, Taps *taps) {
+static Cause pick_nearest(Scratch *scratch, Slot slot, const Axis *axis, Filter filter, int skipped,
+                          Taps *taps) {
     taps->pairs = 1;
     taps->shift = 14;
     TRY(allocate(scratch, slot, taps));
-    /* Pillow adds up its steps, and the rounding of that sum decides ties. */
+    skipped = axis->mirrored ? axis->resized - skipped - taps->count : skipped;
+    /* Rounding decides ties: Pillow adds up its steps, and torch multiplies in single precision. */
     double step = (double)axis->crop_size / axis->resized, position = step / 2;
+    float single = (float)axis->crop_size / axis->resized;
     for (int i = 0; i < skipped; i++) {
         position += step;
     }
-    int first = MIN((int)position, axis->crop_size - 1), last = first;
+    int first = axis->crop_size, last = 0;
     for (int i = 0; i < taps->count; i++, position += step) {
-        int output = axis->flip ? taps->count - 1 - i : i;
-        last = MIN((int)position, axis->crop_size - 1);
-        taps->starts[output] = last - first;
+        float place = (skipped + i + (filter == TENSOR_NEAREST_EXACT ? 0.5f : 0)) * single;
+        int input = MIN(filter >= TENSOR_NEAREST ? (int)place : (int)position, axis->crop_size - 1);
+        int output = axis->flip != axis->mirrored ? taps->count - 1 - i : i;
+        input = taps->starts[output] = axis->mirrored ? axis->crop_size - 1 - input : input;
         weights_of(taps, output)[0] = 1 << taps->shift;
+        first = MIN(first, input);
+        last = MAX(last, input);
+    }
+    for (int i = 0; i < taps->count; i++) {
+        taps->starts[i] -= first;
     }
     taps->first = axis->crop_start + first;
     taps->size = last - first + 1;
@@ -95,6 +104,8 @@ INLINE Cause weigh(Scratch *scratch, Slot slot, const Axis *axis, Filter filter,
     double stretch = MAX(step, 1), support = SUPPORT[filter] * stretch, squeeze = 1 / stretch;
     support += filter == AREA ? 0.5 : 0; /* It also takes the pixels that it covers in part. */
     size_t room = (size_t)(2 * support) + 2;
+    /* The other filters are symmetric. */
+    bool mirrored = filter == BOX && axis->mirrored && axis->reduction == 1;
 
     size_t each = sizeof(Reach) + room * sizeof(double);
     Reach *reaches = scratch_take(scratch, SLOT_WEIGHTS, taps->count * each);
@@ -104,15 +115,18 @@ INLINE Cause weigh(Scratch *scratch, Slot slot, const Axis *axis, Filter filter,
     double *all_weights = (double *)(reaches + taps->count), heaviest = 0;
     int first = size, stop = 0, widest = 1;
     for (int i = 0; i < taps->count; i++) {
-        double centre = origin + (skipped + i + 0.5) * step, *weights = all_weights + i * room;
+        int output = mirrored ? axis->resized - 1 - skipped - i : skipped + i;
+        double centre = origin + (output + 0.5) * step, *weights = all_weights + i * room;
         int start = MIN(MAX((int)(centre - support + 0.5), 0), size - 1);
         int count = MAX(MIN((int)(centre + support + 0.5), size) - start, 1);
         double sum = 0, peak = 0;
         for (int t = 0; t < count; t++) {
-            weights[t] = filter_at(filter, (start + t - centre + 0.5) * squeeze, squeeze);
+            int input = mirrored ? start + count - 1 - t : start + t;
+            weights[t] = filter_at(filter, (input - centre + 0.5) * squeeze, squeeze);
             sum += weights[t];
             peak = MAX(peak, weights[t]);
         }
+        start = mirrored ? size - start - count : start;
         reaches[i] = (Reach){start, count, sum > 0 ? 1 / sum : 0};
         heaviest = MAX(heaviest, peak * reaches[i].scale);
         widest = MAX(widest, count);
@@ -145,8 +159,8 @@ Cause compute_taps(Scratch *scratch, Slot slot, const Axis *axis, Filter filter,
     }
     taps->count = (int)(stop - start);
     taps->margin = (int)(axis->flip ? window_stop - stop : start - axis->window_start);
-    if (filter == NEAREST || axis->crop_size == axis->resized) {
-        TRY(pick_nearest(scratch, slot, axis, (int)start, taps));
+    if (is_nearest(filter) || axis->crop_size == axis->resized) {
+        TRY(pick_nearest(scratch, slot, axis, filter, (int)start, taps));
     } else if (filter == BILINEAR) { /* The usual filter gets a loop of its own. */
         TRY(weigh(scratch, slot, axis, BILINEAR, (int)start, taps));
     } else {

@@ -3,7 +3,19 @@
 
 #include "common.h"
 
-typedef enum { NEAREST, BOX, BILINEAR, BICUBIC, LANCZOS, AREA, FILTER_COUNT } Filter;
+typedef enum {
+    NEAREST,
+    BOX,
+    BILINEAR,
+    BICUBIC,
+    LANCZOS,
+    AREA,
+    TENSOR_NEAREST,
+    TENSOR_NEAREST_EXACT,
+    FILTER_COUNT,
+} Filter;
+
+INLINE bool is_nearest(Filter filter) { return filter == NEAREST || filter >= TENSOR_NEAREST; }
 
 /* Outputs are computed this many at a time. */
 enum { TAP_BLOCK = 8 };
@@ -15,6 +27,7 @@ typedef struct {
     int resized;
     int window_start, window_size;
     bool flip;
+    bool mirrored; /* Resize the crop's mirror image, and mirror the result back. */
 } Axis;
 
 /* Output i is the sum over t of weight(i, t) * input[starts[i] + t], shifted and rounded. */
