@@ -164,6 +164,23 @@ assert threading.active_count() == 1 and "torch" not in sys.modules
     subprocess.run([sys.executable, "-c", script], env=s3.env, check=True)
 
 
+def test_blocks_left_open_print_nothing_when_the_interpreter_exits(s3, url, tmp_path):
+    script = f"""
+import os
+from wdsload.storage import Store, s3
+s3.PART_SIZE = 10
+store = Store()
+os.held = [store.open_stream(each) for each in ({url!r}, "pipe:yes", os.__file__)]
+for block in os.held:
+    block.__enter__().read(1)
+for each in ({url!r}, "memory://a/b", "{tmp_path}/a"):
+    os.held.append(store.create(each))
+    os.held[-1].__enter__().write(bytes(20))
+"""
+    ended = subprocess.run([sys.executable, "-c", script], env=s3.env, capture_output=True)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+
+
 def test_a_pipe_gives_its_commands_output_and_reports_its_failure():
     assert Store().read("pipe:printf abc | cat") == b"abc"
     with pytest.raises(StorageError, match="exit status 3"):

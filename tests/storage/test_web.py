@@ -4,6 +4,7 @@ import select
 import socket
 import ssl
 import subprocess
+import threading
 
 import pytest
 
@@ -104,6 +105,19 @@ def test_reads_and_writes_over_tls_through_faults(s3, secure, data, monkeypatch)
     store.write(url := s3.url(), data)
     secure.script("cut", "stall", "reset", "short")
     assert store.read(url) == data
+    secure.script("stall", "trickle")
+    received = store.counters()["bytes"]
+    assert store.read_range(url, 0, 900_000).data == data[:900_000]
+    assert store.counters()["bytes"] - received == 900_000
+
+
+@pytest.mark.parametrize("fault", ["stall", "trickle"])
+def test_cancel_ends_a_wait_over_tls(secure, url, fault):
+    options = {"verify": secure.certificate, "stall_timeout": 900, "deadline": 900}
+    secure.outage(fault=fault)
+    threading.Timer(0.3, (cancel := threading.Event()).set).start()
+    with pytest.raises(StorageError, match="cancelled"):
+        Store(secure.options | options).read_range(url, 0, 500_000, cancel=cancel)
 
 
 def test_an_untrusted_certificate_is_refused_without_retries(s3, secure, url, data):

@@ -12,7 +12,7 @@ from typing import Any
 from wdsload.errors import DataError, Error, StorageError
 from wdsload.shards.index import HEAD_BYTES
 from wdsload.shards.members import BLOCK, Corrupt, Damage, is_header
-from wdsload.storage.backend import Reader
+from wdsload.storage.backend import ByteStream
 
 MAX_UNPACKED_BYTES = 64 * 2**30
 
@@ -51,7 +51,7 @@ class PlainTar:
 
     def __init__(
         self,
-        stream: Reader,
+        stream: ByteStream,
         name: str,
         cancel: threading.Event | None = None,
         progress: Callable[[int], object] | None = None,

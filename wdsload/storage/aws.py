@@ -47,6 +47,8 @@ def needs_s3fs(options: dict[str, Any]) -> bool:
 
 
 class Account:
+    """The endpoint, region and keys that some options lead to. Safe to share among threads."""
+
     def __init__(self, options: dict[str, Any]) -> None:
         try:
             import botocore

@@ -57,7 +57,7 @@ class RangeRequest:
     into: memoryview | None = None  # room for the range, which a backend may use
 
 
-class Reader(Protocol):
+class ByteStream(Protocol):
     def read(self, size: int = -1, /) -> bytes: ...
 
 
@@ -66,13 +66,23 @@ class Writer(Protocol):
 
 
 class Backend(Protocol):
+    """One kind of storage, in one process. It retries by itself, and raises only our errors."""
+
+    def endpoint(self) -> str:
+        """What tells equal URLs on two servers apart."""
+        return ""
+
+    def close(self) -> None:
+        """Drop idle connections."""
+        return
+
     def stat(self, url: str) -> Stat: ...
 
     def list(self, folder: str, recursive: bool) -> dict[str, Stat]: ...
 
     def read_range(self, request: RangeRequest) -> Fetched: ...
 
-    def open_stream(self, url: str, cancel: Cancel) -> AbstractContextManager[Reader]: ...
+    def open_stream(self, url: str, cancel: Cancel) -> AbstractContextManager[ByteStream]: ...
 
     def create(self, url: str) -> AbstractContextManager[Writer]: ...
 

@@ -61,6 +61,8 @@ def parse_size(size: int | str) -> int:
 
 
 class DiskCache:
+    """Keeps fetched ranges. The folder never grows past `limit`, however many processes write."""
+
     def __init__(self, folder: str, limit: int) -> None:
         self._root = os.path.join(folder, _LAYOUT)
         self._limit = limit

@@ -1,7 +1,7 @@
 """Kept HTTP connections, with TLS and proxies. One request is one try: nothing here retries.
 
-`http.client` costs a quarter of the CPU that s3fs does for each MiB, shows every header, and needs
-no thread of its own.
+`http.client` on our own sockets costs less CPU than urllib3 (`scripts/benchmarks/http_client.py`),
+and any wait can be cancelled without a thread.
 """
 
 import base64
@@ -14,7 +14,6 @@ import ssl
 import string
 import urllib.request
 import weakref
-from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
@@ -33,6 +32,7 @@ class Origin(NamedTuple):
     port: int
 
 
+@functools.lru_cache(maxsize=1024)
 def parse(url: str) -> tuple[Origin, SplitResult]:
     with contextlib.suppress(ValueError, KeyError):
         parts = urlsplit(url)
@@ -57,7 +57,8 @@ class Answer:
         idle: collections.deque[WatchedSocket],
     ) -> None:
         self.status = response.status
-        self.headers = response.headers
+        # By names in lower case, as looking one up in the response's own list is slow.
+        self.headers = {name.lower(): value for name, value in response.headers.raw_items()}
         self.length = response.length  # None: until the last chunk, or until the server hangs up
         self.ends_by_hanging_up = response.length is None and not response.chunked
         self._response = response
@@ -73,7 +74,7 @@ class Answer:
         """Read what has arrived, so that no byte is lost to a later fault. 0 is the end."""
         response = self._response
         self._intact = False
-        with _as_faults():
+        try:
             if response.chunked:
                 data = response.read1(min(len(buffer), 1 << 20))
                 buffer[: (count := len(data))] = data
@@ -86,6 +87,8 @@ class Answer:
                     if not count:
                         raise Fault("the body was cut short")
                     response.length -= count
+        except (OSError, http.client.HTTPException) as error:
+            raise _as_fault(error) from None
         self._intact = True
         return count
 
@@ -110,7 +113,10 @@ class Answer:
 
 
 class Connections:
-    """`verify` is a CA bundle's path, an SSL context, or whether to check certificates."""
+    """Sends requests over kept connections. One is kept only if its last answer was read whole.
+
+    `verify` is a CA bundle's path, an SSL context, or whether to check certificates.
+    """
 
     def __init__(
         self,
@@ -138,7 +144,7 @@ class Connections:
             target = f"http://{host}{target}"
             headers |= _proxy_headers(proxy)
         idle = self._idle.setdefault(origin, collections.deque())
-        with _as_faults():
+        try:
             socket = _take_idle(idle) or self._connect(origin, proxy, watch)
             socket.watch, socket.is_sized = watch, False
             self._policy.count("requests")
@@ -147,6 +153,8 @@ class Connections:
             except BaseException:
                 socket.disconnect()
                 raise
+        except (OSError, http.client.HTTPException) as error:
+            raise _as_fault(error) from None
         self._policy.has_answered = True
         return Answer(response, socket, idle)
 
@@ -270,14 +278,10 @@ def _disconnect_all(idle: dict[Origin, collections.deque[WatchedSocket]]) -> Non
                 sockets.pop().disconnect()
 
 
-@contextlib.contextmanager
-def _as_faults() -> Iterator[None]:
+def _as_fault(error: OSError | http.client.HTTPException) -> Exception:
     """Name a network error without its text, which may quote the request."""
-    try:
-        yield
-    except StorageError:
-        raise
-    except http.client.RemoteDisconnected:
-        raise Fault("the server hung up") from None
-    except (OSError, http.client.HTTPException) as error:
-        raise Fault(getattr(error, "strerror", None) or type(error).__name__) from None
+    if isinstance(error, StorageError):
+        return error
+    if isinstance(error, http.client.RemoteDisconnected):
+        return Fault("the server hung up")
+    return Fault(getattr(error, "strerror", None) or type(error).__name__)

@@ -17,8 +17,8 @@ class RangeIgnored(Exception):
 
 
 def version_of(answer: Answer) -> str:
-    tag = answer.headers.get("ETag")
-    return tag.removeprefix("W/").strip('"') if tag else answer.headers.get("Last-Modified", "")
+    tag = answer.headers.get("etag")
+    return tag.removeprefix("W/").strip('"') if tag else answer.headers.get("last-modified", "")
 
 
 class Download(io.RawIOBase):
@@ -131,7 +131,7 @@ class Download(io.RawIOBase):
             if answer.status == 416:
                 self._drop_answer()
                 self._accept_past_the_end()
-            elif answer.status == 206 or "Content-Range" in answer.headers:
+            elif answer.status == 206 or "content-range" in answer.headers:
                 self._accept_range(answer)
             else:
                 self._accept_whole(answer)
@@ -147,7 +147,7 @@ class Download(io.RawIOBase):
         self.object_size = max(found.size, 0)
 
     def _accept_range(self, answer: Answer) -> None:
-        match = _CONTENT_RANGE.fullmatch(answer.headers.get("Content-Range", "").strip())
+        match = _CONTENT_RANGE.fullmatch(answer.headers.get("content-range", "").strip())
         if match is None:
             if answer.length == 0:  # how some servers send an empty object
                 self._drop_answer()

@@ -16,7 +16,16 @@ import fsspec
 
 from wdsload.errors import Advice, Error, NotFoundError, StorageError, UsageError
 from wdsload.storage import urls
-from wdsload.storage.backend import Cancel, Fetched, Pin, RangeRequest, Reader, Stat, Writer
+from wdsload.storage.backend import (
+    Backend,
+    ByteStream,
+    Cancel,
+    Fetched,
+    Pin,
+    RangeRequest,
+    Stat,
+    Writer,
+)
 from wdsload.storage.retry import Attempts, Fault, Policy, Unreachable
 
 _VERSION_FIELDS = (
@@ -27,7 +36,9 @@ _STREAM_BUFFER = 4 << 20
 T = TypeVar("T")
 
 
-class FsspecFiles:
+class FsspecFiles(Backend):
+    """An fsspec file system. Its errors come out as ours, without the secrets in their text."""
+
     def __init__(self, policy: Policy, options: dict[str, Any]) -> None:
         self._policy = policy
         self._options = options
@@ -59,7 +70,7 @@ class FsspecFiles:
         return fetched
 
     @contextlib.contextmanager
-    def open_stream(self, url: str, cancel: Cancel) -> Iterator[Reader]:
+    def open_stream(self, url: str, cancel: Cancel) -> Iterator[ByteStream]:
         pin = Pin()
         pin.check(url, self._call(url, _stat, cancel))
         ranges = _Ranges(lambda start, stop: self._read(url, start, stop, pin, cancel))

@@ -10,10 +10,12 @@ from typing import BinaryIO
 
 from wdsload.errors import NotFoundError, StorageError
 from wdsload.storage import urls
-from wdsload.storage.backend import Buffer, Cancel, Fetched, RangeRequest, Reader, Stat, Writer
+from wdsload.storage.backend import Backend, Buffer, Cancel, Fetched, RangeRequest, Stat, Writer
 
 
-class LocalFiles:
+class LocalFiles(Backend):
+    """Paths on this machine. A written file appears by rename, whole or not at all."""
+
     def stat(self, url: str) -> Stat:
         with _explained(url):
             status = os.stat(_path(url))
@@ -40,12 +42,9 @@ class LocalFiles:
             file.seek(min(start, size))
             return Fetched(file.read(max(0, min(stop, size) - start)), size)
 
-    @contextlib.contextmanager
-    def open_stream(self, url: str, cancel: Cancel) -> Iterator[Reader]:
-        with contextlib.ExitStack() as stack:
-            with _explained(url):
-                file = stack.enter_context(open(_path(url), "rb"))
-            yield file
+    def open_stream(self, url: str, cancel: Cancel) -> BinaryIO:
+        with _explained(url):
+            return open(_path(url), "rb")
 
     @contextlib.contextmanager
     def create(self, url: str) -> Iterator[Writer]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from wdsload.errors import OutageError, StorageError
-from wdsload.storage.backend import Cancel, Reader
+from wdsload.storage.backend import ByteStream, Cancel
 from wdsload.storage.retry import POLL, Policy, check_cancel
 from wdsload.storage.sockets import wait_for
 from wdsload.storage.urls import redact
@@ -21,7 +21,7 @@ _BUFFER = 1 << 16
 
 
 @contextlib.contextmanager
-def open_pipe(url: str, policy: Policy, cancel: Cancel) -> Iterator[Reader]:
+def open_pipe(url: str, policy: Policy, cancel: Cancel) -> Iterator[ByteStream]:
     if url == "-":
         yield io.BufferedReader(_Output(url, sys.stdin.fileno(), None, policy, cancel), _BUFFER)
         return

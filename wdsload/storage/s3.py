@@ -29,6 +29,8 @@ _BAD_KEYS = {
 
 
 class S3Files(RangedFiles):
+    """Signs each try anew, in the bucket's own region. No message quotes a credential."""
+
     def __init__(self, policy: Policy, options: dict[str, Any]) -> None:
         self._account = account = aws.Account(options)
         super().__init__(policy, Connections(policy, account.verify, account.proxies))
@@ -48,7 +50,7 @@ class S3Files(RangedFiles):
             query["delimiter"] = "/"
         found = {}
         while True:
-            page = self.document("GET", folder, query)
+            page, _ = self.exchange("GET", folder, query)
             for entry in page.iterfind("{*}Contents"):
                 key = _text(entry, "Key")
                 if _text(page, "EncodingType") == "url":
@@ -78,51 +80,32 @@ class S3Files(RangedFiles):
 
     def remove(self, url: str) -> None:
         with contextlib.suppress(NotFoundError):
-            self.change("DELETE", url)
+            self.exchange("DELETE", url)
 
-    def change(
+    def exchange(
         self,
         method: str,
         url: str,
         query: dict[str, str] | None = None,
         body: Buffer | None = None,
         headers: dict[str, str] | None = None,
-    ) -> str:
-        """Send a request until it succeeds, and return the answer's ETag."""
+    ) -> tuple[ElementTree.Element, str]:
+        """Send a request until it succeeds, and return the answer's XML and ETag."""
         attempts = Attempts(self._policy, url)
 
-        def once() -> str:
+        def once() -> tuple[ElementTree.Element, str]:
             watch = attempts.watch(patient=bool(body))
             answer = self._send(method, url, headers or {}, watch, query, body)
-            answer.read(_DOCUMENT_LIMIT)
-            return answer.headers.get("ETag", "")
-
-        return attempts.run(once)
-
-    def document(
-        self,
-        method: str,
-        url: str,
-        query: dict[str, str],
-        body: bytes | None = None,
-        headers: dict[str, str] | None = None,
-    ) -> ElementTree.Element:
-        """Send a request until it succeeds, and return the answer's XML."""
-        attempts = Attempts(self._policy, url)
-
-        def once() -> ElementTree.Element:
-            answer = self._send(
-                method, url, headers or {}, attempts.watch(patient=bool(body)), query, body
-            )
             document = _parse(answer.read(_DOCUMENT_LIMIT))
-            if document.tag in ("Error", "html") and answer.headers.get_content_subtype() == "html":
-                raise StorageError(
-                    f"{redact(self.endpoint())} answered with a web page, so it is not an S3 "
-                    "endpoint. Check its port."
-                )
-            if document.tag == "Error":  # S3 may fail after it has sent status 200
+            if method in ("GET", "POST") and document.tag in ("Error", "html"):
+                if "html" in answer.headers.get("content-type", ""):
+                    raise StorageError(
+                        f"{redact(self.endpoint())} answered with a web page, so it is not an S3 "
+                        "endpoint. Check its port."
+                    )
+                # S3 may fail after it has sent status 200.
                 raise Fault(_code(document) or "the answer was not a whole XML document")
-            return document
+            return document, answer.headers.get("etag", "")
 
         return attempts.run(once)
 
@@ -231,7 +214,7 @@ class _Upload:
 
     def finish(self) -> None:
         if not self._upload:
-            self._files.change("PUT", self._url, None, self._pending, self._headers)
+            self._files.exchange("PUT", self._url, None, self._pending, self._headers)
             return
         self._send_part()
         parts = "".join(
@@ -240,7 +223,7 @@ class _Upload:
         )
         body = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
         try:
-            self._files.document("POST", self._url, self._upload, body)
+            self._files.exchange("POST", self._url, self._upload, body)
         except NotFoundError:  # an earlier try may have succeeded, and its answer been lost
             found = self._files.stat(self._url)
             if found.size != self._size or not found.version.endswith(f"-{len(self._tags)}"):
@@ -252,10 +235,12 @@ class _Upload:
 
     def _send_part(self) -> None:
         if not self._upload:
-            started = self._files.document("POST", self._url, {"uploads": ""}, b"", self._headers)
+            started, _ = self._files.exchange(
+                "POST", self._url, {"uploads": ""}, b"", self._headers
+            )
             self._upload = {"uploadId": _text(started, "UploadId")}
         query = self._upload | {"partNumber": str(len(self._tags) + 1)}
-        self._tags.append(self._files.change("PUT", self._url, query, self._pending))
+        self._tags.append(self._files.exchange("PUT", self._url, query, self._pending)[1])
         self._pending = bytearray()
 
 

@@ -1,5 +1,6 @@
 """A socket for `http.client` whose every wait can be cancelled and is checked for progress."""
 
+import contextlib
 import errno
 import io
 import os
@@ -7,8 +8,11 @@ import select
 import socket
 import ssl
 import struct
+import time
+from collections.abc import Callable
 from typing import Any
 
+from wdsload.storage.backend import Buffer
 from wdsload.storage.retry import POLL, Unreachable, Watch
 
 _BUFFER = 8192
@@ -33,7 +37,7 @@ class WatchedSocket:
             except TimeoutError:
                 self.watch.check()
 
-    def sendall(self, data: Any) -> None:
+    def sendall(self, data: Buffer) -> None:
         rest = memoryview(data)
         while rest:
             try:
@@ -44,14 +48,16 @@ class WatchedSocket:
                 self.watch.advance(count)
                 rest = rest[count:]
 
-    def receive(self, buffer: Any) -> int:
+    def receive(self, buffer: memoryview) -> int:
         # A read larger than the reader's own buffer asks for exactly what is still to come. Waiting
-        # for all of it in one call spares a trip through Python for each packet.
+        # for all of it here spares a trip through every layer for each packet or TLS record.
         is_exact = self.is_sized and len(buffer) > _BUFFER
-        flags = socket.MSG_WAITALL if is_exact and type(self._socket) is socket.socket else 0
         while True:
             try:
-                count = self._socket.recv_into(buffer, 0, flags)
+                if is_exact and isinstance(self._socket, ssl.SSLSocket):
+                    count = _read_records(self._socket, buffer)
+                else:
+                    count = self._socket.recv_into(buffer, 0, socket.MSG_WAITALL * is_exact)
             except (TimeoutError, BlockingIOError):
                 self.watch.check()
             else:
@@ -83,6 +89,17 @@ class _Incoming(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         return self._source.receive(buffer)
+
+
+def _read_records(secure: ssl.SSLSocket, buffer: memoryview) -> int:
+    """Fill `buffer` as MSG_WAITALL would: for up to `POLL` seconds, and until the first error."""
+    due, size = time.monotonic() + POLL, len(buffer)
+    read: Callable[..., int] = secure.read  # type: ignore[assignment]  # a count, given a buffer
+    count = more = read(size, buffer)
+    with contextlib.suppress(OSError):  # the next read meets it again
+        while more and count < size and time.monotonic() < due:
+            count += (more := read(size - count, buffer[count:]))
+    return count
 
 
 def wait_for(descriptor: int, event: int, seconds: float) -> bool:
@@ -126,9 +143,7 @@ def _await_connection(connection: socket.socket, address: Any, watch: Watch, *, 
         if code:
             raise OSError(code, os.strerror(code))
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setblocking(
-            True
-        )  # with the kernel's timeouts, since Python's defeat MSG_WAITALL
+        connection.setblocking(True)  # with the kernel's timeouts: Python's defeat MSG_WAITALL
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(POLL * 1e6)))
     except BaseException:

@@ -23,18 +23,18 @@ _MOST_DOWNLOADS = 3  # of one object, however many of its samples fail their che
 log = logging.getLogger("wdsload")
 
 
-class _File:
+class _SpoolFile:
     def __init__(self) -> None:
         self.descriptor, path = tempfile.mkstemp(prefix="wdsload-")
         os.unlink(path)
-        weakref.finalize(self, os.close, self.descriptor)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False  # threads may read on
         self.limit = shutil.disk_usage(os.path.dirname(path)).free // 2
         self.end = 0
         self.used = 0
 
 
 class _Copy(NamedTuple):
-    file: _File
+    file: _SpoolFile
     offset: int
     size: int
 
@@ -49,7 +49,7 @@ class Spool:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._file: _File | None = None
+        self._file: _SpoolFile | None = None
         self._copies: dict[Pin, _Copy] = {}
         self._downloads: Counter[Pin] = Counter()
 
@@ -85,7 +85,7 @@ class Spool:
             self._copies[request.pin] = copy = _Copy(file, offset, download.position)
         return copy.read(request)
 
-    def _reserve(self, url: str, size: int) -> tuple[_File, int]:
+    def _reserve(self, url: str, size: int) -> tuple[_SpoolFile, int]:
         with self._lock:
             if self._file is None:
                 log.warning(
@@ -99,9 +99,9 @@ class Spool:
                 self._copies.clear()
                 self._downloads.clear()
             if self._file is None or full:
-                self._file = _File()
+                self._file = _SpoolFile()
             file = self._file
             if size < 0:  # not stated, so no room can be set aside
-                return _File(), 0
+                return _SpoolFile(), 0
             file.end += size
             return file, file.end - size

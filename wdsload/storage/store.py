@@ -4,10 +4,11 @@ import glob
 import hashlib
 import os
 import re
+import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,11 +17,11 @@ from wdsload.storage import urls
 from wdsload.storage.backend import (
     Backend,
     Buffer,
+    ByteStream,
     Cancel,
     Fetched,
     Pin,
     RangeRequest,
-    Reader,
     Stat,
     Writer,
 )
@@ -35,10 +36,13 @@ _SIGNATURE_FIELD = re.compile(
     r"|signature|sig|s[etpvr]|sk[a-z]+|spr|.*token",
     re.IGNORECASE,
 )
+T = TypeVar("T")
 
 
 class Store:
     """Reads and writes by URL. Safe to share among threads, to pickle and to fork.
+
+    A read gives the bytes asked for, of one version, or raises. A write shows whole or not at all.
 
     `options` are fsspec's storage options, and also `deadline` and `stall_timeout` in seconds.
     With `cache_dir`, remote ranges are kept there, up to `cache_size` (bytes, or like "10GB").
@@ -189,13 +193,13 @@ class Store:
         cache.drop(key, start, stop)
         return fetch(start, stop)
 
-    def open_stream(self, url: str, *, cancel: Cancel = None) -> AbstractContextManager[Reader]:
+    def open_stream(self, url: str, *, cancel: Cancel = None) -> AbstractContextManager[ByteStream]:
         """A sequential reader that resumes after faults. Also takes `pipe:COMMAND` and `-`."""
         if urls.is_pipe(url):
             from wdsload.storage.pipes import open_pipe
 
-            return open_pipe(url, self._clients.policy, cancel)
-        return self._backend(url).open_stream(url, cancel)
+            return _entered(lambda: open_pipe(url, self._clients.policy, cancel))
+        return _entered(lambda: self._backend(url).open_stream(url, cancel))
 
     def write(self, url: str, data: Buffer) -> None:
         with self.create(url) as file:
@@ -204,7 +208,7 @@ class Store:
     @contextmanager
     def create(self, url: str) -> Iterator[Writer]:
         """A writer. Nothing appears under `url` unless the `with` block ends without an error."""
-        with self._backend(url).create(url) as writer:
+        with _entered(lambda: self._backend(url).create(url)) as writer:
             yield writer
         self._pins.pop(url, None)
 
@@ -248,10 +252,10 @@ class _Clients:
         self.policy.has_answered = has_answered
         self.cache = DiskCache(store.cache_dir, store.cache_size) if store.cache_dir else None
         self._options = {k: v for k, v in store.options.items() if k not in _OWN_OPTIONS}
-        self._backends: dict[str, Any] = {"file": LocalFiles(), "local": LocalFiles()}
+        self._backends: dict[str, Backend] = {"file": LocalFiles(), "local": LocalFiles()}
         self._lock = threading.Lock()
 
-    def backend(self, url: str) -> Any:
+    def backend(self, url: str) -> Backend:
         scheme = urls.scheme(url)
         if scheme not in self._backends:
             with self._lock:
@@ -261,8 +265,7 @@ class _Clients:
 
     def close(self) -> None:
         for backend in list(self._backends.values()):
-            if hasattr(backend, "close"):
-                backend.close()
+            backend.close()
 
     def _build(self, scheme: str) -> Backend:
         import fsspec.config
@@ -277,6 +280,22 @@ class _Clients:
         if scheme in ("s3", "s3a") and not aws.needs_s3fs(options):
             return s3.S3Files(self.policy, options)
         return filesystems.FsspecFiles(self.policy, self._options)
+
+
+@contextmanager
+def _entered(
+    make: Callable[[], AbstractContextManager[T]],
+    is_exiting: Callable[[], bool] = sys.is_finalizing,
+) -> Iterator[T]:
+    """A block that is left open until the interpreter exits cleans up as far as it still can."""
+    is_finished = False
+    try:
+        with make() as value:
+            yield value
+            is_finished = True
+    except Exception:
+        if is_finished or not is_exiting():  # by then, any module's names may be None
+            raise
 
 
 def _cache_folder(cache_dir: str | os.PathLike[str]) -> str:

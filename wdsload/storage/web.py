@@ -14,18 +14,19 @@ import numpy as np
 from wdsload.errors import NotFoundError, StorageError, UsageError
 from wdsload.storage.backend import (
     UNKNOWN_SIZE,
+    Backend,
     Buffer,
+    ByteStream,
     Cancel,
     Fetched,
     Pin,
     RangeRequest,
-    Reader,
     Stat,
     Writer,
 )
 from wdsload.storage.connections import Answer, Connections, basic_auth, parse
 from wdsload.storage.download import Download, RangeIgnored, version_of
-from wdsload.storage.retry import POLL, Attempts, Cancelled, Fault, Policy, Watch, check_cancel
+from wdsload.storage.retry import POLL, Attempts, Fault, Policy, Watch, check_cancel
 from wdsload.storage.spool import Spool
 from wdsload.storage.urls import redact
 
@@ -35,8 +36,11 @@ _MAX_REDIRECTS = 10
 _STREAM_BUFFER = 1 << 18
 
 
-class RangedFiles(abc.ABC):
-    """Reading, for any service that speaks HTTP. A subclass says how to send one request."""
+class RangedFiles(Backend):
+    """Reading, for any service that speaks HTTP. A subclass says how to send one request.
+
+    Bytes are returned only from answers whose range, length and version were checked.
+    """
 
     def __init__(self, policy: Policy, connections: Connections) -> None:
         self._policy = policy
@@ -49,8 +53,8 @@ class RangedFiles(abc.ABC):
     def _send(self, method: str, url: str, headers: dict[str, str], watch: Watch) -> Answer:
         """One try. Returns a success or a 416; raises `Fault` if another try may help."""
 
-    def stat(self, url: str, cancel: Cancel = None) -> Stat:
-        attempts = Attempts(self._policy, url, cancel)
+    def stat(self, url: str) -> Stat:
+        attempts = Attempts(self._policy, url)
         return attempts.run(lambda: self._stat_once(url, attempts))
 
     def read_range(self, request: RangeRequest) -> Fetched:
@@ -73,7 +77,7 @@ class RangedFiles(abc.ABC):
         return self.read_range(request)
 
     @contextlib.contextmanager
-    def open_stream(self, url: str, cancel: Cancel) -> Iterator[Reader]:
+    def open_stream(self, url: str, cancel: Cancel) -> Iterator[ByteStream]:
         with self._download(url, 0, None, Attempts(self._policy, url, cancel), Pin()) as download:
             download.begin()
             yield io.BufferedReader(download, _STREAM_BUFFER)
@@ -120,15 +124,13 @@ class RangedFiles(abc.ABC):
     def _stat_once(self, url: str, attempts: Attempts) -> Stat:
         try:
             with contextlib.closing(self._send("HEAD", url, {}, attempts.watch())) as answer:
-                if (length := answer.headers.get("Content-Length", "")).isdecimal():
+                if (length := answer.headers.get("content-length", "")).isdecimal():
                     return Stat(int(length), version_of(answer))
-        except Cancelled:
-            raise
         except StorageError:
             pass  # a signed URL allows only GET, and only a GET's refusal has a body that says why
         first_byte = {"Range": "bytes=0-0"}
         with contextlib.closing(self._send("GET", url, first_byte, attempts.watch())) as answer:
-            total = answer.headers.get("Content-Range", "").rpartition("/")[2]
+            total = answer.headers.get("content-range", "").rpartition("/")[2]
             if total.isdecimal():
                 size = int(total)
                 answer.read(1)
@@ -151,10 +153,10 @@ class RangedFiles(abc.ABC):
         """Follow redirects. The `private` headers go only to the origin that was first asked."""
         home, first = parse(address)[0], address
         for _ in range(_MAX_REDIRECTS):
-            if answer.status not in REDIRECTS or "Location" not in answer.headers:
+            if answer.status not in REDIRECTS or "location" not in answer.headers:
                 return answer
             answer.read(ERROR_BODY_LIMIT)
-            address = urljoin(address, answer.headers["Location"])
+            address = urljoin(address, answer.headers["location"])
             origin = parse(address)[0]
             upgraded = origin == ("https", home.host, 443) and home.port == 80
             headers = private | public if origin == home or upgraded else public
@@ -164,6 +166,8 @@ class RangedFiles(abc.ABC):
 
 
 class WebFiles(RangedFiles):
+    """Read-only HTTP. The user's headers and password go only to the origin that a URL names."""
+
     def __init__(self, policy: Policy, options: dict[str, Any]) -> None:
         options = options.get("client_kwargs", {}) | options
         verify = options.get("verify", options.get("ssl", True))
@@ -171,10 +175,10 @@ class WebFiles(RangedFiles):
         headers = options.get("headers") or {}
         self._headers = {str(name).title(): str(value) for name, value in headers.items()}
 
-    def stat(self, url: str, cancel: Cancel = None) -> Stat:
-        found = super().stat(url, cancel)
+    def stat(self, url: str) -> Stat:
+        found = super().stat(url)
         if found.size == UNKNOWN_SIZE:
-            with self.open_stream(url, cancel) as stream:
+            with self.open_stream(url, None) as stream:
                 return found._replace(size=sum(map(len, iter(lambda: stream.read(1 << 20), b""))))
         return found
 
@@ -212,7 +216,7 @@ class WebFiles(RangedFiles):
 
 def raise_if_passing(answer: Answer, cause: str) -> None:
     if answer.status in (408, 429) or (answer.status >= 500 and answer.status not in (501, 505)):
-        pause = answer.headers.get("Retry-After", "")
+        pause = answer.headers.get("retry-after", "")
         raise Fault(cause, pause=min(int(pause), 30) if pause.isdecimal() else 0)
 
 
