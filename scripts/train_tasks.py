@@ -72,7 +72,9 @@ def _folder(url: str, held_out: str | None, seed: int) -> tuple[wdsload.Pipeline
 
     return (
         decoded(
-            train.shuffle(seed), v2.RandomResizedCrop(_SIDE, (0.6, 1)), v2.RandomHorizontalFlip()
+            train.shuffle(seed=seed),
+            v2.RandomResizedCrop(_SIDE, (0.6, 1)),
+            v2.RandomHorizontalFlip(),
         ),
         decoded(evaluation, v2.Resize(_SIDE), v2.CenterCrop(_SIDE)),
     )

@@ -1,4 +1,5 @@
 import os
+import subprocess
 
 import pytest
 
@@ -8,12 +9,14 @@ from wdsload.distributed import ranks
 TORCHRUN = {"RANK": "2", "WORLD_SIZE": "4"}
 SRUN = {"SLURM_PROCID": "5", "SLURM_NTASKS": "16", "SLURM_STEP_NUM_TASKS": "8"}
 SBATCH = {"SLURM_PROCID": "0", "SLURM_NTASKS": "16", "ENVIRONMENT": "BATCH"}
+ONE_A_NODE = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_TASKS_PER_NODE": "1"}
+SHELL = SRUN | {"SLURM_PROCID": "0", "SLURM_STEP_ID": "0", "SLURM_PTY_PORT": "1"}
 
 
 @pytest.fixture
 def launch(monkeypatch):
     """Sets these variables, and no other launcher's."""
-    ours = "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ENVIRONMENT", "SLURM_", "OMPI_"
+    ours = "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ENVIRONMENT", "SLURM_", "OMPI_", "PMI_"
     for name in [name for name in os.environ if name.startswith(ours)]:
         monkeypatch.delenv(name)
 
@@ -35,11 +38,32 @@ def launch(monkeypatch):
         (SBATCH, (0, 1)),
         (SBATCH | SRUN | {"SLURM_STEP_ID": "0"}, (5, 8)),
         ({"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "3"}, (1, 3)),
+        (ONE_A_NODE | {"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_SIZE": "8"}, (5, 8)),
+        (ONE_A_NODE | {"MV2_COMM_WORLD_RANK": "5", "MV2_COMM_WORLD_SIZE": "8"}, (5, 8)),
+        (ONE_A_NODE | {"PMI_RANK": "5", "PMI_SIZE": "8", "MPI_LOCALNRANKS": "4"}, (5, 8)),
+        (SHELL, (0, 1)),
+        (SHELL | {"PMI_RANK": "0", "PMI_SIZE": "8"}, (0, 1)),
+        (SHELL | TORCHRUN, (2, 4)),
+        (SHELL | {"SLURM_PROCID": "3"}, (3, 8)),
     ],
 )
 def test_the_launcher_gives_rank_and_world_size(launch, variables, expected):
     launch(variables)
     assert ranks.find_placement(None, None, None)[:2] == expected
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/cmdline"), reason="SLURM runs on Linux")
+@pytest.mark.parametrize(
+    ("command", "is_warned", "world"),
+    [(["bash", "-l"], True, 1), (["bash", "run.sh"], False, 8), (["cat"], False, 8)],
+)
+def test_only_an_interactive_shell_runs_alone(launch, tmp_path, warned, command, is_warned, world):
+    (tmp_path / "run.sh").write_text("read line")
+    ranks._warn_of_shell.cache_clear()
+    with subprocess.Popen(command, stdin=subprocess.PIPE, cwd=tmp_path) as task:
+        launch(SHELL | {"SLURM_TASK_PID": str(task.pid)})
+        assert [ranks.find_placement(None, None, None).world for _ in "12"] == [world] * 2
+    assert len(warned()) == is_warned
 
 
 @pytest.mark.parametrize(
@@ -77,6 +101,8 @@ def test_an_impossible_place_is_refused(launch, variables, arguments, message):
         ({}, 32, None, 4, 8),
         ({"LOCAL_WORLD_SIZE": "8"}, 32, None, 1, 4),
         ({"LOCAL_WORLD_SIZE": "2"}, 32, 6, 1, 3),
+        (ONE_A_NODE | {"MPI_LOCALNRANKS": "4"}, 32, None, 1, 8),
+        (SHELL | {"SLURM_STEP_TASKS_PER_NODE": "8"}, 32, None, 1, 32),
         ({"LOCAL_WORLD_SIZE": "64"}, 32, None, 1, 1),
         ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}, 32, None, 1, 8),
         ({"SLURM_STEP_TASKS_PER_NODE": "4(x2)"}, 8, None, 4, 8),

@@ -16,7 +16,7 @@ from wdsload.plan.selection import Repeated, Selection
 from wdsload.shards.dataset import Dataset
 from wdsload.shards.opening import check_on_error, open_dataset
 from wdsload.shards.unindexed import Streams, open_streams
-from wdsload.spec import choosing, naming
+from wdsload.spec import choosing, naming, traps
 from wdsload.spec.definition import Batching, Branch, Definition, Shuffle, Size
 from wdsload.spec.stages import Apply, Stage, Tokenize, describe
 from wdsload.storage import Store
@@ -63,6 +63,7 @@ class Pipeline:
         """A file stored with the dataset, such as `tokenizer.json`."""
         return self._definition.branches[0].dataset.read_file(name)
 
+    @traps.warns_of_buffer_size
     def shuffle(self, seed: int = 0, *, run: int | None = None) -> Self:
         """Give each epoch a new order, and seed the augmentation.
 
@@ -123,6 +124,7 @@ class Pipeline:
         stage = naming.decode_stage(handlers, names, allow_pickle)
         for branch in self._definition.branches:
             naming.check_decode(stage, branch)
+        traps.check_decode(stage, naming.known_names(self._definition.branches[0]) or ())
         shown = [each if isinstance(each, str) else describe(each) for each in handlers]
         shown += [f"{slot.name}={';'.join(slot.fields)!r}" for slot in stage.slots]
         return self._with_stage(f"decode({', '.join(shown)})", stage)
@@ -203,6 +205,7 @@ class Pipeline:
             raise UsageError("batch takes a number; only bucket takes a function for its size.")
         if collate is not None:
             arguments.function("collate", collate)
+            traps.check_generators(collate)
         batching, shown = self._batching("batch", size, global_size, drop_last)
         shown += "" if collate is None else f", collate={describe(collate)}"
         return self._with(f"batch({shown})", batching=replace(batching, collate=collate))
@@ -316,6 +319,8 @@ class Pipeline:
     def _with_stage(self, call: str, stage: Stage) -> Self:
         self._check_no_tuples(call.partition("(")[0])
         batching = self._definition.batching
+        earlier = batching.stages if batching else self._definition.branches[0].stages
+        traps.check_stage(stage, earlier)
         if batching is not None and isinstance(stage, Apply):
             return self._with(call, batching=replace(batching, stages=(*batching.stages, stage)))
         branches = [b._replace(stages=(*b.stages, stage)) for b in self._definition.branches]

@@ -1,10 +1,13 @@
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 import wdsload
 from tests.support.counting import joined, numbers, steps_alone, write_numbers
-from tests.support.ranks import results, run_job
+from tests.support.ranks import ROOT, LoopbackStore, results, run_job
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +36,8 @@ def expected(folder, seed=0, epochs=1):
         ("other_position", ["after 2 steps of 8 on rank 0", "the epoch's start on rank"]),
         ("other_epoch", ["epoch is"]),
         ("other_position_behind_a_progress_bar", ["2 steps of 8 on rank 0", "1 steps of 8"]),
+        ("other_seed_from_other_lines", ["(seed=7, run=1) on rank 0"]),
+        ("other_epoch_from_other_lines", ["epoch is"]),
         ("other_seed_with_explicit_ranks", ["shuffle is"]),
         ("other_seed_on_a_late_rank", ["(seed=7, run=1) on rank 3", "(seed=0, run=1) on rank"]),
     ],
@@ -59,11 +64,48 @@ def test_ranks_with_other_data_are_shown_both_fingerprints(folder):
         ("rank_0_evaluates_first", 1, 0),
         ("rank_0_peeks_then_all_resume", 1, 2),
         ("rank_0_evaluates_every_epoch", 3, 0),
+        ("named_and_peeked_at", 2, 0),
         ("restarted_on_the_same_store", 1, 2),
     ],
 )
 def test_no_false_alarm_and_no_hang(folder, name, epochs, done):
     assert joined(scene(folder, name)) == expected(folder, epochs=epochs)[done:]
+
+
+def test_a_rank_that_waited_alone_says_so_once(folder):
+    (message,), *others = scene(folder, "rank_0_loads_alone")
+    assert "Only 1 of 4 ranks" in message and "load(rank=0, world_size=1)" in message
+    assert others == [[]] * 3
+
+
+def test_a_loader_made_before_the_process_group_says_so_once(folder):
+    for (message,) in scene(folder, "unaware", "two"):
+        assert "before init_process_group" in message
+
+
+def test_ranks_are_still_compared_after_torchrun_restarts_them(tmp_path):
+    """Only the node that failed counts the restart, and only one rank had got to its loader."""
+    write_numbers(tmp_path / "numbers")
+    with LoopbackStore() as store:
+        for life, restarts in enumerate([(0, 0), (1, 0)]):
+            ranks = [
+                subprocess.Popen(
+                    [sys.executable, "-m", "tests.distributed.jobs.restarted", str(life)],
+                    cwd=tmp_path,
+                    env=os.environ | store.env | torchrun_variables(rank, count),
+                    stdout=subprocess.PIPE,
+                    text=True,
+                )
+                for rank, count in enumerate(restarts)
+            ]
+            said = [each.communicate(timeout=300)[0] for each in ranks]
+    assert all("The ranks disagree: shuffle" in text for text in said)
+
+
+def torchrun_variables(rank, restarts):
+    names = {"RANK": rank, "WORLD_SIZE": 2, "TORCHELASTIC_RESTART_COUNT": restarts}
+    names |= {"TORCHELASTIC_RUN_ID": "test", "PYTHONPATH": ROOT}
+    return {name: str(value) for name, value in names.items()}
 
 
 def test_the_check_can_be_turned_off(folder):

@@ -189,3 +189,30 @@ except Mine:
 
 def test_a_scripts_classes_keep_their_identity_in_workers(folder):
     assert subprocess.check_output([sys.executable, "-c", OWN_CLASSES, folder]) == b"caught\n"
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_started_workers_stay_between_passes_and_get_the_stages_again(data, method):
+    setting = {"scale": 1}
+    tagged = data.map(lambda s: {"pid": os.getpid(), "n": s["label"] * setting["scale"]})
+    loader = tagged.batch(5).load(workers=1, start_method=method)
+    (pid,) = {pid for batch in loader for pid in batch["pid"].tolist()}
+    for setting["scale"] in 2, 3:
+        batch = next(iter(loader))  # which leaves its pass early
+        assert batch["n"].tolist() == [n * setting["scale"] for n in range(5)]
+        assert batch["pid"].tolist() == [pid] * 5
+    if method == "spawn":
+        loader.close()
+    else:
+        del loader
+    assert not psutil.pid_exists(pid)
+
+
+GLOBAL = 0
+
+
+def test_forked_workers_see_the_globals_of_each_pass(data, monkeypatch):
+    loader = data.map(lambda _: {"n": GLOBAL}).batch(50).load(workers=1, start_method="fork")
+    for value in 1, 2:
+        monkeypatch.setitem(globals(), "GLOBAL", value)
+        assert next(iter(loader))["n"].tolist() == [value] * 50

@@ -61,7 +61,7 @@ def is_chosen(args: argparse.Namespace) -> bool:
 
 
 def shuffled(args: argparse.Namespace) -> Any:
-    return wdsload.open(args.url, split=args.split, **_open_options(args)).shuffle(args.seed)
+    return wdsload.open(args.url, split=args.split, **_open_options(args)).shuffle(seed=args.seed)
 
 
 def chosen(args: argparse.Namespace, dataset: Dataset) -> Any:

@@ -2,7 +2,7 @@
 
 A collective would itself hang when one rank uses a loader alone, so ranks meet in
 torch.distributed's key-value store instead. Nothing tells which loaders of two processes belong
-together, except that the same code made them: so a meeting's key comes from the call stack.
+together, except a name or that the same code made them: so a meeting's key comes from one of those.
 """
 
 import contextlib
@@ -15,13 +15,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 import xxhash
 from torch.utils.data import get_worker_info
 
-from wdsload.distributed.ranks import Placement, process_group
+from wdsload.distributed.ranks import NO_LAUNCHER, Placement, process_group
 from wdsload.errors import StateError, UsageError
 from wdsload.feeds.feed import Feed
 from wdsload.plan.state import Position
@@ -31,12 +32,13 @@ log = logging.getLogger("wdsload")
 SETTING = "WDSLOAD_RANK_CHECK"
 DEFAULT_WAIT = 5.0
 _AGREED = "agreed"
+_IMPORTED = time.monotonic()
 
 Facts = dict[str, Any]
 
 _loads: Counter[str] = Counter()  # by call site
 _lonely: set[tuple[str, str]] = set()  # sites at which the others once did not come
-_lives: dict[tuple[str, str], int] = {}
+_lives: dict[str, str] = {}  # by group
 
 
 class Agreement:
@@ -47,12 +49,18 @@ class Agreement:
         self._placement, self._group, self._owner = placement, process_group(group), os.getpid()
         self._wait = _wait_setting() if placement.world > 1 else None
         self._meetings: list[_Meeting] = []  # those with no verdict yet
+        self._may_predate_group = placement.origin == NO_LAUNCHER
+        if not isinstance(name, str | None):
+            raise UsageError(f'name must be a str, such as "train", not {name!r}.')
         if self._wait is None:
             return
-        self._site = _call_site()
+        self._is_named = name is not None
+        self._site = _call_site() if name is None else xxhash.xxh64_hexdigest(ascii(name).encode())
         _loads[self._site] += 1
         self._name = f"{self._site}.{_loads[self._site]}"
-        self._passes: Counter[str] = Counter()
+        self._passes: Counter[str] = Counter()  # by place
+        self._attended: set[str] = set()
+        self._uncounted = ""  # the place of a pass that may yet turn out to be one look
         self._facts = {
             "data and selection": f"{definition.selection.count:,} samples ({start.fingerprint})",
             "shuffle": _shuffle(start),
@@ -62,33 +70,58 @@ class Agreement:
 
     def begin(self, start: Position, is_nested: bool) -> None:
         """Say where this pass starts, and wait a bounded time for the others to say the same."""
+        self._warn_if_made_too_early()
         if self._wait is None or (group := self._sharers()) is None:
             return
         # The position has a meeting of its own, so that a peek elsewhere is not compared with it.
-        site = _call_site()
-        self._passes[site] += 1
+        is_by_name = self._is_named and not is_nested
+        site = "pass" if is_by_name else _call_site()
+        turn = self._passes[site]
+        if is_by_name:
+            self._uncounted = site
+        else:
+            self._passes[site] += 1
         with self._store_may_go():
             room = f"{_lifetime(group)}/{self._name}"
             # A conflict over the loader itself stays, and is raised at each pass.
-            self._meetings = [each for each in self._meetings if each.key == f"{room}/loader"]
-            if self._passes.total() == 1:
-                self._attend(group, f"{room}/loader", self._facts)
-            self._attend(group, f"{room}/{site}.{self._passes[site]}", _position_facts(start))
-            wait = 0 if (self._site, site) in _lonely else self._wait
+            kept = f"{room}/loader", f"{room}/{site}.{turn}"
+            self._meetings = [each for each in self._meetings if each.key in kept]
+            self._attend(group, kept[0], self._facts)
+            self._attend(group, kept[1], _position_facts(start))
+            wait = 0 if is_nested or (self._site, site) in _lonely else self._wait
             if not _comes_true(self._is_settled, wait) and wait:
                 _lonely.add((self._site, site))
-                log.info(
-                    "Not all of %d ranks began this pass within %g s. To read all the data on one "
-                    "rank, use load(rank=0, world_size=1).",
-                    self._placement.world,
-                    wait,
-                )
+                self._warn_of_absence(self._meetings[-1])
 
     def look(self, step: int, is_last: bool) -> None:
         """At steps 1, 2, 4 and so on, see whether a rank that came late has objected."""
+        if self._wait is not None and self._uncounted and (step > 1 or is_last):
+            self._passes[self._uncounted] += 1
+            self._uncounted = ""
         if self._meetings and step.bit_count() == 1 and self._sharers() is not None:
             with self._store_may_go():
                 self._is_settled()
+
+    def _warn_of_absence(self, meeting: "_Meeting") -> None:
+        if meeting.is_first:
+            rank, world, _ = self._placement
+            log.warning(
+                "Only %d of %d ranks began this pass within %g s, and rank %d loads only its own "
+                "share of each batch. To read all the data on one rank, use load(rank=0, "
+                "world_size=1). If the others load the same data from other lines of code, give "
+                "all the same load(name=...). If they are only late, raise $%s.",
+                *(meeting.count(), world, self._wait, rank, SETTING),
+            )
+
+    def _warn_if_made_too_early(self) -> None:
+        if self._may_predate_group and dist.is_available() and dist.is_initialized():
+            self._may_predate_group = False
+            if dist.get_world_size() > 1:
+                log.warning(
+                    "This loader was made before init_process_group, so each of the %d ranks reads "
+                    "all the data. Call load() after it, or pass load(rank=0, world_size=1).",
+                    dist.get_world_size(),
+                )
 
     def _sharers(self) -> Any:
         """The process group that shares the data, if it is known."""
@@ -100,6 +133,9 @@ class Agreement:
         return group if self._placement[:2] == (group.rank(), group.size()) else None
 
     def _attend(self, group: Any, key: str, facts: Facts) -> None:
+        if key in self._attended:
+            return
+        self._attended = {each for each in self._attended if each.endswith("/loader")} | {key}
         meeting = _Meeting(group.get_group_store(), key, group.size())
         meeting.attend(dist.get_rank(), facts)
         self._meetings.append(meeting)
@@ -128,17 +164,22 @@ class Agreement:
 class _Meeting:
     """The first rank to come sets the facts. The last to agree, or any that differs, rules."""
 
-    store: Any
+    store: "dist.Store"
     key: str
     size: int
+    is_first: bool = False
 
     def attend(self, rank: int, facts: Facts) -> None:
         said = json.dumps([rank, facts])
         first, its_facts = json.loads(self.store.compare_set(f"{self.key}/facts", "", said))
+        self.is_first = first == rank
         if its_facts != facts:
             self._rule(_conflict(first, its_facts, rank, facts))
         elif self.store.add(f"{self.key}/came", 1) == self.size:
             self._rule(_AGREED)
+
+    def count(self) -> int:
+        return int(self.store.add(f"{self.key}/came", 0))
 
     def _rule(self, verdict: str) -> None:
         self.store.compare_set(f"{self.key}/verdict", "", verdict)
@@ -155,12 +196,28 @@ class _Meeting:
 
 
 def _lifetime(group: Any) -> str:
-    """A key prefix that no earlier run of these workers used: torchrun's store outlives them."""
-    prefix = f"wdsload/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{group.size()}"
-    # When nodes come or go, torchrun restarts the workers without counting it.
-    if (key := (group.group_name, prefix)) not in _lives:
-        _lives[key] = group.get_group_store().add(f"{prefix}/lives/{group.rank()}", 1)
-    return f"{prefix}/{_lives[key]}"
+    """A key prefix that no earlier run of these workers used: torchrun's store outlives them.
+
+    Its count of restarts will not do, since each node keeps its own. A prefix is an earlier run's
+    if this rank has been there, or if it was begun before this process was.
+    """
+    store, number = group.get_group_store(), 0
+    while group.group_name not in _lives:
+        prefix, number = f"wdsload/{group.size()}/{number}", number + 1
+        begun = float(store.compare_set(f"{prefix}/begun", "", repr(time.time())))
+        is_first_visit = store.add(f"{prefix}/visits/{group.rank()}", 1) == 1
+        if is_first_visit and begun >= _worker_start():
+            _lives[group.group_name] = prefix
+    return _lives[group.group_name]
+
+
+def _worker_start() -> float:
+    """When torchrun started this process. Other launchers start theirs at any time: then 0."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ or not os.path.exists("/proc/self/stat"):
+        return 0
+    ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return time.time() - max(age, time.monotonic() - _IMPORTED)
 
 
 def _conflict(first: int, its_facts: Facts, rank: int, facts: Facts) -> str:

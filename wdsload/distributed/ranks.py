@@ -1,12 +1,27 @@
 """Find this process's rank, the world size, and its share of the cores."""
 
+import functools
+import logging
 import math
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from wdsload.common.arguments import whole
 from wdsload.errors import UsageError
+
+NO_LAUNCHER = "no launcher"
+_SHELLS = "sh", "bash", "zsh", "fish", "csh", "tcsh", "ksh", "dash", "xonsh", "nu"
+
+
+class _Launcher(NamedTuple):
+    """The names of its environment variables."""
+
+    rank: str
+    world: str
+    sharers: str  # how many ranks this machine has
 
 
 class Placement(NamedTuple):
@@ -71,15 +86,63 @@ def _from_torch(group: Any) -> Placement | None:
 
 
 def _from_environment() -> Placement:
-    launchers = [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
-    # The script of an sbatch job sees the job's task count, yet runs alone until it calls srun.
-    if os.environ.get("ENVIRONMENT") != "BATCH" or "SLURM_STEP_ID" in os.environ:
-        launchers.append(("SLURM_PROCID", "SLURM_NTASKS"))
-    launchers.append(("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
-    for rank, world in launchers:
-        if os.environ.get(rank) and os.environ.get(world):
-            return Placement(_number(rank), _number(world), f"${rank} and ${world}")
-    return Placement(0, 1, "no launcher")
+    for launcher in _launchers():
+        if os.environ.get(launcher.rank) and os.environ.get(launcher.world):
+            origin = f"${launcher.rank} and ${launcher.world}"
+            return Placement(_number(launcher.rank), _number(launcher.world), origin)
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    if tasks != "1" and _is_slurm_shell():
+        _warn_of_shell(tasks)
+    return Placement(0, 1, NO_LAUNCHER)
+
+
+def _launchers() -> Iterator[_Launcher]:
+    """The innermost first: torchrun may run under mpirun, and either inside a SLURM job."""
+    yield _Launcher("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+    for mpi in "OMPI", "MV2":
+        yield _Launcher(*(f"{mpi}_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_SIZE")))
+    if "MPI_LOCALNRANKS" in os.environ:  # MPICH's and Intel's mpirun; srun sets the others too
+        yield _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
+    if not (_is_slurm_script() or _is_slurm_shell()):
+        for tasks in "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS":
+            yield _Launcher("SLURM_PROCID", tasks, "SLURM_STEP_TASKS_PER_NODE")
+
+
+def _is_slurm_script() -> bool:
+    """The script of an sbatch job sees the job's task count, yet runs alone until it calls srun."""
+    is_batch = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
+    return is_batch or any(word.endswith("/slurm_script") for word in _slurm_task())
+
+
+def _is_slurm_shell() -> bool:
+    """Under `srun --pty bash`, only task 0 has a terminal, so only it runs what is typed.
+
+    An srun that is typed there passes the variable on, but its tasks are not interactive shells.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
+        return False
+    program, *arguments = _slurm_task() or ["sh"]
+    is_shell = Path(program).name.lstrip("-") in _SHELLS
+    return is_shell and all(argument.startswith("-") for argument in arguments)
+
+
+def _slurm_task() -> list[str]:
+    """The command that SLURM started, if it can be seen."""
+    try:
+        command = Path("/proc", os.environ["SLURM_TASK_PID"], "cmdline").read_bytes()
+    except (KeyError, OSError):
+        return []
+    return [os.fsdecode(word) for word in command.split(b"\0") if word]
+
+
+@functools.cache
+def _warn_of_shell(tasks: str) -> None:
+    logging.getLogger("wdsload").warning(
+        "SLURM counts %s tasks, but this is an interactive shell (srun --pty), so this process "
+        "reads all the data by itself. If it is one of several ranks, pass rank and world_size to "
+        "load(), or call torch.distributed.init_process_group first.",
+        tasks,
+    )
 
 
 def _number(name: str) -> int:
@@ -96,11 +159,11 @@ def core_share(local_ranks: int = 1) -> int:
     """
     machine = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    sharers = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE")
-    if not sharers and (per_node := os.environ.get("SLURM_STEP_TASKS_PER_NODE")):
-        is_bound = allowed < machine  # to this task's own cores
-        sharers = "1" if is_bound else per_node.replace(",", "(").split("(")[0]
-    ranks = int(sharers) if sharers and sharers.isdigit() else local_ranks
+    name = next((each.sharers for each in _launchers() if os.environ.get(each.sharers)), "")
+    sharers = re.split("[,(]", os.environ.get(name, ""))[0]  # SLURM writes "4(x2),3"
+    if name.startswith("SLURM") and allowed < machine:  # bound to this task's own cores
+        sharers = "1"
+    ranks = int(sharers) if sharers.isdigit() else local_ranks
     return max(min(allowed, _container_limit() or allowed) // max(ranks, 1), 1)
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from wdsload.feeds.reading import Arena, ChunkBytes, FieldReader
 from wdsload.feeds.samples import BadSamples, Samples, Window
 from wdsload.plan.state import Position
-from wdsload.spec.definition import Definition
-from wdsload.spec.stages import slots_of
+from wdsload.spec import traps
+from wdsload.spec.definition import Branch, Definition
+from wdsload.spec.stages import Decode, slots_of
 
 LOOKAHEAD_BYTES = 2**30
 Explanation = list[tuple[str, str]]  # topic and text
@@ -38,6 +39,7 @@ class Feed(ABC):
 
     def __init__(self, definition: Definition, share: RankShare) -> None:
         self.definition, self.share = definition, share
+        self.unread = dict(enumerate(definition.branches))  # those of which nothing was read yet
 
     @abstractmethod
     def steps_left(self, position: Position) -> int | None:
@@ -65,7 +67,7 @@ class Supply(ABC):
 
     def __init__(self, feed: Feed) -> None:
         self.definition, self.share = feed.definition, feed.share
-        self.cancel = threading.Event()
+        self.cancel, self._unread = threading.Event(), feed.unread
 
     @property
     @abstractmethod
@@ -92,15 +94,28 @@ class Supply(ABC):
         stored = self.reader.read(samples, arena)
         if samples.cells.size and samples.cells["size"].min() < 0:
             causes = {}
-            for branch in np.unique(samples.info["branch"]).tolist():
-                slots = slots_of(self.definition.branches[branch].stages, samples.fields[branch])
+            for own in np.unique(samples.info["branch"]).tolist():
+                slots = slots_of(self.definition.branches[own].stages, samples.fields[own])
                 for column, slot in enumerate(slots):
                     lacks = (samples.cells["size"][:, column] < 0) & slot.required
-                    for row in np.flatnonzero(lacks & (samples.info["branch"] == branch)).tolist():
+                    for row in np.flatnonzero(lacks & (samples.info["branch"] == own)).tolist():
                         causes[row] = _lacks(slot.fields, self.stored_fields(samples, row))
             if causes:
                 raise BadSamples(causes)
+        for number in np.unique(samples.info["branch"]).tolist() if self._unread else ():
+            if branch := self._unread.pop(number, None):
+                _look_at_first(branch, samples, stored, number)
         return stored
+
+
+def _look_at_first(branch: Branch, samples: Samples, stored: ChunkBytes, number: int) -> None:
+    """Only the files themselves show that a picture may really be a mask."""
+    first = branch.stages[0] if branch.stages else None
+    if isinstance(first, Decode) and not first.handlers:
+        is_own = samples.info["branch"] == number
+        for at, slot in enumerate(slots_of(branch.stages, samples.fields[number])):
+            starts = stored.offsets[at, is_own & (samples.cells["size"][:, at] >= 26)][:64]
+            traps.check_pictures(slot, (stored.data[s : s + 26].tobytes() for s in starts))
 
 
 def _lacks(wanted: tuple[str, ...], present: list[str]) -> str:

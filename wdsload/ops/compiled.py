@@ -11,6 +11,7 @@ from wdsload.ops.columns import Columns, allocate_new, from_samples, to_samples
 from wdsload.ops.operation import Chunk
 from wdsload.ops.program import Program, Seconds
 from wdsload.ops.recognise import Chain
+from wdsload.ops.seeding import adopt_libraries
 from wdsload.spec.definition import Definition
 
 
@@ -62,6 +63,13 @@ class CompiledPipeline:
                 self.on_device[name] = chain
 
     def columns(self, chunk: Chunk, seconds: Seconds) -> Columns:
+        if self.runs_user_code:
+            adopt_libraries()
+        columns = self._columns(chunk, seconds)
+        is_imported_now = self.runs_user_code and adopt_libraries()  # by the user's function
+        return self._columns(chunk, seconds) if is_imported_now else columns
+
+    def _columns(self, chunk: Chunk, seconds: Seconds) -> Columns:
         branches = chunk.samples.info["branch"]
         present = np.unique(branches).tolist() if len(self._stages) > 1 else [0]
         if len(present) == 1:

@@ -1,6 +1,7 @@
 """Four ranks that disagree, act alone, form subgroups and save a distributed checkpoint."""
 
 import itertools
+import logging.handlers
 import os
 import time
 
@@ -129,6 +130,44 @@ def rank_0_evaluates_every_epoch(rank):
     return seen
 
 
+def warnings_of(function):
+    handler = logging.handlers.BufferingHandler(100)
+    logging.getLogger("wdsload").addHandler(handler)
+    function()
+    logging.getLogger("wdsload").removeHandler(handler)
+    return [record.getMessage() for record in handler.buffer]
+
+
+def rank_0_loads_alone(rank):
+    return warnings_of(lambda: rank or [steps(loader_of(wait=HASTY)) for _ in range(2)])
+
+
+def other_seed_from_other_lines(rank):
+    if rank == 0:
+        return steps(loader_of(seed=7, name="train"))
+    return steps(loader_of(name="train"))
+
+
+def other_epoch_from_other_lines(rank):
+    if rank == 0:
+        loader = loader_of(name="epochs")
+        loader.set_epoch(1)
+        return steps(loader)
+    return steps(loader_of(name="epochs"))
+
+
+def named_and_peeked_at(rank):
+    loader, seen = loader_of(name="peeked"), []
+    if rank == 0:
+        next(iter(loader))
+    for _ in range(2):
+        for batch in loader:
+            seen.append(valid_numbers(batch))
+            if rank == 1:
+                next(iter(loader))
+    return seen
+
+
 def check_is_off(rank):
     return len(steps(loader_of(seed=rank, wait="off")))
 
@@ -182,6 +221,8 @@ SCENES = [
     *(other_seed_on_a_late_rank, moved_copy, rank_0_evaluates_first, rank_0_peeks_then_all_resume),
     *(rank_0_evaluates_every_epoch, check_is_off, restarted_on_the_same_store),
     *(subgroups, other_seed_in_one_subgroup, mesh_dimension, foreign_group),
+    *(rank_0_loads_alone, other_seed_from_other_lines, other_epoch_from_other_lines),
+    named_and_peeked_at,
     *(saved_with_dcp, resumed_with_dcp),
 ]
 
@@ -196,7 +237,11 @@ def four(rank):
 def two(rank):
     before = loader_of(size=4)  # from the launcher's variables
     found = {"before_init": steps(before)}
+    launcher = {name: os.environ.pop(name) for name in ("RANK", "WORLD_SIZE")}
+    unaware = loader_of()
+    os.environ.update(launcher)
     dist.init_process_group("gloo")
+    found["unaware"] = warnings_of(lambda: [steps(unaware) for _ in range(2)])
     found["resumed_with_dcp"] = outcome(resumed_with_dcp, rank)
     dist.destroy_process_group()
     return found | {"after_destroy": steps(before)}

@@ -1,0 +1,133 @@
+"""Warn of calls that work, but probably not as their author meant."""
+
+import functools
+import logging
+import re
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import ParamSpec, TypeVar
+
+from wdsload.shards.probe import IMAGE_TYPES, field_type
+from wdsload.spec.holdings import held_by, is_library, is_own_generator
+from wdsload.spec.stages import Apply, Decode, Slot, Stage, describe
+
+log = logging.getLogger("wdsload")
+
+_WEBDATASET_KEYWORDS = "only", "pre", "post", "partial", "handler"
+_DENSE_WORD = re.compile(
+    r"masks?|seg(map|mentation)?s?|semseg|labels?|labelmap|annotations?|trimap|depth(map)?s?|"
+    r"disparity|instances?|semantic|panoptic|segmask"
+)
+_RANDOM_CLASS = re.compile(r"Rand|Augment|AugMix|Jitter|Elastic|Gaussian")
+_PNG_HEAD = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def warns_of_buffer_size(shuffle: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """A round number without its name is probably a line of webdataset code."""
+
+    @functools.wraps(shuffle)
+    def checked(*given: Arguments.args, **named: Arguments.kwargs) -> Result:
+        seed = given[1] if len(given) > 1 and isinstance(given[1], int) else 0
+        if seed > 0 and (seed % 100 == 0 or (seed >= 512 and seed.bit_count() == 1)):
+            log.warning(
+                "shuffle(%d) takes that number as the seed, not as a buffer size as webdataset "
+                "does. No buffer is needed. Write shuffle(seed=%d).",
+                *(seed, seed),
+            )
+        return shuffle(*given, **named)
+
+    return checked
+
+
+def check_decode(stage: Decode, fields: Sequence[str]) -> None:
+    for slot in stage.slots:
+        if slot.name in _WEBDATASET_KEYWORDS:
+            log.warning(
+                "decode(%s=...) makes a value named %r; it is not webdataset's option. For that, "
+                "write decode(wds.Decoder(handlers, %s=...)); otherwise choose another name.",
+                *[slot.name] * 3,
+            )
+    if all(type(each).__name__ == "ImageHandler" for each in stage.handlers):
+        for slot in stage.slots or (Slot(field, (field,)) for field in fields):
+            if _is_named_like_a_mask(slot):
+                _warn_of_mask(slot, "is named like a mask or a depth map")
+
+
+def check_pictures(slot: Slot, heads: Iterable[bytes]) -> None:
+    """`heads` are the first 26 bytes of some of the slot's files, which say how pixels are stored."""
+    if slot.decoder is None and not _is_named_like_a_mask(slot):
+        kinds = {(head[24], head[25]) if head.startswith(_PNG_HEAD) else (0, 0) for head in heads}
+        if kinds and all(colours == 3 or (bits, colours) == (16, 0) for bits, colours in kinds):
+            _warn_of_mask(slot, "holds palette or 16-bit grey PNGs, as a mask or a depth map does")
+
+
+def _is_named_like_a_mask(slot: Slot) -> bool:
+    images = [field for field in slot.fields if field_type(field) in IMAGE_TYPES]
+    words = re.findall("[a-z]+", " ".join([slot.name, *images]).lower())
+    return slot.decoder is None and bool(images) and any(map(_DENSE_WORD.fullmatch, words))
+
+
+def _warn_of_mask(slot: Slot, why: str) -> None:
+    fields = ";".join(slot.fields)
+    log.warning(
+        "%s %s, but is decoded as an 8-bit RGB picture: palette indices become colours, and 16 "
+        "bits are scaled to 8. For the stored numbers, decode it as (%r, wdsload.decoders.mask) or "
+        "with decoders.raw. If it is a picture, say so with (%r, wdsload.decoders.image()).",
+        *(slot, why, fields, fields),
+    )
+
+
+def check_stage(stage: Stage, earlier: Sequence[Stage]) -> None:
+    if isinstance(stage, Decode):
+        for decoder in (*stage.handlers, *(slot.decoder for slot in stage.slots)):
+            check_generators(decoder)
+    elif isinstance(stage, Apply):
+        check_generators(stage.fn)
+        if stage.names:
+            _check_shared_draws(stage, earlier)
+
+
+def check_generators(fn: object) -> None:
+    for held in held_by(fn):
+        if is_own_generator(held):
+            log.warning(
+                "%s holds a %s of its own, which wdsload does not seed: each worker and each epoch "
+                "would repeat its numbers. Draw from random, numpy.random or torch themselves, "
+                "which are seeded for each sample, or make the generator inside the function with "
+                "numpy.random.default_rng(random.getrandbits(64)).",
+                *(describe(fn), type(held).__name__),
+            )
+            return
+
+
+def _check_shared_draws(new: Apply, earlier: Sequence[Stage]) -> None:
+    """Two views of one field are meant to differ; an image and its mask are not."""
+    slots = (slot for stage in earlier if isinstance(stage, Decode) for slot in stage.slots)
+    stored = {slot.name: slot.fields for slot in slots}
+
+    def sources(call: Apply) -> set[object]:
+        return {stored.get(name, name) for name in call.names or ()}
+
+    drawing = {id(held): held for held in held_by(new.fn) if _is_random(held)}
+    for stage in earlier if drawing else ():
+        if isinstance(stage, Apply) and stage.names and not sources(stage) & sources(new):
+            shared = next((held for held in held_by(stage.fn) if id(held) in drawing), None)
+            if shared is not None:
+                names = (*stage.names, *(new.names or ()))
+                log.warning(
+                    "Two transform calls share %s, but each draws its own random numbers, so %s "
+                    "get different crops and flips. For one draw, write transform(%r, fn). For "
+                    "separate draws, give each call its own copy.",
+                    *(describe(shared), " and ".join(map(repr, names)), names),
+                )
+                return
+
+
+def _is_random(value: object) -> bool:
+    if isinstance(value, types.FunctionType):
+        draws = any(name.lower().startswith("rand") for name in value.__code__.co_names)
+        return draws and not is_library(value)
+    return callable(value) and bool(_RANDOM_CLASS.search(type(value).__name__))
