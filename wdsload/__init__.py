@@ -18,7 +18,7 @@ from wdsload.errors import (
 )
 
 if TYPE_CHECKING:
-    from wdsload import recipes, transforms
+    from wdsload import decoders, recipes, transforms
     from wdsload.loader import Loader
     from wdsload.pipeline import Pipeline, mix, open
     from wdsload.shards.writer import ShardWriter
@@ -36,6 +36,7 @@ __all__ = [
     "StorageError",
     "UsageError",
     "WorkerError",
+    "decoders",
     "mix",
     "open",
     "recipes",
@@ -54,7 +55,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"wdsload.{_HOMES[name]}"), name)
-    if name in ("recipes", "transforms", "lightning"):
+    if name in ("decoders", "recipes", "transforms", "lightning"):
         return importlib.import_module(f"wdsload.{name}")
     raise AttributeError(f"module 'wdsload' has no attribute {name!r}")
 

@@ -61,6 +61,7 @@ def public_api(modules):
 
 MODULES = {
     "wdsload": ["__version__"],
+    "wdsload.decoders": [],
     "wdsload.errors": ["ChangedError", "NotFoundError"],
     "wdsload.lightning": [],
     "wdsload.recipes": [],

@@ -11,6 +11,7 @@ from wdsload.ops.columns import Absent, Columns, from_samples, to_samples, value
 from wdsload.ops.fields import decode_field
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.seeding import seed_generators
+from wdsload.ops.sizes import check_equal, size_of
 from wdsload.plan.hashing import derive, scramble
 from wdsload.spec.stages import Apply, Decode, describe
 
@@ -119,6 +120,8 @@ def _on_sample(call: Apply, sample: dict[str, Any], columns: Columns) -> dict[st
             if name in columns:
                 raise DataError(lacks(name))
             raise UsageError(f"the sample has no {name!r}; it has {sorted({*columns, *sample})}")
+    if len(call.names) > 1:
+        check_equal({name: size_of(sample[name]) for name in call.names})
     call_on(call.fn, call.names, sample)
     return sample
 

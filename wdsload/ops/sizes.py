@@ -1,0 +1,36 @@
+"""Check that the values which one draw serves lie on one canvas."""
+
+from collections.abc import Mapping
+
+from PIL import Image
+from torchvision import tv_tensors
+
+from wdsload.errors import DataError
+
+Size = tuple[int, int]  # width and height
+
+
+def size_of(value: object) -> Size | None:
+    """None for a value that does not say that it is a picture, such as a plain tensor."""
+    if isinstance(value, Image.Image):
+        return value.size
+    if isinstance(value, tv_tensors.Image | tv_tensors.Mask | tv_tensors.Video):
+        return value.shape[-1], value.shape[-2]
+    if isinstance(value, tv_tensors.TVTensor) and hasattr(value, "canvas_size"):
+        return int(value.canvas_size[1]), int(value.canvas_size[0])
+    return None
+
+
+def check_equal(sizes: Mapping[str, Size | None]) -> None:
+    known = {name: size for name, size in sizes.items() if size is not None}
+    if len(distinct := set(known.values())) < 2:
+        return
+    listed = ", ".join(f"{name!r} is {width}x{height}" for name, (width, height) in known.items())
+    advice = "Give them one size first, or use map() for values that are meant to differ"
+    if len({frozenset(size) for size in distinct}) == 1:
+        advice = (
+            "One is the other on its side: images are turned upright by their EXIF tag, and masks "
+            "are not. If the targets were drawn on the pixels as stored, decode the image with "
+            "decoders.image(upright=False)"
+        )
+    raise DataError(f"the values of one transform differ in size: {listed}. {advice}")
