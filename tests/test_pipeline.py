@@ -30,7 +30,9 @@ def keys_in(pipeline):
 def test_the_public_names():
     errors = ["DataError", "Error", "StageError", "StateError", "StorageError", "UsageError"]
     others = ["OutageError", "WorkerError", "Loader", "Pipeline", "ShardWriter", "mix", "open"]
-    assert sorted(wdsload.__all__) == sorted([*errors, *others, "recipes", "transforms"])
+    assert sorted(wdsload.__all__) == sorted(
+        [*errors, *others, "decoders", "recipes", "transforms"]
+    )
     assert all(getattr(wdsload, name) for name in wdsload.__all__)
 
 

@@ -97,6 +97,9 @@ class _StreamedSupply(Supply):
         super().__init__(feed)
         share, (branch,) = feed.share, feed.definition.branches
         self._streams, self._named, self._stages = feed.streams, feed.fields[0], branch.stages
+        first = next(iter(branch.stages), None)
+        self._slots = first.slots if isinstance(first, Decode) else ()
+        self._has_pattern = any(isinstance(s, Decode) and s.has_pattern for s in branch.stages)
         self._key = derive("streamed", position.seed or 0, position.epoch, share.rank)
         self._taken = position.steps_taken
         threads = ShardThreads(feed.streams, branch.max_bad_share, share.lookahead, self.cancel)
@@ -164,7 +167,7 @@ class _StreamedSupply(Supply):
             yield fields, group
 
     def _fields(self, step: StreamStep) -> tuple[str, ...]:
-        if self._stages and isinstance(self._stages[0], Decode) and self._stages[0].slots:
+        if self._slots and not self._has_pattern:
             return self._named
         # A spare's fields too, or a step of bad samples would have no room for its substitutes.
         found = (sample.fields for sample in itertools.chain(step.samples, step.spares[:1]))
@@ -182,6 +185,9 @@ class _StreamedSupply(Supply):
             if field in decoded and field_type(field) in IMAGE_TYPES:
                 media = [probe(field, data) if data else (0, 0, 0) for data in found]
                 own["width"], own["height"], own["frames"] = zip(*media, strict=True)
+        for own, sample in zip(cells["offset"], streamed, strict=True) if self._has_pattern else ():
+            places = {field: place for place, field in enumerate(sample.fields)}
+            own[:] = [places.get(field, 0) for field in fields]  # lists follow the stored order
         info = np.zeros(len(streamed), INFO)
         info["entry"], info["seed"], info["piece"] = entries, scramble(entries, key), _ITSELF
         info["shard"] = [sample.shard for sample in streamed]
@@ -229,10 +235,11 @@ class _HeldReader(FieldReader):
             raise BadSamples(causes)
         stored = ChunkBytes(samples, arena)
         memory, fields = stored.data.data, samples.fields[0]
-        for starts, choices in zip(stored.offsets.tolist(), samples.chosen.T.tolist(), strict=True):
-            for sample, start, choice in zip(streamed, starts, choices, strict=True):
-                if data := sample.fields.get(fields[choice]):
-                    memory[start : start + len(data)] = data
+        places = stored.offsets, samples.cells["size"].T, samples.chosen.T
+        for slot in zip(*(each.tolist() for each in places), strict=True):
+            for sample, start, size, choice in zip(streamed, *slot, strict=True):
+                if size > 0:
+                    memory[start : start + size] = sample.fields[fields[choice]]
         return stored
 
     def release(self, samples: Samples) -> None:

@@ -13,7 +13,7 @@ from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.seeding import seed_generators
 from wdsload.ops.sizes import check_equal, size_of
 from wdsload.plan.hashing import derive, scramble
-from wdsload.spec.stages import Apply, Decode, describe
+from wdsload.spec.stages import Apply, Decode, describe, slots_of
 
 _KEPT_BY_MAP = "__key__", "__bucket__", "__valid__"
 
@@ -61,6 +61,8 @@ class Calls(Operation):
             if self.is_user_code:
                 seed_generators(seed)
             for call in self._calls:
+                if isinstance(call.fn, LateDecode) and call.fn.options.has_pattern:
+                    samples[row] = _in_stored_order(samples[row], chunk, row)
                 try:
                     samples[row] = _on_sample(call, samples[row], columns)
                 except DataError as error:
@@ -99,6 +101,12 @@ def _each_value(call: Apply, name: str, column: list[Any]) -> list[Any]:
                 raise CodeFailed(len(results), label(call), StopIteration())
             return results
     raise BadSamples(causes)
+
+
+def _in_stored_order(sample: dict[str, Any], chunk: Chunk, row: int) -> dict[str, Any]:
+    offsets = chunk.samples.cells["offset"][row]
+    fields = [chunk.samples.field(row, slot) for slot in offsets.argsort().tolist()]
+    return {field: sample[field] for field in fields if field in sample} | sample
 
 
 def lacks(name: str) -> str:
@@ -148,12 +156,18 @@ class LateDecode:
         if not self.options.slots:
             own = (name for name in sample if name not in decoded)
             return decoded | {name: self._decode(name, sample[name]) for name in own}
-        for slot in self.options.slots:
-            field = next((field for field in slot.fields if field in sample), None)
-            if field is None:
+        stored = tuple(name for name in sample if name not in decoded)
+        for slot in slots_of([self.options], stored):
+            found = [
+                slot.decoder(sample[field]) if slot.decoder else self._decode(field, sample[field])
+                for field in [field for field in slot.fields if field in sample][:1]
+            ]
+            if slot.if_absent == "unlisted":
+                decoded.setdefault(slot.name, []).extend(found)
+            elif found or not slot.required:
+                decoded[slot.name] = found[0] if found else None
+            else:
                 raise DataError(f"it has no field {' or '.join(map(repr, slot.fields))}")
-            value = sample[field]
-            decoded[slot.name] = slot.decoder(value) if slot.decoder else self._decode(field, value)
         return decoded
 
     def _decode(self, field: str, value: Any) -> Any:

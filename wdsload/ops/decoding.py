@@ -8,7 +8,7 @@ from wdsload.errors import DataError, Error
 from wdsload.feeds.feed import Explanation
 from wdsload.feeds.samples import CodeFailed
 from wdsload.ops import fields
-from wdsload.ops.columns import Absent, Column, Columns, Stacked
+from wdsload.ops.columns import Absent, Column, Columns, Stacked, values
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.seeding import seed_generators
 from wdsload.plan.hashing import derive, scramble
@@ -54,7 +54,7 @@ class DecodeValues(Operation):
         causes = {}
         for row, (start, size, field) in enumerate(zip(*(p.tolist() for p in places), strict=True)):
             if size < 0:
-                decoded.append(Absent)
+                decoded.append(None if slot.if_absent == "none" else Absent)
                 continue
             if is_seeded:
                 seed_generators(seeds[row])
@@ -78,6 +78,30 @@ class DecodeValues(Operation):
             return isinstance(error, DataError)
         # webdataset's handlers let Pillow's OSError out for a damaged image.
         return self._slot.decoder is None and isinstance(error, OSError) and error.errno is None
+
+
+class DecodeLists(Operation):
+    """All the fields that a pattern matches, as one list in each sample's stored order."""
+
+    def __init__(self, name: str, members: dict[int, DecodeValues]) -> None:
+        """`members` has the operation of each slot, by its number."""
+        self._name, self._members = name, members
+        self.outputs = frozenset([name])
+        self.is_user_code = any(member.is_user_code for member in members.values())
+
+    def run(self, chunk: Chunk, columns: Columns) -> Columns:
+        cells = chunk.samples.cells[:, list(self._members)]
+        found: list[dict[int, Any]] = [{} for _ in cells]
+        for at, member in enumerate(self._members.values()):
+            if rows := np.flatnonzero(cells["size"][:, at] >= 0).tolist():
+                column = values(member.run(chunk, {})[self._name])
+                for row in rows:
+                    found[row][int(cells["offset"][row, at])] = column[row]
+        return columns | {self._name: [[own[at] for at in sorted(own)] for own in found]}
+
+    def explain(self) -> Explanation:
+        how = "Python, by your decoder" if self.is_user_code else "built-in"
+        return [("decode", f"{self._name!r}, a list of the matching fields: {how}")]
 
 
 def _equal_rows(data: np.ndarray, offsets: np.ndarray, size: int) -> np.ndarray:

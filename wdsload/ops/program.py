@@ -5,7 +5,7 @@ from collections.abc import Container, Hashable, Sequence
 
 from wdsload.ops.calls import Calls, LateDecode
 from wdsload.ops.columns import Columns, allocate_new
-from wdsload.ops.decoding import DecodeValues
+from wdsload.ops.decoding import DecodeLists, DecodeValues
 from wdsload.ops.images import ConvertArrays, RenderImages
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.recognise import Chain, flatten
@@ -36,7 +36,12 @@ class Program:
         self.chains: dict[str, Chain] = {}
         later = self._compile(stages, slots)
         self.operations: list[Operation] = []
+        lists: dict[str, dict[int, DecodeValues]] = {}
         for number, slot in enumerate(slots):
+            if slot.if_absent == "unlisted":
+                member = DecodeValues(slot, number, self._types(slot), self._options)
+                lists.setdefault(slot.name, {})[number] = member
+                continue
             chain = self.chains.get(slot.name)
             if chain and not chain.is_array:
                 self.operations.append(RenderImages(slot, number, chain, decoder, on_device))
@@ -44,6 +49,7 @@ class Program:
             self.operations.append(DecodeValues(slot, number, self._types(slot), self._options))
             if chain:
                 self.operations.append(ConvertArrays(slot, chain))
+        self.operations += [DecodeLists(name, members) for name, members in lists.items()]
         self.operations += [_AddMarks(buckets), *later]
         self._seen_later = [each.inputs for each in later]
         for operation in self.operations[: -len(later) or None]:
@@ -80,7 +86,9 @@ class Program:
         open_chains = {
             slot.name: Chain(is_array=types == {"npy"})
             for slot in slots
-            if (types := self._types(slot)) and (types <= IMAGE_TYPES or types == {"npy"})
+            if slot.if_absent in ("bad", "omitted")
+            and (types := self._types(slot))
+            and (types <= IMAGE_TYPES or types == {"npy"})
         }
         later: list[Operation] = []
 

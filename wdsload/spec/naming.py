@@ -1,5 +1,6 @@
 """Check the names that stages use against the fields and values that will be there."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -62,12 +63,16 @@ def check_decode(stage: Decode, branch: Branch) -> None:
         raise UsageError("decode was called twice. Name all the values in one call.")
     present = known_names(branch)
     for slot in stage.slots:
-        if present is not None and not set(slot.fields) & set(present):
-            raise UsageError(
+        found = slot.among(present or ())
+        if present is not None and not set(found[0].fields) & set(present):
+            problem = (
                 f"decode({slot.name}={';'.join(slot.fields)!r}): {branch.dataset.name} has no such "
                 f"field. {choices(slot.fields[0], present)}"
             )
-        for field in slot.fields:
+            if found[0].if_absent != "none":
+                raise UsageError(problem)
+            logging.getLogger("wdsload").warning("%s So it is always None.", problem)
+        for field in (field for each in found for field in each.fields):
             if is_pickle(field) and slot.decoder is None and not stage.allow_pickle:
                 raise pickle_refusal(field)
 
@@ -129,7 +134,8 @@ def named_fields(definition: Definition) -> tuple[str, ...]:
     made: set[str] = set()
     for stage in definition.branches[0].stages:
         if isinstance(stage, Decode):
-            wanted |= {field for slot in stage.slots for field in slot.fields}
+            found = (each for slot in stage.slots for each in slot.among(()))
+            wanted |= {field for slot in found for field in slot.fields}
             if stage.slots:
                 break
         elif isinstance(stage, Tokenize):

@@ -1,8 +1,9 @@
 """The stages of a pipeline, before they are compiled into operations."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -14,10 +15,25 @@ class Slot(NamedTuple):
     name: str
     fields: tuple[str, ...]
     decoder: Callable[[bytes], Any] | None = None  # None: by the field's type
-    required: bool = True
+    # If absent: a bad sample; no such value; None; or no item in the list of this name's slots.
+    if_absent: Literal["bad", "omitted", "none", "unlisted"] = "bad"
 
     def __str__(self) -> str:
         return f"{self.name!r} from {';'.join(self.fields)}"
+
+    @property
+    def required(self) -> bool:
+        return self.if_absent == "bad"
+
+    def among(self, stored: Sequence[str]) -> list["Slot"]:
+        """With "txt?" and "*.png" spelt out. A stored field of exactly such a name wins."""
+        patterns = [field for field in self.fields if field not in stored]
+        names = tuple(f.removesuffix("?") if f in patterns else f for f in self.fields)
+        if any("*" in field for field in patterns):
+            either = "|".join(".*".join(map(re.escape, name.split("*"))) for name in names)
+            found = [(field,) for field in stored if re.fullmatch(either, field)]
+            return [self._replace(fields=one, if_absent="unlisted") for one in found or [()]]
+        return [self if names == self.fields else self._replace(fields=names, if_absent="none")]
 
 
 @dataclass(frozen=True)
@@ -25,6 +41,10 @@ class Decode:
     slots: tuple[Slot, ...] = ()  # none: every field, under its own name
     handlers: tuple[Callable[[str, bytes], Any], ...] = ()
     allow_pickle: bool = False
+
+    @property
+    def has_pattern(self) -> bool:
+        return any(slot.among(()) != [slot] for slot in self.slots)
 
 
 @dataclass(frozen=True)
@@ -61,8 +81,10 @@ Stage = Decode | Apply | Tokenize
 def slots_of(stages: Sequence[Stage], fields: tuple[str, ...]) -> tuple[Slot, ...]:
     """What these stages need of samples with these fields. Feeds read this, and no more."""
     if not stages or not isinstance(stages[0], Decode):
-        return tuple(Slot(field, (field,), bytes, required=False) for field in fields)
-    return stages[0].slots or tuple(Slot(field, (field,), required=False) for field in fields)
+        return tuple(Slot(field, (field,), bytes, "omitted") for field in fields)
+    if not stages[0].slots:
+        return tuple(Slot(field, (field,), None, "omitted") for field in fields)
+    return tuple(each for slot in stages[0].slots for each in slot.among(fields))
 
 
 def describe(fn: Any) -> str:
