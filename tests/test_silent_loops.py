@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 import wdsload
 from tests.support import datasets
+from tests.support.shards import write_tar
 
 
 @pytest.fixture(scope="module")
@@ -111,9 +112,7 @@ def test_a_map_that_returns_a_new_dict_keeps_bucket_and_marks(data):
 
 
 def test_a_sample_without_a_field_is_shown_its_fields_and_told_of_dots(tmp_path):
-    from tests.support.shards import write_tar
-
-    write_tar(tmp_path / "a.tar", {"one.txt": b"a", "take 2.0 final.txt": b"b"})
+    write_tar(tmp_path / "a.tar", [("one", {"txt": b"a"}), ("take 2.0 final", {"txt": b"b"})])
     for index in True, False:
         data = wdsload.open(tmp_path / "a.tar", index=index)
         with pytest.raises(wdsload.DataError, match=r"only \['0 final.txt'\].*first dot"):

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import random
 import subprocess
 import sys
@@ -19,8 +18,6 @@ import wdsload
 from tests.support import datasets
 from tests.support.images import encode, picture
 from tests.support.promises import run_job
-
-os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks PyPI for its version
 
 
 @pytest.fixture(scope="module")

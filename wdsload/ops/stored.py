@@ -30,7 +30,7 @@ def raw(data: bytes) -> np.ndarray:
 
     A palette image gives its indices. Raises DataError for what Pillow cannot read truly.
     """
-    with reference._opened(data) as opened:
+    with reference._opened(data) as (opened, data):
         if (read := _READERS.get(opened.format)) is None:
             raise _untrue(f"a {opened.format} file")
         if opened.format != "MPO" and (frames := getattr(opened, "n_frames", 1)) > 1:
@@ -71,7 +71,7 @@ class ImageDecoder:
 
 
 def _orientation(data: bytes) -> int:
-    with reference._opened(data) as opened:
+    with reference._opened(data) as (opened, data):
         if opened.format == "TIFF":
             return opened.getexif().get(ExifTags.Base.Orientation, 1)
         if opened.format == "PNG" and (b"eXIf" in data or b"exif\0" in data):

@@ -57,7 +57,7 @@ def check_decode(stage: Decode, fields: Sequence[str]) -> None:
 
 
 def check_pictures(slot: Slot, heads: Iterable[bytes]) -> None:
-    """`heads` are the first 26 bytes of some of the slot's files, which say how pixels are stored."""
+    """`heads` are the first 26 bytes of some of the slot's files."""
     if slot.decoder is None and not _is_named_like_a_mask(slot):
         kinds = {(head[24], head[25]) if head.startswith(_PNG_HEAD) else (0, 0) for head in heads}
         if kinds and all(colours == 3 or (bits, colours) == (16, 0) for bits, colours in kinds):
