@@ -25,6 +25,8 @@ from wdsload.storage.urls import Urls
 from wdsload.table.metadata import Metadata
 
 if TYPE_CHECKING:
+    import pyarrow
+
     from wdsload.engine.direct import DirectReader
     from wdsload.loader import Loader
 
@@ -62,6 +64,13 @@ class Pipeline:
     def read_file(self, name: str) -> bytes:
         """A file stored with the dataset, such as `tokenizer.json`."""
         return self._definition.branches[0].dataset.read_file(name)
+
+    def table(self, *columns: str) -> "pyarrow.Table":
+        """These columns, with a row for each entry in stored order."""
+        from wdsload.table.entries import entry_table
+
+        self._definition.branches[0].indexed("table")
+        return entry_table(self._definition, columns)
 
     @traps.warns_of_buffer_size
     def shuffle(self, seed: int = 0, *, run: int | None = None) -> Self:

@@ -15,11 +15,16 @@ from wdsload import native
 from wdsload.errors import DataError, Error, UsageError
 from wdsload.ops.handlers import PICKLE_TYPES, WholeDecoder
 from wdsload.ops.video import Video
-from wdsload.shards.probe import IMAGE_TYPES, VIDEO_TYPES, field_type
+from wdsload.shards.probe import (
+    IMAGE_TYPES,
+    INTEGER_TYPES,
+    JSON_TYPES,
+    TEXT_TYPES,
+    VIDEO_TYPES,
+    field_type,
+)
 from wdsload.spec.stages import Decode
 
-TEXT_TYPES = frozenset({"txt", "text", "transcript"})
-INTEGER_TYPES = frozenset({"cls", "cls2", "index", "inx", "id"})
 _WEBDATASET_TYPES = frozenset({"mp", "msg", "cbor", "ten", "tb"})
 MAX_UNPACKED_BYTES = 2**30
 
@@ -69,7 +74,7 @@ def _decoder(kind: str, allow_pickle: bool) -> Callable[[bytes], Any] | None:
         return decoders[kind]
     if kind in ("npy", "npz"):
         return functools.partial(_npy if kind == "npy" else _npz, allow_pickle=allow_pickle)
-    return json.loads if kind in ("json", "jsn") else None
+    return json.loads if kind in JSON_TYPES else None
 
 
 def _checked(decoder: Callable[[bytes], Any], kind: str, data: bytes) -> Any:

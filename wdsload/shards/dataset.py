@@ -147,6 +147,35 @@ class Dataset:
         path = firstuse.unpacked_copy(self.store, url, entry)
         return Shard(name, path, entry.tar_size, entry.count, entry.digest)
 
+    @property
+    def starts(self) -> np.ndarray:
+        """The number of each shard's first sample, and then the count."""
+        return self._starts
+
+    def shard_name(self, number: int) -> str:
+        return urls.redact(self.shard_url(number))
+
+    def shard_url(self, number: int) -> str:
+        """Where the shard is stored, compressed or not."""
+        return self._entry(number)[1]
+
+    def shard_digest(self, number: int) -> str:
+        return self._entry(number)[0].digest
+
+    def shard_index(self, number: int) -> index.Pages:
+        """A shard's whole index, still packed. Nothing is kept."""
+        return self._fetch(self._whole_span(number), None)
+
+    def cells_of(self, number: int, pages: index.Pages) -> np.ndarray:
+        """CELL [samples, fields] of a shard's whole index."""
+        cells = self._unpack([(self._whole_span(number), pages)])[1]
+        return cells.reshape(-1, len(self.fields))[: pages.header.rows]
+
+    def _whole_span(self, number: int) -> _Span:
+        entry, url, part = self._entry(number)
+        index_url = index.url_of(part.folder, entry, url)
+        return _Span(number, 0, index.page_count(entry.count), entry, index_url)
+
     def read_file(self, name: str) -> bytes:
         """A file stored with the dataset, such as its tokenizer."""
         if not name or name.startswith("/") or ".." in name.split("/"):

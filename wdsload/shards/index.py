@@ -85,6 +85,10 @@ class Pages(NamedTuple):
     layout: Layout
     rows: np.ndarray
 
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes
+
 
 def encode_text(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")

@@ -12,6 +12,9 @@ VIDEO_TYPES = frozenset(
     {"mp4", "webm", "avi", "mkv", "mov", "flv", "wmv", "m4v", "mpg", "mpeg", "ogv"}
 )
 MEDIA_TYPES = IMAGE_TYPES | VIDEO_TYPES
+TEXT_TYPES = frozenset({"txt", "text", "transcript"})
+INTEGER_TYPES = frozenset({"cls", "cls2", "index", "inx", "id"})
+JSON_TYPES = frozenset({"json", "jsn"})
 UNKNOWN = (0, 0, 0)
 
 _PILLOW_FORMATS = ("WEBP", "GIF", "BMP", "PPM", "TIFF", "AVIF", "JPEG2000")

@@ -1,70 +1,180 @@
-"""What the index knows of a sample: all that filter, expand and bucket may see."""
+"""What is known of a sample before it is read: all that filter, expand and bucket may see."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import logging
+from collections.abc import Callable, Iterator, KeysView, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from wdsload.common.arguments import choices
+from wdsload.plan.selection import Resolved
 from wdsload.shards.dataset import Rows
 from wdsload.spec.definition import Definition
 
+if TYPE_CHECKING:
+    from wdsload.table.catalog import Catalog
+
 _NAMES = "key", "width", "height", "frames", "fields", "variant"
 _ROWS_AT_ONCE = 2**16
+_ABSENT = object()
 
 
 class Metadata(dict[str, Any]):
     """Read it as `metadata.width` or `metadata["width"]`.
 
     `width`, `height` (both upright) and `frames` are those of the sample's first image or video,
-    or 0 if it has none. `fields` names the fields present; `variant` comes from `expand`.
+    or 0 if it has none. `fields` names the fields present; `variant` comes from `expand`. Any other
+    column is read when it is first asked for. However an unknown name is asked for, that is noted.
     """
 
-    __slots__ = ()
+    __slots__ = ("_lot", "_row")
+    _lot: "_Lot"
+    _row: int
 
     def __getattr__(self, name: str) -> Any:
-        if name in self:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        try:
             return self[name]
-        raise AttributeError(_unknown(name))
+        except KeyError as error:
+            raise AttributeError(*error.args) from None
 
     def __missing__(self, name: str) -> Any:
-        raise KeyError(_unknown(name))
+        if (values := self._lot.values(name)) is None:
+            raise KeyError(self._lot.unknown[name])
+        return values[self._row]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or self.get(str(name), _ABSENT) is not _ABSENT
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """A null in a column counts as absent, so that the default serves such samples."""
+        if super().__contains__(name):
+            return self[name]
+        values = self._lot.values(name)
+        return default if values is None or values[self._row] is None else values[self._row]
+
+    def pop(self, name: str, *default: Any) -> Any:
+        if super().__contains__(name):
+            return super().pop(name)
+        return self.get(name, *default) if default else self[name]
+
+    def setdefault(self, name: str, default: Any = None) -> Any:
+        self[name] = self.get(name, default)
+        return self[name]
+
+    def keys(self) -> KeysView[str]:  # type: ignore[override]
+        return _Names(self)
+
+    def copy(self) -> "Metadata":
+        twin = Metadata(self)
+        twin._lot, twin._row = self._lot, self._row
+        return twin
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
+        return dict, (dict(self),)
 
 
-def _unknown(name: str) -> str:
-    return f"The index has no {name!r}; it holds no field's content. {choices(name, _NAMES)}"
+class _Names(KeysView[str]):
+    """Unlike a dict's own view, it asks the metadata whether a name is there."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        super().__init__(metadata)
+        self._metadata = metadata
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self._metadata)
+
+
+class _Lookup:
+    """The columns of a definition, for one call of a method."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.unknown: dict[str, str] = {}  # the names asked for in vain, each with its message
+        self._catalogs: dict[int, Catalog] = {}
+
+    def values(self, branch: int, name: str, numbers: np.ndarray) -> list[Any] | None:
+        from wdsload.table.catalog import Catalog
+
+        if branch not in self._catalogs:
+            self._catalogs[branch] = Catalog(self.definition.branches[branch])
+        if (column := self._catalogs[branch].find(str(name))) is not None:
+            return column.values(numbers)
+        if name not in self.unknown:
+            self.unknown[name] = self._catalogs[branch].unknown(str(name))
+        return None
+
+
+class _Lot:
+    """Some samples of one branch. A column is read for all of them at once."""
+
+    def __init__(self, lookup: _Lookup, branch: int, numbers: np.ndarray) -> None:
+        self._lookup, self._branch, self._numbers = lookup, branch, numbers
+        self._values: dict[str, list[Any] | None] = {}
+        self.unknown = lookup.unknown
+
+    def values(self, name: str) -> list[Any] | None:
+        if name not in self._values:
+            self._values[name] = self._lookup.values(self._branch, name, self._numbers)
+        return self._values[name]
 
 
 def apply_to_metadata(definition: Definition, fn: Callable[[Metadata], Any]) -> Iterator[Any]:
-    """`fn` of each entry, in stored order. Only indexes are read."""
-    selection = definition.selection
+    """`fn` of each entry, in stored order."""
+    selection, lookup = definition.selection, _Lookup(definition)
     for first in range(0, selection.count, _ROWS_AT_ONCE):
         entries = np.arange(first, min(first + _ROWS_AT_ONCE, selection.count))
-        found = selection.resolve(entries, 0)
-        described: list[Any] = [None] * len(entries)
-        for branch in np.unique(found.branch).tolist():
-            own = np.flatnonzero(found.branch == branch)
-            rows = definition.branches[branch].indexed().rows(found.number[own])
-            wrapped = [None] * len(own) if found.variant is None else found.variant[own].tolist()
-            variants = [each and each[0] for each in wrapped]
-            for at, row in zip(
-                own.tolist(), zip(*_columns(rows), variants, strict=True), strict=True
-            ):
-                described[at] = row
-        for row in described:
+        for lot, at, row in _described(lookup, selection.resolve(entries, 0)):
+            metadata = Metadata(zip(_NAMES, row, strict=True))
+            metadata._lot, metadata._row = lot, at
             try:
-                yield fn(Metadata(zip(_NAMES, row, strict=True)))
+                yield fn(metadata)
             except Exception as error:
                 error.add_note(f"Raised on the metadata of sample {row[0]!r}.")
                 raise
+    for name, message in lookup.unknown.items():
+        logging.getLogger("wdsload").warning(
+            "Your function asked for %r in vain, and went on without it. %s Side tables become "
+            "columns through join().",
+            *(name, message),
+        )
+
+
+def _described(lookup: _Lookup, found: Resolved) -> list[tuple[_Lot, int, tuple[Any, ...]]]:
+    described: list[Any] = [None] * len(found.number)
+    for branch in np.unique(found.branch).tolist():
+        own = np.flatnonzero(found.branch == branch)
+        lot = _Lot(lookup, branch, found.number[own])
+        rows = lookup.definition.branches[branch].indexed().rows(found.number[own])
+        wrapped = [None] * len(own) if found.variant is None else found.variant[own].tolist()
+        variants = [each and each[0] for each in wrapped]
+        values = zip(*_columns(rows), variants, strict=True)
+        for at, (entry, row) in enumerate(zip(own.tolist(), values, strict=True)):
+            described[entry] = lot, at, row
+    return described
 
 
 def _columns(rows: Rows) -> list[list[Any]]:
-    # "png" is the picture itself, "control.png" something that goes with it.
-    preferred = sorted(range(len(rows.fields)), key=lambda at: "." in rows.fields[at])
-    cells = rows.cells[:, preferred]
-    media = cells[np.arange(len(rows)), (cells["width"] > 0).argmax(1)]
-    patterns, which = np.unique(rows.cells["size"] >= 0, axis=0, return_inverse=True)
-    names = [tuple(rows.fields[at] for at in np.flatnonzero(pattern)) for pattern in patterns]
+    media = media_cells(rows.cells, rows.fields)
+    names, which = field_names(rows.cells, rows.fields)
     sizes = [media[name].tolist() for name in ("width", "height", "frames")]
-    return [rows.key_list(), *sizes, [names[at] for at in which.reshape(-1).tolist()]]
+    return [rows.key_list(), *sizes, [names[at] for at in which.tolist()]]
+
+
+def media_cells(cells: np.ndarray, fields: Sequence[str]) -> np.ndarray:
+    """The cell of each sample's first image or video."""
+    # "png" is the picture itself, "control.png" something that goes with it.
+    preferred = np.array(sorted(range(len(fields)), key=lambda at: "." in fields[at]))
+    first = (cells["width"][:, preferred] > 0).argmax(1)
+    return cells[np.arange(len(cells)), preferred[first]]
+
+
+def field_names(
+    cells: np.ndarray, fields: Sequence[str]
+) -> tuple[list[tuple[str, ...]], np.ndarray]:
+    """The sets of fields that these samples have, and which of them each has."""
+    is_present = cells["size"] >= 0
+    packed = np.ascontiguousarray(np.packbits(is_present, axis=1))
+    patterns = packed.view(f"S{packed.shape[1]}").reshape(-1)
+    _, firsts, which = np.unique(patterns, return_index=True, return_inverse=True)
+    return [tuple(fields[at] for at in np.flatnonzero(is_present[row])) for row in firsts], which

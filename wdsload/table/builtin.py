@@ -1,0 +1,73 @@
+"""The columns that every dataset has. They come from the indexes, so no sample is read."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+
+from wdsload.common.recent import Recent
+from wdsload.shards.dataset import Dataset
+from wdsload.shards.index import Pages
+from wdsload.storage import urls
+from wdsload.table.arrays import TEXT
+from wdsload.table.column import TableColumn
+from wdsload.table.metadata import field_names, media_cells
+
+_indexes: Recent[Pages] = Recent(64 * 2**20)
+
+
+def shard_index(dataset: Dataset, shard: int) -> Pages:
+    return _indexes.get((dataset.fingerprint, shard), lambda: dataset.shard_index(shard))
+
+
+def shard_cells(dataset: Dataset, shard: int) -> np.ndarray:
+    """CELL [samples, the dataset's fields]."""
+    return dataset.cells_of(shard, shard_index(dataset, shard))
+
+
+def _keys(dataset: Dataset, shard: int) -> pa.Array:
+    pages = shard_index(dataset, shard)
+    keys = np.ascontiguousarray(pages.rows["key"]).reshape(-1)[: pages.header.rows]
+    try:
+        return pa.array(keys).cast(TEXT)
+    except pa.ArrowInvalid:  # a file name need not be UTF-8
+        return pa.array([key.decode(errors="backslashreplace") for key in keys.tolist()], TEXT)
+
+
+def _numbers(dataset: Dataset, shard: int) -> pa.Array:
+    return pa.array(np.arange(dataset.starts[shard], dataset.starts[shard + 1]))
+
+
+def _shard_names(dataset: Dataset, shard: int) -> pa.Array:
+    name = urls.basename(dataset.shard_name(shard)).encode(errors="backslashreplace").decode()
+    return pa.repeat(pa.scalar(name, TEXT), int(dataset.starts[shard + 1] - dataset.starts[shard]))
+
+
+def _media(name: str, dataset: Dataset, shard: int) -> pa.Array:
+    return pa.array(media_cells(shard_cells(dataset, shard), dataset.fields)[name].astype(np.int64))
+
+
+def _fields(dataset: Dataset, shard: int) -> pa.Array:
+    names, which = field_names(shard_cells(dataset, shard), dataset.fields)
+    return pa.array(names, pa.list_(pa.string())).take(which)
+
+
+BUILT_IN: dict[str, Callable[[Dataset, int], pa.Array]] = {
+    "key": _keys,
+    "shard": _shard_names,
+    "index": _numbers,
+    **{name: functools.partial(_media, name) for name in ("width", "height", "frames")},
+    "fields": _fields,
+}
+
+
+class BuiltInColumn(TableColumn):
+    origin = "built in"
+
+    def __init__(self, name: str, dataset: Dataset) -> None:
+        # Copies of a dataset differ only in the names of their shards.
+        super().__init__(name, dataset, (name, dataset.fingerprint, name == "shard" and dataset))
+
+    def of_shard(self, shard: int) -> pa.Array:
+        return BUILT_IN[self.name](self.dataset, shard)
