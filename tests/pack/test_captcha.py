@@ -123,7 +123,9 @@ def test_no_samples_is_an_error(tmp_path, capsys):
     assert "no samples" in refusal(capsys, "captcha", tmp_path, tmp_path / "out")
 
 
-@pytest.mark.parametrize("source", ["captcha", "emnist", "formulas", "kohya", "prompts"])
+@pytest.mark.parametrize(
+    "source", ["captcha", "coco", "emnist", "formulas", "kohya", "prompts", "table"]
+)
 def test_each_script_is_its_command_and_needs_no_torch(source):
     root = Path(__file__).parents[2]
     script = root / "scripts" / f"pack_{source}.py"
@@ -131,7 +133,7 @@ def test_each_script_is_its_command_and_needs_no_torch(source):
     command = [sys.executable, "-X", "importtime", script, "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
     assert f"wdsload pack {source}" in result.stdout
-    assert " torch\n" not in result.stderr
+    assert " torch\n" not in result.stderr and " pyarrow\n" not in result.stderr
 
 
 @pytest.mark.parametrize("alphabet", ["auto", "\u00e9", "e\u0301"])

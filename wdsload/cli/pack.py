@@ -16,7 +16,8 @@ EXAMPLE = """
     wdsload pack folder photos s3://my-bucket/photos --ray
     wdsload pack captcha --help
 """
-SOURCES = ("folder", "table", "captcha", "emnist", "formulas", "kohya", "prompts")
+SOURCES = ("folder", "table", "coco", "captcha", "emnist", "formulas", "kohya", "prompts")
+_ONE_INPUT = {"src": "the local files to pack"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         module = importlib.import_module(f"wdsload.pack.{name}")
         source = arguments.add_command(sources, name, module)
         source.set_defaults(pack_source=module.run)
-        source.add_argument("src", metavar="SRC", help="the local files to pack")
+        for argument, meaning in getattr(module, "INPUTS", _ONE_INPUT).items():
+            source.add_argument(argument, metavar=argument.upper(), help=meaning)
         source.add_argument("out", metavar="OUT", help="the folder or URL to write to")
         module.add_arguments(source)
         _add_common_arguments(source, module.DEFAULT_SEED)

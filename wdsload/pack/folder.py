@@ -4,23 +4,26 @@ import argparse
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from wdsload import native
 from wdsload.errors import DataError, UsageError
 from wdsload.pack.checking import add_decode_flag, check_each, measure
+from wdsload.pack.folder_masks import MaskFolder, as_png
 from wdsload.pack.folder_scan import FoundImage, scan_folder
-from wdsload.pack.items import Item, SourceFile, media_field, read_file, safe_keys
+from wdsload.pack.items import Item, media_field, safe_keys
 from wdsload.pack.packer import PackOptions, pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.text import decode_text, report_empty
+from wdsload.pack.trees import FileTree
 
-HELP = "Images in class folders, or in one flat folder; a .txt of the same name is the caption."
+HELP = "A folder or zip of images, by class or flat; a .txt of the same name is the caption."
 EXAMPLE = """
     wdsload pack folder photos shards
     wdsload pack folder photos shards --decode --on-error skip
+    wdsload pack folder images shards --masks masks
     wdsload pack folder imagenet s3://my-bucket/imagenet --tile-jpeg --ray
 """
 DEFAULT_SEED = 0
@@ -36,6 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-classes", action="store_true", help="take images at any depth, and store no cls"
     )
+    parser.add_argument(
+        "--masks", metavar="DIR", help="store the file of each image's name in DIR as its mask.png"
+    )
 
 
 def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
@@ -46,6 +52,7 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
         decode=args.decode,
         tile_jpeg=args.tile_jpeg,
         classes=not args.no_classes,
+        masks=args.masks,
     )
 
 
@@ -57,15 +64,18 @@ def pack_folder(
     decode: bool = False,
     tile_jpeg: bool = False,
     classes: bool = True,
+    masks: str | None = None,
 ) -> dict[str, int]:
     """Pack the images under `src`, and return each split's count."""
     if tile_jpeg and not native.available():
         raise UsageError("--tile-jpeg needs the C kernel. `wdsload doctor` says how to get it.")
-    src = os.fspath(src)
+    tree = FileTree.at(os.fspath(src))
+    mask_folder = MaskFolder(tree, masks) if masks else None
     problems = Problems()
-    scan = scan_folder(src, os.fspath(out), problems, classes=classes)
+    scan = scan_folder(tree, os.fspath(out), problems, classes=classes, masks=mask_folder)
+    trees = _Trees(scan.tree, mask_folder.tree if mask_folder else tree)
     splits = {
-        split: _check(src, found, problems, options, decode=decode, tile_jpeg=tile_jpeg)
+        split: _check(trees, found, problems, options, decode=decode, tile_jpeg=tile_jpeg)
         for split, found in scan.splits.items()
     }
     problems.settle(options.on_error, sum(map(len, splits.values())))
@@ -79,13 +89,18 @@ def clean_caption(data: bytes) -> bytes:
     return decode_text(data).strip().encode()
 
 
-class _Images(Sequence[Item]):
+class _Trees(NamedTuple):
+    images: FileTree
+    masks: FileTree
+
+
+class _FolderItems(Sequence[Item]):
     """Makes each item when it is asked for, so that only names and numbers stay in memory."""
 
     def __init__(
-        self, root: str, found: list[FoundImage], facts: np.ndarray, tile_jpeg: bool
+        self, trees: _Trees, found: list[FoundImage], facts: np.ndarray, tile_jpeg: bool
     ) -> None:
-        self._root = root
+        self._trees = trees
         self._found = found
         self._facts = facts
         self._keys = safe_keys([image.path.rpartition(".")[0] for image in found])
@@ -95,62 +110,79 @@ class _Images(Sequence[Item]):
         return len(self._found)
 
     def __getitem__(self, row: Any) -> Any:
-        name, caption, label = self._found[row]
-        width, height, size, mtime_ns, caption_size, caption_mtime_ns = self._facts[row].tolist()
-        path, field = self._root + name, media_field(name)
-        fields: dict[str, Any] = {field: SourceFile(path, size, mtime_ns, self._convert)}
+        name, caption, label, mask = self._found[row]
+        width, height, size, stamp, *others = self._facts[row].tolist()
+        tree, field = self._trees.images, media_field(name)
+        fields: dict[str, Any] = {field: tree.source(name, size, stamp, self._convert)}
+        media = {field: (width, height, 1)}
         if label is not None:
             fields["cls"] = b"%d" % label
         if caption is not None:
-            fields["txt"] = SourceFile(
-                self._root + caption, caption_size, caption_mtime_ns, clean_caption
-            )
-        return Item(self._keys[row], fields, path, {field: (width, height, 1)})
+            fields["txt"] = tree.source(caption, others[0], others[1], clean_caption)
+        if mask is not None:
+            fields["mask.png"] = self._trees.masks.source(mask, others[2], others[3], as_png)
+            media["mask.png"] = media[field]
+        return Item(self._keys[row], fields, name, media)
 
 
 def _check(
-    src: str,
+    trees: _Trees,
     found: list[FoundImage],
     problems: Problems,
     options: PackOptions,
     *,
     decode: bool,
     tile_jpeg: bool,
-) -> _Images:
-    root = os.path.join(os.path.abspath(src), "")
-    check = functools.partial(_examine, root, decode or tile_jpeg)
-    results = check_each(check, (image[:2] for image in found), len(found), options)
+) -> _FolderItems:
+    check = functools.partial(_examine, trees, decode or tile_jpeg)
+    results = check_each(check, map(tuple, found), len(found), options)
     good: list[FoundImage] = []
     blank: list[str] = []
-    facts = np.empty((len(found), 6), np.int64)
+    facts = np.empty((len(found), 8), np.int64)
     for result, image in zip(results, found, strict=True):
         if isinstance(result, str):
-            problems.add(os.path.join(src, image.path), result)
+            problems.add(trees.images.place(image.path), result)
             continue
         facts[len(good)], has_blank_caption = result[:-1], result[-1]
         good.append(image)
         if has_blank_caption:
             blank.append(image.path)
     report_empty("caption", blank, len(good))
-    return _Images(root, good, facts, tile_jpeg)
+    return _FolderItems(trees, good, facts, tile_jpeg)
 
 
-def _examine(root: str, decode: bool, names: tuple[str, str | None]) -> tuple[int, ...]:
-    """Width and height, the size and time of both files, and whether the caption is blank."""
-    image, caption = names
+def _examine(trees: _Trees, decode: bool, found: FoundImage) -> tuple[int, ...]:
+    """Width and height, the size and stamp of all three files, and whether the caption is blank."""
+    image, caption, _, mask = found
     causes = []
+    width = height = 0
     try:
-        data, mtime_ns = read_file(root + image)
+        data, stamp = trees.images.read(image)
         width, height, _ = measure(media_field(image), data, decode=decode)
     except DataError as error:
         causes.append(str(error))
-    text, text_mtime_ns, is_blank = b"", 0, False
+    text, text_stamp, is_blank = b"", 0, False
     if caption is not None:
         try:
-            text, text_mtime_ns = read_file(root + caption)
+            text, text_stamp = trees.images.read(caption)
             is_blank = not clean_caption(text)
         except DataError as error:
             causes.append(f"its caption {os.path.basename(caption)}: {error}")
+    ids, ids_stamp = b"", 0
+    if mask is not None and width:
+        try:
+            ids, ids_stamp = trees.masks.read(mask)
+            _check_mask(ids, (width, height), decode)
+        except DataError as error:
+            causes.append(f"its mask {os.path.basename(mask)}: {error}")
     if causes:
         raise DataError("; ".join(causes))
-    return width, height, len(data), mtime_ns, len(text), text_mtime_ns, is_blank
+    return width, height, len(data), stamp, len(text), text_stamp, len(ids), ids_stamp, is_blank
+
+
+def _check_mask(data: bytes, size: tuple[int, int], decode: bool) -> None:
+    own = measure("png", data, decode=decode or not data.startswith(b"\x89PNG"))[:2]
+    if own != size:
+        turned = ". One of them may have an EXIF orientation" if own == size[::-1] else ""
+        raise DataError(f"it is {own[0]}x{own[1]}, but the image is {size[0]}x{size[1]}{turned}")
+    as_png(data)

@@ -7,17 +7,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from wdsload.errors import DataError
-from wdsload.pack.items import Listing, media_field, walk
+from wdsload.pack.folder_advice import warn_of_other_layout
+from wdsload.pack.folder_masks import MaskFolder
+from wdsload.pack.items import Listing, media_field
 from wdsload.pack.problems import Problems
+from wdsload.pack.splitting import SPLIT_NAMES
 from wdsload.pack.text import some
+from wdsload.pack.trees import FileTree
 from wdsload.shards.manifest import MANIFEST_NAME, UNFINISHED_NAME
 from wdsload.shards.probe import IMAGE_TYPES
 from wdsload.storage import urls
 
 log = logging.getLogger("wdsload")
 
-_SPLIT_NAMES = frozenset({"train", "val", "valid", "validation", "test"})
-_SPLIT_LIKE = _SPLIT_NAMES | {"training", "testing", "eval", "dev"}
+_SPLIT_LIKE = SPLIT_NAMES.keys() | {"training", "testing", "eval", "dev"}
+_NO_IMAGE = "not an image"
 
 
 class FoundImage(NamedTuple):
@@ -26,6 +30,7 @@ class FoundImage(NamedTuple):
     path: str
     caption: str | None
     label: int | None = None
+    mask: str | None = None  # relative to the masks' own tree
 
 
 @dataclass
@@ -34,20 +39,31 @@ class FolderScan:
 
     splits: dict[str, list[FoundImage]]
     classes: list[str]
+    tree: FileTree
 
 
-def scan_folder(src: str, out: str, problems: Problems, *, classes: bool) -> FolderScan:
-    """Sort what `src` holds. Whatever is neither an image nor its caption is counted in a warning.
+def scan_folder(
+    tree: FileTree, out: str, problems: Problems, *, classes: bool, masks: MaskFolder | None
+) -> FolderScan:
+    """Sort what `tree` holds. Whatever is neither an image nor its caption is counted in a warning.
 
-    `out` and earlier packs may lie inside `src`: they change nothing.
+    `out` and earlier packs may lie inside it: they change nothing.
     """
     left_out: dict[str, list[str]] = defaultdict(list)
-    images, folders = _find_images(src, out, problems, left_out)
+    images, folders = _find_images(tree, out, problems, left_out, masks)
+    # A zip is often made of a folder, and masks lie beside the folder of their images.
+    while (tree.archive or masks) and (top := _only_folder(images)):
+        tree, start = tree.below(top), len(top) + 1
+        images = [FoundImage(i.path[start:], i.caption and i.caption[start:]) for i in images]
+        folders = [folder[start:] for folder in folders if folder.startswith(top + "/")]
+        others = left_out.get(_NO_IMAGE, [])
+        others[:] = [name.removeprefix(top + "/") for name in others]
+    folders = [folder for folder in folders if folder.count("/") < 2]
     try:
         if not images:
             kinds = "jpg, png, webp, bmp, tif, gif and others"
-            raise DataError(f"{src} holds no images ({kinds}), at any depth.")
-        scan = _arrange(src, images, folders, classes, left_out)
+            raise DataError(f"{tree.shown} holds no images ({kinds}), at any depth.")
+        scan = _arrange(tree, images, folders, classes, left_out)
     finally:
         for reason, names in left_out.items():
             files = "1 file" if len(names) == 1 else f"{len(names):,} files"
@@ -56,26 +72,58 @@ def scan_folder(src: str, out: str, problems: Problems, *, classes: bool) -> Fol
     bare = [image.path for image in kept if image.caption is None]
     if 0 < len(bare) < len(kept):
         log.warning("no caption for %s of the images: %s", f"{len(bare):,}", some(bare))
+    if masks:
+        return _with_masks(scan, masks, problems)
+    if classes:
+        parents = list(dict.fromkeys(image.path.rpartition("/")[0] for image in kept))
+        warn_of_other_layout(tree, out, scan.classes, parents, left_out.get(_NO_IMAGE, []))
     return scan
 
 
+def _only_folder(images: list[FoundImage]) -> str | None:
+    tops = {image.path[: image.path.find("/") + 1] for image in images}
+    top = tops.pop()[:-1] if len(tops) == 1 else ""
+    return top if top and top.lower() not in SPLIT_NAMES else None
+
+
+def _with_masks(scan: FolderScan, masks: MaskFolder, problems: Problems) -> FolderScan:
+    paths = [[image.path for image in found] for found in scan.splits.values()]
+    paired = masks.pair(paths, scan.tree, problems)
+    has_classes = len(scan.classes) > 1  # train/images beside train/masks is no class
+    splits = {
+        split: [
+            FoundImage(path, caption, label if has_classes else None, paired[path])
+            for path, caption, label, _ in found
+            if path in paired
+        ]
+        for split, found in scan.splits.items()
+    }
+    return FolderScan(splits, scan.classes if has_classes else [], scan.tree)
+
+
 def _find_images(
-    src: str, out: str, problems: Problems, left_out: dict[str, list[str]]
+    tree: FileTree,
+    out: str,
+    problems: Problems,
+    left_out: dict[str, list[str]],
+    masks: MaskFolder | None,
 ) -> tuple[list[FoundImage], list[str]]:
-    """The images, and the folders of the first two levels, as "a" and "a/b"."""
-    out_path = urls.local_path(out)
+    """The images, and the folders, as "a" and "a/b"."""
+    src, out_path = tree.shown, urls.local_path(out)
     out_path = out_path and os.path.realpath(os.path.expanduser(out_path))
     images: list[FoundImage] = []
     folders: list[str] = []
     outputs: list[str] = []
-    for listing in walk(src):
+    for listing in tree.walk():
+        if masks and masks.holds(listing.prefix):
+            continue
         here = os.path.join(src, listing.prefix)
         is_out = os.path.realpath(here) == out_path
         if is_out or MANIFEST_NAME in listing.files or os.path.exists(here + UNFINISHED_NAME):
             outputs.append(listing.prefix)
             listing.files[:] = [name for name in listing.files if _is_sample_file(name)]
-        if listing.prefix.count("/") < 2:
-            folders += [listing.prefix + name for name in listing.folders]
+        names = [listing.prefix + name for name in listing.folders]
+        folders += [name for name in names if not (masks and masks.holds(name + "/"))]
         for name in listing.loops:
             left_out["a link back to a folder above it"].append(listing.prefix + name)
         images += _pair_files(src, listing, problems, left_out)
@@ -104,7 +152,7 @@ def _pair_files(
         elif field == "txt":
             captions.setdefault(name[: -len(".txt")], []).append(name)
         else:
-            left_out["not an image"].append(listing.prefix + name)
+            left_out[_NO_IMAGE].append(listing.prefix + name)
 
     found = []
     unused = dict(captions)
@@ -124,7 +172,7 @@ def _pair_files(
 
 
 def _arrange(
-    src: str,
+    tree: FileTree,
     images: list[FoundImage],
     folders: list[str],
     classes: bool,
@@ -133,11 +181,11 @@ def _arrange(
     tops = {image.path.partition("/")[0] for image in images if "/" in image.path}
     split_of = {top: top.lower() for top in tops}
     names = set(split_of.values())
-    has_splits = "train" in names and names <= _SPLIT_NAMES and len(names) == len(tops)
+    has_splits = "train" in names and names <= SPLIT_NAMES.keys() and len(names) == len(tops)
     depth = int(has_splits)
     if has_splits:
         log.info("the folders %s are taken as splits", ", ".join(sorted(tops)))
-        images = _at_depth(src, images, 1, "split", left_out)
+        images = _at_depth(tree.shown, images, 1, "split", left_out)
         folders = [f.partition("/")[2] for f in folders if f.partition("/")[0] in tops and "/" in f]
 
     class_names: list[str] = []
@@ -150,11 +198,11 @@ def _arrange(
             _warn_of_missed_splits(images, tops)
         unlabelled = [image for image in images if image.path.partition("/")[0] in bare]
         images = [image for image in images if image.path.partition("/")[0] not in bare]
-        images = _at_depth(src, images, depth + 1, "class", left_out)
+        images = _at_depth(tree.shown, images, depth + 1, "class", left_out)
         class_names = sorted({folder for folder in folders if "/" not in folder})
         label_of = {name: label for label, name in enumerate(class_names)}
         images = [
-            FoundImage(path, text, label_of[path.split("/")[depth]]) for path, text, _ in images
+            FoundImage(path, text, label_of[path.split("/")[depth]]) for path, text, *_ in images
         ]
         used = {image.label for image in images}
         if empty := [name for name, label in label_of.items() if label not in used]:
@@ -164,7 +212,7 @@ def _arrange(
     splits = defaultdict(list)
     for image in images:
         splits[split_of[image.path.partition("/")[0]] if has_splits else "train"].append(image)
-    return FolderScan(dict(splits), class_names)
+    return FolderScan(dict(splits), class_names, tree)
 
 
 def _warn_of_missed_splits(images: list[FoundImage], tops: set[str]) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+    from tokenizers.pre_tokenizers import PreTokenizer
 
 SPECIAL_TOKENS = ("[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]")
 LEAST_VOCAB_SIZE = {"whitespace": len(SPECIAL_TOKENS) + 1, "lossless": len(SPECIAL_TOKENS) + 256}
@@ -65,7 +66,9 @@ def _lossless(equations: Sequence[str], vocab_size: int) -> "Tokenizer":
     return tokenizer
 
 
-def _trained(equations: Sequence[str], pieces: object, size: int, **options: Any) -> "Tokenizer":
+def _trained(
+    equations: Sequence[str], pieces: "PreTokenizer", size: int, **options: Any
+) -> "Tokenizer":
     from tokenizers import Tokenizer, models, trainers
 
     tokenizer = Tokenizer(models.BPE(unk_token="[UNK]"))

@@ -14,6 +14,7 @@ import xxhash
 
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.ops.video import zip_frames
+from wdsload.pack.zips import read_member
 
 Media = tuple[int, int, int]  # upright width, upright height, frames
 
@@ -39,16 +40,21 @@ class Item:
 
 
 class SourceFile(NamedTuple):
-    """A file as it was when first seen, and the function that turns its bytes into a field."""
+    """A file as it was when first seen, and the function that turns its bytes into a field.
+
+    In an `archive`, the path is a member's name, and its checksum stands in for the time.
+    """
 
     path: str
     size: int
     mtime_ns: int
     convert: Callable[[bytes], bytes] | None = None
+    archive: str | None = None
 
     def read(self) -> bytes:
         try:
-            data, mtime_ns = read_file(self.path)
+            zipped = self.archive
+            data, mtime_ns = read_member(zipped, self.path) if zipped else read_file(self.path)
             if (len(data), mtime_ns) != (self.size, self.mtime_ns):
                 raise DataError("it changed while packing. Run the command again")
             return self.convert(data) if self.convert else data
@@ -204,10 +210,14 @@ def walk(root: str | os.PathLike[str]) -> Iterator[Listing]:
             pending.append((f"{prefix}{name}/", (*above, real_paths[name])))
 
 
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
 def _visible_entries(folder: str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            visible = [e for e in entries if e.name[0] != "." and e.name != "__MACOSX"]
+            visible = [e for e in entries if not is_hidden(e.name)]
     except OSError as error:
         raise DataError(f"{folder}: cannot list this folder: {error.strerror}.") from error
     return sorted(visible, key=lambda entry: entry.name)

@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from wdsload.pack.kohya_rules import EXTRACTIONS
 
@@ -13,7 +13,7 @@ GENERAL, DATASET, SUBSET = "general", "a dataset", "a subset"
 
 
 class KeyUse(enum.Enum):
-    HONOURED = enum.auto()  # a field of KohyaDataset or of Augmentation
+    HONOURED = enum.auto()  # a field of Settings or of Augmentation
     FILES = enum.auto()  # says which files and captions are packed
     KEPT = enum.auto()  # the trainer's own business
     UNHONOURED = enum.auto()  # would change the samples, in a way that the recipe does not
@@ -31,14 +31,18 @@ def _is_count(value: object) -> bool:
     return type(value) is int and value > 0
 
 
+def _is_side(value: object) -> bool:
+    return type(value) is int and 0 < value <= _MOST_SIDE
+
+
 def _is_resolution(value: object) -> bool:
     sides = value if isinstance(value, list) else [value, value]
-    return len(sides) == 2 and all(_is_count(side) and side <= _MOST_SIDE for side in sides)
+    return len(sides) == 2 and all(map(_is_side, sides))
 
 
 _Value = tuple[Callable[..., bool], str]
 _COUNT: _Value = (_is_count, "a whole number above 0")
-_SIDE: _Value = (lambda v: _is_count(v) and v <= _MOST_SIDE, f"a whole number, 1 to {_MOST_SIDE}")
+_SIDE: _Value = (_is_side, f"a whole number, 1 to {_MOST_SIDE}")
 _WHOLE: _Value = (lambda v: type(v) is int and v >= 0, "a whole number, 0 or more")
 _SHARE: _Value = (lambda v: type(v) in (int, float) and 0 <= v <= 1, "a number from 0 to 1")
 _RATE: _Value = (lambda v: type(v) in (int, float) and 0 < v < math.inf, "a number above 0")
@@ -116,7 +120,7 @@ MUSUBI_TUNER = {
 }
 MUSUBI_TUNER |= {former: MUSUBI_TUNER[name] for former, name in FORMER_NAMES.items()}
 
-SD_SCRIPTS_DEFAULTS = {
+SD_SCRIPTS_DEFAULTS: dict[str, Any] = {
     "caption_extension": ".caption",
     "bucket_reso_steps": 64,
     "min_bucket_reso": 256,

@@ -6,9 +6,10 @@ and the options of `wdsload.open`: `storage_options`, `cache_dir`, `cache_size` 
 """
 
 from wdsload.recipes._captcha import captcha
+from wdsload.recipes._coco import coco
 from wdsload.recipes._emnist import emnist
 from wdsload.recipes._formulas import formulas
 from wdsload.recipes._kohya import kohya
 from wdsload.recipes._prompts import prompts
 
-__all__ = ["captcha", "emnist", "formulas", "kohya", "prompts"]
+__all__ = ["captcha", "coco", "emnist", "formulas", "kohya", "prompts"]

@@ -134,7 +134,9 @@ def _cut(
     settings: Settings, rules: Augmentation, train: bool, sample: dict[str, Any]
 ) -> dict[str, Any]:
     clip = sample["__variant__"]
-    cut = {name: sample[name] for name in ("__key__", "__bucket__") if name in sample}
+    cut: dict[str, Any] = {
+        name: sample[name] for name in ("__key__", "__bucket__") if name in sample
+    }
     cut["text"] = sample["txt"].decode()
     media = {
         field.partition(".")[0] if "." in field else settings.kind: data

@@ -1,0 +1,163 @@
+"""Zips, masks, and folders whose subfolders are no classes."""
+
+import io
+import json
+import re
+import shlex
+import zipfile
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support.packing import (
+    contents,
+    make_photos,
+    make_tree,
+    picture,
+    read_metadata,
+    read_samples,
+    run,
+)
+from tests.support.raw_sources import counts, pack, refusal
+
+
+def zipped(folder, path, top="", separator="/", method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(path, "w", method) as archive:
+        for file in sorted(folder.rglob("*.*"), reverse=True):
+            name = top + file.relative_to(folder).as_posix()
+            archive.writestr(name.replace("/", separator), file.read_bytes())
+        archive.writestr("__MACOSX/cat/._0.jpg", "junk")
+    return path
+
+
+def mask(level, kind="PNG", size=(24, 16), mode="L"):
+    Image.new(mode, size, level).save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+def levels(out, split="train"):
+    return {
+        key: np.asarray(Image.open(io.BytesIO(fields["mask.png"]))).max()
+        for key, fields in read_samples(out, split).items()
+    }
+
+
+@pytest.mark.parametrize(("top", "separator"), [("", "/"), ("my/photos/", "/"), ("photos/", "\\")])
+def test_a_zip_gives_the_bytes_of_its_folder(tmp_path, top, separator):
+    photos = make_photos(tmp_path / "photos")
+    source = zipped(photos, tmp_path / "a.ZIP", top, separator)
+    out = pack("folder", source, tmp_path / "out", "--workers", 2, "--max-count", 4)
+    assert contents(out) == contents(pack("folder", photos, tmp_path / "plain", "--max-count", 4))
+
+
+def test_a_damaged_zip_names_its_member(tmp_path, capsys):
+    source = zipped(make_photos(tmp_path / "in", 3), tmp_path / "a.zip", method=zipfile.ZIP_STORED)
+    whole = source.read_bytes()
+    source.write_bytes(whole.replace(b"a photo of cat", b"a photo of bat"))
+    said = refusal(capsys, "folder", source, tmp_path / "out")
+    assert "a.zip/cat/000.jpg: its caption 000.txt: the zip is damaged" in said
+    source.write_bytes(whole[:-30])
+    assert "cannot read this zip" in refusal(capsys, "folder", source, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("source", "image", "masks", "name"),
+    [
+        ("images", "images/{}/a.jpg", "masks", "masks/{}/a.png"),
+        (".", "images/{}/a.jpg", "masks", "masks/{}/a_mask.png"),
+        (".", "{}/images/a.jpg", None, "{}/masks/a.jpg.png"),
+    ],
+)
+def test_masks_are_paired_within_their_split(tmp_path, source, image, masks, name):
+    files = {image.format(split): None for split in ("train", "val", "test")}
+    root = make_tree(
+        tmp_path / "in", files | {name.format("train"): mask(1), name.format("val"): mask(2)}
+    )
+    out = pack(
+        "folder", root / source, tmp_path / "out", "--masks", root / masks if masks else "masks"
+    )
+    [train], [val], [test] = (read_samples(out, s).values() for s in ("train", "val", "test"))
+    assert (train["mask.png"], val["mask.png"], test.keys()) == (mask(1), mask(2), {"jpg"})
+    assert (train.keys(), read_metadata(out)) == ({"jpg", "mask.png"}, {})
+
+
+def test_masks_of_other_formats_keep_their_values_and_may_be_zipped(tmp_path):
+    images = make_tree(tmp_path / "images", ["a.jpg", "b.jpg"])
+    masks = make_tree(
+        tmp_path / "m", {"a.bmp": mask(7, "BMP"), "b.tif": mask(999, "TIFF", mode="I;16")}
+    )
+    out = pack(
+        "folder", images, tmp_path / "out", "--masks", zipped(masks, tmp_path / "m.zip", "m/")
+    )
+    assert levels(out) == {"a": 7, "b": 999}
+
+
+def test_faulty_masks_are_named_together(tmp_path, capsys):
+    images = make_tree(
+        tmp_path / "images", [f"{name}.jpg" for name in ("a", "b", "c", "d", "e", "f")]
+    )
+    files = {
+        "a.png": mask(1),
+        "c.png": mask(1, size=(16, 24)),
+        "d.png": mask(1),
+        "d.bmp": mask(1, "BMP"),
+        "e.tif": mask(0.5, "TIFF", mode="F"),
+        "f.png": "junk",
+        "stray.png": mask(1),
+    }
+    flags = "--masks", make_tree(tmp_path / "masks", files)
+    said = refusal(capsys, "folder", images, tmp_path / "out", *flags)
+    for part in "5 bad", "no mask of its", "EXIF", "several masks", "cannot hold", "stray.png":
+        assert part in said
+    assert levels(pack("folder", images, tmp_path / "out", *flags, "--on-error", "skip")) == {
+        "a": 1
+    }
+    assert "no folder" in refusal(capsys, "folder", images, tmp_path / "other", "--masks", "gone")
+
+
+COCO = {
+    "images": [{"id": 1, "file_name": "a.jpg"}],
+    "annotations": [{"image_id": 1, "category_id": 1, "bbox": [0, 0, 2, 2]}],
+    "categories": [{"id": 1, "name": "cat"}],
+}
+SEGMENTED = {"images/a.jpg": None, "masks/a.png": picture(kind="PNG")}
+
+
+@pytest.mark.parametrize(
+    ("files", "fields"),
+    [
+        (
+            {
+                "train_images/a.jpg": None,
+                "test_images/b.jpg": None,
+                "train.csv": "id,breed\na,pug\n",
+            },
+            {"jpg", "cls", "json"},
+        ),
+        (
+            {"train/a.jpg": None, "train/metadata.jsonl": '{"file_name": "a.jpg", "text": "a"}'},
+            {"jpg", "txt", "json"},
+        ),
+        (SEGMENTED, {"jpg", "mask.png"}),
+        ({f"train/{name}": data for name, data in SEGMENTED.items()}, {"jpg", "mask.png"}),
+        (
+            {"train2017/a.jpg": None, "annotations/instances_train.json": json.dumps(COCO)},
+            {"jpg", "json"},
+        ),
+        ({"images/a.jpg": None}, {"jpg"}),
+    ],
+)
+def test_folders_that_are_no_classes_get_a_command_that_works(tmp_path, capsys, files, fields):
+    out = pack("folder", make_tree(tmp_path / "my data", files), tmp_path / "out")
+    assert run(*shlex.split(re.search(r"run: wdsload (.*)", capsys.readouterr().err)[1])) == 0
+    assert [sample.keys() for sample in read_samples(out).values()] == [fields]
+    assert "Instead" not in capsys.readouterr().err
+
+
+def test_real_classes_get_no_such_warning(tmp_path, capsys):
+    source = make_tree(
+        tmp_path / "in", {"mask/a.jpg": None, "no_mask/a.jpg": None, "labels.csv": "a"}
+    )
+    assert counts(pack("folder", source, tmp_path / "out")) == {"train": 2}
+    assert "Instead" not in capsys.readouterr().err
