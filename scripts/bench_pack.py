@@ -6,9 +6,11 @@
 
 Both list the folder, shuffle, and copy each file's bytes and class into tars. wdsload also checks
 every image, and writes checksums and an index. Imports are left out of both times.
+The generated files are also packed by `pack table`, from a CSV file and from Parquet.
 """
 
 import argparse
+import contextlib
 import io
 import os
 import random
@@ -20,10 +22,11 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import webdataset
 from PIL import Image
 
-from wdsload import native
+from wdsload import cli, native
 from wdsload.pack.folder import pack_folder
 from wdsload.pack.options import PackOptions
 from wdsload.pack.tasks import usable_cores
@@ -73,16 +76,38 @@ def with_wdsload(workers):
     return lambda src, out: sum(pack_folder(src, out, PackOptions(workers=workers)).values())
 
 
+def write_tables(src):
+    """A CSV file that lists the images, and a Parquet file that holds them, as the Hub's do."""
+    files = sorted(src.glob("*/*"))
+    listing, embedded = src.with_suffix(".csv"), src.with_suffix(".parquet")
+    rows = (f"{file.relative_to(src.parent)},{file.parent.name}\n" for file in files)
+    listing.write_text("image,label\n" + "".join(rows))
+    images = [{"bytes": file.read_bytes(), "path": file.name} for file in files]
+    table = pyarrow.table({"image": images, "label": [file.parent.name for file in files]})
+    pyarrow.parquet.write_table(table, embedded, row_group_size=100, use_dictionary=False)
+
+    def pack_table(path):
+        def write(src, out):
+            with contextlib.redirect_stdout(io.StringIO()):
+                assert not cli.main(["pack", "table", str(path), str(out), "--workers", "0"])
+            return len(files)
+
+        return write
+
+    return {"CSV, 1 core": pack_table(listing), "Parquet, 1 core": pack_table(embedded)}
+
+
 def cpu_seconds():
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
-def compare(title, src, out, rounds):
+def compare(title, src, out, rounds, others=None):
     writers = {
         "webdataset": with_webdataset,
         "wdsload, 1 core": with_wdsload(0),
         "wdsload, all cores": with_wdsload(None),
+        **(others or {}),
     }
     rates, costs = {name: [] for name in writers}, {name: [] for name in writers}
     for _ in range(rounds):
@@ -116,7 +141,8 @@ def main():
             return
         for count, size, kind in (args.count, (500, 375), "jpg"), (5 * args.count, (28, 28), "png"):
             src = generate(scratch / kind, count, size, kind)
-            compare(f"{count:,} {size[0]}x{size[1]} {kind}", src, scratch / "out", args.rounds)
+            title = f"{count:,} {size[0]}x{size[1]} {kind}"
+            compare(title, src, scratch / "out", args.rounds, write_tables(src))
 
 
 if __name__ == "__main__":

@@ -255,3 +255,11 @@ def test_several_configs_are_not_merged(tmp_path, capsys):
     for config in "small", "large":
         hub_parquet(tmp_path / "in" / config / "train-00000-of-00001.parquet", [0])
     assert "several tables" in refusal(capsys, "table", tmp_path / "in", tmp_path / "out")
+
+
+def test_near_misses_in_labels_and_numbers_are_pointed_out(tmp_path, table, capsys):
+    source = table("image_id;label;score\n007;caf\u00e9;1\n008;cafe\u0301;0,5\n009;Caf\u00e9.;2\n")
+    out = pack("table", source, tmp_path / "out", *KAGGLE)
+    assert read_metadata(out)["classes"] == ["Caf\u00e9.", "caf\u00e9"]
+    numbers, labels = capsys.readouterr().err.splitlines()
+    assert "line 3: '0,5' is no plain number" in numbers and "look alike" in labels

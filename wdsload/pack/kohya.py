@@ -74,7 +74,8 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
         for name, chosen in split_items(own, seed, val=val).items():
             splits[name] += chosen
     metadata = {"source": "kohya", "datasets": [settings.stored() for settings in datasets]}
-    files = {CONTROL_SIZES_FILE: json.dumps(control_sizes).encode()} if control_sizes else None
+    stored_sizes = json.dumps({"version": 1, "sizes": control_sizes}).encode()
+    files = {CONTROL_SIZES_FILE: stored_sizes} if control_sizes else None
     return pack(splits, args.out, options, metadata=metadata, files=files)
 
 

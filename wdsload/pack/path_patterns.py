@@ -35,6 +35,8 @@ def fill_pattern(pattern: str, cells: Mapping[str, Sequence[Any]]) -> list[str |
 
 
 def _text(cell: Any, digits: int) -> str:
+    if isinstance(cell, float) and cell.is_integer():  # pandas, in a column with a gap
+        cell = int(cell)
     text = "" if cell is None else str(cell).strip()
     return text and text.zfill(digits)
 

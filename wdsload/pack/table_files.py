@@ -1,6 +1,7 @@
 """Find the tables of a source and their splits, and read each as rows of named cells."""
 
 import csv
+import logging
 import math
 import re
 from collections import defaultdict
@@ -17,6 +18,8 @@ from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
 from wdsload.pack.splitting import SPLIT_NAMES
 from wdsload.pack.text import extension, json_lines, report_left_out, some
+
+log = logging.getLogger("wdsload")
 
 CSV_TYPES, JSONL_TYPES, PARQUET_TYPES = ("csv", "tsv"), ("jsonl", "ndjson"), ("parquet", "pq")
 TABLE_TYPES = CSV_TYPES + JSONL_TYPES + PARQUET_TYPES
@@ -92,7 +95,14 @@ class TableCells(NamedTuple):
         cells = self.columns[name]
         if name in self.embedded:
             return [getattr(cell, "name", cell) for cell in cells]
-        return _typed(cells) if extension(self.path) in CSV_TYPES else cells
+        if extension(self.path) not in CSV_TYPES:
+            return cells
+        if (typed := _typed(cells)) is cells and (row := _odd_number(cells)) is not None:
+            log.warning(
+                "%s: %r is no plain number like 1234.5, so the column %r is stored as text",
+                *(self.origin(row), cells[row][:40], name),
+            )
+        return typed
 
 
 def read_cells(
@@ -151,6 +161,18 @@ def _typed(cells: list[str]) -> list[Any]:
         if all(fits(value) for cell in cells if (value := cell.strip().lower()) not in MISSING):
             return [None if (v := cell.strip().lower()) in MISSING else read(v) for cell in cells]
     return cells
+
+
+def _odd_number(cells: list[str]) -> int | None:
+    """The first cell that keeps a column of mostly numbers from being one."""
+    start = [cell.strip() for cell in cells[:100] if cell.strip()]
+    if 2 * sum(_is_decimal(cell.replace(",", ".")) for cell in start) < len(start):
+        return None
+    plain = (
+        (c.isascii() and c.isdigit()) or _is_decimal(c) or c in MISSING
+        for c in (cell.strip().lower() for cell in cells)
+    )
+    return next((row for row, is_plain in enumerate(plain) if not is_plain), None)
 
 
 def _is_decimal(text: str) -> bool:

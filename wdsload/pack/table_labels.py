@@ -2,6 +2,8 @@
 
 import logging
 import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +21,7 @@ def label_text(cell: Any) -> str | None:
     """One spelling for a label of any format, or None for what is not one value."""
     if isinstance(cell, list | dict):
         return None
-    return "" if cell is None else str(cell).strip()
+    return "" if cell is None else unicodedata.normalize("NFC", str(cell).strip())
 
 
 def class_ids(
@@ -46,6 +48,9 @@ def class_ids(
     if len(numbers) > len(others):
         odd = some([label for label in classes if label not in numbers])
         log.warning("not all labels are numbers (%s), so all count as names, in sorted order", odd)
-    if len({label.lower() for label in classes}) < len(classes):
-        log.warning("some labels differ only in letter case. Each is a class of its own")
+    spellings = defaultdict(list)
+    for label in classes:
+        spellings[unicodedata.normalize("NFKC", label).casefold().rstrip(".")].append(label)
+    if alike := [labels for labels in spellings.values() if len(labels) > 1]:
+        log.warning("these labels look alike, but each is a class of its own: %s", some(alike))
     return {name: number for number, name in enumerate(classes)}, classes

@@ -62,7 +62,7 @@ def kohya(
     datasets = [Settings(**fields) for fields in packed.metadata["datasets"]]
     control_sizes = {}
     if CONTROL_SIZES_FILE in packed.metadata.get("files", ()):
-        control_sizes = json.loads(packed.read_file(CONTROL_SIZES_FILE))
+        control_sizes = json.loads(packed.read_file(CONTROL_SIZES_FILE))["sizes"]
     parts = [data.expand(partial(_clips, number, own)) for number, own in enumerate(datasets)]
     repeated = [
         part.repeat(settings.num_repeats if train else 1)
