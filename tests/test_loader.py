@@ -79,7 +79,7 @@ def test_a_state_brings_its_own_seed(data):
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"version": 2}, "Upgrade wdsload"),
+        ({"version": 3}, "Upgrade wdsload"),
         ({"seed": None}, "without shuffle"),
         ({"history": [[[0], 1]]}, "damaged"),
         ({"history": [[[4, 4], 1]]}, "buckets"),

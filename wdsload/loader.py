@@ -4,7 +4,7 @@ import logging
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
 from wdsload.common import arguments
@@ -26,7 +26,8 @@ _SECOND_PASS = (
 _SAME_AGAIN = (
     "This pass repeats the batches of the last one, which was left before its epoch's end. For a "
     "new order, call loader.set_epoch(n) with a new n before each pass. To go on where the last "
-    "pass stopped, call loader.load_state_dict(loader.state_dict())."
+    "pass stopped, loop over loader.steps(total), or call "
+    "loader.load_state_dict(loader.state_dict())."
 )
 
 
@@ -88,6 +89,11 @@ class Loader:
         return self._epoch
 
     @property
+    def step(self) -> int:
+        """The batches handed over so far, by either kind of loop. A state keeps it."""
+        return self._position.step
+
+    @property
     def sampler(self) -> "_Sampler":
         """For frameworks that call `loader.sampler.set_epoch`."""
         return _Sampler(self)
@@ -108,35 +114,79 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state` in the next pass, at any world size and batch size."""
-        position = self._position.restored(state, self._feed.share.sizes)
+        position = self._feed.restored(self._position, state)
         self._engine.end_passes()
         self._loops.clear()
         self._loaded = position
         self._move_to(position)
 
     def __iter__(self) -> Iterator[Any]:
-        start, sizes, taken = self._next_start(), self._feed.share.sizes, 0
+        yield from self._pass(self._next_start(), None)
+
+    def steps(self, total: int) -> Iterator[Any]:
+        """Batches until `step` is `total`, from one epoch into the next.
+
+        It begins where the loader stands, so it goes on after `break` or `load_state_dict`.
+        """
+        return self._steps(arguments.whole("The total of steps", total, 0))
+
+    def _steps(self, total: int) -> Iterator[Any]:
+        while self.step < total:
+            start, self._loaded = self._position, None
+            if start.finished or self._feed.steps_left(start) == 0:
+                start = start.at_start(start.epoch + 1)
+            if self._length != 0:
+                yield from self._pass(start, total - start.step)
+            if self.step == start.step and not start.history:
+                raise _no_steps()
+
+    def _pass(self, start: Position, most: int | None) -> Iterator[Any]:
+        """The rest of an epoch, or at most so many steps."""
+        feed, sizes, taken = self._feed, self._feed.share.sizes, 0
         self._engine.compile()
-        self._agreement.begin(start, is_nested=bool(self._loops))
-        left = 0 if start.finished else self._feed.steps_left(start)
-        loop = _Loop(self._engine.start(self._feed.supply(start)), start)
+        self._agreement.begin(start, is_nested=bool(self._loops), steps=most)
+        left = 0 if start.finished else feed.steps_left(start)
+        supply = feed.supply(start) if most is None else feed.onward(start, most)
+        loop = _Loop(self._engine.start(supply), start)
         if not self._loops:
-            self._position = start
+            self._move_to(start)
         self._loops.insert(0, loop)
         try:
             for batch in loop.running if left != 0 else ():
-                taken += 1
-                self._agreement.look(taken, is_last=taken == left)
-                self._record(loop, start.advanced(sizes, taken, finished=taken == left))
-                if taken == left:
+                before = loop.position
+                if before.finished:
+                    before, left = before.at_start(before.epoch + 1), self._length
+                taken, left = taken + 1, None if left is None else left - 1
+                is_last = left == 0 if most is None else taken == most
+                self._agreement.look(taken, is_last)
+                self._record(loop, before.advanced(sizes, 1, finished=left == 0))
+                if is_last:
                     loop.running.close()
-                    yield batch
-                    return
                 yield batch
+                if is_last or (most is not None and not loop.is_counted):
+                    return
                 del batch
-            self._record(loop, start.advanced(sizes, taken, finished=True))
+            self._record(loop, loop.position.advanced(sizes, 0, finished=True))
         finally:
             self._leave(loop, is_peek=taken <= 1 and not loop.position.finished)
+
+    def batch_at(self, step: int) -> Any:
+        """This rank's batch at that step of `steps`, augmentation included. Nothing moves."""
+        step = arguments.whole("The step", step, 0)
+        position = self._position.at_origin(self._feed.share.sizes)
+        if step < position.step:
+            raise UsageError(
+                f"Step {step:,} came before step {position.step:,}, at which the global batch size "
+                "or the blend changed, or an epoch was left unfinished. Build the loader as it was "
+                "then, and load a state from that time."
+            )
+        step -= position.step
+        if (left := self._feed.steps_left(position)) is not None and step >= left:
+            if not self._length:
+                raise _no_steps()
+            epochs, step = divmod(step - left, self._length)
+            position = position.at_start(position.epoch + 1 + epochs)
+        return self._engine.take(self._feed.pick(position, [step]))[0]
 
     def _next_start(self) -> Position:
         loaded, self._loaded, last = self._loaded, None, self._position
@@ -152,8 +202,10 @@ class Loader:
         return last.at_start(self._epoch)
 
     def _record(self, loop: _Loop, position: Position) -> None:
-        loop.position = position
-        if loop.is_counted and loop in self._loops:
+        steps, loop.position = position.step - loop.position.step, position
+        if not loop.is_counted:
+            self._position = replace(self._position, step=self.step + steps, origin=None)
+        elif loop in self._loops:
             self._loops.remove(loop)
             self._loops.append(loop)
             self._move_to(position)
@@ -218,6 +270,12 @@ class Loader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _no_steps() -> UsageError:
+    return UsageError(
+        "This loader has no steps: its pipeline is empty, or drop_last drops its only batch."
+    )
 
 
 class _NotPicklable(UsageError, TypeError):

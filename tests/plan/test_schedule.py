@@ -12,6 +12,7 @@ orders = st.fixed_dictionaries(
     {
         "seed": st.none() | st.integers(0, 3),
         "run": st.sampled_from([1, 2, 7, 1000]),
+        "is_scattered": st.booleans(),
         "epoch": st.integers(0, 2),
     }
 )
@@ -109,6 +110,21 @@ def test_a_batch_of_class_sorted_data_is_as_varied_as_a_full_shuffle():
         return np.mean([len(set(row // 500)) for row in steps.entries.reshape(100, 128)])
 
     assert classes(20) > 0.97 * classes(1) > 90
+
+
+@pytest.mark.parametrize(("count", "size"), [(100_000, 128), (100_000, 4096), (5_000, 96)])
+def test_no_batch_holds_much_of_a_scattered_run(count, size):
+    schedule = Schedule([Group(count)], [size], seed=0, run=680, is_scattered=True)
+    for _, entries in job(schedule, 1, 10**5):
+        # Two runs that were neighbours can meet by chance, but a run gives a batch one sample.
+        assert np.count_nonzero(np.diff(np.sort(entries)) == 1) <= len(entries) / 8
+
+
+def test_a_scattered_lane_keeps_to_a_run_but_not_to_its_order():
+    schedule = Schedule([Group(10**6)], [128], seed=0, run=680, is_scattered=True)
+    lane = schedule.steps(0, 680, 0, 128).entries
+    assert np.array_equal(np.sort(lane), lane.min() + np.arange(680))
+    assert abs(np.diff(lane)).min() > 200
 
 
 def test_one_seed_does_not_replay_another_an_epoch_later():

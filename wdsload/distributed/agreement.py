@@ -68,7 +68,7 @@ class Agreement:
             "drop_last": definition.drop_last,
         }
 
-    def begin(self, start: Position, is_nested: bool) -> None:
+    def begin(self, start: Position, is_nested: bool, steps: int | None = None) -> None:
         """Say where this pass starts, and wait a bounded time for the others to say the same."""
         self._warn_if_made_too_early()
         if self._wait is None or (group := self._sharers()) is None:
@@ -87,7 +87,7 @@ class Agreement:
             kept = f"{room}/loader", f"{room}/{site}.{turn}"
             self._meetings = [each for each in self._meetings if each.key in kept]
             self._attend(group, kept[0], self._facts)
-            self._attend(group, kept[1], _position_facts(start))
+            self._attend(group, kept[1], _position_facts(start, steps))
             wait = 0 if is_nested or (self._site, site) in _lonely else self._wait
             if not _comes_true(self._is_settled, wait) and wait:
                 _lonely.add((self._site, site))
@@ -233,17 +233,19 @@ def _conflict(first: int, its_facts: Facts, rank: int, facts: Facts) -> str:
     )
 
 
-def _position_facts(start: Position) -> Facts:
+def _position_facts(start: Position, wanted: int | None) -> Facts:
     steps = (f"{steps} steps of {_sizes(sizes)}" for sizes, steps in start.history)
     return {
         "shuffle": _shuffle(start),
         "epoch": None if start.seed is None else start.epoch,  # stored order has no epochs
         "position": f"after {' and '.join(steps)}" if start.history else "the epoch's start",
+        "the length of the loop": "an epoch" if wanted is None else f"{wanted} steps",
     }
 
 
 def _shuffle(position: Position) -> str:
-    return "off" if position.seed is None else f"(seed={position.seed}, run={position.run})"
+    order = ", scattered" if position.is_scattered else ""
+    return "off" if position.seed is None else f"(seed={position.seed}, run={position.run}{order})"
 
 
 def _sizes(sizes: tuple[int, ...]) -> str:

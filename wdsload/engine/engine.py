@@ -2,6 +2,7 @@
 
 import multiprocessing
 import weakref
+from typing import Any
 
 import torch
 
@@ -52,6 +53,12 @@ class Engine:
     def start(self, supply: Supply) -> Pass:
         self._passes.add(started := Pass(supply, self.compiled, self.pool, self.sender, self.stats))
         return started
+
+    def take(self, supply: Supply) -> list[Any]:
+        """A few batches, apart from any pass. They start no process and are not counted."""
+        pool = Pool(0 if self.compiled.runs_user_code else self.pool.size, None, self._device)
+        with Pass(supply, self.compiled, pool, self.sender, Stats()) as running:
+            return list(running)
 
     def end_passes(self) -> None:
         for each in list(self._passes):

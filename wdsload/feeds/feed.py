@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsload.errors import StateError
 from wdsload.feeds.reading import Arena, ChunkBytes, FieldReader
 from wdsload.feeds.samples import BadSamples, Samples, Window
-from wdsload.plan.state import Position
+from wdsload.plan.state import WAY_OUT, Position
 from wdsload.spec import traps
 from wdsload.spec.definition import Branch, Definition
 from wdsload.spec.stages import Decode, slots_of
@@ -49,6 +50,23 @@ class Feed(ABC):
     def supply(self, position: Position) -> "Supply":
         """The rest of the position's epoch."""
 
+    def onward(self, position: Position, steps: int) -> "Supply":
+        """Steps that go on from the position: that many if it can, else the rest of its epoch."""
+        return self.supply(position)
+
+    def restored(self, position: Position, state: object) -> Position:
+        """Where a saved state leaves the loader that is at `position`."""
+        saved = position.restored(state, self.share.sizes, length := self.steps_left(self.start))
+        if not saved.finished and not self._is_possible(saved, length):
+            raise StateError(
+                f"This loader state is damaged: it counts {saved.steps_taken:,} steps of an epoch "
+                f"that has fewer. {WAY_OUT}"
+            )
+        return saved
+
+    def _is_possible(self, position: Position, length: int | None) -> bool:
+        return length is None or position.steps_taken <= length + self.definition.drop_last
+
     @abstractmethod
     def pick(self, position: Position, steps: Sequence[int], salt: int = 0) -> "Supply":
         """Just these steps, counted from the position. A `salt` gives other random numbers."""
@@ -72,7 +90,7 @@ class Supply(ABC):
     @property
     @abstractmethod
     def rows(self) -> int:
-        """About how many this rank takes in a whole epoch."""
+        """About how many this rank takes in the epochs that the pass has begun."""
 
     @abstractmethod
     def windows(self) -> Iterator[Window]: ...

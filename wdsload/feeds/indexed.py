@@ -1,6 +1,9 @@
 """The feed for indexed shards: from the plan's entries to rows of the indexes, and their reader."""
 
+import itertools
+import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,11 +11,14 @@ from wdsload.feeds.feed import Explanation, Feed, RankShare, Supply
 from wdsload.feeds.reading import KeptFiles, LocalReader
 from wdsload.feeds.remote import CONNECTIONS, KeptPieces, RemoteReader, piece_limit
 from wdsload.feeds.samples import INFO, Samples, Window, fill_slots, scatter
+from wdsload.feeds.sorting import ENOUGH_ROWS, warn_if_sorted
 from wdsload.plan.hashing import derive, scramble
+from wdsload.plan.lanes import scattered_grain
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
 from wdsload.plan.schedule import Schedule, Steps
-from wdsload.plan.selection import digest
+from wdsload.plan.selection import Resolved, digest
 from wdsload.plan.state import Position
+from wdsload.shards.parallel import MAX_REQUESTS, map_threads
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import slots_of
 
@@ -35,9 +41,14 @@ class IndexedFeed(Feed):
         if definition.buckets is not None:
             members = (digest(each.entries(np.arange(each.count))) for each in definition.buckets)
             identity = derive(identity, definition.drop_last, *members)
-        order = (shuffle.seed, shuffle.run or definition.selection.run) if shuffle else (None, 1)
-        self.start = Position(f"{identity:016x}", *order)
+        self.start = Position(f"{identity:016x}", None, 1)
+        if shuffle:
+            run = shuffle.run or definition.selection.run
+            is_scattered = shuffle.run is None and run > 1
+            self.start = replace(self.start, seed=shuffle.seed, run=run, is_scattered=is_scattered)
         self._newest: tuple[Position, Schedule] | None = None
+        self.unjudged = set(range(len(self.datasets)) if share.rank == 0 else ())  # as to sorting
+        self._has_warned = False
         self.clear()
 
     def clear(self) -> None:
@@ -51,6 +62,7 @@ class IndexedFeed(Feed):
                 self.share.sizes,
                 seed=position.seed,
                 run=position.run,
+                is_scattered=position.is_scattered,
                 epoch=position.epoch,
                 drop_last=self.definition.drop_last,
                 history=position.history,
@@ -58,14 +70,52 @@ class IndexedFeed(Feed):
             newest = self._newest = position, schedule
         return newest[1]
 
-    def steps_left(self, position: Position) -> int:
+    def steps_left(self, position: Position) -> int | None:
         return len(self.schedule(position))
+
+    def _is_possible(self, position: Position, length: int | None) -> bool:
+        return self.schedule(position).is_possible
 
     def supply(self, position: Position) -> Supply:
         return _IndexedSupply(self, position)
 
+    def onward(self, position: Position, steps: int) -> Supply:
+        return _IndexedSupply(self, position, steps)
+
     def pick(self, position: Position, steps: Sequence[int], salt: int = 0) -> Supply:
-        return _IndexedSupply(self, position, steps, salt)
+        return _IndexedSupply(self, position, picked=steps, salt=salt)
+
+    def planned(self, position: Position, rows: int, steps: int | None) -> Iterator[Steps]:
+        """So many steps, or the rest of the epoch, about `rows` rows at a time."""
+        for later in itertools.count():
+            schedule = self.schedule(position)
+            for window in schedule.windows(self.share.rank, self.share.world, rows, steps):
+                yield window._replace(epochs=later)
+            if steps is None or (steps := steps - len(schedule)) <= 0:
+                return
+            position = position.at_start(position.epoch + 1)
+
+    def planned_at(self, position: Position, step: int) -> Steps:
+        return self.schedule(position).steps(step, step + 1, self.share.rank, self.share.world)
+
+    def seeds(self, position: Position, entries: np.ndarray, epoch: int, salt: int) -> np.ndarray:
+        return scramble(entries, derive("samples", position.seed or 0, epoch) ^ salt)
+
+    def substitute(self, position: Position, bad: np.ndarray, attempt: int) -> tuple[int, int]:
+        """An entry of the same group as the row `bad`, and that group."""
+        groups, group = self.definition.groups, int(bad["group"][0])
+        key = derive("samples", position.seed or 0, position.epoch + int(bad["epoch"][0]))
+        key = derive(key, "substitute", attempt)
+        draw = int(scramble(bad["entry"], key)[0])
+        if attempt > _TRIES_IN_A_BUCKET and len(groups) > 1:
+            # The whole bucket is bad. Its rows all take one sample, so their sizes agree.
+            draw = int(scramble(bad["group"], key)[0])
+            group = (draw >> 32) % len(groups)
+        return int(groups[group].entries(np.array([draw % groups[group].count]))[0]), group
+
+    def lanes(self, position: Position) -> int:
+        """From how many places this rank reads at a time."""
+        return sum(self.share.sizes) // self.share.world if position.seed is not None else 1
 
     def keeps_all(self, position: Position) -> bool:
         """A full shuffle of small data would otherwise cost a request or a system call a sample."""
@@ -75,10 +125,21 @@ class IndexedFeed(Feed):
         is_held = bool(self.kept_files or self.kept_pieces)
         return is_full_shuffle and fits and (not position.history or is_held)
 
+    def warn_of_lookahead(self, needed: float, run: int) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("wdsload").warning(
+                "This shuffle keeps fetched samples until their turn comes, for which lookahead is "
+                "too small, so it takes many more requests. Pass load(lookahead='%dMiB'), or "
+                "shuffle(run=%d), which takes neighbours in their stored order.",
+                *(needed // 2**20 + 1, run),
+            )
+
     def explain(self, position: Position) -> Explanation:
         order = "stored order"
         if position.seed is not None:
             runs = "a full shuffle" if position.run == 1 else f"runs of {position.run:,} neighbours"
+            runs += ", each in a scattered order" if position.is_scattered else ""
             order = f"{runs}, seed {position.seed}"
         ahead = self.share.lookahead / 2**20
         reading = f"long ranges on {CONNECTIONS} connections, up to {ahead:,.0f} MiB ahead"
@@ -94,12 +155,13 @@ class _IndexedSupply(Supply):
         self,
         feed: IndexedFeed,
         position: Position,
+        steps: int | None = None,
         picked: Sequence[int] | None = None,
         salt: int = 0,
     ) -> None:
         super().__init__(feed)
         self._feed, self._position, self._picked, self._salt = feed, position, picked, salt
-        self._key = derive("samples", position.seed or 0, position.epoch)
+        self._steps, self._rows_planned = steps, 0
         branches = feed.definition.branches
         if feed.is_local:
             kept = feed.kept_files if feed.keeps_all(position) else None
@@ -109,56 +171,104 @@ class _IndexedSupply(Supply):
 
     @property
     def rows(self) -> int:
-        return self.definition.selection.count // self.share.world
+        epoch = max(self.definition.selection.count // self.share.world, 1)
+        return epoch * max(self._rows_planned // epoch, 1)
 
     def windows(self) -> Iterator[Window]:
-        feed, share, reader = self._feed, self.share, self.reader
-        schedule = feed.schedule(self._position)
+        feed, position, reader = self._feed, self._position, self.reader
 
         def looked_up(rows: int) -> Iterator[Window]:
-            return map(self._window, schedule.windows(share.rank, share.world, rows))
+            return map(self._window, feed.planned(position, rows, self._steps))
 
         if self._picked is not None:
-            steps = [schedule.steps(at, at + 1, share.rank, share.world) for at in self._picked]
+            steps = [feed.planned_at(position, at) for at in self._picked]
             yield self._window(Steps.joined(steps))
         elif not isinstance(reader, RemoteReader):
             yield from looked_up(_WINDOW_ROWS)
-        elif feed.keeps_all(self._position):
+        elif feed.keeps_all(position):
             numbers = (np.arange(dataset.count) for dataset in feed.datasets)
             everything = [self._of_branch(at, each) for at, each in enumerate(numbers)]
             yield from reader.whole(looked_up(_WINDOW_ROWS), everything, feed.kept_pieces)
         else:
-            lanes = sum(share.sizes) // share.world if self._position.seed is not None else 1
-            yield from reader.ahead(looked_up(self._rows_to_see(lanes)), lanes)
+            lanes = feed.lanes(position)
+            yield from reader.ahead(looked_up(self._rows_to_see(lanes)), lanes, self._spread(lanes))
+
+    @property
+    def _sample_bytes(self) -> float:
+        selection = self.definition.selection
+        return max(selection.nbytes / max(selection.distinct, 1), 1)
+
+    def _spread(self, lanes: int) -> int:
+        """How many turns of a lane may lie between neighbours that are fetched together."""
+        if not self._position.is_scattered:
+            return 0
+        run = self._position.run
+        block = scattered_grain(run, run, lanes * self.share.world).block
+        if (needed := 2 * lanes * block * self._sample_bytes) <= self.share.lookahead:
+            return block
+        self._feed.warn_of_lookahead(needed, run)
+        return 0
 
     def _rows_to_see(self, lanes: int) -> int:
         """Enough that a piece which starts in one window ends within the next."""
-        selection, budget = self.definition.selection, self.share.lookahead
-        mean = max(selection.nbytes / max(selection.distinct, 1), 1)
+        mean, budget = self._sample_bytes, self.share.lookahead
         piece_rows = min(piece_limit(budget, lanes) / mean, self._position.run)
         rows = max(1.25 * lanes * piece_rows, min(_WINDOW_BYTES, budget / 4) / mean)
         return min(int(rows) + 1, _MAX_WINDOW_ROWS)
 
     def _window(self, steps: Steps) -> Window:
-        samples = self._lookup(steps.entries)
+        samples = self._lookup(steps.entries, steps.epochs)
         samples.info["valid"] = steps.valid
         samples.info["group"] = np.repeat(steps.groups, steps.sizes)
+        self._rows_planned += len(samples)
+        if self._feed.unjudged and self._position.is_scattered and len(steps.sizes) > 1:
+            self._judge(samples)
         return Window(samples, steps.sizes)
 
-    def _lookup(self, entries: np.ndarray) -> Samples:
-        # Buckets were filled with the samples of epoch 0.
-        epoch = self._position.epoch if self.definition.buckets is None else 0
-        found = self.definition.selection.resolve(entries, epoch)
+    def _judge(self, samples: Samples) -> None:
+        feed = self._feed
+        counts = np.bincount(samples.info["branch"])
+        for branch in feed.unjudged.intersection(np.flatnonzero(counts >= ENOUGH_ROWS).tolist()):
+            feed.unjudged.discard(branch)
+            warn_if_sorted(samples, branch, feed.datasets[branch].name, self._position.run)
+
+    def _lookup(self, entries: np.ndarray, epochs: np.ndarray | int) -> Samples:
+        found, seeds = self._resolve(entries, epochs)
         if len(self._feed.datasets) == 1:
             samples = self._of_branch(0, found.number)
         else:
-            owned = {at: np.flatnonzero(found.branch == at) for at in set(found.branch.tolist())}
-            parts = [(rows, self._of_branch(at, found.number[rows])) for at, rows in owned.items()]
+
+            def part(branch: int) -> tuple[np.ndarray, Samples]:
+                rows = np.flatnonzero(found.branch == branch)
+                return rows, self._of_branch(branch, found.number[rows])
+
+            threads = 1 if self._feed.is_local else MAX_REQUESTS
+            parts = map_threads(part, np.unique(found.branch).tolist(), threads)
             samples = scatter(parts, len(entries))
-        samples.info["entry"] = entries
-        samples.info["seed"] = scramble(entries, self._key ^ self._salt)
+        samples.info["entry"], samples.info["epoch"], samples.info["seed"] = entries, epochs, seeds
         samples.variants = found.variant
         return samples
+
+    def _resolve(
+        self, entries: np.ndarray, epochs: np.ndarray | int
+    ) -> tuple[Resolved, np.ndarray]:
+        """The samples that entries stand for in their epochs, and their seeds."""
+        if isinstance(epochs, int):
+            epoch = self._position.epoch + epochs
+            seeds = self._feed.seeds(self._position, entries, epoch, self._salt)
+            # Buckets were filled with the samples of epoch 0.
+            epoch = epoch if self.definition.buckets is None else 0
+            return self.definition.selection.resolve(entries, epoch), seeds
+        branch, number, variant = np.empty_like(entries), np.empty_like(entries), None
+        seeds = np.empty(len(entries), np.uint64)
+        for epoch in np.unique(epochs).tolist():
+            rows = np.flatnonzero(epochs == epoch)
+            found, seeds[rows] = self._resolve(entries[rows], epoch)
+            branch[rows], number[rows] = found.branch, found.number
+            if found.variant is not None:
+                variant = np.empty(len(entries), object) if variant is None else variant
+                variant[rows] = found.variant
+        return Resolved(branch, number, variant), seeds
 
     def _of_branch(self, branch: int, numbers: np.ndarray) -> Samples:
         feed = self._feed
@@ -171,18 +281,10 @@ class _IndexedSupply(Supply):
 
     def substitutes(self, bad: Samples, attempt: int) -> Samples:
         """Other entries of the same groups, chosen without regard to rank or batch size."""
-        groups, key = self.definition.groups, derive(self._key, "substitute", attempt)
-        owners, draws = bad.info["group"].tolist(), scramble(bad.info["entry"], key).tolist()
-        if attempt > _TRIES_IN_A_BUCKET and len(groups) > 1:
-            # The whole bucket is bad. Its rows all take one sample, so their sizes agree.
-            draws = scramble(bad.info["group"], key).tolist()
-            owners = [(draw >> 32) % len(groups) for draw in draws]
-        entries = [
-            groups[group].entries(np.array([draw % groups[group].count]))
-            for group, draw in zip(owners, draws, strict=True)
-        ]
-        samples = self._lookup(np.concatenate(entries))
-        samples.info["group"] = owners
+        infos = (bad.info[row : row + 1] for row in range(len(bad)))
+        chosen = np.array([self._feed.substitute(self._position, info, attempt) for info in infos])
+        samples = self._lookup(chosen[:, 0], bad.info["epoch"])
+        samples.info["group"] = chosen[:, 1]
         return samples
 
     def shard_name(self, samples: Samples, row: int) -> str:

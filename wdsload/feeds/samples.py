@@ -13,6 +13,7 @@ from wdsload.spec.stages import Slot
 INFO = np.dtype(
     [
         ("entry", "i8"),
+        ("epoch", "i8"),  # counted from the pass's first; in a blend, the source's round
         ("seed", "u8"),
         ("branch", "i8"),
         ("number", "i8"),

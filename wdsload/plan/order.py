@@ -4,12 +4,14 @@ Nothing here keeps a position, so every rank computes the same order alone, and 
 lookup.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from wdsload.plan.hashing import derive
+from wdsload.plan.lanes import Lanes, Tails
 from wdsload.plan.permutation import Permutation
 
 FULL_SHUFFLE_BYTES = 256 * 2**20
@@ -53,7 +55,6 @@ class ShuffledRuns:
         return (runs * self._run + within + self._offset) % max(self.count, 1)
 
 
-@dataclass(frozen=True)
 class Deal:
     """An order dealt into global batches of `size`.
 
@@ -61,51 +62,76 @@ class Deal:
     stretch of the order, so a rank reads long ranges while a batch draws from `size` places.
     """
 
-    order: Order
-    size: int
-    lanes: bool
-
-    @property
-    def full_steps(self) -> int:
-        return self.order.count // self.size
+    def __init__(self, order: Order, size: int, lanes: bool) -> None:
+        self.order, self.size, self._has_lanes = order, size, lanes
+        self.full_steps, self._left = divmod(order.count, size)
 
     def step_count(self, drop_last: bool) -> int:
-        return self.full_steps if drop_last else -(-self.order.count // self.size)
+        return self.full_steps + bool(self._left and not drop_last)
 
     def full_batches(self, first: int, stop: int, rank: int, world: int) -> np.ndarray:
         """A rank's entries of these full steps, as [steps, size / world]."""
         share = self.size // world
         if first >= stop:
             return np.empty((0, share), np.int64)
-        steps = np.arange(first, stop)[:, None]
-        slots = np.arange(rank * share, (rank + 1) * share)
-        positions = slots * self.full_steps + steps if self.lanes else steps * self.size + slots
-        return self.order.at(positions.reshape(-1)).reshape(-1, share)
+        slots = np.tile(np.arange(rank * share, (rank + 1) * share), stop - first)
+        steps = np.arange(first, stop).repeat(share)
+        return self.order.at(self._positions(slots, steps)).reshape(-1, share)
 
     def short_batch(self, rank: int, world: int) -> tuple[np.ndarray, np.ndarray]:
         """A rank's entries of the last batch, and which of them are not padding."""
-        left = self.order.count % self.size
-        share = -(-left // world)
+        share = -(-self._left // world)
         slots = np.arange(rank * share, (rank + 1) * share)
-        return self.order.at(self.order.count - left + slots % left), slots < left
+        return self.order.at(self._last_positions(slots % self._left)), slots < self._left
 
     def after(self, steps: int) -> Order:
-        """What is left after some steps. Dealt at the same size, it continues identically."""
-        return _Rest(self, steps) if steps <= self.full_steps else StoredOrder(0)
+        """What is left after some steps."""
+        if steps > self.full_steps or steps * self.size == self.order.count:
+            return StoredOrder(0)
+        return _Rest(self.order, self.order.count - steps * self.size, self._places_after(steps))
+
+    def _positions(self, slots: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return slots * self.full_steps + steps if self._has_lanes else steps * self.size + slots
+
+    def _last_positions(self, slots: np.ndarray) -> np.ndarray:
+        return self.order.count - self._left + slots
+
+    def _places_after(self, steps: int) -> Callable[[np.ndarray], np.ndarray]:
+        size, lane_rest = self.size, self.full_steps - steps
+        if not self._has_lanes or not lane_rest:
+            return lambda positions: positions + steps * size
+        return lambda positions: positions + np.minimum(positions // lane_rest + 1, size) * steps
 
 
-@dataclass(frozen=True)
+class ScatteredDeal(Deal):
+    """Each lane takes `block` neighbours in a scattered order.
+
+    The short batch takes one more from each of the first lanes, so it is as varied as the others.
+    """
+
+    def __init__(self, order: Order, size: int, block: int, key: int) -> None:
+        super().__init__(order, size, lanes=True)
+        lengths = self.full_steps + (np.arange(min(size, order.count)) < self._left)
+        self._lanes = Lanes(lengths, block, key)
+
+    def _positions(self, slots: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return self._lanes.at(slots, steps)
+
+    def _last_positions(self, slots: np.ndarray) -> np.ndarray:
+        return self._lanes.at(slots, np.full(len(slots), self.full_steps))
+
+    def _places_after(self, steps: int) -> Callable[[np.ndarray], np.ndarray]:
+        return Tails(self._lanes, np.array(steps)).place
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class _Rest:
-    deal: Deal
-    steps: int
-
-    @property
-    def count(self) -> int:
-        return self.deal.order.count - self.steps * self.deal.size
+    earlier: Order
+    count: int
+    place: Callable[[np.ndarray], np.ndarray]  # where positions stood in the earlier order
 
     def at(self, positions: np.ndarray) -> np.ndarray:
-        deal, lane_rest = self.deal, self.deal.full_steps - self.steps
-        if not deal.lanes or not lane_rest:
-            return deal.order.at(positions + self.steps * deal.size)
-        lanes_begun = np.minimum(positions // lane_rest + 1, deal.size)
-        return deal.order.at(positions + lanes_begun * self.steps)
+        order: Order = self
+        while isinstance(order, _Rest):  # a loop, since a history may be thousands long
+            order, positions = order.earlier, order.place(positions)
+        return order.at(positions)

@@ -1,5 +1,7 @@
 """Keyed permutations of any length, in constant memory."""
 
+import functools
+
 import numpy as np
 
 from wdsload.plan.hashing import derive, scramble
@@ -13,14 +15,20 @@ class Permutation:
     """A random order of `range(count)`."""
 
     def __init__(self, count: int, key: int) -> None:
-        self._count = count
-        self._round_keys = [derive(key, number) for number in range(_ROUNDS)]
-        self._table = None
-        if count <= _TABLE_LIMIT:
-            self._table = scramble(np.arange(count), key).argsort()
+        self._count, self._key = count, key
+
+    @functools.cached_property
+    def _table(self) -> np.ndarray:
+        return scramble(np.arange(self._count), self._key).argsort()
+
+    @functools.cached_property
+    def _round_keys(self) -> list[int]:
+        return [derive(self._key, number) for number in range(_ROUNDS)]
 
     def at(self, positions: np.ndarray) -> np.ndarray:
-        if self._table is not None:
+        if not len(positions):
+            return positions
+        if self._count <= _TABLE_LIMIT:
             return self._table.take(positions)
         values = self._encrypt(positions.astype(np.uint64))
         outside = np.flatnonzero(values >= self._count)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsload.plan.hashing import derive, scramble
-from wdsload.plan.order import Deal, Order, ShuffledRuns, StoredOrder
+from wdsload.plan.lanes import scattered_grain
+from wdsload.plan.order import Deal, Order, ScatteredDeal, ShuffledRuns, StoredOrder
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Steps(NamedTuple):
     valid: np.ndarray
     sizes: list[int]  # rows, per step
     groups: list[int]  # per step
+    epochs: np.ndarray | int = 0  # of each row, counted from the first that a pass has
 
     @staticmethod
     def joined(parts: Sequence["Steps"]) -> "Steps":
@@ -44,6 +46,7 @@ class Steps(NamedTuple):
             np.concatenate([part.valid for part in parts]),
             [size for part in parts for size in part.sizes],
             [group for part in parts for group in part.groups],
+            np.concatenate([np.broadcast_to(part.epochs, len(part.entries)) for part in parts]),
         )
 
 
@@ -57,16 +60,24 @@ class Schedule:
         *,
         seed: int | None = None,
         run: int = 1,
+        is_scattered: bool = False,
         epoch: int = 0,
         drop_last: bool = False,
         history: Sequence[Stretch] = (),
     ) -> None:
         self._groups, self._drop_last = groups, drop_last
         self._key = None if seed is None else derive("order", seed, epoch)
+        self._run, self._is_scattered = run, is_scattered and seed is not None
+        self._runs = [run] * len(groups)
+        if self._is_scattered:
+            begun = history[0].sizes if history else sizes
+            lengths = (group.count // size for group, size in zip(groups, begun, strict=True))
+            lanes = sum(begun)
+            self._runs = [scattered_grain(run, length, lanes).run for length in lengths]
         orders: list[Order] = [
             StoredOrder(group.count)
             if self._key is None
-            else ShuffledRuns(group.count, run, derive(self._key, number))
+            else ShuffledRuns(group.count, self._runs[number], derive(self._key, number))
             for number, group in enumerate(groups)
         ]
         # Steps at the present sizes are stepped over, not dealt anew, so that buckets take
@@ -74,21 +85,27 @@ class Schedule:
         self._first = 0
         if history and history[-1].sizes == tuple(sizes):
             *history, (_, self._first) = history
+        self.is_possible = True  # whether the epoch has as many steps as the history says
         for stretch in history:
             self._deal(orders, stretch.sizes)
+            self._check(stretch.steps)
             taken = self._taken(stretch.steps)
             orders = [deal.after(steps) for deal, steps in zip(self._deals, taken, strict=True)]
         self._deal(orders, sizes)
+        self._check(self._first)
+
+    def _check(self, steps: int) -> None:
+        self.is_possible &= steps <= sum(deal.step_count(False) for deal in self._deals)
 
     def __len__(self) -> int:
         return max(sum(self._step_counts) - self._first, 0)
 
-    def windows(self, rank: int, world: int, rows: int) -> Iterator[Steps]:
-        """All the steps, about `rows` rows at a time. The first comes alone, for a quick start."""
+    def windows(self, rank: int, world: int, rows: int, most: int | None = None) -> Iterator[Steps]:
+        """All the steps, or the first `most`, about `rows` rows at a time."""
         largest = max((deal.size // world for deal in self._deals), default=1)
-        steps = max(rows // largest, 1)
-        for first in range(1 - steps, len(self), steps) if len(self) else ():
-            yield self.steps(max(first, 0), min(first + steps, len(self)), rank, world)
+        count = len(self) if most is None else min(len(self), most)
+        for first, stop in window_spans(count, max(rows // largest, 1)):
+            yield self.steps(first, stop, rank, world)
 
     def steps(self, first: int, stop: int, rank: int, world: int) -> Steps:
         first, stop = first + self._first, stop + self._first
@@ -105,8 +122,14 @@ class Schedule:
         return Steps(np.concatenate(entries), np.concatenate(valid), [*map(len, entries)], turns)
 
     def _deal(self, orders: Sequence[Order], sizes: Sequence[int]) -> None:
-        lanes = self._key is not None
-        self._deals = [Deal(order, size, lanes) for order, size in zip(orders, sizes, strict=True)]
+        self._deals: list[Deal] = []
+        lanes = sum(sizes)
+        for order, size, run in zip(orders, sizes, self._runs, strict=True):
+            if self._is_scattered:
+                block = scattered_grain(self._run, run, lanes).block
+                self._deals.append(ScatteredDeal(order, size, block, derive(self._key, "scatter")))
+            else:
+                self._deals.append(Deal(order, size, lanes=self._key is not None))
         self._step_counts = [deal.step_count(self._drop_last) for deal in self._deals]
         self._turns = None
         if len(self._deals) != 1:
@@ -136,6 +159,12 @@ class Schedule:
             positions, valid = np.append(positions, last), np.append(valid, last_valid)
             sizes.append(len(last))
         return Steps(self._groups[group].entries(positions), valid, sizes, [group] * len(sizes))
+
+
+def window_spans(count: int, steps: int) -> Iterator[tuple[int, int]]:
+    """Cut `count` steps into windows of `steps`. The first step comes alone, for a quick start."""
+    for first in range(1 - steps, count, steps) if count else ():
+        yield max(first, 0), min(first + steps, count)
 
 
 def _each_step(steps: Steps) -> Iterator[tuple[np.ndarray, np.ndarray]]:

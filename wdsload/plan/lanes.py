@@ -1,0 +1,76 @@
+"""Lanes: stretches of an order, each walked by one slot of the global batch."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from wdsload.plan.hashing import scramble
+
+# Scattered samples wait in memory for their turn. Over all lanes, this many runs' worth may.
+HELD_RUNS = 128
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+class Grain(NamedTuple):
+    """How finely an order is shuffled."""
+
+    run: int  # neighbours that move together
+    block: int  # of those, how many are permuted among themselves
+
+
+def scattered_grain(run: int, lane_length: int, lanes: int) -> Grain:
+    """A run is no longer than a lane, or it would come in one batch; and it is whole blocks."""
+    most = max(HELD_RUNS * run // max(lanes, 1), 1)
+    run = max(min(run, lane_length), 1)
+    parts = -(-run // most)
+    return Grain(run - run % parts, run // parts)
+
+
+class Lanes:
+    """Positions cut into consecutive lanes, which are walked `block` neighbours at a time.
+
+    No block reaches into another lane, so two ranks never fetch the same bytes.
+    """
+
+    def __init__(self, lengths: np.ndarray, block: int, key: int) -> None:
+        self.lengths, self._block, self._key = lengths, block, key
+        self._stops = lengths.cumsum()
+        self._starts = self._stops - lengths
+
+    def at(self, lanes: np.ndarray, turns: np.ndarray) -> np.ndarray:
+        """The position that each lane takes at that turn."""
+        starts = self._starts.take(lanes)
+        positions = starts + turns
+        if self._block == 1 or not len(positions):
+            return positions
+        aligned = positions - positions % self._block
+        first = np.maximum(aligned, starts)
+        sizes = np.minimum(aligned + self._block, self._stops.take(lanes)) - first
+        distinct, which = np.unique(sizes, return_inverse=True)
+        strides = np.array([*map(_stride, distinct.tolist())]).take(which)
+        offsets = (scramble(first, self._key) >> np.uint64(32)).view(np.int64)
+        return first + ((positions - first) * strides + offsets) % sizes
+
+
+class Tails:
+    """What is left of lanes after each has taken some turns, joined and numbered from 0."""
+
+    def __init__(self, lanes: Lanes, taken: np.ndarray) -> None:
+        self._lanes, self._stops = lanes, (lanes.lengths - taken).cumsum()
+        self.count = int(self._stops[-1])
+
+    def place(self, positions: np.ndarray) -> np.ndarray:
+        """Where these stood before."""
+        lanes = self._stops.searchsorted(positions, "right")
+        return self._lanes.at(lanes, positions - (self._stops - self._lanes.lengths).take(lanes))
+
+
+@functools.lru_cache(4096)
+def _stride(size: int) -> int:
+    """Steps of the golden ratio visit every place once, and any few of them lie far apart."""
+    stride = max(round(size * _GOLDEN), 1)
+    while math.gcd(stride, size) != 1:
+        stride += 1
+    return stride
