@@ -7,6 +7,7 @@ cases (train and tiny unless given):
   tiny                  28x28 PNGs
   lambda, recipe        Python transforms; TrivialAugment or ColorJitter, erasing and captions
   remote                from a local S3 server, with and without 50 ms added to each request
+  shuffle               how well each order trains on data sorted by class, and what it costs on S3
   gil, serial, memory   what the loader costs the training loop; the work that cores cannot share
   scale, planet         a billion samples' first step; a rank among 1,024 on five billion
   pack, sources         packing beside webdataset's writer; the recipes beside plain DataLoaders
@@ -35,7 +36,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT))  # for tests/support's servers, and wdsload if it is not installed
 
-from benchmarks import costs, device, remote, simulation, throughput
+from benchmarks import costs, device, remote, shuffling, simulation, throughput
 from benchmarks.contenders import PEERS
 from benchmarks.data import CORES, Settings
 from benchmarks.report import Table
@@ -69,6 +70,7 @@ def run_sources(settings):
 CASES = {
     **{name: partial(throughput.run, name) for name in throughput.RACES},
     "remote": remote.run,
+    "shuffle": shuffling.run,
     "gil": costs.run_gil,
     "serial": costs.run_serial,
     "memory": costs.run_memory,

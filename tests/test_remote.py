@@ -285,7 +285,7 @@ def test_an_epoch_fetches_each_byte_once_in_long_requests(counting, large, world
 
 @pytest.mark.parametrize(("steps", "new_size"), [(1, 32), (100, 32), (1, 16), (100, 48)])
 def test_resuming_fetches_nothing_that_was_consumed(counting, large, steps, new_size):
-    first = digested(large.folder).shuffle().batch(32).load(workers=0)
+    first = digested(large.folder).shuffle(run=50).batch(32).load(workers=0)
     consumed = {key for batch in itertools.islice(first, steps) for key in batch["__key__"]}
     resumed = digested(large.url, counting.options).shuffle().batch(new_size).load(workers=2)
     resumed.load_state_dict(first.state_dict())
@@ -297,6 +297,17 @@ def test_resuming_fetches_nothing_that_was_consumed(counting, large, steps, new_
                 assert not (
                     (spans[:, 0] <= member.offset_data) & (member.offset_data < spans[:, 1])
                 ).any()
+
+
+def test_resuming_scattered_runs_fetches_again_only_those_under_way(counting, large):
+    first = digested(large.folder).shuffle().batch(32).load(workers=0)
+    list(first.steps(150))
+    resumed = digested(large.url, counting.options).shuffle().batch(32).load(workers=2)
+    resumed.load_state_dict(first.state_dict())
+    assert len(list(resumed)) == 75
+    totals = resumed.stats()
+    assert totals["bytes"] <= large.nbytes / 3 + 32 * 2 * MIB
+    assert totals["bytes"] / totals["requests"] >= MIB / 2
 
 
 def test_memory_obeys_the_look_ahead_though_a_batch_is_far_larger(s3, tmp_path):

@@ -14,6 +14,7 @@ from wdsload.engine.engine import Engine
 from wdsload.engine.explaining import explain
 from wdsload.engine.passes import Pass
 from wdsload.errors import UsageError
+from wdsload.feeds.feed import Supply
 from wdsload.plan.state import Position
 
 log = logging.getLogger("wdsload")
@@ -172,6 +173,9 @@ class Loader:
 
     def batch_at(self, step: int) -> Any:
         """This rank's batch at that step of `steps`, augmentation included. Nothing moves."""
+        return self._engine.take(self._pick(step))[0]
+
+    def _pick(self, step: int) -> Supply:
         step = arguments.whole("The step", step, 0)
         position = self._position.at_origin(self._feed.share.sizes)
         if step < position.step:
@@ -186,7 +190,7 @@ class Loader:
                 raise _no_steps()
             epochs, step = divmod(step - left, self._length)
             position = position.at_start(position.epoch + 1 + epochs)
-        return self._engine.take(self._feed.pick(position, [step]))[0]
+        return self._feed.pick(position, [step])
 
     def _next_start(self) -> Position:
         loaded, self._loaded, last = self._loaded, None, self._position

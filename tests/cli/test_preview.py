@@ -1,11 +1,14 @@
 import base64
 import io
+import json
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+import wdsload
 from tests.support.packing import make_tree, picture, run
 from wdsload.cli import preview
 
@@ -134,3 +137,21 @@ def test_a_script_that_exits_as_it_is_imported_is_told_why(packed, tmp_path, cap
     (script := tmp_path / "train.py").write_text(f"raise SystemExit({code})")
     assert run("preview", packed, "-o", tmp_path / "a.png", "--transform", f"{script}:f") == 1
     assert "__main__" in capsys.readouterr().err
+
+
+def test_a_step_is_shown_with_its_shards_and_keys(packed, page, tmp_path, capsys):
+    data = wdsload.open(packed).shuffle()
+    with data.batch(5).load() as first, data.batch(4).load() as second:
+        list(first.steps(2))
+        second.load_state_dict(first.state_dict())
+        *_, batch = second.steps(31)
+    (tmp_path / "state.json").write_text(json.dumps(second.state_dict()))
+    flags = "--step", 30, "--count", 2, "--world-size", 2, "--state", tmp_path / "state.json"
+    shown = page(packed, "--recipe", *flags)
+    assert [text for text in shown.texts if text in batch["__key__"]] == batch["__key__"]
+    lines = capsys.readouterr().out.splitlines()[:4]
+    for line, key in zip(lines, batch["__key__"], strict=True):
+        shard = line.partition(": ")[2].removesuffix(f", sample {key!r}")
+        assert shard in shown.texts
+        assert f"{key}.cls".encode() in Path(shard).read_bytes()
+    assert len(page(packed, *flags, "--rank", 1).pictures) == 2

@@ -6,6 +6,7 @@ import inspect
 import os
 import runpy
 import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import wdsload
@@ -106,6 +107,19 @@ def batched(pipeline: Any, size: int) -> Any:
         return pipeline.batch(size)
     except UsageError:  # it has its batches already
         return pipeline
+
+
+def rows_of(batch: Any) -> Iterator[dict[str, Any]]:
+    """A batch as samples again. A tuple is taken for an image and a label."""
+    if not isinstance(batch, Mapping):
+        batch = dict(zip(("image", "label"), batch, strict=False))
+    columns = {
+        name: column
+        for name, column in batch.items()
+        if name != "__bucket__" and hasattr(column, "__len__") and len(column)
+    }
+    for row in range(min(map(len, columns.values()), default=0)):
+        yield {name: column[row] for name, column in columns.items()}
 
 
 def usual_chain(size: int) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from wdsload import native
-from wdsload.cli import pipelines, sheet
+from wdsload.cli import pipelines, sheet, steps
 from wdsload.cli.reading import class_name, read_field, sample_numbers
 from wdsload.cli.sheet import Tile
 from wdsload.cli.terminal import counted, say
@@ -34,6 +34,7 @@ EXAMPLE = """
     wdsload preview s3://my-bucket/data -o page.html --count 100
     wdsload preview shards -o augmented.png --recipe
     wdsload preview shards -o mine.png --transform train.py:augment
+    wdsload preview shards -o spike.html --pipeline train.py:batches --step 41203 --world-size 8
 """
 
 log = logging.getLogger("wdsload")
@@ -53,12 +54,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="sheet.png (default) or page.html",
     )
     parser.add_argument(
-        "-n", "--count", type=at_least(1), default=32, metavar="N", help="default: 32"
+        "-n",
+        "--count",
+        type=at_least(1),
+        default=32,
+        metavar="N",
+        help="default: 32; with --step, the batch size of a pipeline that has none",
     )
     parser.add_argument(
         "--tile", type=at_least(32), default=192, metavar="PIXELS", help="default: 192"
     )
     pipelines.add_arguments(parser)
+    steps.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -67,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"-o {args.output}: the name must end in .png, .jpg or .html.")
     if args.count > (most := _MOST_PIXELS // max(args.tile, 128) ** 2):
         raise UsageError(f"One sheet holds {most:,} tiles of this size. Lower --count or --tile.")
-    as_model_sees = pipelines.is_chosen(args)
+    as_model_sees = steps.is_chosen(args) | pipelines.is_chosen(args)
     store = Store(args.storage_options)
     dataset = open_dataset(args.url, split=args.split, store=store, on_error=args.on_error)
     tiles = []
@@ -75,12 +82,16 @@ def run(args: argparse.Namespace) -> int:
         for tile in (_model_tiles if as_model_sees else _stored_tiles)(dataset, args):
             tiles.append(tile._replace(picture=tile.picture and sheet.fit(tile.picture, args.tile)))
             bar.update()
+            if len(tiles) == most and args.step is not None:
+                log.warning("The sheet is full at %d tiles. Lower --tile, or give --rank.", most)
+                break
     if not tiles:
         raise DataError(f"{dataset.name} has no samples to show.")
 
     title = f"{dataset.name}, {dataset.split}: {len(tiles):,} of {counted(dataset.count, 'sample')}"
     if as_model_sees:
         title = f"{dataset.name}, {dataset.split}: {len(tiles):,} samples as the model sees them"
+        title += "" if args.step is None else f" at step {args.step:,}"
     file = io.BytesIO()
     if kind == "HTML":
         file.write(sheet.as_page(title, tiles, args.tile).encode())
@@ -141,8 +152,12 @@ def _label(metadata: dict[str, Any], value: Any) -> str:
 
 
 def _model_tiles(dataset: Dataset, args: argparse.Namespace) -> Iterator[Tile]:
-    pipeline = pipelines.chosen(args, dataset)
-    for sample in itertools.islice(_samples(pipeline), args.count):
+    if pipelines.is_chosen(args):
+        pipeline = pipelines.chosen(args, dataset)
+    else:
+        pipeline = pipelines.shuffled(args).decode()
+    samples = _samples(pipeline) if args.step is None else steps.samples(pipeline, args)
+    for sample in itertools.islice(samples, args.count if args.step is None else None):
         values = [
             v for name, v in sample.items() if not name.startswith("__") and "mask" not in name
         ]
@@ -154,6 +169,7 @@ def _model_tiles(dataset: Dataset, args: argparse.Namespace) -> Iterator[Tile]:
             next(filter(None, pictures), None),
             "" if label is None else _label(dataset.metadata, label),
             next((text for text in texts if isinstance(text, str)), ""),
+            shard=sample.get("__shard__", ""),
         )
 
 
@@ -161,12 +177,7 @@ def _samples(pipeline: Any) -> Iterator[Mapping[str, Any]]:
     """The pipeline's samples one by one, whether or not it batches them."""
     with pipelines.batched(pipeline, 1).load(workers=0, rank=0, world_size=1) as loader:
         for batch in loader:
-            if not isinstance(batch, Mapping):
-                batch = dict(zip(("image", "label"), batch, strict=False))
-            columns = {k: v for k, v in batch.items() if hasattr(v, "__len__") and len(v)}
-            for row in range(min(map(len, columns.values()), default=0)):
-                if "__valid__" not in batch or batch["__valid__"][row]:
-                    yield {name: column[row] for name, column in columns.items()}
+            yield from (row for row in pipelines.rows_of(batch) if row.get("__valid__", True))
 
 
 def _picture(value: Any) -> Image.Image | None:

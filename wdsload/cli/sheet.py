@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     label: str = ""
     caption: str = ""
     problem: str = ""
+    shard: str = ""
 
 
 def fit(picture: Image.Image, side: int) -> Image.Image:
@@ -72,6 +73,7 @@ def _font() -> Any:
 def _lines(tile: Tile, font: Any, width: int) -> list[tuple[str, str]]:
     parts = (
         (tile.key, _FAINT, 1),
+        (tile.shard.rpartition("/")[2], _FAINT, 1),
         (tile.label, _INK, 1),
         (tile.caption, _INK, _CAPTION_LINES),
         (tile.problem, _ALARM, _CAPTION_LINES),
@@ -113,7 +115,7 @@ main {{ display: grid; grid-template-columns: repeat(auto-fill, {width}px); gap:
 figure {{ margin: 0 }}
 img {{ display: block; margin: auto; outline: 1px solid {_MAT} }}
 p {{ margin: 3px 0; white-space: pre-wrap; overflow-wrap: anywhere }}
-.key {{ color: {_FAINT} }} .label {{ font-weight: bold }} .problem {{ color: {_ALARM} }}
+.key, .shard {{ color: {_FAINT} }} .label {{ font-weight: bold }} .problem {{ color: {_ALARM} }}
 </style>
 </head>
 <body>
@@ -136,7 +138,7 @@ def _figure(tile: Tile) -> str:
         picture = f'<img alt="" src="data:image/png;base64,{data}">'
     words = "".join(
         f'<p class="{part}" dir="auto">{_text(getattr(tile, part))}</p>'
-        for part in ("key", "label", "caption", "problem")
+        for part in ("key", "shard", "label", "caption", "problem")
         if getattr(tile, part)
     )
     return f"<figure>{picture}<figcaption>{words}</figcaption></figure>"
