@@ -220,6 +220,28 @@ class Loader:
         self.close()
 
 
+class ValidLoader(Loader):
+    """The loader of `load(valid_only=True)`.
+
+    It passes over the steps in which this rank has no valid row. Its position still counts them,
+    so that the state is the same on every rank.
+    """
+
+    def __len__(self) -> int:
+        """This rank's batches, less any whose samples all turn out to be bad."""
+        steps, definition = super().__len__(), self._feed.definition
+        sizes, rank, world = self._feed.share[:3]
+        if world == 1 or definition.drop_last:
+            return steps
+        if definition.streams:
+            raise TypeError("With index=False and valid_only, a rank's length is unknown.")
+        last = [group.count % size for group, size in zip(definition.groups, sizes, strict=True)]
+        return steps - sum(0 < rows <= rank * -(-rows // world) for rows in last)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch for batch in super().__iter__() if type(batch) is not dict or batch)
+
+
 class _NotPicklable(UsageError, TypeError):
     """Frameworks that try pickling expect a TypeError."""
 

@@ -19,6 +19,7 @@ from wdsload.shards.unindexed import Streams, open_streams
 from wdsload.spec import choosing, naming, traps
 from wdsload.spec.definition import Batching, Branch, Definition, Shuffle, Size
 from wdsload.spec.stages import Apply, Stage, Tokenize, describe
+from wdsload.spec.tuples import TupleCollate
 from wdsload.storage import Store
 from wdsload.storage.cache import parse_size
 from wdsload.storage.urls import Urls
@@ -203,12 +204,14 @@ class Pipeline:
         *,
         global_size: int | None = None,
         drop_last: bool = False,
-        collate: Callable[[list[dict[str, Any]]], Any] | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        tuples: bool = False,
     ) -> Self:
         """Batch `size` samples on each rank, or `global_size` over all ranks.
 
         `collate` takes a list of samples in place of the default, which stacks arrays, tensors
-        and numbers and leaves other values in lists.
+        and numbers and leaves other values in lists. The samples are dicts, or with `tuples=True`
+        the tuples of an earlier `to_tuple`.
         """
         if callable(size) or callable(global_size):
             raise UsageError("batch takes a number; only bucket takes a function for its size.")
@@ -217,7 +220,11 @@ class Pipeline:
             traps.check_generators(collate)
         batching, shown = self._batching("batch", size, global_size, drop_last)
         shown += "" if collate is None else f", collate={describe(collate)}"
-        return self._with(f"batch({shown})", batching=replace(batching, collate=collate))
+        names = self._definition.tuple_names
+        if tuples:
+            collate, names, shown = TupleCollate(collate, names), None, f"{shown}, tuples=True"
+        batching = replace(batching, collate=collate)
+        return self._with(f"batch({shown})", batching=batching, tuple_names=names)
 
     def bucket(
         self,
@@ -250,6 +257,7 @@ class Pipeline:
         start_method: str | None = None,
         decoder: str = "exact",
         name: str | None = None,
+        valid_only: bool = False,
     ) -> "Loader":
         """Make this rank's loader.
 
@@ -262,12 +270,13 @@ class Pipeline:
         start_method: of worker processes; multiprocessing's default unless given.
         decoder: "exact"; "scaled" decodes large JPEGs at a reduced size; "nvjpeg" uses the GPU.
         name: loaders of one name are compared among ranks; without it, those made by the same code.
+        valid_only: leave out rows that are not valid. Ranks may then take unequal steps.
         """
         from wdsload.distributed.agreement import Agreement
         from wdsload.distributed.ranks import core_share, find_placement
         from wdsload.engine.device import resolve_device
         from wdsload.engine.engine import Engine
-        from wdsload.loader import Loader
+        from wdsload.loader import Loader, ValidLoader
 
         if self._definition.batching is None:
             raise UsageError(
@@ -279,10 +288,11 @@ class Pipeline:
         if lookahead is not None:
             share = share._replace(lookahead=parse_size(lookahead))
         count = core_share() if workers is None else arguments.whole("workers", workers, 0)
-        feed = feed_for(self._definition, share)
+        feed = feed_for((self._valid_rows(0) if valid_only else self)._definition, share)
         engine = Engine(feed, count, resolve_device(device), start_method, decoder)
         native.warn_if_missing()
-        return Loader(engine, repr(self), placement, Agreement(feed, placement, group, name))
+        kind = ValidLoader if valid_only else Loader
+        return kind(engine, repr(self), placement, Agreement(feed, placement, group, name))
 
     def __len__(self) -> int:
         definition = self._definition
@@ -324,6 +334,11 @@ class Pipeline:
 
     def _with(self, call: str, **changes: Any) -> Self:
         return type(self)(replace(self._definition, **changes), (*self._calls, call))
+
+    def _valid_rows(self, fewest: int) -> Self:
+        assert self._definition.batching is not None
+        batching = replace(self._definition.batching, fewest_rows=fewest)
+        return type(self)(replace(self._definition, batching=batching), self._calls)
 
     def _with_stage(self, call: str, stage: Stage) -> Self:
         self._check_no_tuples(call.partition("(")[0])

@@ -80,6 +80,8 @@ class DeviceSender:
         return moved
 
     def _moved(self, batch: Any) -> Any:
+        if type(batch) is dict and not batch:  # a step with no valid row
+            return batch
         is_async = self._stream is not None
         moved = _map_tensors(batch, lambda tensor: tensor.to(self.device, non_blocking=is_async))
         for name, mode in self.decoded.items():

@@ -10,13 +10,15 @@ import torch
 from wdsload.errors import UsageError
 from wdsload.feeds.samples import BadSamples, CodeFailed, Samples
 from wdsload.ops.calls import call_on, label
-from wdsload.ops.collate import collate
+from wdsload.ops.collate import collate, only_rows
 from wdsload.ops.columns import Absent, Allocate, Columns, allocate_new, to_samples, values
 from wdsload.ops.program import Seconds
 from wdsload.ops.seeding import seed_generators
 from wdsload.plan.hashing import derive
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import Tokenize, describe
+
+_TUPLES = "collate gets dicts, unless to_tuple is followed by batch(..., tuples=True)"
 
 
 class BatchMaker:
@@ -28,6 +30,7 @@ class BatchMaker:
         self._marks_samples = any(b.max_bad_share is not None for b in definition.branches)
         self._collate = batching.collate if batching else None
         self._stages = batching.stages if batching else ()
+        self._fewest_rows = batching.fewest_rows if batching else None
         self._pad_ids = {
             name: pad_id
             for branch in definition.branches
@@ -75,12 +78,16 @@ class BatchMaker:
         return batches
 
     def _batch(self, columns: Columns, valid: torch.Tensor, row: int, allocate: Allocate) -> Any:
+        if self._fewest_rows is not None and not valid.all():
+            if not (kept := valid.nonzero()[:, 0].tolist() or [*range(self._fewest_rows)]):
+                return {}
+            columns, valid = only_rows(columns, kept), valid[kept]
         marks = {"__key__": columns["__key__"], "__valid__": valid}
         if "__bucket__" in columns:
             marks["__bucket__"] = values(columns["__bucket__"])[0]
         if self._collate is None:
             batch: Any = collate(columns, self._pad_ids, allocate) | marks
-        stage = f"collate={describe(self._collate)}"
+        stage = f"collate={describe(self._collate)}" + (f" ({_TUPLES})" if self._names else "")
         try:
             if self._collate is not None:
                 samples = to_samples(columns | {"__valid__": valid.tolist()})
@@ -99,10 +106,11 @@ class BatchMaker:
 
     def presented(self, result: Any) -> Any:
         """A sample or batch as the user asked for it."""
-        if self._names is None:
+        if self._names is None or (type(result) is dict and not result):
             return result
         if not isinstance(result, Mapping):
-            raise UsageError(f"to_tuple needs a dict, but was given {type(result).__name__}.")
+            hint = f" It picks from what collate returns; {_TUPLES}." if self._collate else ""
+            raise UsageError(f"to_tuple needs a dict, but was given {type(result).__name__}.{hint}")
         found = []
         for name in self._names:
             present = [each for each in (name, *name.split(";")) if each in result]

@@ -39,6 +39,10 @@ def join(parts: Sequence[Columns], whole: Mapping[str, np.ndarray]) -> Columns:
     return joined
 
 
+def only_rows(columns: Columns, rows: Sequence[int]) -> Columns:
+    return join([{name: c[row : row + 1] for name, c in columns.items()} for row in rows], {})
+
+
 def _length(columns: Columns) -> int:
     return len(values(columns["__key__"]))
 

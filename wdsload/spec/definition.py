@@ -48,6 +48,8 @@ class Batching:
     collate: Callable[[list[dict[str, Any]]], Any] | None = None
     buckets: tuple[Group, ...] | None = None
     stages: tuple[Apply, ...] = ()  # on whole batches
+    # If set, rows that are not valid are dropped, and a step with no valid row keeps this many.
+    fewest_rows: int | None = None
 
 
 @dataclass(frozen=True)
