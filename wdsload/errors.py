@@ -60,5 +60,9 @@ class StageError(Error):
     """The user's own code raised. The original exception is the cause."""
 
 
+class StallError(Error, TimeoutError):
+    """No batch came within the loader's `timeout`."""
+
+
 class WorkerError(Error):
     """A worker process died."""

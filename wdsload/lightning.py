@@ -1,5 +1,6 @@
 """A LightningDataModule for any pipeline or recipe, which resumes at the batch where it stopped."""
 
+import re
 from typing import Any
 
 from wdsload.distributed.ranks import core_share
@@ -8,11 +9,14 @@ from wdsload.loader import Loader
 from wdsload.pipeline import Pipeline
 
 try:
+    import lightning
     from lightning.pytorch import Callback, LightningDataModule
 except ModuleNotFoundError as error:
     raise UsageError("This needs Lightning. Run: pip install 'wdsload[lightning]'") from error
 
 __all__ = ["DataModule"]
+
+_VERSIONS = "lightning>=2.4,<2.7"  # whose checkpoints `_AlignProgress` knows; as in pyproject.toml
 
 
 class DataModule(LightningDataModule):
@@ -35,6 +39,12 @@ class DataModule(LightningDataModule):
         **load_options: Any,
     ) -> None:
         super().__init__()
+        if not (2, 4) <= tuple(map(int, re.findall(r"\d+", lightning.__version__)[:2])) < (2, 7):
+            raise UsageError(
+                f"DataModule corrects Lightning's private counters on a resume, and does not know "
+                f"those of version {lightning.__version__}. Run: pip install '{_VERSIONS}'. Or "
+                "give pipeline.batch(n).load() straight to the Trainer, which needs no DataModule."
+            )
         given = {"train": train, "val": val, "test": test, "predict": predict}
         self._pipelines = {
             split: _batched(split, data, batch_size, global_size, drop_last and split == "train")

@@ -241,6 +241,7 @@ class Pipeline:
         start_method: str | None = None,
         decoder: str = "exact",
         name: str | None = None,
+        timeout: float | None = None,
     ) -> "Loader":
         """Make this rank's loader.
 
@@ -253,6 +254,7 @@ class Pipeline:
         start_method: of worker processes; multiprocessing's default unless given.
         decoder: "exact"; "scaled" decodes large JPEGs at a reduced size; "nvjpeg" uses the GPU.
         name: loaders of one name are compared among ranks; without it, those made by the same code.
+        timeout: raise StallError after waiting this many seconds for a batch; None waits on.
         """
         from wdsload.distributed.agreement import Agreement
         from wdsload.distributed.ranks import core_share, find_placement
@@ -271,7 +273,7 @@ class Pipeline:
             share = share._replace(lookahead=parse_size(lookahead))
         count = core_share() if workers is None else arguments.whole("workers", workers, 0)
         feed = feed_for(self._definition, share)
-        engine = Engine(feed, count, resolve_device(device), start_method, decoder)
+        engine = Engine(feed, count, resolve_device(device), start_method, decoder, timeout)
         native.warn_if_missing()
         return Loader(engine, repr(self), placement, Agreement(feed, placement, group, name))
 

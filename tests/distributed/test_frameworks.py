@@ -1,7 +1,9 @@
+import re
+
 import pytest
 
 from tests.support.counting import COUNT, joined, numbers, steps_alone, write_numbers
-from tests.support.ranks import results, run_job
+from tests.support.ranks import ROOT, results, run_job
 
 STEPS = 6  # of an epoch, at a global batch size of 8
 
@@ -109,6 +111,8 @@ def test_the_data_module_names_a_wrong_argument(folder):
     assert "this is a Loader" in messages[2]
     assert "no test pipeline" in messages[3]
     assert "needs the length of train" in messages[4]
+    bounds = re.search(r'"(lightning>=.*)"]', (ROOT / "pyproject.toml").read_text())[1]
+    assert all(f"pip install '{bounds}'" in messages[at] for at in (5, 6))
 
 
 def test_accelerate_shards_once_and_resumes(folder, two_epochs):

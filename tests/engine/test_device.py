@@ -10,7 +10,7 @@ import wdsload
 from tests.support import datasets
 from tests.support.datasets import STD, open_pictures, train_chain
 from tests.support.images import encode, exif, picture
-from wdsload.engine.device import pinned_buffer
+from wdsload.engine.device import DeviceSender, pinned_buffer
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -79,6 +79,60 @@ def test_device_decoding_is_close_to_the_kernel_for_any_file(tmp_path, device):
 def test_device_decoding_that_cannot_apply_says_so(data, device):
     with pytest.raises(wdsload.UsageError, match="no image to decode"):
         load_on(data.map(lambda sample: sample).batch(2), device, "nvjpeg")
+
+
+def timms_mixup(mode):
+    from timm.data import Mixup
+
+    return Mixup(0.8, 1.0, mode=mode, num_classes=23)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: v2.RandomChoice([v2.MixUp(num_classes=23), v2.CutMix(num_classes=23)]),
+        lambda: timms_mixup("batch"),
+        lambda: timms_mixup("elem"),
+    ],
+)
+def test_mixup_and_cutmix_run_on_the_device_after_a_uint8_transfer(data, device, make):
+    batched = data.batch(4, drop_last=True).transform(("image", "label"), make())
+    loader, before = load_on(batched.to_tuple("image", "label"), device), torch.get_rng_state()
+    assert "travels as uint8" in loader.explain() and "threads" in loader.explain()
+    for (images, labels), expected in zip(loader, batched, strict=True):
+        torch.testing.assert_close(images.cpu(), expected["image"])
+        torch.testing.assert_close(labels.cpu(), expected["label"])
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_a_loader_thread_sets_its_device_and_capture_mode_before_any_other_cuda_call():
+    calls = mock.MagicMock()
+    calls.driver.cuThreadExchangeStreamCaptureMode.return_value = 0
+    with (
+        mock.patch.multiple(
+            torch.cuda, device=calls.device, stream=calls.stream, Event=calls.Event
+        ),
+        mock.patch("wdsload.engine.device._driver", return_value=calls.driver),
+    ):
+        sender = DeviceSender(torch.device("cuda", 3), calls.side_stream, {}, False)
+        calls.reset_mock()
+        sender.send([{"text": ["a"]}])
+    made = [name for name, *_ in calls.mock_calls if "__" not in name]
+    exchange = "driver.cuThreadExchangeStreamCaptureMode"
+    assert made[:3] == ["device", exchange, "stream"] and made[-1] == exchange
+    calls.device.assert_called_once_with(torch.device("cuda", 3))
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_a_graph_can_be_captured_while_the_loader_reads_ahead(data, device):
+    batches = iter(data.repeat(100).batch(16).load(workers=4, device=device))
+    for _ in range(20):
+        images, graph = next(batches)["image"], torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            doubled = sum(images for _ in range(2))
+        graph.replay()
+        torch.testing.assert_close(doubled, 2 * images)
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])

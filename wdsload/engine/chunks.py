@@ -1,6 +1,7 @@
 """Do one chunk of a block: read it, compute it, and stand in for its bad samples."""
 
 import contextlib
+import threading
 import time
 import traceback
 from typing import Any
@@ -18,6 +19,7 @@ from wdsload.ops.collate import join
 from wdsload.ops.columns import Allocate, stacked
 from wdsload.ops.compiled import CompiledPipeline
 from wdsload.ops.operation import Chunk
+from wdsload.ops.progress import progress_of
 from wdsload.ops.seeding import like_a_worker
 
 MAX_SUBSTITUTES = 32
@@ -45,6 +47,23 @@ class ChunkRunner:
         self._supply, self._compiled = supply, compiled
         self._allocate, self._workers, self._sender = allocate, workers, sender
         self._scratch = Scratch()
+        self._doing: tuple[Block, str, Samples, Line | None, int] | None = None
+
+    def activity(self, block: Block) -> str | None:
+        """What this runner is doing for the block, if anything. Any thread may ask."""
+        if (doing := self._doing) is None or doing[0] is not block:
+            return None
+        _, stage, samples, line, thread = doing
+        rows = list(range(len(samples)))
+        if progress := line.progress() if line else progress_of(thread):
+            if found := np.flatnonzero(samples.info["seed"] == progress[1]).tolist():
+                stage, rows = progress[0], found[:1]
+            elif line:
+                stage = f"its turn after {progress[0]}"
+        place = self._supply.where(samples, rows[0])
+        if len(rows) > 1:
+            place += f", or one of the next {len(rows) - 1}, up to {self._supply.where(samples, rows[-1])}"
+        return f"{stage} on {place}" + (f", in worker process {line.process.pid}" if line else "")
 
     def run(self, block: Block, chunk: int) -> None:
         """Whatever goes wrong is left in the block, for the consumer to raise in its turn."""
@@ -64,6 +83,7 @@ class ChunkRunner:
                 block.errors[chunk] = error
             block.parts, block.whole = {}, {}
             block.done.set()
+        self._doing = None
 
     def _run_in_place(self, block: Block, chunk: int, planned: Samples) -> None:
         if self._workers:
@@ -122,10 +142,12 @@ class ChunkRunner:
 
     def _attempt(self, block: Block, chunk: int, samples: Samples, line: Line | None) -> None:
         compiled, seconds = self._compiled, block.seconds[chunk]
-        began = time.perf_counter()
+        began, thread = time.perf_counter(), threading.get_ident()
+        self._doing = block, "reading", samples, None, thread
         stored = self._supply.read(samples, line.arena if line else self._scratch)
         seconds["read"] += time.perf_counter() - began
         block.nbytes[chunk] += stored.nbytes
+        self._doing = block, "decoding and the stages", samples, line, thread
         allocate = block.allocator(chunk, self._allocate)
         sizes = block.sizes if compiled.batches.is_user_code else None
         if line:
@@ -144,6 +166,7 @@ class ChunkRunner:
             block.parts[chunk] = result
 
     def _finish(self, block: Block) -> None:
+        self._doing = block, "making and sending the batch", block.samples, None, 0
         if parts := [part for _, part in sorted(block.parts.items())]:
             columns = parts[0] if len(parts) == 1 else join(parts, block.whole)
             try:

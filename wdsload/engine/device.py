@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import ctypes
+import functools
 from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ import torch
 from wdsload.errors import UsageError
 from wdsload.ops import nvjpeg
 from wdsload.ops.recognise import Chain
+
+_CAPTURE_MODE_THREAD_LOCAL = 1
 
 
 def resolve_device(device: Any) -> torch.device | None:
@@ -31,8 +35,38 @@ def resolve_device(device: Any) -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device()) if found.index is None else found
 
 
+@contextlib.contextmanager
+def _in_background(device: torch.device) -> Iterator[None]:
+    """For all CUDA calls of the loader's threads.
+
+    A new thread is on GPU 0 until told otherwise, and would open a context there. And while the
+    user captures a CUDA graph, the driver fails it when any other thread allocates or waits,
+    unless that thread has said that it minds only its own captures.
+    """
+    mode = ctypes.c_int(_CAPTURE_MODE_THREAD_LOCAL)
+    with torch.cuda.device(device):
+        _exchange_capture_mode(mode)
+        try:
+            yield
+        finally:
+            _exchange_capture_mode(mode)
+
+
+def _exchange_capture_mode(mode: ctypes.c_int) -> None:
+    if (driver := _driver()) and (
+        status := driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    ):
+        raise RuntimeError(f"cuThreadExchangeStreamCaptureMode failed with CUDA error {status}.")
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL | None:
+    """torch has loaded it by now. ROCm builds have none."""
+    return ctypes.CDLL("libcuda.so.1") if torch.version.cuda else None
+
+
 def pinned_buffer(device: torch.device, nbytes: int) -> np.ndarray:
-    with torch.cuda.device(device):  # or a new thread would open a context on GPU 0
+    with _in_background(device):
         return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy()
 
 
@@ -66,8 +100,13 @@ class DeviceSender:
                 if chain.scale is not None
             }
 
-    def _on_stream(self) -> contextlib.AbstractContextManager[object]:
-        return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        if self._stream is None:
+            yield
+        else:
+            with _in_background(self.device), torch.cuda.stream(self._stream):
+                yield
 
     def send(self, batches: list[Any]) -> list[Any]:
         """Runs in a loader thread. On return the host memory may be used again."""

@@ -5,6 +5,7 @@ import weakref
 
 import torch
 
+from wdsload.common import arguments
 from wdsload.engine.device import DeviceSender
 from wdsload.engine.passes import Pass, Stats
 from wdsload.engine.pool import Pool
@@ -28,6 +29,7 @@ class Engine:
         device: torch.device | None = None,
         start_method: str | None = None,
         decoder: str = "exact",
+        timeout: float | None = None,
     ) -> None:
         if start_method not in (None, *(known := multiprocessing.get_all_start_methods())):
             raise UsageError(f"start_method must be one of {known}, not {start_method!r}.")
@@ -35,8 +37,13 @@ class Engine:
             raise UsageError(f"decoder must be one of {_DECODERS}, not {decoder!r}.")
         if decoder == "nvjpeg" and (device is None or device.type not in ("cuda", "cpu")):
             raise UsageError('decoder="nvjpeg" decodes on a GPU, so it needs device="cuda".')
+        if timeout is not None and not (arguments.share("timeout", timeout) and workers):
+            raise UsageError(
+                "timeout must be more than 0 seconds, and needs workers: with workers=0 nothing is "
+                "left to watch the time. Pass workers=1 or more, or timeout=None."
+            )
         self.feed, self._device, self._decoder = feed, device, decoder
-        self.pool, self.stats = Pool(workers, start_method, device), Stats()
+        self.pool, self.stats = Pool(workers, start_method, device, timeout), Stats()
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self.compile()
 

@@ -25,7 +25,8 @@ def explain(engine: Engine, placement: Placement, position: Position, steps: int
     if (batching := definition.batching) is not None:
         if batching.collate:
             lines.append(("batch", f"collate={describe(batching.collate)}: Python"))
-        lines += [("batch", f"{label(stage)}: Python") for stage in batching.stages]
+        where = "on the device" if compiled.batches.on_device else "Python"
+        lines += [("batch", f"{label(stage)}: {where}") for stage in batching.stages]
     lines.append(("workers", _workers(engine)))
     if sender:
         finished = ", ".join(map(repr, compiled.on_device))

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import queue
@@ -17,6 +18,7 @@ from wdsload.engine.blocks import Block, chunk_limits, cut_blocks
 from wdsload.engine.chunks import ChunkRunner, with_original_type
 from wdsload.engine.device import DeviceSender
 from wdsload.engine.pool import Pool
+from wdsload.engine.waiting import Wait
 from wdsload.engine.workers import Workers
 from wdsload.errors import DataError, UsageError
 from wdsload.feeds.feed import Supply
@@ -70,7 +72,8 @@ class Pass:
         self._end: _End | None = None
         self._closing = threading.RLock()
         self._bad = 0
-        self.is_closed = False
+        self._runners: list[ChunkRunner] = []
+        self.is_closed = self._gave_up = False
         _unclosed.add(self)
 
     def __enter__(self) -> Self:
@@ -139,23 +142,39 @@ class Pass:
             self._workers.begin_pass(self._compiled, self._pool.size)
         self._spawn(self._plan, "wdsload-plan")
         for _ in range(len(self._workers.lines) if self._workers else self._pool.size):
-            self._spawn(self._work, "wdsload-work")
+            self._runners.append(self._runner())
+            self._spawn(functools.partial(self._work, self._runners[-1]), "wdsload-work")
         while True:
             self._check_open()
             self._admit()
             if not self._active:
                 break
-            block, began = self._active[0], time.perf_counter()
+            block, wait = self._active[0], self._wait()
             # The timeout also lets in windows that were planned meanwhile.
             while not block.done.wait(0.05):
-                self._check_open()
+                self._keep_waiting(wait)
                 self._admit()
-            self._blame(block, time.perf_counter() - began)
+            self._blame(block, wait.seconds)
             self._chunks_ahead -= len(self._active.popleft().chunks)
             self._admit(may_wait=False)
             yield block
         if isinstance(self._end, BaseException):
             raise self._end
+
+    def _wait(self) -> Wait:
+        return Wait(self._pool.timeout, self._awaited)
+
+    def _keep_waiting(self, wait: Wait) -> None:
+        self._check_open()
+        self._gave_up = wait.is_over
+        wait.check()
+
+    def _awaited(self) -> str:
+        for block in self._active:
+            if found := [doing for each in self._runners if (doing := each.activity(block))]:
+                return "; and for ".join(sorted(found)[:4])
+        names = dict.fromkeys(branch.dataset.name for branch in self._supply.definition.branches)
+        return f"the next steps, which need the indexes or shards of {', '.join([*names][:4])}"
 
     def _spawn(self, target: Callable[[], None], name: str) -> None:
         thread = threading.Thread(target=target, name=name, daemon=True)
@@ -174,16 +193,16 @@ class Pass:
                 self._tasks.put((block, chunk))
 
     def _take_window(self, must_wait: bool) -> bool:
-        began = time.perf_counter()
+        wait = self._wait()
         while self._end is None:
             try:
                 planned = self._planned.get(must_wait, 0.1)
             except queue.Empty:
                 if not must_wait:
                     break
-                self._check_open()
+                self._keep_waiting(wait)
                 continue
-            self._stats.waited["plan"] += time.perf_counter() - began
+            self._stats.waited["plan"] += wait.seconds
             if isinstance(planned, list):
                 self._waiting.extend(planned)
                 return True
@@ -202,8 +221,7 @@ class Pass:
         if not self._supply.cancel.is_set():
             self._planned.put(end)
 
-    def _work(self) -> None:
-        runner = self._runner()
+    def _work(self, runner: ChunkRunner) -> None:
         while (task := self._tasks.get()) is not None and not self._supply.cancel.is_set():
             try:
                 runner.run(*task)
@@ -249,30 +267,45 @@ class Pass:
             with contextlib.suppress(queue.Empty):
                 while True:
                     self._planned.get_nowait()
-            self._join_threads()
-            if (workers := self._workers) is not None:
-                self._workers = None
-                self._pool.take_back(workers)
-            self._supply.reader.close()
-            for block in self._active:
-                block.errors.clear()  # their tracebacks hold shared memory, in a cycle
-            self._active.clear()
-            self._waiting.clear()
-            self.is_closed = True
+            try:
+                self._join_threads()
+            finally:  # also after a second Ctrl-C, or the next call would wait again
+                self.is_closed = True
+            if not self._living_threads():
+                self._free()
+
+    def _living_threads(self) -> list[threading.Thread]:
+        own = threading.current_thread()
+        return [thread for thread in self._threads if thread.is_alive() and thread is not own]
 
     def _join_threads(self) -> None:
-        others = [thread for thread in self._threads if thread is not threading.current_thread()]
+        """A thread cannot be killed. One that outlasts the timeout is left to itself."""
         if self._workers and not all(block.done.is_set() for block in self._active):
-            deadline = time.monotonic() + _GRACE_SECONDS * self._workers.can_serve_again
             try:
-                for thread in others:
-                    thread.join(max(deadline - time.monotonic(), 0))
+                self._join_for(_GRACE_SECONDS * self._workers.can_serve_again)
             finally:
-                if any(thread.is_alive() for thread in self._threads):
+                if self._living_threads():
                     self._workers.kill()
-        for thread in others:
-            thread.join()
-        self._threads = []
+        wait = Wait(_GRACE_SECONDS, self._awaited) if self._gave_up else self._wait()
+        while self._living_threads() and not wait.is_over:
+            self._join_for(0.1)
+            wait.tell()
+
+    def _join_for(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for thread in self._living_threads():
+            thread.join(max(deadline - time.monotonic(), 0))
+
+    def _free(self) -> None:
+        if (workers := self._workers) is not None:
+            self._workers = None
+            self._pool.take_back(workers)
+        self._supply.reader.close()
+        for block in self._active:
+            block.errors.clear()  # their tracebacks hold shared memory, in a cycle
+        self._active.clear()
+        self._waiting.clear()
+        self._threads, self._runners = [], []
 
 
 _unclosed: weakref.WeakSet[Pass] = weakref.WeakSet()

@@ -16,8 +16,15 @@ class Pool:
     Only the process that made it uses or ends its workers.
     """
 
-    def __init__(self, size: int, start_method: str | None, device: torch.device | None) -> None:
+    def __init__(
+        self,
+        size: int,
+        start_method: str | None,
+        device: torch.device | None,
+        timeout: float | None,
+    ) -> None:
         self.size, self._start_method = size, start_method
+        self.timeout = timeout  # the seconds for which a pass waits for its workers
         self.buffers, self.stream = BufferPool(), None
         if device is not None and device.type == "cuda":
             self.buffers = BufferPool(functools.partial(pinned_buffer, device))

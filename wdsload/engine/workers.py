@@ -30,10 +30,12 @@ from wdsload.ops.columns import Allocate, Stacked, allocate_new, stacked
 from wdsload.ops.compiled import CompiledPipeline
 from wdsload.ops.operation import Chunk
 from wdsload.ops.program import Seconds
+from wdsload.ops.progress import Progress, progress_of
 
 # While one thread reads and unpacks, the other's chunk keeps the process busy.
 LINES_PER_WORKER = 2
 _PLACE = struct.Struct("<qq")
+_NOTICE = struct.Struct("<Q200s")  # a sample's seed, and the stage
 _REQUEST = struct.Struct(
     "<qqqqq"
 )  # the chunk's place, then the pass's number and its stages' place
@@ -44,9 +46,17 @@ class Line:
 
     _reaping = threading.Lock()  # of two threads that wait for one process, one gets no status
 
-    def __init__(self, process: BaseProcess, connection: Connection, mailbox: Mailbox) -> None:
+    def __init__(
+        self, process: BaseProcess, connection: Connection, mailbox: Mailbox, notice: Mailbox
+    ) -> None:
         self.process, self.connection, self.mailbox = process, connection, mailbox
+        self.notice = notice  # where the worker says what it is doing
         self.stages = 0, 0, 0
+
+    def progress(self) -> Progress | None:
+        """As the worker last told it, a moment ago unless it is stopped."""
+        seed, stage = _NOTICE.unpack(self.notice.view(0, _NOTICE.size).data)
+        return (stage.rstrip(b"\0").decode(errors="replace"), seed) if any(stage) else None
 
     def arena(self, nbytes: int) -> np.ndarray:
         self.mailbox.restart()
@@ -134,13 +144,16 @@ class Workers:
         context: Any = multiprocessing.get_context(self._method)
         for _ in range(count):
             ours, theirs = zip(*(context.Pipe() for _ in range(LINES_PER_WORKER)), strict=True)
-            boxes = [Mailbox() for _ in ours]
+            boxes, notice = [Mailbox() for _ in ours], Mailbox()
             for box in boxes:
                 box.names_classes = self._parcel is None  # forked
             process = context.Process(
-                target=_serve, args=(payload, theirs, boxes), name="wdsload-worker", daemon=True
+                target=_serve,
+                args=(payload, theirs, boxes, notice),
+                name="wdsload-worker",
+                daemon=True,
             )
-            self.lines += [Line(process, *pair) for pair in zip(ours, boxes, strict=True)]
+            self.lines += [Line(process, *pair, notice) for pair in zip(ours, boxes, strict=True)]
             self._free.append(self.lines[-LINES_PER_WORKER:])
             process.start()
             self._processes.append(process)
@@ -179,6 +192,8 @@ class Workers:
         for line in self.lines:
             line.connection.close()
             line.mailbox.close()
+        for line in self.lines[::LINES_PER_WORKER]:
+            line.notice.close()
         if self._parcel:
             self._parcel.close()
         self.lines, self._processes, self._parcel = [], [], None
@@ -195,14 +210,17 @@ def _pickled(compiled: CompiledPipeline) -> bytes:
 
 
 def _serve(
-    given: CompiledPipeline | Mailbox, connections: Sequence[Connection], boxes: Sequence[Mailbox]
+    given: CompiledPipeline | Mailbox,
+    connections: Sequence[Connection],
+    boxes: Sequence[Mailbox],
+    notice: Mailbox,
 ) -> None:
     """A forked worker is given the stages themselves, and any other the mailbox that has them."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers itself
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gc.freeze()  # the parent's garbage may hold CUDA tensors
     torch.set_num_threads(1)
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_watch, args=(os.getppid(), notice), daemon=True).start()
     loaded = 0
     for box in boxes:
         box.names_classes = True
@@ -230,10 +248,12 @@ def _serve(
             connection.send_bytes(_PLACE.pack(*place))
 
 
-def _end_with(parent: int) -> None:
-    """A parent that is killed cannot end its workers, and they may be busy."""
+def _watch(parent: int, notice: Mailbox) -> None:
+    """Tell of progress, and end with the parent: one that is killed cannot end its workers."""
     while os.getppid() == parent:
-        time.sleep(0.5)
+        stage, seed = progress_of(threading.main_thread().ident) or ("", 0)
+        _NOTICE.pack_into(notice.view(0, _NOTICE.size).data, 0, seed, stage.encode())
+        time.sleep(0.25)
     os._exit(1)
 
 

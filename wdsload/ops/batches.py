@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from torchvision.transforms import v2
 
-from wdsload.errors import UsageError
+from wdsload.errors import StageError, UsageError
 from wdsload.feeds.samples import BadSamples, CodeFailed, Samples
 from wdsload.ops.calls import call_on, label
 from wdsload.ops.collate import collate
 from wdsload.ops.columns import Absent, Allocate, Columns, allocate_new, to_samples, values
 from wdsload.ops.program import Seconds
-from wdsload.ops.seeding import seed_generators
+from wdsload.ops.seeding import like_a_worker, seed_generators
 from wdsload.plan.hashing import derive
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import Tokenize, describe
@@ -22,7 +23,7 @@ from wdsload.spec.stages import Tokenize, describe
 class BatchMaker:
     """Collates, runs the stages that follow `batch`, and picks the values of `to_tuple`."""
 
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, has_device: bool) -> None:
         batching = definition.batching
         self._is_batched, self._names = batching is not None, definition.tuple_names
         self._marks_samples = any(b.max_bad_share is not None for b in definition.branches)
@@ -36,8 +37,12 @@ class BatchMaker:
             for name, pad_id in stage.pad_ids.items()
         }
         self._has_code = bool(self._collate or self._stages)
+        self.on_device: tuple[Apply, ...] = ()  # stages that wait until the images are there
+        if has_device and not self._collate and all(map(_is_mixing, self._stages)):
+            self.on_device, self._stages = self._stages, ()
         self.is_user_code = bool(self._collate) or not all(each.threads for each in self._stages)
-        self.sees_values = self._has_code or any(";" in name for name in self._names or ())
+        merges_names = any(";" in name for name in self._names or ())
+        self.sees_values = bool(self._collate or self._stages) or merges_names
 
     def needed(self, columns: Columns) -> Columns:
         """Only the columns that a tuple needs, where nothing else can look at the others."""
@@ -70,6 +75,8 @@ class BatchMaker:
             if self.is_user_code:
                 seed_generators(derive("batch", int(samples.info["seed"][start])))
             batches.append(self._batch(own, torch.from_numpy(valid[rows]), start, allocate))
+            if self.on_device:
+                batches[-1]["__seed__"] = derive("batch", int(samples.info["seed"][start]))
             start += size
         seconds["user" if self.is_user_code else "decode"] += time.perf_counter() - began
         return batches
@@ -97,8 +104,22 @@ class BatchMaker:
             raise CodeFailed(row, stage, error) from None
         return batch
 
+    def _mix(self, batch: dict[str, Any]) -> None:
+        with like_a_worker():
+            seed_generators(batch.pop("__seed__"))
+            for call in self.on_device:
+                try:
+                    call_on(call.fn, call.names or (), batch)
+                except Exception as error:
+                    raise StageError(
+                        f"The batch that starts with {batch['__key__'][0]!r}: {label(call)} raised "
+                        f"{type(error).__name__}: {error}"
+                    ) from error
+
     def presented(self, result: Any) -> Any:
-        """A sample or batch as the user asked for it."""
+        """A sample or batch as the user asked for it. Runs in the caller's thread."""
+        if self.on_device:
+            self._mix(result)
         if self._names is None:
             return result
         if not isinstance(result, Mapping):
@@ -112,6 +133,18 @@ class BatchMaker:
             is_merged = self._is_batched and name not in result and len(columns) > 1
             found.append(_first_present(name, columns, result) if is_merged else columns[0])
         return tuple(found)
+
+
+def _is_mixing(call: Apply) -> bool:
+    """Whether it is a MixUp or CutMix of torchvision or timm, which work on any device."""
+
+    def is_mixer(fn: object) -> bool:
+        if type(fn) in (v2.RandomChoice, v2.RandomApply, v2.Compose):
+            return all(map(is_mixer, fn.transforms))  # type: ignore[attr-defined]
+        is_timms = (type(fn).__module__, type(fn).__name__) == ("timm.data.mixup", "Mixup")
+        return is_timms or type(fn) in (v2.MixUp, v2.CutMix)
+
+    return len(call.names or ()) > 1 and is_mixer(call.fn)
 
 
 def _marked(batch: Any, marks: Mapping[str, Any]) -> Any:

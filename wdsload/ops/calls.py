@@ -10,6 +10,7 @@ from wdsload.feeds.samples import BadSamples, CodeFailed
 from wdsload.ops.columns import Absent, Columns, from_samples, to_samples, values
 from wdsload.ops.fields import decode_field
 from wdsload.ops.operation import Chunk, Operation
+from wdsload.ops.progress import underway
 from wdsload.ops.seeding import seed_generators
 from wdsload.ops.sizes import check_equal, size_of
 from wdsload.plan.hashing import derive, scramble
@@ -53,23 +54,26 @@ class Calls(Operation):
         if not self.is_user_code and len(self._calls) == 1 and names and len(names) == 1:
             (name,) = names
             if name in columns:
-                return columns | {name: _each_value(self._calls[0], name, values(columns[name]))}
+                return columns | {name: _each_value(self._calls[0], name, chunk, columns)}
         touched = columns if names is None else {n: c for n, c in columns.items() if n in names}
         samples = to_samples({"__key__": columns["__key__"]} | touched)
         causes = {}
-        for row, seed in enumerate(scramble(chunk.seeds, derive("calls", self._number)).tolist()):
-            if self.is_user_code:
-                seed_generators(seed)
-            for call in self._calls:
-                if isinstance(call.fn, LateDecode) and call.fn.options.has_pattern:
-                    samples[row] = _in_stored_order(samples[row], chunk, row)
-                try:
-                    samples[row] = _on_sample(call, samples[row], columns)
-                except DataError as error:
-                    causes[row] = str(error)
-                    break
-                except Exception as error:
-                    raise CodeFailed(row, label(call), error) from None
+        with underway(lambda: (label(call), int(chunk.seeds[row]))):
+            for row, seed in enumerate(
+                scramble(chunk.seeds, derive("calls", self._number)).tolist()
+            ):
+                if self.is_user_code:
+                    seed_generators(seed)
+                for call in self._calls:
+                    if isinstance(call.fn, LateDecode) and call.fn.options.has_pattern:
+                        samples[row] = _in_stored_order(samples[row], chunk, row)
+                    try:
+                        samples[row] = _on_sample(call, samples[row], columns)
+                    except DataError as error:
+                        causes[row] = str(error)
+                        break
+                    except Exception as error:
+                        raise CodeFailed(row, label(call), error) from None
         if causes:
             raise BadSamples(causes)
         return from_samples(samples) if names is None else columns | from_samples(samples)
@@ -83,7 +87,8 @@ class Calls(Operation):
         return lines
 
 
-def _each_value(call: Apply, name: str, column: list[Any]) -> list[Any]:
+def _each_value(call: Apply, name: str, chunk: Chunk, columns: Columns) -> list[Any]:
+    column = values(columns[name])
     results: list[Any] = []
     causes = {}
     pending = iter(column)
@@ -91,7 +96,8 @@ def _each_value(call: Apply, name: str, column: list[Any]) -> list[Any]:
         causes = {row: lacks(name) for row, value in enumerate(column) if value is Absent}
     while not causes:
         try:
-            results.extend(map(call.fn, pending))
+            with underway(lambda: (label(call), int(chunk.seeds[len(results)]))):
+                results.extend(map(call.fn, pending))
         except DataError as error:
             causes[len(results)] = str(error)
         except Exception as error:

@@ -34,7 +34,7 @@ class CompiledPipeline:
         self._programs: dict[tuple[int, tuple[str, ...]], Program] = {}
         self.on_device: dict[str, Chain] = {}  # images that the device finishes
         self.programs = [self._program(branch, own) for branch, own in enumerate(fields)]
-        self.batches = BatchMaker(definition)
+        self.batches = BatchMaker(definition, has_device)
         self.runs_user_code = self.batches.is_user_code or any(
             program.runs_user_code for program in self.programs
         )

@@ -10,6 +10,7 @@ from wdsload.feeds.samples import CodeFailed
 from wdsload.ops import fields
 from wdsload.ops.columns import Absent, Column, Columns, Stacked, values
 from wdsload.ops.operation import Chunk, Operation
+from wdsload.ops.progress import underway
 from wdsload.ops.seeding import seed_generators
 from wdsload.plan.hashing import derive, scramble
 from wdsload.spec.stages import Decode, Slot, describe
@@ -52,23 +53,26 @@ class DecodeValues(Operation):
         places = chunk.offsets[number], chunk.sizes(number), chunk.samples.chosen[:, number]
         decoded: list[Any] = []
         causes = {}
-        for row, (start, size, field) in enumerate(zip(*(p.tolist() for p in places), strict=True)):
-            if size < 0:
-                decoded.append(None if slot.if_absent == "none" else Absent)
-                continue
-            if is_seeded:
-                seed_generators(seeds[row])
-            stored = memory[start : start + size].tobytes()
-            try:
-                if slot.decoder is not None:
-                    decoded.append(slot.decoder(stored))
-                else:
-                    decoded.append(fields.decode_field(names[field], stored, self._options))
-            except Exception as error:
-                if not self._is_bad_data(error):
-                    name = describe(slot.decoder) if slot.decoder else names[field]
-                    raise CodeFailed(row, f"decode({slot.name}={name})", error) from None
-                causes[row] = str(error)
+        with underway(lambda: (f"decode({slot.name}=...)", int(chunk.seeds[row]))):
+            for row, (start, size, field) in enumerate(
+                zip(*(p.tolist() for p in places), strict=True)
+            ):
+                if size < 0:
+                    decoded.append(None if slot.if_absent == "none" else Absent)
+                    continue
+                if is_seeded:
+                    seed_generators(seeds[row])
+                stored = memory[start : start + size].tobytes()
+                try:
+                    if slot.decoder is not None:
+                        decoded.append(slot.decoder(stored))
+                    else:
+                        decoded.append(fields.decode_field(names[field], stored, self._options))
+                except Exception as error:
+                    if not self._is_bad_data(error):
+                        name = describe(slot.decoder) if slot.decoder else names[field]
+                        raise CodeFailed(row, f"decode({slot.name}={name})", error) from None
+                    causes[row] = str(error)
         if causes:
             raise chunk.undecodable(number, causes)
         return decoded

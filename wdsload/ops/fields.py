@@ -22,6 +22,10 @@ TEXT_TYPES = frozenset({"txt", "text", "transcript"})
 INTEGER_TYPES = frozenset({"cls", "cls2", "index", "inx", "id"})
 _WEBDATASET_TYPES = frozenset({"mp", "msg", "cbor", "ten", "tb"})
 MAX_UNPACKED_BYTES = 2**30
+MAX_JSON_DEPTH = 256  # a deeper value could not be sent between processes
+_NESTING = np.zeros(256, np.int8)
+_NESTING[[*b"[{]}"]] = 1, 1, -1, -1
+_NOT_BRACKETS = bytes(np.flatnonzero(_NESTING == 0).tolist())
 
 
 def pickle_refusal(field: str) -> UsageError:
@@ -69,7 +73,7 @@ def _decoder(kind: str, allow_pickle: bool) -> Callable[[bytes], Any] | None:
         return decoders[kind]
     if kind in ("npy", "npz"):
         return functools.partial(_npy if kind == "npy" else _npz, allow_pickle=allow_pickle)
-    return json.loads if kind in ("json", "jsn") else None
+    return _json if kind in ("json", "jsn") else None
 
 
 def _checked(decoder: Callable[[bytes], Any], kind: str, data: bytes) -> Any:
@@ -83,6 +87,19 @@ def _checked(decoder: Callable[[bytes], Any], kind: str, data: bytes) -> Any:
         ) from error
     except Exception as error:
         raise DataError(f"it is not valid {kind} data ({str(error)[:200]})") from error
+
+
+def _json(data: bytes) -> Any:
+    value = json.loads(data)
+    brackets = data.translate(None, _NOT_BRACKETS)
+    if len(brackets) > MAX_JSON_DEPTH < _NESTING[np.frombuffer(brackets, np.uint8)].cumsum().max():
+        level = [value] if isinstance(value, dict | list) else []  # those may have been in strings
+        for _ in range(MAX_JSON_DEPTH):
+            parts = (each.values() if isinstance(each, dict) else each for each in level)
+            level = [each for part in parts for each in part if isinstance(each, dict | list)]
+        if level:
+            raise DataError(f"it is nested more than {MAX_JSON_DEPTH} deep")
+    return value
 
 
 def _gunzip(data: bytes) -> bytes:

@@ -12,6 +12,9 @@ from wdsload.ops.columns import Absent, Columns, Ragged, Stacked, values
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.spec.stages import Tokenize
 
+_LONG_TEXT = 2**15  # characters
+MAX_CHARACTERS = 2**22
+
 
 class TokenizeTexts(Operation):
     def __init__(self, stage: Tokenize) -> None:
@@ -47,6 +50,8 @@ class TokenizeTexts(Operation):
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         if self._stage.splits_special and not tokenizer.encode_special_tokens:
             tokenizer.encode_special_tokens = True
+        if max(map(len, texts)) > _LONG_TEXT and tokenizer.truncation:
+            texts = [self._part_that_counts(row, text) for row, text in enumerate(texts)]
         try:
             return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
         except Exception:  # the library raises no narrower type
@@ -59,6 +64,29 @@ class TokenizeTexts(Operation):
             if not causes:
                 raise
             raise BadSamples(causes) from None
+
+    def _part_that_counts(self, row: int, text: str) -> str:
+        """The library tokenizes a whole text before it cuts it, at 75 bytes for each character."""
+        tokenizer, size = self._stage.tokenizer, _LONG_TEXT
+        limit, is_left = (
+            tokenizer.truncation["max_length"],
+            tokenizer.truncation["direction"] == "left",
+        )
+        while len(text) > size:
+            half, part = (text[-n:] if is_left else text[:n] for n in (size // 2, size))
+            try:
+                few, more = (each.ids for each in tokenizer.encode_batch_fast([half, part]))
+            except Exception:  # which is reported when the part is tokenized again
+                return part
+            if few == more and len(few) == limit:
+                return part
+            if (size := 2 * size) > MAX_CHARACTERS:
+                cause = (
+                    f"its text has {len(text):,} characters, and the {limit} tokens to keep do not "
+                    f"lie within {MAX_CHARACTERS // 2:,} of them. Shorten it with transform()"
+                )
+                raise BadSamples({row: cause})
+        return text
 
     def _padded(self, lists: list[list[int]], pad_id: int) -> Ragged | Stacked:
         if self._stage.width is None:

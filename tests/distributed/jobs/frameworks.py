@@ -3,7 +3,9 @@
 import itertools
 import logging
 import warnings
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import pytest
@@ -137,6 +139,11 @@ def under_accelerate(rank):
     return {"whole": train(), "before": train(stop=4), "after": train(resume=True)}
 
 
+def with_lightning(version):
+    with mock.patch("lightning.__version__", version):
+        DataModule(numbers().batch(2))
+
+
 def misused(rank):
     def refusal(function):
         with pytest.raises(wdsload.UsageError) as caught:
@@ -149,6 +156,7 @@ def misused(rank):
         refusal(lambda: DataModule(numbers().batch(2).load())),
         refusal(lambda: DataModule(numbers().batch(2)).test_dataloader()),
         refusal(lambda: DataModule(wdsload.open("pipe:true", index=False), batch_size=2)),
+        *(refusal(partial(with_lightning, version)) for version in ("2.3.3", "2.7.0rc1")),
     ]
 
 
