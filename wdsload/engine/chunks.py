@@ -62,7 +62,9 @@ class ChunkRunner:
                 stage = f"its turn after {progress[0]}"
         place = self._supply.where(samples, rows[0])
         if len(rows) > 1:
-            place += f", or one of the next {len(rows) - 1}, up to {self._supply.where(samples, rows[-1])}"
+            place += (
+                f", or another of the {len(rows)} up to {self._supply.where(samples, rows[-1])}"
+            )
         return f"{stage} on {place}" + (f", in worker process {line.process.pid}" if line else "")
 
     def run(self, block: Block, chunk: int) -> None:

@@ -17,7 +17,7 @@ from wdsload.ops.program import Seconds
 from wdsload.ops.seeding import like_a_worker, seed_generators
 from wdsload.plan.hashing import derive
 from wdsload.spec.definition import Definition
-from wdsload.spec.stages import Tokenize, describe
+from wdsload.spec.stages import Apply, Tokenize, describe
 
 
 class BatchMaker:
