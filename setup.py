@@ -20,7 +20,13 @@ kernel = Extension(
     libraries=["jpeg", "m", "dl"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     # Fused multiply-adds round differently, and every processor must give the same pixels.
-    extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden"],
+    extra_compile_args=[
+        "-std=gnu11",
+        "-O3",
+        "-ffp-contract=off",
+        "-fno-trapping-math",
+        "-fvisibility=hidden",
+    ],
     py_limited_api=True,
     optional=not REQUIRED,
 )

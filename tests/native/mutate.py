@@ -1,6 +1,7 @@
 """Feed sound and damaged images to the kernel at the path given. Run by test_memory_safety.py."""
 
 import importlib.util
+import math
 import struct
 import sys
 import tempfile
@@ -9,10 +10,12 @@ import zlib
 import numpy as np
 
 from tests.support import images
+from tests.support.rendering import random_edits
 from wdsload import native
-from wdsload.errors import DataError
+from wdsload.errors import DataError, UsageError
 from wdsload.native import extension
-from wdsload.native.rendering import FILTERS
+from wdsload.native.reference_edits import size_after
+from wdsload.native.view import FILTERS
 
 
 def damage(rng, data):
@@ -66,17 +69,43 @@ def exercise(rng, file):
             return False
         view = images.random_view(rng, *size)
         channels = int(rng.choice([1, 3]))
-        out = np.empty(view[10] * view[11] * channels, rng.choice(["u1", "f4"]))
-        options = {"filter": rng.choice(FILTERS), "channels": channels}
+        edits = random_edits(rng, rng.choice([0, 4]))
+        area = math.prod(size_after(*view[10:12], edits[0]))
+        out = np.empty(area * channels, rng.choice(["u1", "f4", "f2", "u2"]))
+        options = {"filter": rng.choice(FILTERS), "channels": channels, "edits": edits}
         options |= {"planar": rng.random() < 0.5, "fast_scale": rng.random() < 0.3}
         native.render(data, [0], [len(data)], [view], out, [0], **options)
-        kernel.decode(data, True)
-        pixels = np.array(native.open_image(data))
+        other = native.rendition(images.random_view(rng, *size), np.empty(70**2 * 99, "u1"), [0])
+        both = [other, native.rendition(view, out, [0], **options)]
+        native.render_many(data, [0], [len(data)], both)
+        mask = np.empty(view[10] * view[11], rng.choice(["u1", "i4", "i8"]))
+        native.render_masks(data, [0], [len(data)], [view], mask, [0])
+        kernel.decode(data, rng.integers(3))
+        pixels = (
+            native.open_pixels(data) if rng.random() < 0.5 else np.array(native.open_image(data))
+        )
         native.render_pixels(pixels, view, out, **options)
         kernel.check(native.tile_jpeg(data), True)
     except (DataError, kernel.BadImage):
         return False
     return True
+
+
+def edit_at_random(rng):
+    """Small images have the most edges. Absurd values must be refused or be harmless."""
+    for _ in range(4000):
+        size = rng.integers(1, rng.choice([4, 40]), 2).tolist()
+        pixels = rng.integers(0, 256, (*size[::-1], rng.choice([1, 3])), np.uint8)
+        edits, is_sound = random_edits(rng), rng.random() < 0.6
+        area = math.prod(size_after(*size, edits[0]))
+        if edits.size and not is_sound:
+            absurd = [np.nan, np.inf, -1, 0, 0.5, 1e-320, 3, 1023, 2**22, -(2**22), 2**31, 1e300]
+            edits[0, rng.integers(edits.shape[1]), rng.integers(13)] = rng.choice(absurd)
+        out = np.empty(3 * area, rng.choice(["u1", "f4", "f2"]))
+        try:
+            native.render_pixels(pixels, images.whole_view(*size), out, edits=edits)
+        except UsageError:
+            assert not is_sound
 
 
 def gather_at_random(rng):
@@ -96,6 +125,7 @@ def main(path, rounds, seed=0):
     extension._borrow_libraries()
     rng = np.random.default_rng(int(seed))
     gather_at_random(rng)
+    edit_at_random(rng)
     files = [file for file in images.all_cases().values() if extension.kernel.check(file, False)]
     best, accepted = extension.kernel.isa(), []
     for _ in range(int(rounds)):

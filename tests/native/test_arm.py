@@ -10,9 +10,18 @@ TOOLS = ["gcc", "aarch64-linux-gnu-gcc", "qemu-aarch64"]
 
 
 def build(compiler, program, *flags):
-    files = [SOURCES / f"{name}.c" for name in ("common", "rows", "taps", "resize")]
+    names = "common rows taps resize output job edits look_ups canvas blur warp"
+    files = [SOURCES / f"{name}.c" for name in names.split()]
     files += [*SOURCES.glob("isa*.c"), HERE / "resize_digest.c"]
-    flags = [*flags, "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", f"-I{SOURCES}"]
+    flags = [
+        *flags,
+        "-ffp-contract=off",
+        "-fno-trapping-math",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        f"-I{SOURCES}",
+    ]
     subprocess.run([compiler, *flags, *files, "-lm", "-pthread", "-o", program], check=True)
     return program
 

@@ -13,11 +13,11 @@ from tests.support.images import (
     random_view,
     whole_view,
 )
-from tests.support.rendering import crop_view, difference, needs_kernel, render_one
+from tests.support.rendering import crop_view, difference, needs_kernel, render_one, view_levels
 from wdsload import native
 from wdsload.errors import DataError, UsageError
 from wdsload.native import extension, reference
-from wdsload.native.rendering import FILTERS
+from wdsload.native.view import FILTERS
 
 
 @needs_kernel
@@ -34,9 +34,9 @@ def test_any_view_of_any_image_matches_pillow(filter):
             x, y, w, h, resized_w = view[2:7]
             narrowed = image.crop((x, y, x + w, y + h))
             across = [*whole_view(w, h, (resized_w, h))[:12], view[12] & native.MIRRORED, 0]
-            narrowed = Image.fromarray(reference.view_levels(narrowed, across, filter, 3, 0))
+            narrowed = Image.fromarray(view_levels(narrowed, across, filter, 3, 0))
             rest = [*whole_view(*narrowed.size)[:6], *view[6:]]
-            error = difference(got, reference.view_levels(narrowed, rest, filter, channels, 77))
+            error = difference(got, view_levels(narrowed, rest, filter, channels, 77))
             assert error.max() <= (0 if "nearest" in filter else 2), (name, view)
             assert error.mean() < 0.3 or error.size < 200, (name, view)
 
@@ -69,7 +69,7 @@ def test_real_images_match_pillow_in_the_training_and_evaluation_chains(shared_d
             [*image.size, *random_box(rng, *image.size), 224, 224, 0, 0, 224, 224, 1, 0],
             [*image.size, 0, 0, *image.size, width, height, *centre, 0, 0],
         ):
-            expected = reference.view_levels(image, view, "bilinear", 3, 0)
+            expected = view_levels(image, view, "bilinear", 3, 0)
             assert difference(render_one(data, view), expected).mean() < 0.4, (path.name, view)
 
 
@@ -184,7 +184,7 @@ def test_decoded_pixels_may_have_any_strides(either_path):
         view = random_view(rng, *image.size)
         out = np.empty((view[11], view[10], 3), np.uint8)
         native.render_pixels(pixels, view, out, planar=False, filter="bicubic")
-        assert difference(out, reference.view_levels(image, view, "bicubic", 3, 0)).max() <= 2
+        assert difference(out, view_levels(image, view, "bicubic", 3, 0)).max() <= 2
     with pytest.raises(UsageError, match="is 60x50, but 5x5 was expected"):
         native.render_pixels(rgb, whole_view(5, 5), out)
 
@@ -233,3 +233,51 @@ def test_threads_do_not_disturb_each_other():
     files = [*all_cases().values()] * 4
     with ThreadPoolExecutor(4) as pool:
         assert all(map(np.array_equal, pool.map(render, files), map(render, files)))
+
+
+def test_many_views_of_one_decode_equal_each_alone(either_path):
+    rng, files = np.random.default_rng(6), [*all_cases().values()]
+    files.append(files[0][:-99])
+    sizes = [len(data) for data in files]
+    shapes = [native.check_image(data) for data in [*files[:-1], files[0]]]
+    renditions = []
+    for dtype in np.uint8, np.float32, np.float16:
+        views = [random_view(rng, *shape) for shape in shapes]
+        out = np.zeros((len(files), 3 * 99 * 99), dtype)
+        edits = native.Edits(len(files))
+        edits.add(native.Edit.INVERT, rows=rng.random(len(files)) < 0.5)
+        style = {"filter": rng.integers(len(FILTERS), size=len(files)), "edits": edits.table}
+        renditions.append(native.rendition(views, out, range(0, out.size, out[0].size), **style))
+    failures = native.render_many(b"".join(files), np.cumsum([0, *sizes[:-1]]), sizes, renditions)
+    assert list(failures) == [len(files) - 1]
+    for views, filters, edits, out, *_ in renditions:
+        for row, data in enumerate(files[:-1]):
+            style = {"filter": FILTERS[filters[row]], "edits": edits[row, None]}
+            alone = render_one(data, views[row], out.dtype, **style).transpose(2, 0, 1).ravel()
+            assert np.array_equal(out[row, : alone.size], alone)
+
+
+@needs_kernel
+@pytest.mark.parametrize("orientation", [1, 3, 6])
+def test_many_views_share_the_smallest_reduction(orientation):
+    data = encode(picture(443, 345), exif=exif(orientation))
+    size, outs = native.check_image(data), np.empty((2, 3, 40, 40), np.uint8)
+    boxes = [13, 27, 101, 105], [201, 150, 90, 171]
+    views = [[*size, *box, 40, 40, 0, 0, 40, 40, 0, 0] for box in boxes]
+    both = [native.rendition(views[i], outs[i], [0], fast_scale=True) for i in range(2)]
+    assert native.render_many(data, [0], [len(data)], both) == {}
+    for view, out in zip(views, outs, strict=True):
+        assert np.array_equal(out.transpose(1, 2, 0), render_one(data, view, fast_scale=True))
+
+
+@pytest.mark.parametrize("name", ["jpeg-420", "jpeg-grey", "png-photo", "bmp"])
+def test_one_view_as_an_image_from_the_file_or_from_its_pixels(either_path, name):
+    data = all_cases()[name]
+    pixels = native.open_pixels(data)
+    assert np.array_equal(pixels, native.open_image(data))
+    view = native.View(*random_view(np.random.default_rng(7), *native.check_image(data)))
+    for source in data, pixels:
+        image = native.render_image(source, view, "bicubic")
+        assert np.array_equal(image, render_one(data, view, filter="bicubic"))
+    with pytest.raises(DataError):
+        native.render_image(data[:-99], view)

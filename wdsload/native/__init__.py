@@ -3,26 +3,59 @@
 Every function but `tile_jpeg` works either way, so callers never ask which is in use.
 """
 
+from wdsload.native.edits import EDIT_LENGTH, PADDINGS, Edit, Edits
 from wdsload.native.extension import available, describe, warn_if_missing
 from wdsload.native.gathering import gather
-from wdsload.native.images import check_image, open_image, open_trimmed, tile_jpeg
-from wdsload.native.rendering import render, render_pixels
+from wdsload.native.images import (
+    check_image,
+    mask_dtype,
+    open_image,
+    open_stored,
+    open_trimmed,
+    tile_jpeg,
+)
+from wdsload.native.rendering import (
+    open_mask,
+    open_pixels,
+    render,
+    render_arrays,
+    render_image,
+    render_many,
+    render_masks,
+    render_pixels,
+)
+from wdsload.native.renditions import Rendition, rendition
 from wdsload.native.structure import MAX_PIXELS
-from wdsload.native.view import FLIPPED, MIRRORED, View, resized_view
+from wdsload.native.view import FILTERS, FLIPPED, MIRRORED, View, resized_view
 
 __all__ = [
+    "EDIT_LENGTH",
+    "FILTERS",
     "FLIPPED",
     "MAX_PIXELS",
     "MIRRORED",
+    "PADDINGS",
+    "Edit",
+    "Edits",
+    "Rendition",
     "View",
     "available",
     "check_image",
     "describe",
     "gather",
+    "mask_dtype",
     "open_image",
+    "open_mask",
+    "open_pixels",
+    "open_stored",
     "open_trimmed",
     "render",
+    "render_arrays",
+    "render_image",
+    "render_many",
+    "render_masks",
     "render_pixels",
+    "rendition",
     "resized_view",
     "tile_jpeg",
     "warn_if_missing",

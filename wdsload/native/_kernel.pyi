@@ -1,11 +1,10 @@
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from wdsload.native.renditions import Rendition
+
 _Buffer = bytes | bytearray | memoryview | np.ndarray
-# Filter number, channels, planar, fill, fast_scale, three scales, three biases.
-_Options = tuple[Any, ...]
 
 LIBJPEG_TURBO: str
 
@@ -30,18 +29,9 @@ def gather(
 
 # None, as a cause or a result, stands for a format that the kernel leaves to Pillow.
 def render(
-    data: _Buffer,
-    offsets: np.ndarray,
-    sizes: np.ndarray,
-    views: np.ndarray,
-    out: np.ndarray,
-    out_offsets: np.ndarray,
-    options: _Options,
-    /,
+    data: _Buffer, offsets: np.ndarray, sizes: np.ndarray, renditions: tuple[Rendition, ...], /
 ) -> dict[int, str | None]: ...
-def render_pixels(
-    pixels: np.ndarray, view: np.ndarray, out: np.ndarray, options: _Options, /
-) -> None: ...
-def decode(data: _Buffer, trim: bool, /) -> tuple[int, int, bytes] | None: ...
+def render_arrays(pixels: np.ndarray, wanted: Rendition, /) -> None: ...
+def decode(data: _Buffer, manner: int, /) -> tuple[int, int, bytes] | None: ...
 def check(data: _Buffer, decode: bool, /) -> tuple[int, int] | None: ...
 def tile_jpeg(data: _Buffer, interval: int, /) -> bytes | None: ...

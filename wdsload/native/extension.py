@@ -59,7 +59,7 @@ def available() -> bool:
 def describe() -> dict[str, Any]:
     """The instruction set, library versions and formats of the kernel, or why it is missing.
 
-    `jpeg_huffman` says whose decoder reads JPEGs, and `why_slower` what a kernel that is there lacks.
+    `jpeg_huffman` says whose decoder reads JPEGs, and `why_slower` what a built kernel lacks.
     """
     built = available()
     return {

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 from PIL import Image
 
 from wdsload.errors import DataError, UsageError
@@ -12,21 +13,37 @@ from wdsload.native.structure import PNG_START
 # MCUs (squares of 8 or 16 pixels) between the restart markers that tile_jpeg writes.
 RESTART_INTERVAL = 8
 
+_UPRIGHT, _TRIMMED, _AS_STORED = range(3)  # As in binding.c.
+
 Result = TypeVar("Result")
 
 
-def open_image(data: Any) -> Image.Image:
-    """Decode to RGB: upright, with alpha on white and 16 bits scaled to 8.
+def open_image(data: Any, *, upright: bool = True) -> Image.Image:
+    """Decode to RGB: upright unless told not to, with alpha on white and 16 bits scaled to 8.
 
     Raises DataError if the image is truncated, corrupt or over MAX_PIXELS.
     """
-    return _decode_in_kernel(data, trim=False) or reference.open_image(bytes(data))
+    decoded = _decode_in_kernel(data, _UPRIGHT if upright else _AS_STORED)
+    return decoded or reference.open_image(bytes(data), upright)
+
+
+def open_stored(data: Any) -> np.ndarray:
+    """The stored numbers as [height, width] or with channels: not turned, composited or scaled."""
+    return reference.open_stored(bytes(data))
+
+
+def mask_dtype(data: Any) -> type[np.integer]:
+    """uint8 for a mask of up to 8 bits, else int32, since torch can do little with uint16."""
+    header = bytes(data[: reference.PNG_DEPTH_AT + 1])
+    if header.startswith(PNG_START):
+        return np.int32 if header[-1] == 16 else np.uint8
+    return reference.mask_dtype(bytes(data))
 
 
 def open_trimmed(data: Any) -> Image.Image:
     """As `open_image`, cropped to the pixels that are not pure white. A blank image stays whole."""
     is_png = bytes(data[: len(PNG_START)]) == PNG_START
-    trimmed = _decode_in_kernel(data, trim=True) if is_png else None
+    trimmed = _decode_in_kernel(data, _TRIMMED) if is_png else None
     return trimmed or reference.trim(open_image(data))
 
 
@@ -50,8 +67,8 @@ def tile_jpeg(data: Any) -> bytes:
     return _call(extension.kernel.tile_jpeg, data, RESTART_INTERVAL) or bytes(data)
 
 
-def _decode_in_kernel(data: Any, *, trim: bool) -> Image.Image | None:
-    decoded = _call(extension.kernel.decode, data, trim) if extension.available() else None
+def _decode_in_kernel(data: Any, manner: int) -> Image.Image | None:
+    decoded = _call(extension.kernel.decode, data, manner) if extension.available() else None
     if decoded is None:
         return None
     width, height, pixels = decoded

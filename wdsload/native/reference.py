@@ -25,21 +25,46 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_PNG_DEPTH_AT, _PNG_COLOUR_AT = 24, 25
+PNG_DEPTH_AT, _PNG_COLOUR_AT = 24, 25
 _PNG_GREY, _PNG_RGB, _PNG_GREY_ALPHA = 0, 2, 4
 
 
-def open_image(data: bytes) -> Image.Image:
+def open_image(data: bytes, upright: bool = True) -> Image.Image:
     with _opened(data) as (image, whole):
-        if image.format == "PNG":
-            flat = flatten(_load_png(image, whole))
-        else:
-            image.load()
-            flat = flatten(image)
-        turn = _TO_UPRIGHT.get(_orientation(image))
+        loaded = _load_png(image, whole) if image.format == "PNG" else _load(image, upright)
+        flat = flatten(loaded)
+        turn = _TO_UPRIGHT.get(_orientation(image)) if upright else None
     # Left in place, the orientation would be applied again by the user's own exif_transpose.
     flat.info = {}
     return flat if turn is None else flat.transpose(turn)
+
+
+def open_stored(data: bytes) -> np.ndarray:
+    with _opened(data) as (image, whole):
+        return _samples(image, whole, upright=False)
+
+
+def open_mask(data: bytes) -> np.ndarray:
+    with _opened(data) as (image, whole):
+        labels = _samples(image, whole, upright=True)
+        turn = _TO_UPRIGHT.get(_orientation(image))
+    if labels.ndim == 3:
+        colours = labels[..., : 1 if labels.shape[2] == 2 else 3]
+        if (colours != labels[..., :1]).any():
+            raise DataError(
+                "the mask holds colours, not one integer for each pixel. Decode it with "
+                "decoders.raw, and map the colours to classes"
+            )
+        labels = labels[..., 0]
+    if labels.dtype.kind == "f":
+        raise DataError("the mask holds floats, not integers. Decode it with decoders.raw")
+    labels = labels if labels.dtype == np.uint8 else labels.astype(np.int32)
+    return labels if turn is None else np.asarray(Image.fromarray(labels).transpose(turn))
+
+
+def mask_dtype(data: bytes) -> type[np.integer]:
+    with _opened(data) as (image, _):
+        return np.int32 if image.mode.startswith("I") else np.uint8
 
 
 def check_image(data: bytes, decode: bool) -> tuple[int, int]:
@@ -84,21 +109,18 @@ def _average_rows(levels: np.ndarray, count: int) -> np.ndarray:
     return (means + 0.5).astype(np.uint8)
 
 
-def view_levels(
-    image: Image.Image, view: Sequence[int], filter: str, channels: int, fill: int
-) -> np.ndarray:
-    """One view of an image as uint8 levels: height, width, channels."""
+def view_of(
+    image: Image.Image, view: Sequence[int], filter: str, fill: int | tuple[int, ...]
+) -> Image.Image:
     _, _, x, y, width, height, resized_w, resized_h, left, top, out_w, out_h, flip_x, flip_y = view
-    crop = _flip(image.crop((x, y, x + width, y + height)), flip_x & MIRRORED, flip_y & MIRRORED)
+    crop = flip(image.crop((x, y, x + width, y + height)), flip_x & MIRRORED, flip_y & MIRRORED)
     resized = resize(crop, (resized_w, resized_h), filter)
-    resized = _flip(resized, flip_x & MIRRORED, flip_y & MIRRORED)
-    window = Image.new("RGB", (out_w, out_h), (fill, fill, fill))
-    window.paste(resized, (-left, -top))
-    window = _flip(window, flip_x & FLIPPED, flip_y & FLIPPED)
-    return np.asarray(window.convert("L"))[..., None] if channels == 1 else np.asarray(window)
+    window = Image.new(image.mode, (out_w, out_h), fill)
+    window.paste(flip(resized, flip_x & MIRRORED, flip_y & MIRRORED), (-left, -top))
+    return flip(window, flip_x & FLIPPED, flip_y & FLIPPED)
 
 
-def _flip(image: Image.Image, across: int, down: int) -> Image.Image:
+def flip(image: Image.Image, across: int, down: int) -> Image.Image:
     image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if across else image
     return image.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if down else image
 
@@ -136,20 +158,42 @@ def _orientation(image: Image.Image) -> int:
     return value if isinstance(value, int) and value in _TO_UPRIGHT else 1
 
 
+def _load(image: Image.Image, upright: bool) -> Image.Image:
+    """Load an image. Unless it is wanted upright, turn a TIFF back."""
+    turned = image.getexif().get(ExifTags.Base.Orientation) if image.format == "TIFF" else 1
+    image.load()
+    turn = None if upright else _TO_UPRIGHT.get({6: 8, 8: 6}.get(turned or 1, turned or 1))
+    return image if turn is None else image.transpose(turn)
+
+
+def _samples(image: Image.Image, data: bytes, upright: bool) -> np.ndarray:
+    """The stored numbers, where Pillow would scale or shorten them."""
+    if image.format != "PNG" or image.mode == "1":
+        samples = np.array(_load(image, upright))
+        native_type = np.dtype(np.uint8 if samples.dtype == bool else samples.dtype)
+        return samples.astype(native_type.newbyteorder("="), copy=False)
+    depth, colour = data[PNG_DEPTH_AT], data[_PNG_COLOUR_AT]
+    if colour == _PNG_GREY and depth < 8:
+        return np.array(image) // (255 // ((1 << depth) - 1))
+    if depth != 16 or colour == _PNG_GREY:
+        return np.array(image)
+    if colour == _PNG_GREY_ALPHA:
+        return _unpack_png(data, "RGBA").view(">u2").astype(np.uint16)
+    # Pillow keeps each sample's high byte. Unpacking as little-endian gives the low one.
+    return np.asarray(image).astype(np.uint16) << 8 | _unpack_png(data, f"{image.mode};16L")
+
+
 def _load_png(image: Image.Image, data: bytes) -> Image.Image:
     """Load a PNG, making up for Pillow's handling of depths other than 8."""
     image.load()
-    depth, colour = data[_PNG_DEPTH_AT], data[_PNG_COLOUR_AT]
+    depth, colour = data[PNG_DEPTH_AT], data[_PNG_COLOUR_AT]
     if colour == _PNG_GREY and depth in (2, 4) and "transparency" in image.info:
         top = (1 << depth) - 1
         image.info["transparency"] = (image.info["transparency"] & top) * (255 // top)
     if depth != 16 or colour == _PNG_GREY:
         return image
-    if colour == _PNG_GREY_ALPHA:
-        return _from_16_bits(_unpack_png(data, "RGBA").view(">u2"), None)
-    # Pillow keeps each sample's high byte. Unpacking as little-endian gives the low one.
-    samples = np.asarray(image).astype(np.uint16) << 8 | _unpack_png(data, f"{image.mode};16L")
-    return _from_16_bits(samples, image.info.get("transparency") if colour == _PNG_RGB else None)
+    transparent = image.info.get("transparency") if colour == _PNG_RGB else None
+    return _from_16_bits(_samples(image, data, upright=False), transparent)
 
 
 def _unpack_png(data: bytes, raw_mode: str) -> np.ndarray:

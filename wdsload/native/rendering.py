@@ -1,198 +1,148 @@
-"""Decode, crop, resize, flip and normalise images straight into a batch."""
+"""Decode, crop, resize, edit and normalise images straight into a batch."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from wdsload.errors import DataError, UsageError
-from wdsload.native import extension, reference
-from wdsload.native.view import View
+from wdsload.native import extension, reference, reference_rendering
+from wdsload.native.images import check_image, mask_dtype
+from wdsload.native.renditions import Rendition, Style, rendition
+from wdsload.native.view import View, misfit, resized_view
 
-# In the order of the kernel's Filter. The last two pick the pixels that torch's modes do.
-FILTERS = (
-    *("nearest", "box", "bilinear", "bicubic", "lanczos", "area"),
-    *("tensor-nearest", "tensor-nearest-exact"),
-)
-
-PerChannel = float | Sequence[float] | np.ndarray | None
-Options = tuple[Any, ...]
+Bytes = bytes | bytearray | memoryview | np.ndarray
 
 
 def render(
-    data: Any,
-    offsets: np.ndarray,
-    sizes: np.ndarray,
-    views: np.ndarray,
+    data: Bytes,
+    offsets: ArrayLike,
+    sizes: ArrayLike,
+    views: ArrayLike,
     out: np.ndarray,
-    out_offsets: np.ndarray,
-    *,
-    filter: str = "bilinear",
-    channels: int = 3,
-    planar: bool = True,
-    scale: PerChannel = None,
-    bias: PerChannel = None,
-    fill: int = 0,
-    fast_scale: bool = False,
+    out_offsets: ArrayLike,
+    **style: Unpack[Style],
 ) -> dict[int, str]:
-    """Write `View` i of the image at `data[offsets[i]:][:sizes[i]]` to `out.flat[out_offsets[i]:]`.
+    """`render_many` with one `rendition`."""
+    return render_many(data, offsets, sizes, [rendition(views, out, out_offsets, **style)])
 
-    `out` is contiguous: uint8 for levels, or float32 for `level * scale + bias`. An image is laid
-    out as CHW if `planar`, else HWC. `fast_scale` lets a JPEG that shrinks a lot be decoded at a
-    reduced size. Returns the cause for each row that failed; its part of `out` may hold anything.
+
+def render_many(
+    data: Bytes, offsets: ArrayLike, sizes: ArrayLike, renditions: Sequence[Rendition]
+) -> dict[int, str]:
+    """Decode each image at `data[offsets[i]:][:sizes[i]]` once, and write row i of each rendition.
+
+    Returns the cause for each row that failed; its part of the outputs may hold anything.
     """
-    options = _options(filter, channels, planar, fill, fast_scale, scale, bias)
-    offsets = np.ascontiguousarray(offsets, np.int64)
-    sizes = np.ascontiguousarray(sizes, np.int64)
-    views = np.ascontiguousarray(views, np.int32)
-    out_offsets = np.ascontiguousarray(out_offsets, np.int64)
-    run = extension.kernel.render if extension.available() else _leave_all_to_pillow
+    starts, lengths = np.ascontiguousarray(offsets, np.int64), np.ascontiguousarray(sizes, np.int64)
+    run = extension.kernel.render if extension.available() else reference_rendering.leave_all
+    failures = {}
     try:
-        unfinished = run(data, offsets, sizes, views, out, out_offsets, options)
+        for row, cause in run(data, starts, lengths, tuple(renditions)).items():
+            if cause is None:
+                encoded = memoryview(data).cast("B")[starts[row] :][: max(lengths[row], 0)]
+                cause = _render_foreign(bytes(encoded), [each.of_row(row) for each in renditions])
+            if cause is not None:
+                failures[row] = cause
     except ValueError as error:
         raise UsageError(f"render: {error}") from None
-
-    failures = {}
-    for row, cause in unfinished.items():
-        if cause is None:
-            encoded = memoryview(data).cast("B")[offsets[row] :][: max(sizes[row], 0)]
-            target = out.reshape(-1)[out_offsets[row] :]
-            cause = _render_foreign(bytes(encoded), views[row], target, options)
-        if cause is not None:
-            failures[row] = cause
     return failures
 
 
-def render_pixels(
-    pixels: np.ndarray,
-    view: Sequence[int] | np.ndarray,
+def render_masks(
+    data: Bytes,
+    offsets: ArrayLike,
+    sizes: ArrayLike,
+    views: ArrayLike,
     out: np.ndarray,
+    out_offsets: ArrayLike,
     *,
-    filter: str = "bilinear",
-    channels: int = 3,
-    planar: bool = True,
-    scale: PerChannel = None,
-    bias: PerChannel = None,
+    filter: str = "tensor-nearest",
     fill: int = 0,
-    fast_scale: bool = False,
-) -> None:
-    """As `render`, for one decoded image: uint8, grey or RGB, HWC, with any strides."""
-    options = _options(filter, channels, planar, fill, fast_scale, scale, bias)
-    if pixels.ndim == 2:
-        pixels = pixels[..., None]
-    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3):
-        raise UsageError(f"Expected uint8 grey or RGB pixels, not {pixels.dtype} {pixels.shape}.")
-    numbers = np.ascontiguousarray(view, np.int32)
+) -> dict[int, str]:
+    """As `render`, for the integers that `open_mask` gives. `out` is uint8, int32 or int64."""
+    if "nearest" not in filter:
+        raise UsageError(f"A mask's filter must pick the nearest pixel, which {filter!r} does not.")
+    if out.dtype not in (np.uint8, np.int32, np.int64):
+        raise UsageError(f"Masks are written as uint8, int32 or int64, not {out.dtype}.")
+    limits = np.iinfo(np.uint8 if out.dtype == np.uint8 else np.int32)
+    if not limits.min <= fill <= limits.max:
+        raise UsageError(f"A fill of {fill} does not fit a mask of {limits.dtype}.")
+    wanted = rendition(views, out, out_offsets, filter=filter, channels=1)
+    options = wanted.options._replace(is_mask=True, fill=fill)
+    return render_many(data, offsets, sizes, [wanted._replace(options=options)])
+
+
+def render_arrays(pixels: np.ndarray, wanted: Rendition) -> None:
+    """As `render`, for decoded images: uint8 [images, height, width, 1 or 3], with any strides."""
+    if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] not in (1, 3):
+        shape = pixels.shape[1:]
+        raise UsageError(f"Expected uint8 grey or RGB pixels, not {pixels.dtype} {shape}.")
+    run = extension.kernel.render_arrays if extension.available() else reference_rendering.arrays
     try:
-        if cause := _misfit(pixels.shape[1], pixels.shape[0], numbers):
-            raise ValueError(cause)
-        if extension.available():
-            extension.kernel.render_pixels(pixels, numbers, out, options)
-        else:
-            _check_output(out, 0, numbers, channels)
-            image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-            _render_in_pillow(image, numbers, out.reshape(-1), options)
+        run(pixels, wanted)
     except ValueError as error:
         raise UsageError(f"render_pixels: {error}") from None
 
 
-def _options(
-    filter: str,
-    channels: int,
-    planar: bool,
-    fill: int,
-    fast_scale: bool,
-    scale: PerChannel,
-    bias: PerChannel,
-) -> Options:
-    if filter not in FILTERS:
-        raise UsageError(f"The filter must be one of {', '.join(FILTERS)}, not {filter!r}.")
-    if channels not in (1, 3) or not 0 <= fill <= 255:
-        raise UsageError(f"Expected 1 or 3 channels and a fill of 0-255, not {channels}, {fill}.")
-    scales, biases = _three(scale, 1.0), _three(bias, 0.0)
-    return (FILTERS.index(filter), channels, planar, fill, fast_scale, *scales, *biases)
+def render_pixels(
+    pixels: np.ndarray, view: ArrayLike, out: np.ndarray, **style: Unpack[Style]
+) -> None:
+    """`render_arrays` for one image, HW or HWC, into the start of `out`."""
+    one = pixels[None, ..., None] if pixels.ndim == 2 else pixels[None]
+    render_arrays(one, rendition(view, out, [0], **style))
 
 
-def _three(values: Any, default: float) -> Sequence[float]:
-    if values is None:
-        return (default,) * 3
-    if type(values) is tuple and len(values) == 3:
-        return values
-    if isinstance(values, np.ndarray | np.generic):
-        values = values.tolist()
-    if isinstance(values, int | float):
-        return (values,) * 3
-    if len(values) not in (1, 3):
-        raise UsageError(f"scale and bias take one number or three, not {len(values)}.")
-    return values if len(values) == 3 else (values[0],) * 3
+def render_image(
+    source: Bytes, view: View[int], filter: str = "bilinear", *, fast_scale: bool = False
+) -> Image.Image:
+    """One view of a file's bytes, or of `open_pixels`' result, as an RGB image. Or a DataError."""
+    out = np.empty((view.out_h, view.out_w, 3), np.uint8)
+    if isinstance(source, np.ndarray) and source.ndim > 1:
+        render_pixels(source, view, out, filter=filter, planar=False)
+    else:
+        wanted = rendition(view, out, [0], filter=filter, planar=False, fast_scale=fast_scale)
+        _raise(render_many(source, [0], [len(source)], [wanted]))
+    return Image.frombytes("RGB", (view.out_w, view.out_h), out.data)  # type: ignore[arg-type]
 
 
-def _leave_all_to_pillow(
-    data: Any,
-    offsets: np.ndarray,
-    sizes: np.ndarray,
-    views: np.ndarray,
-    out: np.ndarray,
-    out_offsets: np.ndarray,
-    options: Options,
-    /,
-) -> dict[int, str | None]:
-    """Stand in for the kernel: the same checks of the arguments, and no image rendered."""
-    length = memoryview(data).nbytes
-    for offset, size, view, start in zip(offsets, sizes, views, out_offsets, strict=True):
-        if size > 0 and not 0 <= offset <= length - size:
-            raise ValueError("an image lies outside the data")
-        _check_output(out, start, view, options[1])
-    return dict.fromkeys(range(len(offsets)))
+def open_pixels(data: Bytes, size: tuple[int, int] | None = None) -> np.ndarray:
+    """`open_image`'s levels as [height, width, 3], laid out so that views of them are cheapest.
+
+    `size`, the upright width and height, saves reading the file's structure for it.
+    """
+    size = size or check_image(data)
+    planes = np.empty((3, size[1], size[0]), np.uint8)
+    _raise(render(data, [0], [len(data)], resized_view(size, size), planes, [0]))
+    return planes.transpose(1, 2, 0)
 
 
-def _check_output(out: np.ndarray, start: int, view: np.ndarray, channels: int) -> None:
-    if out.dtype not in (np.uint8, np.float32) or not out.flags.c_contiguous:
-        raise ValueError("out must be contiguous, and uint8 or float32")
-    named = View(*view.tolist())
-    width, height = named.out_w, named.out_h
-    if min(start, width, height) < 0 or int(start) + width * height * channels > out.size:
-        raise ValueError("a view does not fit the output")
+def open_mask(data: Bytes) -> np.ndarray:
+    """The stored integers, upright, as [height, width] of `mask_dtype`. Or a DataError."""
+    size = check_image(data)
+    mask = np.empty(size[::-1], mask_dtype(data))
+    _raise(render_masks(data, [0], [len(data)], resized_view(size, size), mask, [0]))
+    return mask
 
 
-def _misfit(width: int, height: int, view: np.ndarray) -> str | None:
-    image_w, image_h, x, y, crop_w, crop_h, resized_w, resized_h, *_ = View(*view.tolist())
-    if (width, height) != (image_w, image_h):
-        return f"the image is {width}x{height}, but {image_w}x{image_h} was expected"
-    inside = 0 <= x < x + crop_w <= width and 0 <= y < y + crop_h <= height
-    if not inside or min(resized_w, resized_h) < 1:
-        return "the crop is empty or lies outside the image"
-    return None
+def _raise(failures: dict[int, str]) -> None:
+    if failures:
+        raise DataError(failures[0])
 
 
-def _render_foreign(data: bytes, view: np.ndarray, out: np.ndarray, options: Options) -> str | None:
+def _render_foreign(data: bytes, renditions: list[Rendition]) -> str | None:
     """Render an image that Pillow has to decode. Returns the cause if that fails."""
+    is_mask = renditions[0].options.is_mask
     try:
-        image = reference.open_image(data)
+        pixels = reference.open_mask(data) if is_mask else np.asarray(reference.open_image(data))
     except DataError as error:
         return str(error)
-    if cause := _misfit(image.width, image.height, view):
-        return cause
-    if extension.available():
-        extension.kernel.render_pixels(np.asarray(image), view, out, options)
-    else:
-        _render_in_pillow(image, view, out, options)
+    for wanted in renditions:
+        if cause := misfit(pixels.shape[1], pixels.shape[0], View(*wanted.views[0].tolist())):
+            return cause
+        if is_mask:
+            return reference_rendering.mask(pixels, wanted)
+        render_arrays(pixels[None], wanted)
     return None
-
-
-def _render_in_pillow(
-    image: Image.Image, view: np.ndarray, out: np.ndarray, options: Options
-) -> None:
-    number, channels, planar, fill, _, *factors = options
-    values = reference.view_levels(image, view.tolist(), FILTERS[number], channels, fill)
-    values = values.transpose(2, 0, 1)
-    if planar:
-        target = out[: values.size].reshape(values.shape)
-    else:
-        target = out[: values.size].reshape(*values.shape[1:], channels).transpose(2, 0, 1)
-    target[:] = values
-    if out.dtype == np.float32:
-        scale, bias = np.array(factors, np.float32).reshape(2, 3, 1, 1)[:, :channels]
-        target *= scale
-        target += bias

@@ -102,7 +102,7 @@ def _whole_png(data: bytes) -> bytes:
 
 
 def _check_png_pixels(data: bytes, compressed: bytes, flaw: str | None) -> None:
-    """After a flaw, only the stream's own checksum proves them whole. Otherwise it may be absent."""
+    """After a flaw, only the stream's own checksum proves them whole. Else it may be absent."""
     width, height, depth, colour, interlaced = struct.unpack_from(">IIBBxx?", data, 16)
     check_size(width, height)
     bits, wanted = depth * _PNG_SAMPLES.get(colour, 1), 0

@@ -6,6 +6,12 @@ import numpy as np
 
 Number = TypeVar("Number", int, np.ndarray)
 
+# In the order of the kernel's Filter. The last two pick the pixels that torch's modes do.
+FILTERS = (
+    *("nearest", "box", "bilinear", "bicubic", "lanczos", "area"),
+    *("tensor-nearest", "tensor-nearest-exact"),
+)
+
 # The bits of `flip_x` and `flip_y`. FLIPPED flips the result. MIRRORED resizes the crop's mirror
 # image and mirrors that back, as a flip before a resize needs: nearest and box are not symmetric.
 FLIPPED, MIRRORED = 1, 2
@@ -42,3 +48,14 @@ def resized_view(
 ) -> View[int]:
     """A whole image, resized, of which `out` pixels from `window` on are kept."""
     return View(*size, 0, 0, *size, *resized, *window, *(out or resized), 0, 0)
+
+
+def misfit(width: int, height: int, view: View[int]) -> str | None:
+    """Why this is no view of an image of that size."""
+    image_w, image_h, x, y, crop_w, crop_h, resized_w, resized_h, *_ = view
+    if (width, height) != (image_w, image_h):
+        return f"the image is {width}x{height}, but {image_w}x{image_h} was expected"
+    inside = 0 <= x < x + crop_w <= width and 0 <= y < y + crop_h <= height
+    if not inside or min(resized_w, resized_h) < 1:
+        return "the crop is empty or lies outside the image"
+    return None

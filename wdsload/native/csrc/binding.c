@@ -138,39 +138,88 @@ static PyObject *py_gather(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return release(&held, opened == source_count ? Py_NewRef(Py_None) : NULL);
 }
 
-static int parse_options(PyObject *tuple, void *address) {
-    Options *o = address;
-    if (!PyArg_ParseTuple(tuple, "iipipffffff", &o->filter, &o->channels, &o->planar, &o->fill,
-                          &o->fast_scale, &o->scale[0], &o->scale[1], &o->scale[2], &o->bias[0],
-                          &o->bias[1], &o->bias[2])) {
-        return 0;
-    }
-    if (!fits(o->filter, 1, FILTER_COUNT) || (o->channels != 1 && o->channels != 3)) {
-        refuse("the filter or the number of channels is unknown");
-        return 0;
-    }
-    return 1;
-}
+/* A rendition's arrays, checked: see renditions.py. */
+typedef struct {
+    Held held;
+    const View *views;
+    const int32_t *filters;
+    const Edit *edits;
+    size_t edit_count; /* For each image. */
+    const Py_buffer *out;
+    const int64_t *starts;
+    Options options;
+} Rendition;
 
-static const Py_buffer *hold_output(Held *held, PyObject *object, Options *options) {
-    const Py_buffer *out = hold(held, object, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE | PyBUF_FORMAT);
-    if (!out) {
-        return NULL;
-    }
-    options->floats = strcmp(out->format, "f") == 0;
-    options->past_cache = options->floats && out->len >= BIG_OUTPUT;
-    bool known = options->floats || strcmp(out->format, "B") == 0;
-    return known ? out : refuse("out must be contiguous, and uint8 or float32");
-}
-
-static bool check_room(const Py_buffer *out, int64_t start, const View *view, int channels) {
-    int64_t room = out->len / out->itemsize;
-    if (view->out_w < 0 || view->out_h < 0 || !fits(start, 0, room) ||
-        (int64_t)view->out_w * view->out_h > (room - start) / channels) {
-        refuse("a view does not fit the output");
+static bool find_type(const Py_buffer *out, Options *options) {
+    static const char IMAGE_FORMATS[] = "BfeH"; /* In the order of ValueType. */
+    const char *format = out->format, *found = strchr(IMAGE_FORMATS, format[0]);
+    if (strlen(format) != 1) {
         return false;
     }
-    return true;
+    if (options->is_mask && format[0] != 'B') {
+        options->type = out->itemsize == 4 ? LABELS32 : LABELS64;
+        return strchr("ilq", format[0]);
+    }
+    options->type = found ? (ValueType)(found - IMAGE_FORMATS) : LEVELS;
+    options->past_cache = options->type == FLOAT32 && out->len >= BIG_OUTPUT;
+    return found;
+}
+
+/* Returns what is wrong with the job, if anything. */
+static const char *find_job(const Rendition *rendition, Py_ssize_t row, Job *job) {
+    const View *view = &rendition->views[row];
+    const Options *options = &rendition->options;
+    const Py_buffer *out = rendition->out;
+    int filter = rendition->filters[row], width = view->out_w, height = view->out_h;
+    if (!fits(filter, 1, FILTER_COUNT) || (options->is_mask && !is_nearest(filter))) {
+        return "a filter is unknown";
+    }
+    Edits edits = {rendition->edits + row * rendition->edit_count, rendition->edit_count};
+    if ((options->is_mask && edits.count) || !check_edits(edits, &width, &height)) {
+        return "an edit is unknown, or its values are out of range";
+    }
+    int64_t start = rendition->starts[row], room = out->len / out->itemsize;
+    if (width < 0 || height < 0 || !fits(start, 0, room) ||
+        (int64_t)width * height > (room - start) / options->channels) {
+        return "a view does not fit the output";
+    }
+    void *values = (uint8_t *)out->buf + start * out->itemsize;
+    *job = (Job){view, filter, edits, {values, width, height, options}};
+    return NULL;
+}
+
+/* Sets an error unless every one of `count` jobs is sound. Release its buffers either way. */
+static void hold_rendition(PyObject *tuple, Py_ssize_t count, Rendition *rendition) {
+    PyObject *given[5];
+    Options *o = &rendition->options;
+    if (PyErr_Occurred() ||
+        !PyArg_ParseTuple(tuple, "OOOOO(ipipp(fff)(fff))", &given[0], &given[1], &given[2],
+                          &given[3], &given[4], &o->channels, &o->planar, &o->fill, &o->fast_scale,
+                          &o->is_mask, &o->scale[0], &o->scale[1], &o->scale[2], &o->bias[0],
+                          &o->bias[1], &o->bias[2])) {
+        return;
+    }
+    Held *held = &rendition->held;
+    rendition->views = hold_array(held, given[0], count, sizeof(View), PyBUF_SIMPLE);
+    rendition->filters = hold_array(held, given[1], count, 4, PyBUF_SIMPLE);
+    const Py_buffer *edits = hold(held, given[2], PyBUF_SIMPLE);
+    rendition->out = hold(held, given[3], PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE | PyBUF_FORMAT);
+    rendition->starts = hold_array(held, given[4], count, 8, PyBUF_SIMPLE);
+    if (PyErr_Occurred()) {
+        return;
+    }
+    rendition->edits = edits->buf;
+    rendition->edit_count = edits->len / sizeof(Edit) / MAX(count, 1);
+    const char *fault = NULL;
+    if (!find_type(rendition->out, o) || (o->channels != 1 && o->channels != 3)) {
+        fault = "out must be contiguous, and uint8, float32, float16 or uint16";
+    }
+    for (Py_ssize_t row = 0; !fault && row < count; row++) {
+        fault = find_job(rendition, row, &(Job){0});
+    }
+    if (fault) {
+        refuse(fault);
+    }
 }
 
 /* A cause that outlives the next image. */
@@ -200,87 +249,129 @@ static PyObject *causes_to_dict(Cause *causes, Py_ssize_t count) {
     return dict;
 }
 
+/* The encoded images of one call. */
+typedef struct {
+    Py_ssize_t count;
+    const uint8_t *data;
+    const int64_t *offsets, *sizes;
+} Files;
+
+static PyObject *render_files(Files files, const Rendition *renditions, Py_ssize_t job_count) {
+    Scratch *scratch = need_scratch();
+    if (!scratch) {
+        return NULL;
+    }
+    Cause *causes = PyMem_Calloc(files.count * sizeof(Cause) + job_count * sizeof(Job), 1);
+    if (!causes) {
+        return PyErr_NoMemory();
+    }
+    Job *jobs = (Job *)(causes + files.count);
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t row = 0; row < files.count; row++) {
+        Image image;
+        int64_t size = files.sizes[row];
+        Cause cause =
+            size > 0 ? image_open(&image, scratch, files.data + files.offsets[row], size) : FOREIGN;
+        for (Py_ssize_t i = 0; !cause && i < job_count; i++) {
+            cause = find_job(&renditions[i], row, &jobs[i]);
+        }
+        causes[row] = keep_cause(cause ? cause : image_render(&image, jobs, job_count));
+    }
+    scratch_shrink(scratch);
+    Py_END_ALLOW_THREADS
+    return causes_to_dict(causes, files.count);
+}
+
 static PyObject *py_render(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *given[6];
-    Options options;
-    if (!PyArg_ParseTuple(arguments, "OOOOOOO&", &given[0], &given[1], &given[2], &given[3],
-                          &given[4], &given[5], parse_options, &options)) {
+    PyObject *given[3], *tuples;
+    if (!PyArg_ParseTuple(arguments, "OOOO!", &given[0], &given[1], &given[2], &PyTuple_Type,
+                          &tuples)) {
         return NULL;
     }
     Held held = {.count = 0};
-    Py_ssize_t count = PyObject_Length(given[1]);
+    Py_ssize_t count = PyObject_Length(given[1]), job_count = PyTuple_Size(tuples);
     const Py_buffer *data = hold(&held, given[0], PyBUF_SIMPLE);
     const int64_t *offsets = hold_array(&held, given[1], count, 8, PyBUF_SIMPLE);
     const int64_t *sizes = hold_array(&held, given[2], count, 8, PyBUF_SIMPLE);
-    const View *views = hold_array(&held, given[3], count, sizeof(View), PyBUF_SIMPLE);
-    const Py_buffer *out = hold_output(&held, given[4], &options);
-    const int64_t *starts = hold_array(&held, given[5], count, 8, PyBUF_SIMPLE);
-    Scratch *scratch = need_scratch();
-    if (!scratch) {
-        return release(&held, NULL);
+    if (PyErr_Occurred() || job_count == 0) {
+        return release(&held, PyErr_Occurred() ? NULL : refuse("there is no rendition"));
     }
     for (Py_ssize_t i = 0; i < count; i++) {
         if (sizes[i] > 0 && !fits(offsets[i], sizes[i], data->len)) {
             return release(&held, refuse("an image lies outside the data"));
         }
-        if (!check_room(out, starts[i], &views[i], options.channels)) {
-            return release(&held, NULL);
-        }
     }
-    Cause *causes = PyMem_Calloc(count, sizeof *causes);
-    if (!causes) {
+    Rendition *renditions = PyMem_Calloc(job_count, sizeof *renditions);
+    if (!renditions) {
         return release(&held, PyErr_NoMemory());
     }
-
-    Py_BEGIN_ALLOW_THREADS
-    for (Py_ssize_t i = 0; i < count; i++) {
-        Image image;
-        Cause cause = sizes[i] <= 0 ? FOREIGN
-                                    : image_open(&image, scratch, (uint8_t *)data->buf + offsets[i],
-                                                 sizes[i]);
-        void *target = (uint8_t *)out->buf + starts[i] * out->itemsize;
-        causes[i] = keep_cause(cause ? cause : image_render(&image, &views[i], &options, target));
+    for (Py_ssize_t i = 0; i < job_count; i++) {
+        hold_rendition(PyTuple_GetItem(tuples, i), count, &renditions[i]);
+        if (renditions[i].options.is_mask && job_count > 1) {
+            refuse("a mask has one rendition");
+        }
     }
-    scratch_shrink(scratch);
-    Py_END_ALLOW_THREADS
-    return release(&held, causes_to_dict(causes, count));
+    PyObject *result =
+        render_files((Files){count, data->buf, offsets, sizes}, renditions, job_count);
+    for (Py_ssize_t i = 0; i < job_count; i++) {
+        release(&renditions[i].held, NULL);
+    }
+    PyMem_Free(renditions);
+    return release(&held, result);
 }
 
-static PyObject *py_render_pixels(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *given[3];
-    Options options;
-    if (!PyArg_ParseTuple(arguments, "OOOO&", &given[0], &given[1], &given[2], parse_options,
-                          &options)) {
+static Cause render_array(Scratch *scratch, const Py_buffer *array, const Rendition *rendition,
+                          Py_ssize_t row) {
+    const Py_ssize_t *shape = array->shape, *steps = array->strides;
+    Job job;
+    TRY(find_job(rendition, row, &job));
+    TRY(check_view(scratch, job.view, (int)shape[2], (int)shape[1]));
+    Pixels pixels = {(uint8_t *)array->buf + row * steps[0], steps[2], steps[1], steps[3],
+                     (int)shape[3]};
+    return run_job_on_pixels(scratch, &job, pixels, FULL_SIZE, 0, 0);
+}
+
+static PyObject *py_render_arrays(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *pixels, *tuple;
+    if (!PyArg_ParseTuple(arguments, "OO", &pixels, &tuple)) {
         return NULL;
     }
-    Held held = {.count = 0};
-    const Py_buffer *array = hold(&held, given[0], PyBUF_STRIDES);
-    const View *view = hold_array(&held, given[1], 1, sizeof(View), PyBUF_SIMPLE);
-    const Py_buffer *out = hold_output(&held, given[2], &options);
+    Rendition rendition = {0};
+    const Py_buffer *array = hold(&rendition.held, pixels, PyBUF_STRIDES);
+    if (!array) {
+        return NULL;
+    }
+    const Py_ssize_t *shape = array->shape;
+    hold_rendition(tuple, array->ndim ? shape[0] : 0, &rendition);
     Scratch *scratch = need_scratch();
-    if (!scratch || !check_room(out, 0, view, options.channels)) {
-        return release(&held, NULL);
+    if (!scratch) {
+        return release(&rendition.held, NULL);
     }
-    const Py_ssize_t *shape = array->shape, *steps = array->strides;
-    if (array->itemsize != 1 || array->ndim != 3 || MAX(shape[0], shape[1]) > MAX_SIDE ||
-        (shape[2] != GREY && shape[2] != 3)) {
-        return release(&held, refuse("the pixels are not grey or RGB bytes, or are too many"));
+    Cause cause = NULL;
+    if (array->itemsize != 1 || array->ndim != 4 || MAX(shape[1], shape[2]) > MAX_SIDE ||
+        (shape[3] != GREY && shape[3] != 3) || rendition.options.is_mask) {
+        cause = "the pixels are not grey or RGB bytes, or are too many";
     }
-    Cause cause = check_view(scratch, view, (int)shape[1], (int)shape[0]);
-    if (cause) {
-        return release(&held, refuse(cause));
-    }
-    Pixels pixels = {array->buf, steps[1], steps[0], steps[2], (int)shape[2]};
     Py_BEGIN_ALLOW_THREADS
-    cause = render_pixels(scratch, pixels, view, &options, out->buf);
+    for (Py_ssize_t row = 0; !cause && row < shape[0]; row++) {
+        cause = render_array(scratch, array, &rendition, row);
+    }
     scratch_shrink(scratch);
     Py_END_ALLOW_THREADS
-    return release(&held, cause ? refuse(cause) : Py_NewRef(Py_None));
+    return release(&rendition.held, cause ? refuse(cause) : Py_NewRef(Py_None));
 }
 
-static PyObject *decode(Image *image, int trim) {
+enum { UPRIGHT, TRIMMED, AS_STORED };
+
+static PyObject *decode(Image *image, int manner) {
+    bool trim = manner == TRIMMED;
     if (trim && (image->format != &PNG_FORMAT || image->orientation != 1)) {
         Py_RETURN_NONE;
+    }
+    if (manner == AS_STORED) {
+        image->orientation = 1;
+        image->width = (int)image->stored_width;
+        image->height = (int)image->stored_height;
     }
     Box box = {0, 0, image->width, image->height};
     Rows rows;
@@ -355,7 +446,7 @@ static PyObject *with_image(PyObject *arguments, const char *format,
 }
 
 static PyObject *py_decode(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    return with_image(arguments, "y*p", decode);
+    return with_image(arguments, "y*i", decode);
 }
 
 static PyObject *py_check(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -393,7 +484,7 @@ static PyObject *py_jpeg_hook_works(PyObject *Py_UNUSED(module), PyObject *Py_UN
 static PyMethodDef METHODS[] = {
     {"gather", py_gather, METH_VARARGS, NULL},
     {"render", py_render, METH_VARARGS, NULL},
-    {"render_pixels", py_render_pixels, METH_VARARGS, NULL},
+    {"render_arrays", py_render_arrays, METH_VARARGS, NULL},
     {"decode", py_decode, METH_VARARGS, NULL},
     {"check", py_check, METH_VARARGS, NULL},
     {"tile_jpeg", py_tile_jpeg, METH_VARARGS, NULL},

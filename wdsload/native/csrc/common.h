@@ -75,6 +75,10 @@ typedef enum {
     SLOT_PLANES,
     SLOT_NARROWED,
     SLOT_LINES,
+    SLOT_DECODED,
+    SLOT_CANVAS,
+    SLOT_NEXT_CANVAS,
+    SLOT_WIDENED,
     SLOT_COUNT,
 } Slot;
 

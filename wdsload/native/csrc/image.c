@@ -1,5 +1,7 @@
 #include "image.h"
 
+#include "isa.h"
+
 const char FOREIGN[] = "the kernel does not decode this format";
 
 /* How to get from upright coordinates to stored ones: mirror each axis, then swap them. */
@@ -126,12 +128,14 @@ Cause image_check(Image *image, bool decode) {
     return image->format->check ? image->format->check(image) : NULL;
 }
 
-/* The most that a JPEG can shrink in the decoder and still be as big as the result. */
-static Reduction choose_reduction(const Image *image, const View *view, const Options *options) {
-    if (!options->fast_scale || is_nearest(options->filter) || image->format != &JPEG_FORMAT) {
-        return FULL_SIZE;
+/* The most that a JPEG can shrink in the decoder and still be as big as every result. */
+static Reduction choose_reduction(const Image *image, const Job *jobs, size_t count) {
+    int most = image->format == &JPEG_FORMAT ? 8 : 1;
+    for (const Job *job = jobs; job < jobs + count; job++) {
+        const View *view = job->view;
+        int own = MIN(view->crop_w / view->resized_w, view->crop_h / view->resized_h);
+        most = job->output.options->fast_scale && !is_nearest(job->filter) ? MIN(most, own) : 1;
     }
-    int most = MIN(view->crop_w / view->resized_w, view->crop_h / view->resized_h);
     int factor = most >= 8 ? 8 : most >= 4 ? 4 : most >= 2 ? 2 : 1;
     /* The decoder pads the stored right and bottom, which a mirror brings to the front. */
     return (Reduction){factor,
@@ -139,12 +143,50 @@ static Reduction choose_reduction(const Image *image, const View *view, const Op
                        TURNS[image->orientation].mirror_y ? -image->height & (factor - 1) : 0};
 }
 
-Cause image_render(Image *image, const View *view, const Options *options, void *out) {
-    TRY(check_view(image->scratch, view, image->width, image->height));
-    Reduction reduction = choose_reduction(image, view, options);
-    Plan plan;
-    TRY(plan_resize(image->scratch, view, options->filter, reduction, &plan));
+static Box box_around_crops(const Job *jobs, size_t count, Reduction reduction) {
+    int left = INT32_MAX, top = INT32_MAX, right = 0, bottom = 0;
+    for (const Job *job = jobs; job < jobs + count; job++) {
+        int x = job->view->crop_x + reduction.left, y = job->view->crop_y + reduction.top;
+        left = MIN(left, x / reduction.factor);
+        top = MIN(top, y / reduction.factor);
+        right = MAX(right, (x + job->view->crop_w - 1) / reduction.factor + 1);
+        bottom = MAX(bottom, (y + job->view->crop_h - 1) / reduction.factor + 1);
+    }
+    return (Box){left, top, right - left, bottom - top};
+}
+
+static Cause decode_box(Image *image, Box box, int reduction, Pixels *pixels) {
     Rows rows;
-    Cause cause = image_start(image, plan.needed, reduction.factor, &rows);
-    return image_finish(image, cause ? cause : resize(image->scratch, &plan, &rows, options, out));
+    TRY(image_start(image, box, reduction, &rows));
+    int channels = MIN(rows.bands, 3);
+    size_t line = ROUND_UP((size_t)box.width, LINE_STEP);
+    uint8_t *lines = scratch_take(image->scratch, SLOT_DECODED, line * channels * box.height);
+    *pixels = (Pixels){lines, 1, channels * line, line, channels};
+    return lines ? read_lines(image->scratch, &rows, box.width, box.height, lines, line)
+                 : OUT_OF_MEMORY;
+}
+
+Cause image_render(Image *image, const Job *jobs, size_t count) {
+    Scratch *scratch = image->scratch;
+    if ((image->as_mask = jobs->output.options->is_mask) && image->format != &PNG_FORMAT) {
+        return FOREIGN;
+    }
+    for (size_t i = 0; i < count; i++) {
+        TRY(check_view(scratch, jobs[i].view, image->width, image->height));
+    }
+    Reduction reduction = choose_reduction(image, jobs, count);
+    if (count == 1) { /* Then rows are resized as they are decoded. */
+        Plan plan;
+        TRY(plan_resize(scratch, jobs->view, jobs->filter, reduction, &plan));
+        Rows rows;
+        Cause cause = image_start(image, plan.needed, reduction.factor, &rows);
+        return image_finish(image, cause ? cause : run_job(scratch, jobs, &plan, &rows));
+    }
+    Box box = box_around_crops(jobs, count, reduction);
+    Pixels pixels;
+    TRY(image_finish(image, decode_box(image, box, reduction.factor, &pixels)));
+    for (size_t i = 0; i < count; i++) {
+        TRY(run_job_on_pixels(scratch, &jobs[i], pixels, reduction, box.x, box.y));
+    }
+    return NULL;
 }

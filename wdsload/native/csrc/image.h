@@ -1,7 +1,7 @@
 /* An encoded JPEG, PNG or WebP, seen upright. */
 #pragma once
 
-#include "resize.h"
+#include "job.h"
 
 /* The cause for an image that may be sound, but that only Pillow can decode. Any step may
  * give it. */
@@ -29,6 +29,7 @@ struct Image {
     uint32_t stored_width, stored_height;
     int orientation;   /* As in EXIF: 1 to 8. */
     int width, height; /* Upright. */
+    bool as_mask;      /* Rows hold the stored integers: see pick_labels. */
     Pixels unturned;
 };
 
@@ -46,7 +47,8 @@ Cause image_finish(Image *image, Cause cause);
 /* Check the structure or, with `decode`, every pixel. */
 Cause image_check(Image *image, bool decode);
 
-Cause image_render(Image *image, const View *view, const Options *options, void *out);
+/* Decode once for all the jobs. A mask's job must be the only one. */
+Cause image_render(Image *image, const Job *jobs, size_t count);
 
 /* The orientation in an EXIF block, or 1 if it has no valid one. */
 int exif_orientation(const uint8_t *exif, size_t size);

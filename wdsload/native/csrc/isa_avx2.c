@@ -6,6 +6,14 @@
 #define TARGET __attribute__((target("avx2")))
 #include "isa_plain.h"
 
+typedef uint16_t Words __attribute__((vector_size(32)));
+
+TARGET INLINE Words scaled(Words values, Words weights) {
+    return (Words)_mm256_mulhrs_epi16((__m256i)values, (__m256i)weights);
+}
+
+#include "isa_edits.h"
+
 #define BOTH_LANES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
 #define BY_CHANNEL BOTH_LANES(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)
 
@@ -237,8 +245,98 @@ TARGET static void stream_floats(const uint8_t *line, int width, float scale, fl
 
 static void end_stream(void) { _mm_sfence(); }
 
+/* A shuffle looks up 16 levels, and gives 0 for a negative place. So each sixteenth of the table
+ * holds how it differs from the one before, and a level collects these up to its own. */
+TARGET static void look_up(const uint8_t table[256], size_t count, uint8_t *levels) {
+    __m256i parts[16];
+    for (int i = 0; i < 16; i++) {
+        const uint8_t *own = table + 16 * i;
+        parts[i] = load_lanes(own, own);
+        if (i % 8) {
+            parts[i] ^= load_lanes(own - 16, own - 16);
+        }
+    }
+    size_t at = 0;
+    for (; at + 32 <= count; at += 32) {
+        __m256i given = _mm256_loadu_si256((const __m256i *)(levels + at));
+        __m256i place = given & _mm256_set1_epi8(127), dark = {0}, light = {0};
+        for (int i = 0; i < 8; i++) {
+            dark ^= _mm256_shuffle_epi8(parts[i], place);
+            light ^= _mm256_shuffle_epi8(parts[8 + i], place);
+            place = _mm256_subs_epi8(place, _mm256_set1_epi8(16));
+        }
+        _mm256_storeu_si256((__m256i *)(levels + at), _mm256_blendv_epi8(dark, light, given));
+    }
+    for (; at < count; at++) {
+        levels[at] = table[levels[at]];
+    }
+}
+
+TARGET INLINE Words load_word_lanes(const int16_t *low, const int16_t *high) {
+    return (Words)load_lanes((const uint8_t *)low, (const uint8_t *)high);
+}
+
+TARGET INLINE __m256i cubic_terms(Footprint at, size_t stride) {
+    Words columns = {0};
+    for (int y = 0; y < 4; y++) {
+        columns += scaled(load_words(at.texels + y * stride), (Words)repeat_pair(at.down + 4 * y));
+    }
+    return (__m256i)scaled(columns, load_words(at.across));
+}
+
+/* In each lane, the two halves of an output's sum. */
+TARGET INLINE __m256i sample_two(int taps, Footprint a, Footprint b, size_t stride) {
+    if (taps == 4) {
+        __m256i first = cubic_terms(a, stride), second = cubic_terms(b, stride);
+        return _mm256_add_epi16(_mm256_blend_epi32(first, second, 0xF0),
+                                _mm256_permute2x128_si256(first, second, 0x21));
+    }
+    __m256i down = (__m256i)load_word_lanes(a.down, b.down);
+    Words upper = load_word_lanes(a.texels, b.texels);
+    Words lower = load_word_lanes(a.texels + stride, b.texels + stride);
+    Words columns = scaled(upper, (Words)_mm256_unpacklo_epi64(down, down)) +
+                    scaled(lower, (Words)_mm256_unpackhi_epi64(down, down));
+    return (__m256i)scaled(columns, load_word_lanes(a.across, b.across));
+}
+
+TARGET INLINE void store_four(__m256i front, __m256i back, __m256i rounding, uint8_t *to) {
+    __m256i sums =
+        _mm256_add_epi16(_mm256_unpacklo_epi64(front, back), _mm256_unpackhi_epi64(front, back));
+    sums = _mm256_srai_epi16(_mm256_add_epi16(sums, rounding), SAMPLE_BITS);
+    sums = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(sums, sums),
+                                       _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0));
+    _mm_storeu_si128((__m128i *)to, _mm256_castsi256_si128(sums));
+}
+
+TARGET INLINE void sample_by(int taps, Texture texture, Walk walk, int count, uint8_t *to) {
+    const __m256i rounding = _mm256_set1_epi16(texture.rounding);
+    for (; count >= 4; count -= 4, to += 16) {
+        __m256i pairs[2];
+        for (int i = 0; i < 2; i++) {
+            Footprint first = take_step(&texture, &walk);
+            pairs[i] = sample_two(taps, first, take_step(&texture, &walk), texture.stride);
+        }
+        store_four(pairs[0], pairs[1], rounding, to);
+    }
+    for (; count > 0; count--, to += 4) {
+        Footprint only = take_step(&texture, &walk);
+        __m256i pair = sample_two(taps, only, only, texture.stride);
+        store_four(pair, pair, rounding, to);
+    }
+}
+
+TARGET static void sample(const Texture *texture, Walk walk, int count, uint8_t *to) {
+    if (texture->taps == 2) {
+        sample_by(2, *texture, walk, count, to);
+    } else {
+        sample_by(4, *texture, walk, count, to);
+    }
+}
+
 const Isa ISA_AVX2 = {.name = "avx2",
                       COMMON_LOOPS,
+                      EDIT_LOOPS,
+                      .prefers_planes = true,
                       .split = split,
                       .stream_floats = stream_floats,
                       .end_stream = end_stream,

@@ -6,6 +6,14 @@
 #define TARGET
 #include "isa_plain.h"
 
+typedef uint16x8_t Words;
+
+INLINE Words scaled(Words values, Words weights) {
+    return (Words)vqrdmulhq_s16((int16x8_t)values, (int16x8_t)weights);
+}
+
+#include "isa_edits.h"
+
 INLINE int16x8_t widen(uint8x8_t levels) { return vreinterpretq_s16_u16(vmovl_u8(levels)); }
 
 INLINE int16x4_t repeat_pair(const int16_t *weights) {
@@ -87,6 +95,46 @@ static void down(const uint8_t *from, size_t stride, const int16_t *weights, int
     }
 }
 
-const Isa ISA_NEON = {.name = "neon", COMMON_LOOPS, PLAIN_EXTRAS};
+static void look_up(const uint8_t table[256], size_t count, uint8_t *levels) {
+    const uint8x16x4_t first = vld1q_u8_x4(table), second = vld1q_u8_x4(table + 64);
+    const uint8x16x4_t third = vld1q_u8_x4(table + 128), fourth = vld1q_u8_x4(table + 192);
+    size_t i = 0;
+    for (; i + 16 <= count; i += 16) {
+        uint8x16_t at = vld1q_u8(levels + i);
+        vst1q_u8(levels + i, vqtbl4q_u8(first, at) | vqtbl4q_u8(second, at ^ 64) |
+                                 vqtbl4q_u8(third, at ^ 128) | vqtbl4q_u8(fourth, at ^ 192));
+    }
+    for (; i < count; i++) {
+        levels[i] = table[levels[i]];
+    }
+}
+
+INLINE void sample_by(int taps, Texture texture, Walk walk, int count, uint8_t *restrict to) {
+    for (int i = 0; i < count; i++, to += 4) {
+        Footprint at = take_step(&texture, &walk);
+        int16x8_t total = vdupq_n_s16(0);
+        for (int x = 0; x < 4 * taps; x += 8) {
+            int16x8_t columns = vdupq_n_s16(0);
+            for (int y = 0; y < taps; y++) {
+                columns +=
+                    vqrdmulhq_n_s16(vld1q_s16(at.texels + y * texture.stride + x), at.down[4 * y]);
+            }
+            total += vqrdmulhq_s16(columns, vld1q_s16(at.across + x));
+        }
+        total += vextq_s16(total, total, 4) + vdupq_n_s16(texture.rounding);
+        uint8x8_t levels = vqshrun_n_s16(total, SAMPLE_BITS);
+        memcpy(to, &levels, 4);
+    }
+}
+
+static void sample(const Texture *texture, Walk walk, int count, uint8_t *to) {
+    if (texture->taps == 2) {
+        sample_by(2, *texture, walk, count, to);
+    } else {
+        sample_by(4, *texture, walk, count, to);
+    }
+}
+
+const Isa ISA_NEON = {.name = "neon", COMMON_LOOPS, EDIT_LOOPS, PLAIN_EXTRAS};
 
 #endif

@@ -37,6 +37,34 @@ TARGET static void interleave_floats(const uint8_t *const lines[3], int width, c
     }
 }
 
+TARGET INLINE uint32_t bits_of(float value) { return load32(&value); }
+
+/* Rounds to the nearest, and ties to even. */
+TARGET static void to_halves(const float *floats, int count, bool brain, uint16_t *restrict to) {
+    for (int i = 0; brain && i < count; i++) {
+        uint32_t bits = bits_of(floats[i]);
+        to[i] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    }
+    for (int i = 0; !brain && i < count; i++) {
+        int32_t bits = bits_of(floats[i]) & INT32_MAX;
+        int32_t normal = (bits - ((127 - 15) << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
+        /* Next to a half, a float's last bit is worth as much as a tiny float16's. */
+        int32_t tiny = bits_of(__builtin_fabsf(floats[i]) + 0.5f) - bits_of(0.5f);
+        int32_t is_tiny = -(normal < 1 << 10);
+        to[i] = (tiny & is_tiny) | (MIN(normal, 0x7C00) & ~is_tiny) |
+                (bits_of(floats[i]) >> 16 & 0x8000);
+    }
+}
+
+static inline void split_plainly(const uint8_t *from, int width, uint8_t *to, size_t line) {
+    uint8_t *restrict red = to, *restrict green = to + line, *restrict blue = to + 2 * line;
+    for (size_t x = 0; x < (size_t)width; x++) {
+        red[x] = from[4 * x];
+        green[x] = from[4 * x + 1];
+        blue[x] = from[4 * x + 2];
+    }
+}
+
 static size_t copy_until_ff_in_libc(const uint8_t *from, size_t size, uint8_t *to) {
     const uint8_t *found = memchr(from, 0xFF, size);
     size = found ? (size_t)(found - from) : size;
@@ -49,7 +77,9 @@ static inline void end_no_stream(void) {}
 /* The members of an Isa that every file defines under the same names. */
 #define COMMON_LOOPS                                                                          \
     .across_grey = across_grey, .across_rgbx = across_rgbx, .down = down, .to_grey = to_grey, \
-    .to_floats = to_floats, .interleave = interleave, .interleave_floats = interleave_floats
+    .to_floats = to_floats, .interleave = interleave, .interleave_floats = interleave_floats, \
+    .to_halves = to_halves
 
-#define PLAIN_EXTRAS \
-    .stream_floats = to_floats, .end_stream = end_no_stream, .copy_until_ff = copy_until_ff_in_libc
+#define PLAIN_EXTRAS                                                                 \
+    .split = split_plainly, .stream_floats = to_floats, .end_stream = end_no_stream, \
+    .copy_until_ff = copy_until_ff_in_libc

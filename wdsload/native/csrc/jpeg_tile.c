@@ -7,18 +7,18 @@ typedef struct {
     struct jpeg_destination_mgr manager;
     uint8_t *bytes;
     size_t capacity;
-} Output;
+} Written;
 
 typedef struct {
     struct jpeg_decompress_struct reader;
     struct jpeg_compress_struct writer;
     Trap trap;
-    Output output;
+    Written output;
 } Tiler;
 
 /* jpeg_mem_dest would lose track of its buffer when an error jumps out. */
 static boolean grow_output(j_compress_ptr writer) {
-    Output *output = (Output *)writer->dest;
+    Written *output = (Written *)writer->dest;
     size_t used = output->capacity, capacity = MAX(2 * used, 1 << 16);
     uint8_t *bytes = realloc(output->bytes, capacity);
     if (!bytes) {
@@ -32,7 +32,7 @@ static boolean grow_output(j_compress_ptr writer) {
 }
 
 static void start_output(j_compress_ptr writer) { grow_output(writer); }
-static void end_output(j_compress_ptr writer) { (void)writer; }
+static void end_writing(j_compress_ptr writer) { (void)writer; }
 
 static bool fits_one_scan(j_decompress_ptr reader) {
     int blocks = 0;
@@ -101,7 +101,7 @@ Cause tile_jpeg(Image *image, int interval, uint8_t **tiled, size_t *size) {
     TRY(image_check(image, true));
     Tiler tiler = {.output.manager = {.init_destination = start_output,
                                       .empty_output_buffer = grow_output,
-                                      .term_destination = end_output}};
+                                      .term_destination = end_writing}};
     Cause cause = transcode_in_trap(image, interval, &tiler);
     jpeg_destroy_compress(&tiler.writer);
     jpeg_destroy_decompress(&tiler.reader);

@@ -17,6 +17,7 @@ typedef struct {
     size_t first_data, data_size; /* The first IDAT chunk's place, and the size of them all. */
 
     int bands;
+    bool as_mask;
     bool uses_colours;
     uint8_t colours[256][RGBX]; /* What each index or grey level looks like on white. */
 
@@ -34,6 +35,9 @@ void prepare_colours(Png *png);
 
 /* Convert part of an unfiltered row to `bands` levels per pixel, on white. */
 void convert_row(const Png *png, const uint8_t *row, int x, int width, uint8_t *to);
+
+/* Part of a row of one sample a pixel, as bytes or, from 16 bits, as 32-bit integers. */
+void copy_labels(const Png *png, const uint8_t *row, int x, int width, uint8_t *to);
 
 /* Sample `x` of a row of samples of at most 8 bits. */
 INLINE unsigned packed_sample(const uint8_t *row, size_t x, int depth) {

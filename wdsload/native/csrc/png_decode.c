@@ -191,7 +191,8 @@ static Cause read_rows(Rows *rows, uint8_t *to, size_t stride, int count) {
     Png *png = rows->state;
     unfilter_until(png, png->y + count);
     for (int i = 0; i < count; i++) {
-        convert_row(png, row_of(png, png->y++), png->x, rows->span, to + i * stride);
+        const uint8_t *row = row_of(png, png->y++);
+        (png->as_mask ? copy_labels : convert_row)(png, row, png->x, rows->span, to + i * stride);
     }
     return NULL;
 }
@@ -199,12 +200,16 @@ static Cause read_rows(Rows *rows, uint8_t *to, size_t stride, int count) {
 static Cause start(Image *image, Box box, int reduction, Rows *rows) {
     (void)reduction;
     Png *png = image->decoder;
+    if ((png->as_mask = image->as_mask) && png->pixel_bits != png->depth) {
+        return FOREIGN;
+    }
     if (!png->samples) {
         TRY(unpack(image, png));
     }
     png->x = box.x;
     png->y = box.y;
-    *rows = (Rows){.bands = png->bands, .span = box.width, .read = read_rows, .state = png};
+    int bands = !png->as_mask ? png->bands : png->depth == 16 ? RGBX : GREY;
+    *rows = (Rows){.bands = bands, .span = box.width, .read = read_rows, .state = png};
     return NULL;
 }
 

@@ -201,3 +201,15 @@ void convert_row(const Png *png, const uint8_t *row, int x, int width, uint8_t *
         }
     }
 }
+
+void copy_labels(const Png *png, const uint8_t *row, int x, int width, uint8_t *restrict to) {
+    if (png->depth == 8) {
+        memcpy(to, row + x, width);
+    }
+    for (size_t i = 0; png->depth < 8 && i < (size_t)width; i++) {
+        to[i] = packed_sample(row, x + i, png->depth);
+    }
+    for (size_t i = 0; png->depth == 16 && i < (size_t)width; i++) {
+        memcpy(to + 4 * i, &(uint32_t){load16_big(row + 2 * (x + i))}, 4);
+    }
+}

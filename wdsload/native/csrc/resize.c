@@ -60,40 +60,64 @@ Cause plan_resize(Scratch *scratch, const View *view, Filter filter, Reduction r
     return NULL;
 }
 
+static uint8_t *take_strip(Scratch *scratch, const Rows *rows, size_t slack, size_t *stride) {
+    *stride = ROUND_UP((size_t)rows->span * rows->bands, 64);
+    uint8_t *strip = scratch_take(scratch, SLOT_STRIP, STRIP_ROWS * *stride + slack + MISALIGNMENT);
+    return strip ? strip + MISALIGNMENT : NULL;
+}
+
+Cause read_lines(Scratch *scratch, Rows *rows, int width, int height, uint8_t *to, size_t line) {
+    if (rows->bands != RGBX && rows->span == width) {
+        return rows->read(rows, to, line, height);
+    }
+    size_t stride;
+    uint8_t *strip = take_strip(scratch, rows, READ_SLACK, &stride);
+    for (int y = 0; y < height; y += STRIP_ROWS) {
+        int count = MIN(STRIP_ROWS, height - y);
+        TRY(strip ? rows->read(rows, strip, stride, count) : OUT_OF_MEMORY);
+        for (int i = 0; i < count; i++, to += MIN(rows->bands, 3) * line) {
+            const uint8_t *from = strip + i * stride + rows->lead * rows->bands;
+            if (rows->bands == GREY) {
+                memcpy(to, from, width);
+            } else {
+                isa->split(from, width, to, line);
+            }
+        }
+    }
+    return NULL;
+}
+
 static Cause resize_across(Scratch *scratch, const Plan *plan, Rows *rows, Narrowed *narrowed) {
-    const int height = plan->y.size;
-    size_t row_size = narrowed->channels * narrowed->line;
+    const Taps *taps = &plan->x;
+    const int height = plan->y.size, channels = narrowed->channels;
+    size_t row_size = channels * narrowed->line;
     size_t size = (height + MAX(2 * plan->y.pairs, ROW_STEP)) * row_size;
     if (!(narrowed->levels = scratch_take(scratch, SLOT_NARROWED, size))) {
         return OUT_OF_MEMORY;
     }
-    if (plan->x.identity && rows->bands == GREY && rows->span == plan->x.count) {
-        return rows->read(rows, narrowed->levels, row_size, height);
+    if (taps->identity) {
+        return read_lines(scratch, rows, taps->count, height, narrowed->levels, narrowed->line);
     }
 
-    size_t stride = ROUND_UP((size_t)rows->span * rows->bands, 64);
-    size_t slack = 2 * (size_t)plan->x.pairs * rows->bands + READ_SLACK;
-    uint8_t *strip = scratch_take(scratch, SLOT_STRIP, STRIP_ROWS * stride + slack + MISALIGNMENT);
-    size_t line = ROUND_UP((size_t)plan->x.size, LINE_STEP);
-    uint8_t *planes = scratch_take(scratch, SLOT_PLANES, STRIP_ROWS * 3 * line + slack);
-    if (!strip || !planes) {
+    bool by_planes = rows->bands == PLANES ||
+                     (rows->bands == RGBX && isa->prefers_planes && taps->spread <= CLOSE_SPREAD);
+    size_t slack = 2 * (size_t)taps->pairs * rows->bands + READ_SLACK;
+    size_t stride = ROUND_UP((size_t)taps->size, LINE_STEP);
+    uint8_t *strip = by_planes ? scratch_take(scratch, SLOT_PLANES, STRIP_ROWS * 3 * stride + slack)
+                               : take_strip(scratch, rows, slack, &stride);
+    if (!strip) {
         return OUT_OF_MEMORY;
     }
-    strip += MISALIGNMENT;
-    const uint8_t *from = strip + rows->lead * rows->bands;
     for (int y = 0; y < height; y += STRIP_ROWS) {
         int count = MIN(STRIP_ROWS, height - y);
         uint8_t *to = narrowed->levels + y * row_size;
-        TRY(rows->read(rows, strip, stride, count));
-        if (rows->bands == GREY) {
-            isa->across_grey(from, stride, count, &plan->x, to, narrowed->line);
-        } else if (isa->split && plan->x.spread <= CLOSE_SPREAD) {
-            for (int i = 0; i < count; i++) {
-                isa->split(from + i * stride, plan->x.size, planes + 3 * i * line, line);
-            }
-            isa->across_grey(planes, line, 3 * count, &plan->x, to, narrowed->line);
+        if (by_planes) {
+            TRY(read_lines(scratch, rows, taps->size, count, strip, stride));
+            isa->across_grey(strip, stride, 3 * count, taps, to, narrowed->line);
         } else {
-            isa->across_rgbx(from, stride, count, &plan->x, to, narrowed->line);
+            TRY(rows->read(rows, strip, stride, count));
+            (channels == 1 ? isa->across_grey : isa->across_rgbx)(
+                strip + rows->lead * rows->bands, stride, count, taps, to, narrowed->line);
         }
     }
     return NULL;
@@ -125,46 +149,23 @@ static void resize_down(const Plan *plan, const Narrowed *narrowed, int y, int f
     }
 }
 
-static void write_row(const Plan *plan, const Options *options, const uint8_t *const lines[3],
-                      int y, void *out) {
-    size_t width = plan->out_w, plane = width * plan->out_h;
-    if (options->channels == 3 && !options->planar) {
-        if (options->floats) {
-            isa->interleave_floats(lines, plan->out_w, options->scale, options->bias,
-                                   (float *)out + 3 * y * width);
-        } else {
-            isa->interleave(lines, plan->out_w, (uint8_t *)out + 3 * y * width);
-        }
-        return;
-    }
-    for (int channel = 0; channel < options->channels; channel++) {
-        size_t at = channel * plane + y * width;
-        if (options->floats) {
-            (options->past_cache ? isa->stream_floats : isa->to_floats)(
-                lines[channel], plan->out_w, options->scale[channel], options->bias[channel],
-                (float *)out + at);
-        } else {
-            memcpy((uint8_t *)out + at, lines[channel], width);
-        }
-    }
-}
-
 /* A small grey image that is only converted is one long row, which saves a call for each. */
-static Cause convert_whole(Scratch *scratch, const Plan *plan, Rows *rows, const Options *options,
-                           void *out) {
-    Plan flat = {.out_w = plan->out_w * plan->out_h, .out_h = 1};
-    uint8_t *levels = scratch_take(scratch, SLOT_NARROWED, flat.out_w);
-    TRY(levels ? rows->read(rows, levels, plan->out_w, plan->out_h) : OUT_OF_MEMORY);
-    Options cached = *options;
+static Cause convert_whole(Scratch *scratch, Rows *rows, const Output *output) {
+    int area = output->width * output->height;
+    uint8_t *levels = scratch_take(scratch, SLOT_NARROWED, area);
+    TRY(levels ? rows->read(rows, levels, output->width, output->height) : OUT_OF_MEMORY);
+    Options cached = *output->options;
     cached.past_cache = false;
-    write_row(&flat, &cached, (const uint8_t *[]){levels, levels, levels}, 0, out);
+    write_pixels(&(Output){output->values, area, 1, &cached},
+                 (const uint8_t *[]){levels, levels, levels}, 0, area);
     return NULL;
 }
 
-Cause resize(Scratch *scratch, const Plan *plan, Rows *rows, const Options *options, void *out) {
+Cause resize(Scratch *scratch, const Plan *plan, Rows *rows, const Output *output) {
+    const Options *options = output->options;
     if (plan->x.identity && plan->y.identity && rows->bands == GREY && rows->span == plan->out_w &&
         plan->x.count == plan->out_w && plan->y.count == plan->out_h && plan->out_w < 64) {
-        return convert_whole(scratch, plan, rows, options, out);
+        return convert_whole(scratch, rows, output);
     }
     Narrowed narrowed = {.line = ROUND_UP((size_t)plan->x.count, LINE_STEP),
                          .channels = MIN(rows->bands, 3)};
@@ -192,18 +193,8 @@ Cause resize(Scratch *scratch, const Plan *plan, Rows *rows, const Options *opti
                 lines[0] = grey;
             }
         }
-        write_row(plan, options, lines, y, out);
+        write_pixels(output, lines, (size_t)y * plan->out_w, plan->out_w);
     }
-    if (options->past_cache) {
-        isa->end_stream();
-    }
+    end_output(output);
     return NULL;
-}
-
-Cause render_pixels(Scratch *scratch, Pixels pixels, const View *view, const Options *options,
-                    void *out) {
-    Plan plan;
-    TRY(plan_resize(scratch, view, options->filter, FULL_SIZE, &plan));
-    Rows rows = rows_of_pixels(&pixels, plan.needed);
-    return resize(scratch, &plan, &rows, options, out);
 }

@@ -1,6 +1,7 @@
 /* Resize rows of pixels into their place in a batch: across first, then down, as Pillow does. */
 #pragma once
 
+#include "output.h"
 #include "rows.h"
 #include "taps.h"
 
@@ -14,13 +15,6 @@ typedef struct {
     int32_t window_x, window_y, out_w, out_h;
     int32_t flip_x, flip_y;
 } View;
-
-typedef struct {
-    int filter, channels, planar, fill, fast_scale;
-    float scale[3], bias[3];
-    bool floats;
-    bool past_cache; /* For floats that would only push the decoder out of it. */
-} Options;
 
 /* How a decoder shrinks the image: by a factor, after padding its left and top. */
 typedef struct {
@@ -42,7 +36,8 @@ Cause plan_resize(Scratch *scratch, const View *view, Filter filter, Reduction r
                   Plan *plan);
 
 /* `rows` holds the plan's needed box. */
-Cause resize(Scratch *scratch, const Plan *plan, Rows *rows, const Options *options, void *out);
+Cause resize(Scratch *scratch, const Plan *plan, Rows *rows, const Output *output);
 
-Cause render_pixels(Scratch *scratch, Pixels pixels, const View *view, const Options *options,
-                    void *out);
+/* Read `height` rows into lines of a multiple of LINE_STEP bytes: one line for a grey row, or else
+ * three. */
+Cause read_lines(Scratch *scratch, Rows *rows, int width, int height, uint8_t *to, size_t line);

@@ -36,7 +36,12 @@ static void widen_rgb(const uint8_t *from, ptrdiff_t step_x, ptrdiff_t step_chan
 
 static Cause read_pixels(Rows *rows, uint8_t *to, size_t stride, int count) {
     Pixels *pixels = rows->state;
-    if (pixels->bands == 3) {
+    if (rows->bands == PLANES) {
+        for (int line = 0; line < 3 * count; line++) {
+            ptrdiff_t at = line / 3 * pixels->step_y + line % 3 * pixels->step_channel;
+            memcpy(to + line * stride, pixels->origin + at, rows->span);
+        }
+    } else if (pixels->bands == 3) {
         for (int y = 0; y < count; y++) {
             widen_rgb(pixels->origin + y * pixels->step_y, pixels->step_x, pixels->step_channel,
                       rows->span, to + y * stride);
@@ -56,6 +61,6 @@ static Cause read_pixels(Rows *rows, uint8_t *to, size_t stride, int count) {
 
 Rows rows_of_pixels(Pixels *pixels, Box box) {
     pixels->origin += box.x * pixels->step_x + box.y * pixels->step_y;
-    int bands = pixels->bands == GREY ? GREY : RGBX;
+    int bands = pixels->bands == GREY ? GREY : pixels->step_x == 1 ? PLANES : RGBX;
     return (Rows){.bands = bands, .span = box.width, .read = read_pixels, .state = pixels};
 }

@@ -3,11 +3,12 @@
 
 #include "common.h"
 
-enum { GREY = 1, RGBX = 4 };
+/* With PLANES, a row is a line for each channel, and each line lies a stride after the last. */
+enum { GREY = 1, PLANES = 3, RGBX = 4 };
 
 typedef struct Rows Rows;
 struct Rows {
-    int bands; /* Bytes per pixel: GREY or RGBX. */
+    int bands; /* Bytes per pixel: GREY, PLANES or RGBX. */
     int lead;  /* Pixels written before the box's first, where a decoder cannot start there. */
     int span;  /* All pixels written per row. */
     Cause (*read)(Rows *rows, uint8_t *to, size_t stride, int count);

@@ -1,0 +1,100 @@
+/* Edits that are a table from level to level. Neighbours fold into one pass over the pixels. */
+#include "edits.h"
+#include "isa.h"
+
+enum { PIECE = 2048 };
+
+void finish_look_ups(LookUps *look_ups, Canvas *canvas) {
+    for (int c = 0; look_ups->pending && c < canvas->planes; c++) {
+        isa->look_up(look_ups->tables[c], area_of(canvas), plane_of(canvas, c));
+    }
+    look_ups->pending = false;
+}
+
+static int mean_grey(const Canvas *canvas) {
+    const size_t area = area_of(canvas);
+    uint64_t sum = 0;
+    uint8_t grey[PIECE];
+    for (size_t at = 0; at < area; at += PIECE) {
+        const uint8_t *const *planes = PLANES_OF(canvas);
+        int count = (int)MIN(PIECE, area - at);
+        isa->to_grey((const uint8_t *[]){planes[0] + at, planes[1] + at, planes[2] + at}, count,
+                     grey);
+        sum += isa->sum(grey, count);
+    }
+    return (int)((2 * sum + area) / (2 * area));
+}
+
+static void stretch(const uint8_t *plane, size_t area, uint8_t table[256]) {
+    uint8_t low, high;
+    isa->extremes(plane, area, &low, &high);
+    double scale = 255.0 / MAX(high - low, 1);
+    for (int level = low; low < high && level <= high; level++) {
+        table[level] = (uint8_t)(level * scale - low * scale);
+    }
+}
+
+static void equalize(const uint8_t *plane, size_t area, uint8_t table[256]) {
+    /* Neighbours are often equal, and would wait for each other's count. */
+    enum { WAYS = 8 };
+    uint32_t counts[WAYS][256 + 8] = {0};
+    size_t at = 0;
+    for (; at + WAYS <= area; at += WAYS) {
+        for (int way = 0; way < WAYS; way++) {
+            counts[way][plane[at + way]]++;
+        }
+    }
+    for (; at < area; at++) {
+        counts[0][plane[at]]++;
+    }
+    uint32_t brightest = 0;
+    for (int level = 0; level < 256; level++) {
+        for (int way = 1; way < WAYS; way++) {
+            counts[0][level] += counts[way][level];
+        }
+        brightest = counts[0][level] ? counts[0][level] : brightest;
+    }
+    uint32_t step = (uint32_t)(area - brightest) / 255, below = step / 2;
+    for (int level = 0; step && level < 256; below += counts[0][level++]) {
+        table[level] = MIN(below / step, 255);
+    }
+}
+
+static void make_identity(uint8_t table[256]) {
+    for (int level = 0; level < 256; level++) {
+        table[level] = level;
+    }
+}
+
+void add_look_up(LookUps *look_ups, Canvas *canvas, const Edit *edit) {
+    const EditKind kind = (EditKind)edit->kind;
+    const double *values = edit->values;
+    if (kind == CONTRAST || kind == AUTOCONTRAST || kind == EQUALIZE) {
+        finish_look_ups(look_ups, canvas); /* These depend on the pixels. */
+    }
+    uint8_t base[256];
+    memset(base, kind == CONTRAST ? mean_grey(canvas) : 0, sizeof base);
+    for (int c = 0; c < canvas->planes; c++) {
+        uint8_t *table = look_ups->tables[c];
+        if (!look_ups->pending) {
+            make_identity(table);
+        }
+        if (kind == BRIGHTNESS || kind == CONTRAST) {
+            isa->blend(base, (float)values[0], 256, table);
+        } else if (kind == AUTOCONTRAST || kind == EQUALIZE) {
+            (kind == EQUALIZE ? equalize : stretch)(plane_of(canvas, c), area_of(canvas), table);
+        } else {
+            for (int i = 0, number = (int)values[0]; i < 256; i++) {
+                int level = table[i];
+                if (kind == POSTERIZE) {
+                    table[i] = level & 0xFF00 >> MIN(number, 8);
+                } else if (kind == SOLARIZE_ADD) {
+                    table[i] = level < values[1] ? MIN(MAX(level + number, 0), 255) : level;
+                } else if (kind == INVERT || level >= values[0]) {
+                    table[i] = 255 - level;
+                }
+            }
+        }
+    }
+    look_ups->pending = true;
+}
