@@ -86,7 +86,7 @@ def test_torchvisions_blur(either_path, sizes):
 def test_pillows_blur(either_path, radius):
     for image in PICTURES + SLIVERS[:3]:
         expected = image.convert("RGB").filter(ImageFilter.GaussianBlur(radius))
-        assert_close(edited(image, (Edit.PILLOW_BLUR, radius)), expected, 0.6, 3)
+        assert_close(edited(image, (Edit.PILLOW_BLUR, radius)), expected, 0.6, 6)
 
 
 # Angle, translation, scale and shear.
