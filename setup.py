@@ -2,11 +2,14 @@
 
 import os
 import sys
+import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
 
 REQUIRED = os.environ.get("WDSLOAD_REQUIRE_KERNEL", "0") not in ("", "0")
+# Free-threaded Python has no stable ABI, so it gets a build for its own version.
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 SOURCES = "wdsload/native/csrc"
 HOMEBREW = ["/opt/homebrew/opt/jpeg-turbo", "/usr/local/opt/jpeg-turbo"]
 PREFIXES = [path for path in HOMEBREW if sys.platform == "darwin" and os.path.isdir(path)]
@@ -18,7 +21,7 @@ kernel = Extension(
     include_dirs=[f"{prefix}/include" for prefix in PREFIXES],
     library_dirs=[f"{prefix}/lib" for prefix in PREFIXES],
     libraries=["jpeg", "m", "dl"],
-    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else [],
     # Fused multiply-adds round differently, and every processor must give the same pixels.
     extra_compile_args=[
         "-std=gnu11",
@@ -27,12 +30,12 @@ kernel = Extension(
         "-fno-trapping-math",
         "-fvisibility=hidden",
     ],
-    py_limited_api=True,
+    py_limited_api=STABLE_ABI,
     optional=not REQUIRED,
 )
 
 setup(
     ext_modules=[kernel],
     exclude_package_data={"": ["*.c", "*.h", ".clang-format"]},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
 )

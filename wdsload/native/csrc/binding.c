@@ -506,5 +506,11 @@ PyMODINIT_FUNC PyInit__kernel(void) {
         PyModule_AddStringConstant(module, "LIBJPEG_TURBO", TEXT_OF(LIBJPEG_TURBO_VERSION)) < 0) {
         Py_CLEAR(module);
     }
+#ifdef Py_GIL_DISABLED
+    /* Each thread has its own scratch, and what they share is set once, on import. */
+    if (module) {
+        PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+    }
+#endif
     return module;
 }
