@@ -1,3 +1,6 @@
+import tracemalloc
+
+import braceexpand
 import pytest
 
 from wdsload.errors import UsageError
@@ -40,6 +43,7 @@ def test_an_existing_path_is_taken_literally(tmp_path, monkeypatch):
         ("${UNSET}/a", "WDS_UNSET"),
         ("/a{1..2", "braces"),
         ("/{0..99999999999}", "more than"),
+        ("/" + "{a," * 900 + "}" * 900, "too deeply"),
         ("", "empty"),
         ([], "empty"),
         (3, "not int"),
@@ -47,6 +51,43 @@ def test_an_existing_path_is_taken_literally(tmp_path, monkeypatch):
 )
 def test_refuses_a_bad_pattern(pattern, message):
     with pytest.raises(UsageError, match=message):
+        urls.expand(pattern)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "/" + "{0..1900000}" * 12,
+        "/{" + ",".join(["{0..1900000}"] * 12) + "}",
+        "::".join(["/{0..1900000}"] * 12),
+        ["/{0..1900000}"] * 12,
+        "/" + "{a,b}" * 40,
+        "/" + "{a..z}" * 9,
+        "/" + "x" * 9000 + "{0..1900000}",
+        "/{" + "9" * 5000 + ".." + "8" * 5000 + "}",
+        "/" + "{0..1900000}" * 12 + "{",
+    ],
+    ids=range(9),
+)
+def test_too_many_names_are_refused_before_they_take_memory(pattern):
+    tracemalloc.start()
+    try:
+        with pytest.raises(UsageError, match="braces"):
+            urls.expand(pattern)
+        assert tracemalloc.get_traced_memory()[1] < 10**6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "pattern", ["/{1..9..2}{a..e}", "/{a,{3..-2},b{x,y}}{,z}", r"/\{a,b\}{1..2}", "/{}{a}{{1,2}}"]
+)
+def test_the_limit_on_names_is_exact(pattern, monkeypatch):
+    names = list(braceexpand.braceexpand(pattern))
+    monkeypatch.setattr(urls, "MAX_URLS", len(names))
+    assert urls.expand(pattern) == names
+    monkeypatch.setattr(urls, "MAX_URLS", len(names) - 1)
+    with pytest.raises(UsageError, match="more than"):
         urls.expand(pattern)
 
 

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from wdsload.errors import StorageError, UsageError
 from wdsload.storage.retry import Fault
+from wdsload.storage.sharing import last_change, shared
 
 # s3_additional_kwargs that are plain headers of a write.
 WRITE_HEADERS = {
@@ -44,6 +45,17 @@ def needs_s3fs(options: dict[str, Any]) -> bool:
     """Whether an option asks for something that only s3fs can do."""
     extra = options.get("s3_additional_kwargs") or {}
     return bool(options.keys() - _OPTIONS or extra.keys() - WRITE_HEADERS.keys())
+
+
+def account_for(options: dict[str, Any]) -> "Account":
+    """One for all stores with these settings, as a botocore session takes 0.1 s and megabytes."""
+    names = sorted(name for name in os.environ if name.startswith(("AWS_", "REQUESTS_CA_")))
+    files = [
+        os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"),
+        os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
+    ]
+    settings = options, [(name, os.environ[name]) for name in names], list(map(last_change, files))
+    return shared(("aws", repr(settings)), lambda: Account(options))
 
 
 class Account:

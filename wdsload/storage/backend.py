@@ -53,8 +53,9 @@ class RangeRequest:
     pin: Pin
     refresh: bool
     cancel: Cancel
-    keep: Callable[[int, Fetched], None]  # is given each extent that arrives, with its offset
-    into: memoryview | None = None  # room for the range, which a backend may use
+    into: memoryview | None  # room for the range, which a backend may use
+    is_checked: bool  # the caller has checksums, and asks with `refresh` if they fail
+    keep: Callable[[int, Fetched], None] = lambda offset, fetched: None  # for all that arrives
 
 
 class ByteStream(Protocol):

@@ -15,12 +15,13 @@ import re
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from wdsload.errors import UsageError
-from wdsload.storage.backend import Cancel, Fetched
+from wdsload.storage.backend import Backend, Cancel, Fetched, RangeRequest
 
 DEFAULT_SIZE = 50 * 10**9
 
@@ -68,6 +69,26 @@ class DiskCache:
         self._limit = limit
         self._writing = threading.Lock()
         self._warned = False
+
+    def read_through(
+        self, key: str, backend: Backend, request: RangeRequest, needed: np.ndarray | None
+    ) -> Fetched:
+        """Fetch and keep what is `needed` of the range and is not here yet."""
+        start, stop, cancel = request.start, request.stop, request.cancel
+        request = replace(request, keep=lambda offset, got: self.add(key, offset, got, cancel))
+        if not request.refresh:
+            cached = self.read(key, start, stop, needed, request.into)
+            if cached is None:
+                return backend.read_range(request)
+            if cached.missing is None:
+                return Fetched(cached.data, cached.object_size)
+            first, last = cached.missing
+            data, size = backend.read_range(replace(request, start=first, stop=last, into=None))
+            if size == cached.object_size:
+                cached.data[first - start : last - start] = data
+                return Fetched(cached.data, size)
+        self.drop(key, start, stop)
+        return backend.read_range(request)
 
     def read(
         self,

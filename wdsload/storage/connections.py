@@ -4,32 +4,46 @@
 and any wait can be cancelled without a thread.
 """
 
+import atexit
 import base64
-import collections
 import contextlib
+import errno
 import functools
 import http.client
 import os
 import ssl
 import string
 import urllib.request
-import weakref
+from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from wdsload.errors import Advice, StorageError, UsageError
+from wdsload.storage import tls
 from wdsload.storage.backend import Buffer
 from wdsload.storage.retry import Fault, Policy, Watch
+from wdsload.storage.sharing import descriptor_share
 from wdsload.storage.sockets import WatchedSocket
 from wdsload.storage.urls import redact
 
 _PORTS = {"http": 80, "https": 443}
+_MOST_IDLE = 128
 
 
 class Origin(NamedTuple):
     scheme: str
     host: str
     port: int
+
+
+class _Route(NamedTuple):
+    origin: Origin
+    proxy: str | None
+    context: ssl.SSLContext | None
+    process: int
+
+
+_idle: dict[WatchedSocket, _Route] = {}  # oldest first; whoever pops one owns it
 
 
 @functools.lru_cache(maxsize=1024)
@@ -54,7 +68,7 @@ class Answer:
         self,
         response: http.client.HTTPResponse,
         socket: WatchedSocket,
-        idle: collections.deque[WatchedSocket],
+        route: _Route,
     ) -> None:
         self.status = response.status
         # By names in lower case, as looking one up in the response's own list is slow.
@@ -63,7 +77,7 @@ class Answer:
         self.ends_by_hanging_up = response.length is None and not response.chunked
         self._response = response
         self._socket = socket
-        self._idle: collections.deque[WatchedSocket] | None = idle
+        self._route: _Route | None = route
         self._intact = True
         socket.is_sized = response.length is not None
 
@@ -101,35 +115,33 @@ class Answer:
         return bytes(data)
 
     def close(self) -> None:
-        response, idle, self._idle = self._response, self._idle, None
-        if idle is None:
+        response, route, self._route = self._response, self._route, None
+        if route is None:
             return
         finished = response.length == 0 or response.isclosed()
         response.close()
         if finished and self._intact and not response.will_close:
-            idle.append(self._socket)
+            _keep_idle(self._socket, route)
         else:
             self._socket.disconnect()
 
 
 class Connections:
-    """Sends requests over kept connections. One is kept only if its last answer was read whole.
+    """Sends requests over the connections that the process keeps for all stores.
 
-    `verify` is a CA bundle's path, an SSL context, or whether to check certificates.
+    A connection is kept only if its last answer was read whole, and used again only on its route.
     """
 
     def __init__(
         self,
         policy: Policy,
-        verify: bool | str | ssl.SSLContext = True,
+        verify: tls.Verify = True,
         proxies: dict[str, str] | None = None,
+        client_cert: tls.ClientCert = None,
     ) -> None:
         self._policy = policy
-        self._verify = verify
-        self._chosen_proxies = proxies
-        self._proxies: dict[Origin, str | None] = {}
-        self._idle: dict[Origin, collections.deque[WatchedSocket]] = {}
-        weakref.finalize(self, _disconnect_all, self._idle)
+        self._verify, self._proxies, self._client_cert = verify, proxies, client_cert
+        self._routes: dict[Origin, _Route] = {}
 
     def request(
         self, method: str, url: str, headers: dict[str, str], body: Buffer | None, watch: Watch
@@ -139,13 +151,12 @@ class Connections:
         target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
         target = quote(target, safe=string.punctuation, errors="surrogateescape")
         headers = {"Host": host, "User-Agent": "wdsload"} | headers
-        proxy = self._proxy_for(origin)
-        if proxy and origin.scheme == "http":
+        route = self._route_to(origin)
+        if route.proxy and origin.scheme == "http":
             target = f"http://{host}{target}"
-            headers |= _proxy_headers(proxy)
-        idle = self._idle.setdefault(origin, collections.deque())
+            headers |= _proxy_headers(route.proxy)
         try:
-            socket = _take_idle(idle) or self._connect(origin, proxy, watch)
+            socket = _take_idle(route) or _open_route(route, watch)
             socket.watch, socket.is_sized = watch, False
             self._policy.count("requests")
             try:
@@ -156,59 +167,44 @@ class Connections:
         except (OSError, http.client.HTTPException) as error:
             raise _as_fault(error) from None
         self._policy.has_answered = True
-        return Answer(response, socket, idle)
+        return Answer(response, socket, route)
 
     def close(self) -> None:
-        _disconnect_all(self._idle)
+        routes = list(self._routes.values())
+        _disconnect([socket for socket, route in _idle.copy().items() if route in routes])
 
-    def _proxy_for(self, origin: Origin) -> str | None:
-        if origin not in self._proxies:
-            proxies = self._chosen_proxies
+    def _route_to(self, origin: Origin) -> _Route:
+        if origin not in self._routes:
+            proxies = self._proxies
             if proxies is None:
                 bypass = urllib.request.proxy_bypass(f"{origin.host}:{origin.port}")
                 proxies = {} if bypass else urllib.request.getproxies()
             proxy = proxies.get(origin.scheme)
-            self._proxies[origin] = proxy if not proxy or "://" in proxy else f"http://{proxy}"
-        return self._proxies[origin]
-
-    def _connect(self, origin: Origin, proxy: str | None, watch: Watch) -> WatchedSocket:
-        context = self._tls if origin.scheme == "https" else None
-        peer = parse(proxy)[0] if proxy else origin
-        if proxy and peer.scheme != "http":
-            raise UsageError(f"The proxy {redact(proxy)} is not supported. Use an http:// proxy.")
-        socket = WatchedSocket(peer.host, peer.port, watch)
-        try:
-            if context is not None:
-                if proxy:
-                    _open_tunnel(socket, origin, proxy)
-                _start_tls(socket, context, origin)
-        except BaseException:
-            socket.disconnect()
-            raise
-        return socket
+            proxy = proxy if not proxy or "://" in proxy else f"http://{proxy}"
+            context = self._tls if origin.scheme == "https" else None
+            self._routes[origin] = _Route(origin, proxy, context, os.getpid())
+        return self._routes[origin]
 
     @functools.cached_property
     def _tls(self) -> ssl.SSLContext:
-        if isinstance(self._verify, ssl.SSLContext):
-            return self._verify
-        if not isinstance(self._verify, bool):
-            path = os.fspath(self._verify)
-            try:
-                if os.path.isdir(path):
-                    return ssl.create_default_context(capath=path)
-                return ssl.create_default_context(cafile=path)
-            except OSError as error:
-                raise UsageError(f"Cannot load the CA bundle {path}: {error.strerror}.") from None
-        context = ssl.create_default_context()
-        if not self._verify:
-            context.check_hostname = False
-            context.verify_mode = ssl.CERT_NONE
-        elif not context.get_ca_certs():  # as in slim containers and python.org's macOS builds
-            with contextlib.suppress(ImportError):
-                import certifi
+        return tls.context_for(self._verify, self._client_cert)
 
-                context.load_verify_locations(certifi.where())
-        return context
+
+def _open_route(route: _Route, watch: Watch) -> WatchedSocket:
+    origin, proxy, context, _ = route
+    peer = parse(proxy)[0] if proxy else origin
+    if proxy and peer.scheme != "http":
+        raise UsageError(f"The proxy {redact(proxy)} is not supported. Use an http:// proxy.")
+    socket = WatchedSocket(peer.host, peer.port, watch)
+    try:
+        if context is not None:
+            if proxy:
+                _open_tunnel(socket, origin, proxy)
+            _start_tls(socket, context, origin)
+    except BaseException:
+        socket.disconnect()
+        raise
+    return socket
 
 
 def _exchange(
@@ -263,19 +259,29 @@ def _proxy_headers(proxy: str) -> dict[str, str]:
     return {"Proxy-Authorization": basic_auth(parts)} if parts.username else {}
 
 
-def _take_idle(idle: collections.deque[WatchedSocket]) -> WatchedSocket | None:
-    with contextlib.suppress(IndexError):
-        while not (socket := idle.pop()).is_quiet():
+def _take_idle(route: _Route) -> WatchedSocket | None:
+    for socket, own in reversed(_idle.copy().items()):
+        if own == route and _idle.pop(socket, None):
+            if socket.is_quiet():
+                return socket
             socket.disconnect()
-        return socket
     return None
 
 
-def _disconnect_all(idle: dict[Origin, collections.deque[WatchedSocket]]) -> None:
-    for sockets in list(idle.values()):
-        with contextlib.suppress(IndexError):
-            while True:
-                sockets.pop().disconnect()
+def _keep_idle(socket: WatchedSocket, route: _Route) -> None:
+    _idle[socket] = route
+    if (surplus := len(_idle) - min(descriptor_share() // 2, _MOST_IDLE)) > 0:
+        _disconnect(list(_idle.copy())[:surplus])
+
+
+def _disconnect(sockets: Iterable[WatchedSocket] | None = None) -> None:
+    for socket in _idle.copy() if sockets is None else sockets:
+        if _idle.pop(socket, None):
+            socket.disconnect()
+
+
+atexit.register(_disconnect)
+os.register_at_fork(after_in_child=_disconnect)
 
 
 def _as_fault(error: OSError | http.client.HTTPException) -> Exception:
@@ -284,4 +290,11 @@ def _as_fault(error: OSError | http.client.HTTPException) -> Exception:
         return error
     if isinstance(error, http.client.RemoteDisconnected):
         return Fault("the server hung up")
+    if getattr(error, "errno", None) == errno.EMFILE:
+        return StorageError("This process has too many open files to connect. Raise `ulimit -n`.")
+    if getattr(error, "reason", None) == "TLSV13_ALERT_CERTIFICATE_REQUIRED":
+        return StorageError(
+            "The server asks for a client certificate.",
+            Advice("Give its path as client_cert in {}.", "storage_options"),
+        )
     return Fault(getattr(error, "strerror", None) or type(error).__name__)

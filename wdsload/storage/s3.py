@@ -32,7 +32,7 @@ class S3Files(RangedFiles):
     """Signs each try anew, in the bucket's own region. No message quotes a credential."""
 
     def __init__(self, policy: Policy, options: dict[str, Any]) -> None:
-        self._account = account = aws.Account(options)
+        self._account = account = aws.account_for(options)
         super().__init__(policy, Connections(policy, account.verify, account.proxies))
         self._regions: dict[str, str] = {}
         self._payer = {"x-amz-request-payer": "requester"} if options.get("requester_pays") else {}

@@ -120,7 +120,7 @@ def _connect(host: str, port: int, watch: Watch) -> socket.socket:
             connection = socket.socket(family, kind, protocol)
             _await_connection(connection, address, watch, last=position == len(addresses))
         except OSError as error:
-            if error.errno is None:  # cancelled
+            if error.errno in (None, errno.EMFILE):  # cancelled, or no fault of the address
                 raise
             cause = error.strerror
         else:

@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,6 +28,7 @@ from wdsload.storage.backend import (
 from wdsload.storage.cache import DEFAULT_SIZE, DiskCache, parse_size
 from wdsload.storage.local import LocalFiles
 from wdsload.storage.retry import Policy
+from wdsload.storage.sharing import holding, request_slots
 
 _MOST_PINS = 2**15
 _OWN_OPTIONS = ("deadline", "stall_timeout")
@@ -91,11 +92,13 @@ class Store:
         return hashlib.sha256(os.fsencode(place)).hexdigest()[:32]
 
     def stat(self, url: str) -> Stat:
-        return self._backend(url).stat(url)
+        with self._slot(url):
+            return self._backend(url).stat(url)
 
     def list(self, folder: str, *, recursive: bool = False) -> dict[str, Stat]:
         """The files in `folder`, sorted. A missing prefix in a bucket is just empty."""
-        return dict(sorted(self._backend(folder).list(folder, recursive).items()))
+        with self._slot(folder):
+            return dict(sorted(self._backend(folder).list(folder, recursive).items()))
 
     def glob(self, pattern: str) -> dict[str, Stat]:
         """The files that match, sorted. `*` stays in one folder, `**` crosses them."""
@@ -124,7 +127,7 @@ class Store:
     def read(self, url: str, *, limit: int | None = None) -> bytes:
         """A whole small object, never from the cache."""
         chunks, size = [], 0
-        with self.open_stream(url) as stream:
+        with self._slot(url), self.open_stream(url) as stream:
             while chunk := stream.read(1 << 20):
                 chunks.append(chunk)
                 size += len(chunk)
@@ -163,35 +166,14 @@ class Store:
         if stop <= start:
             return Fetched(b"", backend.stat(url).size)
         is_local = isinstance(backend, LocalFiles)
-        cache = self._clients.cache if identity and not is_local else None
         pin = Pin() if is_local else self._pin(url, identity)
-        if cache is None:
-            return backend.read_range(
-                RangeRequest(url, start, stop, pin, refresh, cancel, lambda *extent: None, into)
-            )
-        key = hashlib.sha256(f"{self.cache_key(url)} {identity}".encode()).hexdigest()[:32]
-
-        def keep(offset: int, fetched: Fetched) -> None:
-            cache.add(key, offset, fetched, cancel)
-
-        def fetch(first: int, last: int, room: memoryview | None = into) -> Fetched:
-            return backend.read_range(
-                RangeRequest(url, first, last, pin, refresh, cancel, keep, room)
-            )
-
-        if not refresh:
-            cached = cache.read(key, start, stop, needed, into)
-            if cached is None:
-                return fetch(start, stop)
-            if cached.missing is None:
-                return Fetched(cached.data, cached.object_size)
-            first, last = cached.missing
-            data, size = fetch(first, last, None)
-            if size == cached.object_size:
-                cached.data[first - start : last - start] = data
-                return Fetched(cached.data, size)
-        cache.drop(key, start, stop)
-        return fetch(start, stop)
+        request = RangeRequest(url, start, stop, pin, refresh, cancel, into, bool(identity))
+        cache = self._clients.cache if identity and not is_local else None
+        with self._slot(url, cancel):
+            if cache is None:
+                return backend.read_range(request)
+            key = hashlib.sha256(f"{self.cache_key(url)} {identity}".encode()).hexdigest()[:32]
+            return cache.read_through(key, backend, request, needed)
 
     def open_stream(self, url: str, *, cancel: Cancel = None) -> AbstractContextManager[ByteStream]:
         """A sequential reader that resumes after faults. Also takes `pipe:COMMAND` and `-`."""
@@ -230,6 +212,10 @@ class Store:
             self._by_process.setdefault(process, _Clients(self, has_answered))
         return self._by_process[process]
 
+    def _slot(self, url: str, cancel: Cancel = None) -> AbstractContextManager[None]:
+        is_remote = urls.scheme(url) not in ("file", "local", "pipe")
+        return holding(self._clients.slots, cancel) if is_remote else nullcontext()
+
     def _pin(self, url: str, identity: str | None) -> Pin:
         if len(self._pins) >= _MOST_PINS:  # checksums still guard the objects that are forgotten
             self._pins = dict(list(self._pins.copy().items())[_MOST_PINS // 2 :])
@@ -251,6 +237,7 @@ class _Clients:
         self.policy = Policy(store.options)
         self.policy.has_answered = has_answered
         self.cache = DiskCache(store.cache_dir, store.cache_size) if store.cache_dir else None
+        self.slots = request_slots()
         self._options = {k: v for k, v in store.options.items() if k not in _OWN_OPTIONS}
         self._backends: dict[str, Backend] = {"file": LocalFiles(), "local": LocalFiles()}
         self._lock = threading.Lock()

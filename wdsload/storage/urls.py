@@ -1,9 +1,8 @@
 """Expand, join and display URLs. Nothing here touches the network."""
 
-import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from urllib.parse import quote, unquote
 
 import braceexpand
@@ -11,9 +10,11 @@ import braceexpand
 from wdsload.errors import UsageError
 
 MAX_URLS = 2_000_000
+_MAX_CHARACTERS = 2**30  # in all of them
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _SEPARATOR = re.compile(r"::(?![0-9A-Fa-f:.]*\])")  # but not inside an IPv6 address
+_BRACE_TOKEN = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}|\{\w\.\.\w[-.\d]*\}|\\?.", re.S)
 _ARCHIVES = frozenset({"zip", "tar", "libarchive", "dir"})
 _SHARD_WORD = re.compile(r"[^=]*\.(tar|tgz)(\.\w+)?")
 
@@ -26,13 +27,19 @@ def expand(urls: Urls) -> list[str]:
     Globs are left in. A local path that exists is taken literally.
     """
     if isinstance(urls, str | os.PathLike):
-        expanded = _expand_one(os.fspath(urls))
+        patterns = _patterns(os.fspath(urls))
     elif isinstance(urls, Sequence) and all(isinstance(u, str | os.PathLike) for u in urls):
-        expanded = []
+        patterns = []
         for url in [os.fspath(item) for item in urls]:
-            expanded += [url] if is_pipe(url) else _expand_one(url)
+            patterns += [(url, False)] if is_pipe(url) else _patterns(url)
     else:
         raise UsageError(f"Expected a URL, a path or a list of them, not {type(urls).__name__}.")
+    _check_size([pattern for pattern, has_braces in patterns if has_braces])
+    expanded = []
+    for pattern, has_braces in patterns:
+        expanded += map(
+            _absolute, filter(None, _expand_braces(pattern) if has_braces else [pattern])
+        )
     if not expanded:
         raise UsageError("The list of URLs is empty. Name at least one shard or folder.")
     return expanded
@@ -170,22 +177,21 @@ def _is_chain_link(part: str) -> bool:
     return part in known_implementations or part in registry
 
 
-def _expand_one(text: str) -> list[str]:
+def _patterns(text: str) -> list[tuple[str, bool]]:
+    """The URLs that `::` joins, each with whether it has braces to expand."""
     if not text:
         raise UsageError("The URL is empty. Name a shard or a folder.")
     if text != "-" and os.path.lexists(text):
-        return [os.path.abspath(text)]
-    expanded: list[str] = []
-    chain = ""
+        return [(os.path.abspath(text), False)]
+    patterns = [""]
     *leading, last = _SEPARATOR.split(text)
     for part in leading:
         if _is_chain_link(part):
-            chain += part + "::"
+            patterns[-1] += part + "::"
         else:
-            expanded += _expand_braces(_substitute(chain + part))
-            chain = ""
-    expanded += _expand_braces(_substitute(chain + last))
-    return [_absolute(url) for url in expanded if url]
+            patterns[-1:] = patterns[-1] + part, ""
+    patterns[-1] += last
+    return [(pattern, "{" in pattern) for pattern in map(_substitute, patterns)]
 
 
 def _substitute(pattern: str) -> str:
@@ -198,23 +204,56 @@ def _substitute(pattern: str) -> str:
     return re.sub(r"\$\{(\w+)\}", value, pattern)
 
 
-def _expand_braces(pattern: str) -> list[str]:
-    if "{" not in pattern:
-        return [pattern]
-    too_many = UsageError(f"{redact(pattern)} names more than {MAX_URLS:,} files. Narrow it.")
-    # braceexpand builds each range in memory before it yields anything.
-    for first, last, step in re.findall(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}", pattern):
-        if abs(int(last) - int(first)) // max(int(step or 1), 1) >= MAX_URLS:
-            raise too_many
+def _check_size(patterns: list[str]) -> None:
+    """Count first, since braceexpand builds each range in memory before it yields anything."""
+    names = characters = 0.0
+    for pattern in patterns:
+        count, longest = _measure(pattern)
+        names, characters = names + count, characters + count * longest
+        if not (names <= MAX_URLS and characters <= _MAX_CHARACTERS):
+            raise UsageError(
+                f"The braces in {redact(pattern):.200} bring the list to more than {MAX_URLS:,} "
+                "files, or 1 GiB of names. Narrow them."
+            )
+
+
+def _measure(pattern: str) -> tuple[float, int]:
+    """How many names the braces give, and the length of the longest."""
+    groups = [[(1.0, 0)]]  # for each brace that is open, the same of each choice so far
+    for token in _BRACE_TOKEN.finditer(pattern):
+        count, length = 1.0, 1
+        if token[0] == "{":
+            groups.append([(1.0, 0)])
+            continue
+        if token[0] == "," and len(groups) > 1:
+            groups[-1].append((1.0, 0))
+            continue
+        if token[0] == "}" and len(groups) > 1:
+            counts, lengths = zip(*groups.pop(), strict=True)
+            count, length = sum(counts), max(lengths)
+        elif token[1]:
+            count = abs(float(token[2]) - float(token[1])) // max(float(token[3] or 1), 1) + 1
+            length = max(len(token[1]), len(token[2]))
+        elif token[0][0] == "{":  # a range of letters
+            count = len(list(_expand_braces(token[0])))
+        groups[-1][-1] = groups[-1][-1][0] * count, groups[-1][-1][1] + length
+    if len(groups) > 1:
+        raise _unpaired(pattern)
+    return groups[0][0]
+
+
+def _expand_braces(pattern: str) -> Iterator[str]:
     try:
-        expanded = list(itertools.islice(braceexpand.braceexpand(pattern), MAX_URLS + 1))
-    except ValueError:
-        raise UsageError(
-            f"{redact(pattern)}: the braces do not pair up. Write a range as {{000..099}}."
-        ) from None
-    if len(expanded) > MAX_URLS:
-        raise too_many
-    return expanded
+        yield from braceexpand.braceexpand(pattern)
+    except (ValueError, RecursionError):
+        raise _unpaired(pattern) from None
+
+
+def _unpaired(pattern: str) -> UsageError:
+    return UsageError(
+        f"{redact(pattern):.200}: the braces do not pair up, or nest too deeply. "
+        "Write a range as {000..099}."
+    )
 
 
 def _absolute(url: str) -> str:

@@ -26,7 +26,8 @@ from wdsload.storage.backend import (
 )
 from wdsload.storage.connections import Answer, Connections, basic_auth, parse
 from wdsload.storage.download import Download, RangeIgnored, version_of
-from wdsload.storage.retry import POLL, Attempts, Fault, Policy, Watch, check_cancel
+from wdsload.storage.retry import Attempts, Fault, Policy, Watch
+from wdsload.storage.sharing import holding
 from wdsload.storage.spool import Spool
 from wdsload.storage.urls import redact
 
@@ -66,14 +67,9 @@ class RangedFiles(Backend):
             except RangeIgnored:
                 self._hosts_with_ranges.discard(host)
         # The answer may be the whole object, so only one thread at a time may ask for it.
-        turn = self._turns.setdefault(request.pin, threading.Lock())
-        while not turn.acquire(timeout=POLL):
-            check_cancel(request.cancel)
-        try:
+        with holding(self._turns.setdefault(request.pin, threading.Lock()), request.cancel):
             if host not in self._hosts_with_ranges:
                 return self._spool.read(request) or self._fetch(request, attempts, host, False)
-        finally:
-            turn.release()
         return self.read_range(request)
 
     @contextlib.contextmanager
