@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from wdsload.errors import StorageError
 from wdsload.feeds.samples import BadSamples, Samples
 from wdsload.shards.dataset import Shard
 from wdsload.spec.definition import Branch
+from wdsload.storage.sharing import descriptor_share, shared
 
 Arena = Callable[[int], np.ndarray]  # at least that many bytes, valid until the next call
 KeptFiles = dict[int, tuple[tuple[int, ...], bytes]]  # shard -> its version and content
@@ -144,6 +144,25 @@ class _File:
             close(self.descriptor)
 
 
+class _OpenFiles:
+    """Bounds the files of all readers in a process. The reader that holds most gives one up."""
+
+    def __init__(self) -> None:
+        self._readers: dict[int, dict[int, _File]] = {}
+        self._lock = threading.Lock()
+
+    def add(self, files: dict[int, _File], shard_id: int, file: _File, most: int) -> None:
+        with self._lock:
+            readers = (self._readers | {id(files): files}).values()
+            self._readers[id(files)] = files
+            if sum(map(len, readers)) >= most and (fullest := max(readers, key=len)):
+                del fullest[next(iter(fullest))]
+            files[shard_id] = file
+
+    def drop(self, files: dict[int, _File]) -> None:
+        self._readers.pop(id(files), None)  # takes no lock, as a finaliser may call it
+
+
 class LocalReader(FieldReader):
     """Reads with pread, in the thread that decodes: a mapped file would crash when cut short."""
 
@@ -151,10 +170,9 @@ class LocalReader(FieldReader):
         """Shards of tiny samples are read whole into `kept`, if that is given."""
         super().__init__(branches)
         self._kept = kept
+        self._most_files = descriptor_share()
+        self._open = shared("local shards", _OpenFiles)
         self._files: dict[int, _File] = {}
-        self._lock = threading.Lock()
-        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most_files = 4096 if allowed < 0 else min(allowed // 3, 4096)
 
     def read(self, samples: Samples, arena: Arena) -> ChunkBytes:
         stored = ChunkBytes(samples, arena)
@@ -162,8 +180,10 @@ class LocalReader(FieldReader):
         distinct = sorted(set(ids.tolist()))
         source = np.searchsorted(distinct, ids)
         causes: dict[int, str] = {}
-        for first in range(0, len(distinct), _FILES_AT_ONCE):
-            files = [self._file(each) for each in distinct[first : first + _FILES_AT_ONCE]]
+        # Files in a thread's hands stay open though they are evicted.
+        at_once = min(max(self._most_files // (2 * threading.active_count()), 1), _FILES_AT_ONCE)
+        for first in range(0, len(distinct), at_once):
+            files = [self._file(each) for each in distinct[first : first + at_once]]
             rows: np.ndarray | slice = slice(None)
             if len(files) < len(distinct):
                 rows = np.flatnonzero((source >= first) & (source < first + len(files)))
@@ -193,11 +213,9 @@ class LocalReader(FieldReader):
             is_tiny = file.shard.size < _TINY_SAMPLE_BYTES * file.shard.count
             if self._kept is not None and is_tiny and not file.fault:
                 file.keep(self._kept, shard_id)
-            with self._lock:
-                if len(self._files) >= self._most_files:
-                    del self._files[next(iter(self._files))]
-                self._files[shard_id] = file
+            self._open.add(self._files, shard_id, file, self._most_files)
         return file
 
     def close(self) -> None:
+        self._open.drop(self._files)
         self._files = {}

@@ -2,12 +2,12 @@
 
 Files appear in the cache by rename, so readers never see part of one. A lock per shard keeps
 ranks from doing the same work, and the system frees it if its holder is killed. Anything here
-may be deleted at any time: it is made again.
+may be deleted at any time: it is made again. What a store has asked for is not evicted.
 """
 
 import dataclasses
-import fcntl
 import json
+import logging
 import os
 import threading
 import time
@@ -25,16 +25,14 @@ from wdsload.shards import tar
 from wdsload.shards.index import INDEX_SUFFIX
 from wdsload.shards.parallel import map_threads, scanning_threads
 from wdsload.shards.table import ShardEntry
-from wdsload.storage import Stat, Store, urls
+from wdsload.storage import Stat, Store, locks, urls
 
 _RECORD_VERSION = 1
 _POLL_SECONDS = 0.05
+_WARN_SECONDS = 30.0
 _STARTED = time.time()
 
-
-def cache_folder(store: Store) -> Path:
-    chosen = store.cache_dir or os.environ.get("WDSLOAD_CACHE") or "~/.cache/wdsload"
-    return Path(os.path.abspath(os.path.expanduser(chosen)))
+log = logging.getLogger("wdsload")
 
 
 def cached_entry(store: Store, url: str, stat: Stat, since: float = 0) -> ShardEntry | None:
@@ -52,6 +50,7 @@ def cached_entry(store: Store, url: str, stat: Stat, since: float = 0) -> ShardE
             return None
         entry = ShardEntry(name=url, **record["entry"])
         entry.index = str(_index_path(store, entry))
+        _hold(store, entry, _record_path(store, url, stat))
         return entry if os.path.getsize(entry.index) == entry.index_size else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
@@ -96,6 +95,7 @@ def check_unchanged(store: Store, url: str, before: Stat, entry: ShardEntry) -> 
 def unpacked_copy(store: Store, url: str, entry: ShardEntry) -> str:
     """The path of the plain tar of a shard that cannot seek."""
     path = _copy_path(store, entry)
+    _hold(store, entry)
 
     def is_there() -> bool:
         with suppress(OSError):
@@ -143,12 +143,14 @@ def _scan_into_cache(
         entry, index = tar.scan(
             store, url, on_error=on_error, open_copy=open_copy, cancel=cancel, progress=progress
         )
+        _hold(store, entry)
         if copies:
             copies[0].close()
             _copy_path(store, entry).parent.mkdir(exist_ok=True)
             scratch.replace(_copy_path(store, entry))
     entry.index = str(_index_path(store, entry))
     store.write(entry.index, index)
+    store.in_use.count(len(index) + (entry.tar_size or 0))
     return entry
 
 
@@ -156,7 +158,14 @@ def _write_record(store: Store, url: str, stat: Stat, entry: ShardEntry) -> None
     stored = dataclasses.asdict(entry)
     del stored["name"], stored["index"]  # a URL may hold a secret
     record = {"version": _RECORD_VERSION, "pid": os.getpid(), "time": time.time(), "entry": stored}
-    store.write(str(_record_path(store, url, stat)), json.dumps(record).encode())
+    path, content = _record_path(store, url, stat), json.dumps(record).encode()
+    _hold(store, entry, path)
+    store.write(str(path), content)
+    store.in_use.count(len(content))
+
+
+def _hold(store: Store, entry: ShardEntry, *more: Path) -> None:
+    store.in_use.hold(_index_path(store, entry), _copy_path(store, entry), *more)
 
 
 def _key(store: Store, url: str) -> str:
@@ -168,15 +177,15 @@ def _key(store: Store, url: str) -> str:
 
 def _record_path(store: Store, url: str, stat: Stat) -> Path:
     version = xxhash.xxh64_hexdigest(os.fsencode(f"{stat.size}\0{stat.version}"))
-    return cache_folder(store) / "indexes" / f"{_key(store, url)}-{version}.json"
+    return store.cache_folder / "indexes" / f"{_key(store, url)}-{version}.json"
 
 
 def _index_path(store: Store, entry: ShardEntry) -> Path:
-    return cache_folder(store) / "indexes" / f"{entry.digest}{INDEX_SUFFIX}"
+    return store.cache_folder / "indexes" / f"{entry.digest}{INDEX_SUFFIX}"
 
 
 def _copy_path(store: Store, entry: ShardEntry) -> Path:
-    return cache_folder(store) / "unpacked" / f"{entry.digest}.tar"
+    return store.cache_folder / "unpacked" / f"{entry.digest}.tar"
 
 
 @contextmanager
@@ -184,28 +193,34 @@ def _locked(
     store: Store, url: str, wait: bool, cancel: threading.Event | None
 ) -> Iterator[Path | None]:
     """Take the shard's lock, and give the path of a scratch file; None if it is not to be had."""
-    path = cache_folder(store) / "indexes" / f"{_key(store, url)}.lock"
+    path = store.cache_folder / "indexes" / f"{_key(store, url)}.lock"
     with _explained(store):
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     # One name per shard, so that the next holder replaces what a killed one left.
     scratch: Path | None = path.with_suffix(".partial")
+    began, patience = time.monotonic(), _WARN_SECONDS
     try:
-        while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if wait and not (cancel or threading.Event()).wait(_POLL_SECONDS):
-                    continue
-                scratch = None
-            except OSError:  # a file system without locks: each process does its own work
-                scratch = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-            break
+        try:
+            while not locks.try_lock(descriptor):
+                if not wait or (cancel or threading.Event()).wait(_POLL_SECONDS):
+                    scratch = None
+                    break
+                if (waited := time.monotonic() - began) > patience:
+                    patience *= 4
+                    log.warning(
+                        "Waited %.0f s for %s to index or unpack %s (the lock is %s). If that "
+                        "process is stopped, continue it or end it.",
+                        *(waited, locks.holder(descriptor), urls.redact(url), path),
+                    )
+        except OSError:  # a file system without locks: each process does its own work
+            scratch = path.with_suffix(f".{uuid.uuid4().hex}.partial")
         yield scratch
     finally:
-        with suppress(OSError):  # closing is not enough if a fork has copied the descriptor
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+        if scratch is not None:
+            with suppress(OSError):  # the file stays, and must take no space
+                os.ftruncate(descriptor, 0)
+        locks.release(descriptor)
 
 
 @contextmanager
@@ -216,6 +231,6 @@ def _explained(store: Store) -> Iterator[None]:
         raise
     except OSError as error:
         raise StorageError(
-            f"Cannot write to the index cache {cache_folder(store)}: {error.strerror}. Choose "
+            f"Cannot write to the index cache {store.cache_folder}: {error.strerror}. Choose "
             "another place with cache_dir or WDSLOAD_CACHE, or open with index=False."
         ) from error

@@ -2,18 +2,12 @@
 
 An extent is a file, `KEY-REGION/START-STOP-OBJECTSIZE`, that appears by rename and never changes,
 so readers take no lock. A region is 16 MiB of one object, which keeps each folder short to list.
-Writers take turns through a lock on the file that holds the running total. The total is raised
-before a write, so a kill can only leave it too high, and the next eviction counts afresh.
 Any failure of the disk is a miss, never an error.
 """
 
 import contextlib
-import fcntl
-import logging
 import os
 import re
-import threading
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,18 +16,13 @@ import numpy as np
 
 from wdsload.errors import UsageError
 from wdsload.storage.backend import Backend, Cancel, Fetched, RangeRequest
+from wdsload.storage.space import BLOCK, RANGES, on_disk, space_of, unlink
 
 DEFAULT_SIZE = 50 * 10**9
 
-_LAYOUT = "ranges-v1"
 _REGION = 16 << 20
-_BLOCK = 4096
-_OVERHEAD = 3 * _BLOCK  # the top folders and the total's file
-_EVICT_TO = 0.9  # of the limit, so that one scan pays for many writes
-_LOCK_WAIT = 5.0
 _EXTENT_NAME = re.compile(r"[0-9a-f]{12}-[0-9a-f]{12}-[0-9a-f]{12}")
 
-log = logging.getLogger("wdsload")
 Span = tuple[int, int]
 
 
@@ -62,13 +51,11 @@ def parse_size(size: int | str) -> int:
 
 
 class DiskCache:
-    """Keeps fetched ranges. The folder never grows past `limit`, however many processes write."""
+    """Keeps fetched ranges. None takes the folder past `limit`, however many processes write."""
 
     def __init__(self, folder: str, limit: int) -> None:
-        self._root = os.path.join(folder, _LAYOUT)
-        self._limit = limit
-        self._writing = threading.Lock()
-        self._warned = False
+        self._root = os.path.join(folder, RANGES)
+        self._space = space_of(os.fspath(folder), limit)
 
     def read_through(
         self, key: str, backend: Backend, request: RangeRequest, needed: np.ndarray | None
@@ -116,7 +103,7 @@ class DiskCache:
     def add(self, key: str, start: int, fetched: Fetched, cancel: Cancel = None) -> None:
         data = memoryview(fetched.data)
         try:
-            with self._turn(cancel) as ledger:
+            with self._space.turn(cancel) as ledger:
                 for region, first, last in _regions(start, start + len(data)):
                     for a, b in _gaps(self._extents(key, first, last), first, last):
                         name = f"{a:012x}-{b:012x}-{fetched.object_size:012x}"
@@ -124,17 +111,14 @@ class DiskCache:
         except (TimeoutError, FileNotFoundError):
             pass  # a stopped process holds the lock, or the folder was deleted just now
         except OSError as error:
-            if not self._warned:
-                self._warned = True
-                log.warning(
-                    "Cannot write to the cache in %s (%s). Reading goes on without it.",
-                    self._root,
-                    error.strerror,
-                )
+            self._space.warn_once(
+                "Cannot write to the cache in %s (%s). Reading goes on without it.",
+                *(self._root, error.strerror),
+            )
 
     def drop(self, key: str, start: int, stop: int) -> None:
         for extent in self._extents(key, start, stop):
-            _unlink(extent.path)
+            unlink(extent.path)
 
     def _extents(self, key: str, start: int, stop: int) -> list[_Extent]:
         """The extents that overlap a span, in order."""
@@ -154,36 +138,12 @@ class DiskCache:
                     found.append(_Extent(first, last, size, f"{folder}/{name}"))
         return sorted(found)
 
-    @contextlib.contextmanager
-    def _turn(self, cancel: Cancel) -> Iterator[int]:
-        """Hold the writers' lock, and give the descriptor of the total's file."""
-        give_up = time.monotonic() + _LOCK_WAIT
-        with self._writing:
-            os.makedirs(self._root, exist_ok=True)
-            ledger = os.open(f"{self._root}/total", os.O_RDWR | os.O_CREAT, 0o666)
-            try:
-                while not _try_lock(ledger):
-                    if time.monotonic() > give_up or (cancel is not None and cancel.is_set()):
-                        raise TimeoutError
-                    time.sleep(0.002)
-                try:
-                    yield ledger
-                finally:  # closing is not enough if a forked child holds a copy
-                    fcntl.flock(ledger, fcntl.LOCK_UN)
-            finally:
-                os.close(ledger)
-
     def _write(self, ledger: int, folder: str, name: str, data: memoryview) -> None:
         folder = f"{self._root}/{folder}"
-        cost = _on_disk(len(data)) + _BLOCK  # with room for a new folder
-        if cost + _OVERHEAD > self._limit:
+        if not self._space.reserve(
+            ledger, on_disk(len(data)) + BLOCK * (not os.path.isdir(folder))
+        ):
             return
-        recorded = os.pread(ledger, 20, 0)
-        total = int(recorded) if len(recorded) == 20 and recorded.isdigit() else None
-        if total is None or total + cost > self._limit:
-            total = self._evict(cost)
-        total += cost - (_BLOCK if os.path.isdir(folder) else 0)
-        os.pwrite(ledger, b"%020d" % total, 0)
         # Not one fixed name: after the cache is deleted, two writers may briefly hold a lock each.
         partial = f"{self._root}/{os.urandom(8).hex()}.partial"
         try:
@@ -193,39 +153,8 @@ class DiskCache:
                 os.mkdir(folder)
             os.rename(partial, f"{folder}/{name}")
         except BaseException:
-            _unlink(partial)
+            unlink(partial)
             raise
-
-    def _evict(self, room: int) -> int:
-        """Count what is there, drop the least recently used to make `room`, return the total."""
-        total, files, left_in = _OVERHEAD, [], {}
-        for entry in list(os.scandir(self._root)):
-            if entry.name.endswith(".partial"):
-                _unlink(entry.path)
-            elif entry.is_dir(follow_symlinks=False):
-                total += _BLOCK
-                left_in[entry.path] = 0
-                for file in list(os.scandir(entry.path)):
-                    with contextlib.suppress(FileNotFoundError):
-                        status = file.stat(follow_symlinks=False)
-                        cost = _on_disk(status.st_size)
-                        files.append((status.st_mtime_ns, cost, entry.path, file.name))
-                        left_in[entry.path] += 1
-                        total += cost
-        if total + room > self._limit:
-            for _, cost, folder, name in sorted(files):
-                if total + room <= self._limit * _EVICT_TO:
-                    break
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(f"{folder}/{name}")
-                total -= cost
-                left_in[folder] -= 1
-        for folder, count in left_in.items():
-            if not count:
-                with contextlib.suppress(OSError):
-                    os.rmdir(folder)
-                    total -= _BLOCK
-        return total
 
 
 def _load(extent: _Extent, data: memoryview, offset: int) -> bool:
@@ -240,7 +169,7 @@ def _load(extent: _Extent, data: memoryview, offset: int) -> bool:
                 return True
     except OSError:
         return False
-    _unlink(extent.path)  # cut short, as by a power failure
+    unlink(extent.path)  # cut short, as by a power failure
     return False
 
 
@@ -266,20 +195,3 @@ def _needed_parts(gaps: list[Span], needed: np.ndarray) -> list[Span]:
 def _regions(start: int, stop: int) -> Iterator[tuple[int, int, int]]:
     for region in range(start // _REGION, -(-stop // _REGION)):
         yield region, max(start, region * _REGION), min(stop, (region + 1) * _REGION)
-
-
-def _on_disk(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK + 128  # and its entry in the folder
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-def _unlink(path: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(path)

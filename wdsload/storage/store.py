@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,6 +30,7 @@ from wdsload.storage.cache import DEFAULT_SIZE, DiskCache, parse_size
 from wdsload.storage.local import LocalFiles
 from wdsload.storage.retry import Policy
 from wdsload.storage.sharing import holding, request_slots
+from wdsload.storage.space import FilesInUse, space_of
 
 _MOST_PINS = 2**15
 _OWN_OPTIONS = ("deadline", "stall_timeout")
@@ -79,6 +81,20 @@ class Store:
     def counters(self) -> dict[str, int]:
         """This process's bytes received, requests and retries. Cache hits do not count."""
         return self._clients.policy.counters()
+
+    @property
+    def cache_folder(self) -> Path:
+        """Where indexes and unpacked shards are kept, also without a `cache_dir`."""
+        chosen = self.cache_dir or os.environ.get("WDSLOAD_CACHE") or "~/.cache/wdsload"
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+
+    @property
+    def in_use(self) -> FilesInUse:
+        """The files in `cache_folder` that this store needs."""
+        folder, known = str(self.cache_folder), self._clients.in_use
+        if folder not in known:
+            known.setdefault(folder, FilesInUse(space_of(folder, self.cache_size)))
+        return known[folder]
 
     def cache_key(self, url: str) -> str:
         """A file name that stands for `url` at its endpoint, however the URL is signed."""
@@ -237,6 +253,7 @@ class _Clients:
         self.policy = Policy(store.options)
         self.policy.has_answered = has_answered
         self.cache = DiskCache(store.cache_dir, store.cache_size) if store.cache_dir else None
+        self.in_use: dict[str, FilesInUse] = {}  # by folder
         self.slots = request_slots()
         self._options = {k: v for k, v in store.options.items() if k not in _OWN_OPTIONS}
         self._backends: dict[str, Backend] = {"file": LocalFiles(), "local": LocalFiles()}
