@@ -174,6 +174,18 @@ def test_a_damaged_manifest_is_not_passed_over(tmp_path, text):
         opened(tmp_path)
 
 
+def test_a_manifest_is_read_as_unicode_or_refused(tmp_path):
+    write_packed(tmp_path, numbered(2), metadata={"classes": ["кошка"]})
+    path = tmp_path / "shardindex.json"
+    text = json.dumps(json.loads(path.read_text()), ensure_ascii=False, indent=1)
+    path.write_bytes(text.encode("cp1251"))
+    with pytest.raises(DataError, match=r"shardindex\.json.*line \d+ is not UTF-8"):
+        opened(tmp_path)
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        path.write_bytes(text.encode(encoding))
+        assert opened(tmp_path).metadata == {"classes": ["кошка"]}
+
+
 def test_a_long_shard_list_moves_to_a_verified_side_file(tmp_path, monkeypatch):
     monkeypatch.setattr(manifest, "MAX_INLINE_SHARDS", 2)
     write_packed(tmp_path, numbered(9), max_count=2)

@@ -192,7 +192,11 @@ def test_no_samples_make_an_empty_dataset(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"split": "../up"}, {"max_count": 0}, {"max_bytes": "1GB"}, {"metadata": {"a": object()}}],
+    [
+        *({"split": "../up"}, {"max_count": 0}, {"max_bytes": "1GB"}),
+        *({"metadata": {"a": object()}}, {"overwrite": True, "append": True}),
+        *({"rank": 0}, {"world_size": 2}, {"rank": 2, "world_size": 2}),
+    ],
 )
 def test_arguments_are_checked_at_once(tmp_path, options):
     with pytest.raises(UsageError):

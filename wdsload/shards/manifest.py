@@ -3,13 +3,12 @@
 Opening a dataset reads the manifest alone, and writers publish it last.
 """
 
-import codecs
 import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import xxhash
@@ -45,22 +44,35 @@ class Split:
     listed: list[str] = field(default_factory=list)  # the folders and globs that found them
     losses: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        if len(self.fields) > MAX_FIELDS:
+            raise DataError(
+                f"The shards from {urls.redact(self.table[0].name)} on have {len(self.fields):,} "
+                f"different field names, and the limit is {MAX_FIELDS:,}. Everything after a file "
+                "name's first dot is the field, so look for dots in the keys."
+            )
+
     @classmethod
     def of(cls, entries: Sequence[ShardEntry]) -> "Split":
         fields: Counter[str] = Counter()
         for entry in entries:
             fields.update(entry.fields)
-        if len(fields) > MAX_FIELDS:
-            raise DataError(
-                f"The shards from {urls.redact(entries[0].name)} on have {len(fields):,} different "
-                f"field names, and the limit is {MAX_FIELDS:,}. Everything after a file name's "
-                "first dot is the field, so look for dots in the keys."
-            )
         return cls(
             ShardTable.from_records([to_record(entry) for entry in entries]),
             dict(sorted(fields.items())),
             max((entry.key_width for entry in entries), default=1),
             losses=[entry.loss for entry in entries if entry.loss],
+        )
+
+    def extended(self, more: "Split") -> "Split":
+        """This split, followed by the shards of another."""
+        entries = self.table.entries() + more.table.entries()
+        return replace(
+            self,
+            table=ShardTable.from_records([to_record(entry) for entry in entries]),
+            fields=dict(sorted((Counter(self.fields) + Counter(more.fields)).items())),
+            key_width=max(self.key_width, more.key_width),
+            losses=self.losses + more.losses,
         )
 
 
@@ -153,12 +165,9 @@ def check_split_name(name: object) -> None:
 
 
 def parse_json(data: bytes) -> Any:
-    """Parse JSON in any of its encodings. Raises ValueError."""
+    """Raises ValueError, also for text that is not Unicode."""
     try:
-        try:
-            return json.loads(data)
-        except UnicodeDecodeError:
-            return json.loads(data.removeprefix(codecs.BOM_UTF8).decode("cp1252"))
+        return json.loads(data)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
@@ -168,6 +177,12 @@ def read_document(store: Store, url: str) -> dict[str, Any]:
     data = store.read(url, limit=MAX_MANIFEST_BYTES)
     try:
         document = parse_json(data)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise DataError(
+            f"The manifest {urls.redact(url)} cannot be used: line {line} is not UTF-8. Save the "
+            "file again as UTF-8."
+        ) from error
     except ValueError as error:
         raise _damaged(url, f"it is not valid JSON ({error})") from error
     if not isinstance(document, dict):

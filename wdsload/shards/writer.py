@@ -1,21 +1,23 @@
 """Write samples to indexed shards. Nothing opens as a dataset until the manifest is written."""
 
-import fcntl
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import Any, Self
 
-from wdsload.errors import UsageError
-from wdsload.shards import manifest
+from wdsload.common.arguments import whole
+from wdsload.errors import OutageError, StorageError, UsageError
+from wdsload.shards import finding, manifest
+from wdsload.shards.claims import Claim, Receipt, WriterStore, remove_shards
 from wdsload.shards.encoding import encode_value
 from wdsload.shards.index import INDEX_SUFFIX, Media, url_beside
+from wdsload.shards.leases import read_if_there
 from wdsload.shards.manifest import UNFINISHED_NAME, Split
 from wdsload.shards.members import BLOCK
 from wdsload.shards.names import ADDED_FIELDS
-from wdsload.shards.table import ShardEntry, is_plain_name
+from wdsload.shards.table import ShardEntry
 from wdsload.shards.ustar import END_BYTES, TarBuilder, check_key
 from wdsload.storage import Store, urls
 
@@ -39,6 +41,7 @@ class ShardWriter:
     """Write one split of a dataset as `folder/{split}-000000.tar`, with indexes and a manifest.
 
     Use it in a `with` block. The split appears when the block ends, and not at all if it raises.
+    A second writer of the same split is refused while this one is open.
 
     Args:
         folder: A path or any writable URL. It may already hold other splits.
@@ -48,7 +51,10 @@ class ShardWriter:
         metadata: JSON values to store with the dataset, added to those already there.
         storage_options: Options for the URL's fsspec file system.
         overwrite: Replace the split if it exists. The old one is removed when the first new
-            shard is complete.
+            shard is complete or, with several ranks, when the new split appears.
+        rank, world_size: This process's place among those that write the split together. It
+            appears when all of them have closed, with the samples in the order of the ranks.
+        append: Add shards after those that the split has, which stay as they are.
     """
 
     def __init__(
@@ -61,6 +67,9 @@ class ShardWriter:
         metadata: Mapping[str, Any] | None = None,
         storage_options: dict[str, Any] | None = None,
         overwrite: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        append: bool = False,
     ) -> None:
         manifest.check_split_name(split)
         for name, limit in (("max_count", max_count), ("max_bytes", max_bytes)):
@@ -70,16 +79,28 @@ class ShardWriter:
             self._metadata = json.loads(json.dumps(dict(metadata or {})))
         except (TypeError, ValueError) as error:
             raise UsageError(f"metadata must be a dict that JSON can store: {error}.") from error
+        if (rank is None) != (world_size is None):
+            raise UsageError("Give ShardWriter both rank and world_size, or neither.")
+        if overwrite and append:
+            raise UsageError("Give ShardWriter either overwrite=True or append=True, not both.")
+        world_size = 1 if world_size is None else whole("world_size", world_size, 1)
+        rank = 0 if rank is None else whole("rank", rank, 0, world_size - 1)
         self._folder = one_folder(folder)
         self._split, self._max_count, self._max_bytes = split, max_count, max_bytes
-        self._overwrite = overwrite
-        self._store = Store(storage_options)
+        self._overwrite, self._append = overwrite, append
+        self._reuses_names = overwrite and world_size == 1
+        self._store = WriterStore(storage_options)
+        self._claim = Claim(self._store, self._folder, split, rank, world_size)
         self._entries: list[ShardEntry] = []
         self._tar: TarBuilder | None = None
         self._file = ExitStack()
         self._last_key: str | None = None
         self._closed = self._failed = False
-        self._refuse_existing()
+        try:
+            self._begin()
+        except BaseException:
+            self._end()
+            raise
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Add a sample: a dict of `"__key__"` and fields named by extension, such as `"jpg"`."""
@@ -109,7 +130,7 @@ class ShardWriter:
         self._last_key = key
 
     def close(self) -> None:
-        """Finish the last shard and publish the split."""
+        """Finish the last shard. The last rank to do so publishes the split."""
         if self._failed:
             raise UsageError(
                 f"Writing to {urls.redact(self._folder)} failed; nothing is published."
@@ -122,13 +143,16 @@ class ShardWriter:
             self._discard_open_shard()
             if not self._entries:
                 self._withdraw_old_split()
-            self._publish()
+            self._claim.hand_in(self._entries, self._metadata)
+            self._entries = []  # from now on any rank may publish them, so they must stay
+            if self._claim.all_parts():
+                with self._claim.changing_manifest():
+                    if parts := self._claim.all_parts():  # unless another rank came first
+                        self._publish(parts)
         except BaseException:
             self._abandon()
             raise
-        self._closed = True
-        self._store.remove(self._url(UNFINISHED_NAME))
-        self._store.close()
+        self._end()
 
     def __enter__(self) -> Self:
         return self
@@ -144,28 +168,60 @@ class ShardWriter:
     def _url(self, name: str) -> str:
         return urls.join(self._folder, name)
 
-    def _shard_name(self, number: int) -> str:
-        return f"{self._split}-{number:06d}.tar"
-
-    def _refuse_existing(self) -> None:
+    def _published(self) -> tuple[dict[str, Split], dict[str, Any]]:
         existing, _ = manifest.find(self._store, self._folder)
-        if not self._overwrite and (
-            (existing and self._split in existing.split_names)
-            or manifest.exists(self._store, self._url(self._shard_name(0)))
-        ):
+        return (existing.splits(), existing.metadata) if existing else ({}, {})
+
+    def _begin(self) -> None:
+        self._claim.take()
+        splits, _ = self._published()
+        old = splits.get(self._split)
+        if self._append and not splits:
+            self._refuse_hiding_tars()
+        if not old or self._overwrite or self._append:
+            self._claim.begin(old, is_beside_old=not self._reuses_names)
+            first = self._url(self._claim.shard_name(0))
+            if self._overwrite or not manifest.exists(self._store, first):
+                self._claim.record("writing")
+                return
+            if self._append:
+                raise UsageError(
+                    f"{urls.redact(first)} is in the way: it is no part of the split "
+                    f"{self._split!r}. Move it, or choose another split or folder."
+                )
+        raise UsageError(
+            f"{urls.redact(self._folder)} already has a split {self._split!r}. Pass "
+            "overwrite=True to replace it or append=True to add to it, or choose another split "
+            "or folder."
+        )
+
+    def _refuse_hiding_tars(self) -> None:
+        try:
+            tars = finding.list_tars(self._store, self._folder).shards
+        except OutageError:
+            raise
+        except StorageError:  # writing may be allowed where listing is not
+            return
+        if tars and not manifest.exists(self._store, self._url(UNFINISHED_NAME)):
+            folder = urls.redact(self._folder)
             raise UsageError(
-                f"{urls.redact(self._folder)} already has a split {self._split!r}. Pass "
-                "overwrite=True to replace it, or choose another split or folder."
+                f"{folder} has tars but no manifest to append to. First run "
+                f"`wdsload index {folder}`."
             )
+
+    def _mark_unfinished(self) -> None:
+        if not manifest.exists(self._store, self._url(UNFINISHED_NAME)):
+            self._store.write(self._url(UNFINISHED_NAME), b"")
 
     def _start_shard(self) -> TarBuilder:
         if not self._entries:
-            self._store.write(self._url(UNFINISHED_NAME), b"")
-        url = self._url(self._shard_name(len(self._entries)))
+            self._mark_unfinished()
+        url = self._url(self._claim.shard_name(len(self._entries)))
         return TarBuilder(self._file.enter_context(self._store.create(url)).write)
 
     def _finish_shard(self, tar: TarBuilder) -> None:
-        entry, index = tar.finish(self._shard_name(len(self._entries)))
+        entry, index = tar.finish(self._claim.shard_name(len(self._entries)))
+        self._claim.check()
         if not self._entries:
             self._withdraw_old_split()
         self._tar = None
@@ -175,30 +231,36 @@ class ShardWriter:
 
     def _withdraw_old_split(self) -> None:
         """Take the split out of the manifest before its shards are replaced."""
-        if not self._overwrite:
+        if not self._reuses_names:
             return
-        with _exclusive(self._folder):
-            existing, _ = manifest.find(self._store, self._folder)
-            if existing is None or self._split not in existing.split_names:
+        with self._claim.changing_manifest():
+            splits, metadata = self._published()
+            if not (old := splits.pop(self._split, None)):
                 return
-            splits = existing.splits()
-            old = splits.pop(self._split)
-            self._store.write(self._url(UNFINISHED_NAME), b"")
-            manifest.write_manifest(self._store, self._folder, splits, existing.metadata)
-        for number, entry in enumerate(old.table.entries()):
-            if is_plain_name(entry.name) and entry.name == self._shard_name(number):
-                self._remove_shard(entry)
+            self._mark_unfinished()
+            manifest.write_manifest(self._store, self._folder, splits, metadata)
+        self._remove_own_shards(old, set())
 
-    def _publish(self) -> None:
-        with _exclusive(self._folder):
-            existing, _ = manifest.find(self._store, self._folder)
-            splits, metadata = (existing.splits(), existing.metadata) if existing else ({}, {})
-            splits[self._split] = Split.of(self._entries)
-            manifest.write_manifest(self._store, self._folder, splits, metadata | self._metadata)
+    def _publish(self, parts: list[Receipt]) -> None:
+        splits, metadata = self._published()
+        old = splits.get(self._split)
+        new = Split.of([ShardEntry(**entry) for part in parts for entry in part.entries])
+        splits[self._split] = new = old.extended(new) if old and self._append else new
+        for part in parts:
+            metadata |= part.metadata
+        manifest.write_manifest(self._store, self._folder, splits, metadata)
+        published = {entry.name for entry in new.table.entries()}
+        if old and self._overwrite:
+            self._remove_own_shards(old, published)
+        self._claim.tidy(published)
+        if read_if_there(self._store, self._url(UNFINISHED_NAME)) == b"":  # a pack's has content
+            self._store.remove(self._url(UNFINISHED_NAME))
 
-    def _remove_shard(self, entry: ShardEntry) -> None:
-        self._store.remove(self._url(entry.name))
-        self._store.remove(self._url(entry.name + INDEX_SUFFIX))
+    def _remove_own_shards(self, old: Split, kept: set[str]) -> None:
+        """Tars under other names are another program's, and stay."""
+        names = [entry.name for entry in old.table.entries() if entry.name not in kept]
+        own = [name for name in names if self._claim.number_of(name) is not None]
+        remove_shards(self._store, self._folder, own)
 
     def _discard_open_shard(self) -> None:
         self._tar = None
@@ -206,11 +268,17 @@ class ShardWriter:
         self._file.__exit__(UsageError, reason, None)
 
     def _abandon(self) -> None:
-        self._closed = self._failed = True
+        self._failed = True
         with suppress(OSError):  # the error that brought us here is the one to report
             self._discard_open_shard()
-            for entry in self._entries:
-                self._remove_shard(entry)
+            if self._claim.is_held():
+                remove_shards(self._store, self._folder, [entry.name for entry in self._entries])
+                self._claim.give_up()
+        self._end()
+
+    def _end(self) -> None:
+        self._closed = True
+        self._claim.release()
         self._store.close()
 
 
@@ -236,15 +304,3 @@ def _encode_fields(key: Any, sample: Mapping[str, Any]) -> dict[str, bytes]:
             except UsageError as error:
                 raise UsageError(f"Sample {key!r}: {error}") from error
     return fields
-
-
-@contextmanager
-def _exclusive(folder: str) -> Iterator[None]:
-    """Keep the writers of other splits from changing a local manifest at the same time."""
-    with ExitStack() as stack:
-        if path := urls.local_path(folder):
-            with suppress(OSError):  # not made yet, or a file system that cannot lock folders
-                descriptor = os.open(path, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield

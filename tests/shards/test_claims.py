@@ -1,0 +1,217 @@
+"""Several writers on one folder: rivals, the ranks of a job, and those that die."""
+
+import gc
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.shards import numbered, opened, read_all, write_packed, write_tars
+from wdsload.errors import DataError, StorageError, UsageError
+from wdsload.shards import leases
+from wdsload.shards.indexing import index_dataset
+from wdsload.shards.writer import ShardWriter
+from wdsload.storage import Store, urls
+
+WRITE_AND_WAIT = """
+import ast, sys
+from wdsload.shards import leases
+from wdsload.shards.writer import ShardWriter
+
+leases.BEAT_SECONDS = 0.1
+writer = ShardWriter(sys.argv[1], max_count=2, **ast.literal_eval(sys.argv[2]))
+for number in range(9):
+    writer.write({"__key__": f"other{number}", "cls": number})
+print("written", flush=True)
+sys.stdin.read()
+writer.close()
+"""
+
+
+class Place:
+    def __init__(self, folder, options):
+        self.folder, self.options, self.store = str(folder), options, Store(options)
+
+    def writer(self, **options):
+        return ShardWriter(self.folder, storage_options=self.options, **options)
+
+    def write(self, samples, **options):
+        return write_packed(self.folder, samples, storage_options=self.options, **options)
+
+    def read(self, **options):
+        return read_all(self.folder, self.store, **options)
+
+    def files(self):
+        return {urls.basename(url): stat for url, stat in self.store.list(self.folder).items()}
+
+    def start_process(self, **options):
+        options = repr(options | {"storage_options": self.options})
+        command = [sys.executable, "-c", WRITE_AND_WAIT, self.folder, options]
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert process.stdout.readline() == b"written\n"
+        return process
+
+
+@pytest.fixture
+def local(tmp_path):
+    return Place(tmp_path, None)
+
+
+@pytest.fixture(params=["local", "s3"])
+def place(request, local):
+    if request.param == "local":
+        return local
+    s3 = request.getfixturevalue("s3")
+    return Place(s3.url(), s3.options)
+
+
+@pytest.fixture
+def on_another_machine(monkeypatch):
+    monkeypatch.setattr(leases, "_is_alive", lambda data: None)
+    monkeypatch.setattr(leases, "EXPIRY_SECONDS", 0.3)
+
+
+def test_a_second_process_is_refused_and_the_first_loses_nothing(place):
+    with place.start_process() as first:
+        for options in ({}, {"overwrite": True}, {"append": True}):
+            with pytest.raises(UsageError, match="Another ShardWriter is writing"):
+                place.writer(**options)
+    assert first.returncode == 0
+    assert [key for key, _ in place.read()] == [f"other{n}" for n in range(9)]
+
+
+def test_of_writers_that_start_together_exactly_one_goes_on(place):
+    barrier = threading.Barrier(4)
+
+    def start(_):
+        barrier.wait()
+        try:
+            return place.writer()
+        except UsageError:
+            return None
+
+    with ThreadPoolExecutor(4) as pool:
+        [winner] = filter(None, pool.map(start, range(4)))
+    winner.close()
+    assert place.read() == []
+
+
+def test_splits_that_close_together_are_all_published(place):
+    writers = [place.writer(split=f"s{n}") for n in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(ShardWriter.close, writers))
+    assert opened(place.folder, place.store, split="s0").splits == ["s0", "s1", "s2", "s3"]
+
+
+def test_a_killed_writer_neither_locks_the_folder_nor_leaves_shards(place):
+    with place.start_process() as killed:
+        killed.kill()
+    with pytest.raises(DataError, match="unfinished"):
+        place.read()
+    assert place.write(numbered(3)) == place.read()
+    kept = {name for name in place.files() if not name.endswith(".partial")}
+    assert kept == {"shardindex.json", "train-000000.tar", "train-000000.tar.wdsidx"}
+
+
+def test_a_writer_that_was_dropped_does_not_lock_the_folder(local):
+    local.writer().write({"__key__": "a", "cls": 1})
+    gc.collect()
+    assert local.write(numbered(3)) == local.read()
+
+
+def test_a_silent_writer_is_replaced_and_then_harms_nothing(local, on_another_machine, monkeypatch):
+    monkeypatch.setattr(leases, "BEAT_SECONDS", 600)
+    silent = local.writer(max_count=1)
+    for key in "ab":
+        silent.write({"__key__": key, "cls": 1})
+    samples = local.write(numbered(3), max_count=1)
+    with pytest.raises(StorageError, match="taken over"):
+        silent.close()
+    assert local.read() == samples
+
+
+def test_ranks_write_one_split_which_appears_when_the_last_has_closed(place):
+    parts = [numbered(5), [], numbered(3, 5)]
+    for rank in (2, 0):
+        place.write(parts[rank], rank=rank, world_size=3, max_count=2, metadata={f"m{rank}": 1})
+        with pytest.raises(DataError, match="unfinished"):
+            place.read()
+    place.write(parts[1], rank=1, world_size=3)
+    assert place.read() == numbered(8)
+    assert opened(place.folder, place.store).metadata == {"m0": 1, "m2": 1}
+    assert len(place.files()) == 1 + 2 * 5
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_rerun_is_not_mixed_with_the_job_whose_rank_died(local, order):
+    with local.start_process(rank=0, world_size=2):
+        pass
+    with local.start_process(rank=1, world_size=2) as killed:
+        killed.kill()
+    for rank in order:
+        with pytest.raises(DataError, match="unfinished"):
+            local.read()
+        local.write(numbered(2, 2 * rank), rank=rank, world_size=2)
+    assert local.read() == read_all(f"{local.folder}/*.tar") == numbered(4)
+
+
+def test_a_job_whose_rank_raised_can_run_again_on_fewer_ranks(local):
+    for rank in (0, 2):
+        local.write(numbered(2, 50), rank=rank, world_size=3)
+    with pytest.raises(KeyError), local.writer(rank=1, world_size=3):
+        raise KeyError
+    for rank in range(2):
+        local.write(numbered(2, 2 * rank), rank=rank, world_size=2)
+    assert (local.read(), len(local.files())) == (numbered(4), 5)
+
+
+def test_a_rank_that_runs_ahead_to_its_next_writer_loses_nothing(local):
+    local.write(numbered(2), rank=0, world_size=2, append=True)
+    with pytest.raises(UsageError, match="barrier"):
+        local.writer(rank=0, world_size=2, append=True)
+    local.write(numbered(2, 2), rank=1, world_size=2, append=True)
+    assert local.read() == numbered(4)
+
+
+def test_append_leaves_the_old_files_alone_and_comes_after_them(place):
+    samples = place.write(numbered(3), max_count=2, append=True)
+    for ranks in (1, 2, 2, 1):
+        before = place.files()
+        del before["shardindex.json"]
+        for rank in range(ranks):
+            assert place.read() == samples
+            part = [(key, {"bin": b"x"}) for key, _ in numbered(3, len(samples) + 3 * rank)]
+            place.write(part, max_count=2, append=True, rank=rank, world_size=ranks)
+        samples = samples + [(key, {"bin": b"x"}) for key, _ in numbered(3 * ranks, len(samples))]
+        assert before.items() <= place.files().items()
+    assert place.read() == samples
+    assert opened(place.folder, place.store).field_counts == {"bin": 18, "cls": 3, "txt": 3}
+
+
+def test_a_killed_append_leaves_the_old_split(local):
+    samples = local.write(numbered(3))
+    with local.start_process(append=True) as killed:
+        killed.kill()
+    assert local.read() == samples
+    local.write(numbered(2, 3), append=True)
+    assert local.read() == read_all(f"{local.folder}/*.tar") == numbered(5)
+
+
+def test_append_to_other_tars_needs_their_manifest(local, tmp_path):
+    samples = write_tars(tmp_path, [2])
+    with pytest.raises(UsageError, match="wdsload index"):
+        local.writer(append=True)
+    index_dataset(tmp_path, store=local.store)
+    assert samples + local.write(numbered(2, 2), append=True) == local.read()
+
+
+def test_ranks_replace_a_split_only_when_all_have_closed(local):
+    samples = local.write(numbered(5, 50), max_count=2)
+    for _ in range(2):
+        for rank in range(2):
+            assert local.read() == samples
+            local.write(numbered(2, 2 * rank), rank=rank, world_size=2, overwrite=True)
+        samples = numbered(4)
+        assert (local.read(), len(local.files())) == (samples, 5)

@@ -1,0 +1,147 @@
+"""Let one process at a time do a job, with no more than the files of any storage."""
+
+import json
+import os
+import threading
+import time
+import uuid
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+from wdsload.errors import NotFoundError, StorageError
+from wdsload.storage import Store
+
+BEAT_SECONDS = 2.0
+EXPIRY_SECONDS = 30.0
+SETTLE_SECONDS = 1.0
+
+_VERSION = 1
+_in_use: "weakref.WeakValueDictionary[str, Lease]" = weakref.WeakValueDictionary()
+
+
+class Lease:
+    """A lock in a file, which its holder rewrites every few seconds.
+
+    At most one process holds it. It is free again at once when its holder has died on this
+    machine, and otherwise when it has been watched for EXPIRY_SECONDS without a change, so clocks
+    need not agree. A holder that stood still for so long has lost it, which `is_held` tells.
+    """
+
+    def __init__(self, store: Store, url: str) -> None:
+        self._store, self._url = store, url
+        self._token = uuid.uuid4().hex
+        self._seen: dict[str, tuple[bytes, float]] = {}
+        self._has_live_holder = False
+        self._stop = threading.Event()
+        self._beater: threading.Thread | None = None
+
+    def acquire(self, *, wait: bool) -> bool:
+        """Without `wait`, give up as soon as another holder shows that it is alive."""
+        pause = 0.02
+        while not self.try_acquire():
+            if self._has_live_holder and not wait:
+                return False
+            time.sleep(pause := min(2 * pause, BEAT_SECONDS / 4))
+        return True
+
+    def try_acquire(self) -> bool:
+        """Lamport's fast mutual exclusion guards the step from seeing it free to taking it."""
+        door, bid = f"{self._url}.door", f"{self._url}.bid"
+        if not self._is_free(self._url):
+            return False
+        _in_use[self._token] = self
+        self._sign(door)
+        if not self._is_free(bid):
+            return False
+        self._sign(bid)
+        if not self._is_mine(door):
+            time.sleep(SETTLE_SECONDS)  # until every rival's bid has landed
+            if not self._is_mine(bid):
+                return False
+        if is_free := self._is_free(self._url):
+            self._sign(self._url)
+            self._stop.clear()
+            self._beater = threading.Thread(
+                target=_beat,
+                args=(weakref.ref(self), self._stop),
+                name="wdsload-lease",
+                daemon=True,
+            )
+            self._beater.start()
+        self._store.remove(door)
+        self._store.remove(bid)
+        return is_free
+
+    def is_held(self) -> bool:
+        return self._is_mine(self._url)
+
+    def release(self) -> None:
+        self._stop.set()
+        if self._beater:
+            self._beater.join()
+            with suppress(StorageError):  # it expires by itself
+                if self.is_held():
+                    self._store.remove(f"{self._url}.door")
+                    self._store.remove(self._url)
+        self._beater = None
+        _in_use.pop(self._token, None)
+
+    def _sign(self, url: str) -> None:
+        record = {"version": _VERSION, "token": self._token, "process": process_name()}
+        self._store.write(url, json.dumps(record | {"beat": time.time_ns()}).encode())
+
+    def _is_mine(self, url: str) -> bool:
+        return self._token.encode() in (read_if_there(self._store, url) or b"")
+
+    def _is_free(self, url: str) -> bool:
+        data = read_if_there(self._store, url)
+        if data is None or self._token.encode() in data:
+            return True
+        is_alive = _is_alive(data)
+        before, since = self._seen.setdefault(url, (data, time.monotonic()))
+        if data != before:
+            self._seen[url] = _, since = data, time.monotonic()
+        if url == self._url:
+            self._has_live_holder = is_alive or data != before
+        return time.monotonic() - since > EXPIRY_SECONDS if is_alive is None else not is_alive
+
+
+def read_if_there(store: Store, url: str) -> bytes | None:
+    try:
+        return store.read(url)
+    except NotFoundError:
+        return None
+
+
+def process_name(pid: int | None = None) -> str:
+    """Tells a running process from any other, on any machine. Empty where Linux cannot tell."""
+    pid = pid or os.getpid()
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        state, *status = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        place = f"{boot}/{os.readlink('/proc/self/ns/pid')}/{os.getuid()}"
+    except OSError:
+        return ""
+    return "" if state == b"Z" else f"{place} {pid} {int(status[18])}"
+
+
+def _is_alive(data: bytes) -> bool | None:
+    """Whether the lease's holder is at work. None if only watching can tell."""
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        record, own = json.loads(data), process_name()
+        place, pid, _ = record["process"].split()
+        if record["process"] == own:
+            return record["token"] in _in_use
+        if own.startswith(f"{place} ") and process_name(int(pid)) != record["process"]:
+            return False
+    return None
+
+
+def _beat(reference: "weakref.ref[Lease]", stop: threading.Event) -> None:
+    while not stop.wait(BEAT_SECONDS) and (lease := reference()):
+        with suppress(StorageError):
+            if not lease.is_held():
+                return
+            lease._sign(lease._url)
+        del lease  # one that its owner has dropped must run out
