@@ -369,6 +369,7 @@ def open(
     index: bool = True,
     count: int | None = None,
     max_bad_share: float = 0.25,
+    group: str | None = None,
 ) -> Pipeline:
     """Open a packed folder, a manifest, a tar, a folder of tars, a glob, a brace pattern or a list.
 
@@ -379,6 +380,7 @@ def open(
         than `max_bad_share` of a rank's epoch (and more than 8 samples) are bad.
     index: False streams whole shards without indexing them first, and gives up the exact order.
     count: with index=False, the number of samples, where no sidecar file gives it.
+    group: where the keys in other programs' tars end: "first_dot", "last_dot" or "folder".
     """
     check_on_error(on_error)
     if arguments.share("max_bad_share", max_bad_share) > 1:
@@ -388,10 +390,10 @@ def open(
     dataset: Dataset | Streams
     if not index:
         count = None if count is None else arguments.whole("count", count, 1)
-        dataset = open_streams(urls, split, store, count)
+        dataset = open_streams(urls, split, store, count, group)
         call = f"open({dataset.name!r}{'' if split is None else f', split={split!r}'}, index=False)"
     elif count is None:
-        dataset = open_dataset(urls, split=split, store=store, on_error=on_error)
+        dataset = open_dataset(urls, split=split, store=store, on_error=on_error, group=group)
         call = f"open({dataset.name!r}, split={dataset.split!r})"
     else:
         raise UsageError("count is for index=False; an index knows the count. See select.")

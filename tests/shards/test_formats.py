@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tests.support.shards import mutate, numbered, opened, read_all, samples_of, write_packed
 from wdsload.errors import DataError, Error
 from wdsload.shards import index, manifest
-from wdsload.shards.table import ShardEntry
+from wdsload.shards.entries import ShardEntry
 from wdsload.storage import Store
 
 

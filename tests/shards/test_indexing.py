@@ -78,6 +78,10 @@ def test_a_stale_manifest_is_detected_and_can_be_renewed(tmp_path, name, change,
     write_tars(tmp_path, [3, 4])
     indexed(tmp_path / name)
     change(tmp_path / "part-001.tar")
+    if "{" in name and "is new" in cause:  # a list of shards is not stale for a neighbour
+        assert (opened(tmp_path).count, indexed(tmp_path).splits) == (7, {"train": 7})
+        assert indexed(tmp_path / "*.tar").splits == {"train": 8}
+        return
     with pytest.raises(ChangedError, match=f"stale.*{cause}.*wdsload index"):
         opened(tmp_path)
     assert opened(tmp_path, on_error="skip").count == 7

@@ -293,7 +293,10 @@ def test_streams_of_a_huge_set_are_found_without_asking_for_each_shard(monkeypat
 
 def test_streams_of_a_packed_folder_have_counts(tmp_path):
     write_packed(tmp_path, numbered(5), max_count=3)
-    expected = [(f"{tmp_path}/train-000000.tar", 3), (f"{tmp_path}/train-000001.tar", 2)]
+    expected = [
+        (f"{tmp_path}/train-000000.tar", 3, None),
+        (f"{tmp_path}/train-000001.tar", 2, None),
+    ]
     assert find_streams(tmp_path, store=Store()) == (expected, 5)
     assert find_streams(tmp_path / "*.tar", store=Store()) == (expected, 5)
 

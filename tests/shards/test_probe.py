@@ -25,6 +25,10 @@ def test_the_size_is_upright_whatever_the_extension(image_format, orientation):
     assert probe("left.jpg", encoded(image_format, orientation)) == (*size, 1)
 
 
+def test_a_png_that_lacks_only_its_end_has_a_size():
+    assert probe("png", encoded("PNG")[:-12]) == (12, 7, 1)
+
+
 def test_xmp_does_not_turn_an_image():
     assert probe("jpg", encoded("JPEG", xmp=b'<x tiff:Orientation="6"/>')) == (12, 7, 1)
 

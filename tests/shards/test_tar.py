@@ -137,6 +137,24 @@ def test_base_256_sizes_signed_checksums_and_pax_sizes_are_read(shard):
     assert scanned(shard(start + b"abc".ljust(1536, b"\0"))) == [("a", {"txt": b"abc"})]
 
 
+@pytest.mark.parametrize("size", ["0" * 30 + "3", " 3 ", "+3"])
+@pytest.mark.parametrize("width", [2, 20])
+def test_padded_pax_numbers_are_read_as_tarfile_reads_them(shard, size, width):
+    body = f" size={size}\n".encode()
+    record = b"%0*d%s" % (width, width + len(body), body)
+    extended = with_field(ustar.member_header(b"x", len(record)), 0, 156, b"x")
+    start = extended + record.ljust(512, b"\0") + ustar.member_header(b"a.txt", 0)
+    path = shard(start + b"abc".ljust(1536, b"\0"))
+    with tarfile.open(path) as tar:
+        assert scanned(path) == [("a", {"txt": tar.extractfile("a.txt").read()})]
+        assert tar.getmember("a.txt").size == 3
+
+
+def test_half_an_end_marker_shows_that_no_file_is_lost(shard, caplog):
+    assert both_ways(shard(PLAIN[: header_offset(PLAIN, "s00005.txt") + 1536])) == SAMPLES
+    assert "inside its end marker" in caplog.text
+
+
 def test_concatenated_tars_are_read_whole(shard, caplog):
     last = tar_bytes(members_of(SAMPLES[-1:]))
     path = shard(PLAIN + last + PLAIN)
@@ -192,7 +210,6 @@ def test_other_content_is_named(shard, data, cause):
 @pytest.mark.parametrize(
     ("members", "cause"),
     [
-        ([("a.jpg", b""), ("b.jpg", b""), ("a.cls", b"")], "lie apart"),
         ([("a.jpg", b""), ("a.JPG", b""), ("b.jpg", b"")], "duplicate"),
         ([("a.cls", b""), ("a.jpg", tarfile.SYMTYPE, "x.jpg"), ("b.jpg", b"")], "symbolic link"),
         ([("b.jpg", b""), ("a.jpg", tarfile.LNKTYPE, "x.jpg"), ("a.cls", b"")], "hard link"),
@@ -215,7 +232,7 @@ def test_repeated_keys_that_are_whole_samples_are_kept(shard):
 
 
 def test_every_cut_is_noticed_and_skipping_keeps_only_whole_samples(shard):
-    end = header_offset(PLAIN, "s00005.txt") + 2048
+    end = header_offset(PLAIN, "s00005.txt") + 1536
     for cut in [*range(0, end, 256), *range(1, end, 509)]:
         path = shard(PLAIN[:cut])
         with pytest.raises(DataError, match=r"cut short|empty"):

@@ -7,6 +7,7 @@ from wdsload.cli import arguments
 from wdsload.cli.terminal import counted, say, say_json
 from wdsload.pack.tasks import run_tasks
 from wdsload.shards.indexing import index_dataset
+from wdsload.shards.names import GROUPS
 from wdsload.storage import Store
 from wdsload.storage.urls import redact
 
@@ -26,6 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--force", action="store_true", help="read every tar, even where its index looks current"
     )
+    parser.add_argument(
+        "--group",
+        choices=GROUPS,
+        help="where a file name's key ends: at its first dot (default), its last, or its folder",
+    )
     arguments.add_on_error(parser, "on a damaged tar, stop (default) or keep its good samples")
     arguments.add_parallelism(parser)
     arguments.add_json(parser)
@@ -39,6 +45,7 @@ def run(args: argparse.Namespace) -> None:
         run_tasks=functools.partial(run_tasks, workers=args.workers, ray=args.ray),
         on_error=args.on_error,
         force=args.force,
+        group=args.group,
     )
     if args.json:
         say_json(

@@ -12,9 +12,9 @@ from wdsload.ops.fields import decode_field
 from wdsload.ops.video import FRAMES_TYPE
 from wdsload.pack.checking import measure
 from wdsload.shards import index
+from wdsload.shards.entries import ShardEntry
 from wdsload.shards.probe import MEDIA_TYPES, field_type
-from wdsload.shards.table import ShardEntry
-from wdsload.shards.tar import stream_samples
+from wdsload.shards.tar import stream_runs
 from wdsload.spec.stages import Decode
 from wdsload.storage import Store, urls
 
@@ -51,7 +51,7 @@ def check_shard(task: Task) -> Checked:
     finally:
         task.store.close()
     keys = np.array(check.keys, "S") if check.expected is None else check.expected.keys
-    return Checked(keys, check.problems, check.expected is not None)
+    return Checked(keys, list(dict.fromkeys(check.problems)), check.expected is not None)
 
 
 class _Index(NamedTuple):
@@ -72,6 +72,7 @@ class _Check:
         self.problems: list[Problem] = []
         self.keys: list[bytes] = []
         self.expected: _Index | None = None
+        self._group = task.entry.group if task.entry else None
         self._with_frames: set[str] = set()  # only the index tells a zip of frames from any zip
         self._window = 0, b"", sys.maxsize  # where it starts, its bytes, and the size of the shard
 
@@ -88,22 +89,22 @@ class _Check:
             return
         columns = np.flatnonzero(expected.cells["frames"].any(axis=0)).tolist()
         self._with_frames = {expected.fields[column] for column in columns}
-        confirmed = np.zeros(len(expected.keys), bool)
+        unconfirmed = (expected.cells["size"] >= 0).sum(axis=1)  # each sample's fields
         extra = 0
-        for row, (key, fields) in enumerate(self._samples()):
-            if row >= len(confirmed):
-                extra += 1
+        for row, key, fields in self._runs():
+            if row >= len(unconfirmed):
+                extra = max(extra, row + 1 - len(unconfirmed))
             elif index.encode_text(key) == expected.keys[row]:
-                found = {field: xxhash.xxh64_intdigest(data) for field, data in fields.items()}
-                confirmed[row] = found == {cell[0]: cell[3] for cell in expected.present(row)}
-                if confirmed[row]:
+                found = {(field, xxhash.xxh64_intdigest(data)) for field, data in fields.items()}
+                if found <= {(cell[0], cell[3]) for cell in expected.present(row)}:
+                    unconfirmed[row] -= len(found)
                     self._decode(key, fields)
         if extra:
             self.report(None, f"it has {extra:,} more samples than its index, which is stale")
         # The loader reads by offset, so samples behind a damaged header may still be whole.
-        for row in np.flatnonzero(~confirmed).tolist():
+        for row in np.flatnonzero(unconfirmed).tolist():
             self._check_in_place(expected, row)
-        if not confirmed.all() and not self.problems:
+        if unconfirmed.any() and not self.problems:
             self.report(None, "its names are no longer those in its index")
 
     def _read_index(self, url: str) -> _Index | None:
@@ -112,6 +113,7 @@ class _Check:
             data = self.task.store.read(url, limit=2 * index.MAX_INDEX_BYTES)
             found = _Index(*index.read_index(data))
             if entry is None or index.describe(entry.name, data).digest == entry.digest:
+                self._group = index.read_header(data).group
                 return found
             cause = "it and the manifest describe different shards"
         except NotFoundError:
@@ -121,28 +123,32 @@ class _Check:
         self.report(None, f"its index cannot be used, as {cause}. Rebuild it: wdsload index")
         return None
 
-    def _samples(self) -> Iterator[tuple[str, dict[str, bytes]]]:
+    def _runs(self) -> Iterator[tuple[int, str, dict[str, bytes]]]:
         try:
-            yield from stream_samples(self.task.store, self.task.url)
+            yield from stream_runs(self.task.store, self.task.url, self._group, joins=True)
         except DataError as error:
             cause = error.problem.removeprefix(self.name)
             self.report(None, cause.strip(",: "))
 
     def _check_without_index(self) -> None:
         known = len(self.problems)
-        for key, fields in self._samples():
-            self.keys.append(index.encode_text(key))
+        for row, key, fields in self._runs():
+            if row == len(self.keys):
+                self.keys.append(index.encode_text(key))
             self._decode(key, fields)
         if len(self.problems) > known and self.problems[-1].key is None and self.task.url != "-":
             self._check_past_damage()
 
     def _check_past_damage(self) -> None:
-        seen = set(self.keys)
+        seen, count = set(self.keys), 0
+        runs = stream_runs(self.task.store, self.task.url, self._group, joins=True, on_error="skip")
         try:
-            for key, fields in stream_samples(self.task.store, self.task.url, on_error="skip"):
+            for row, key, fields in runs:
                 if index.encode_text(key) not in seen:
-                    self.keys.append(index.encode_text(key))
+                    if row >= count:
+                        self.keys.append(index.encode_text(key))
                     self._decode(key, fields)
+                count = max(count, row + 1)
         except DataError:
             pass  # the damage that was just reported
 

@@ -17,9 +17,9 @@ from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError
 from wdsload.pack.tasks import run_tasks
 from wdsload.shards import finding, freshness, index, manifest
+from wdsload.shards.entries import is_plain_name, locate
 from wdsload.shards.manifest import Manifest
 from wdsload.shards.parallel import map_threads
-from wdsload.shards.table import is_plain_name, locate
 from wdsload.storage import Store, urls
 
 HELP = "Read every byte, and list damaged shards and samples, and keys shared between splits."

@@ -8,6 +8,7 @@ from wdsload.feeds.feed import Explanation, Feed, RankShare, Supply
 from wdsload.feeds.reading import KeptFiles, LocalReader
 from wdsload.feeds.remote import CONNECTIONS, KeptPieces, RemoteReader, piece_limit
 from wdsload.feeds.samples import INFO, Samples, Window, fill_slots, scatter
+from wdsload.feeds.scattered import ScatteredReader
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
 from wdsload.plan.schedule import Schedule, Steps
@@ -104,6 +105,8 @@ class _IndexedSupply(Supply):
         if feed.is_local:
             kept = feed.kept_files if feed.keeps_all(position) else None
             self.reader = LocalReader(branches, kept)
+        elif any(dataset.is_scattered for dataset in feed.datasets):
+            self.reader = ScatteredReader(branches, self.cancel, feed.share.lookahead)
         else:
             self.reader = RemoteReader(branches, self.cancel, feed.share.lookahead)
 

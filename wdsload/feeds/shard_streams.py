@@ -101,10 +101,11 @@ class ShardThreads:
             cancel=self._cancel,
             on_error="skip" if skips else "raise",
             on_loss=losses.append,
+            group=streams.groups[shard],
         )
         seen = 0
         try:
-            with contextlib.closing(samples):  # type: ignore[type-var]
+            with contextlib.closing(samples):
                 for key, fields in samples:
                     if portion.holds(seen):
                         nbytes = sum(map(len, fields.values()), _OBJECT_BYTES)

@@ -19,10 +19,10 @@ from typing import Any
 from wdsload.errors import DataError, NotFoundError, StorageError, UsageError
 from wdsload.pack.layout import PlannedShard
 from wdsload.shards import manifest
+from wdsload.shards.entries import ShardEntry
 from wdsload.shards.index import INDEX_SUFFIX
 from wdsload.shards.manifest import MANIFEST_NAME, OWN_MANIFEST_NAME, UNFINISHED_NAME
 from wdsload.shards.parallel import map_threads
-from wdsload.shards.table import ShardEntry
 from wdsload.shards.writer import one_folder
 from wdsload.storage import Stat, Store, urls
 

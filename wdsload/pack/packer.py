@@ -13,7 +13,7 @@ from wdsload.pack.items import FrameFolder, Item, Media, SourceFile
 from wdsload.pack.layout import PlannedShard, plan_shards, portable_fields
 from wdsload.pack.options import PackOptions
 from wdsload.pack.tasks import run_tasks
-from wdsload.shards.table import ShardEntry
+from wdsload.shards.entries import ShardEntry
 from wdsload.shards.ustar import TarBuilder
 from wdsload.shards.writer import encode_value, write_shard
 from wdsload.storage import urls

@@ -19,11 +19,11 @@ import xxhash
 
 from wdsload.errors import DataError, NotFoundError, OutageError, StorageError, UsageError
 from wdsload.shards import manifest
+from wdsload.shards.entries import ShardEntry
 from wdsload.shards.index import INDEX_SUFFIX
 from wdsload.shards.leases import Lease, process_name, read_if_there
 from wdsload.shards.manifest import Split
 from wdsload.shards.parallel import MAX_REQUESTS, map_threads
-from wdsload.shards.table import ShardEntry
 from wdsload.storage import Stat, Store, urls
 
 log = logging.getLogger("wdsload")

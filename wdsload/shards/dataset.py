@@ -19,11 +19,11 @@ import xxhash
 
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.shards import firstuse, index
+from wdsload.shards.entries import ShardEntry, locate
 from wdsload.shards.index import CELL, PAGE_ROWS
 from wdsload.shards.manifest import Split
 from wdsload.shards.pages import PageCache, PageTable
 from wdsload.shards.parallel import MAX_REQUESTS, map_threads
-from wdsload.shards.table import ShardEntry, locate
 from wdsload.storage import Store, urls
 
 TABLE_BYTES = 256 * 2**20  # an index that unpacks to no more than this is kept whole
@@ -68,6 +68,8 @@ class Rows:
 
 
 class Shard(NamedTuple):
+    """A plain tar that is ready to be read by ranges."""
+
     name: str  # for messages
     url: str  # where to read ranges
     size: int
@@ -75,7 +77,7 @@ class Shard(NamedTuple):
     digest: str
 
 
-class Part(NamedTuple):
+class DatasetPart(NamedTuple):
     """Shards that were found together: one manifest's, or tars without one."""
 
     folder: str  # holds the files that are stored with the dataset
@@ -99,7 +101,7 @@ class Dataset:
     def __init__(
         self,
         name: str,
-        parts: Sequence[Part],
+        parts: Sequence[DatasetPart],
         store: Store,
         *,
         split: str,
@@ -114,6 +116,7 @@ class Dataset:
         self.shard_count = self._first_shards[-1]
         self.nbytes = sum(table.tar_bytes() for table in tables)
         self.is_local = all(_is_local(part) for part in parts)
+        self.is_scattered = any(table.has("scattered") for table in tables)
 
         counted: Counter[str] = Counter()
         for part in parts:
@@ -193,7 +196,7 @@ class Dataset:
             held = PageCache(capacity, self._key_width, len(self.fields))
         return self._pages.setdefault(os.getpid(), held)
 
-    def _entry(self, shard: int) -> tuple[ShardEntry, str, Part]:
+    def _entry(self, shard: int) -> tuple[ShardEntry, str, DatasetPart]:
         if not 0 <= shard < self.shard_count:
             raise IndexError(f"{self.name} has no shard {shard}.")
         number = bisect.bisect_right(self._first_shards, shard) - 1
@@ -309,7 +312,7 @@ class Dataset:
         )
 
 
-def _is_local(part: Part) -> bool:
+def _is_local(part: DatasetPart) -> bool:
     if part.has_manifest:
         return part.split.table.is_local(part.folder)
     entries = part.split.table.entries()

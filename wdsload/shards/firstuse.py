@@ -22,9 +22,9 @@ import xxhash
 from wdsload.common.progress import progress_bar
 from wdsload.errors import ChangedError, Error, StorageError
 from wdsload.shards import tar
+from wdsload.shards.entries import ShardEntry
 from wdsload.shards.index import INDEX_SUFFIX
 from wdsload.shards.parallel import map_threads, scanning_threads
-from wdsload.shards.table import ShardEntry
 from wdsload.storage import Stat, Store, urls
 
 _RECORD_VERSION = 1
@@ -37,15 +37,17 @@ def cache_folder(store: Store) -> Path:
     return Path(os.path.abspath(os.path.expanduser(chosen)))
 
 
-def cached_entry(store: Store, url: str, stat: Stat, since: float = 0) -> ShardEntry | None:
+def cached_entry(
+    store: Store, url: str, stat: Stat, group: str | None, since: float = 0
+) -> ShardEntry | None:
     """The shard's entry, if this very version of it has been indexed.
 
     A command's output has no version. It is taken from the cache only if it was made after
     `since`, or by another process while this one ran, as happens among the ranks of a job.
     """
     try:
-        record = json.loads(_record_path(store, url, stat).read_bytes())
-        if record["version"] != _RECORD_VERSION:
+        record = json.loads(_record_path(store, url, stat, group).read_bytes())
+        if record["version"] != _RECORD_VERSION or is_needless_loss(record["entry"]["loss"]):
             return None
         oldest = since if record["pid"] == os.getpid() else _STARTED
         if urls.is_pipe(url) and record["time"] < oldest:
@@ -57,7 +59,14 @@ def cached_entry(store: Store, url: str, stat: Stat, since: float = 0) -> ShardE
         return None
 
 
-def index_shards(store: Store, shards: Mapping[str, Stat], on_error: str) -> dict[str, ShardEntry]:
+def is_needless_loss(loss: str | None) -> bool:
+    """Whether an older wdsload left out samples that are now read."""
+    return "its fields lie apart" in (loss or "")
+
+
+def index_shards(
+    store: Store, shards: Mapping[str, Stat], on_error: str, group: str | None
+) -> dict[str, ShardEntry]:
     """Index these shards into the cache, sharing the work with any process that does the same."""
     entries: dict[str, ShardEntry] = {}
     if not shards:
@@ -70,10 +79,10 @@ def index_shards(store: Store, shards: Mapping[str, Stat], on_error: str) -> dic
         with _locked(store, url, wait, stop) as scratch:
             if scratch is None:
                 return
-            if entry := cached_entry(store, url, stat, began):
+            if entry := cached_entry(store, url, stat, group, began):
                 bar.update(stat.size)
             else:
-                entry = _scan_into_cache(store, url, scratch, on_error, stop, bar.update)
+                entry = _scan_into_cache(store, url, scratch, on_error, group, stop, bar.update)
                 check_unchanged(store, url, stat, entry)
                 _write_record(store, url, stat, entry)
             entries[url] = entry
@@ -116,7 +125,7 @@ def restore(
             return
         if url == "-":
             raise StorageError("The cached copy of standard input is gone. Run the job again.")
-        found = _scan_into_cache(store, url, scratch, "skip", None, None)
+        found = _scan_into_cache(store, url, scratch, "skip", entry.group, None, None)
     if found.digest != entry.digest:
         raise ChangedError(
             f"{found.loss or urls.redact(url)}: it is no longer the shard that was indexed. "
@@ -129,6 +138,7 @@ def _scan_into_cache(
     url: str,
     scratch: Path,
     on_error: str,
+    group: str | None,
     cancel: threading.Event | None,
     progress: Callable[[int], object] | None,
 ) -> ShardEntry:
@@ -141,7 +151,13 @@ def _scan_into_cache(
 
         copies: list[BinaryIO] = []
         entry, index = tar.scan(
-            store, url, on_error=on_error, open_copy=open_copy, cancel=cancel, progress=progress
+            store,
+            url,
+            on_error=on_error,
+            group=group,
+            open_copy=open_copy,
+            cancel=cancel,
+            progress=progress,
         )
         if copies:
             copies[0].close()
@@ -156,7 +172,7 @@ def _write_record(store: Store, url: str, stat: Stat, entry: ShardEntry) -> None
     stored = dataclasses.asdict(entry)
     del stored["name"], stored["index"]  # a URL may hold a secret
     record = {"version": _RECORD_VERSION, "pid": os.getpid(), "time": time.time(), "entry": stored}
-    store.write(str(_record_path(store, url, stat)), json.dumps(record).encode())
+    store.write(str(_record_path(store, url, stat, entry.group)), json.dumps(record).encode())
 
 
 def _key(store: Store, url: str) -> str:
@@ -166,8 +182,8 @@ def _key(store: Store, url: str) -> str:
     return store.cache_key(url)
 
 
-def _record_path(store: Store, url: str, stat: Stat) -> Path:
-    version = xxhash.xxh64_hexdigest(os.fsencode(f"{stat.size}\0{stat.version}"))
+def _record_path(store: Store, url: str, stat: Stat, group: str | None) -> Path:
+    version = xxhash.xxh64_hexdigest(os.fsencode(f"{stat.size}\0{stat.version}{group or ''}"))
     return cache_folder(store) / "indexes" / f"{_key(store, url)}-{version}.json"
 
 

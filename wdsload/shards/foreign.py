@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.shards import finding, firstuse, freshness, index, sidecars
+from wdsload.shards.entries import ShardEntry
 from wdsload.shards.grouping import SKIP_ADVICE
 from wdsload.shards.parallel import map_threads
 from wdsload.shards.sidecars import Count
-from wdsload.shards.table import ShardEntry
 from wdsload.storage import Stat, Store, urls
 
 log = logging.getLogger("wdsload")
@@ -20,7 +20,12 @@ _SHOWN_WARNINGS = 5
 
 
 def find_entries(
-    store: Store, tars: finding.Tars, shards: Sequence[str], name: str, on_error: str
+    store: Store,
+    tars: finding.Tars,
+    shards: Sequence[str],
+    name: str,
+    on_error: str,
+    group: str | None,
 ) -> list[ShardEntry]:
     distinct = list(dict.fromkeys(shards))
     files = tars.files if not tars.is_named else finding.list_crowded_folders(store, distinct)
@@ -34,8 +39,8 @@ def find_entries(
         if urls.is_pipe(url):
             return None
         may_exist = url not in files or index.url_beside(url) in files
-        beside = _entry_beside(store, url, stats[url]) if may_exist else None
-        return beside or firstuse.cached_entry(store, url, stats[url])
+        beside = _entry_beside(store, url, stats[url], group) if may_exist else None
+        return beside or firstuse.cached_entry(store, url, stats[url], group)
 
     for start in range(0, len(distinct), _LOT):
         lot = distinct[start : start + _LOT]
@@ -56,17 +61,17 @@ def find_entries(
         if not entry.index
         and freshness.may_have_changed(url, stats[url], index.url_beside(url), None)
     }
-    for url, current in freshness.recheck(store, doubtful).items():
+    for url, current in freshness.recheck(store, doubtful, group).items():
         if current.digest != entries[url].digest:
             _warn_of_index(url, "the shard has changed or been damaged since")
             entries[url] = current
 
     if pipes := [url for url in unindexed if urls.is_pipe(url)]:
         # A command's size is known only once it has run, so the first stands for the rest.
-        entries |= firstuse.index_shards(store, {pipes[0]: stats[pipes[0]]}, on_error)
+        entries |= firstuse.index_shards(store, {pipes[0]: stats[pipes[0]]}, on_error, group)
         _check_size(name, remote_bytes + entries[pipes[0]].size * (len(pipes) - 1))
     rest = {url: stat for url, stat in unindexed.items() if url not in entries}
-    entries |= firstuse.index_shards(store, rest, on_error)
+    entries |= firstuse.index_shards(store, rest, on_error, group)
     compare_counts(store, {url: entries[url] for url in unindexed}, tars.counts)
 
     for entry in entries.values():
@@ -101,10 +106,10 @@ def compare_counts(
         log.warning("%d more shards differ from their counts.", len(differing) - _SHOWN_WARNINGS)
 
 
-def _entry_beside(store: Store, url: str, stat: Stat) -> ShardEntry | None:
+def _entry_beside(store: Store, url: str, stat: Stat, group: str | None) -> ShardEntry | None:
     try:
         page = freshness.read_first_page(store, index.url_beside(url))
-        if page is None:
+        if page is None or index.read_header(page).group != group:
             return None
         entry, header = index.describe(url, page), index.read_header(page)
     except DataError as error:

@@ -14,8 +14,8 @@ import xxhash
 
 from wdsload.errors import DataError, NotFoundError, OutageError, StorageError
 from wdsload.shards import finding, firstuse, index
+from wdsload.shards.entries import ShardEntry, locate
 from wdsload.shards.manifest import MAX_INLINE_SHARDS, Manifest, Split
-from wdsload.shards.table import ShardEntry, locate
 from wdsload.storage import Stat, Store, urls
 
 RECHECK_BYTES = 256 * 2**20
@@ -66,17 +66,17 @@ def read_first_page(store: Store, url: str) -> bytes | None:
     return bytes(data[: header.page_size])
 
 
-def recheck(store: Store, doubtful: Mapping[str, Stat]) -> dict[str, ShardEntry]:
+def recheck(store: Store, doubtful: Mapping[str, Stat], group: str | None) -> dict[str, ShardEntry]:
     """Index some of these shards again, the same ones each time, so that the cache answers."""
     chosen, spent = {}, 0
     for url, stat in sorted(doubtful.items(), key=lambda item: item[1].version, reverse=True):
         if spent < RECHECK_BYTES:
             chosen[url], spent = stat, spent + stat.size
-    cached = {url: firstuse.cached_entry(store, url, stat) for url, stat in chosen.items()}
+    cached = {url: firstuse.cached_entry(store, url, stat, group) for url, stat in chosen.items()}
     entries = {url: entry for url, entry in cached.items() if entry}
     rest = {url: stat for url, stat in chosen.items() if url not in entries}
     try:
-        return entries | firstuse.index_shards(store, rest, "skip")
+        return entries | firstuse.index_shards(store, rest, "skip", group)
     except OutageError:
         raise
     except StorageError:  # a dataset that has its indexes must open without a writable cache
@@ -111,7 +111,7 @@ def find_staleness(store: Store, manifest: Manifest, split: Split) -> str | None
 
     files |= finding.list_crowded_folders(store, entries.keys() - files.keys())
     stats = finding.stat_shards(store, list(entries), files)
-    doubtful = {}
+    doubtful, group = {}, split.table[0].group
     for url, entry in entries.items():
         stat, index_at = stats.get(url), index.url_of(manifest.folder, entry, url)
         if stat is None:
@@ -119,9 +119,11 @@ def find_staleness(store: Store, manifest: Manifest, split: Split) -> str | None
         if stat.size != entry.size:
             sample = "" if entry.tar_size else _first_past(store, index_at, stat.size)
             return f"{urls.redact(url)} has {stat.size:,} bytes, not {entry.size:,}{sample}"
-        if may_have_changed(url, stat, index_at, entry.etag):
+        if entry.group == group and may_have_changed(url, stat, index_at, entry.etag):
             doubtful[url] = stat
-    for url, current in recheck(store, doubtful).items():
+    if any(map(firstuse.is_needless_loss, split.losses)):  # a new index would differ anyway
+        return None
+    for url, current in recheck(store, doubtful, group).items():
         if current.digest != entries[url].digest:
             index_at = index.url_of(manifest.folder, entries[url], url)
             return f"{urls.redact(url)} has changed{_first_change(store, index_at, current)}"

@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 
 from wdsload.errors import DataError
-from wdsload.shards.table import ShardEntry, locate
+from wdsload.shards.entries import ShardEntry, locate
 from wdsload.storage import urls
 
 INDEX_SUFFIX = ".wdsidx"
@@ -46,10 +46,17 @@ _COLUMNS = ("offset", "size", "checksum", "width", "height", "frames")
 _MAGIC = b"WDSIDX"
 _HEADER = struct.Struct("<6sHIHHHIQIIQ16s")
 _CHECKSUM_BYTES = 8
-_PARTIAL = 1
+_PARTIAL, _SCATTERED = 1, 2
+_GROUP_FLAGS = {None: 0, "last_dot": 4, "folder": 8}
+
+
+class FieldLimitError(DataError, ValueError):
+    """There are more field names than an index holds."""
 
 
 class Header(NamedTuple):
+    """What every page of an index starts with."""
+
     magic: bytes
     version: int
     page_size: int
@@ -68,9 +75,13 @@ class Header(NamedTuple):
         """Whether the tar was damaged, so that the index holds its good samples only."""
         return bool(self.flags & _PARTIAL)
 
+    @property
+    def group(self) -> str | None:
+        return next((group for group, flag in _GROUP_FLAGS.items() if self.flags & flag), None)
+
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class RowLayout:
     """How the rows of an index are packed. Columns that are all zero take no space."""
 
     fields: tuple[str, ...]
@@ -82,7 +93,7 @@ class Pages(NamedTuple):
     """Verified pages of one index: `rows` is [pages, rows per page] of `layout.row`."""
 
     header: Header
-    layout: Layout
+    layout: RowLayout
     rows: np.ndarray
 
 
@@ -120,16 +131,19 @@ class IndexBuilder:
         self._key_width = 1
         self._field_numbers: dict[str, int] = {}
         self._cells = array("Q")
+        self._is_scattered = False
 
     def __len__(self) -> int:
         return len(self._keys)
 
-    def add(self, key: bytes, cells: Sequence[tuple[str, int, int, int, Media]]) -> None:
-        """Add a sample, given each field's name, offset, size, checksum and media size."""
-        numbers, row = self._field_numbers, len(self._keys)
+    def add(
+        self, key: bytes, cells: Sequence[tuple[str, int, int, int, Media]], row: int | None = None
+    ) -> None:
+        """Add fields (name, offset, size, checksum, media size) to a row; by default a new one."""
+        numbers, row = self._field_numbers, len(self._keys) if row is None else row
         new = [cell[0] for cell in cells if cell[0] not in numbers]
         key_width = max(self._key_width, len(key))
-        _check_limits(row + 1, key_width, len(numbers) + len(new))
+        _check_limits(max(row + 1, len(self._keys)), key_width, len(numbers) + len(new))
         for field in new:
             if len(encode_text(field)) > MAX_FIELD_BYTES:
                 raise ValueError(
@@ -138,7 +152,10 @@ class IndexBuilder:
         for field in new:
             numbers[field] = len(numbers)
         self._key_width = key_width
-        self._keys.append(key)
+        if row == len(self._keys):
+            self._keys.append(key)
+        else:
+            self._is_scattered = True
         for field, offset, size, checksum, media in cells:
             self._cells.extend((row, numbers[field], offset, size + 1, checksum, *media))
 
@@ -154,11 +171,19 @@ class IndexBuilder:
         self._cells = array("Q", cells.tobytes())
 
     def build(
-        self, name: str, shard_size: int, head: bytes, *, partial: bool = False
+        self,
+        name: str,
+        shard_size: int,
+        head: bytes,
+        *,
+        partial: bool = False,
+        group: str | None = None,
     ) -> tuple[ShardEntry, bytes]:
         """Return the shard's manifest entry and its index. `head` is the start of the tar."""
         count = len(self._keys)
         cells = np.frombuffer(self._cells, np.uint64).reshape(-1, 2 + len(_COLUMNS))
+        if self._is_scattered:
+            cells = cells[cells[:, 0].argsort()]
         used = set(np.unique(cells[:, 1]).tolist())
         fields = sorted(field for field, number in self._field_numbers.items() if number in used)
         by_field = [cells[cells[:, 1] == self._field_numbers[field]] for field in fields]
@@ -188,7 +213,7 @@ class IndexBuilder:
             _MAGIC,
             VERSION,
             _HEADER.size + len(preamble) + bodies.shape[1] + _CHECKSUM_BYTES,
-            _PARTIAL if partial else 0,
+            _PARTIAL * partial | _SCATTERED * self._is_scattered | _GROUP_FLAGS[group],
             len(fields),
             self._key_width,
             len(described),
@@ -237,6 +262,8 @@ def describe(name: str, first_page: Buffer) -> ShardEntry:
         digest=header.digest.hex(),
         fields=dict(zip(layout.fields, counts, strict=True)),
         key_width=header.key_width,
+        group=header.group,
+        scattered=bool(header.flags & _SCATTERED) or None,
     )
 
 
@@ -312,9 +339,9 @@ def _check_limits(rows: int, key_width: int, field_count: int) -> None:
     if key_width > MAX_KEY_BYTES:
         raise ValueError(f"a key is longer than the limit of {MAX_KEY_BYTES:,} bytes")
     if field_count > MAX_FIELDS:
-        raise ValueError(
-            f"there are more than {MAX_FIELDS:,} different field names (everything after a file "
-            "name's first dot is the field, so look for dots in the keys)"
+        raise FieldLimitError(
+            f"there are more than {MAX_FIELDS:,} different field names (by default, all that "
+            "follows a file name's first dot is the field)"
         )
     if rows * (key_width + field_count * CELL.itemsize) > MAX_INDEX_BYTES:
         raise ValueError(
@@ -328,7 +355,7 @@ def _width_of(largest: int) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _parse_layout(described: bytes, field_count: int, key_width: int) -> Layout:
+def _parse_layout(described: bytes, field_count: int, key_width: int) -> RowLayout:
     columns = [("key", f"S{key_width}")]
     fields: list[str] = []
     position = 0
@@ -343,4 +370,4 @@ def _parse_layout(described: bytes, field_count: int, key_width: int) -> Layout:
                 columns.append((f"{column}{number}", f"<u{width}"))
     if position != len(described) or len(set(fields)) != field_count or not key_width:
         raise DataError("its list of fields is damaged")
-    return Layout(tuple(fields), key_width, np.dtype(columns))
+    return RowLayout(tuple(fields), key_width, np.dtype(columns))

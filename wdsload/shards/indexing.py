@@ -13,11 +13,13 @@ import xxhash
 from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError, NotFoundError, OutageError, StorageError, UsageError
 from wdsload.shards import finding, firstuse, foreign, freshness, index, manifest, tar
+from wdsload.shards.entries import ShardEntry, is_plain_name, locate
+from wdsload.shards.grouping import allowing_dotted_keys
 from wdsload.shards.manifest import Manifest, Split
+from wdsload.shards.names import check_group, stored_group
 from wdsload.shards.opening import check_on_error
 from wdsload.shards.parallel import map_threads, scanning_threads
 from wdsload.shards.sidecars import Count
-from wdsload.shards.table import ShardEntry, is_plain_name, locate
 from wdsload.shards.writer import one_folder
 from wdsload.storage import Stat, Store
 from wdsload.storage.urls import Urls, basename, is_glob, is_pipe, join, parent, redact
@@ -53,6 +55,7 @@ class _Task(NamedTuple):
     old: ShardEntry | None
     on_error: str
     force: bool
+    group: str | None
 
 
 def index_dataset(
@@ -63,6 +66,7 @@ def index_dataset(
     run_tasks: RunTasks | None = None,
     on_error: str = "raise",
     force: bool = False,
+    group: str | None = None,
 ) -> IndexSummary:
     """Index the tars at `urls`, or bring an existing manifest and its indexes up to date.
 
@@ -71,8 +75,10 @@ def index_dataset(
         run_tasks: `run_tasks(function, tasks)` yields the results in order. The default is threads.
         on_error: With "skip", a damaged tar keeps its good samples and the loss is recorded.
         force: Read every shard again, even where its index looks current.
+        group: Where keys end. By default, where they did when the shards were last indexed.
     """
     check_on_error(on_error)
+    check_group(group)
     sources = finding.find_sources(store, urls)
     for source in sources:
         _refuse_unstorable(source.shards if isinstance(source, finding.Tars) else [])
@@ -92,11 +98,24 @@ def index_dataset(
         foreign.require_all(shards, stats)
 
     index_names = _index_names(folder, shards)
-    tasks = [
-        _Task(store, url, stat, join(folder, index_names[url]), old.get(url), on_error, force)
-        for url, stat in stats.items()
-    ]
-    results = dict(zip(stats, _run(tasks, run_tasks), strict=True))
+    packed = {url for split in wanted.values() if not split.indexed for url in split.shards}
+    usual = next((entry.group for entry in old.values() if entry.group), None)
+
+    def index_all(group: str | None) -> dict[str, tuple[ShardEntry, bool]]:
+        tasks = []
+        for url, stat in stats.items():
+            own = stored_group(group) if group else old[url].group if url in old else usual
+            index_url, own = join(folder, index_names[url]), None if url in packed else own
+            tasks.append(_Task(store, url, stat, index_url, old.get(url), on_error, force, own))
+        results = dict(zip(stats, _run(tasks, run_tasks), strict=True))
+        splits_of(results)  # for its limit
+        return results
+
+    def splits_of(results: dict[str, tuple[ShardEntry, bool]]) -> list[Split]:
+        groups = [want.shards for want in wanted.values()]
+        return [Split.of([results[u][0] for u in own if u in results]) for own in groups]
+
+    results = allowing_dotted_keys(finding.describe(urls), group, index_all, splits_of)
     scanned = {url: entry for url, (entry, was_read) in results.items() if was_read}
     foreign.compare_counts(store, scanned, _known_counts(sources))
     for url, (entry, _) in results.items():
@@ -170,7 +189,7 @@ def _plan(store: Store, sources: Sequence[finding.Source]) -> dict[str, _Wanted]
 
     for source in sources:
         if isinstance(source, finding.Tars):
-            listed = _listings_of(store, source)
+            listed = _listings_of(source)
             for name, shards in source.splits.items():
                 add(name, shards, listed)
             continue
@@ -181,6 +200,8 @@ def _plan(store: Store, sources: Sequence[finding.Source]) -> dict[str, _Wanted]
                 listings |= {freshness.listed_url(source.folder, w): None for w in split.listed}
             else:
                 shards = [locate(source.folder, entry.name) for entry in split.table.entries()]
+                if split.indexed:
+                    shards = _those_left(store, shards)
                 add(name, shards, [], split.indexed)
                 fixed.update(shards)
         for where in listings:
@@ -188,24 +209,22 @@ def _plan(store: Store, sources: Sequence[finding.Source]) -> dict[str, _Wanted]
                 if new := [url for url in shards if url not in fixed]:
                     add(name, new, [where])
                     fixed.update(new)
-        if not wanted:
+        if not any(split.shards or not split.indexed for split in wanted.values()):
             raise NotFoundError(f"The tars that {redact(source.url)} describes are all gone.")
     return wanted
 
 
-def _listings_of(store: Store, tars: finding.Tars) -> list[str]:
-    """The folders or globs that give exactly these shards, and so can show new ones later."""
-    if not tars.is_named:
-        return tars.listed
-    if tars.listed and tars.files.keys() == set(tars.shards):
-        return tars.listed
-    try:
-        is_whole_folder = finding.list_tars(store, tars.folder).shards == tars.shards
-    except OutageError:
-        raise
-    except StorageError:
-        return []
-    return [tars.folder] if is_whole_folder and not tars.counts else []
+def _those_left(store: Store, shards: list[str]) -> list[str]:
+    stats = finding.stat_shards(store, shards, finding.list_crowded_folders(store, shards))
+    for url in shards:
+        if url not in stats:
+            log.warning("%s is gone, so it is taken out of the manifest.", redact(url))
+    return [url for url in shards if url in stats]
+
+
+def _listings_of(tars: finding.Tars) -> list[str]:
+    """The folders or globs that gave exactly these shards, and so can show new ones later."""
+    return tars.listed if not tars.is_named or tars.files.keys() == set(tars.shards) else []
 
 
 def _spare_packed_splits(
@@ -303,13 +322,14 @@ def _index_shard(task: _Task, cancel: threading.Event | None = None) -> tuple[Sh
     if (
         previous
         and not task.force
+        and previous.group == task.group
         and (old is None or old.digest == previous.digest)
         and not freshness.may_have_changed(url, stat, task.index_url, old.etag if old else None)
         and freshness.describes(store, url, stat, index.read_header(stored))
     ):
         return previous, False
 
-    entry, data = tar.scan(store, url, on_error=task.on_error, cancel=cancel)
+    entry, data = tar.scan(store, url, on_error=task.on_error, group=task.group, cancel=cancel)
     firstuse.check_unchanged(store, url, stat, entry)
     if previous and not task.force and _same_shard(stored, data):
         # The packer counts a video's frames by decoding, which is better than what headers say.

@@ -14,8 +14,7 @@ from typing import Any
 import xxhash
 
 from wdsload.errors import DataError, NotFoundError, OutageError, StorageError, UsageError
-from wdsload.shards.index import MAX_FIELDS, MAX_KEY_BYTES
-from wdsload.shards.table import (
+from wdsload.shards.entries import (
     TABLE_SUFFIX,
     ShardEntry,
     ShardTable,
@@ -23,6 +22,7 @@ from wdsload.shards.table import (
     locate,
     to_record,
 )
+from wdsload.shards.index import MAX_FIELDS, MAX_KEY_BYTES, FieldLimitError
 from wdsload.storage import Store, urls
 
 MANIFEST_NAME = "shardindex.json"
@@ -37,6 +37,8 @@ _WIDS = {"__kind__": "wids-shard-index-v1", "wids_version": 1}
 
 @dataclass
 class Split:
+    """The shards of one split in stored order, and what is true of them all."""
+
     table: ShardTable
     fields: dict[str, int]  # how many samples have each field
     key_width: int
@@ -46,10 +48,10 @@ class Split:
 
     def __post_init__(self) -> None:
         if len(self.fields) > MAX_FIELDS:
-            raise DataError(
+            raise FieldLimitError(
                 f"The shards from {urls.redact(self.table[0].name)} on have {len(self.fields):,} "
-                f"different field names, and the limit is {MAX_FIELDS:,}. Everything after a file "
-                "name's first dot is the field, so look for dots in the keys."
+                f"different field names, and the limit is {MAX_FIELDS:,}. By default, all that "
+                "follows a file name's first dot is the field."
             )
 
     @classmethod

@@ -7,6 +7,7 @@ reports both, and never allocates what a header merely claims.
 import enum
 import io
 import logging
+import re
 import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -25,6 +26,7 @@ _ZERO_BLOCK = bytes(BLOCK)
 _ADLER_MODULUS = 65521
 _PAX_KEYWORDS = (b"path", b"linkpath", b"size", b"GNU.sparse.name")
 _SPARSE = b"GNU.sparse"
+_PAX_SIZE = re.compile(rb"\s*\+?(\d+)\s*")
 
 
 class Kind(enum.Enum):
@@ -37,6 +39,8 @@ class Kind(enum.Enum):
 
 
 class Member(NamedTuple):
+    """A file of the tar, or something that happened between two files."""
+
     kind: Kind
     name: str = ""
     offset: int = 0
@@ -220,7 +224,7 @@ class MemberReader:
         if not block.strip(b"\0"):
             block = b""
             if zeros < 2 * BLOCK:
-                raise Damage(f"it is cut short at byte {self.position:,}, inside its end marker")
+                log.warning("%s is cut short inside its end marker. No file is lost.", self._name)
         if zeros > MAX_END_PADDING_BYTES or (block and (zeros == BLOCK or not is_header(block))):
             cause = f"it has {zeros:,} zero bytes at byte {start:,}, where a header should be"
             if len(block) % BLOCK or (block and (start + zeros) % _RECORD == 0):
@@ -252,7 +256,7 @@ def _text(field: bytes) -> bytes:
 def _number(field: bytes) -> int | None:
     if field[:1] == b"\x80":
         return int.from_bytes(field[1:])
-    digits = _text(field).strip(b" ")
+    digits = _text(field).strip()
     return None if digits.strip(b"01234567") else int(digits or b"0", 8)
 
 
@@ -260,7 +264,7 @@ def _pax_records(data: bytes) -> dict[bytes, bytes] | None:
     """The records that matter here, or None if any is malformed."""
     records, position = {}, 0
     while position < len(data) and data[position]:
-        space = data.find(b" ", position, position + 12)
+        space = data.find(b" ", position, position + 21)
         if space < 0 or not data[position:space].isdigit():
             return None
         position += int(data[position:space])
@@ -268,10 +272,14 @@ def _pax_records(data: bytes) -> dict[bytes, bytes] | None:
         if position > len(data) or not equals or not value.endswith(b"\n"):
             return None
         if keyword in _PAX_KEYWORDS:
-            records[keyword] = value = value[:-1]
-            is_number = value.isdigit() and len(value) < 20
-            if b"\0" in value or (keyword == b"size" and value and not is_number):
+            value = value[:-1]
+            if keyword == b"size" and value:
+                digits = _PAX_SIZE.fullmatch(value)
+                if not digits or len(value := digits[1].lstrip(b"0") or b"0") >= 20:
+                    return None
+            if b"\0" in value:
                 return None
+            records[keyword] = value
         if keyword.startswith(_SPARSE):
             records[_SPARSE] = b""
     return records

@@ -1,14 +1,17 @@
 """Open what the user's URLs name as one dataset, with indexes or as streams."""
 
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from wdsload.errors import ChangedError, OutageError, StorageError, UsageError
+from wdsload.errors import Advice, ChangedError, OutageError, StorageError, UsageError
 from wdsload.shards import finding, foreign, freshness, sidecars
-from wdsload.shards.dataset import Dataset, Part
+from wdsload.shards.dataset import Dataset, DatasetPart
+from wdsload.shards.entries import locate
+from wdsload.shards.grouping import allowing_dotted_keys
 from wdsload.shards.manifest import Manifest, Split
-from wdsload.shards.table import locate
+from wdsload.shards.names import check_group, stored_group
 from wdsload.storage import Store
 from wdsload.storage.urls import Urls, redact
 
@@ -20,6 +23,7 @@ _SHOWN_LOSSES = 20
 class StreamShard(NamedTuple):
     url: str
     count: int | None  # type: ignore[assignment]
+    group: str | None = None
 
 
 def split_names(urls: Urls, store: Store) -> list[str]:
@@ -28,22 +32,32 @@ def split_names(urls: Urls, store: Store) -> list[str]:
 
 
 def open_dataset(
-    urls: Urls, *, split: str | None = None, store: Store, on_error: str = "raise"
+    urls: Urls,
+    *,
+    split: str | None = None,
+    store: Store,
+    on_error: str = "raise",
+    group: str | None = None,
 ) -> Dataset:
     """Open a split. Tars that have no index are indexed now, into the cache."""
     check_on_error(on_error)
+    check_group(group)
     sources = finding.find_sources(store, urls)
     name = finding.describe(urls)
     parts, chosen = [], []
     for source in sources:
         if isinstance(source, Manifest):
             chosen.append(finding.choose_split(source, split))
-            parts.append(Part(source.folder, _fresh_split(store, source, chosen[-1], on_error)))
+            parts.append(
+                DatasetPart(source.folder, _fresh_split(store, source, chosen[-1], on_error))
+            )
+            _require_group(source, parts[-1].split, group)
         else:
             split_name, shards = finding.choose_shards(source, split)
             chosen.append(split_name)
-            entries = foreign.find_entries(store, source, shards, name, on_error)
-            parts.append(Part(source.folder, Split.of(entries), has_manifest=False))
+            build = functools.partial(_split_of_tars, store, source, shards, name, on_error)
+            found = allowing_dotted_keys(name, group, build, lambda split: [split])
+            parts.append(DatasetPart(source.folder, found, has_manifest=False))
 
     losses = [loss for part in parts for loss in part.split.losses]
     for loss in losses[:_SHOWN_LOSSES]:
@@ -63,7 +77,9 @@ def find_streams(
     for source in finding.find_sources(store, urls):
         if isinstance(source, Manifest):
             entries = source.split(finding.choose_split(source, split)).table.entries()
-            streams += [StreamShard(locate(source.folder, e.name), e.count) for e in entries]
+            streams += [
+                StreamShard(locate(source.folder, e.name), e.count, e.group) for e in entries
+            ]
             totals.append(sum(entry.count for entry in entries))
             continue
         _, shards = finding.choose_shards(source, split)
@@ -79,6 +95,21 @@ def find_streams(
 def check_on_error(on_error: object) -> None:
     if on_error not in ("raise", "skip"):
         raise UsageError(f'on_error is "raise" or "skip", not {on_error!r}.')
+
+
+def _split_of_tars(
+    store: Store, tars: finding.Tars, shards: list[str], name: str, on_error: str, group: str | None
+) -> Split:
+    return Split.of(foreign.find_entries(store, tars, shards, name, on_error, stored_group(group)))
+
+
+def _require_group(manifest: Manifest, split: Split, group: str | None) -> None:
+    if group and len(split.table) and split.table[0].group != stored_group(group):
+        folder = redact(manifest.folder)
+        problem = f"The samples of {folder} are stored with another grouping than {group!r}."
+        if split.indexed:
+            raise UsageError(f"{problem} Run `wdsload index {folder} --group {group}`.")
+        raise UsageError(problem, Advice("Leave out {}.", "group", group))
 
 
 def _fresh_split(store: Store, manifest: Manifest, name: str, on_error: str) -> Split:

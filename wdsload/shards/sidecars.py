@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from wdsload.errors import DataError, OutageError, StorageError
 from wdsload.shards import index, manifest
+from wdsload.shards.entries import locate
 from wdsload.shards.parallel import MAX_REQUESTS, map_threads
-from wdsload.shards.table import locate
 from wdsload.storage import Store, urls
 
 log = logging.getLogger("wdsload")

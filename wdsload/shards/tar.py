@@ -2,17 +2,18 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from contextlib import closing
 from typing import TypeVar
 
 import xxhash
 
 from wdsload.errors import DataError
-from wdsload.shards.grouping import Samples
-from wdsload.shards.index import MAX_KEY_BYTES, IndexBuilder, Media, encode_text
+from wdsload.shards.entries import ShardEntry
+from wdsload.shards.grouping import Grouper
+from wdsload.shards.index import MAX_KEY_BYTES, FieldLimitError, IndexBuilder, Media, encode_text
 from wdsload.shards.members import Kind, Member, MemberReader
 from wdsload.shards.probe import MEDIA_TYPES, UNKNOWN, field_type, probe
-from wdsload.shards.table import ShardEntry
 from wdsload.shards.unpacking import PlainTar
 from wdsload.storage import Store, urls
 
@@ -30,6 +31,7 @@ def scan(
     url: str,
     *,
     on_error: str = "raise",
+    group: str | None = None,
     open_copy: Callable[[], Callable[[bytes], object]] | None = None,
     cancel: threading.Event | None = None,
     progress: Callable[[int], object] | None = None,
@@ -42,18 +44,22 @@ def scan(
         if open_copy and not can_seek:
             tar.copy = open_copy()
         reader = MemberReader(tar.file, name)
-        samples = Samples(reader, name, _place_finder(reader), skip=on_error == "skip")
+        skip = on_error == "skip"
+        samples = Grouper(reader, name, _place_finder(reader), skip=skip, group=group, joins=True)
         builder = IndexBuilder()
-        for key, fields in samples:
+        for row, key, fields in samples:
+            cells = [(field, *place) for field, place in fields.items()]
             try:
-                builder.add(encode_text(key), [(field, *place) for field, place in fields.items()])
+                builder.add(encode_text(key), cells, row)
+            except FieldLimitError as error:
+                raise FieldLimitError(f"{name}, at sample {key[:200]!r}: {error}.") from error
             except ValueError as error:
                 raise DataError(
                     f"{name}, at sample {key[:200]!r}: {error}. Pack these samples again."
                 ) from error
         tar.drain()
     builder.drop({encode_text(key) for key in samples.withdrawn})
-    entry, index = builder.build(url, tar.size, tar.head, partial=samples.loss is not None)
+    entry, index = builder.build(url, tar.size, tar.head, partial=bool(samples.loss), group=group)
     if not can_seek:
         entry.size, entry.tar_size = tar.stored_size, tar.size
     if samples.loss:
@@ -68,8 +74,26 @@ def stream_samples(
     cancel: threading.Event | None = None,
     on_error: str = "raise",
     on_loss: Callable[[str], object] | None = None,
-) -> Iterator[tuple[str, dict[str, bytes]]]:
+    group: str | None = None,
+) -> Generator[tuple[str, dict[str, bytes]], None, None]:
     """Yield each sample's key and fields without an index."""
+    runs = stream_runs(store, url, group, False, cancel=cancel, on_error=on_error, on_loss=on_loss)
+    with closing(runs):
+        for _, key, fields in runs:
+            yield key, fields
+
+
+def stream_runs(
+    store: Store,
+    url: str,
+    group: str | None,
+    joins: bool,
+    *,
+    cancel: threading.Event | None = None,
+    on_error: str = "raise",
+    on_loss: Callable[[str], object] | None = None,
+) -> Generator[tuple[int, str, dict[str, bytes]], None, None]:
+    """Yield what a `Grouper` does, with each field's bytes."""
     name = urls.redact(url)
     spans: dict[str, tuple[int, int]] = {}
 
@@ -95,7 +119,7 @@ def stream_samples(
     with store.open_stream(url, cancel=cancel) as stream:
         tar = PlainTar(stream, name, cancel)
         reader = MemberReader(tar.file, name)
-        samples = Samples(reader, name, load, skip=on_error == "skip")
+        samples = Grouper(reader, name, load, skip=on_error == "skip", group=group, joins=joins)
         yield from samples
     if samples.loss:
         log.warning("Samples are left out of %s, %s.", name, samples.loss)

@@ -9,6 +9,7 @@ from wdsload.errors import UsageError
 from wdsload.shards import finding
 from wdsload.shards.dataset import Dataset
 from wdsload.shards.manifest import Manifest
+from wdsload.shards.names import check_group, stored_group
 from wdsload.shards.opening import find_streams, open_dataset
 from wdsload.storage import Store
 from wdsload.storage.urls import Urls, local_path, redact
@@ -27,6 +28,7 @@ class Streams:
     total: int | None
     given: Urls  # with `split`, as the user named the data
     split: str | None
+    groups: tuple[str | None, ...]  # where each shard's keys end
 
     @property
     def shard_count(self) -> int:
@@ -66,7 +68,10 @@ class Streams:
         return open_dataset(self.given, split=self.split, store=self.store, on_error="skip")
 
 
-def open_streams(urls: Urls, split: str | None, store: Store, count: int | None) -> Streams:
+def open_streams(
+    urls: Urls, split: str | None, store: Store, count: int | None, group: str | None
+) -> Streams:
+    check_group(group)
     shards, total = find_streams(urls, split=split, store=store)
     name = finding.describe(urls)
     counts = tuple(shard.count for shard in shards if shard.count is not None)
@@ -75,4 +80,5 @@ def open_streams(urls: Urls, split: str | None, store: Store, count: int | None)
     total = count or total or None  # were 0 believed, no shard would be read to prove it wrong
     is_counted = len(counts) == len(shards) and sum(counts) == total
     places = tuple(shard.url for shard in shards)
-    return Streams(name, store, places, counts if is_counted else None, total, urls, split)
+    groups = tuple(stored_group(group or shard.group) for shard in shards)
+    return Streams(name, store, places, counts if is_counted else None, total, urls, split, groups)

@@ -33,7 +33,7 @@ def looks_like_shard(start: bytes) -> bool:
     return is_header(start[:BLOCK]) or start.startswith(tuple(_OPENERS))
 
 
-class _Raw(io.RawIOBase):
+class _PulledFile(io.RawIOBase):
     def __init__(self, read: Callable[[int], bytes]) -> None:
         self._read = read
 
@@ -70,9 +70,9 @@ class PlainTar:
                     raise DataError(f"{name} is not a tar: it {cause}.")
             for magic, opener in _OPENERS.items():
                 if self._start.startswith(magic):
-                    self._unpacker = opener(_Raw(self._read_stored))
+                    self._unpacker = opener(_PulledFile(self._read_stored))
         self.is_compressed = self._unpacker is not None
-        self.file = io.BufferedReader(_Raw(self._read_plain), _READ_BYTES)
+        self.file = io.BufferedReader(_PulledFile(self._read_plain), _READ_BYTES)
 
     def drain(self) -> None:
         """Count the stored bytes that follow the part that could be read."""

@@ -8,11 +8,11 @@ from typing import Any
 import xxhash
 
 from wdsload.errors import UsageError
+from wdsload.shards.entries import ShardEntry
 from wdsload.shards.index import HEAD_BYTES, IndexBuilder, Media, encode_text
 from wdsload.shards.members import BLOCK
 from wdsload.shards.names import split_name
 from wdsload.shards.probe import probe
-from wdsload.shards.table import ShardEntry
 
 END_BYTES = 2 * BLOCK
 

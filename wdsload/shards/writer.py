@@ -12,12 +12,12 @@ from wdsload.errors import OutageError, StorageError, UsageError
 from wdsload.shards import finding, manifest
 from wdsload.shards.claims import Claim, Receipt, WriterStore, remove_shards
 from wdsload.shards.encoding import encode_value
+from wdsload.shards.entries import ShardEntry
 from wdsload.shards.index import INDEX_SUFFIX, Media, url_beside
 from wdsload.shards.leases import read_if_there
 from wdsload.shards.manifest import UNFINISHED_NAME, Split
 from wdsload.shards.members import BLOCK
 from wdsload.shards.names import ADDED_FIELDS
-from wdsload.shards.table import ShardEntry
 from wdsload.shards.ustar import END_BYTES, TarBuilder, check_key
 from wdsload.storage import Store, urls
 

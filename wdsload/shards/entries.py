@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from wdsload.errors import DataError
+from wdsload.shards.names import GROUPS
 from wdsload.storage import urls
 
 TABLE_SUFFIX = ".wdstab"
@@ -19,7 +20,7 @@ _MAGIC = b"WDSTAB"
 _HEADER = struct.Struct("<6sHQ")
 _BYTES_PER_SHARD = 8 + 4 + 4 + 4 + 16
 _MAX_SAMPLES = 2**30
-_EXTRAS = {"index": str, "etag": str, "tar_size": int}
+_EXTRAS = {"index": str, "etag": str, "tar_size": int, "group": str, "scattered": bool}
 _ABSOLUTE = re.compile(r"/|(\w+::)*[A-Za-z][A-Za-z0-9+.-]*://")
 
 
@@ -38,6 +39,8 @@ class ShardEntry:
     etag: str | None = None
     tar_size: int | None = None  # set when the shard must be unpacked before it can be read
     loss: str | None = None  # the damage that was skipped while indexing
+    group: str | None = None  # where its keys end, if not at the first dot
+    scattered: bool | None = None  # set when some sample's fields lie apart
 
 
 def locate(folder: str, name: str) -> str:
@@ -142,27 +145,28 @@ class ShardTable:
 
     def tar_bytes(self) -> int:
         """The shards' total size once unpacked."""
-        if self._has("tar_size"):
+        if self.has("tar_size"):
             return sum(entry.tar_size or entry.size for entry in self.entries())
         return int(self.sizes.sum())
 
     def is_local(self, folder: str) -> bool:
         """Whether every shard is read from a local file."""
-        if self._has("tar_size") or self.data.find(b"://", self._text_start) >= 0:
+        if self.has("tar_size") or self.data.find(b"://", self._text_start) >= 0:
             return all(
                 entry.tar_size is not None or urls.local_path(locate(folder, entry.name))
                 for entry in map(self.__getitem__, range(len(self)))
             )
         return not len(self) or urls.local_path(locate(folder, self[0].name)) is not None
 
-    def _has(self, extra: str) -> bool:
-        return self.data.find(f'"{extra}"'.encode(), self._text_start) >= 0
+    def has(self, extra: str) -> bool:
+        """Whether any shard has this optional key."""
+        return self.data.find(f'"{extra}":'.encode(), self._text_start) >= 0
 
 
 def _extras_of(record: dict[str, Any]) -> dict[str, Any]:
     extras = {name: record[name] for name in _EXTRAS if name in record}
     for name, value in extras.items():
-        if type(value) is not _EXTRAS[name]:
+        if type(value) is not _EXTRAS[name] or (name == "group" and value not in GROUPS[1:]):
             raise ValueError(f"a shard's {name} is {value!r}")
     return extras
 
