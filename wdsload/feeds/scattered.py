@@ -64,8 +64,7 @@ class ScatteredReader(RemoteReader):
         for row, ticket in enumerate(samples.info["piece"].tolist()):
             own = self._tickets.get(ticket, [])
             pieces[row, : len(own)] = own
-        slots, rows = np.indices(pieces.T.shape)
-        fields = _fields(samples, rows, slots)
+        fields = _fields(samples, *np.indices(pieces.T.shape)[::-1])
         fields.info["piece"] = pieces.T.ravel()
         return fields
 

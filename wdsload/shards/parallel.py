@@ -1,4 +1,7 @@
-"""Run storage calls side by side in threads that end with the call."""
+"""Run storage calls side by side in threads that end with the call.
+
+The standard executor's threads would keep a process that waits on dead storage from exiting.
+"""
 
 import os
 import threading
