@@ -16,7 +16,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["DataModule"]
 
-_VERSIONS = "lightning>=2.4,<2.7"  # whose checkpoints `_AlignProgress` knows; as in pyproject.toml
+_VERSIONS = "lightning>=2.5,<2.7"  # whose checkpoints `_AlignProgress` knows; as in pyproject.toml
 
 
 class DataModule(LightningDataModule):
@@ -39,7 +39,7 @@ class DataModule(LightningDataModule):
         **load_options: Any,
     ) -> None:
         super().__init__()
-        if not (2, 4) <= tuple(map(int, re.findall(r"\d+", lightning.__version__)[:2])) < (2, 7):
+        if not (2, 5) <= tuple(map(int, re.findall(r"\d+", lightning.__version__)[:2])) < (2, 7):
             raise UsageError(
                 f"DataModule corrects Lightning's private counters on a resume, and does not know "
                 f"those of version {lightning.__version__}. Run: pip install '{_VERSIONS}'. Or "

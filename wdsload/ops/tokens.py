@@ -68,9 +68,10 @@ class TokenizeTexts(Operation):
     def _part_that_counts(self, row: int, text: str) -> str:
         """The library tokenizes a whole text before it cuts it, at 75 bytes for each character."""
         tokenizer, size = self._stage.tokenizer, _LONG_TEXT
+        cut = tokenizer.truncation or {}
         limit, is_left = (
-            tokenizer.truncation["max_length"],
-            tokenizer.truncation["direction"] == "left",
+            cut["max_length"],
+            cut["direction"] == "left",
         )
         while len(text) > size:
             half, part = (text[-n:] if is_left else text[:n] for n in (size // 2, size))

@@ -13,7 +13,6 @@ import xxhash
 from wdsload import native
 from wdsload.errors import Advice, DataError, StorageError
 from wdsload.shards.dataset import Dataset
-from wdsload.shards.firstuse import cache_folder
 from wdsload.shards.index import encode_text
 from wdsload.shards.parallel import map_threads
 from wdsload.storage import urls
@@ -50,7 +49,7 @@ def cached(
 ) -> pa.Array:
     """A shard's column from the cache. `compute` gives it, and whether it is fit to be kept."""
     stem = f"{dataset.shard_digest(shard)}-{xxhash.xxh64_hexdigest(encode_text(name))}"
-    path = cache_folder(dataset.store) / "columns" / f"{stem}.v{VERSION}.parquet"
+    path = dataset.store.cache_folder / "columns" / f"{stem}.v{VERSION}.parquet"
     unusable = contextlib.suppress(OSError, pa.ArrowException)
     with unusable, pq.ParquetFile(path, page_checksum_verification=True) as file:
         values = file.read(use_threads=False)[0].combine_chunks()

@@ -156,7 +156,7 @@ def misused(rank):
         refusal(lambda: DataModule(numbers().batch(2).load())),
         refusal(lambda: DataModule(numbers().batch(2)).test_dataloader()),
         refusal(lambda: DataModule(wdsload.open("pipe:true", index=False), batch_size=2)),
-        *(refusal(partial(with_lightning, version)) for version in ("2.3.3", "2.7.0rc1")),
+        *(refusal(partial(with_lightning, version)) for version in ("2.4.0", "2.7.0rc1")),
     ]
 
 
