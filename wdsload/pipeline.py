@@ -257,6 +257,7 @@ class Pipeline:
         start_method: str | None = None,
         decoder: str = "exact",
         name: str | None = None,
+        timeout: float | None = None,
         valid_only: bool = False,
     ) -> "Loader":
         """Make this rank's loader.
@@ -270,6 +271,7 @@ class Pipeline:
         start_method: of worker processes; multiprocessing's default unless given.
         decoder: "exact"; "scaled" decodes large JPEGs at a reduced size; "nvjpeg" uses the GPU.
         name: loaders of one name are compared among ranks; without it, those made by the same code.
+        timeout: raise StallError after waiting this many seconds for a batch; None waits on.
         valid_only: leave out rows that are not valid. Ranks may then take unequal steps.
         """
         from wdsload.distributed.agreement import Agreement
@@ -289,7 +291,7 @@ class Pipeline:
             share = share._replace(lookahead=parse_size(lookahead))
         count = core_share() if workers is None else arguments.whole("workers", workers, 0)
         feed = feed_for((self._valid_rows(0) if valid_only else self)._definition, share)
-        engine = Engine(feed, count, resolve_device(device), start_method, decoder)
+        engine = Engine(feed, count, resolve_device(device), start_method, decoder, timeout)
         native.warn_if_missing()
         kind = ValidLoader if valid_only else Loader
         return kind(engine, repr(self), placement, Agreement(feed, placement, group, name))
@@ -398,6 +400,7 @@ def open(
     index: bool = True,
     count: int | None = None,
     max_bad_share: float = 0.25,
+    group: str | None = None,
 ) -> Pipeline:
     """Open a packed folder, a manifest, a tar, a folder of tars, a glob, a brace pattern or a list.
 
@@ -408,6 +411,7 @@ def open(
         than `max_bad_share` of a rank's epoch (and more than 8 samples) are bad.
     index: False streams whole shards without indexing them first, and gives up the exact order.
     count: with index=False, the number of samples, where no sidecar file gives it.
+    group: where the keys in other programs' tars end: "first_dot", "last_dot" or "folder".
     """
     check_on_error(on_error)
     if arguments.share("max_bad_share", max_bad_share) > 1:
@@ -417,10 +421,10 @@ def open(
     dataset: Dataset | Streams
     if not index:
         count = None if count is None else arguments.whole("count", count, 1)
-        dataset = open_streams(urls, split, store, count)
+        dataset = open_streams(urls, split, store, count, group)
         call = f"open({dataset.name!r}{'' if split is None else f', split={split!r}'}, index=False)"
     elif count is None:
-        dataset = open_dataset(urls, split=split, store=store, on_error=on_error)
+        dataset = open_dataset(urls, split=split, store=store, on_error=on_error, group=group)
         call = f"open({dataset.name!r}, split={dataset.split!r})"
     else:
         raise UsageError("count is for index=False; an index knows the count. See select.")

@@ -19,10 +19,10 @@ from typing import Any
 from wdsload.errors import DataError, NotFoundError, StorageError, UsageError
 from wdsload.pack.layout import PlannedShard
 from wdsload.shards import manifest
+from wdsload.shards.entries import ShardEntry
 from wdsload.shards.index import INDEX_SUFFIX
 from wdsload.shards.manifest import MANIFEST_NAME, OWN_MANIFEST_NAME, UNFINISHED_NAME
 from wdsload.shards.parallel import map_threads
-from wdsload.shards.table import ShardEntry
 from wdsload.shards.writer import one_folder
 from wdsload.storage import Stat, Store, urls
 
@@ -69,7 +69,7 @@ class Destination:
                         f"Cannot pack to {self.folder}: {error.strerror}."
                     ) from error
                 stack.callback(os.close, descriptor)
-                if not _lock(descriptor):
+                if not lock_folder(descriptor):
                     raise UsageError(f"Another pack is writing to {self.folder}. Wait for it.")
             yield
 
@@ -234,7 +234,7 @@ class Destination:
         map_threads(self.store.remove, [self.url(name) for name in names])
 
 
-def _lock(descriptor: int) -> bool:
+def lock_folder(descriptor: int) -> bool:
     deadline = time.monotonic() + _LOCK_SECONDS
     while time.monotonic() < deadline:
         try:
