@@ -16,7 +16,7 @@ from wdsload.plan.selection import Repeated, Selection
 from wdsload.shards.dataset import Dataset
 from wdsload.shards.opening import check_on_error, open_dataset
 from wdsload.shards.unindexed import Streams, open_streams
-from wdsload.spec import choosing, naming, traps
+from wdsload.spec import choosing, naming, splits, traps
 from wdsload.spec.definition import Batching, Branch, Definition, Shuffle, Size
 from wdsload.spec.stages import Apply, Stage, Tokenize, describe
 from wdsload.storage import Store
@@ -89,17 +89,30 @@ class Pipeline:
     def select(self, indices: Iterable[int] | slice) -> Self:
         """Keep these samples, numbered in stored order."""
         chosen = choosing.selected(self._selection("select"), indices)
-        return self._with(f"select({chosen.count:,} samples)", selection=chosen)
+        choosing.warn_if_shuffled(self._definition, chosen)
+        return self._choose(f"select({chosen.count:,} samples)", chosen)
+
+    def where(self, sql: str) -> Self:
+        """Keep the samples for which an SQL condition on their columns is true."""
+        from wdsload.table.conditions import where
+
+        self._selection("where")
+        return self._choose(f"where({sql!r})", where(self._definition, sql))
 
     def filter(self, fn: Callable[[Metadata], Any]) -> Self:
-        """Keep the samples whose index metadata `fn` accepts. No sample is read."""
+        """Keep the samples whose metadata `fn` accepts. `where` is much faster."""
         self._selection("filter")
         chosen = choosing.filtered(self._definition, fn)
-        return self._with(f"filter({describe(fn)})", selection=chosen)
+        return self._choose(f"filter({describe(fn)})", chosen)
 
-    def split(self, *, seed: int = 0, **fractions: float) -> dict[str, Self]:
-        """Disjoint random parts, as in `split(train=0.9, val=0.1)`. The fractions add up to 1."""
-        parts = choosing.split(self._selection("split"), arguments.whole("seed", seed), fractions)
+    def split(self, *, seed: int = 0, **fractions: float | str | None) -> dict[str, Self]:
+        """Disjoint random parts, as in `split(train=0.9, val=0.1)`. The fractions add up to 1.
+
+        `by=column` keeps equal values together, and in their part when other samples come or go.
+        `stratify=column` keeps each value's share in every part.
+        """
+        self._selection("split")
+        parts = splits.split(self._definition, arguments.whole("seed", seed), fractions)
         shown = ", ".join(f"{name}={each}" for name, each in {"seed": seed, **fractions}.items())
         return {
             name: self._with(f"split({shown})[{name!r}]", selection=part)
@@ -111,7 +124,22 @@ class Pipeline:
         n = arguments.whole("The count of repeat", n, 0)
         if n * self._definition.selection.count >= 2**62:
             raise UsageError(f"repeat({n}) would make an epoch of more than 2**62 samples.")
-        return self._with(f"repeat({n})", selection=Repeated(self._selection("repeat"), n))
+        return self._choose(f"repeat({n})", Repeated(self._selection("repeat"), n))
+
+    def balance(self, column: str, power: float = 0, *, size: int | None = None) -> Self:
+        """Give each value of the column a share in proportion to its count to this power.
+
+        Samples are repeated or thinned to make `size` entries, by default as many as before.
+        """
+        self._selection("balance")
+        chosen = choosing.balanced(self._definition, column, power, size)
+        return self._choose(f"balance({column!r}, {power}, size={chosen.count})", chosen)
+
+    def weighted(self, column: str, *, size: int | None = None) -> Self:
+        """Take each sample in proportion to its value in the column. See `balance`."""
+        self._selection("weighted")
+        chosen = choosing.weighted(self._definition, column, size)
+        return self._choose(f"weighted({column!r}, size={chosen.count})", chosen)
 
     def expand(self, fn: Callable[[Metadata], Iterable[Hashable]]) -> Self:
         """Make an entry for each variant that `fn` lists, such as the windows of a video.
@@ -120,7 +148,7 @@ class Pipeline:
         """
         self._selection("expand")
         chosen = choosing.expanded(self._definition, fn)
-        return self._with(f"expand({describe(fn)})", selection=chosen)
+        return self._choose(f"expand({describe(fn)})", chosen)
 
     def decode(self, *handlers: Any, allow_pickle: bool = False, **names: Any) -> Self:
         """Keep and decode the named fields, as in `decode(image="jpg;png", label="cls")`.
@@ -212,30 +240,32 @@ class Pipeline:
         """
         if callable(size) or callable(global_size):
             raise UsageError("batch takes a number; only bucket takes a function for its size.")
-        if collate is not None:
-            arguments.function("collate", collate)
-            traps.check_generators(collate)
-        batching, shown = self._batching("batch", size, global_size, drop_last)
-        shown += "" if collate is None else f", collate={describe(collate)}"
-        return self._with(f"batch({shown})", batching=replace(batching, collate=collate))
+        batching, shown = self._batching("batch", size, global_size, drop_last, collate)
+        batched = self._with(f"batch({shown})", batching=batching)
+        choosing.warn_if_no_batch(batched._definition, 1)
+        return batched
 
     def bucket(
         self,
-        key: Callable[[Metadata], Hashable],
+        key: str | Callable[[Metadata], Hashable],
         size: Size | None = None,
         *,
         global_size: Size | None = None,
         drop_last: bool = False,
+        collate: Callable[[list[dict[str, Any]]], Any] | None = None,
     ) -> Self:
-        """Batch only samples that `key` gives one name. All ranks share a bucket at each step.
+        """Batch only samples that `key`, a function or a column, gives one name.
 
-        A size is a number or a function of the name, which `map` sees as `"__bucket__"`.
+        All ranks share a bucket at each step. A size is a number or a function of the name, which
+        `map` sees as `"__bucket__"`.
         """
         self._selection("bucket")
-        batching, shown = self._batching("bucket", size, global_size, drop_last)
+        batching, shown = self._batching("bucket", size, global_size, drop_last, collate)
         batching = replace(batching, buckets=choosing.buckets(self._definition, key))
-        bucketed = self._with(f"bucket({describe(key)}, {shown})", batching=batching)
+        named = repr(key) if isinstance(key, str) else describe(key)
+        bucketed = self._with(f"bucket({named}, {shown})", batching=batching)
         bucketed._definition.global_sizes(1)
+        choosing.warn_if_no_batch(bucketed._definition, 1)
         return bucketed
 
     def load(
@@ -276,6 +306,8 @@ class Pipeline:
             )
         placement = find_placement(rank, world_size, group)
         share = RankShare(self._definition.global_sizes(placement.world), *placement[:2])
+        if placement.world > 1:
+            choosing.warn_if_no_batch(self._definition, placement.world)
         if lookahead is not None:
             share = share._replace(lookahead=parse_size(lookahead))
         count = core_share() if workers is None else arguments.whole("workers", workers, 0)
@@ -325,6 +357,10 @@ class Pipeline:
     def _with(self, call: str, **changes: Any) -> Self:
         return type(self)(replace(self._definition, **changes), (*self._calls, call))
 
+    def _choose(self, call: str, chosen: Selection) -> Self:
+        choosing.warn_if_empty(call, chosen, self._definition.selection)
+        return self._with(call, selection=chosen)
+
     def _with_stage(self, call: str, stage: Stage) -> Self:
         self._check_no_tuples(call.partition("(")[0])
         batching = self._definition.batching
@@ -343,7 +379,12 @@ class Pipeline:
         return self._definition.selection
 
     def _batching(
-        self, method: str, size: Size | None, global_size: Size | None, drop_last: bool
+        self,
+        method: str,
+        size: Size | None,
+        global_size: Size | None,
+        drop_last: bool,
+        collate: Callable[[list[dict[str, Any]]], Any] | None,
     ) -> tuple[Batching, str]:
         self._check_unbatched(method)
         name, given = ("size", size) if global_size is None else ("global_size", global_size)
@@ -351,8 +392,12 @@ class Pipeline:
             raise UsageError(f"{method} needs either size (on each rank) or global_size.")
         given = given if callable(given) else arguments.whole(name, given, 1)
         shown = f"{name}={describe(given) if callable(given) else given}"
-        batching = Batching(given, global_size is not None, bool(drop_last))
-        return batching, shown + (", drop_last=True" if drop_last else "")
+        shown += ", drop_last=True" if drop_last else ""
+        if collate is not None:
+            arguments.function("collate", collate)
+            traps.check_generators(collate)
+            shown += f", collate={describe(collate)}"
+        return Batching(given, global_size is not None, bool(drop_last), collate), shown
 
     def _check_unbatched(self, method: str) -> None:
         if self._definition.batching is not None:

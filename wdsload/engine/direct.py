@@ -19,7 +19,7 @@ class DirectReader:
     def __init__(self, definition: Definition) -> None:
         self._feed = feed_for(definition, RankShare(definition.global_sizes(1), is_padded=False))
         self._worker_passes = 0
-        self._must_warn = definition.selection.is_thinned
+        self._thinning = definition.selection.thinning  # until it has been warned of
 
     def __iter__(self) -> Iterator[Any]:
         feed, start = self._feed, self._feed.start
@@ -45,10 +45,11 @@ class DirectReader:
             return list(running)
 
     def _warn_if_thinned(self, worker: int) -> None:
-        if self._must_warn and worker == 0:
+        if self._thinning and worker == 0:
             logging.getLogger("wdsload").warning(
-                "This mix takes only some of a part's samples each epoch, but a DataLoader always "
-                "asks for epoch 0, so the rest of that part will never come. Use batch(n).load() "
-                "in place of the DataLoader, or give mix a larger size."
+                "%s takes only some of its samples each epoch, but a DataLoader always asks for "
+                "epoch 0, so the rest will never come. Use batch(n).load() in place of the "
+                "DataLoader, or pass size=%d to %s.",
+                *(self._thinning.method, self._thinning.size, self._thinning.method),
             )
-        self._must_warn = False
+        self._thinning = None

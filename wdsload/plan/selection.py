@@ -1,8 +1,9 @@
 """Selections: which sample each entry of a pipeline stands for.
 
-They nest, and all but `Picked` and `Expanded` take constant memory.
+They nest, and all but `Picked`, `Expanded` and `Weighted` take constant memory.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from enum import Enum
@@ -15,6 +16,8 @@ import xxhash
 from wdsload.plan.hashing import derive
 from wdsload.plan.order import ShuffledRuns, run_length
 
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # its fraction, times 2**64
+
 
 class Resolved(NamedTuple):
     branch: np.ndarray  # which part of a mix
@@ -22,16 +25,31 @@ class Resolved(NamedTuple):
     variant: np.ndarray | None = None  # of entries that `expand` made: (variant,)
 
 
+class Thinning(NamedTuple):
+    """A call that leaves some samples out of each epoch, and the size at which it would not."""
+
+    method: str
+    size: int
+
+
 class Selection(ABC):
+    """Maps `count` entries to samples, as a pure function of the entry and the epoch."""
+
     count: int
     identity: int  # equal only for selections that were made the same way
     distinct: int  # an estimate of the samples that the entries stand for
     nbytes: float  # and of their stored size
     branches = 1
-    is_thinned = False  # whether it takes several epochs to reach every sample
+    thinning: Thinning | None = None  # if it takes several epochs to reach every sample
+    moves = False  # whether an entry may stand for another sample in another epoch
+    is_ascending = False  # whether it has one branch, and no sample twice or out of order
 
     @abstractmethod
     def resolve(self, entries: np.ndarray, epoch: int) -> Resolved: ...
+
+    @property
+    def is_thinned(self) -> bool:
+        return self.thinning is not None
 
     @property
     def run(self) -> int:
@@ -45,6 +63,8 @@ class Selection(ABC):
 
 
 class Everything(Selection):
+    is_ascending = True
+
     def __init__(self, count: int, nbytes: int, fingerprint: str) -> None:
         self.count = self.distinct = count
         self.nbytes, self.identity = nbytes, derive(fingerprint, count)
@@ -60,8 +80,10 @@ class Picked(Selection):
         self._chosen = chosen
         if isinstance(chosen, range):
             self._inherit(parent, len(chosen), "range", chosen.start, chosen.step, len(chosen))
+            self.is_ascending = parent.is_ascending and chosen.step > 0
         else:
             self._inherit(parent, len(chosen), "picked", digest(chosen))
+            self.is_ascending = parent.is_ascending and bool((chosen[1:] > chosen[:-1]).all())
 
     def resolve(self, entries: np.ndarray, epoch: int) -> Resolved:
         if isinstance(self._chosen, range):
@@ -72,7 +94,8 @@ class Picked(Selection):
 class Repeated(Selection):
     def __init__(self, parent: Selection, times: int) -> None:
         self._inherit(parent, parent.count * times, "repeat", times)
-        self.is_thinned = parent.is_thinned
+        self.thinning, self.moves = parent.thinning, parent.moves
+        self.is_ascending = parent.is_ascending and times <= 1
 
     def resolve(self, entries: np.ndarray, epoch: int) -> Resolved:
         return self._parent.resolve(entries % max(self._parent.count, 1), epoch)
@@ -99,7 +122,10 @@ class Mixed(Selection):
     shuffle that moves on each epoch, so that every sample gets its turn.
     """
 
-    def __init__(self, parts: Sequence[Selection], counts: Sequence[int]) -> None:
+    def __init__(
+        self, parts: Sequence[Selection], counts: Sequence[int], full_size: int = 0
+    ) -> None:
+        """`full_size` is a total at which the same weights would thin no part."""
         self._parts, self._counts = parts, counts
         self._starts = np.cumsum([0, *counts])
         self._first_branches = np.cumsum([0, *(part.branches for part in parts)]).tolist()
@@ -107,10 +133,11 @@ class Mixed(Selection):
         self.count, self.branches = sum(counts), self._first_branches[-1]
         self.identity = derive("mix", *(part.identity for part in parts), *counts)
         used = [part for part, count in zip(parts, counts, strict=True) if count]
-        self.is_thinned = any(
-            part.is_thinned or 0 < count < part.count
-            for part, count in zip(parts, counts, strict=True)
-        )
+        pairs = list(zip(parts, counts, strict=True))
+        self.thinning = next((part.thinning for part in parts if part.thinning), None)
+        if not self.thinning and any(0 < count < part.count for part, count in pairs):
+            self.thinning = Thinning("mix", full_size)
+        self.moves = any(count and (part.moves or count % part.count) for part, count in pairs)
         self.distinct = sum(part.distinct for part in used)
         self.nbytes = sum(part.nbytes for part in used)
 
@@ -134,6 +161,50 @@ class Mixed(Selection):
         extra = positions >= self._counts[owner] - remainder
         own[extra] = self._remainders[owner].at((own[extra] + epoch * remainder % size) % size)
         return own
+
+
+class Weighted(Selection):
+    """`count` entries, shared among the parent's in proportion to `weights`, in stored order.
+
+    The weights are laid end to end, in `order`, under a comb of `count` evenly spaced teeth. So any
+    stretch of that order gets its share to within one entry. The comb shifts each epoch.
+    """
+
+    moves = True
+
+    def __init__(
+        self,
+        parent: Selection,
+        weights: np.ndarray,
+        count: int,
+        identity: tuple[str, int],
+        order: np.ndarray | None = None,
+    ) -> None:
+        """`identity` is the name of the method, and a hash of what the weights came from."""
+        self._inherit(parent, count, *identity, count)
+        self._order = order
+        self._ends = (weights if order is None else weights[order]).cumsum()
+        total = float(weights.sum())
+        self._ends /= self._ends[-1]
+        self._ends *= count
+        self._stops: dict[int, np.ndarray] = {}  # by epoch
+        # Rounding must not make a share of exactly one entry look like less.
+        full_size = total / max(float(weights[weights > 0].min()), 2.0**-64) * (1 - 1e-12)
+        if 0 < count < full_size:
+            self.thinning = Thinning(identity[0], math.ceil(full_size))
+        reached = round(float(np.minimum(weights * (count / total), 1).sum()))
+        self.distinct = min(parent.distinct, reached)
+        self.nbytes = parent.nbytes * self.distinct / max(parent.distinct, 1)
+
+    def resolve(self, entries: np.ndarray, epoch: int) -> Resolved:
+        if (stops := self._stops.get(epoch)) is None:
+            shift = (epoch + 1) * _GOLDEN_RATIO % 2**64 / 2**64
+            stops = np.minimum((self._ends + shift).astype(np.int64), self.count)
+            if self._order is not None:
+                stops[self._order] = np.diff(stops, prepend=0)
+                stops = stops.cumsum()
+            self._stops = dict([*self._stops.items()][-1:]) | {epoch: stops}
+        return self._parent.resolve(stops.searchsorted(entries, "right"), 0)
 
 
 def apportion(total: int, shares: Sequence[Fraction]) -> list[int]:

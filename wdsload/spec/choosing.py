@@ -1,24 +1,37 @@
 """Make selections and buckets from the arguments of a pipeline's methods."""
 
 import logging
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from fractions import Fraction
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from wdsload.common import arguments
 from wdsload.errors import UsageError
-from wdsload.plan.hashing import derive, scramble
+from wdsload.plan.hashing import derive
 from wdsload.plan.schedule import Group
-from wdsload.plan.selection import Everything, Expanded, Mixed, Picked, Selection, apportion
+from wdsload.plan.selection import (
+    Everything,
+    Expanded,
+    Mixed,
+    Picked,
+    Selection,
+    Weighted,
+    apportion,
+    digest,
+)
 from wdsload.shards.dataset import Dataset
 from wdsload.shards.unindexed import Streams
 from wdsload.spec.definition import Definition
 from wdsload.storage.urls import basename
 from wdsload.table.metadata import Metadata, apply_to_metadata
 
+log = logging.getLogger("wdsload")
+
 MAX_LISTED_ENTRIES = 2**28
+MAX_ENTRIES = 2**62
 
 
 def everything(dataset: Dataset | Streams) -> Selection:
@@ -38,10 +51,13 @@ def selected(parent: Selection, indices: Any) -> Selection:
             raise _outside(largest, count)
         return Picked(parent, indices)
     if not isinstance(indices, Iterable):
+        example = f"range({indices})" if isinstance(indices, int) else "range(100)"
+        advice = " To choose by a function, use filter." if callable(indices) else ""
         raise UsageError(
-            f"select takes sample numbers, such as range({indices!r}), not "
-            f"{type(indices).__name__}. To choose by a function, use filter."
+            f"select takes sample numbers, such as {example}, not {type(indices).__name__}.{advice}"
         )
+    if isinstance(indices, str):
+        raise UsageError("select takes sample numbers. To choose by a condition, use where.")
     chosen = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
     if chosen.dtype == bool and chosen.shape == (count,):
         chosen = np.flatnonzero(chosen)
@@ -56,17 +72,18 @@ def _outside(number: int, count: int) -> UsageError:
     return UsageError(f"select was given {number:,}, but there are {count:,} samples.")
 
 
-def _check_listable(method: str, selection: Selection) -> None:
+def check_listable(method: str, selection: Selection) -> None:
     if selection.count > MAX_LISTED_ENTRIES:
         raise UsageError(
             f"{method} keeps a number for each entry, and {selection.count:,} are more than "
-            f"its limit of {MAX_LISTED_ENTRIES:,}. Use select(range(...)), or choose when packing."
+            f"its limit of {MAX_LISTED_ENTRIES:,}. Keep fewer first, with where or "
+            "select(range(...)); those have no limit, and neither has split(by=...)."
         )
 
 
 def _each(method: str, definition: Definition, fn: Callable[[Metadata], Any]) -> Iterable[Any]:
     arguments.function(f"The argument of {method}", fn)
-    _check_listable(method, definition.selection)
+    check_listable(method, definition.selection)
     return apply_to_metadata(definition, fn)
 
 
@@ -103,44 +120,106 @@ def _checked_name(what: str, name: Any) -> Hashable:
 
 
 def warn_if_frozen(method: str, selection: Selection) -> None:
-    if selection.is_thinned:
-        logging.getLogger("wdsload").warning(
-            "%s fixes the samples of a mix that takes only some of a part each epoch, so the rest "
-            "of that part will never come. Give mix a larger size, or mix afterwards.",
-            method,
+    if thinning := selection.thinning:
+        earlier = "" if method in ("bucket", "pack_sequences") else f", or call {method} before it"
+        log.warning(
+            "%s fixes the samples of epoch 0, but %s takes only some of them each epoch, so the "
+            "rest will never come. Pass size=%d to %s, which then takes them all%s.",
+            *(method, thinning.method, thinning.size, thinning.method, earlier),
         )
 
 
-def buckets(definition: Definition, key: Callable[[Metadata], Hashable]) -> tuple[Group, ...]:
+def warn_if_empty(call: str, chosen: Selection, parent: Selection) -> None:
+    if parent.count and not chosen.count:
+        log.warning("%s keeps none of the %s samples.", call, f"{parent.count:,}")
+
+
+def warn_if_shuffled(definition: Definition, chosen: Selection) -> None:
+    if definition.shuffle and 0 < chosen.count != definition.selection.count:
+        log.warning(
+            "select counts samples in stored order, not in the order of the shuffle before it. "
+            "Take the numbers or the mask from the unshuffled pipeline, and call select before "
+            "shuffle. For a random part, use split."
+        )
+
+
+def warn_if_no_batch(definition: Definition, world: int) -> None:
+    """Said when batching, for one rank, or else when loading for more."""
+
+    def has_batch(ranks: int) -> bool:
+        pairs = zip(definition.groups, definition.global_sizes(ranks), strict=True)
+        return any(group.count >= size for group, size in pairs)
+
+    is_counted = definition.drop_last and definition.count
+    if is_counted and not has_batch(world) and (world == 1 or has_batch(1)):
+        log.warning(
+            "drop_last leaves no batch: the %s samples fill no global batch of %s. Use a smaller "
+            "size, or drop_last=False.",
+            *(f"{definition.count:,}", f"{min(definition.global_sizes(world)):,}"),
+        )
+
+
+def buckets(definition: Definition, key: str | Callable[[Metadata], Hashable]) -> tuple[Group, ...]:
     """In order of first appearance, which unlike a hash is the same in every process."""
     numbers: dict[Hashable, int] = {}
 
     def number(name: Hashable) -> int:
         return numbers.setdefault(_checked_name("A bucket's name", name), len(numbers))
 
-    owners = np.fromiter(map(number, _each("bucket", definition, key)), np.int64)
+    if isinstance(key, str):
+        from wdsload.table.entries import EntryColumn
+
+        check_listable("bucket", definition.selection)
+        owners, values = EntryColumn(definition, key).classes()
+        names = values.to_pylist()
+    else:
+        owners = np.fromiter(map(number, _each("bucket", definition, key)), np.int64)
+        names = list(numbers)
     members = np.split(owners.argsort(kind="stable"), np.bincount(owners).cumsum()[:-1])
-    return tuple(Group(len(own), name, own) for name, own in zip(numbers, members, strict=False))
+    return tuple(Group(len(own), name, own) for name, own in zip(names, members, strict=False))
 
 
-def split(parent: Selection, seed: int, fractions: Mapping[str, Any]) -> dict[str, Selection]:
-    shares = [arguments.share(f"The fraction {name}", each) for name, each in fractions.items()]
-    if abs(sum(shares, Fraction()) - 1) > Fraction(1, 10**6):
-        raise UsageError(
-            f"The fractions of split add up to {float(sum(shares)):g}, not 1, so samples would be "
-            "lost or shared. Name every part, as in split(train=0.9, val=0.1)."
-        )
-    _check_listable("split", parent)
-    order = scramble(np.arange(parent.count), derive("split", seed)).argsort()
-    parts = np.split(order, np.cumsum(apportion(parent.count, shares))[:-1])
-    return {name: Picked(parent, np.sort(own)) for name, own in zip(fractions, parts, strict=True)}
+def _size(definition: Definition, method: str, size: int | None) -> int:
+    check_listable(method, definition.selection)
+    if not definition.selection.count:
+        raise UsageError(f"{method} needs samples, but this pipeline is empty.")
+    # Beyond this, float64 could no longer tell which entry is whose.
+    return definition.selection.count if size is None else arguments.whole("size", size, 0, 2**40)
+
+
+def balanced(definition: Definition, column: str, power: float, size: int | None) -> Selection:
+    from wdsload.table.entries import EntryColumn
+
+    count = _size(definition, "balance", size)
+    if not isinstance(power, Real) or isinstance(power, bool) or not math.isfinite(power):
+        raise UsageError(f"The power of balance must be a number, such as 0 or 0.5, not {power!r}.")
+    classes, _ = EntryColumn(definition, column).classes(needed_by="balance")
+    sizes, exponent = np.bincount(classes), float(power) - 1
+    weights = (sizes / (sizes.max() if exponent > 0 else sizes.min())) ** exponent
+    identity = "balance", derive(digest(classes), repr(float(power)))
+    order = classes.argsort(kind="stable")
+    return Weighted(definition.selection, weights[classes], count, identity, order)
+
+
+def weighted(definition: Definition, column: str, size: int | None) -> Selection:
+    from wdsload.table.entries import EntryColumn
+
+    count = _size(definition, "weighted", size)
+    weights = EntryColumn(definition, column).numbers("a weight")
+    if not weights.any():
+        raise UsageError(f"weighted({column!r}): every weight is 0, so no sample could come.")
+    weights = weights / weights.max()
+    identity = "weighted", derive(digest(weights.view(np.int64)))
+    return Weighted(definition.selection, weights, count, identity)
 
 
 def mixed(parts: Sequence[Selection], weights: Iterable[Any] | None, size: int | None) -> Selection:
     if isinstance(weights, Mapping) or not isinstance(weights, Iterable | None):
         raise UsageError(f"The weights of mix must be a list of numbers, not {weights!r}.")
     lengths = [part.count for part in parts]
-    total = sum(lengths) if size is None else arguments.whole("size", size, 0)
+    total = sum(lengths) if size is None else arguments.whole("size", size, 0, MAX_ENTRIES)
+    if total > MAX_ENTRIES:
+        raise UsageError("This mix would have more than 2**62 samples. Give it a smaller size.")
     if weights is None and size is None:
         return Mixed(parts, lengths)
     shares = [
@@ -154,4 +233,14 @@ def mixed(parts: Sequence[Selection], weights: Iterable[Any] | None, size: int |
     for number, (length, weight) in enumerate(zip(lengths, shares, strict=True)):
         if weight and not length:
             raise UsageError(f"Pipeline {number} of the mix is empty, so its weight cannot be met.")
-    return Mixed(parts, apportion(total, shares))
+    counts = apportion(total, shares)
+    pairs = zip(lengths, shares, strict=True)
+    full_size = max(math.ceil(length * sum(shares) / share) for length, share in pairs if share)
+    for number, (count, weight) in enumerate(zip(counts, shares, strict=True)):
+        if weight and not count:
+            log.warning(
+                "Pipeline %d of the mix gets none of its %s entries, so it will never come. Give "
+                "it more weight, or pass size=%d or more.",
+                *(number, f"{total:,}", math.ceil(sum(shares) / weight)),
+            )
+    return Mixed(parts, counts, full_size)

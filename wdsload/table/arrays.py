@@ -121,8 +121,11 @@ def first_non_number(values: pa.Array | pa.ChunkedArray) -> int:
     return at if at >= 0 else max(pc.index(values.is_valid(), True).as_py(), 0)
 
 
-def is_hashable(kind: pa.DataType) -> bool:
-    return not pa.types.is_nested(kind)
+def without_nan(values: pa.Array) -> pa.Array:
+    """With null for NaN, which is how pandas writes it, and which SQL ranks above all numbers."""
+    if pa.types.is_floating(values.type) and pc.any(is_nan := pc.is_nan(values)).as_py():
+        return pc.if_else(is_nan, None, values)
+    return values
 
 
 def hashes(values: pa.Array) -> np.ndarray:

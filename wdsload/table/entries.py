@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from wdsload.errors import DataError, UsageError
 from wdsload.spec.definition import Definition
@@ -39,6 +40,32 @@ class EntryColumn:
         lots = entry_lots(self._selection.count) if self._selection.count else [np.arange(0)]
         return pa.chunked_array(arrays.unified(self.name, [*map(self.take, lots)], self.place))
 
+    def check_groupable(self, method: str, values: pa.Array, first: int = 0) -> None:
+        """Refuse nulls and nested values. `first` is the entry of the first of them."""
+        self._check_flat(values.type)
+        if (at := pc.index(values.is_null(nan_is_null=True), True).as_py()) >= 0:
+            raise DataError(
+                f"{self.place(first + at)}: {self.name!r} is null, but {method} needs a value for "
+                "each sample. Leave such samples out first, with "
+                f"where({f'{quoted(self.name)} IS NOT NULL'!r})."
+            )
+
+    def classes(self, needed_by: str | None = None) -> tuple[np.ndarray, pa.Array]:
+        """Which of the distinct values each entry has, and those in order of first appearance."""
+        values = self.whole().combine_chunks()
+        self._check_flat(values.type)
+        if needed_by is not None:
+            self.check_groupable(needed_by, values)
+        encoded = arrays.without_nan(values).dictionary_encode(null_encoding="encode")
+        return encoded.indices.fill_null(0).to_numpy(), encoded.dictionary
+
+    def _check_flat(self, kind: pa.DataType) -> None:
+        if pa.types.is_nested(kind):
+            raise UsageError(
+                f"{self.name!r} holds values of type {arrays.type_name(kind)}, which cannot name "
+                "groups. Use a column of numbers or text."
+            )
+
     def numbers(self, what: str) -> np.ndarray:
         """As float64. Anything but a finite number, 0 or more, is refused as no `what`."""
         values = self.whole()
@@ -47,8 +74,10 @@ class EntryColumn:
             wrong = np.flatnonzero(~(np.isfinite(numbers) & (numbers >= 0)))
             if not len(wrong):
                 return numbers
-            entry = int(wrong[0])
-            advice = f'Leave such samples out first, with where("{quoted(self.name)} >= 0").'
+            entry, name = int(wrong[0]), quoted(self.name)
+            condition = f"{name} IS NOT NULL" if values.type == pa.bool_() else f"{name} >= 0"
+            condition += f" AND isfinite({name})" if np.isinf(numbers).any() else ""
+            advice = f"Leave such samples out first, with where({condition!r})."
         elif len(values):
             entry, advice = arrays.first_non_number(values), "Correct it, or name another column."
         else:

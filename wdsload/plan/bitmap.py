@@ -1,0 +1,113 @@
+"""A selection as one compressed bit for each entry. Only the needed blocks are unpacked."""
+
+import functools
+import itertools
+import zlib
+from typing import Protocol
+
+import numpy as np
+import xxhash
+
+from wdsload.common.recent import Recent
+from wdsload.plan.selection import Resolved, Selection
+
+BLOCK = 2**14  # bits; part of the format of saved selections
+_unpacked: Recent[np.ndarray] = Recent(32 * 2**20)
+
+
+class Bitmap(Protocol):
+    """A set of numbers, in blocks of BLOCK neighbours that are each packed by `pack_bits`."""
+
+    counts: np.ndarray  # of the numbers in each block
+    digest: str  # of all the numbers, as `selection.digest` gives it
+
+    def fetch(self, blocks: list[int]) -> None:
+        """These blocks will be asked for next."""
+
+    def block(self, number: int) -> bytes: ...
+
+
+def pack_bits(flags: np.ndarray) -> bytes:
+    return zlib.compress(np.packbits(flags, bitorder="little").data, 1)
+
+
+def unpack_bits(data: bytes, length: int) -> np.ndarray:
+    """The places of the set bits. Raises ValueError for damaged data."""
+    stream, size = zlib.decompressobj(), -(-length // 8)
+    try:
+        packed = stream.decompress(data, size + 1)
+    except zlib.error as error:
+        raise ValueError(str(error)) from None
+    if len(packed) != size or not stream.eof:
+        raise ValueError("it has the wrong length")
+    bits = np.unpackbits(np.frombuffer(packed, np.uint8), count=length, bitorder="little")
+    return np.flatnonzero(bits.view(bool))
+
+
+class BitmapBuilder:
+    """Takes ascending numbers below `limit`, a lot at a time. After `finish` it is a `Bitmap`."""
+
+    def __init__(self, limit: int) -> None:
+        self.counts = np.zeros(-(-limit // BLOCK), np.int64)
+        self.blocks = [b""] * len(self.counts)
+        self.digest = ""
+        self._hash: xxhash.xxh64 | None = xxhash.xxh64()
+        self._flags, self._open = np.zeros(BLOCK, bool), 0
+
+    def add(self, numbers: np.ndarray) -> None:
+        assert self._hash is not None
+        self._hash.update(np.ascontiguousarray(numbers, "<i8").data)
+        for block, own in _by_block(numbers // BLOCK):
+            if block != self._open:
+                self._close_block()
+                self._open = block
+            self._flags[numbers[own] - block * BLOCK] = True
+            self.counts[block] += own.stop - own.start
+
+    def finish(self) -> "BitmapBuilder":
+        assert self._hash is not None
+        self._close_block()
+        self.digest, self._hash = self._hash.hexdigest(), None
+        return self
+
+    def fetch(self, blocks: list[int]) -> None:
+        pass
+
+    def block(self, number: int) -> bytes:
+        return self.blocks[number]
+
+    def _close_block(self) -> None:
+        if self._flags.any():
+            self.blocks[self._open] = pack_bits(self._flags)
+            self._flags[:] = False
+
+
+class Kept(Selection):
+    """The parent's entries that are in a bitmap. It equals a `Picked` of the same entries."""
+
+    def __init__(self, parent: Selection, bitmap: Bitmap) -> None:
+        self._bitmap, self._starts = bitmap, np.append(0, bitmap.counts.cumsum(dtype=np.int64))
+        self._inherit(parent, int(self._starts[-1]), "picked", bitmap.digest)
+        self.is_ascending = parent.is_ascending
+
+    def resolve(self, entries: np.ndarray, epoch: int) -> Resolved:
+        order = entries.argsort(kind="stable")
+        ascending, chosen = entries[order], np.empty(len(entries), np.int64)
+        spans = _by_block(self._starts.searchsorted(ascending, "right") - 1)
+        self._bitmap.fetch([block for block, _ in spans])
+        for block, own in spans:
+            unpack = functools.partial(self._unpack, block)
+            places = _unpacked.get((self._bitmap.digest, block), unpack)
+            within = places.take(ascending[own] - self._starts[block])
+            chosen[order[own]] = within.astype(np.int64) + block * BLOCK
+        return self._parent.resolve(chosen, 0)
+
+    def _unpack(self, block: int) -> np.ndarray:
+        return unpack_bits(self._bitmap.block(block), BLOCK).astype(np.uint16)
+
+
+def _by_block(blocks: np.ndarray) -> list[tuple[int, slice]]:
+    """Each of these ascending blocks, with its stretch among them."""
+    firsts = np.flatnonzero(np.diff(blocks, prepend=-1))
+    stretches = itertools.starmap(slice, itertools.pairwise([*firsts.tolist(), len(blocks)]))
+    return list(zip(blocks[firsts].tolist(), stretches, strict=True))

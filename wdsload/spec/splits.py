@@ -1,0 +1,124 @@
+"""Divide a pipeline's entries into parts: at random, by a column's hash, or stratified."""
+
+import itertools
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from wdsload.common import arguments
+from wdsload.errors import UsageError
+from wdsload.plan.bitmap import BitmapBuilder, Kept
+from wdsload.plan.hashing import derive, scramble, uniform
+from wdsload.plan.selection import Picked, Selection, apportion
+from wdsload.spec.choosing import check_listable
+from wdsload.spec.definition import Definition
+
+log = logging.getLogger("wdsload")
+
+
+def split(definition: Definition, seed: int, given: Mapping[str, Any]) -> dict[str, Selection]:
+    """`by` and `stratify` are among `given`: with a number, they name a part like any other."""
+    options = {
+        name: given[name]
+        for name in ("by", "stratify")
+        if name in given and isinstance(given[name], str | None)
+    }
+    fractions = {name: each for name, each in given.items() if name not in options}
+    shares = [arguments.share(f"The fraction {name}", each) for name, each in fractions.items()]
+    if abs(sum(shares, Fraction()) - 1) > Fraction(1, 10**6):
+        raise UsageError(
+            f"The fractions of split add up to {float(sum(shares)):g}, not 1, so samples would be "
+            "lost or shared. Name every part, as in split(train=0.9, val=0.1)."
+        )
+    by, stratify, parent = options.get("by"), options.get("stratify"), definition.selection
+    if by is not None and stratify is not None:
+        raise UsageError("split takes either by or stratify, not both.")
+    if by is not None:
+        parts = _by_hash(definition, by, seed, shares)
+    else:
+        check_listable("split", parent)
+        order = scramble(np.arange(parent.count), derive("split", seed)).argsort()
+        if stratify is None:
+            chosen = np.split(order, np.cumsum(apportion(parent.count, shares))[:-1])
+        else:
+            chosen = _stratified(definition, stratify, order, shares)
+        parts = [Picked(parent, np.sort(own)) for own in chosen]
+        _warn_if_shared(definition, parts)
+    for name, share, part in zip(fractions, shares, parts, strict=True):
+        if share and parent.count and not part.count:
+            log.warning(
+                "The part %r of this split gets none of the %s samples. Give it a larger fraction.",
+                *(name, f"{parent.count:,}"),
+            )
+    return dict(zip(fractions, parts, strict=True))
+
+
+def _by_hash(
+    definition: Definition, name: str, seed: int, shares: Sequence[Fraction]
+) -> list[Selection]:
+    from wdsload.table.arrays import hashes
+    from wdsload.table.entries import EntryColumn, entry_lots
+
+    column, parent = EntryColumn(definition, name), definition.selection
+    bounds = np.array([float(end / sum(shares)) for end in itertools.accumulate(shares)])
+    builders = [BitmapBuilder(parent.count) for _ in shares]
+    for entries in entry_lots(parent.count):
+        values = column.take(entries)
+        column.check_groupable("split", values, int(entries[0]))
+        owners = bounds.searchsorted(uniform(hashes(values), "split by", seed), "right")
+        for part, builder in enumerate(builders):
+            builder.add(entries[owners == part])
+    return [Kept(parent, builder.finish()) for builder in builders]
+
+
+def _stratified(
+    definition: Definition, name: str, order: np.ndarray, shares: Sequence[Fraction]
+) -> list[np.ndarray]:
+    from wdsload.table.entries import EntryColumn
+
+    classes, _ = EntryColumn(definition, name).classes(needed_by="split")
+    order = order[classes[order].argsort(kind="stable")]
+    counts = _each_class_apportioned(np.bincount(classes).tolist(), shares)
+    owners = np.resize(np.arange(len(shares)), len(counts)).repeat(np.array(counts, np.int64))
+    return [order[owners == part] for part in range(len(shares))]
+
+
+def _each_class_apportioned(sizes: Sequence[int], shares: Sequence[Fraction]) -> list[int]:
+    """Each class's count in each part, to within one.
+
+    An odd sample goes to the part that is furthest behind, or small parts would get no rare class.
+    """
+    scale = math.lcm(*(share.denominator for share in shares))
+    weights = [int(share * scale) for share in shares]
+    total, behind, counts = sum(weights), [0] * len(shares), []
+    for size in sizes:
+        exact = [divmod(size * weight, total) for weight in weights]
+        own = [count for count, _ in exact]
+        behind = [debt + rest for debt, (_, rest) in zip(behind, exact, strict=True)]
+        short = sorted((-behind[part], part) for part, (_, rest) in enumerate(exact) if rest)
+        for _, part in short[: size - sum(own)]:
+            own[part] += 1
+            behind[part] -= total
+        counts += own
+    return counts
+
+
+def _warn_if_shared(definition: Definition, parts: Sequence[Selection]) -> None:
+    if definition.selection.is_ascending:
+        return
+    # A mix may hold one dataset twice.
+    datasets = {b.indexed().fingerprint: b.indexed().count for b in definition.branches}
+    starts = dict(zip(datasets, itertools.accumulate(datasets.values(), initial=0), strict=False))
+    firsts = np.array([starts[branch.indexed().fingerprint] for branch in definition.branches])
+    found = [part.resolve(np.arange(part.count), 0) for part in parts]
+    held = np.concatenate([np.unique(firsts[own.branch] + own.number) for own in found])
+    if shared := np.count_nonzero(np.unique(held, return_counts=True)[1] > 1):
+        log.warning(
+            "split puts %s samples in more than one part, because an earlier call made several "
+            'entries of each. Split before that call, or pass by="key" to keep them together.',
+            f"{shared:,}",
+        )
