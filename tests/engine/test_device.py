@@ -2,15 +2,19 @@
 
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms import v2
 
 import wdsload
 from tests.support import datasets
 from tests.support.datasets import STD, open_pictures, train_chain
 from tests.support.images import encode, exif, picture
+from wdsload import native
 from wdsload.engine.device import DeviceSender, pinned_buffer
+from wdsload.ops.resampling import render_views
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -51,7 +55,8 @@ def test_the_device_gets_the_batches_that_the_cpu_does(data, device, workers, mo
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_device_decoding_is_close_to_the_kernel_for_any_file(tmp_path, device):
+def test_device_decoding_is_close_to_the_kernel_for_any_file(tmp_path, device, monkeypatch):
+    monkeypatch.setattr("wdsload.ops.nvjpeg._DEVICE_SHARE", 1)
     photo = picture(40, 30).resize((200, 150))
     files = [
         encode(photo, subsampling=0),
@@ -73,6 +78,52 @@ def test_device_decoding_is_close_to_the_kernel_for_any_file(tmp_path, device):
             assert torch.equal(found["__valid__"].cpu(), expected["__valid__"])
             error = (found["image"].cpu() - expected["image"]).abs() * max(STD) * 255
             assert error.mean((1, 2, 3)).max() < (1 if device == "cpu" else 4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_the_batched_resize_is_the_kernels_in_a_fixed_number_of_operations(device, mode):
+    class Counting(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            self.count += not operation.is_view
+            return operation(*args, **(kwargs or {}))
+
+    rng, counts = np.random.default_rng(0), set()
+    for count in 3, 40:
+        views = []
+        for width, height in rng.integers(8, 200, (count, 2)):
+            crop = rng.integers(1, [width + 1, height + 1])
+            corner = rng.integers(0, [width, height] - crop + 1)
+            window, flips = rng.integers(0, 5, 2), rng.integers(0, 4, 2)
+            views.append([width, height, *corner, *crop, 36, 28, *window, 32, 24, *flips])
+        pixels = [np.array(picture(*view[:2], seed=at)) for at, view in enumerate(views)]
+        images = [
+            torch.from_numpy(each).permute(2, 0, 1).contiguous().to(device) for each in pixels
+        ]
+        with Counting() as counting:
+            found = render_views(images, np.array(views), mode)
+        counts.add(counting.count)
+        for each, view, ours in zip(pixels, views, found.cpu(), strict=True):
+            expected = np.empty((3, 24, 32), np.uint8)
+            native.render_pixels(each, view, expected, filter=mode)
+            assert abs(ours.numpy().astype(int) - expected).max() <= 2
+    assert len(counts) == 1
+
+
+def test_the_cpu_and_the_device_share_the_decoding_whatever_the_batch_size(data):
+    def run(size):
+        with mock.patch("wdsload.ops.nvjpeg.render_views", side_effect=render_views) as spy:
+            loader = load_on(data.repeat(8).batch(size), "cpu", "nvjpeg")
+            images = torch.cat([batch["image"] for batch in loader])
+        return images.mean((1, 2, 3)).sort().values, sum(
+            len(call.args[0]) for call in spy.call_args_list
+        )
+
+    (images, shared), (again, shared_again) = run(46), run(23)
+    assert 0.3 < shared / len(images) < 0.6  # a quarter are PNGs
+    assert shared == shared_again and (images - again).abs().mean() < 1e-4
 
 
 @pytest.mark.parametrize("device", DEVICES)

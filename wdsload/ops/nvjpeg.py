@@ -1,7 +1,7 @@
-"""Leave plain JPEGs encoded, for the device to decode a batch at a time.
+"""Leave a share of the plain JPEGs encoded, for the device to decode a batch at a time.
 
-What nvJPEG would get wrong or cannot do (other formats, CMYK, EXIF rotation, padding) is drawn by
-the CPU kernel as usual.
+The CPU kernel draws the others meanwhile, and whatever nvJPEG would get wrong or cannot do (other
+formats, CMYK, EXIF rotation, padding). Which side gets an image never depends on timing.
 """
 
 import io
@@ -12,22 +12,27 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.nn.functional import interpolate
 
 from wdsload import native
 from wdsload.errors import DataError, UsageError
 from wdsload.feeds.samples import BadSamples, CodeFailed
 from wdsload.ops.columns import Column, values
 from wdsload.ops.recognise import Chain
+from wdsload.ops.resampling import render_views
+from wdsload.plan.hashing import uniform
 
 _ORIENTATION = 0x112
+_BASELINE_FRAME, _EXIF_SEGMENT = 0xC0, 0xE1
+_BEFORE_FRAME = frozenset([0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE])  # tables and metadata
+_DEVICE_SHARE = 0.6  # an H200's decoder gave 1.5 images for each that 16 cores did
+_LONGEST_SIDE = 640  # of a crop: the largest of a batch sets the memory that all take
 
 
 @dataclass(slots=True)
 class Pending:
     view: native.View[int]
-    jpeg: bytes | None = None
-    levels: Any = None  # uint8 [3,H,W], where the CPU drew it
+    jpeg: bytearray | None = None
+    levels: torch.Tensor | None = None  # uint8 [3,H,W], where the CPU drew it
 
 
 def can_draw(chain: Chain) -> bool:
@@ -53,10 +58,16 @@ def defer(
     render: Callable[[np.ndarray], Column],
 ) -> list[Pending]:
     """`render(rows)` draws those rows on the CPU."""
-    pending = []
-    for start, size, row in zip(offsets.tolist(), sizes.tolist(), views.tolist(), strict=True):
-        stored, view = data[start : start + size].tobytes(), native.View(*row)
-        pending.append(Pending(view, stored if _suits_nvjpeg(stored, view) else None))
+    pending = [Pending(native.View(*row)) for row in views.tolist()]
+    named = native.View(*views.T)
+    right, bottom = named.window_x + named.out_w, named.window_y + named.out_h
+    margins = named.window_x, named.window_y, named.resized_w - right, named.resized_h - bottom
+    is_inside = (np.min(margins, 0) >= 0) & (named.out_w > 0)
+    is_small = np.maximum(named.crop_w, named.crop_h) <= _LONGEST_SIDE
+    is_shared = uniform(sizes + named.crop_x, "nvjpeg") < _DEVICE_SHARE
+    for row in np.flatnonzero(is_inside & is_small & is_shared).tolist():
+        stored = bytearray(data[offsets[row] : offsets[row] + sizes[row]].data)
+        pending[row].jpeg = stored if _suits_nvjpeg(stored, pending[row].view) else None
     if rest := [row for row, each in enumerate(pending) if each.jpeg is None]:
         try:
             drawn = values(render(np.array(rest)))
@@ -69,18 +80,18 @@ def defer(
     return pending
 
 
-def _suits_nvjpeg(stored: bytes, view: native.View[int]) -> bool:
-    right, bottom = view.window_x + view.out_w, view.window_y + view.out_h
-    margins = view.window_x, view.window_y, view.resized_w - right, view.resized_h - bottom
-    is_inside = min(margins) >= 0 and view.out_w > 0
-    if not is_inside or not stored.startswith(b"\xff\xd8"):
-        return False
+def _suits_nvjpeg(stored: bytearray, view: native.View[int]) -> bool:
+    """Opening every file with Pillow would hold the GIL for longer than the GPU takes."""
+    at, has_exif = 2, False
     try:
-        native.check_image(stored)
-        with Image.open(io.BytesIO(stored)) as header:
-            is_upright = "exif" not in header.info or header.getexif().get(_ORIENTATION, 1) == 1
-            is_plain = header.mode in ("RGB", "L") and "progressive" not in header.info
-            return is_upright and is_plain and header.size == (view.image_w, view.image_h)
+        if stored[:2] != b"\xff\xd8" or native.check_image(stored) != (view.image_w, view.image_h):
+            return False
+        while stored[at + 1] in _BEFORE_FRAME:
+            has_exif |= stored[at + 1] == _EXIF_SEGMENT
+            at += 2 + int.from_bytes(stored[at + 2 : at + 4])
+        if stored[at + 1] != _BASELINE_FRAME or stored[at + 9] not in (1, 3):
+            return False
+        return not has_exif or Image.open(io.BytesIO(stored)).getexif().get(_ORIENTATION, 1) == 1
     except Exception:  # the kernel then names the fault
         return False
 
@@ -94,30 +105,17 @@ def draw(pending: list[Pending], keys: list[str], mode: str, device: torch.devic
                 f"Images differ in size within a batch: sample {keys[0]!r} is {width}x{height}, "
                 f"but {key!r} is {each.view.out_w}x{each.view.out_h}. Resize or crop them."
             )
-    files = [
-        torch.frombuffer(bytearray(each.jpeg), dtype=torch.uint8) for each in pending if each.jpeg
-    ]
-    try:
-        decoded = iter(find_decoder()(files, mode="RGB", device=device) if files else ())
-    except RuntimeError as error:
-        raise DataError(
-            f"nvJPEG failed on the batch from {keys[0]!r} to {keys[-1]!r} ({error}). Load it with "
-            'decoder="exact", which names the sample at fault.'
-        ) from error
-    drawn = [
-        _cut(next(decoded), each.view, mode) if each.jpeg else each.levels.to(device).float()
-        for each in pending
-    ]
-    batch = torch.stack(drawn).round_().clamp_(0, 255).to(torch.uint8)
-    flips = [(each.view.flip_x, each.view.flip_y) if each.jpeg else (0, 0) for each in pending]
-    for axis, wanted in zip((3, 2), zip(*flips, strict=True), strict=True):
-        if any(flipped := [flip & native.FLIPPED for flip in wanted]):
-            mask = torch.tensor(flipped, dtype=torch.bool).to(device)[:, None, None, None]
-            batch = torch.where(mask, batch.flip(axis), batch)
+    batch = torch.empty((len(pending), 3, height, width), dtype=torch.uint8, device=device)
+    if drawn := {row: each.levels for row, each in enumerate(pending) if each.levels is not None}:
+        batch[list(drawn)] = torch.stack(list(drawn.values())).to(device)
+    if rows := [row for row, each in enumerate(pending) if each.jpeg]:
+        files = [torch.frombuffer(pending[row].jpeg, dtype=torch.uint8) for row in rows]
+        try:
+            decoded = find_decoder()(files, mode="RGB", device=device)
+        except RuntimeError as error:
+            raise DataError(
+                f"nvJPEG failed on the batch from {keys[0]!r} to {keys[-1]!r} ({error}). Load it "
+                'with decoder="exact", which names the sample at fault.'
+            ) from error
+        batch[rows] = render_views(decoded, np.array([pending[row].view for row in rows]), mode)
     return batch
-
-
-def _cut(image: torch.Tensor, view: native.View[int], mode: str) -> torch.Tensor:
-    crop = image.narrow(1, view.crop_y, view.crop_h).narrow(2, view.crop_x, view.crop_w).float()
-    resized = interpolate(crop[None], (view.resized_h, view.resized_w), mode=mode, antialias=True)
-    return resized[0].narrow(1, view.window_y, view.out_h).narrow(2, view.window_x, view.out_w)

@@ -60,7 +60,8 @@ def adopt_libraries() -> bool:
     for kind in new:
         kind.py_random = _SharedWhileSeeded("py_random", lambda: random.random.__self__)  # type: ignore[attr-defined]
         kind.random_generator = _SharedWhileSeeded(
-            "random_generator", lambda: np.random.Generator(np.random.get_bit_generator())
+            "random_generator",
+            lambda: np.random.Generator(np.random.get_bit_generator()),  # type: ignore[attr-defined]
         )
         _adopted.add(kind)
     return bool(new)
