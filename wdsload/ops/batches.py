@@ -78,7 +78,7 @@ class BatchMaker:
             if self.is_user_code:
                 seed_generators(derive("batch", int(samples.info["seed"][start])))
             batches.append(self._batch(own, torch.from_numpy(valid[rows]), start, allocate))
-            if self.on_device:
+            if self.on_device and batches[-1]:
                 batches[-1]["__seed__"] = derive("batch", int(samples.info["seed"][start]))
             start += size
         seconds["user" if self.is_user_code else "decode"] += time.perf_counter() - began
