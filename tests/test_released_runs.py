@@ -12,7 +12,7 @@ from tests.support import released_jobs
 
 FIXTURES = Path(__file__).parent / "fixtures" / "v1-runs"
 PINNED = json.loads((FIXTURES / "runs.json").read_text())
-ABOVE_256_MIB = "default runs", "thinned mix"  # where a fresh run scatters its runs
+ABOVE_256_MIB = "default runs", "thinned mix"  # where a fresh run permutes inside its runs
 
 
 @pytest.fixture(scope="module")

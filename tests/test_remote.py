@@ -299,7 +299,7 @@ def test_resuming_fetches_nothing_that_was_consumed(counting, large, steps, new_
                 ).any()
 
 
-def test_resuming_scattered_runs_fetches_again_only_those_under_way(counting, large):
+def test_resuming_permuted_runs_fetches_again_only_those_under_way(counting, large):
     first = digested(large.folder).shuffle().batch(32).load(workers=0)
     list(first.steps(150))
     resumed = digested(large.url, counting.options).shuffle().batch(32).load(workers=2)

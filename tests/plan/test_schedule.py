@@ -12,7 +12,7 @@ orders = st.fixed_dictionaries(
     {
         "seed": st.none() | st.integers(0, 3),
         "run": st.sampled_from([1, 2, 7, 1000]),
-        "is_scattered": st.booleans(),
+        "is_permuted": st.booleans(),
         "epoch": st.integers(0, 2),
     }
 )
@@ -113,15 +113,15 @@ def test_a_batch_of_class_sorted_data_is_as_varied_as_a_full_shuffle():
 
 
 @pytest.mark.parametrize(("count", "size"), [(100_000, 128), (100_000, 4096), (5_000, 96)])
-def test_no_batch_holds_much_of_a_scattered_run(count, size):
-    schedule = Schedule([Group(count)], [size], seed=0, run=680, is_scattered=True)
+def test_no_batch_holds_much_of_a_permuted_run(count, size):
+    schedule = Schedule([Group(count)], [size], seed=0, run=680, is_permuted=True)
     for _, entries in job(schedule, 1, 10**5):
         # Two runs that were neighbours can meet by chance, but a run gives a batch one sample.
         assert np.count_nonzero(np.diff(np.sort(entries)) == 1) <= len(entries) / 8
 
 
-def test_a_scattered_lane_keeps_to_a_run_but_not_to_its_order():
-    schedule = Schedule([Group(10**6)], [128], seed=0, run=680, is_scattered=True)
+def test_a_permuted_lane_keeps_to_a_run_but_not_to_its_order():
+    schedule = Schedule([Group(10**6)], [128], seed=0, run=680, is_permuted=True)
     lane = schedule.steps(0, 680, 0, 128).entries
     assert np.array_equal(np.sort(lane), lane.min() + np.arange(680))
     assert abs(np.diff(lane)).min() > 200
