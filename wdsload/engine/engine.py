@@ -63,7 +63,8 @@ class Engine:
 
     def take(self, supply: Supply) -> list[Any]:
         """A few batches, apart from any pass. They start no process and are not counted."""
-        pool = Pool(0 if self.compiled.runs_user_code else self.pool.size, None, self._device)
+        threads = 0 if self.compiled.runs_user_code else self.pool.size
+        pool = Pool(threads, None, self._device, self.pool.timeout)
         with Pass(supply, self.compiled, pool, self.sender, Stats()) as running:
             return list(running)
 
