@@ -3,7 +3,7 @@
 import copy
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -55,7 +55,7 @@ class Pipeline:
     @property
     def fields(self) -> tuple[str, ...]:
         """The names of the stored fields."""
-        return tuple(sorted({f for b in self._definition.branches for f in b.dataset.fields}))
+        return tuple(sorted({f for b in self._definition.branches for f in b.fields}))
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -92,6 +92,32 @@ class Pipeline:
         chosen = choosing.selected(self._selection("select"), indices)
         choosing.warn_if_shuffled(self._definition, chosen)
         return self._choose(f"select({chosen.count:,} samples)", chosen)
+
+    def join(self, table: object, on: str | Sequence[str] | Mapping[str, str] = "key") -> Self:
+        """Add the columns of a table, or the fields of another pipeline's shards.
+
+        `table` is Parquet, CSV or JSONL (a path, URL, glob or "{shard}.parquet"), a pyarrow table
+        or a DataFrame. `on` is a name, ours and theirs, or a dict of several such pairs.
+        """
+        from wdsload.table.joining import join
+
+        self._definition.branches[0].indexed("join")
+        self._check_unbatched("join")
+        source = table._definition if isinstance(table, Pipeline) else table
+        branches, shown = join(self._definition, source, on)
+        return self._with(f"join({shown}, on={on!r})", branches=branches)
+
+    def attach(self, /, *columns: str, **named: str) -> Self:
+        """Put the values of columns into the samples, as in `attach("cls", score="json.score")`."""
+        self._definition.branches[0].indexed("attach")
+        self._check_unbatched("attach")
+        self._check_no_tuples("attach")
+        branches = tuple(
+            b._replace(stages=(*b.stages, naming.attach_stage(b, columns, named)))
+            for b in self._definition.branches
+        )
+        shown = [*map(repr, columns), *(f"{name}={column!r}" for name, column in named.items())]
+        return self._with(f"attach({', '.join(shown)})", branches=branches)
 
     def where(self, sql: str) -> Self:
         """Keep the samples for which an SQL condition on their columns is true."""
@@ -385,7 +411,9 @@ class Pipeline:
         traps.check_stage(stage, earlier)
         if batching is not None and isinstance(stage, Apply):
             return self._with(call, batching=replace(batching, stages=(*batching.stages, stage)))
-        branches = [b._replace(stages=(*b.stages, stage)) for b in self._definition.branches]
+        branches = [
+            b._replace(stages=naming.with_stage(b.stages, stage)) for b in self._definition.branches
+        ]
         return self._with(call, branches=tuple(branches))
 
     def _selection(self, method: str) -> Selection:

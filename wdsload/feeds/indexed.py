@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from wdsload.feeds.feed import Explanation, Feed, RankShare, Supply
+from wdsload.feeds.joined import Attacher, JoinedLocalReader, source_branches
 from wdsload.feeds.reading import KeptFiles, LocalReader
 from wdsload.feeds.remote import CONNECTIONS, KeptPieces, RemoteReader, piece_limit
 from wdsload.feeds.samples import INFO, Samples, Window, fill_slots, scatter
@@ -22,6 +23,7 @@ from wdsload.plan.state import Position
 from wdsload.shards.parallel import MAX_REQUESTS, map_threads
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import slots_of
+from wdsload.table.partners import joined_cells
 
 _TRIES_IN_A_BUCKET = 16
 _WINDOW_ROWS = 4096
@@ -35,9 +37,12 @@ class IndexedFeed(Feed):
     def __init__(self, definition: Definition, share: RankShare) -> None:
         super().__init__(definition, share)
         self.datasets = [branch.indexed() for branch in definition.branches]
-        self.fields = tuple(dataset.fields for dataset in self.datasets)
-        self.slots = [slots_of(b.stages, b.dataset.fields) for b in definition.branches]
-        self.is_local = all(dataset.is_local for dataset in self.datasets)
+        self.fields = tuple(branch.fields for branch in definition.branches)
+        self.slots = [slots_of(b.stages, b.fields) for b in definition.branches]
+        self.sources = source_branches(definition.branches)
+        self.is_joined = len(self.sources) > len(definition.branches)
+        self.is_local = all(source.indexed().is_local for source in self.sources)
+        self.attacher = Attacher(definition.branches)
         identity, shuffle = definition.selection.identity, definition.shuffle
         if definition.buckets is not None:
             members = (digest(each.entries(np.arange(each.count))) for each in definition.buckets)
@@ -124,6 +129,7 @@ class IndexedFeed(Feed):
         is_full_shuffle = position.seed is not None and position.run == 1
         fits = nbytes <= min(FULL_SHUFFLE_BYTES, self.share.lookahead)
         is_held = bool(self.kept_files or self.kept_pieces)
+        fits = fits and not self.is_joined
         return is_full_shuffle and fits and (not position.history or is_held)
 
     def warn_of_lookahead(self, needed: float, run: int) -> None:
@@ -165,11 +171,13 @@ class _IndexedSupply(Supply):
         self._steps, self._rows_planned = steps, 0
         has_next_epoch = steps is not None and steps > (feed.steps_left(position) or 0)
         self._keeps_all = feed.keeps_all(position.at_start(0) if has_next_epoch else position)
-        branches = feed.definition.branches
-        if feed.is_local:
+        branches = feed.sources
+        if feed.is_local and feed.is_joined:
+            self.reader = JoinedLocalReader(branches, None)
+        elif feed.is_local:
             kept = feed.kept_files if self._keeps_all else None
             self.reader = LocalReader(branches, kept)
-        elif any(dataset.is_scattered for dataset in feed.datasets):
+        elif feed.is_joined or any(dataset.is_scattered for dataset in feed.datasets):
             self.reader = ScatteredReader(branches, self.cancel, feed.share.lookahead)
         else:
             self.reader = RemoteReader(branches, self.cancel, feed.share.lookahead)
@@ -252,6 +260,7 @@ class _IndexedSupply(Supply):
             samples = scatter(parts, len(entries))
         samples.info["entry"], samples.info["epoch"], samples.info["seed"] = entries, epochs, seeds
         samples.variants = found.variant
+        samples.attached = self._feed.attacher.values(found.branch, found.number)
         return samples
 
     def _resolve(
@@ -281,8 +290,10 @@ class _IndexedSupply(Supply):
         info = np.zeros(len(numbers), INFO)
         info["branch"], info["number"] = branch, numbers
         info["shard"], info["piece"] = rows.shard, -1
-        cells, chosen = fill_slots(feed.slots[branch], rows.fields, rows.cells)
-        return Samples(info, rows.keys, cells, chosen, None, feed.fields)
+        cells, origins = joined_cells(feed.sources[branch], numbers, rows, self.share.world)
+        cells, chosen = fill_slots(feed.slots[branch], feed.fields[branch], cells)
+        origins = None if origins is None else np.take_along_axis(origins, chosen, 1)
+        return Samples(info, rows.keys, cells, chosen, None, feed.fields, origins=origins)
 
     def substitutes(self, bad: Samples, attempt: int) -> Samples:
         """Other entries of the same groups, chosen without regard to rank or batch size."""
@@ -297,5 +308,6 @@ class _IndexedSupply(Supply):
         return self._feed.datasets[info["branch"]].shard(info["shard"]).name
 
     def stored_fields(self, samples: Samples, row: int) -> list[str]:
-        rows = self._feed.datasets[samples.info["branch"][row]].rows(samples.info["number"][[row]])
-        return [rows.fields[at] for at in np.flatnonzero(rows.cells["size"][0] >= 0)]
+        branch, numbers = self._feed.sources[samples.info["branch"][row]], samples.info["number"]
+        cells, _ = joined_cells(branch, numbers[[row]], branch.indexed().rows(numbers[[row]]))
+        return [branch.fields[at] for at in np.flatnonzero(cells["size"][0] >= 0)]

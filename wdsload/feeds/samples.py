@@ -35,7 +35,9 @@ class Samples:
     cells: np.ndarray  # CELL [n, slots]; size -1 where a slot is empty
     chosen: np.ndarray  # [n, slots]: which of its branch's fields fills the slot
     variants: np.ndarray | None  # objects [n]
-    fields: tuple[tuple[str, ...], ...]  # of each branch's dataset
+    fields: tuple[tuple[str, ...], ...]  # of each branch
+    attached: np.ndarray | None = None  # objects [n, values of the branch's Attach stages]
+    origins: np.ndarray | None = None  # partners.ORIGIN [n, slots], if other shards are joined
 
     def __len__(self) -> int:
         return len(self.info)
@@ -48,6 +50,8 @@ class Samples:
             self.chosen[rows],
             None if self.variants is None else self.variants[rows],
             self.fields,
+            None if self.attached is None else self.attached[rows],
+            None if self.origins is None else self.origins[rows],
         )
 
     def key_list(self) -> list[str]:
@@ -103,6 +107,8 @@ def scatter(parts: list[tuple[np.ndarray, Samples]], count: int) -> Samples:
         np.zeros((count, slots), np.int16),
         np.empty(count, object) if any(part.variants is not None for part in members) else None,
         members[0].fields,
+        _scattered([(rows, part.attached) for rows, part in parts], count),
+        _scattered([(rows, part.origins) for rows, part in parts], count, slots),
     )
     for rows, part in parts:
         own = rows, slice(part.cells.shape[1])
@@ -111,6 +117,20 @@ def scatter(parts: list[tuple[np.ndarray, Samples]], count: int) -> Samples:
         joined.cells[own], joined.chosen[own] = part.cells, part.chosen
         if joined.variants is not None:
             joined.variants[rows] = part.variants
+    return joined
+
+
+def _scattered(
+    parts: list[tuple[np.ndarray, np.ndarray | None]], count: int, width: int = 0
+) -> np.ndarray | None:
+    present = [part for _, part in parts if part is not None]
+    if not present:
+        return None
+    joined = np.zeros((count, max(width, *(part.shape[1] for part in present))), present[0].dtype)
+    for rows, part in parts:
+        joined[rows] = np.zeros(1, joined.dtype)
+        if part is not None:
+            joined[rows, : part.shape[1]] = part
     return joined
 
 

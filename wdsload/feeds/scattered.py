@@ -1,4 +1,4 @@
-"""Fetch from remote tars in which a sample's fields lie far apart."""
+"""Fetch from remote tars in which a sample's fields lie far apart, or in several tars."""
 
 import itertools
 import threading
@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from wdsload.feeds.joined import field_rows, read_by_field
 from wdsload.feeds.reading import Arena, ChunkBytes
 from wdsload.feeds.remote import KeptPieces, RemoteReader
-from wdsload.feeds.samples import BadSamples, Samples, Window
+from wdsload.feeds.samples import Samples, Window
 from wdsload.spec.definition import Branch
 
 
@@ -30,7 +31,7 @@ class ScatteredReader(RemoteReader):
         def by_field(window: Window) -> Window:
             waiting.append(window)
             count, slots = window.samples.cells.shape
-            return Window(_fields(window.samples, *np.indices((count, slots))), [])
+            return Window(field_rows(window.samples, *np.indices((count, slots))), [])
 
         for planned in super().ahead(map(by_field, windows), 2 * lanes, spread):
             window = waiting.popleft()
@@ -46,12 +47,8 @@ class ScatteredReader(RemoteReader):
         return self.ahead(windows, 1)
 
     def read(self, samples: Samples, arena: Arena) -> ChunkBytes:
-        try:
-            stored = super().read(self._planned_fields(samples), arena)
-        except BadSamples as error:
-            causes = {row % len(samples): cause for row, cause in error.causes.items()}
-            raise BadSamples(causes) from None
-        return ChunkBytes(samples, lambda size: stored.data)
+        fields = self._planned_fields(samples)
+        return read_by_field(super().read, samples, fields, arena, self._branches)
 
     def release(self, samples: Samples) -> None:
         super().release(self._planned_fields(samples))
@@ -64,13 +61,6 @@ class ScatteredReader(RemoteReader):
         for row, ticket in enumerate(samples.info["piece"].tolist()):
             own = self._tickets.get(ticket, [])
             pieces[row, : len(own)] = own
-        fields = _fields(samples, *np.indices(pieces.T.shape)[::-1])
+        fields = field_rows(samples, *np.indices(pieces.T.shape)[::-1])
         fields.info["piece"] = pieces.T.ravel()
         return fields
-
-
-def _fields(samples: Samples, rows: np.ndarray, slots: np.ndarray) -> Samples:
-    """A row for each of these cells."""
-    rows, at = rows.ravel(), (rows.reshape(-1, 1), slots.reshape(-1, 1))
-    cells, chosen = samples.cells[at], samples.chosen[at]
-    return Samples(samples.info[rows], samples.keys[rows], cells, chosen, None, samples.fields)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Container, Hashable, Sequence
 
+from wdsload.feeds.feed import Explanation
 from wdsload.ops.calls import Calls, LateDecode
 from wdsload.ops.columns import Columns, allocate_new
 from wdsload.ops.decoding import DecodeLists, DecodeValues
@@ -11,7 +12,7 @@ from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.recognise import Chain, flatten
 from wdsload.ops.tokens import TokenizeTexts
 from wdsload.shards.probe import IMAGE_TYPES, field_type
-from wdsload.spec.stages import Apply, Decode, Slot, Stage, Tokenize, slots_of
+from wdsload.spec.stages import Apply, Attach, Decode, Slot, Stage, Tokenize, slots_of
 
 Seconds = dict[str, float]
 
@@ -98,7 +99,14 @@ class Program:
                 later.append(last := Calls(len(later)))
             last.add(call, refusal)
 
+        attached = 0
         for stage in stages:
+            if isinstance(stage, Attach):
+                later.append(_AddAttached(stage, attached))
+                attached += len(stage.names)
+                for name in stage.names:
+                    open_chains.pop(name, None)
+                continue
             if isinstance(stage, Tokenize):
                 later.append(TokenizeTexts(stage))
                 continue
@@ -117,6 +125,21 @@ class Program:
                     refusal = open_chains.pop(name).refusal if name in open_chains else None
                     add_call(Apply(stage.names, fn, stage.threads), refusal)
         return later
+
+
+class _AddAttached(Operation):
+    def __init__(self, stage: Attach, first: int) -> None:
+        self._stage, self._first = stage, first
+        self.inputs = self.outputs = frozenset(stage.names)  # it replaces earlier ones
+
+    def run(self, chunk: Chunk, columns: Columns) -> Columns:
+        assert chunk.samples.attached is not None
+        values = chunk.samples.attached[:, self._first :].T.tolist()
+        return columns | dict(zip(self._stage.names, values, strict=False))
+
+    def explain(self) -> Explanation:
+        pairs = zip(self._stage.names, self._stage.columns, strict=True)
+        return [("attach", f"{name!r} from the column {column}") for name, column in pairs]
 
 
 class _AddMarks(Operation):

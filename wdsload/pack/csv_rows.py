@@ -1,36 +1,18 @@
-"""Read a CSV file as spreadsheets and people save it. Cells are always text."""
+"""Read the rows of a source's CSV file. Cells are always text."""
 
-import contextlib
-import csv
-import io
-import itertools
-import logging
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from wdsload.common.csv_text import CsvHeader, csv_records
 from wdsload.errors import DataError
 from wdsload.pack.problems import Problems
 from wdsload.pack.text import read_document, report_misspelt
-
-log = logging.getLogger("wdsload")
-
-_SEPARATORS = ",;\t|"
-_MOST_TITLE_LINES = 50
 
 
 class CsvRow(NamedTuple):
     line: int
     cells: dict[str, str]
-
-
-class CsvHeader(NamedTuple):
-    line: int
-    written: list[str]
-    names: list[str]  # in lower case
-    separator: str
-    spaced: bool  # typed as "a, b", so the space after a separator is not part of a cell
 
 
 def read_table(
@@ -54,91 +36,6 @@ def read_table(
 def read_csv(
     path: Path, required: Sequence[str], problems: Problems, usual: Sequence[str] = ()
 ) -> tuple[CsvHeader, list[tuple[int, list[str]]]]:
-    """Return the header, and each row that is not empty with its line. Bad rows go to `problems`.
-
-    The header is the first line that has every required column, in any letter case. If none is
-    required, it is the first that has a `usual` one, or else the first of all.
-    """
-    lines = io.StringIO(read_document(path)).readlines()
-    header = _find_header(path, lines, required, usual)
-    width, last = len(header.names), max(map(header.names.index, required), default=0)
-    rows = []
-    for line, cells in _records(path, lines, header, problems):
-        if not "".join(cells).strip():
-            continue
-        if len(cells) > width and "".join(cells[width:]).strip():
-            problems.add(
-                f"{path}, line {line}",
-                f"the row has {len(cells)} cells, but the header has {width}. "
-                f'Put "quotes" around a cell that holds {header.separator!r}',
-            )
-        elif len(cells) <= last:
-            cause = f"the row ends before its {header.names[last]!r} cell"
-            problems.add(f"{path}, line {line}", cause)
-        else:
-            rows.append((line, cells))
-    return header, rows
-
-
-def _find_header(
-    path: Path, lines: list[str], required: Sequence[str], usual: Sequence[str]
-) -> CsvHeader:
-    candidates = list(_possible_headers(lines))
-    wanted = " and ".join(repr(name) for name in required)
-    if not candidates:
-        with_columns = f" with the columns {wanted}" if wanted else ""
-        raise DataError(f"{path} is empty. It needs a header row{with_columns}.")
-    for header in candidates:
-        if set(header.names) >= set(required) if required else set(header.names) & set(usual):
-            if titles := {other.line for other in candidates if other.line < header.line}:
-                log.warning("%s: left out %d line(s) above the header", path, len(titles))
-            return header
-    if not required:
-        first = (header for header in candidates if header.line == candidates[0].line)
-        return max(first, key=lambda header: len(header.names))
-    header = max(candidates, key=lambda h: (len(set(h.names) & set(required)), len(h.names)))
-    missing = " or ".join(repr(name) for name in required if name not in header.names)
-    raise DataError(
-        f"{path}, line {header.line}: there is no column {missing} among {header.names}. "
-        f"The header row needs {wanted}, separated by commas, semicolons or tabs."
-    )
-
-
-def _possible_headers(lines: list[str]) -> Iterator[CsvHeader]:
-    filled = ((number, text) for number, text in enumerate(lines, 1) if text.strip())
-    for number, text in itertools.islice(filled, _MOST_TITLE_LINES):
-        if re.fullmatch(r'"?sep=."?\s*', text, re.IGNORECASE):  # Excel's own hint
-            continue
-        for separator in _SEPARATORS:
-            with contextlib.suppress(csv.Error):
-                cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
-                written = [cell.strip() for cell in cells]
-                names = [name.lower() for name in written]
-                yield CsvHeader(number, written, names, separator, f"{separator} " in text)
-
-
-def _records(
-    path: Path, lines: list[str], header: CsvHeader, problems: Problems
-) -> Iterator[tuple[int, list[str]]]:
-    """Yield each record below the header, with the number of its first line."""
-    start = header.line  # lines already read
-    while start < len(lines):
-        reader = csv.reader(
-            (lines[at] for at in range(start, len(lines))),
-            delimiter=header.separator,
-            skipinitialspace=header.spaced,
-            strict=True,
-        )
-        read = 0
-        try:
-            for cells in reader:
-                yield start + read + 1, cells
-                read = reader.line_num
-            return
-        except csv.Error as error:
-            start += read + 1  # an open quote swallows the rows below it, so read those again
-            problems.add(
-                f"{path}, line {start}",
-                f"cannot read the row ({error}). A cell that starts with a quote must end with "
-                'one, and a quote inside it is written ""',
-            )
+    """Return the header, and each row of `csv_records` with its line. Bad rows go to `problems`."""
+    header, rows = csv_records(path, read_document(path), required, problems.add, usual)
+    return header, list(rows)

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wdsload.common.text import numbered_lines
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.pack.items import read_file, visible_files, walk
-from wdsload.pack.text import extension, numbered_lines, read_document, refuse_all
+from wdsload.pack.text import extension, read_document, refuse_all
 
 SIDE = 28
 FIRST_CLASS_ID = 4

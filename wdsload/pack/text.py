@@ -1,8 +1,6 @@
 """Read text files as people save them. An error gives the cause; the caller knows the place."""
 
-import codecs
 import difflib
-import json
 import logging
 import os
 import unicodedata
@@ -11,46 +9,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from wdsload.common.text import decode_text, json_objects, parse_json
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.pack.items import read_file
 from wdsload.pack.problems import Problems
 
 log = logging.getLogger("wdsload")
 
-# UTF-32's mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "UTF-32"),
-    (codecs.BOM_UTF32_BE, "UTF-32"),
-    (codecs.BOM_UTF16_LE, "UTF-16"),
-    (codecs.BOM_UTF16_BE, "UTF-16"),
-)
 _MOST_NAMED = 5
-
-
-class NotUtf8Error(DataError):
-    """A text file is in an encoding that it does not announce."""
 
 
 def read_text(path: Path) -> str:
     return decode_text(read_file(path)[0])
-
-
-def decode_text(data: bytes) -> str:
-    """Decode UTF-8, or what a byte-order mark announces. Nothing is guessed. Lines end in LF."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "UTF-8")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise (NotUtf8Error if encoding == "UTF-8" else DataError)(
-            f"line {line} is not {encoding} (byte 0x{data[error.start]:02x}). "
-            "Save the file as UTF-8"
-        ) from error
-    if "\0" in text:
-        raise DataError("it holds NUL bytes, as binary files and UTF-16 do. Save it as UTF-8 text")
-    text = text.lstrip("\ufeff").replace("\r\n", "\n")
-    # Where LF is in use a lone CR is content: im2latex has some inside its formulas.
-    return text if "\n" in text else text.replace("\r", "\n")
 
 
 def read_document(path: Path) -> str:
@@ -63,26 +33,6 @@ def read_document(path: Path) -> str:
         return read_text(path)
     except DataError as error:
         raise DataError(f"{path}: {error}.") from error
-
-
-def numbered_lines(text: str) -> list[tuple[int, str]]:
-    """The lines that are not blank, with their numbers from 1."""
-    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-
-
-def parse_json(text: str) -> Any:
-    """`json.loads`, except that a key given twice is an error and not a silent overwrite."""
-    return _JSON.decode(text)
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(table := dict(pairs)) < len(pairs):
-        [(twice, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {twice!r} is given twice")
-    return table
-
-
-_JSON = json.JSONDecoder(object_pairs_hook=_unique)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -99,16 +49,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def json_lines(path: Path, problems: Problems) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each line's number and object. Other lines go to `problems`."""
-    for number, line in numbered_lines(read_document(path)):
-        try:
-            entry = parse_json(line.lstrip("\ufeff"))  # joined files keep their marks
-            if not isinstance(entry, dict):
-                raise ValueError("it is another kind of value")
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", error)
-            problems.add(f"{path}, line {number}", f"a line must be one JSON object: {cause}")
-        else:
-            yield number, entry
+    return json_objects(path, read_document(path), problems.add)
 
 
 def find_path(written: str, folders: Sequence[Path]) -> Path | None:

@@ -1,8 +1,9 @@
 """Everything that a pipeline's methods have said, as plain data."""
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wdsload.common.arguments import whole
 from wdsload.errors import UsageError
@@ -11,6 +12,11 @@ from wdsload.plan.selection import Selection
 from wdsload.shards.dataset import Dataset
 from wdsload.shards.unindexed import Streams
 from wdsload.spec.stages import Apply, Stage
+
+if TYPE_CHECKING:
+    import pyarrow
+
+    from wdsload.table.joins import Joined
 
 Size = int | Callable[[Hashable], int]
 
@@ -21,6 +27,20 @@ class Branch(NamedTuple):
     dataset: Dataset | Streams
     stages: tuple[Stage, ...] = ()
     max_bad_share: float | None = None  # None: a bad sample raises
+    joins: tuple["Join", ...] = ()
+
+    @property
+    def partners(self) -> list[tuple["Join", "Branch"]]:
+        """The joins that add other shards' fields, each with the branch of those shards."""
+        joins = self.joins
+        return [(j, j.source.branches[0]) for j in joins if isinstance(j.source, Definition)]
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        if not self.joins:
+            return self.dataset.fields
+        added = (field for _, partner in self.partners for field in partner.fields)
+        return tuple(sorted({*self.dataset.fields, *added}))
 
     def indexed(self, what: str = "This") -> Dataset:
         if isinstance(self.dataset, Streams):
@@ -33,6 +53,25 @@ class Branch(NamedTuple):
             f"{what} needs an index, but this pipeline was opened with index=False. Open it "
             "without that; for large remote data, run `wdsload index` on the shards first."
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Join:
+    """A table or other shards, whose rows belong to samples by equal values."""
+
+    base: Branch  # with the earlier joins, and no stages
+    source: "tuple[str, ...] | pyarrow.Table | Definition"  # URLs, or what was given
+    on: tuple[tuple[str, str], ...]  # our column and theirs
+
+    @functools.cached_property
+    def joined(self) -> "Joined":
+        """Reads and matches when it is first needed."""
+        from wdsload.table.joins import Joined
+
+        return Joined(self)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Join, (self.base, self.source, self.on)
 
 
 class Shuffle(NamedTuple):

@@ -15,7 +15,7 @@ from wdsload.ops.handlers import (
 )
 from wdsload.shards.unindexed import Streams
 from wdsload.spec.definition import Branch, Definition
-from wdsload.spec.stages import Apply, Decode, Slot, Tokenize
+from wdsload.spec.stages import Apply, Attach, Decode, Slot, Stage, Tokenize
 
 
 def decode_stage(handlers: Sequence[Any], names: Mapping[str, Any], allow_pickle: bool) -> Decode:
@@ -61,6 +61,9 @@ def check_decode(stage: Decode, branch: Branch) -> None:
 
     if any(isinstance(earlier, Decode) for earlier in branch.stages):
         raise UsageError("decode was called twice. Name all the values in one call.")
+    if _are_attached(branch.stages):
+        _check_not_hidden(stage, branch.stages)
+        branch = branch._replace(stages=())
     present = known_names(branch)
     for slot in stage.slots:
         found = slot.among(present or ())
@@ -75,6 +78,40 @@ def check_decode(stage: Decode, branch: Branch) -> None:
         for field in (field for each in found for field in each.fields):
             if is_pickle(field) and slot.decoder is None and not stage.allow_pickle:
                 raise pickle_refusal(field)
+
+
+def _are_attached(stages: Sequence[Stage]) -> bool:
+    return all(isinstance(stage, Attach) for stage in stages)
+
+
+def with_stage(stages: tuple[Stage, ...], stage: Stage) -> tuple[Stage, ...]:
+    """`decode` goes before `attach`, so that it still picks the fields to read."""
+    goes_first = isinstance(stage, Decode) and _are_attached(stages)
+    return (stage, *stages) if goes_first else (*stages, stage)
+
+
+def _check_not_hidden(stage: Decode, earlier: Sequence[Stage]) -> None:
+    for attach in (each for each in earlier if isinstance(each, Attach)):
+        for name, column in zip(attach.names, attach.columns, strict=True):
+            for slot in stage.slots:
+                if name in slot.fields and name not in (slot.name, column):
+                    raise UsageError(
+                        f"decode({slot.name}={name!r}) would read the stored field, not the "
+                        f"attached value. Write attach({slot.name}={column!r}) in its place."
+                    )
+
+
+def attach_stage(branch: Branch, columns: Sequence[str], named: Mapping[str, str]) -> Attach:
+    from wdsload.table.catalog import Catalog
+
+    catalog, pairs = Catalog(branch), [*zip(columns, columns, strict=True), *named.items()]
+    if not pairs:
+        raise UsageError('attach needs columns, as in attach("cls", score="json.similarity").')
+    for name, column in pairs:
+        catalog[column].check()
+        if name.startswith("__") or (name in named and name in columns):
+            raise UsageError(f"attach: {name!r} is given twice, or is a name of the loader's own.")
+    return Attach(tuple(n for n, _ in pairs), tuple(c for _, c in pairs), len(branch.joins))
 
 
 def check_name(method: str, name: Any, branch: Branch) -> None:
@@ -116,12 +153,14 @@ def known_names(branch: Branch) -> list[str] | None:
     """The names in a sample after the branch's stages; None where that cannot be told."""
     names: list[str] | None = None
     if not isinstance(branch.dataset, Streams):
-        names = list(branch.dataset.fields) or None
+        names = list(branch.fields) or None
     for stage in branch.stages:
         if isinstance(stage, Decode):
             names = [slot.name for slot in stage.slots] or names
         elif isinstance(stage, Apply):
             names = None if stage.names is None else names
+        elif isinstance(stage, Attach):
+            names = names and [*names, *stage.names]
         elif names is not None:
             names += [stage.lengths_name, *stage.pad_ids]
     return names

@@ -75,7 +75,16 @@ class Tokenize:
         return {self.into: self.pad_id} | ({self.mask: 0} if self.mask else {})
 
 
-Stage = Decode | Apply | Tokenize
+@dataclass(frozen=True)
+class Attach:
+    """Values that the feed looks up in columns, and carries along with the samples."""
+
+    names: tuple[str, ...]
+    columns: tuple[str, ...]
+    joins: int  # how many of the branch's came before it
+
+
+Stage = Decode | Apply | Tokenize | Attach
 
 
 def slots_of(stages: Sequence[Stage], fields: tuple[str, ...]) -> tuple[Slot, ...]:

@@ -1,7 +1,7 @@
 """The columns that every dataset has. They come from the indexes, so no sample is read."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -44,21 +44,24 @@ def _shard_names(dataset: Dataset, shard: int) -> pa.Array:
     return pa.repeat(pa.scalar(name, TEXT), int(dataset.starts[shard + 1] - dataset.starts[shard]))
 
 
-def _media(name: str, dataset: Dataset, shard: int) -> pa.Array:
-    return pa.array(media_cells(shard_cells(dataset, shard), dataset.fields)[name].astype(np.int64))
-
-
-def _fields(dataset: Dataset, shard: int) -> pa.Array:
-    names, which = field_names(shard_cells(dataset, shard), dataset.fields)
+def cell_column(name: str, cells: np.ndarray, fields: Sequence[str]) -> pa.Array:
+    """One of the CELL_COLUMNS."""
+    if name != "fields":
+        return pa.array(media_cells(cells, fields)[name].astype(np.int64))
+    names, which = field_names(cells, fields)
     return pa.array(names, pa.list_(pa.string())).take(which)
 
 
+def _from_cells(name: str, dataset: Dataset, shard: int) -> pa.Array:
+    return cell_column(name, shard_cells(dataset, shard), dataset.fields)
+
+
+CELL_COLUMNS = "width", "height", "frames", "fields"
 BUILT_IN: dict[str, Callable[[Dataset, int], pa.Array]] = {
     "key": _keys,
     "shard": _shard_names,
     "index": _numbers,
-    **{name: functools.partial(_media, name) for name in ("width", "height", "frames")},
-    "fields": _fields,
+    **{name: functools.partial(_from_cells, name) for name in CELL_COLUMNS},
 }
 
 

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from wdsload.common.arguments import choices
 from wdsload.errors import UsageError
 from wdsload.shards.probe import JSON_TYPES, field_type
-from wdsload.spec.definition import Branch
+from wdsload.spec.definition import Branch, Join
 from wdsload.table import stored
-from wdsload.table.builtin import BUILT_IN, BuiltInColumn
+from wdsload.table.builtin import BUILT_IN, CELL_COLUMNS, BuiltInColumn
 from wdsload.table.column import TableColumn
 from wdsload.table.fetching import Damage
+from wdsload.table.joined_columns import JoinedColumn, MergedColumn, PartnerColumn
 from wdsload.table.stored import FieldColumn, PathColumn
 
 _LISTED_SHARDS = 3
+_JOINED = "joined."  # before a name, means the joined table's column even if a built-in has it
 
 
 class Catalog:
@@ -21,6 +23,7 @@ class Catalog:
     def __init__(self, branch: Branch) -> None:
         self.dataset = branch.indexed("A column")
         self._damage = Damage(self.dataset, skips=branch.max_bad_share is not None)
+        self._branch = branch
         self._found: dict[str, TableColumn | None] = {}
 
     def __getitem__(self, name: str) -> TableColumn:
@@ -33,27 +36,26 @@ class Catalog:
     def find(self, name: str) -> TableColumn | None:
         """As in SQL, letter case matters only where two names differ in nothing else."""
         if name not in self._found:
-            alike = (each for each in self.names() if each.lower() == name.lower() != "")
-            spellings = dict.fromkeys([name, *alike])
-            self._found[name] = next(filter(None, map(self._exactly, spellings)), None)
+            self._found[name] = self._exactly(name) or self._in_another_case(name)
         return self._found[name]
 
     def names(self) -> list[str]:
         """Without the paths into JSON fields, which only reading can tell."""
-        return [*dict.fromkeys([*BUILT_IN, *filter(stored.is_column, self.dataset.fields)])]
+        fields = filter(stored.is_column, self._branch.fields)
+        return [*dict.fromkeys([*BUILT_IN, *self._joined_names(), *fields])]
 
     def default_names(self) -> list[str]:
         """Those that need no sample to be read."""
-        return ["key", "shard", "index", "width", "height", "frames"]
+        return ["key", "shard", "index", "width", "height", "frames", *self._joined_names(False)]
 
     def paths(self) -> Iterator[str]:
-        shards = stored.spread_shards(self.dataset, _LISTED_SHARDS)
-        for field in self.dataset.fields:
+        for field in self._branch.fields:
             if field_type(field) in JSON_TYPES:
-                yield from self._field(field).paths(shards)
+                documents = self._field(field)[1]
+                yield from documents.paths(stored.spread_shards(documents.dataset, _LISTED_SHARDS))
 
     def unknown(self, name: str) -> str:
-        if name in self.dataset.fields:
+        if name in self._branch.fields:
             return (
                 f"The field {name!r} is not a column: only fields of text, JSON or whole numbers "
                 "are. The column 'fields' tells which samples have it."
@@ -66,16 +68,40 @@ class Catalog:
             hint += f" Paths are looked for in {stored.SEARCHED_SHARDS} of the shards."
         return f"{self.dataset.name} has no column {name!r}. {hint}"
 
+    def _joined_names(self, with_hidden: bool = True) -> list[str]:
+        names = dict.fromkeys(name for join in self._branch.joins for name in join.joined.names)
+        shown = [_JOINED + name if name in BUILT_IN else name for name in names]
+        return [name for name in shown if with_hidden or name in names]
+
+    def _in_another_case(self, name: str) -> TableColumn | None:
+        alike = [each for each in self.names() if each.lower() == name.lower()]
+        return self._exactly(alike[0]) if alike else None
+
     def _exactly(self, name: str) -> TableColumn | None:
         if name in BUILT_IN:
-            return BuiltInColumn(name, self.dataset)
-        if name in self.dataset.fields:
-            return self._field(name) if stored.is_column(name) else None
-        for field in sorted(self.dataset.fields, key=len, reverse=True):
-            if field_type(field) in JSON_TYPES and name.lower().startswith(f"{field}."):
-                column = PathColumn(self._field(field), name[len(field) + 1 :].split("."))
-                return column if column.exists() else None
+            is_merged = name in CELL_COLUMNS and self._branch.partners
+            return (
+                MergedColumn(name, self._branch) if is_merged else BuiltInColumn(name, self.dataset)
+            )
+        for join in reversed(self._branch.joins):
+            for spelt in (name, name.removeprefix(_JOINED)):
+                if (path := join.joined.path(spelt)) is not None:
+                    return JoinedColumn(name, join.joined, path)
+        for field in sorted(filter(stored.is_column, self._branch.fields), key=len, reverse=True):
+            is_path = field_type(field) in JSON_TYPES and name.lower().startswith(f"{field}.")
+            if name == field or is_path:
+                join, whole = self._field(field)
+                path_column = PathColumn(whole, name[len(field) + 1 :].split("."))
+                if is_path and not path_column.exists():
+                    return None
+                column = path_column if is_path else whole
+                return column if join is None else PartnerColumn(column, join.joined)
         return None
 
-    def _field(self, field: str) -> FieldColumn:
-        return FieldColumn(field, self.dataset, self._damage)
+    def _field(self, field: str) -> tuple[Join | None, FieldColumn]:
+        """The field in the shards that give it, and the join of those if they are not ours."""
+        for join, partner in reversed(self._branch.partners):
+            if field in partner.fields:
+                damage = Damage(partner.indexed(), self._damage.skips)
+                return join, FieldColumn(field, partner.indexed(), damage)
+        return None, FieldColumn(field, self.dataset, self._damage)

@@ -36,6 +36,10 @@ class TableColumn(ABC):
     def of_shard(self, shard: int) -> pa.Array:
         """A value for each of the shard's samples."""
 
+    def check(self) -> None:
+        """Read what is cheap to read now, so that its faults show at the call that named it."""
+        return
+
     def place(self, number: int) -> str:
         """Where a sample's value comes from."""
         return sample_place(self.dataset, number)

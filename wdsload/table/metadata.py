@@ -9,6 +9,7 @@ import numpy as np
 from wdsload.plan.selection import Resolved
 from wdsload.shards.dataset import Rows
 from wdsload.spec.definition import Definition
+from wdsload.table.partners import joined_rows
 
 if TYPE_CHECKING:
     from wdsload.table.catalog import Catalog
@@ -145,7 +146,7 @@ def _described(lookup: _Lookup, found: Resolved) -> list[tuple[_Lot, int, tuple[
     for branch in np.unique(found.branch).tolist():
         own = np.flatnonzero(found.branch == branch)
         lot = _Lot(lookup, branch, found.number[own])
-        rows = lookup.definition.branches[branch].indexed().rows(found.number[own])
+        rows = joined_rows(lookup.definition.branches[branch], found.number[own])
         wrapped = [None] * len(own) if found.variant is None else found.variant[own].tolist()
         variants = [each and each[0] for each in wrapped]
         values = zip(*_columns(rows), variants, strict=True)

@@ -1,0 +1,256 @@
+"""Side tables: every format gives the same columns, and bad ones name their file and row."""
+
+import gzip
+import json
+import pickle
+
+import numpy as np
+import pandas
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import wdsload
+from tests.support.datasets import write
+from tests.support.promises import check_promises
+from wdsload.errors import ChangedError
+from wdsload.table import lookup
+from wdsload.table.arrays import TEXT
+
+KEYS = [f"{number:06d}" for number in range(10, 16)]
+ROWS = {
+    "key": KEYS[::-1],
+    "score": [0.5, 0.25, None, 1.0, 0.125, 0.75],
+    "votes": [5, 4, 3, 2, 1, 0],
+    "ok": [True, False, True, True, False, True],
+    "caption": ["a, b", "café", 'a "b"', "007", "two\nlines", "x;y"],
+}
+EXPECTED = {name: values[::-1] for name, values in ROWS.items()}
+
+
+def samples():
+    return ({"__key__": k, "txt": f"old {k}", "json": {"uid": f"u{k}"}} for k in KEYS)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return wdsload.open(write(tmp_path_factory.mktemp("data"), samples(), max_count=4))
+
+
+def csv_text(**options):
+    return pandas.DataFrame(ROWS).to_csv(index=False, **options)
+
+
+def jsonl_text():
+    return "\n".join(json.dumps(row) for row in pa.table(ROWS).to_pylist())
+
+
+def saved(path, content):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def columns(pipeline, *names):
+    return pipeline.table(*names or ROWS).to_pydict()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("t.csv", csv_text()),
+        ("t.CSV", "\ufeff" + csv_text(lineterminator="\r\n")),
+        ("t.csv", "sep=;\n" + csv_text(sep=";", decimal=",").replace("True", "TRUE")),
+        (
+            "t.csv",
+            "Scores of May,,,,\n\n" + csv_text().replace("key,score", "Key,SCORE") + ",,,,\n",
+        ),
+        ("t.csv", csv_text(quoting=1)),
+        ("t.txt", csv_text(sep="\t").encode("utf-16")),
+        ("t.tsv.gz", gzip.compress(csv_text(sep="\t").encode())),
+        ("t.jsonl", jsonl_text()),
+        (
+            "t.jsonl",
+            "\ufeff" + jsonl_text().replace('"score": null, ', "").replace("\n", "\r\n\r\n"),
+        ),
+    ],
+    ids=range(9),
+)
+def test_a_text_file_as_people_save_it_gives_the_clean_result(data, tmp_path, name, content):
+    assert columns(data.join(saved(tmp_path / name, content))) == EXPECTED
+
+
+def test_tables_in_memory_globs_and_folders_give_the_same(data, tmp_path, warned):
+    table = pa.table(ROWS)
+    pq.write_table(table[:2], tmp_path / "a.parquet")
+    pq.write_table(
+        table[2:].cast(table.schema.set(2, pa.field("votes", "int8"))), tmp_path / "b.parquet"
+    )
+    frame = pandas.DataFrame(ROWS).astype({"caption": "category"})
+    patterns = f"{tmp_path}/*.parquet", f"{tmp_path}/{{a,b}}.parquet"
+    for source in table, frame, frame.set_index("key"), tmp_path, *patterns:
+        assert columns(data.join(source)) == EXPECTED
+    assert not warned()
+
+
+def test_tables_beside_remote_shards_are_read_without_their_other_columns(s3, tmp_path):
+    write(tmp_path, samples(), max_count=4)
+    noise = [np.random.default_rng(row).bytes(200_000) for row in range(6)]
+    for shard in tmp_path.glob("*.tar"):
+        pq.write_table(pa.table(ROWS | {"embedding": noise}), shard.with_suffix(".parquet"))
+    data = wdsload.open(s3.upload(tmp_path), storage_options=s3.options)
+    assert columns(data.join("{shard}.parquet")) == EXPECTED
+    assert data._definition.branches[0].dataset.store.counters()["bytes"] < 200_000
+    assert columns(data.join(tmp_path / "{shard}.parquet")) == EXPECTED
+    with pytest.raises(FileNotFoundError, match=r"train-00000\d.tar has no table to join"):
+        data.join("{shard}.csv")
+
+
+def test_a_join_may_be_on_any_column_and_on_an_earlier_join(data):
+    first = pa.table({"id": [f"u{key}" for key in KEYS], "group": [1, 1, 2, 2, 2, 1]})
+    second = pa.table({"group": [2.0, 1.0], "more": [{"name": "two"}, {"name": "one"}]})
+    joined = data.join(first, on=("json.uid", "id")).join(second, on="group")
+    assert columns(joined.where("more.name = 'two'"), "key") == {"key": KEYS[2:5]}
+    assert len(joined.filter(lambda metadata: metadata.group == 1)) == 3
+    assert joined.table().column_names[6:] == ["id", "group", "more"]
+
+
+def test_unmatched_samples_are_null_and_counted_among_those_chosen(data, warned):
+    table = pa.table(ROWS)[:4]
+    assert columns(data.join(table), "votes") == {"votes": [None, None, 2, 3, 4, 5]}
+    (message,) = warned()
+    assert "2 of 6 samples" in message and "'000010'" in message
+    data.select(range(2, 6)).join(table)
+    assert not warned()
+
+
+def test_a_built_in_name_is_not_replaced_but_a_stored_one_is(data):
+    joined = data.join(pa.table({"key": KEYS, "width": [9] * 6, "txt": ["new"] * 6})).select([0])
+    expected = {"width": [0], "joined.width": [9], "txt": ["new"]}
+    assert columns(joined, *expected) == expected
+    assert joined[0]["txt"] == b"old 000010" and joined.attach("txt")[0]["txt"] == "new"
+
+
+@pytest.mark.parametrize(
+    ("content", "call", "expected"),
+    [
+        ("key,w\n000011,1\n\n000010,2\n000011,3", None, r"row 1 \(line 2\) and .*row 3 \(line 5\)"),
+        ("key,w\n10,1\n11,2", None, r"No sample.*'000010', but .*row 1 .* '10'.*leading zeros"),
+        ("key,w\n", None, "No sample.*is empty"),
+        ("id,w\n000010,1", None, "no column 'key'"),
+        ("key,w,w\n000010,1,2", None, "two columns are named 'w'"),
+        ("key,w\n000010,1\n000011,1,5", None, "line 3: the row has 3 cells"),
+        ('key,w\n000010,"1\n000011,1', None, "line 2: cannot read the row"),
+        ("key,w\n000010,caf\xe9".encode("cp1252"), None, "line 2 is not UTF-8"),
+        ("key,w\n000010,1\n000011,n/a", "where", r"'w' is text: .*row 2 \(line 3\) has 'n/a'"),
+        ('key,w\n000010,7\n000011,"1,234"', "where", r"row 2 \(line 3\) has '1,234'"),
+        ("key,w\n000010,1\n000011,high", "weighted", r"row 2 \(line 3\): 'w' is 'high'"),
+        ("key,w\n000011,-1\n000010,1", "weighted", r"row 1 \(line 2\): 'w' is -1"),
+        ("key,w\n000010,1\n000011,", "weighted", r"row 2 \(line 3\): 'w' is null"),
+        ("key,w\n000010,1", "weighted", r"sample '000011', which has no row in .*'w' is null"),
+        ('{"key": 10, "w": 1}', None, r"row 1 \(line 1\): 'key' is 10, of type int64"),
+        ('{"key": "000010", "w": 1}\n{"key": "000011", "w": "x"}', None, r"line 2\): 'w' is 'x'"),
+        ('{"key": "000010", "w": 1}\n{"key": ', None, "line 2: a line must be one JSON object"),
+    ],
+)
+def test_a_bad_table_names_its_file_and_row(data, tmp_path, content, call, expected):
+    path = saved(tmp_path / ("side.jsonl" if content[0] == "{" else "side.csv"), content)
+    with pytest.raises(wdsload.Error, match=expected) as caught:
+        joined = data.join(path)
+        getattr(joined, call)("w > 0" if call == "where" else "w")
+    assert str(path) in str(caught.value)
+
+
+def test_bad_parquet_files_are_named(data, tmp_path):
+    path = tmp_path / "side.parquet"
+    pq.write_table(pa.table({"key": range(10, 16), "w": range(6)}), path)
+    with pytest.raises(wdsload.DataError, match=r"side.parquet, row 1: 'key' is 10, of type int64"):
+        data.join(path)
+    pq.write_table(pa.table(ROWS), path)
+    joined = data.join(path)
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(ChangedError, match="Join it again"):
+        joined.table("score")
+    with pytest.raises(wdsload.DataError, match=r"side.parquet is no Parquet file, or is damaged"):
+        data.join(path)
+
+
+def test_ids_stay_text_in_any_csv_column(data, tmp_path):
+    path = saved(tmp_path / "t.csv", f"index,id,long\n1,000012,{'9' * 20}\n0,13,1")
+    joined = data.select([0, 1]).join(path, on="index")
+    assert columns(joined, "id", "long") == {"id": ["13", "000012"], "long": ["1", "9" * 20]}
+
+
+def test_equal_hashes_do_not_make_a_match(monkeypatch):
+    monkeypatch.setattr(lookup.arrays, "hashes", lambda keys: np.full(len(keys), 2**64 - 1))
+    theirs = pa.array([*"abcdefghijkl", None, "b"], TEXT)
+    found = lookup.Lookup([theirs]).find([pa.array(["l", "b", "z", None, "a"], TEXT)])
+    assert found.tolist() == [11, lookup.SEVERAL, lookup.NONE, lookup.NONE, 0]
+
+
+def test_a_large_lookup_agrees_with_a_dict():
+    noise = np.random.default_rng(0)
+    theirs, ours = (
+        [f"key/{n}" * (n % 3 + 1) for n in noise.integers(9000, size=5000)] for _ in "ab"
+    )
+    rows = {}
+    for row, key in enumerate(theirs):
+        rows[key] = lookup.SEVERAL if key in rows else row
+    found = lookup.Lookup([pa.array(theirs, TEXT)]).find([pa.array(ours, TEXT)])
+    assert found.tolist() == [rows.get(key, lookup.NONE) for key in ours]
+
+
+def test_attached_values_reach_samples_batches_and_later_stages(data):
+    joined = data.join(pa.table(ROWS))
+    before = joined.attach("votes", uid="json.uid", text="caption").decode(text="txt", old="txt")
+    after = joined.decode(old="txt").attach("votes", uid="json.uid").attach(text="caption")
+    for pipeline in before, after:
+        batch = pipeline.transform("text", str.upper).batch(6)[0]
+        assert batch["votes"].tolist() == EXPECTED["votes"] and batch["votes"].dtype == torch.int64
+        assert batch["text"] == [caption.upper() for caption in EXPECTED["caption"]]
+        assert (batch["uid"][0], batch["old"][0]) == ("u000010", "old 000010")
+    assert joined.attach("score").batch(6)[0]["score"] == EXPECTED["score"]
+    assert joined.map(lambda sample: {}).attach("ok").to_tuple("ok")[0] == (True,)
+    assert pickle.loads(pickle.dumps(after))[2] == after[2]
+    with pytest.raises(wdsload.UsageError, match=r"attach\(text='caption'\)"):
+        joined.attach(txt="caption").decode(text="txt")
+
+
+def test_each_part_of_a_mix_attaches_its_own_values(data):
+    parts = [data.attach(value="index"), data.join(pa.table(ROWS)).attach("ok", value="caption")]
+    batch = wdsload.mix(parts).select([7, 1]).batch(2)[0]
+    assert (batch["value"], batch["ok"]) == (["two\nlines", 1], [False, None])
+
+
+def test_the_promises_hold_with_attached_values(data):
+    chosen = data.join(pa.table(ROWS)).attach("votes", "caption").repeat(4).shuffle().decode()
+    steps = check_promises(lambda size: chosen.map(dict).batch(global_size=size), KEYS * 4)
+    captions = dict(zip(KEYS, EXPECTED["caption"], strict=True))
+    assert all(row["caption"] == captions[row["__key__"]] for step in steps for row in step)
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda d: d.where("votes >= 2"),
+        lambda d: d.filter(lambda metadata: metadata.votes >= 2),
+        lambda d: d.weighted("votes"),
+        lambda d: d.balance("votes"),
+        lambda d: d.split(by="votes", a=0.5, b=0.5)["a"],
+    ],
+)
+def test_a_state_is_refused_only_if_the_table_changed_the_selection(data, tmp_path, choose):
+    def loader(**changes):
+        pq.write_table(pa.table(ROWS | changes), tmp_path / "t.parquet")
+        chosen = choose(data.join(tmp_path / "t.parquet")).attach("caption")
+        return chosen.shuffle().batch(1).load(workers=0)
+
+    first = loader()
+    running = iter(first)
+    next(running)
+    state, rest = first.state_dict(), [batch["__key__"] for batch in running]
+    recaptioned = loader(caption=["new"] * 6)
+    recaptioned.load_state_dict(state)
+    assert [(b["__key__"], b["caption"]) for b in recaptioned] == [(k, ["new"]) for k in rest]
+    with pytest.raises(wdsload.StateError):
+        loader(votes=[0, 0, 0, 0, 9, 9]).load_state_dict(state)

@@ -1,0 +1,75 @@
+"""Text and JSON from the bytes of a file that a person saved."""
+
+import codecs
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from wdsload.errors import DataError
+
+Report = Callable[[str, str], None]  # takes the place and the cause of a bad line
+
+# UTF-32's mark starts with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "UTF-32"),
+    (codecs.BOM_UTF32_BE, "UTF-32"),
+    (codecs.BOM_UTF16_LE, "UTF-16"),
+    (codecs.BOM_UTF16_BE, "UTF-16"),
+)
+
+
+class NotUtf8Error(DataError):
+    """A text file is in an encoding that it does not announce."""
+
+
+def decode_text(data: bytes) -> str:
+    """Decode UTF-8, or what a byte-order mark announces. Nothing is guessed. Lines end in LF."""
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "UTF-8")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise (NotUtf8Error if encoding == "UTF-8" else DataError)(
+            f"line {line} is not {encoding} (byte 0x{data[error.start]:02x}). "
+            "Save the file as UTF-8"
+        ) from error
+    if "\0" in text:
+        raise DataError("it holds NUL bytes, as binary files and UTF-16 do. Save it as UTF-8 text")
+    text = text.lstrip("\ufeff").replace("\r\n", "\n")
+    # Where LF is in use a lone CR is content: im2latex has some inside its formulas.
+    return text if "\n" in text else text.replace("\r", "\n")
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """The lines that are not blank, with their numbers from 1."""
+    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def parse_json(text: str) -> Any:
+    """`json.loads`, except that a key given twice is an error and not a silent overwrite."""
+    return _JSON.decode(text)
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(table := dict(pairs)) < len(pairs):
+        [(twice, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {twice!r} is given twice")
+    return table
+
+
+_JSON = json.JSONDecoder(object_pairs_hook=_unique)
+
+
+def json_objects(name: object, text: str, report: Report) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each line's number and object. Other lines go to `report`."""
+    for number, line in numbered_lines(text):
+        try:
+            entry = parse_json(line.lstrip("\ufeff"))  # joined files keep their marks
+            if not isinstance(entry, dict):
+                raise ValueError("it is another kind of value")
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            report(f"{name}, line {number}", f"a line must be one JSON object: {cause}")
+        else:
+            yield number, entry

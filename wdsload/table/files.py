@@ -1,0 +1,193 @@
+"""One file of a side table: Parquet, CSV or JSONL. The storage layer reads its bytes."""
+
+import contextlib
+import gzip
+import io
+import itertools
+import zlib
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from wdsload.common.csv_text import csv_records
+from wdsload.common.text import decode_text, json_objects
+from wdsload.errors import ChangedError, DataError, Error, UsageError
+from wdsload.storage import Stat, Store, urls
+from wdsload.table import arrays
+
+_ROWS_AT_ONCE = 2**14
+_PARQUET, _CSV, _JSONL = ("parquet", "pq"), ("csv", "tsv", "txt"), ("jsonl", "ndjson", "json")
+
+
+class TableFile(ABC):
+    name: str
+    names: list[str]  # of the columns
+    count: int
+    nbytes: int  # held in memory
+    is_typed = True  # if not, every cell is text
+
+    @abstractmethod
+    def column(self, name: str) -> pa.Array: ...
+
+    def place(self, row: int) -> str:
+        return f"{self.name}, row {row + 1}"
+
+    def _lacks(self, name: str) -> DataError:
+        return DataError(f"{self.name} lacks the column {name!r}, which the other files have.")
+
+
+class HeldTable(TableFile):
+    """A table in memory: the user's, or a parsed text file with the line of each row."""
+
+    def __init__(self, name: str, table: pa.Table, lines: np.ndarray | None = None) -> None:
+        self.name, self.names, self.count = name, table.column_names, table.num_rows
+        self._table, self._lines = table, lines
+        self.nbytes = table.nbytes + 8 * self.count
+        _check_names(name, self.names)
+
+    def column(self, name: str) -> pa.Array:
+        if name in self.names:
+            return arrays.plain(self._table[name])
+        if self.is_typed:  # in JSON, leaving a key out is a way to write null
+            return pa.nulls(self.count)
+        raise self._lacks(name)
+
+    def place(self, row: int) -> str:
+        return super().place(row) + ("" if self._lines is None else f" (line {self._lines[row]})")
+
+
+class ParquetTable(TableFile):
+    """Reads only the columns that are asked for, and only from the version that it first saw."""
+
+    nbytes = 2**14  # about that of its footer
+
+    def __init__(self, store: Store, url: str) -> None:
+        self.name, self._store, self._url = urls.redact(url), store, url
+        self._stat, self._footer = store.stat(url), None
+        with self._opened() as file:
+            self._footer, self.names = file.metadata, file.schema_arrow.names
+            self.count = file.metadata.num_rows
+        _check_names(self.name, self.names)
+
+    def column(self, name: str) -> pa.Array:
+        if name not in self.names:
+            raise self._lacks(name)
+        with self._opened() as file:
+            if self.count <= 16 * _ROWS_AT_ONCE:
+                return arrays.plain(file.read([name], use_threads=False)[name])
+            batches = file.iter_batches(16 * _ROWS_AT_ONCE, columns=[name], use_threads=False)
+            return pa.concat_arrays([arrays.plain(batch[name]) for batch in batches])
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[pq.ParquetFile]:
+        path = urls.local_path(self._url)
+        if path is not None and self._store.stat(self._url) != self._stat:
+            raise ChangedError(f"{self.name} has changed since it was joined. Join it again.")
+        try:
+            with pa.OSFile(path) if path else _Ranges(self._store, self._url, self._stat) as source:
+                yield pq.ParquetFile(
+                    source, metadata=self._footer, pre_buffer=False, page_checksum_verification=True
+                )
+        except Error:
+            raise
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise DataError(
+                f"{self.name} is no Parquet file, or is damaged: {str(error).strip().rstrip('.')}. "
+                "Copy it again."
+            ) from error
+
+
+class _Ranges(io.RawIOBase):
+    """A remote object as a file."""
+
+    def __init__(self, store: Store, url: str, stat: Stat) -> None:
+        self._store, self._url, self._size, self._at = store, url, stat.size, 0
+        self._identity = f"{stat.version}-{stat.size}" if stat.version else None
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        start, self._at = self._at, self._size if size < 0 else min(self._at + size, self._size)
+        if start >= self._at:
+            return b""
+        return bytes(self._store.read_range(self._url, start, self._at, identity=self._identity)[0])
+
+
+def open_file(store: Store, url: str, keys: Sequence[str]) -> TableFile:
+    """`keys` are the columns to join on. They show which line of a CSV file is its header."""
+    name, spelt = urls.redact(url), urls.basename(url).lower()
+    extension = spelt.removesuffix(".gz").rpartition(".")[2]
+    if extension in _PARQUET:
+        return ParquetTable(store, url)
+    if extension not in _CSV + _JSONL:
+        raise UsageError(
+            f"{name}: join reads files named .parquet, .csv, .tsv and .jsonl. Save a workbook as "
+            "CSV. To add the fields of other shards, pass wdsload.open(...) of them."
+        )
+    store.stat(url)  # which refuses a command
+    data = store.read(url)
+    try:
+        text = decode_text(gzip.decompress(data) if spelt.endswith(".gz") else data)
+    except (DataError, OSError, EOFError, zlib.error) as error:
+        raise DataError(f"{name}: {error}.") from error
+    del data
+    return _read_csv(name, text, keys) if extension in _CSV else _read_jsonl(name, text)
+
+
+def _read_csv(name: str, text: str, keys: Sequence[str]) -> TableFile:
+    header, records = csv_records(name, text, [key.lower() for key in keys], _refuse)
+    named = {at: written for at, written in enumerate(header.written) if written}
+    columns: list[list[pa.Array]] = [[] for _ in header.written]
+    lines: list[int] = []
+    while lot := list(itertools.islice(records, _ROWS_AT_ONCE)):
+        numbers, rows = zip(*lot, strict=True)
+        lines += numbers
+        cells = itertools.zip_longest(*rows, fillvalue="")
+        for parts in columns:
+            parts.append(pa.array(next(cells, [""] * len(rows)), arrays.TEXT))
+    values = [pa.chunked_array(columns[at], arrays.TEXT) for at in named]
+    table = pa.table(values, list(named.values()))
+    held = HeldTable(name, table, np.array(lines))
+    held.is_typed = False
+    return held
+
+
+def _read_jsonl(name: str, text: str) -> TableFile:
+    records, lines = json_objects(name, text, _refuse), []
+    columns: dict[str, list[pa.Array]] = {}
+
+    def place(row: int) -> str:
+        return f"{name}, row {row + 1} (line {lines[row]})"
+
+    while lot := list(itertools.islice(records, _ROWS_AT_ONCE)):
+        first = len(lines)
+        lines += [line for line, _ in lot]
+        for key in dict.fromkeys(itertools.chain(columns, *(record for _, record in lot))):
+            values = [record.get(key) for _, record in lot]
+            own = arrays.from_values(key, values, lambda row, first=first: place(first + row))
+            columns.setdefault(key, [pa.nulls(first)]).append(own)
+    table = pa.table({key: arrays.concat(key, parts, place) for key, parts in columns.items()})
+    return HeldTable(name, table, np.array(lines))
+
+
+def _refuse(place: str, cause: str) -> NoReturn:
+    raise DataError(f"{place}: {cause}.")
+
+
+def _check_names(name: str, names: Sequence[str]) -> None:
+    for twice, count in Counter(names).most_common(1):
+        if count > 1:
+            raise DataError(f"{name}: two columns are named {twice!r}. Rename one.")

@@ -1,0 +1,156 @@
+"""The call of `join`: check its arguments, match the samples, and say what did not match."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from wdsload.errors import UsageError
+from wdsload.spec.definition import Branch, Definition, Join
+from wdsload.spec.stages import Attach
+from wdsload.storage import urls
+from wdsload.table.column import sample_place
+from wdsload.table.entries import entry_lots
+from wdsload.table.joins import SHARD, Joined
+from wdsload.table.lookup import NONE
+
+log = logging.getLogger("wdsload")
+
+
+def join(definition: Definition, given: object, on: object) -> tuple[tuple[Branch, ...], str]:
+    """The branches with the join added, and the name of what was joined."""
+    branches = unchecked_join(definition.branches, given, on)
+    joins = [branch.joins[-1].joined for branch in branches]
+    tallies = [Tally(joined) for joined in joins]
+    for branch, numbers in _samples(definition):
+        tallies[branch].add(numbers)
+    report(tallies)
+    return branches, repr(joins[0].name)
+
+
+def unchecked_join(branches: Sequence[Branch], given: object, on: object) -> tuple[Branch, ...]:
+    """Nothing is read yet."""
+    source, pairs = _source(given), _pairs(on)
+    staged = (s for branch in branches for s in branch.stages if not isinstance(s, Attach))
+    if isinstance(source, Definition) and any(staged):
+        raise UsageError("join a pipeline before decode and the other stages, which pick fields.")
+    return tuple(
+        branch._replace(joins=(*branch.joins, Join(branch._replace(stages=()), source, pairs)))
+        for branch in branches
+    )
+
+
+class Tally:
+    """Counts the samples that have no row, and notices two that have the same key."""
+
+    def __init__(self, joined: Joined) -> None:
+        self.joined, self.seen, self.unmatched = joined, 0, 0
+        self.first_unmatched: int | None = None
+        self.twins: tuple[int, int] | None = None
+        self._owners: np.ndarray | None = None  # for each row, 1 + the sample that took it
+
+    def add(self, numbers: np.ndarray) -> None:
+        rows = self.joined.rows(numbers)
+        is_matched = rows != NONE
+        self.seen += len(rows)
+        if not is_matched.all():
+            self.unmatched += len(rows) - np.count_nonzero(is_matched)
+            if self.first_unmatched is None:
+                self.first_unmatched = int(numbers[is_matched.argmin()])
+            rows, numbers = rows[is_matched], numbers[is_matched]
+        is_on_key = [column.name for column in self.joined.ours] == ["key"]
+        if is_on_key and not self.joined.is_per_shard and not self.twins:
+            self._look_for_twins(rows, numbers + 1)
+
+    def _look_for_twins(self, rows: np.ndarray, marks: np.ndarray) -> None:
+        if self._owners is None:
+            kind = np.min_scalar_type(self.joined.dataset.count)
+            self._owners = np.zeros(self.joined.side(0).count, kind)
+        earlier = self._owners.take(rows)
+        self._owners[rows] = marks
+        owners = np.where(earlier > 0, earlier, self._owners.take(rows))
+        if (differs := owners != marks).any():
+            self.twins = int(owners[differs.argmax()]) - 1, int(marks[differs.argmax()]) - 1
+
+
+def report(tallies: Sequence[Tally]) -> None:
+    seen, unmatched = sum(t.seen for t in tallies), sum(t.unmatched for t in tallies)
+    lacking = [(t.joined, t.first_unmatched) for t in tallies if t.first_unmatched is not None]
+    for joined, number in lacking[:1]:
+        if unmatched == seen:
+            raise joined.no_match(number)
+        effect = "Their joined columns are null" if joined.names else "They lack its fields"
+        log.warning(
+            "%s of %s samples have no match in %s, the first being %s. %s.",
+            *(f"{unmatched:,}", f"{seen:,}", joined.name, sample_place(joined.dataset, number)),
+            effect,
+        )
+    for joined, twins in [(t.joined, t.twins) for t in tallies if t.twins][:1]:
+        log.warning(
+            "Keys repeat across shards, so %s and %s get the same row of %s. To tell them apart, "
+            'join on="index", or on=("shard", "key").',
+            *(sample_place(joined.dataset, number) for number in sorted(twins)),
+            joined.name,
+        )
+
+
+def _samples(definition: Definition) -> Iterator[tuple[int, np.ndarray]]:
+    """Lots of a branch's samples: all that any epoch may bring."""
+    if definition.selection.is_thinned:
+        for branch, own in enumerate(definition.branches):
+            yield from ((branch, numbers) for numbers in entry_lots(own.indexed().count))
+        return
+    for entries in entry_lots(definition.selection.count):
+        found = definition.selection.resolve(entries, 0)
+        if len(definition.branches) == 1:
+            yield 0, found.number
+            continue
+        for branch in np.unique(found.branch).tolist():
+            yield branch, found.number[found.branch == branch]
+
+
+def _source(given: object) -> "tuple[str, ...] | pa.Table | Definition":
+    if isinstance(given, Definition):
+        (branch, *others), is_done = given.branches, given.batching or given.tuple_names
+        branch.indexed("join")
+        if others or is_done or branch.stages or branch.partners:
+            raise UsageError(
+                "join takes a pipeline as open gives it, or a choice of its samples. Join each "
+                "dataset on its own, and decode afterwards."
+            )
+        return given
+    if isinstance(given, str | os.PathLike):
+        if SHARD not in (text := os.fspath(given)):
+            return tuple(urls.expand(text))
+        path = None if text.startswith(SHARD) else urls.local_path(text)
+        return (text if path is None else os.path.abspath(os.path.expanduser(path)),)
+    if isinstance(given, list | tuple):
+        return tuple(urls.expand(given))
+    try:
+        return pa.table(given)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise UsageError(
+            "join takes a path, a URL, a pyarrow table, a DataFrame or a pipeline. This "
+            f"{type(given).__name__} makes no table: {error}"
+        ) from error
+
+
+def _pairs(on: object) -> tuple[tuple[str, str], ...]:
+    pairs: list[tuple[object, object]] = []
+    if isinstance(on, str):
+        pairs = [(on, on)]
+    elif isinstance(on, Mapping):
+        pairs = list(on.items())
+    elif isinstance(on, list | tuple) and sorted(map(str, on)) == ["key", "shard"]:
+        pairs = [("shard", "shard"), ("key", "key")]
+    elif isinstance(on, list | tuple) and len(on) in (1, 2):
+        pairs = [(on[0], on[-1])]
+    named = tuple((a, b) for a, b in pairs if isinstance(a, str) and isinstance(b, str))
+    if not named or len(named) < len(pairs):
+        raise UsageError(
+            'on is a column\'s name, ours and theirs as in ("json.uid", "uid"), or a dict of '
+            f"several such pairs, not {on!r}."
+        )
+    return named
