@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from wdsload.common.text import NotUtf8Error, numbered_lines
 from wdsload.errors import DataError, UsageError
 from wdsload.pack.flags import at_least
 from wdsload.pack.formula_tokenizers import LEAST_VOCAB_SIZE, train_tokenizer
@@ -15,10 +16,8 @@ from wdsload.pack.packer import PackOptions, check_media, pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.splitting import SPLIT_NAMES, split_items
 from wdsload.pack.text import (
-    NotUtf8Error,
     decode_text,
     extension,
-    numbered_lines,
     read_document,
     read_text,
     report_ignored,
