@@ -216,13 +216,40 @@ def test_skipping_stops_past_the_stated_share(tmp_path):
     def load(**options):
         return wdsload.open(folder, on_error="skip", **options).shuffle().batch(10).load()
 
-    with pytest.raises(wdsload.DataError, match=r"26 of this rank's 100 samples are bad"):
+    with pytest.raises(
+        wdsload.DataError, match=r"30 of 100 samples tested across the data are bad"
+    ):
         list(load())
     assert sum(batch["__valid__"].sum() for batch in load(max_bad_share=0.3)) == 70
     for shard in folder.glob("*.tar"):
         shard.write_bytes(b"")
     with pytest.raises(wdsload.DataError, match="substitutes in a row"):
         list(load(max_bad_share=1))
+
+
+@pytest.mark.parametrize(
+    ("lost", "share", "survives"), [(1, 0.25, True), (30, 0.25, False), (1, 0, False)]
+)
+def test_whether_a_job_survives_does_not_depend_on_its_world_size(tmp_path, lost, share, survives):
+    samples = ({"__key__": key, "cls": 1} for key in datasets.keys(10_240))
+    for shard in sorted(datasets.write(tmp_path, samples, max_count=103).glob("*.tar"))[:lost]:
+        shard.write_bytes(bytes(shard.stat().st_size))
+    data = wdsload.open(tmp_path, on_error="skip", max_bad_share=share).decode(label="cls")
+
+    def finishes(rank, world):
+        try:
+            return bool(
+                list(
+                    data.shuffle(run=40)
+                    .batch(global_size=256)
+                    .load(workers=0, rank=rank, world_size=world)
+                )
+            )
+        except wdsload.DataError:
+            return False
+
+    for world in 1, 8, 256:
+        assert all(finishes(rank, world) for rank in range(world)) == survives
 
 
 def test_webdataset_reads_our_shards(pictures):

@@ -393,7 +393,7 @@ def open(
     storage_options: for the file system, as fsspec takes them.
     cache_dir, cache_size: keep fetched bytes on disk, up to that size (bytes, or like "50GB").
     on_error: "skip" fills a bad sample's place with another, marked by `__valid__`, until more
-        than `max_bad_share` of a rank's epoch (and more than 8 samples) are bad.
+        than `max_bad_share` of the data (and more than 8 samples) are bad.
     index: False streams whole shards without indexing them first, and gives up the exact order.
     count: with index=False, the number of samples, where no sidecar file gives it.
     group: where the keys in other programs' tars end: "first_dot", "last_dot" or "folder".

@@ -87,6 +87,21 @@ class ChunkRunner:
             block.done.set()
         self._doing = None
 
+    def count_bad(self, samples: Samples) -> int:
+        """Try samples that are in no batch. Errors of the user's code wait for their turn."""
+        bad = 0
+        while len(samples):
+            try:
+                with like_a_worker():
+                    self._attempt(Block(samples, [], 1), 0, samples, None)
+                break
+            except BadSamples as found:
+                bad, done = bad + len(found.causes), list(found.causes)
+            except CodeFailed as failed:
+                done = [failed.row]
+            samples = samples[np.delete(np.arange(len(samples)), done)]
+        return bad
+
     def _run_in_place(self, block: Block, chunk: int, planned: Samples) -> None:
         if self._workers:
             with self._workers.line() as line:

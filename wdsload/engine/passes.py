@@ -18,16 +18,17 @@ from wdsload.engine.blocks import Block, chunk_limits, cut_blocks
 from wdsload.engine.chunks import ChunkRunner, with_original_type
 from wdsload.engine.device import DeviceSender
 from wdsload.engine.pool import Pool
+from wdsload.engine.tolerance import Tolerance
 from wdsload.engine.waiting import Wait
 from wdsload.engine.workers import Workers
-from wdsload.errors import DataError, UsageError
+from wdsload.errors import UsageError
 from wdsload.feeds.feed import Supply
+from wdsload.ops.columns import allocate_new
 from wdsload.ops.compiled import CompiledPipeline
 
 log = logging.getLogger("wdsload")
 
 STAGES = "plan", "read", "decode", "user"
-ALWAYS_TOLERATED = 8  # bad samples; a share means little in a tiny set
 _BLOCKS_AHEAD = 2
 _CHUNKS_AHEAD_PER_THREAD = 2
 _GRACE_SECONDS = 1.0  # for busy workers to finish a chunk, if they can then serve another pass
@@ -71,7 +72,8 @@ class Pass:
         self._chunks_ahead = 0
         self._end: _End | None = None
         self._closing = threading.RLock()
-        self._bad = 0
+        tester = ChunkRunner(supply, compiled, allocate_new, None, None)
+        self._tolerance = Tolerance(supply, tester.count_bad)
         self._runners: list[ChunkRunner] = []
         self.is_closed = self._gave_up = False
         _unclosed.add(self)
@@ -245,16 +247,8 @@ class Pass:
                 continue
             log.warning("Skipped a bad sample: %s", message)
             self._stats.bad_samples += 1
-            self._bad += 1
             branch = self._supply.definition.branches[block.samples.info["branch"][row]]
-            share = branch.max_bad_share or 0
-            rows_in_epoch = self._supply.rows
-            if self._bad > max(share * rows_in_epoch, ALWAYS_TOLERATED if share else 0):
-                raise DataError(
-                    f"{self._bad:,} of this rank's {rows_in_epoch:,} samples are bad, more than "
-                    f"max_bad_share={share:g} allows. The last: {message} Mend the data "
-                    "(`wdsload verify --decode` lists all faults), or raise max_bad_share."
-                )
+            self._tolerance.count(branch.max_bad_share or 0, message)
 
     def close(self) -> None:
         if self.is_closed or os.getpid() != self._owner:

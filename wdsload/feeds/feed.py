@@ -82,6 +82,7 @@ class Supply(ABC):
     """The steps of one pass. One thread takes the windows, and any thread reads their rows."""
 
     reader: FieldReader
+    entries = 0  # how many `spot_check` can give, over all ranks
 
     def __init__(self, feed: Feed) -> None:
         self.definition, self.share = feed.definition, feed.share
@@ -97,6 +98,10 @@ class Supply(ABC):
 
     @abstractmethod
     def substitutes(self, bad: Samples, attempt: int) -> Samples: ...
+
+    def spot_check(self, places: range) -> Samples:
+        """These places of one shuffle of all the entries, which is the same on every rank."""
+        raise NotImplementedError
 
     @abstractmethod
     def shard_name(self, samples: Samples, row: int) -> str: ...

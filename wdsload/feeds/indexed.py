@@ -16,6 +16,7 @@ from wdsload.feeds.sorting import ENOUGH_ROWS, warn_if_sorted
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.lanes import scattered_grain
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
+from wdsload.plan.permutation import Permutation
 from wdsload.plan.schedule import Schedule, Steps
 from wdsload.plan.selection import Resolved, digest
 from wdsload.plan.state import Position
@@ -163,6 +164,7 @@ class _IndexedSupply(Supply):
         super().__init__(feed)
         self._feed, self._position, self._picked, self._salt = feed, position, picked, salt
         self._steps, self._rows_planned = steps, 0
+        self.entries = feed.definition.selection.count
         branches = feed.definition.branches
         if feed.is_local:
             kept = feed.kept_files if feed.keeps_all(position) else None
@@ -288,6 +290,16 @@ class _IndexedSupply(Supply):
         chosen = np.array([self._feed.substitute(self._position, info, attempt) for info in infos])
         samples = self._lookup(chosen[:, 0], bad.info["epoch"])
         samples.info["group"] = chosen[:, 1]
+        return samples
+
+    def spot_check(self, places: range) -> Samples:
+        groups = self.definition.groups
+        drawn = Permutation(self.entries, derive("spot check")).at(np.array(places))
+        starts = np.cumsum([0, *(group.count for group in groups)])
+        owners = starts.searchsorted(drawn, "right") - 1
+        pairs = zip(owners, (drawn - starts[owners])[:, None], strict=True)
+        samples = self._lookup(np.concatenate([groups[at].entries(own) for at, own in pairs]), 0)
+        samples.info["group"] = owners
         return samples
 
     def shard_name(self, samples: Samples, row: int) -> str:

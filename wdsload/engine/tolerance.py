@@ -1,0 +1,56 @@
+"""Decide when too many samples are bad to go on, in the same way at any world size."""
+
+import math
+from collections.abc import Callable
+
+from wdsload.errors import DataError
+from wdsload.feeds.feed import Supply
+from wdsload.feeds.samples import Samples
+
+ALWAYS_TOLERATED = 8  # bad samples; a share means little in a tiny set
+_FEWEST_TESTED, _MOST_TESTED = 400, 6400
+_TESTED_AT_ONCE = 50
+
+
+class Tolerance:
+    """Counts one pass's skipped samples.
+
+    A rank's own count only raises the question: on many ranks, one lost shard can be all that a
+    rank reads. The answer comes from testing the same seeded entries as any other rank would.
+    """
+
+    def __init__(self, supply: Supply, count_bad: Callable[[Samples], int]) -> None:
+        self._supply, self._count_bad = supply, count_bad
+        self._skipped = 0
+        self._passed: set[float] = set()  # the shares that the data was found to be within
+
+    def count(self, share: float, message: str) -> None:
+        self._skipped += 1
+        rows, entries = self._supply.rows, self._supply.entries
+        if self._skipped <= share * rows or share in self._passed:
+            return
+        if share and entries:
+            finding = self._test(share, entries)
+        elif share and self._skipped <= ALWAYS_TOLERATED:
+            return
+        else:
+            finding = f"{self._skipped:,} of this rank's {rows:,} samples"
+        if finding:
+            raise DataError(
+                f"{finding} are bad, more than max_bad_share={share:g} allows. The last: {message} "
+                "Mend the data (`wdsload verify --decode` lists all faults), or raise "
+                "max_bad_share."
+            )
+        self._passed.add(share)
+
+    def _test(self, share: float, entries: int) -> str | None:
+        """Goes on for as long as chance could explain the difference from the limit."""
+        limit, bad, tested = max(share, ALWAYS_TOLERATED / entries), 0, 0
+        while tested < (most := min(entries, _MOST_TESTED)):
+            places = range(tested, min(tested + _TESTED_AT_ONCE, most))
+            bad, tested = bad + self._count_bad(self._supply.spot_check(places)), places.stop
+            is_clear = abs(bad - limit * tested) > 4 * math.sqrt(limit * tested) + 1
+            if tested >= _FEWEST_TESTED and is_clear:
+                break
+        is_over = bad > limit * tested + 1e-9
+        return f"{bad:,} of {tested:,} samples tested across the data" if is_over else None
