@@ -14,7 +14,7 @@ from wdsload.feeds.samples import INFO, Samples, Window, fill_slots, scatter
 from wdsload.feeds.scattered import ScatteredReader
 from wdsload.feeds.sorting import ENOUGH_ROWS, warn_if_sorted
 from wdsload.plan.hashing import derive, scramble
-from wdsload.plan.lanes import scattered_grain
+from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
 from wdsload.plan.permutation import Permutation
 from wdsload.plan.schedule import Schedule, Steps
@@ -46,8 +46,8 @@ class IndexedFeed(Feed):
         self.start = Position(f"{identity:016x}", None, 1)
         if shuffle:
             run = shuffle.run or definition.selection.run
-            is_scattered = shuffle.run is None and run > 1
-            self.start = replace(self.start, seed=shuffle.seed, run=run, is_scattered=is_scattered)
+            is_permuted = shuffle.run is None and run > 1
+            self.start = replace(self.start, seed=shuffle.seed, run=run, is_permuted=is_permuted)
         self._newest: tuple[Position, Schedule] | None = None
         self.unjudged = set(range(len(self.datasets)) if share.rank == 0 else ())  # as to sorting
         self._has_warned = False
@@ -64,7 +64,7 @@ class IndexedFeed(Feed):
                 self.share.sizes,
                 seed=position.seed,
                 run=position.run,
-                is_scattered=position.is_scattered,
+                is_permuted=position.is_permuted,
                 epoch=position.epoch,
                 drop_last=self.definition.drop_last,
                 history=position.history,
@@ -141,7 +141,7 @@ class IndexedFeed(Feed):
         order = "stored order"
         if position.seed is not None:
             runs = "a full shuffle" if position.run == 1 else f"runs of {position.run:,} neighbours"
-            runs += ", each in a scattered order" if position.is_scattered else ""
+            runs += ", each permuted" if position.is_permuted else ""
             order = f"{runs}, seed {position.seed}"
         ahead = self.share.lookahead / 2**20
         reading = f"long ranges on {CONNECTIONS} connections, up to {ahead:,.0f} MiB ahead"
@@ -165,9 +165,11 @@ class _IndexedSupply(Supply):
         self._feed, self._position, self._picked, self._salt = feed, position, picked, salt
         self._steps, self._rows_planned = steps, 0
         self.entries = feed.definition.selection.count
+        has_next_epoch = steps is not None and steps > (feed.steps_left(position) or 0)
+        self._keeps_all = feed.keeps_all(position.at_start(0) if has_next_epoch else position)
         branches = feed.definition.branches
         if feed.is_local:
-            kept = feed.kept_files if feed.keeps_all(position) else None
+            kept = feed.kept_files if self._keeps_all else None
             self.reader = LocalReader(branches, kept)
         elif any(dataset.is_scattered for dataset in feed.datasets):
             self.reader = ScatteredReader(branches, self.cancel, feed.share.lookahead)
@@ -190,7 +192,7 @@ class _IndexedSupply(Supply):
             yield self._window(Steps.joined(steps))
         elif not isinstance(reader, RemoteReader):
             yield from looked_up(_WINDOW_ROWS)
-        elif feed.keeps_all(position):
+        elif self._keeps_all:
             numbers = (np.arange(dataset.count) for dataset in feed.datasets)
             everything = [self._of_branch(at, each) for at, each in enumerate(numbers)]
             yield from reader.whole(looked_up(_WINDOW_ROWS), everything, feed.kept_pieces)
@@ -205,10 +207,10 @@ class _IndexedSupply(Supply):
 
     def _spread(self, lanes: int) -> int:
         """How many turns of a lane may lie between neighbours that are fetched together."""
-        if not self._position.is_scattered:
+        if not self._position.is_permuted:
             return 0
         run = self._position.run
-        block = scattered_grain(run, run, lanes * self.share.world).block
+        block = permuted_grain(run, run, lanes * self.share.world).block
         if (needed := 2 * lanes * block * self._sample_bytes) <= self.share.lookahead:
             return block
         self._feed.warn_of_lookahead(needed, run)
@@ -226,7 +228,7 @@ class _IndexedSupply(Supply):
         samples.info["valid"] = steps.valid
         samples.info["group"] = np.repeat(steps.groups, steps.sizes)
         self._rows_planned += len(samples)
-        if self._feed.unjudged and self._position.is_scattered and len(steps.sizes) > 1:
+        if self._feed.unjudged and self._position.is_permuted and len(steps.sizes) > 1:
             self._judge(samples)
         return Window(samples, steps.sizes)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from wdsload.plan.hashing import scramble
 
-# Scattered samples wait in memory for their turn. Over all lanes, this many runs' worth may.
+# Permuted samples wait in memory for their turn. Over all lanes, this many runs' worth may.
 HELD_RUNS = 128
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -20,7 +20,7 @@ class Grain(NamedTuple):
     block: int  # of those, how many are permuted among themselves
 
 
-def scattered_grain(run: int, lane_length: int, lanes: int) -> Grain:
+def permuted_grain(run: int, lane_length: int, lanes: int) -> Grain:
     """A run is no longer than a lane, or it would come in one batch; and it is whole blocks."""
     most = max(HELD_RUNS * run // max(lanes, 1), 1)
     run = max(min(run, lane_length), 1)

@@ -103,8 +103,8 @@ class Deal:
         return lambda positions: positions + np.minimum(positions // lane_rest + 1, size) * steps
 
 
-class ScatteredDeal(Deal):
-    """Each lane takes `block` neighbours in a scattered order.
+class PermutedDeal(Deal):
+    """Each lane takes `block` neighbours in a permuted order.
 
     The short batch takes one more from each of the first lanes, so it is as varied as the others.
     """

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsload.plan.hashing import derive, scramble
-from wdsload.plan.lanes import scattered_grain
-from wdsload.plan.order import Deal, Order, ScatteredDeal, ShuffledRuns, StoredOrder
+from wdsload.plan.lanes import permuted_grain
+from wdsload.plan.order import Deal, Order, PermutedDeal, ShuffledRuns, StoredOrder
 
 
 @dataclass(frozen=True)
@@ -60,20 +60,20 @@ class Schedule:
         *,
         seed: int | None = None,
         run: int = 1,
-        is_scattered: bool = False,
+        is_permuted: bool = False,
         epoch: int = 0,
         drop_last: bool = False,
         history: Sequence[Stretch] = (),
     ) -> None:
         self._groups, self._drop_last = groups, drop_last
         self._key = None if seed is None else derive("order", seed, epoch)
-        self._run, self._is_scattered = run, is_scattered and seed is not None
+        self._run, self._is_permuted = run, is_permuted and seed is not None
         self._runs = [run] * len(groups)
-        if self._is_scattered:
+        if self._is_permuted:
             begun = history[0].sizes if history else sizes
             lengths = (group.count // size for group, size in zip(groups, begun, strict=True))
             lanes = sum(begun)
-            self._runs = [scattered_grain(run, length, lanes).run for length in lengths]
+            self._runs = [permuted_grain(run, length, lanes).run for length in lengths]
         orders: list[Order] = [
             StoredOrder(group.count)
             if self._key is None
@@ -125,9 +125,9 @@ class Schedule:
         self._deals: list[Deal] = []
         lanes = sum(sizes)
         for order, size, run in zip(orders, sizes, self._runs, strict=True):
-            if self._is_scattered:
-                block = scattered_grain(self._run, run, lanes).block
-                self._deals.append(ScatteredDeal(order, size, block, derive(self._key, "scatter")))
+            if self._is_permuted:
+                block = permuted_grain(self._run, run, lanes).block
+                self._deals.append(PermutedDeal(order, size, block, derive(self._key, "blocks")))
             else:
                 self._deals.append(Deal(order, size, lanes=self._key is not None))
         self._step_counts = [deal.step_count(self._drop_last) for deal in self._deals]

@@ -38,7 +38,7 @@ class Position:
     history: tuple[Stretch, ...] = ()
     finished: bool = False
     streamed_world: int | None = None  # with index=False, steps hold only at this world size
-    is_scattered: bool = False  # whether a run's samples are permuted among themselves
+    is_permuted: bool = False  # whether a run's samples are permuted among themselves
     step: int = 0
     origin: Origin | None = None  # None: here
 
@@ -88,7 +88,7 @@ class Position:
 
     @property
     def order(self) -> str:
-        return "scattered" if self.is_scattered else "runs"
+        return "permuted" if self.is_permuted else "runs"
 
     def restored(self, state: Any, sizes: tuple[int, ...], length: int | None) -> "Position":
         """The position in `state`, if it belongs to this loader. Its order is adopted.
@@ -191,9 +191,9 @@ def _parsed(state: Mapping[str, Any], sizes: tuple[int, ...], length: int) -> Po
         origin = Origin(
             whole("since", step, 0), whole("since", epoch), _history(history), _sizes(old)
         )
-    is_scattered = {"runs": False, "scattered": True}[marks["order"]]
+    is_permuted = {"runs": False, "permuted": True}[marks["order"]]
     step = whole("step", int(marks["step"]), 0)
-    return replace(saved, is_scattered=is_scattered, step=step, origin=origin)
+    return replace(saved, is_permuted=is_permuted, step=step, origin=origin)
 
 
 def _with_step(saved: Position, sizes: tuple[int, ...], length: int) -> Position:
