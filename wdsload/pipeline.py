@@ -168,18 +168,28 @@ class Pipeline:
         return self._with_stage(f"decode({', '.join(shown)})", stage)
 
     def transform(
-        self, name: str | tuple[str, ...], fn: Callable[..., Any], *, threads: bool = False
+        self,
+        name: str | tuple[str, ...],
+        fn: Callable[..., Any],
+        *,
+        threads: bool = False,
+        record: str | None = None,
     ) -> Self:
         """Apply `fn` to one value, or to several at once. Known transforms run in the C kernel.
 
         Other code runs in worker processes, seeded per sample. `threads=True` promises that `fn`
-        is thread-safe and draws no random numbers, so that it needs neither.
+        is thread-safe and draws no random numbers, so that it needs neither. `record="crop"` adds
+        which part of the stored image the result shows.
         """
         names: tuple[Any, ...] = tuple(name) if isinstance(name, tuple | list) and name else (name,)
         for each in names:
             self._check_name("transform", each)
         arguments.function("The function of transform", fn)
-        return self._with_stage(f"transform({name!r}, {describe(fn)})", Apply(names, fn, threads))
+        stage, shown = Apply(names, fn, threads, record), f"{name!r}, {describe(fn)}"
+        if record is not None:
+            naming.check_record(stage, self._definition)
+            shown += f", record={record!r}"
+        return self._with_stage(f"transform({shown})", stage)
 
     def map(self, fn: Callable[[Any], Any], *, threads: bool = False) -> Self:
         """Apply `fn` to the sample's dict, or after `batch` to the batch. See `transform`."""

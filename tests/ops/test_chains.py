@@ -14,12 +14,11 @@ from torchvision.transforms.v2 import functional
 
 import wdsload
 from tests.support import datasets
+from tests.support.chains import chain_of, draw
 from tests.support.datasets import MEAN, STD, TO_FLOAT
 from tests.support.images import encode, picture
 from wdsload import native
 from wdsload.feeds import RankShare, feed_for
-from wdsload.ops.recognise import Chain
-from wdsload.shards.index import CELL
 
 SIZES = [(97, 61), (40, 75), (50, 50), (21, 30), (1, 9), (9, 1)]
 MIRROR, UPSIDE_DOWN = v2.RandomHorizontalFlip(1), v2.RandomVerticalFlip(1)
@@ -33,6 +32,11 @@ RECOGNISED = {
     "flips first": [MIRROR, UPSIDE_DOWN, v2.CenterCrop(24), v2.ToImage()],
     "flips last": [v2.Resize(30, max_size=40), v2.CenterCrop(25), MIRROR, v2.ToImage()],
     "grey": [v2.Grayscale(), v2.Resize((9, 9)), *TO_FLOAT, v2.Normalize([0.5], [0.5])],
+    "two resizes": [v2.Resize(40), v2.Resize(20), v2.ToImage()],
+    "crop then resize": [v2.CenterCrop(30), MIRROR, v2.Resize(20), v2.ToImage()],
+    "nearest tensor": [v2.ToImage(), MIRROR, v2.Resize(17, InterpolationMode.NEAREST)],
+    "bfloat16": [v2.Resize((8, 9)), v2.ToImage(), v2.ToDtype(torch.bfloat16, scale=True)],
+    "float16": [v1.ToTensor(), v1.Normalize(MEAN, STD), v1.ConvertImageDtype(torch.float16)],
     "pil": [v2.Resize(20)],
     "nested": [v2.Compose([v2.Resize([20])]), torch.nn.Sequential(UPSIDE_DOWN, v2.ToImage())],
 }
@@ -44,11 +48,10 @@ class MyResize(v2.Resize):
 
 PARTLY = {
     "subclass": ([MyResize(20), v2.ToImage()], 0),
-    "two resizes": ([v2.Resize(40), v2.Resize(20), v2.ToImage()], 1),
-    "crop then resize": ([v2.CenterCrop(30), v2.Resize(20), v2.ToImage()], 1),
     "aliased": ([v2.ToImage(), v2.Resize(20, antialias=False)], 1),
     "late padding": ([*TO_FLOAT, v2.Normalize(MEAN, STD), v2.CenterCrop(64)], 3),
-    "half floats": ([v2.ToImage(), v2.ToDtype(torch.bfloat16, scale=True)], 1),
+    "doubles": ([v2.ToImage(), v2.ToDtype(torch.float64)], 1),
+    "colour of floats": ([*TO_FLOAT, v2.RandomInvert(1)], 2),
 }
 
 
@@ -56,13 +59,6 @@ PARTLY = {
 def images(tmp_path_factory):
     samples = [{"__key__": f"{w}x{h}", "png": encode(picture(w, h), "PNG")} for w, h in SIZES]
     return wdsload.open(datasets.write(tmp_path_factory.mktemp("images"), samples)).decode(x="png")
-
-
-def chain_of(transforms):
-    chain = Chain()
-    for each in transforms:
-        chain.take(each)
-    return chain
 
 
 def levels(value, transforms):
@@ -115,7 +111,8 @@ def test_real_files_match_torchvision(shared_data, tmp_path):
     feed = feed_for(train._definition, RankShare((1,)))
     (samples, _), *_ = feed.pick(feed.start, range(len(data))).windows()
     chain = chain_of(datasets.train_chain(224).transforms)
-    views = chain.views(samples.cells[:, 0], samples.info["seed"], "x").tolist()
+    sizes = np.stack([samples.cells[side][:, 0] for side in ("width", "height")])
+    views = chain.draw(sizes, samples.info["seed"]).views.table().tolist()
     for plain, ours, view in zip(data, train, views, strict=True):
         left, top, width, height = view[2:6]
         crop = functional.resized_crop(plain["x"], top, left, height, width, [224, 224])
@@ -123,16 +120,10 @@ def test_real_files_match_torchvision(shared_data, tmp_path):
         assert abs(levels(ours["x"] - expected, finish)).mean() < 1
 
 
-def drawn(transforms, width, height, count=4000):
-    cells = np.zeros(count, CELL)
-    cells["width"], cells["height"] = width, height
-    return chain_of(transforms).views(cells, np.arange(count, dtype=np.uint64), "x")
-
-
 @pytest.mark.parametrize("size", [(500, 375), (100, 900), (3, 2), (2000, 10)])
 def test_crops_follow_torchvisions_distribution(size):
     crop = v2.RandomResizedCrop(8)
-    ours = drawn([crop, v2.RandomHorizontalFlip(0.3)], *size)
+    ours = draw([crop, v2.RandomHorizontalFlip(0.3)], size).views.table()
     torch.manual_seed(0)
     theirs = [crop.make_params([Image.new("1", size)]) for _ in range(2000)]
     for column, name in enumerate(["left", "top", "width", "height"], 2):

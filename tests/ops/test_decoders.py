@@ -30,16 +30,18 @@ def test_every_kind_of_png_gives_its_stored_integers(colour, depth, channels, in
     found = decoders.raw(data)
     assert found.tolist() == stored.squeeze().tolist() and found.flags.writeable
     assert found.dtype == (np.uint16 if depth == 16 else np.uint8)
-    if channels > 1:
-        with pytest.raises(wdsload.DataError, match=f"{channels} channels.*decoders.raw"):
+    if channels > 2:
+        with pytest.raises(wdsload.DataError, match=r"colours.*decoders.raw"):
             decoders.mask(data)
     else:
         mask = decoders.mask(data)
-        assert type(mask) is tv_tensors.Mask and mask.tolist() == found.tolist()
+        assert (
+            type(mask) is tv_tensors.Mask and mask.tolist() == np.rot90(stored[..., 0], -1).tolist()
+        )
         assert mask.dtype == (torch.int32 if depth == 16 else torch.uint8)
 
 
-@pytest.mark.parametrize("orientation", [1, 3, 6, 7])
+@pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", ">u2", "int32", "float32"])
 def test_a_tiff_is_neither_turned_nor_scaled(dtype, orientation):
     stored = numbers(255 if dtype == "uint8" else 60000).astype(dtype)

@@ -29,7 +29,13 @@ class ChunkBytes:
     def __init__(self, samples: Samples, arena: Arena) -> None:
         self._cells = samples.cells
         sizes = np.maximum(samples.cells["size"].T, 0, order="C")
+        twins = _twins(samples, sizes)
+        if twins:  # a field that fills several slots is read once
+            self._cells = self._cells.copy()
+            self._cells["size"][:, list(twins)], sizes[list(twins)] = -1, 0
         self.offsets = sizes.cumsum().reshape(sizes.shape) - sizes
+        for slot, first in twins.items():
+            self.offsets[slot] = self.offsets[first]
         self.nbytes = int(sizes.sum())
         self.data = arena(self.nbytes)
 
@@ -57,6 +63,18 @@ class ChunkBytes:
         numbers = np.arange(len(self._cells))[rows]
         failed = np.flatnonzero(status)[::-1].tolist()
         return {int(numbers[at // slots]): (at % slots, int(status[at])) for at in failed}
+
+
+def _twins(samples: Samples, sizes: np.ndarray) -> dict[int, int]:
+    """Each slot that has the bytes of an earlier one in every row, and that one."""
+    firsts: dict[int, int] = {}
+    twins, chosen = {}, samples.chosen
+    for slot, field in enumerate(chosen[:1].ravel().tolist()):
+        if (first := firsts.setdefault(field, slot)) == slot:
+            continue
+        if (chosen[:, slot] == chosen[:, first]).all() and (sizes[slot] == sizes[first]).all():
+            twins[slot] = first
+    return twins
 
 
 class FieldReader(ABC):

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageChops, ImageFile, UnidentifiedImageError
 
 from wdsload.errors import DataError
+from wdsload.native import stored
 from wdsload.native.structure import JPEG_START, PNG_START, SIZE_LIMIT, check_size, whole_file
 from wdsload.native.view import FLIPPED, MIRRORED
 
@@ -26,7 +27,7 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 PNG_DEPTH_AT, _PNG_COLOUR_AT = 24, 25
-_PNG_GREY, _PNG_RGB, _PNG_GREY_ALPHA = 0, 2, 4
+_PNG_GREY, _PNG_RGB = 0, 2
 
 
 def open_image(data: bytes, upright: bool = True) -> Image.Image:
@@ -41,12 +42,20 @@ def open_image(data: bytes, upright: bool = True) -> Image.Image:
 
 def open_stored(data: bytes) -> np.ndarray:
     with _opened(data) as (image, whole):
-        return _samples(image, whole, upright=False)
+        stored.check_one_frame(image)
+        turned = _tiff_orientation(image)
+        numbers = stored.samples(image, whole)
+    numbers = numbers[
+        :: -1 if turned in (3, 4, 7, 8) else 1, :: -1 if turned in (2, 3, 6, 7) else 1
+    ]
+    return np.ascontiguousarray(numbers.swapaxes(0, 1) if turned >= 5 else numbers)
 
 
 def open_mask(data: bytes) -> np.ndarray:
     with _opened(data) as (image, whole):
-        labels = _samples(image, whole, upright=True)
+        if image.format != "PNG":  # the kernel reads the first frame of those too
+            stored.check_one_frame(image)
+        labels = stored.samples(image, whole)
         turn = _TO_UPRIGHT.get(_orientation(image))
     if labels.ndim == 3:
         colours = labels[..., : 1 if labels.shape[2] == 2 else 3]
@@ -158,29 +167,18 @@ def _orientation(image: Image.Image) -> int:
     return value if isinstance(value, int) and value in _TO_UPRIGHT else 1
 
 
+def _tiff_orientation(image: Image.Image) -> int:
+    """Before it is loaded, which turns it."""
+    value = image.getexif().get(ExifTags.Base.Orientation) if image.format == "TIFF" else 1
+    return value if isinstance(value, int) and value in _TO_UPRIGHT else 1
+
+
 def _load(image: Image.Image, upright: bool) -> Image.Image:
     """Load an image. Unless it is wanted upright, turn a TIFF back."""
-    turned = image.getexif().get(ExifTags.Base.Orientation) if image.format == "TIFF" else 1
+    turned = _tiff_orientation(image)
     image.load()
-    turn = None if upright else _TO_UPRIGHT.get({6: 8, 8: 6}.get(turned or 1, turned or 1))
+    turn = None if upright else _TO_UPRIGHT.get({6: 8, 8: 6}.get(turned, turned))
     return image if turn is None else image.transpose(turn)
-
-
-def _samples(image: Image.Image, data: bytes, upright: bool) -> np.ndarray:
-    """The stored numbers, where Pillow would scale or shorten them."""
-    if image.format != "PNG" or image.mode == "1":
-        samples = np.array(_load(image, upright))
-        native_type = np.dtype(np.uint8 if samples.dtype == bool else samples.dtype)
-        return samples.astype(native_type.newbyteorder("="), copy=False)
-    depth, colour = data[PNG_DEPTH_AT], data[_PNG_COLOUR_AT]
-    if colour == _PNG_GREY and depth < 8:
-        return np.array(image) // (255 // ((1 << depth) - 1))
-    if depth != 16 or colour == _PNG_GREY:
-        return np.array(image)
-    if colour == _PNG_GREY_ALPHA:
-        return _unpack_png(data, "RGBA").view(">u2").astype(np.uint16)
-    # Pillow keeps each sample's high byte. Unpacking as little-endian gives the low one.
-    return np.asarray(image).astype(np.uint16) << 8 | _unpack_png(data, f"{image.mode};16L")
 
 
 def _load_png(image: Image.Image, data: bytes) -> Image.Image:
@@ -193,13 +191,7 @@ def _load_png(image: Image.Image, data: bytes) -> Image.Image:
     if depth != 16 or colour == _PNG_GREY:
         return image
     transparent = image.info.get("transparency") if colour == _PNG_RGB else None
-    return _from_16_bits(_samples(image, data, upright=False), transparent)
-
-
-def _unpack_png(data: bytes, raw_mode: str) -> np.ndarray:
-    image = Image.open(io.BytesIO(data), formats=["PNG"])
-    image.tile = [tile._replace(args=raw_mode) for tile in image.tile]
-    return np.array(image)
+    return _from_16_bits(stored.samples(image, data), transparent)
 
 
 def _from_16_bits(samples: np.ndarray, transparent: object) -> Image.Image:

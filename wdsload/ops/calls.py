@@ -1,18 +1,26 @@
 """Call Python functions on each sample of a chunk."""
 
+import functools
 from collections.abc import Callable, Mapping, MutableMapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
 
 from wdsload.errors import DataError, UsageError
 from wdsload.feeds.feed import Explanation
 from wdsload.feeds.samples import BadSamples, CodeFailed
+from wdsload.ops.chains.chain import Transform
 from wdsload.ops.columns import Absent, Columns, from_samples, to_samples, values
+from wdsload.ops.deferred import DeferredImage
 from wdsload.ops.fields import decode_field
+from wdsload.ops.holders import Rewriter, seeds_itself, tells_subclasses
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.progress import underway
 from wdsload.ops.seeding import seed_generators
 from wdsload.ops.sizes import check_equal, size_of
+from wdsload.ops.standins import StandIn, Turn, current, segments_of
 from wdsload.plan.hashing import derive, scramble
 from wdsload.spec.stages import Apply, Decode, describe, slots_of
 
@@ -29,8 +37,19 @@ def label(call: Apply) -> str:
     return f"transform({names!r}, {describe(call.fn)})"
 
 
+class _Prepared(NamedTuple):
+    """The calls as they run: copies with stand-ins, where they hold known transforms."""
+
+    calls: list[Apply]
+    compiled: list[list[Transform]]  # of each call
+    is_eager: bool  # whether they must get plain images
+
+
 class Calls(Operation):
-    """Neighbouring stages. Each sample passes through all of them under one seed."""
+    """Neighbouring stages. Each sample passes through all of them under one seed.
+
+    No deferred image outlives its sample's last call.
+    """
 
     timed_as = "user"
 
@@ -38,53 +57,108 @@ class Calls(Operation):
         self._number = number  # tells this operation's random numbers from another's
         self._calls: list[Apply] = []
         self._refusals: list[str | None] = []
+        self._may_compile: list[bool] = []
 
-    def add(self, call: Apply, refusal: str | None = None) -> None:
-        """`refusal` is why the kernel does not do it."""
+    def add(self, call: Apply, refusal: str | None = None, may_compile: bool = False) -> None:
+        """`refusal` is why no chain took it."""
         self._calls.append(call)
         self._refusals.append(refusal)
+        self._may_compile.append(may_compile)
         self.is_user_code |= not call.threads
         if call.names is None or self.inputs is None:
             self.inputs = self.outputs = None
         else:
             self.inputs = self.outputs = self.inputs.union(call.names)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_prepared"}
+
+    @functools.cached_property
+    def _prepared(self) -> _Prepared:
+        calls, compiled, kinds = [], [], set()
+        for call, may_compile in zip(self._calls, self._may_compile, strict=True):
+            rewriter = Rewriter()
+            fn = rewriter(call.fn) if may_compile else call.fn
+            is_joint = type(fn) is StandIn and len(call.names or ()) > 1
+            found = (each for one in rewriter.stand_ins for each in segments_of(one, is_joint))
+            compiled.append([t for each in found for t in each.chain.taken if fn is not call.fn])
+            calls.append(replace(call, fn=fn) if compiled[-1] else call)
+            kinds |= rewriter.copied_types
+        originals = [call.fn for call in self._calls]
+        if any(compiled) and seeds_itself(originals, kinds):
+            calls, compiled = self._calls, [[] for _ in calls]
+        return _Prepared(calls, compiled, tells_subclasses(originals))
+
     def run(self, chunk: Chunk, columns: Columns) -> Columns:
         names = self.inputs
-        if not self.is_user_code and len(self._calls) == 1 and names and len(names) == 1:
+        touched = columns if names is None else {n: c for n, c in columns.items() if n in names}
+        lists = (column for column in touched.values() if isinstance(column, list))
+        images = [column for column in lists if {DeferredImage, Image.Image} & {*map(type, column)}]
+        if not (self.is_user_code or images) and names and len(self._calls) == len(names) == 1:
             (name,) = names
             if name in columns:
                 return columns | {name: _each_value(self._calls[0], name, chunk, columns)}
-        touched = columns if names is None else {n: c for n, c in columns.items() if n in names}
         samples = to_samples({"__key__": columns["__key__"]} | touched)
+        seeds = scramble(chunk.seeds, derive("calls", self._number))
+        turn = Turn(seeds, _sizes(images, len(seeds)), self._prepared.is_eager)
         causes = {}
-        with underway(lambda: (label(call), int(chunk.seeds[row]))):
-            for row, seed in enumerate(
-                scramble(chunk.seeds, derive("calls", self._number)).tolist()
-            ):
+        outer, current.turn = current.turn, turn
+        try:
+            for row, seed in enumerate(seeds.tolist()):
                 if self.is_user_code:
                     seed_generators(seed)
-                for call in self._calls:
-                    if isinstance(call.fn, LateDecode) and call.fn.options.has_pattern:
-                        samples[row] = _in_stored_order(samples[row], chunk, row)
-                    try:
-                        samples[row] = _on_sample(call, samples[row], columns)
-                    except DataError as error:
-                        causes[row] = str(error)
-                        break
-                    except Exception as error:
-                        raise CodeFailed(row, label(call), error) from None
+                deferred = [column[row] for column in images if type(column[row]) is DeferredImage]
+                turn.begin(row, [image._source for image in deferred])
+                try:
+                    samples[row] = self._on_row(chunk, turn, samples[row], columns)
+                except DataError as error:
+                    causes[row] = str(error)
+        finally:
+            current.turn = outer
         if causes:
             raise BadSamples(causes)
         return from_samples(samples) if names is None else columns | from_samples(samples)
 
+    def _on_row(
+        self, chunk: Chunk, turn: Turn, sample: dict[str, Any], columns: Columns
+    ) -> dict[str, Any]:
+        row = turn.row
+        for source in turn.sources if turn.is_eager else ():
+            source.settle()
+        with underway(lambda: (label(given), int(chunk.seeds[row]))):
+            for given, call in zip(self._calls, self._prepared.calls, strict=True):
+                if type(call.fn) is LateDecode and call.fn.options.has_pattern:
+                    sample = _in_stored_order(sample, chunk, row)
+                try:
+                    sample = _on_sample(call, sample, columns)
+                except DataError:
+                    raise
+                except Exception as error:
+                    if faults := [source.fault for source in turn.sources if source.fault]:
+                        raise DataError(faults[0]) from None
+                    raise CodeFailed(row, label(given), error) from None
+        for source in turn.sources:
+            source.settle()
+        return sample
+
     def explain(self) -> Explanation:
         lines = []
-        for call, refusal in zip(self._calls, self._refusals, strict=True):
+        compiled = self._prepared.compiled
+        for call, refusal, taken in zip(self._calls, self._refusals, compiled, strict=True):
             why = "threads=True" if call.threads else "seeded per sample"
             why += f"; not recognised, as {refusal}" if refusal else ""
-            lines.append(("stage", f"{label(call)}: Python ({why})"))
+            text = f"{label(call)}: Python ({why})"
+            if taken:
+                listed = ", ".join(dict.fromkeys(map(describe, taken)))
+                text += f"; compiled inside your code, for RGB PIL images: {listed}"
+            lines.append(("stage", text))
         return lines
+
+
+def _sizes(images: list[list[Any]], count: int) -> np.ndarray:
+    """[2, n], of each row's first image."""
+    first = images[0] if images else [None] * count
+    return np.array([each.size if isinstance(each, Image.Image) else (1, 1) for each in first]).T
 
 
 def _each_value(call: Apply, name: str, chunk: Chunk, columns: Columns) -> list[Any]:

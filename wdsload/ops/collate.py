@@ -52,7 +52,7 @@ def collate(columns: Columns, pad_ids: Mapping[str, int], allocate: Allocate) ->
     batch: dict[str, Any] = {}
     for name, column in columns.items():
         if isinstance(column, Stacked):
-            batch[name] = torch.from_numpy(column.array)
+            batch[name] = column.tensor()
         elif name == "__key__":
             batch[name] = column
         elif isinstance(column, list) and all(value is Absent for value in column):

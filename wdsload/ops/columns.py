@@ -6,9 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from torchvision import tv_tensors
 
 # (name, shape, dtype) -> memory for a column; where it can be, that is the batch itself.
 Allocate = Callable[[str, tuple[int, ...], Any], np.ndarray]
+# numpy has no bfloat16, so such an array holds the bits as uint16.
+Kind = Literal["number", "array", "tensor", "bfloat16", "mask"]
 
 
 def allocate_new(name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -24,7 +27,11 @@ class Stacked:
     """Values of one shape. `kind` is what a single one looks like to user code."""
 
     array: np.ndarray
-    kind: Literal["number", "array", "tensor"]
+    kind: Kind
+
+    def tensor(self) -> torch.Tensor:
+        whole = torch.from_numpy(self.array)
+        return whole.view(torch.bfloat16) if self.kind == "bfloat16" else whole
 
     def __getitem__(self, rows: slice) -> "Stacked":
         return Stacked(self.array[rows], self.kind)
@@ -52,7 +59,10 @@ def values(column: Column) -> list[Any]:
     if column.kind == "number":
         return column.array.tolist()
     rows = [column.array[row, ...] for row in range(len(column.array))]
-    return rows if column.kind == "array" else [torch.from_numpy(row) for row in rows]
+    if column.kind == "array":
+        return rows
+    tensors = [Stacked(row, column.kind).tensor() for row in rows]
+    return [*map(tv_tensors.Mask, tensors)] if column.kind == "mask" else tensors
 
 
 def to_samples(columns: Columns) -> list[dict[str, Any]]:

@@ -59,7 +59,9 @@ class CompiledPipeline:
                 program.is_final(name) and chain.finishes_like(program.chains.get(name))
                 for program in self.programs
             )
-            if is_alike and chain.is_tensor and not chain.is_array:
+            # Erased values are no levels, and half floats are small already.
+            is_levels = chain.finish.dtype in ("uint8", "float32") and not chain.is_erased
+            if is_alike and is_levels and chain.is_tensor and chain.subject == "image":
                 self.on_device[name] = chain
 
     def columns(self, chunk: Chunk, seconds: Seconds) -> Columns:

@@ -1,201 +1,250 @@
-"""Run a recognised chain over a chunk: images through the kernel, arrays through numpy."""
+"""The operations that run chains over a chunk's stored images and masks."""
 
-from collections.abc import Container
-from functools import partial
-from typing import Any
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
-from torchvision import tv_tensors
 
 from wdsload import native
 from wdsload.errors import DataError
 from wdsload.feeds.feed import Explanation
 from wdsload.feeds.samples import BadSamples, CodeFailed
 from wdsload.ops import nvjpeg
-from wdsload.ops.calls import Calls, lacks
-from wdsload.ops.columns import Allocate, Column, Columns, Stacked, allocate_new, values
+from wdsload.ops.calls import lacks
+from wdsload.ops.chains.chain import Chain
+from wdsload.ops.chains.drawing import Drawing
+from wdsload.ops.columns import Absent, Allocate, Column, Columns, allocate_new, values
+from wdsload.ops.deferred import DeferredImage, Habit, Look, Source
 from wdsload.ops.operation import Chunk, Operation
-from wdsload.ops.recognise import Chain
-from wdsload.shards.index import CELL
-from wdsload.spec.stages import Apply, Slot, describe
-
-_LONGEST_ROW = 2**14
+from wdsload.ops.outputs import Outputs, style_of
+from wdsload.ops.sizes import check_equal
+from wdsload.spec.stages import Slot, describe
 
 
-class RenderImages(Operation):
-    """Draws each image's view from its size and seed, then decodes just that, in one call."""
+class ChainedSlot(NamedTuple):
+    """A stored image or mask, and what is done to it before any Python code sees it."""
 
-    def __init__(
-        self, slot: Slot, number: int, chain: Chain, decoder: str, on_device: Container[str]
-    ) -> None:
-        self._slot, self._number, self._chain = slot, number, chain
-        self._decoder, self._on_device = decoder, on_device
-        self.outputs, self.is_random = frozenset([slot.name]), bool(chain.operations)
+    slot: Slot
+    number: int
+    chain: Chain
+    is_final: bool = True  # no later operation sees it
+
+    @property
+    def name(self) -> str:
+        return self.slot.name
+
+    @property
+    def pixels(self) -> int:
+        return int(self.chain.draw(np.ones((2, 1), int), np.zeros(1, np.uint64)).size.prod())
+
+    def source_sizes(self, chunk: Chunk) -> np.ndarray:
+        """[2, n], from the index; 0 where it could not read the header."""
+        cells = chunk.samples.cells[:, self.number]
+        return np.stack([cells["width"], cells["height"]])
+
+    def stored(self, chunk: Chunk, row: int) -> np.ndarray:
+        start = chunk.offsets[self.number, row]
+        return chunk.data[start : start + chunk.samples.cells["size"][row, self.number]]
+
+    def draw(self, chunk: Chunk) -> Drawing:
+        """Refuses, before any memory is taken, what cannot be rendered."""
+        if self.chain.taken and (absent := np.flatnonzero(chunk.sizes(self.number) < 0).tolist()):
+            raise BadSamples(dict.fromkeys(absent, lacks(self.name)))
+        drawing = self.chain.draw(self.source_sizes(chunk), chunk.seeds)
+        causes = {}
+        for row in sorted({*drawing.too_small, *drawing.too_large}):
+            try:
+                native.check_image(self.stored(chunk, row).tobytes())
+            except DataError as error:
+                causes[row] = str(error)
+                continue
+            if row in drawing.too_small:
+                small = ValueError(
+                    "the image is {}x{}, smaller than the crop. Resize first, or pass "
+                    "pad_if_needed=True".format(*drawing.too_small[row])
+                )
+                raise CodeFailed(row, f"transform({self.name!r}, RandomCrop)", small)
+            width, height = drawing.too_large[row]
+            causes[row] = f"resized to {width}x{height} it would pass {native.MAX_PIXELS:,} pixels"
+        if causes:
+            raise chunk.undecodable(self.number, causes)
+        return drawing
+
+    def __str__(self) -> str:
+        taken = ", ".join(map(describe, self.chain.taken))
+        return f"{self.slot} with {taken}" if taken else str(self.slot)
+
+
+def _compiled() -> str:
+    if not native.available():
+        return "compiled, but on Pillow, since the C kernel is not available (see `wdsload doctor`)"
+    return f"compiled, native C kernel ({native.describe()['isa']})"
+
+
+class ChainOperation(Operation):
+    """Makes the values `members`, which all come from the same field."""
+
+    def __init__(self, members: Sequence[ChainedSlot]) -> None:
+        self._members = members
+        self.outputs = frozenset(member.name for member in members)
+        self.is_random = any(member.chain.links for member in members)
 
     @property
     def pixels(self) -> int:  # type: ignore[override]
-        views = self._chain.views(np.zeros(1, CELL), np.zeros(1, np.uint64), "")
-        width, height = _out_sizes(views)[0]
-        return width * height
-
-    def run(self, chunk: Chunk, columns: Columns) -> Columns:
-        name, number, chain = self._slot.name, self._number, self._chain
-        starts, sizes = chunk.offsets[number], chunk.sizes(number)
-        if sizes.min() < 0:
-            raise BadSamples(dict.fromkeys(np.flatnonzero(sizes < 0).tolist(), lacks(name)))
-        views = chain.views(chunk.samples.cells[:, number], chunk.seeds, name)
-
-        def render(rows: np.ndarray | slice, allocate: Allocate = allocate_new) -> Column:
-            return self._render(chunk.data, starts[rows], sizes[rows], views[rows], allocate)
-
-        try:
-            if name in self._on_device and self._decoder == "nvjpeg" and nvjpeg.can_draw(chain):
-                drawn: Column = nvjpeg.defer(chunk.data, starts, sizes, views, render)
-            else:
-                drawn = render(slice(None), chunk.allocate)
-        except BadSamples as bad:
-            raise chunk.undecodable(number, bad.causes) from None
-        return columns | {name: drawn if self.is_final else _as_seen(chain, drawn)}
+        return sum(member.pixels for member in self._members)
 
     def explain(self) -> Explanation:
-        path = "Pillow, since the C kernel is not available (see `wdsload doctor`)"
-        if native.available():
-            path = f"native C kernel ({native.describe()['isa']})"
-        return [("decode", f"{self._slot} with {_listed(self._chain)}: {path}")]
+        shared = f"; one decode for {len(self._members)} views" * (len(self._members) > 1)
+        return [("decode", f"{each}: {self._way(each)}{shared}") for each in self._members]
+
+    def _way(self, member: ChainedSlot) -> str:
+        return _compiled()
+
+
+class RenderImages(ChainOperation):
+    """Draws each image's views from its size and seed, then decodes just those, in one call."""
+
+    def __init__(
+        self, members: Sequence[ChainedSlot], decoder: str, on_device: Container[str]
+    ) -> None:
+        super().__init__(members)
+        self._decoder, self._on_device = decoder, on_device
+
+    def run(self, chunk: Chunk, columns: Columns) -> Columns:
+        members, number = self._members, self._members[0].number
+        drawn = {member.name: member.draw(chunk) for member in members}
+        made: Columns = {}
+        try:
+            for member in filter(self._is_for_nvjpeg, members):
+                made[member.name] = self._leave_to_nvjpeg(chunk, member, drawn[member.name])
+            own = [(each, drawn[each.name]) for each in members if each.name not in made]
+            made |= self._render(chunk, own, slice(None), chunk.allocate) if own else {}
+        except BadSamples as bad:
+            raise chunk.undecodable(number, bad.causes) from None
+        return columns | made
+
+    def _is_for_nvjpeg(self, member: ChainedSlot) -> bool:
+        is_wanted = self._decoder == "nvjpeg" and member.name in self._on_device
+        return is_wanted and nvjpeg.can_draw(member.chain)
+
+    def _leave_to_nvjpeg(self, chunk: Chunk, member: ChainedSlot, drawing: Drawing) -> Column:
+        def render(rows: np.ndarray) -> Column:
+            return self._render(chunk, [(member, drawing)], rows, allocate_new)[member.name]
+
+        places = chunk.offsets[member.number], chunk.sizes(member.number)
+        return nvjpeg.defer(chunk.data, *places, drawing.views.table(), render)
 
     def _render(
         self,
-        data: np.ndarray,
-        offsets: np.ndarray,
-        sizes: np.ndarray,
-        views: np.ndarray,
+        chunk: Chunk,
+        drawn: Sequence[tuple[ChainedSlot, Drawing]],
+        rows: np.ndarray | slice,
         allocate: Allocate,
-    ) -> Column:
-        name, chain = self._slot.name, self._chain
-        views = np.ascontiguousarray(views)
-        out_sizes = _out_sizes(views)
-        width, height = out_sizes[0]
-        is_uniform = out_sizes.count(out_sizes[0]) == len(out_sizes)
-        _check_sizes(name, data, offsets, sizes, views, out_sizes[:1] if is_uniform else out_sizes)
-        is_float = chain.scale is not None and name not in self._on_device
-        dtype = np.float32 if is_float else np.uint8
-        draw = partial(
-            native.render,
-            filter=chain.filter,
-            channels=chain.channels,
-            planar=chain.is_tensor,
-            scale=_per_channel(chain.scale, chain.channels) if is_float else None,
-            bias=_per_channel(chain.bias, chain.channels) if is_float else None,
-            fill=chain.fill,
-            fast_scale=self._decoder == "scaled",
-        )
-        if is_uniform and chain.is_tensor:
-            out = allocate(name, (len(views), chain.channels, height, width), dtype)
-            starts = np.arange(0, out.size, out.size // len(views))
-        else:
-            ends = np.cumsum([chain.channels * w * h for w, h in out_sizes])
-            out, starts = np.empty(ends[-1], dtype), np.append(0, ends[:-1])
-        if failures := draw(data, offsets, sizes, views, out, starts):
+    ) -> Columns:
+        outputs, renditions, number = [], [], self._members[0].number
+        for member, drawing in drawn:
+            finish = member.chain.finish
+            if member.name in self._on_device:
+                finish = replace(finish, dtype="uint8")
+            place = allocate if member.is_final else allocate_new
+            outputs.append(out := Outputs(member.name, drawing.size[:, rows], finish, place))
+            style = style_of(finish)
+            style |= {"filter": drawing.filters[rows], "edits": drawing.edits.table[rows]}
+            style |= {"fill": drawing.fill, "fast_scale": self._decoder == "scaled"}
+            views = drawing.views.table()[rows]
+            renditions.append(native.rendition(views, out.memory, out.starts, **style))
+        places = chunk.offsets[number][rows], chunk.sizes(number)[rows]
+        if failures := native.render_many(chunk.data, *places, renditions):
             raise BadSamples(failures)
-        if out.ndim > 1:
-            return Stacked(out, "tensor")
-        pieces = zip(np.split(out, starts[1:]), out_sizes, strict=True)
-        if chain.is_tensor:
-            return [values(Stacked(p.reshape(1, -1, h, w), "tensor"))[0] for p, (w, h) in pieces]
-        mode = "RGB" if chain.channels == 3 else "L"
-        return [Image.frombytes(mode, (w, h), piece.data) for piece, (w, h) in pieces]  # type: ignore[arg-type]
+        pairs = zip(drawn, outputs, strict=True)
+        return {member.name: out.column(member.is_final) for (member, _), out in pairs}
 
 
-class ConvertArrays(Operation):
-    """Makes tensors of a chunk's uint8 arrays at once, and of any other arrays one by one."""
-
-    def __init__(self, slot: Slot, chain: Chain) -> None:
-        self._name, self._chain, self._one_by_one = slot.name, chain, Calls(0)
-        self.inputs = self.outputs = frozenset([slot.name])
-        for fn in chain.taken:
-            self._one_by_one.add(Apply((slot.name,), fn, threads=True))
+class DeferImages(ChainOperation):
+    """Hands Python code images that have no pixels yet. `Calls` settles them after that code."""
 
     def run(self, chunk: Chunk, columns: Columns) -> Columns:
-        name, chain = self._name, self._chain
-        converted = _convert(chain, name, columns[name], chunk.allocate)
-        if converted is None:
-            return self._one_by_one.run(chunk, columns)
-        return columns | {name: converted if self.is_final else _as_seen(chain, converted)}
+        first, habit = self._members[0], Habit(len(self._members) > 1)
+        sources: list[Source | None] = []
+        causes = {}
+        sizes = chunk.sizes(first.number).tolist(), *first.source_sizes(chunk).tolist()
+        for row, (nbytes, width, height) in enumerate(zip(*sizes, strict=True)):
+            data = first.stored(chunk, row).tobytes() if nbytes > 0 else b""
+            if nbytes >= 0 and not 0 < width * height <= native.MAX_PIXELS:
+                try:
+                    width, height = native.check_image(data)
+                except DataError as error:
+                    causes[row] = str(error)
+            field = chunk.samples.field(row, first.number)
+            sources.append(None if nbytes < 0 else Source(data, (width, height), field, habit))
+        if causes:
+            raise chunk.undecodable(first.number, causes)
+        return columns | {each.name: self._images(chunk, each, sources) for each in self._members}
 
-    def explain(self) -> Explanation:
-        return [("decode", f"{self._name!r} with {_listed(self._chain)}: numpy, a batch at a time")]
+    def _images(self, chunk: Chunk, member: ChainedSlot, sources: list[Source | None]) -> Column:
+        absent = None if member.slot.if_absent == "none" else Absent
+        looks = Look.of_rows(member.draw(chunk)) if member.chain.taken else None
+        return [
+            DeferredImage(each, looks[row] if looks else Look.whole(each.size)) if each else absent
+            for row, each in enumerate(sources)
+        ]
 
-
-def _listed(chain: Chain) -> str:
-    return ", ".join(map(describe, chain.taken))
-
-
-def _as_seen(chain: Chain, column: Column) -> Column:
-    """As later code would have got it from torchvision."""
-    return [*map(tv_tensors.Image, values(column))] if chain.is_image else column
-
-
-def _out_sizes(views: np.ndarray) -> list[tuple[int, int]]:
-    named = native.View(*views.T)
-    return list(zip(named.out_w.tolist(), named.out_h.tolist(), strict=True))
-
-
-def _per_channel(numbers: Any, channels: int) -> list[float]:
-    return numbers.tolist() * (channels // len(numbers))
-
-
-def _check_sizes(
-    name: str,
-    data: np.ndarray,
-    offsets: np.ndarray,
-    sizes: np.ndarray,
-    views: np.ndarray,
-    out_sizes: list[tuple[int, int]],
-) -> None:
-    """Refuse, before any memory is taken, what cannot be drawn."""
-    if all(w > 0 and w * h <= native.MAX_PIXELS for w, h in out_sizes):
-        return
-    causes = {}
-    for row, (width, height) in enumerate(_out_sizes(views)):
-        if width > 0 and width * height <= native.MAX_PIXELS:
-            continue
-        try:
-            native.check_image(data[offsets[row] : offsets[row] + sizes[row]].tobytes())
-        except DataError as error:
-            causes[row] = str(error)
-            continue
-        if width < 0:
-            view = native.View(*views[row])
-            small = ValueError(
-                f"the image is {view.resized_w}x{view.resized_h}, smaller than the crop. Resize "
-                "first, or pass pad_if_needed=True"
-            )
-            raise CodeFailed(row, f"transform({name!r}, RandomCrop)", small)
-        causes[row] = f"resized to {width}x{height} it would pass {native.MAX_PIXELS:,} pixels"
-    raise BadSamples(causes)
+    def _way(self, member: ChainedSlot) -> str:
+        way = "a deferred image, which the kernel makes when your code first needs its pixels"
+        return f"{_compiled()}, into {way}" if member.chain.taken else way
 
 
-def _convert(chain: Chain, name: str, column: Column, allocate: Allocate) -> Column | None:
-    """Turn stacked uint8 [H,W] or [H,W,C] arrays into tensors. None for any other column."""
-    if not isinstance(column, Stacked) or not chain.is_tensor:
-        return None
-    if column.array.dtype != np.uint8 or column.array.ndim not in (3, 4):
-        return None
-    levels = column.array[:, None] if column.array.ndim == 3 else np.moveaxis(column.array, 3, 1)
-    if chain.scale is None or chain.bias is None:
-        return Stacked(np.ascontiguousarray(levels), "tensor")
-    if len(chain.scale) not in (1, levels.shape[1]):
-        return None
-    out = allocate(name, levels.shape, np.float32)
-    if levels.shape[1] == 1 and native.available() and out[0].size <= _LONGEST_ROW:
-        # As one grey picture with a row for each array: three times as fast as numpy.
-        size = out[0].size, len(out)
-        view = native.resized_view(size, size)
-        rows = levels.reshape(len(out), -1)
-        native.render_pixels(rows, view, out, channels=1, scale=chain.scale, bias=chain.bias)
-        return Stacked(out, "tensor")
-    np.multiply(levels, chain.scale.astype(np.float32)[:, None, None], out=out)
-    if chain.bias.any():
-        out += chain.bias.astype(np.float32)[:, None, None]
-    return Stacked(out, "tensor")
+class RenderMasks(ChainOperation):
+    """As `RenderImages`, for the stored integers of one mask."""
+
+    def run(self, chunk: Chunk, columns: Columns) -> Columns:
+        (member,) = self._members
+        drawing, dtype = member.draw(chunk), member.chain.finish.dtype
+        types, causes = [], {}
+        for row in range(len(chunk.samples)):
+            try:
+                stored = native.mask_dtype(member.stored(chunk, row)).__name__
+                types.append(stored if dtype == "stored" else dtype)
+            except DataError as error:
+                causes[row] = str(error)
+        if causes:
+            raise chunk.undecodable(member.number, causes)
+        if len(set(types)) == 1:
+            return columns | {member.name: self._render(chunk, drawing, types[0], chunk.allocate)}
+        masks = zip(values(self._render(chunk, drawing, "int32", allocate_new)), types, strict=True)
+        return columns | {member.name: [m.byte() if t == "uint8" else m for m, t in masks]}
+
+    def _render(self, chunk: Chunk, drawing: Drawing, dtype: str, allocate: Allocate) -> Column:
+        (member,) = self._members
+        finish = replace(member.chain.finish, dtype=dtype)
+        out = Outputs(member.name, drawing.size, finish, allocate, is_mask=True)
+        places = chunk.offsets[member.number], chunk.sizes(member.number)
+        filter = native.FILTERS[drawing.filters[0]].replace("bilinear", "tensor-nearest")
+        views, memory = drawing.views.table(), (out.memory, out.starts)
+        failures = native.render_masks(
+            chunk.data, *places, views, *memory, filter=filter, fill=drawing.fill
+        )
+        if failures:
+            raise chunk.undecodable(member.number, failures)
+        return out.column(member.is_final)
+
+
+class CheckSizes(Operation):
+    """Stored images and masks that one draw serves must be of one size."""
+
+    def __init__(self, members: Sequence[ChainedSlot]) -> None:
+        self._members = members
+
+    def run(self, chunk: Chunk, columns: Columns) -> Columns:
+        sizes = np.stack([member.source_sizes(chunk) for member in self._members])
+        causes = {}
+        for row in np.flatnonzero((sizes != sizes[0]).any((0, 1))).tolist():
+            own = zip(self._members, sizes[:, :, row].tolist(), strict=True)
+            try:  # an unreadable one is left for its decoder to describe
+                check_equal({member.name: (w, h) if w else None for member, (w, h) in own})
+            except DataError as error:
+                causes[row] = str(error)
+        if causes:
+            raise BadSamples(causes)
+        return columns

@@ -36,7 +36,8 @@ class Pending:
 
 
 def can_draw(chain: Chain) -> bool:
-    return chain.is_tensor and chain.channels == 3 and chain.filter in ("bilinear", "bicubic")
+    is_plain = chain.is_view and chain.is_tensor and chain.channels == 3
+    return is_plain and chain.filter in ("bilinear", "bicubic")
 
 
 def find_decoder() -> Callable[..., Any]:

@@ -1,17 +1,21 @@
 """Compile one branch's stages into the operations that turn a chunk's bytes into columns."""
 
 import time
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 
-from wdsload.ops.calls import Calls, LateDecode
+from wdsload.ops.arrays import ConvertArrays
+from wdsload.ops.calls import Calls
+from wdsload.ops.chains.chain import Chain
+from wdsload.ops.chains.drawing import Finish
 from wdsload.ops.columns import Columns, allocate_new
+from wdsload.ops.compiling import Compilation
 from wdsload.ops.decoding import DecodeLists, DecodeValues
-from wdsload.ops.images import ConvertArrays, RenderImages
+from wdsload.ops.images import ChainedSlot, CheckSizes, DeferImages, RenderImages, RenderMasks
 from wdsload.ops.operation import Chunk, Operation
-from wdsload.ops.recognise import Chain, flatten
-from wdsload.ops.tokens import TokenizeTexts
+from wdsload.ops.records import RecordCrops
+from wdsload.ops.stored import ImageDecoder, mask
 from wdsload.shards.probe import IMAGE_TYPES, field_type
-from wdsload.spec.stages import Apply, Decode, Slot, Stage, Tokenize, slots_of
+from wdsload.spec.stages import Decode, Slot, Stage, slots_of
 
 Seconds = dict[str, float]
 
@@ -33,27 +37,29 @@ class Program:
         self._fields, self._options, slots = fields, Decode(), slots_of(stages, fields)
         if stages and isinstance(stages[0], Decode):
             self._options, stages = stages[0], stages[1:]
-        self.chains: dict[str, Chain] = {}
-        later = self._compile(stages, slots)
-        self.operations: list[Operation] = []
-        lists: dict[str, dict[int, DecodeValues]] = {}
-        for number, slot in enumerate(slots):
-            if slot.if_absent == "unlisted":
-                member = DecodeValues(slot, number, self._types(slot), self._options)
-                lists.setdefault(slot.name, {})[number] = member
-                continue
-            chain = self.chains.get(slot.name)
-            if chain and not chain.is_array:
-                self.operations.append(RenderImages(slot, number, chain, decoder, on_device))
-                continue
-            self.operations.append(DecodeValues(slot, number, self._types(slot), self._options))
-            if chain:
-                self.operations.append(ConvertArrays(slot, chain))
-        self.operations += [DecodeLists(name, members) for name, members in lists.items()]
-        self.operations += [_AddMarks(buckets), *later]
-        self._seen_later = [each.inputs for each in later]
+        empty = {slot.name: chain for slot in slots if (chain := self._empty_chain(slot))}
+        optional = {slot.name for slot in slots if slot.if_absent == "none"}  # fn may get None
+        found = Compilation(stages, {n: c for n, c in empty.items() if n not in optional})
+        self.chains = {name: chain for name, chain in found.chains.items() if chain.taken}
+        later = self._later = found.later
+        members = {
+            slot.name: ChainedSlot(slot, number, chain, self.is_final(slot.name))
+            for number, slot in enumerate(slots)
+            if (chain := self.chains.get(slot.name) or empty.get(slot.name))
+        }
+        self.operations: list[Operation] = [
+            *(CheckSizes([members[name] for name in names]) for names in found.together),
+            *self._decoders(slots, members, decoder, on_device),
+            *(
+                RecordCrops(record, members[name]._replace(chain=chain))
+                for record, (name, chain) in found.records.items()
+            ),
+            _AddMarks(buckets),
+            *later,
+        ]
         for operation in self.operations[: -len(later) or None]:
-            operation.is_final = all(map(self.is_final, operation.outputs or ()))
+            is_final = any if isinstance(operation, RenderImages) else all
+            operation.is_final = is_final(map(self.is_final, operation.outputs or ()))
 
     @property
     def runs_user_code(self) -> bool:
@@ -64,7 +70,7 @@ class Program:
 
     def is_final(self, name: str) -> bool:
         """Whether no stage can see the value `name` after its chain."""
-        return not any(seen is None or name in seen for seen in self._seen_later)
+        return not any(each.inputs is None or name in each.inputs for each in self._later)
 
     def run(self, chunk: Chunk, seconds: Seconds) -> Columns:
         columns: Columns = {"__key__": chunk.samples.key_list()}
@@ -81,42 +87,68 @@ class Program:
             return set()
         return {field_type(field) for field in slot.fields if field in self._fields}
 
-    def _compile(self, stages: Sequence[Stage], slots: Sequence[Slot]) -> list[Operation]:
-        """Fold what the kernel can do into `chains`. Returns the operations for the rest."""
-        open_chains = {
-            slot.name: Chain(is_array=types == {"npy"})
-            for slot in slots
-            if slot.if_absent in ("bad", "omitted")
-            and (types := self._types(slot))
-            and (types <= IMAGE_TYPES or types == {"npy"})
-        }
-        later: list[Operation] = []
+    def _empty_chain(self, slot: Slot) -> Chain | None:
+        """For a slot that the kernel can decode. The index has the size of image types only."""
+        if slot.if_absent == "unlisted":
+            return None
+        stored = {field_type(field) for field in slot.fields if field in self._fields}
+        if slot.decoder is None and self._types(slot) == {"npy"}:
+            return Chain(slot.name, "array")
+        if not stored or not stored <= IMAGE_TYPES:
+            return None
+        if slot.decoder is mask:
+            return Chain(slot.name, "mask", finish=Finish(1, True, True, "stored"))
+        is_upright = type(slot.decoder) is ImageDecoder and slot.decoder.upright
+        return Chain(slot.name) if is_upright or self._types(slot) else None
 
-        def add_call(call: Apply, refusal: str | None = None) -> None:
-            last = later[-1] if later else None
-            if not isinstance(last, Calls) or (call.threads and not last.is_user_code):
-                later.append(last := Calls(len(later)))
-            last.add(call, refusal)
+    def _decoders(
+        self,
+        slots: Sequence[Slot],
+        members: Mapping[str, ChainedSlot],
+        decoder: str,
+        on_device: Container[str],
+    ) -> Iterator[Operation]:
+        """In the order of the slots. Images of one field are made together, as is a list."""
+        for number, slot in enumerate(slots):
+            member = members.get(slot.name)
+            if slot.if_absent == "unlisted":
+                own = {at: each for at, each in enumerate(slots) if each.name == slot.name}
+                if number == min(own):
+                    yield DecodeLists(slot.name, {n: self._plain(s, n) for n, s in own.items()})
+            elif member and member.chain.subject == "mask" and member.chain.taken:
+                yield RenderMasks([member])
+            elif member and member.chain.subject == "image":
+                views = [each for each in members.values() if _share_a_decode(each, member)]
+                if member is views[0]:
+                    yield self._image_decoder(views, decoder, on_device)
+            else:
+                yield self._plain(slot, number)
+                if member and member.chain.taken:
+                    yield ConvertArrays(slot, member.chain)
 
-        for stage in stages:
-            if isinstance(stage, Tokenize):
-                later.append(TokenizeTexts(stage))
-                continue
-            if isinstance(stage, Decode):
-                stage = Apply(None, LateDecode(stage))
-            if stage.names is None or len(stage.names) > 1:
-                for name in stage.names or list(open_chains):
-                    open_chains.pop(name, None)
-                add_call(stage)
-                continue
-            (name,) = stage.names
-            for fn in flatten(stage.fn):
-                if name in open_chains and open_chains[name].take(fn):
-                    self.chains[name] = open_chains[name]
-                else:
-                    refusal = open_chains.pop(name).refusal if name in open_chains else None
-                    add_call(Apply(stage.names, fn, stage.threads), refusal)
-        return later
+    def _image_decoder(
+        self, views: list[ChainedSlot], decoder: str, on_device: Container[str]
+    ) -> Operation:
+        is_reduced = decoder == "scaled" and any(each.chain.links for each in views)
+        if all(map(self._can_defer, views)) and not is_reduced:
+            return DeferImages(views)
+        if len(views) > 1 or views[0].chain.taken:
+            return RenderImages(views, decoder, on_device)
+        return self._plain(views[0].slot, views[0].number)
+
+    def _can_defer(self, member: ChainedSlot) -> bool:
+        seeing = (op for op in self._later if op.inputs is None or member.name in op.inputs)
+        is_pil = member.chain.finish == Finish() and not member.chain.is_erased
+        return is_pil and isinstance(next(seeing, None), Calls)
+
+    def _plain(self, slot: Slot, number: int) -> DecodeValues:
+        return DecodeValues(slot, number, self._types(slot), self._options)
+
+
+def _share_a_decode(other: ChainedSlot, member: ChainedSlot) -> bool:
+    is_required = other.slot.required and member.slot.required
+    is_alike = other.chain.subject == "image" and other.slot.fields == member.slot.fields
+    return other is member or (is_required and is_alike)
 
 
 class _AddMarks(Operation):

@@ -29,8 +29,8 @@ def check_equal(sizes: Mapping[str, Size | None]) -> None:
     advice = "Give them one size first, or use map() for values that are meant to differ"
     if len({frozenset(size) for size in distinct}) == 1:
         advice = (
-            "One is the other on its side: images are turned upright by their EXIF tag, and masks "
-            "are not. If the targets were drawn on the pixels as stored, decode the image with "
-            "decoders.image(upright=False)"
+            "One is the other on its side: each file is turned upright by its own EXIF tag, and "
+            "masks rarely have one. If the targets were drawn on the pixels as stored, decode the "
+            "image with decoders.image(upright=False)"
         )
     raise DataError(f"the values of one transform differ in size: {listed}. {advice}")

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from wdsload.common.arguments import choices, function
@@ -15,7 +16,7 @@ from wdsload.ops.handlers import (
 )
 from wdsload.shards.unindexed import Streams
 from wdsload.spec.definition import Branch, Definition
-from wdsload.spec.stages import Apply, Decode, Slot, Tokenize
+from wdsload.spec.stages import Apply, Decode, Slot, Tokenize, recorded_names
 
 
 def decode_stage(handlers: Sequence[Any], names: Mapping[str, Any], allow_pickle: bool) -> Decode:
@@ -101,6 +102,25 @@ def check_name(method: str, name: Any, branch: Branch) -> None:
     )
 
 
+def check_record(stage: Apply, definition: Definition) -> None:
+    """`definition` is still without the stage."""
+    from wdsload.ops.program import Program
+
+    record = stage.record
+    if not isinstance(record, str) or not record or record.startswith("__"):
+        raise UsageError(f'record takes a name for the crop, such as "crop", not {record!r}.')
+    if definition.batching is not None:
+        raise UsageError("record works on samples. Call this transform before batch or bucket.")
+    for branch in definition.branches:
+        if taken := set(recorded_names(record)).intersection(known_names(branch) or ()):
+            raise UsageError(f"record={record!r} would replace {min(taken)!r}. Pick another name.")
+        longer = branch._replace(stages=(*branch.stages, stage))
+        fields = branch.dataset.fields
+        if isinstance(branch.dataset, Streams):
+            fields = named_fields(replace(definition, branches=(longer,)))
+        Program(longer.stages, fields)  # refuses a chain that cannot tell
+
+
 def check_padding(branches: Sequence[Branch]) -> None:
     pad_ids: dict[str, int] = {}
     for stage in (stage for branch in branches for stage in branch.stages):
@@ -122,6 +142,8 @@ def known_names(branch: Branch) -> list[str] | None:
             names = [slot.name for slot in stage.slots] or names
         elif isinstance(stage, Apply):
             names = None if stage.names is None else names
+            if names is not None and stage.record is not None:
+                names += recorded_names(stage.record)
         elif names is not None:
             names += [stage.lengths_name, *stage.pad_ids]
     return names
@@ -145,6 +167,7 @@ def named_fields(definition: Definition) -> tuple[str, ...]:
             break  # a map can make any name
         else:
             wanted |= set(stage.names) - made
+            made |= set(recorded_names(stage.record) if stage.record else ())
     else:
         if not (batching and (batching.collate or batching.stages)):
             wanted |= {each for name in definition.tuple_names or () for each in name.split(";")}

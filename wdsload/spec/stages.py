@@ -54,6 +54,11 @@ class Apply:
     names: tuple[str, ...] | None
     fn: Callable[..., Any]
     threads: bool = False
+    record: str | None = None  # the name under which to report what the result shows
+
+
+def recorded_names(record: str) -> tuple[str, str, str, str]:
+    return record, f"{record}_source", f"{record}_flipped", f"{record}_upside_down"
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ Sizes come from the index, so no pixel is read. The random numbers are hashes of
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -25,6 +26,11 @@ class Views:
         self.crop = self.resized = self.out = self.image
         self.flip = np.zeros(self.image.shape, bool)
         self.mirrored = self.flip.copy()  # the flips that came before the resize
+        self.too_small = self.flip[0].copy()  # [n]: for a RandomCrop
+
+    def resize(self, size: np.ndarray) -> None:
+        self.mirrored = self.flip.copy()
+        self.resized = self.out = size.astype(np.int64).clip(1)
 
     def unflipped(self, at: np.ndarray, size: np.ndarray) -> np.ndarray:
         """Where a box lies before the flips so far, since the kernel flips last."""
@@ -55,17 +61,62 @@ class Resize:
     max_size: int | None = None
 
     def apply(self, views: Views, draw: Draw) -> None:
-        views.mirrored = views.flip.copy()
         if isinstance(self.size, tuple):
-            views.resized = views.out = views.sized(self.size)
-            return
-        short = np.full_like(views.image[0], self.size)
-        long = self.size * views.image.max(0) // views.image.min(0)
-        if self.max_size is not None:
-            short = np.where(long > self.max_size, self.max_size * short // long, short).clip(1)
-            long = long.clip(max=self.max_size)
-        is_tall = views.image[0] <= views.image[1]
-        views.resized = views.out = np.where(is_tall, [short, long], [long, short])
+            views.resize(views.sized(self.size))
+        else:
+            _resize_shorter(views, np.full_like(views.image[0], self.size), self.max_size)
+
+
+def _resize_shorter(views: Views, short: np.ndarray, max_size: int | None = None) -> None:
+    long = short * views.image.max(0) // views.image.min(0)
+    if max_size is not None:
+        short = np.where(long > max_size, max_size * short // long, short)
+        long = long.clip(max=max_size)
+    views.resize(np.where(views.image[0] <= views.image[1], [short, long], [long, short]))
+
+
+@dataclass(frozen=True)
+class RandomResize:
+    least: int
+    above: int
+
+    def apply(self, views: Views, draw: Draw) -> None:
+        more = draw(0, _ALL) * (self.above - self.least)
+        _resize_shorter(views, self.least + more.astype(np.int64))
+
+
+@dataclass(frozen=True)
+class RandomShortestSize:
+    sides: tuple[int, ...]
+    max_size: int | None
+
+    def apply(self, views: Views, draw: Draw) -> None:
+        side = np.take(self.sides, (draw(0, _ALL) * len(self.sides)).astype(np.int64))
+        limit = np.inf if self.max_size is None else self.max_size / views.image.max(0)
+        views.resize(views.image * np.minimum(side / views.image.min(0), limit))
+
+
+@dataclass(frozen=True)
+class ScaleJitter:
+    size: tuple[float, float]
+    scale: tuple[float, float]
+
+    def apply(self, views: Views, draw: Draw) -> None:
+        scale = self.scale[0] + draw(0, _ALL) * (self.scale[1] - self.scale[0])
+        factor = (np.array(self.size)[:, None] / views.image).min(0).astype(np.float32)
+        # In float32, as torchvision has it: the last bit decides a side that comes out whole.
+        views.resize(views.image.astype(np.float32) * (factor * scale.astype(np.float32)))
+
+
+@dataclass(frozen=True)
+class ResizeKeepRatio:
+    size: tuple[int, int]
+    longest: float  # 0 covers the size, and 1 fits within it
+
+    def apply(self, views: Views, draw: Draw) -> None:
+        ratios = views.image / views.sized(self.size)
+        ratio = ratios.max(0) * self.longest + ratios.min(0) * (1 - self.longest)
+        views.resize(np.rint(views.image / ratio))
 
 
 @dataclass(frozen=True)
@@ -92,9 +143,8 @@ class RandomResizedCrop:
                 break
         anywhere = _random_corner(views.image - crop, draw)
         anywhere[:, pending] = at[:, pending]
-        views.mirrored = views.flip.copy()
         views.crop_at, views.crop = views.unflipped(anywhere, crop), crop
-        views.resized = views.out = views.sized(self.size)
+        views.resize(views.sized(self.size))
 
     def _largest_allowed(self, image: np.ndarray) -> np.ndarray:
         width, height = image
@@ -119,8 +169,6 @@ class CenterCrop:
 
 @dataclass(frozen=True)
 class RandomCrop:
-    """An image that is too small for the crop gets an output size of -1."""
-
     size: tuple[int, int]
     before: tuple[int, int] = (0, 0)  # padding, left and top
     after: tuple[int, int] = (0, 0)
@@ -133,11 +181,23 @@ class RandomCrop:
             before, excess = before + (-excess).clip(0), abs(excess)
         at = _random_corner(excess.clip(0), draw) - before
         views.window_at = views.unflipped(at, size)
-        views.out = np.where((excess < 0).any(0), -1, size)
+        views.out, views.too_small = size, (excess < 0).any(0)
+
+
+@dataclass(frozen=True)
+class Pad:
+    before: tuple[int, int]
+    after: tuple[int, int]
+
+    def apply(self, views: Views, draw: Draw) -> None:
+        before = views.sized(self.before)
+        size = views.out + before + views.sized(self.after)
+        views.window_at, views.out = views.unflipped(-before, size), size
 
 
 def _random_corner(excess: np.ndarray, draw: Draw) -> np.ndarray:
     return (np.stack([draw(0, _ALL), draw(1, _ALL)]) * (excess + 1)).astype(np.int64)
 
 
-Operation = Flip | Resize | RandomResizedCrop | CenterCrop | RandomCrop
+class Framing(Protocol):
+    def apply(self, views: Views, draw: Draw) -> None: ...

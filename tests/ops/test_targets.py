@@ -1,0 +1,193 @@
+"""One draw serves an image, its mask and its boxes; and `record=` tells what it was."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import tv_tensors
+from torchvision.transforms import InterpolationMode, v2
+from torchvision.transforms.v2 import functional
+
+import wdsload
+from tests.support import datasets
+from tests.support.chains import explained
+from tests.support.datasets import MEAN, STD, TO_FLOAT
+from tests.support.images import encode, exif, picture
+from tests.support.promises import check_promises
+from wdsload import decoders, native
+
+SIZES = [(53, 37), (30, 47), (40, 40), (19, 23)]
+MIRROR, EXACT = v2.RandomHorizontalFlip(1), InterpolationMode.NEAREST_EXACT
+FILL = {tv_tensors.Mask: 255, "others": 0}
+TYPES = {tv_tensors.Image: torch.float32, tv_tensors.Mask: torch.int64, "others": None}
+FINISH = [v2.ToImage(), v2.ToDtype(TYPES, scale=True), v2.Normalize(MEAN, STD)]
+FIXED = {
+    "resize": [v2.Resize((21, 33)), *FINISH, v2.ToPureTensor()],
+    "flip first": [MIRROR, v2.Resize(27), v2.CenterCrop(31), *TO_FLOAT],
+    "exact": [v2.ToImage(), v2.Resize((21, 33), EXACT), v2.RandomVerticalFlip(1)],
+    "colour first": [v2.RandomInvert(1), v2.Resize(20), v2.Pad([1, 2, 3, 4], FILL), MIRROR],
+    "whole crop": [v2.RandomResizedCrop(24, (9, 9), (1, 1), EXACT), v2.PILToTensor()],
+}
+RANDOM = {
+    "resized crop": [v2.RandomResizedCrop(24), v2.RandomHorizontalFlip()],
+    "jitter": [
+        v2.RandomHorizontalFlip(),
+        v2.ScaleJitter((40, 40), (0.5, 1.5)),
+        v2.RandomCrop(32, pad_if_needed=True, fill=FILL),
+    ],
+    "twice": [v2.RandomCrop(18), v2.RandomResize(20, 30), v2.RandomVerticalFlip()],
+}
+
+
+def boxes_of(data):
+    width, height = json.loads(data)
+    corners = [[2, 3, width - 4, height - 9], [9, 9, 15, 18]]
+    return tv_tensors.BoundingBoxes(
+        corners, format="XYXY", canvas_size=(height, width), dtype=float
+    )
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    """The mask is 16 bits deep in one, and the ruler's levels tell each pixel's place."""
+    samples = []
+    for number, (width, height) in enumerate(SIZES):
+        x, y = np.meshgrid(np.arange(width), np.arange(height))
+        labels = (x + 7 * y) % 200 if number else x + 100 * y
+        ruler = np.stack([4 * x + 2, 4 * y + 2, 0 * x + 255], 2).astype(np.uint8)
+        images = {
+            "png": picture(width, height, seed=number),
+            "mask.png": Image.fromarray(labels.astype(np.uint8 if number else np.uint16)),
+            "ruler.png": Image.fromarray(ruler),
+        }
+        fields = {name: encode(image, "PNG") for name, image in images.items()}
+        samples.append({"__key__": str(number), "json": [width, height], **fields})
+    return wdsload.open(datasets.write(tmp_path_factory.mktemp("scenes"), samples))
+
+
+def with_targets(scenes, image="png"):
+    return scenes.decode(image=image, mask=("mask.png", decoders.mask), boxes=("json", boxes_of))
+
+
+@pytest.mark.parametrize("names", [("image", "mask"), ("mask", "boxes", "image")], ids=len)
+@pytest.mark.parametrize("name", FIXED)
+def test_fixed_parameters_give_torchvisions_targets(scenes, name, names):
+    joint, plain = v2.Compose(FIXED[name]), with_targets(scenes)
+    data = plain.transform(names, joint)
+    assert ("compiled inside" if "boxes" in names else "'mask' from mask.png with") in explained(
+        data
+    )
+    assert "boxes" in names or "stage" not in explained(data)
+    for before, after in zip(plain, data, strict=True):
+        for each, expected in zip(names, joint(*map(before.get, names)), strict=True):
+            if each != "image":
+                assert (type(after[each]), after[each].dtype) == (type(expected), expected.dtype)
+                assert torch.equal(after[each], expected)
+                continue
+            ours, theirs = (functional.to_image(one) for one in (after[each], expected))
+            limit = (1 / 60 if name == "resize" else 1 / 255) if ours.is_floating_point() else 1
+            assert ours.shape == theirs.shape and (ours.float() - theirs).abs().mean() < limit
+
+
+@pytest.mark.parametrize("name", RANDOM)
+def test_random_crops_keep_image_mask_and_boxes_together(scenes, name):
+    """With and without boxes, as those take different ways."""
+    first = with_targets(scenes.select([0]).repeat(30), "ruler.png")
+    for names in ("image", "mask"), ("image", "mask", "boxes"):
+        samples = list(first.transform(names, v2.Compose(RANDOM[name])))
+        assert len({sample["mask"].sum().item() for sample in samples}) > 20
+        for sample in samples:
+            ruler, mask = np.asarray(sample["image"]), sample["mask"].numpy()
+            is_shown = ruler[..., 2] == 255
+            assert (is_shown == (mask != 255)).mean() > 0.99
+            places = np.stack([mask % 100, mask // 100], 2) + 0.5
+            assert abs(ruler[..., :2] / 4 - places)[is_shown].max() < 2
+            if "boxes" in names:
+                left, top, right, bottom = sample["boxes"][1].tolist()
+                y, x = np.mgrid[: mask.shape[0], : mask.shape[1]] + 0.5
+                inside = places[(left < x) & (x < right) & (top < y) & (y < bottom)]
+                assert ((inside > (7, 7)) & (inside < (17, 20))).all()
+
+
+def test_a_recorded_crop_gives_the_same_image_and_mask(scenes):
+    plain = with_targets(scenes.repeat(5))
+    data = plain.transform(("image", "mask"), v2.Compose(RANDOM["resized crop"]), record="crop")
+    for before, after in zip(plain, data, strict=True):
+        assert after["crop_source"].tolist() == list(before["mask"].shape)
+        for name in "image", "mask":
+            again = functional.resized_crop(
+                before[name], *after["crop"].round().int().tolist(), [24, 24]
+            )
+            again = functional.hflip(again) if after["crop_flipped"] else again
+            difference = abs(np.asarray(again, int) - np.asarray(after[name]))
+            assert difference.max() <= (name == "image")
+
+
+@pytest.mark.parametrize("name", ["jitter", "twice"])
+def test_a_record_is_in_the_sources_pixels(scenes, name):
+    chain = v2.Compose([*RANDOM[name], v2.PILToTensor()])
+    data = scenes.repeat(6).decode(x="ruler.png").transform("x", chain, record="seen")
+    for sample in data.transform("x", torch.clone):
+        (top, left, height, width), shown = sample["seen"].tolist(), sample["x"].numpy()
+        y, x = (np.mgrid[: shown.shape[1], : shown.shape[2]].T + 0.5).T
+        y, x = y / shown.shape[1], x / shown.shape[2]
+        x = left + width * (1 - x if sample["seen_flipped"] else x)
+        y = top + height * (1 - y if sample.get("seen_upside_down") else y)
+        assert abs(shown[:2] / 4 - [x, y])[:, shown[2] == 255].max() < 0.8
+
+
+def test_a_record_is_of_the_upright_image_and_is_batched(tmp_path):
+    sample = {"__key__": "a", "jpg": encode(picture(60, 40), exif=exif(6))}
+    chain = v2.Compose([v2.Resize(20), v2.CenterCrop(20), v2.ToImage()])
+    for index in True, False:
+        data = wdsload.open(datasets.write(tmp_path / str(index), [sample]), index=index)
+        (batch,) = data.decode(x="jpg").transform("x", chain, record="crop").batch(1)
+        assert batch["crop"].tolist() == [[10, 0, 40, 40]] and batch["crop"].dtype == torch.float32
+        assert batch["crop_source"].tolist() == [[60, 40]]
+        assert batch["crop_flipped"].dtype == torch.bool and "crop_upside_down" not in batch
+
+
+def test_a_chain_that_cannot_tell_is_refused_and_the_advice_works(scenes):
+    data, crop = scenes.decode(x="png"), v2.RandomResizedCrop(8)
+    for untold in v2.RandomRotation(9), v2.RandAugment(), v2.Lambda(lambda image: image):
+        with pytest.raises(wdsload.UsageError, match=r"cannot tell.*a later transform"):
+            data.transform("x", v2.Compose([crop, untold]), record="crop")
+        assert "crop" in data.transform("x", crop, record="crop").transform("x", untold)[0]
+    with pytest.raises(wdsload.UsageError, match="after this transform"):
+        data.map(dict).transform("x", crop, record="crop")
+    with pytest.raises(wdsload.UsageError, match="would replace 'x'"):
+        data.transform("x", crop, record="x")
+
+
+@pytest.mark.parametrize("own_code", [False, True])
+def test_views_of_one_field_read_and_decode_it_once(scenes, monkeypatch, own_code):
+    decoded = []
+    for name, count in ("render_many", lambda a: len(a[1])), ("open_pixels", lambda a: 1):
+        real = getattr(native, name)
+        spy = lambda *a, f=real, n=count: decoded.append(n(a)) or f(*a)  # noqa: E731
+        monkeypatch.setattr(native, name, spy)
+    monkeypatch.delattr(native, "open_image")
+    monkeypatch.delattr(native, "render")
+    crop = v2.Compose([v2.RandomResizedCrop(8), *[np.array] * own_code, v2.ToImage()])
+    data = scenes.decode(a="png", b="png").transform("a", crop).transform("b", crop)
+    with data.batch(4).load(workers=0) as loader:
+        (batch,) = loader
+        assert loader.stats()["bytes"] == sum(len(sample["png"]) for sample in scenes)
+    assert sum(decoded) == 4 and not torch.equal(batch["a"], batch["b"])
+    assert "one decode for 2 views" in explained(data)
+
+
+def test_a_coloured_mask_is_a_bad_sample(scenes):
+    data = scenes.decode(image="png", mask=("ruler.png", decoders.mask))
+    with pytest.raises(wdsload.DataError, match=r"'0'.*'ruler.png'.*colours"):
+        data.transform(("image", "mask"), v2.Resize(9))[0]
+
+
+@pytest.mark.parametrize("names", [("image", "mask"), ("image", "mask", "boxes")], ids=len)
+def test_the_promises_hold(scenes, names):
+    joint = v2.Compose([*RANDOM["jitter"], v2.ColorJitter(0.3), *FINISH])
+    record = None if "boxes" in names else "crop"
+    data = with_targets(scenes.repeat(5).shuffle(seed=1)).transform(names, joint, record=record)
+    check_promises(lambda size: data.batch(global_size=size))

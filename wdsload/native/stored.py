@@ -1,0 +1,110 @@
+"""The numbers that an image file stores, undoing what Pillow does to them for display."""
+
+import io
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image, ImageFile, TiffImagePlugin
+
+from wdsload.errors import DataError
+
+PNG_DEPTH_AT, _PNG_COLOUR_AT = 24, 25
+_PNG_GREY, _PNG_GREY_ALPHA = 0, 4
+_TIFF_WHITE_IS_ZERO, _TIFF_PREMULTIPLIED, _TIFF_SIGNED = 0, 1, 2
+
+
+def samples(opened: Image.Image, data: bytes) -> np.ndarray:
+    """[H,W] or [H,W,C], or a DataError where Pillow cannot give them. A TIFF comes upright."""
+    if (read := _READERS.get(opened.format)) is None:
+        raise _untrue(f"a {opened.format} file")
+    numbers = read(opened, data)
+    return np.ascontiguousarray(numbers, numbers.dtype.newbyteorder("="))
+
+
+def check_one_frame(opened: Image.Image) -> None:
+    if opened.format != "MPO" and (frames := getattr(opened, "n_frames", 1)) > 1:
+        raise _untrue(f"a {opened.format} file of {frames} frames")
+
+
+def _untrue(what: str) -> DataError:
+    return DataError(
+        f"Pillow cannot give all the stored values of {what}. Store it as PNG or npy, or give "
+        "decode a function of your own for its bytes"
+    )
+
+
+def _levels(opened: Image.Image, bits: int = 8) -> np.ndarray:
+    """Pillow stretches grey of 1, 2 or 4 bits over 0 to 255."""
+    if opened.mode == "1":
+        return np.array(opened.convert("L")) // 255
+    levels = np.array(opened)
+    return levels // (255 // (2**bits - 1)) if opened.mode == "L" and bits < 8 else levels
+
+
+def _as_read(opened: Image.Image, data: bytes) -> np.ndarray:
+    return _levels(opened)
+
+
+def _png(opened: Image.Image, data: bytes) -> np.ndarray:
+    bits, colour = data[PNG_DEPTH_AT], data[_PNG_COLOUR_AT]
+    if bits < 16 or colour == _PNG_GREY:
+        return _levels(opened, bits)
+    if colour == _PNG_GREY_ALPHA:
+        return _unpack_png(data, "RGBA").view(">u2")
+    low = _unpack_png(data, f"{opened.mode};16L")
+    return np.asarray(opened).astype(np.uint16) << 8 | low
+
+
+def _unpack_png(data: bytes, raw_mode: str) -> np.ndarray:
+    image = Image.open(io.BytesIO(data), formats=["PNG"])
+    image.tile = [tile._replace(args=raw_mode) for tile in image.tile]
+    return np.array(image)
+
+
+def _bmp(opened: Image.Image, data: bytes) -> np.ndarray:
+    assert isinstance(opened, ImageFile.ImageFile)
+    if str(opened.tile[0].args[0]).startswith("BGR;1"):  # type: ignore[index]
+        raise _untrue("a BMP of 16 bits a pixel")
+    return _levels(opened)
+
+
+def _netpbm(opened: Image.Image, data: bytes) -> np.ndarray:
+    if opened.mode == "1":  # the file has 1 for black
+        return 1 - _levels(opened)
+    assert isinstance(opened, ImageFile.ImageFile)
+    tile = opened.tile[0]
+    if opened.mode == "F":
+        return np.array(opened)
+    shown = 65535 if opened.mode == "I" else 255
+    top = shown if tile.codec_name == "raw" else int(tile.args[-1])  # type: ignore[index]
+    if top > shown:
+        raise _untrue("a PPM of more than 8 bits a channel")
+    return np.rint(np.array(opened) * (top / shown)).astype(np.min_scalar_type(shown))
+
+
+def _tiff(opened: Image.Image, data: bytes) -> np.ndarray:
+    assert isinstance(opened, TiffImagePlugin.TiffImageFile)
+    tags = opened.tag_v2
+    bits = max(tags.get(TiffImagePlugin.BITSPERSAMPLE, (1,)))
+    channels = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
+    if channels != len(opened.getbands()) or (channels > 1 and bits != 8):
+        raise _untrue(f"a TIFF with {channels} channels of {bits} bits")
+    if _TIFF_PREMULTIPLIED in tags.get(TiffImagePlugin.EXTRASAMPLES, ()):
+        raise _untrue("a TIFF with premultiplied alpha")
+    is_signed = _TIFF_SIGNED in tags.get(TiffImagePlugin.SAMPLEFORMAT, ())
+    is_inverted = tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION, 0) == _TIFF_WHITE_IS_ZERO
+    levels = _levels(opened, bits)
+    if is_inverted and opened.mode in ("1", "L"):
+        levels = 2**bits - 1 - levels
+    if levels.dtype.kind != "f" and bits == 8 * levels.itemsize:
+        levels = levels.view(levels.dtype.str.replace(levels.dtype.kind, "ui"[is_signed]))
+    return levels
+
+
+_READERS: dict[str | None, Callable[[Image.Image, bytes], np.ndarray]] = {
+    "PNG": _png,
+    "TIFF": _tiff,
+    "BMP": _bmp,
+    "PPM": _netpbm,
+    **dict.fromkeys(["JPEG", "MPO", "WEBP", "GIF", "QOI"], _as_read),
+}

@@ -1,0 +1,1 @@
+"""Turn other libraries' transforms into chains of steps, and draw those for many images at once."""

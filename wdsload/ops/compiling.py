@@ -1,0 +1,106 @@
+"""Share a branch's stages out: chains for the kernel, and operations for the rest."""
+
+from collections.abc import Mapping, Sequence
+
+from torchvision.transforms import v2
+
+from wdsload.errors import UsageError
+from wdsload.ops.calls import Calls, LateDecode
+from wdsload.ops.chains.chain import Chain, Refusal, Transform
+from wdsload.ops.operation import Operation
+from wdsload.ops.recognise import extended, flatten, jointly_extended
+from wdsload.ops.standins import Segment, segments
+from wdsload.ops.tokens import TokenizeTexts
+from wdsload.spec.stages import Apply, Decode, Stage, Tokenize, describe
+
+
+class Compilation:
+    """A value's chain grows until the first Python code that can see that value."""
+
+    def __init__(self, stages: Sequence[Stage], chains: Mapping[str, Chain]) -> None:
+        """`chains` has an empty one for each value that the kernel can decode."""
+        self.chains, self._open = dict(chains), set(chains)
+        self.later: list[Operation] = []
+        self.records: dict[str, tuple[str, Chain]] = {}  # -> the value, and its chain so far
+        self.together: list[tuple[str, ...]] = []  # values that a chain's draws serve alike
+        for number, stage in enumerate(stages):
+            if isinstance(stage, Tokenize):
+                self.later.append(TokenizeTexts(stage))
+            elif isinstance(stage, Decode):
+                self._add_call(Apply(None, LateDecode(stage)))
+            elif stage.names is None:
+                self._add_call(stage)
+            else:
+                self._add_transform(stage, stage.names, number)
+
+    def _add_transform(self, stage: Apply, names: tuple[str, ...], number: int) -> None:
+        rest, refusal = flatten(stage.fn, is_joint=len(names) > 1), None
+        while rest and self._open.issuperset(names):
+            try:
+                longer = self._extended(names, rest[0], number)
+            except Refusal as refused:
+                refusal = str(refused)
+                break
+            self.chains.update(zip(names, longer, strict=True))
+            del rest[0]
+        if stage.record is not None:
+            self._add_record(stage.record, names, rest, refusal)
+        if len(names) > 1 and len(rest) < len(flatten(stage.fn, is_joint=True)):
+            self.together.append(names)
+        for fn in self._grouped(names, rest, stage.threads):
+            self._add_call(Apply(names, fn, stage.threads), refusal)
+            refusal = None
+
+    def _extended(self, names: tuple[str, ...], fn: Transform, number: int) -> list[Chain]:
+        chains = [self.chains[name] for name in names]
+        if len(chains) > 1:
+            return jointly_extended(chains, fn, ("together", number, len(chains[0].taken)))
+        if chains[0].subject == "mask":
+            raise Refusal("a mask is compiled together with its image only")
+        return [extended(chains[0], fn)]
+
+    def _grouped(
+        self, names: tuple[str, ...], rest: list[Transform], threads: bool
+    ) -> list[Transform]:
+        """Each call of several values is checked for equal sizes, so those make one call."""
+        if len(names) > 1:
+            return [v2.Compose(rest)] if len(rest) > 1 else rest
+        if threads or not self._may_be_pil(names):
+            return rest
+        runs = [p.chain.taken if isinstance(p, Segment) else [p] for p in segments(rest, False)]
+        return [run[0] if len(run) == 1 else v2.Compose(run) for run in runs]
+
+    def _may_be_pil(self, names: tuple[str, ...] | None) -> bool:
+        chains = [self.chains.get(name) for name in names or ()]
+        return not chains or any(not c or not (c.is_tensor or c.subject == "array") for c in chains)
+
+    def _add_call(self, call: Apply, refusal: str | None = None) -> None:
+        self._open.difference_update(call.names or list(self._open))
+        last = self.later[-1] if self.later else None
+        if not isinstance(last, Calls) or (call.threads and not last.is_user_code):
+            self.later.append(last := Calls(len(self.later)))
+        last.add(call, refusal, may_compile=not call.threads and self._may_be_pil(call.names))
+
+    def _add_record(
+        self, record: str, names: tuple[str, ...], rest: list[Transform], refusal: str | None
+    ) -> None:
+        chain = self.chains.get(names[0])
+        if chain is None or chain.subject == "array" or not self._open.issuperset(names):
+            cause = (
+                "it is not a stored image that only compiled transforms have seen. Decode it by "
+                "its type, and put map() and your own functions after this transform"
+            )
+        elif rest:
+            cause = (
+                f"{describe(rest[0])} runs as Python, as {refusal}. Move it and what follows it "
+                "to a later transform()"
+            )
+        elif chain.is_warped:
+            cause = (
+                "it may be rotated, sheared or shifted. Move those transforms, RandAugment and "
+                "its kin among them, to a later transform()"
+            )
+        else:
+            self.records[record] = names[0], chain
+            return
+        raise UsageError(f"record={record!r} cannot tell what {names[0]!r} shows: {cause}.")
