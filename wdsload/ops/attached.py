@@ -1,0 +1,25 @@
+"""The operation of `attach`. The feed has already looked the values up."""
+
+from collections.abc import Sequence
+
+from wdsload.feeds.feed import Explanation
+from wdsload.ops.columns import Columns
+from wdsload.ops.operation import Chunk, Operation
+from wdsload.spec.stages import Attach, Stage
+
+
+class AddAttached(Operation):
+    def __init__(self, stage: Attach, earlier: Sequence[Stage]) -> None:
+        self._stage = stage
+        self._first = sum(len(each.names) for each in earlier if isinstance(each, Attach))
+        # A value that it replaces must not be written straight into the batch.
+        self.inputs = self.outputs = frozenset(stage.names)
+
+    def run(self, chunk: Chunk, columns: Columns) -> Columns:
+        assert chunk.samples.attached is not None
+        values = chunk.samples.attached[:, self._first :].T.tolist()
+        return columns | dict(zip(self._stage.names, values, strict=False))
+
+    def explain(self) -> Explanation:
+        pairs = zip(self._stage.names, self._stage.columns, strict=True)
+        return [("attach", f"{name!r} from the column {column}") for name, column in pairs]
