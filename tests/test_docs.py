@@ -120,7 +120,7 @@ def test_the_examples_run(page, tmp_path, s3):
 def test_no_runnable_example_hides_as_text(page):
     assert "```" not in prose_of(page), "a fence is not closed"
     for language, line, code in blocks_of(page):
-        assert language in (*RUN, "text", "json", "toml"), f"line {line}: an unknown language"
+        assert language in (*RUN, "text", "json", "toml", "diff"), f"line {line}: an unknown language"
         if language not in RUN and EXAMPLE.search(code):
             assert CANNOT_RUN.search(code), f"line {line}: mark it as python or bash"
 

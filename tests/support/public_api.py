@@ -64,8 +64,11 @@ MODULES = {
     "wdsload.decoders": [],
     "wdsload.errors": ["ChangedError", "NotFoundError"],
     "wdsload.lightning": [],
+    "wdsload.open_clip": [],
     "wdsload.recipes": [],
     "wdsload.stages.video": ["Video"],
+    "wdsload.timm": [],
+    "wdsload.transformers": [],
     "wdsload.transforms": ["covering_size"],
 }
 

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -75,7 +76,7 @@ def results(folder, function):
     return [json.loads(path.read_text()) for path in sorted(folder.glob(f"{function}-*.json"))]
 
 
-def fork_ranks(function, world):
+def fork_ranks(function, world, is_killed=False):
     """For a job's main block. Forking spares each rank the seconds that importing torch takes."""
     store = LoopbackStore()
     context = multiprocessing.get_context("fork")
@@ -91,7 +92,7 @@ def fork_ranks(function, world):
                 for process in running:
                     process.kill()
             multiprocessing.connection.wait([each.sentinel for each in running], 0.2)
-    assert [each.exitcode for each in ranks] == [0] * world
+    assert [each.exitcode for each in ranks] == [-signal.SIGKILL if is_killed else 0] * world
 
 
 def _be_rank(function, rank, world, env):

@@ -1,0 +1,110 @@
+"""Present a loader's batches as a transformers model's inputs."""
+
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from wdsload.errors import UsageError
+from wdsload.loader import Loader
+
+Inputs = dict[str, Any]
+
+
+def _taken(values: Mapping[str, Any], columns: Collection[str] | None) -> Inputs:
+    """Those that the model takes, or without `columns` all but wdsload's own marks."""
+    if columns is None:
+        return {name: value for name, value in values.items() if not name.startswith("__")}
+    return {name: value for name, value in values.items() if name in columns}
+
+
+class DictCollate:
+    """Runs a transformers collator, whose result is often no plain dict and so would lose its marks.
+
+    With `is_own`, it is the pipeline's function, which sees whole samples.
+    """
+
+    def __init__(
+        self, func: Callable[[list[Any]], Any], columns: Collection[str] | None, is_own: bool
+    ) -> None:
+        self.func, self._columns, self._is_own = func, columns, is_own
+
+    def __call__(self, samples: list[Inputs]) -> Any:
+        batch = self.func(samples if self._is_own else [_taken(s, self._columns) for s in samples])
+        return dict(batch) if isinstance(batch, Mapping) else batch
+
+
+class ModelInputs:
+    """What the Trainer iterates in place of a DataLoader. It never reads ahead of the Trainer.
+
+    `columns` are the names to keep, or None for all. `rows` counts the last batch's valid samples.
+    """
+
+    remainder = -1  # Accelerate reads this and end_of_dataloader
+
+    def __init__(
+        self, loader: Loader, count: int | None, columns: Collection[str] | None, is_collated: bool
+    ) -> None:
+        self.loader, self._columns, self._is_collated = loader, columns, is_collated
+        self.dataset = None if count is None else range(count)
+        self.valid, self.end_of_dataloader = torch.zeros(0, dtype=torch.bool), False
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.dataset is not None:
+            self.loader.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Inputs]:
+        for step, batch in enumerate(self._batches(), 1):
+            self.end_of_dataloader = self.dataset is not None and step == len(self)
+            yield self._inputs(batch)
+
+    def _batches(self) -> Iterator[Any]:
+        return iter(self.loader)
+
+    def _inputs(self, batch: Any) -> Inputs:
+        if type(batch) is not dict:
+            raise UsageError(
+                f"The Trainer needs each batch as a dict of the model's arguments, but this is a "
+                f"{type(batch).__name__}. Leave out to_tuple, and return a dict from collate or map."
+            )
+        self.valid = batch["__valid__"]
+        if self._is_collated:  # the collator chose the names
+            return _taken(batch, None)
+        # As transformers' default collator does.
+        inputs = {
+            "labels" if name in ("label", "label_ids") else name: _as_tensor(name, value)
+            for name, value in _taken(batch, self._columns).items()
+            if not (isinstance(value, list) and isinstance(value[0], str | None))
+        }
+        if not inputs.keys() - {"labels"}:
+            raise UsageError(
+                f"The model takes none of {sorted(_taken(batch, None))} as its input. Name them as "
+                'its forward does, as in decode(pixel_values="jpg", labels="cls") or '
+                'tokenize("text", tokenizer, into="input_ids", mask="attention_mask").'
+            )
+        return inputs
+
+
+class EndlessInputs(ModelInputs):
+    """For training without a length, which the Trainer takes as one epoch of `max_steps`."""
+
+    def _batches(self) -> Iterator[Any]:
+        return self.loader.steps(sys.maxsize)
+
+
+def _as_tensor(name: str, value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.float() if value.dtype == torch.float64 else value
+    if not isinstance(value, list):
+        return value
+    try:
+        return torch.tensor(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(
+            f"{name!r} cannot be made one tensor for the model ({error}). Transform it to tensors "
+            "of one shape, or give the Trainer a data_collator."
+        ) from error
