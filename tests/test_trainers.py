@@ -1,12 +1,14 @@
-"""Other projects' trainers in one process. tests/distributed/test_trainers.py has them on two ranks."""
+"""Other projects' trainers in one process. tests/distributed has them on two ranks."""
 
 import importlib.metadata
 import runpy
+import shutil
 
 import pytest
 import timm.data
 import torch
 import transformers
+from open_clip.model_traits import ModelFamily, ModelTraits
 from open_clip_train.params import parse_args
 from torchvision.transforms import v2
 
@@ -74,9 +76,8 @@ def test_a_checkpoint_without_a_place_is_refused_with_a_way_out(data, tmp_path):
 
 
 def test_the_trainer_takes_a_pipeline_without_a_length(folder, tmp_path):
-    tars = sorted(str(path) for path in (folder / "numbers").glob("*.tar"))
-    for number, tar in enumerate(tars):
-        (tmp_path / f"{number}.tar").write_bytes(open(tar, "rb").read())  # noqa: SIM115
+    for tar in (folder / "numbers").glob("*.tar"):
+        shutil.copy(tar, tmp_path)
     data = wdsload.open(f"{tmp_path}/*.tar", index=False).decode(number="cls")
     whole = trained(data, tmp_path, max_steps=9)
     assert len(whole) == 9 and sorted(flat(whole[:6])) == list(range(COUNT))
@@ -178,7 +179,9 @@ def clip_data(*flags):
     def tokenizer(text):
         return torch.tensor([[int(text.split()[-1])]])
 
-    return get_data(args, (v2.PILToTensor(),) * 2, None, tokenizer=tokenizer)
+    return get_data(
+        args, (v2.PILToTensor(),) * 2, ModelTraits(ModelFamily.CLIP), tokenizer=tokenizer
+    )
 
 
 def test_open_clip_mixes_sources_into_epochs_of_the_size_asked_for(folder):

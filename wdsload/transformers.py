@@ -1,8 +1,11 @@
-"""Hugging Face's Trainer for pipelines: it resumes at its next batch, and scores each sample once."""
+"""Hugging Face's Trainer for pipelines, with an exact resume and an exact evaluation."""
 
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ require("transformers", "5.26", "6", __name__)
 require("accelerate", "1.1", "2", __name__)
 
 import transformers  # noqa: E402
+from transformers.trainer_utils import has_length  # noqa: E402
 
 from wdsload.trainers.gathering import StepGather  # noqa: E402
 from wdsload.trainers.inputs import DictCollate, EndlessInputs, ModelInputs  # noqa: E402
@@ -25,7 +29,7 @@ _STATE_FILE = "wdsload_state.json"
 
 
 class Trainer(transformers.Trainer):
-    """Takes pipelines wherever `transformers.Trainer` takes datasets, and treats the rest as it does.
+    """Takes pipelines wherever `transformers.Trainer` takes datasets.
 
     Each checkpoint holds the loader's state. On a resume that state decides where the data goes on,
     and the Trainer's own counters are set to match.
@@ -55,12 +59,14 @@ class Trainer(transformers.Trainer):
         data = self._shuffled(dataset) if is_training else dataset
         if data._definition.batching is None:
             data = data.batch(batch_size, drop_last=is_training and args.dataloader_drop_last)
-        assert (batching := data._definition.batching) is not None
+        batching = data._definition.batching
+        assert batching is not None
         collate = batching.collate or self.data_collator
         if is_collated := collate is not transformers.default_data_collator:
             collate = DictCollate(collate, columns, is_own=batching.collate is not None)
-            data = data._with("collated for the Trainer", batching=replace(batching, collate=collate))
-        count = data._definition.count
+            data = data._with(
+                "collated for the Trainer", batching=replace(batching, collate=collate)
+            )
         loader = (data if is_training else data._valid_rows(1)).load(
             workers=args.dataloader_num_workers or None,
             device=args.device if args.device.type == "cuda" else None,
@@ -68,6 +74,7 @@ class Trainer(transformers.Trainer):
             world_size=args.world_size,
             start_method=args.dataloader_multiprocessing_context,
         )
+        count = data._definition.count if has_length(loader) else None
         kind = EndlessInputs if is_training and count is None else ModelInputs
         return kind(loader, count, columns, is_collated)
 
@@ -124,7 +131,8 @@ class Trainer(transformers.Trainer):
             folder.mkdir(parents=True, exist_ok=True)
             saved = {"version": 1, "global_step": step, "loader": state}
             (folder / _STATE_FILE).write_text(json.dumps(saved))
-        super()._save_checkpoint(model, trial)
+        with _own_weight_names(self.accelerator.unwrap_model(self.model, keep_torch_compile=False)):
+            super()._save_checkpoint(model, trial)
 
     def evaluation_loop(self, dataloader: Any, *more: Any, **options: Any) -> Any:
         if not isinstance(dataloader, ModelInputs):
@@ -151,6 +159,17 @@ class Trainer(transformers.Trainer):
         loss, logits, labels = super().prediction_step(model, inputs, *more, **options)
         gather.begin_step(rows, loss, rows if items is None else float(items.sum()))
         return loss, tuple(logits) if isinstance(logits, list) else logits, gather.evened(labels)
+
+
+@contextmanager
+def _own_weight_names(model: object) -> Iterator[None]:
+    """save_pretrained gives some weights their older names, which a resume would not load."""
+    if isinstance(model, transformers.PreTrainedModel):
+        vars(model)["save_pretrained"] = partial(model.save_pretrained, save_original_format=False)
+    try:
+        yield
+    finally:
+        vars(model).pop("save_pretrained", None)
 
 
 def _saved_in(checkpoint: str) -> dict[str, Any]:

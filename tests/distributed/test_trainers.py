@@ -1,4 +1,4 @@
-"""Other projects' trainers on two ranks: killed, resumed, and scored on exactly the real samples."""
+"""Other projects' trainers on two ranks: killed, resumed, and scored on the real samples."""
 
 import csv
 import json
@@ -67,7 +67,9 @@ def test_predictions_and_their_loss_leave_out_padding(folder, count):
 
 
 def test_labels_in_lists_are_gathered_from_unequal_batches(folder):
-    assert [each["result"]["lists"] for each in results(folder, "evaluations")] == [[*range(11)]] * 2
+    assert [each["result"]["lists"] for each in results(folder, "evaluations")] == [
+        [*range(11)]
+    ] * 2
 
 
 def test_a_loss_over_tokens_is_that_of_one_rank(folder):

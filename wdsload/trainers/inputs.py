@@ -1,6 +1,5 @@
 """Present a loader's batches as a transformers model's inputs."""
 
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -20,7 +19,7 @@ def _taken(values: Mapping[str, Any], columns: Collection[str] | None) -> Inputs
 
 
 class DictCollate:
-    """Runs a transformers collator, whose result is often no plain dict and so would lose its marks.
+    """Runs a transformers collator, and makes its result a plain dict, which gets the marks.
 
     With `is_own`, it is the pipeline's function, which sees whole samples.
     """
@@ -38,7 +37,7 @@ class DictCollate:
 class ModelInputs:
     """What the Trainer iterates in place of a DataLoader. It never reads ahead of the Trainer.
 
-    `columns` are the names to keep, or None for all. `rows` counts the last batch's valid samples.
+    `columns` are the names to keep, or None for all. `valid` marks the last batch's rows.
     """
 
     remainder = -1  # Accelerate reads this and end_of_dataloader
@@ -69,7 +68,7 @@ class ModelInputs:
         if type(batch) is not dict:
             raise UsageError(
                 f"The Trainer needs each batch as a dict of the model's arguments, but this is a "
-                f"{type(batch).__name__}. Leave out to_tuple, and return a dict from collate or map."
+                f"{type(batch).__name__}. Leave out to_tuple, and have collate return a dict."
             )
         self.valid = batch["__valid__"]
         if self._is_collated:  # the collator chose the names
@@ -93,7 +92,7 @@ class EndlessInputs(ModelInputs):
     """For training without a length, which the Trainer takes as one epoch of `max_steps`."""
 
     def _batches(self) -> Iterator[Any]:
-        return self.loader.steps(sys.maxsize)
+        return self.loader.steps(self.loader.step + 2**40)
 
 
 def _as_tensor(name: str, value: Any) -> Any:

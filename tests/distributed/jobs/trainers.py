@@ -1,4 +1,4 @@
-"""Two ranks run each trainer's example whole, then killed and resumed. Weights are noted by step."""
+"""Two ranks run each trainer's example whole, then killed and resumed. They note the weights."""
 
 import hashlib
 import json
@@ -49,7 +49,7 @@ def whole_and_resumed(name, program, killed_at):
 
 
 def allow_cpu_ranks():
-    """timm and open_clip name their device to DistributedDataParallel, which a CPU model forbids."""
+    """timm and open_clip name their device to DistributedDataParallel, which refuses a CPU."""
     wrap = torch.nn.parallel.DistributedDataParallel.__init__
     torch.nn.parallel.DistributedDataParallel.__init__ = (
         lambda self, module, device_ids=None, **options: wrap(self, module, **options)
@@ -89,7 +89,9 @@ def timm_train(name):
 
 def timm_validate(rank):
     flags = "--data-dir shards --model test_vit --num-classes 3 -b 3 -j 1 --device cpu"
-    flags += " --checkpoint train_py-a/last.pth.tar --results-format json --results-file scores.json"
+    flags += (
+        " --checkpoint train_py-a/last.pth.tar --results-format json --results-file scores.json"
+    )
     sys.argv[1:] = flags.split()
     timm_script("validate.py")()
 
@@ -103,7 +105,9 @@ def evaluations():
         found[count] = output.predictions.tolist(), output.metrics["test_loss"]
     trainer = trainer_of(Echo(), "echo", per_device_eval_batch_size=4, eval_do_concat_batches=False)
     listed = numbers().select(range(11)).batch(4)
-    listed = listed.map(lambda batch: batch | {"labels": [{"id": n[None]} for n in batch["number"]]})
+    listed = listed.map(
+        lambda batch: batch | {"labels": [{"id": n[None]} for n in batch["number"]]}
+    )
     trainer.data_collator = torch.utils.data.default_collate
     found["lists"] = [
         int(each["id"][0]) for batch in trainer.predict(listed).label_ids for each in batch
