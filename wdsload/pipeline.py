@@ -3,7 +3,7 @@
 import copy
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,9 +16,10 @@ from wdsload.plan.selection import Repeated, Selection
 from wdsload.shards.dataset import Dataset
 from wdsload.shards.opening import check_on_error, open_dataset
 from wdsload.shards.unindexed import Streams, open_streams
-from wdsload.spec import choosing, naming, traps
+from wdsload.spec import choosing, naming, splits, traps
 from wdsload.spec.definition import Batching, Branch, Definition, Shuffle, Size
 from wdsload.spec.stages import Apply, Stage, Tokenize, describe
+from wdsload.spec.tuples import TupleCollate
 from wdsload.storage import Store
 from wdsload.storage.cache import parse_size
 from wdsload.storage.urls import Urls
@@ -54,7 +55,7 @@ class Pipeline:
     @property
     def fields(self) -> tuple[str, ...]:
         """The names of the stored fields."""
-        return tuple(sorted({f for b in self._definition.branches for f in b.dataset.fields}))
+        return tuple(sorted({f for b in self._definition.branches for f in b.fields}))
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -89,17 +90,56 @@ class Pipeline:
     def select(self, indices: Iterable[int] | slice) -> Self:
         """Keep these samples, numbered in stored order."""
         chosen = choosing.selected(self._selection("select"), indices)
-        return self._with(f"select({chosen.count:,} samples)", selection=chosen)
+        choosing.warn_if_shuffled(self._definition, chosen)
+        return self._choose(f"select({chosen.count:,} samples)", chosen)
+
+    def join(self, table: object, on: str | Sequence[str] | Mapping[str, str] = "key") -> Self:
+        """Add the columns of a table, or the fields of another pipeline's shards.
+
+        `table` is Parquet, CSV or JSONL (a path, URL, glob or "{shard}.parquet"), a pyarrow table
+        or a DataFrame. `on` is a name, ours and theirs, or a dict of several such pairs.
+        """
+        from wdsload.table.joining import join
+
+        self._definition.branches[0].indexed("join")
+        self._check_unbatched("join")
+        source = table._definition if isinstance(table, Pipeline) else table
+        branches, shown = join(self._definition, source, on)
+        return self._with(f"join({shown}, on={on!r})", branches=branches)
+
+    def attach(self, /, *columns: str, **named: str) -> Self:
+        """Put the values of columns into the samples, as in `attach("cls", score="json.score")`."""
+        self._definition.branches[0].indexed("attach")
+        self._check_unbatched("attach")
+        self._check_no_tuples("attach")
+        branches = tuple(
+            b._replace(stages=(*b.stages, naming.attach_stage(b, columns, named)))
+            for b in self._definition.branches
+        )
+        shown = [*map(repr, columns), *(f"{name}={column!r}" for name, column in named.items())]
+        return self._with(f"attach({', '.join(shown)})", branches=branches)
+
+    def where(self, sql: str) -> Self:
+        """Keep the samples for which an SQL condition on their columns is true."""
+        from wdsload.table.conditions import where
+
+        self._selection("where")
+        return self._choose(f"where({sql!r})", where(self._definition, sql))
 
     def filter(self, fn: Callable[[Metadata], Any]) -> Self:
-        """Keep the samples whose index metadata `fn` accepts. No sample is read."""
+        """Keep the samples whose metadata `fn` accepts. `where` is much faster."""
         self._selection("filter")
         chosen = choosing.filtered(self._definition, fn)
-        return self._with(f"filter({describe(fn)})", selection=chosen)
+        return self._choose(f"filter({describe(fn)})", chosen)
 
-    def split(self, *, seed: int = 0, **fractions: float) -> dict[str, Self]:
-        """Disjoint random parts, as in `split(train=0.9, val=0.1)`. The fractions add up to 1."""
-        parts = choosing.split(self._selection("split"), arguments.whole("seed", seed), fractions)
+    def split(self, *, seed: int = 0, **fractions: float | str | None) -> dict[str, Self]:
+        """Disjoint random parts, as in `split(train=0.9, val=0.1)`. The fractions add up to 1.
+
+        `by=column` keeps equal values together, and in their part when other samples come or go.
+        `stratify=column` keeps each value's share in every part.
+        """
+        self._selection("split")
+        parts = splits.split(self._definition, arguments.whole("seed", seed), fractions)
         shown = ", ".join(f"{name}={each}" for name, each in {"seed": seed, **fractions}.items())
         return {
             name: self._with(f"split({shown})[{name!r}]", selection=part)
@@ -111,7 +151,22 @@ class Pipeline:
         n = arguments.whole("The count of repeat", n, 0)
         if n * self._definition.selection.count >= 2**62:
             raise UsageError(f"repeat({n}) would make an epoch of more than 2**62 samples.")
-        return self._with(f"repeat({n})", selection=Repeated(self._selection("repeat"), n))
+        return self._choose(f"repeat({n})", Repeated(self._selection("repeat"), n))
+
+    def balance(self, column: str, power: float = 0, *, size: int | None = None) -> Self:
+        """Give each value of the column a share in proportion to its count to this power.
+
+        Samples are repeated or thinned to make `size` entries, by default as many as before.
+        """
+        self._selection("balance")
+        chosen = choosing.balanced(self._definition, column, power, size)
+        return self._choose(f"balance({column!r}, {power}, size={chosen.count})", chosen)
+
+    def weighted(self, column: str, *, size: int | None = None) -> Self:
+        """Take each sample in proportion to its value in the column. See `balance`."""
+        self._selection("weighted")
+        chosen = choosing.weighted(self._definition, column, size)
+        return self._choose(f"weighted({column!r}, size={chosen.count})", chosen)
 
     def expand(self, fn: Callable[[Metadata], Iterable[Hashable]]) -> Self:
         """Make an entry for each variant that `fn` lists, such as the windows of a video.
@@ -120,7 +175,7 @@ class Pipeline:
         """
         self._selection("expand")
         chosen = choosing.expanded(self._definition, fn)
-        return self._with(f"expand({describe(fn)})", selection=chosen)
+        return self._choose(f"expand({describe(fn)})", chosen)
 
     def decode(self, *handlers: Any, allow_pickle: bool = False, **names: Any) -> Self:
         """Keep and decode the named fields, as in `decode(image="jpg;png", label="cls")`.
@@ -139,18 +194,28 @@ class Pipeline:
         return self._with_stage(f"decode({', '.join(shown)})", stage)
 
     def transform(
-        self, name: str | tuple[str, ...], fn: Callable[..., Any], *, threads: bool = False
+        self,
+        name: str | tuple[str, ...],
+        fn: Callable[..., Any],
+        *,
+        threads: bool = False,
+        record: str | None = None,
     ) -> Self:
         """Apply `fn` to one value, or to several at once. Known transforms run in the C kernel.
 
         Other code runs in worker processes, seeded per sample. `threads=True` promises that `fn`
-        is thread-safe and draws no random numbers, so that it needs neither.
+        is thread-safe and draws no random numbers, so that it needs neither. `record="crop"` adds
+        which part of the stored image the result shows.
         """
         names: tuple[Any, ...] = tuple(name) if isinstance(name, tuple | list) and name else (name,)
         for each in names:
             self._check_name("transform", each)
         arguments.function("The function of transform", fn)
-        return self._with_stage(f"transform({name!r}, {describe(fn)})", Apply(names, fn, threads))
+        stage, shown = Apply(names, fn, threads, record), f"{name!r}, {describe(fn)}"
+        if record is not None:
+            naming.check_record(stage, self._definition)
+            shown += f", record={record!r}"
+        return self._with_stage(f"transform({shown})", stage)
 
     def map(self, fn: Callable[[Any], Any], *, threads: bool = False) -> Self:
         """Apply `fn` to the sample's dict, or after `batch` to the batch. See `transform`."""
@@ -203,39 +268,47 @@ class Pipeline:
         *,
         global_size: int | None = None,
         drop_last: bool = False,
-        collate: Callable[[list[dict[str, Any]]], Any] | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        tuples: bool = False,
     ) -> Self:
         """Batch `size` samples on each rank, or `global_size` over all ranks.
 
         `collate` takes a list of samples in place of the default, which stacks arrays, tensors
-        and numbers and leaves other values in lists.
+        and numbers and leaves other values in lists. The samples are dicts, or with `tuples=True`
+        the tuples of an earlier `to_tuple`.
         """
         if callable(size) or callable(global_size):
             raise UsageError("batch takes a number; only bucket takes a function for its size.")
-        if collate is not None:
-            arguments.function("collate", collate)
-            traps.check_generators(collate)
-        batching, shown = self._batching("batch", size, global_size, drop_last)
-        shown += "" if collate is None else f", collate={describe(collate)}"
-        return self._with(f"batch({shown})", batching=replace(batching, collate=collate))
+        batching, shown = self._batching("batch", size, global_size, drop_last, collate)
+        names = self._definition.tuple_names
+        if tuples:
+            batching = replace(batching, collate=TupleCollate(collate, names))
+            names, shown = None, f"{shown}, tuples=True"
+        batched = self._with(f"batch({shown})", batching=batching, tuple_names=names)
+        choosing.warn_if_no_batch(batched._definition, 1)
+        return batched
 
     def bucket(
         self,
-        key: Callable[[Metadata], Hashable],
+        key: str | Callable[[Metadata], Hashable],
         size: Size | None = None,
         *,
         global_size: Size | None = None,
         drop_last: bool = False,
+        collate: Callable[[list[dict[str, Any]]], Any] | None = None,
     ) -> Self:
-        """Batch only samples that `key` gives one name. All ranks share a bucket at each step.
+        """Batch only samples that `key`, a function or a column, gives one name.
 
-        A size is a number or a function of the name, which `map` sees as `"__bucket__"`.
+        All ranks share a bucket at each step. A size is a number or a function of the name, which
+        `map` sees as `"__bucket__"`.
         """
         self._selection("bucket")
-        batching, shown = self._batching("bucket", size, global_size, drop_last)
+        batching, shown = self._batching("bucket", size, global_size, drop_last, collate)
         batching = replace(batching, buckets=choosing.buckets(self._definition, key))
-        bucketed = self._with(f"bucket({describe(key)}, {shown})", batching=batching)
+        named = repr(key) if isinstance(key, str) else describe(key)
+        bucketed = self._with(f"bucket({named}, {shown})", batching=batching)
         bucketed._definition.global_sizes(1)
+        choosing.warn_if_no_batch(bucketed._definition, 1)
         return bucketed
 
     def load(
@@ -250,6 +323,8 @@ class Pipeline:
         start_method: str | None = None,
         decoder: str = "exact",
         name: str | None = None,
+        timeout: float | None = None,
+        valid_only: bool = False,
     ) -> "Loader":
         """Make this rank's loader.
 
@@ -262,12 +337,14 @@ class Pipeline:
         start_method: of worker processes; multiprocessing's default unless given.
         decoder: "exact"; "scaled" decodes large JPEGs at a reduced size; "nvjpeg" uses the GPU.
         name: loaders of one name are compared among ranks; without it, those made by the same code.
+        timeout: raise StallError after waiting this many seconds for a batch; None waits on.
+        valid_only: leave out rows that are not valid. Ranks may then take unequal steps.
         """
         from wdsload.distributed.agreement import Agreement
         from wdsload.distributed.ranks import core_share, find_placement
         from wdsload.engine.device import resolve_device
         from wdsload.engine.engine import Engine
-        from wdsload.loader import Loader
+        from wdsload.loader import Loader, ValidLoader
 
         if self._definition.batching is None:
             raise UsageError(
@@ -276,13 +353,16 @@ class Pipeline:
             )
         placement = find_placement(rank, world_size, group)
         share = RankShare(self._definition.global_sizes(placement.world), *placement[:2])
+        if placement.world > 1:
+            choosing.warn_if_no_batch(self._definition, placement.world)
         if lookahead is not None:
             share = share._replace(lookahead=parse_size(lookahead))
         count = core_share() if workers is None else arguments.whole("workers", workers, 0)
-        feed = feed_for(self._definition, share)
-        engine = Engine(feed, count, resolve_device(device), start_method, decoder)
+        feed = feed_for((self._valid_rows(0) if valid_only else self)._definition, share)
+        engine = Engine(feed, count, resolve_device(device), start_method, decoder, timeout)
         native.warn_if_missing()
-        return Loader(engine, repr(self), placement, Agreement(feed, placement, group, name))
+        kind = ValidLoader if valid_only else Loader
+        return kind(engine, repr(self), placement, Agreement(feed, placement, group, name))
 
     def __len__(self) -> int:
         definition = self._definition
@@ -325,6 +405,15 @@ class Pipeline:
     def _with(self, call: str, **changes: Any) -> Self:
         return type(self)(replace(self._definition, **changes), (*self._calls, call))
 
+    def _valid_rows(self, fewest: int) -> Self:
+        assert self._definition.batching is not None
+        batching = replace(self._definition.batching, fewest_rows=fewest)
+        return type(self)(replace(self._definition, batching=batching), self._calls)
+
+    def _choose(self, call: str, chosen: Selection) -> Self:
+        choosing.warn_if_empty(call, chosen, self._definition.selection)
+        return self._with(call, selection=chosen)
+
     def _with_stage(self, call: str, stage: Stage) -> Self:
         self._check_no_tuples(call.partition("(")[0])
         batching = self._definition.batching
@@ -332,7 +421,9 @@ class Pipeline:
         traps.check_stage(stage, earlier)
         if batching is not None and isinstance(stage, Apply):
             return self._with(call, batching=replace(batching, stages=(*batching.stages, stage)))
-        branches = [b._replace(stages=(*b.stages, stage)) for b in self._definition.branches]
+        branches = [
+            b._replace(stages=naming.with_stage(b.stages, stage)) for b in self._definition.branches
+        ]
         return self._with(call, branches=tuple(branches))
 
     def _selection(self, method: str) -> Selection:
@@ -343,7 +434,12 @@ class Pipeline:
         return self._definition.selection
 
     def _batching(
-        self, method: str, size: Size | None, global_size: Size | None, drop_last: bool
+        self,
+        method: str,
+        size: Size | None,
+        global_size: Size | None,
+        drop_last: bool,
+        collate: Callable[[list[dict[str, Any]]], Any] | None,
     ) -> tuple[Batching, str]:
         self._check_unbatched(method)
         name, given = ("size", size) if global_size is None else ("global_size", global_size)
@@ -351,8 +447,12 @@ class Pipeline:
             raise UsageError(f"{method} needs either size (on each rank) or global_size.")
         given = given if callable(given) else arguments.whole(name, given, 1)
         shown = f"{name}={describe(given) if callable(given) else given}"
-        batching = Batching(given, global_size is not None, bool(drop_last))
-        return batching, shown + (", drop_last=True" if drop_last else "")
+        shown += ", drop_last=True" if drop_last else ""
+        if collate is not None:
+            arguments.function("collate", collate)
+            traps.check_generators(collate)
+            shown += f", collate={describe(collate)}"
+        return Batching(given, global_size is not None, bool(drop_last), collate), shown
 
     def _check_unbatched(self, method: str) -> None:
         if self._definition.batching is not None:
@@ -383,6 +483,7 @@ def open(
     index: bool = True,
     count: int | None = None,
     max_bad_share: float = 0.25,
+    group: str | None = None,
 ) -> Pipeline:
     """Open a packed folder, a manifest, a tar, a folder of tars, a glob, a brace pattern or a list.
 
@@ -390,9 +491,10 @@ def open(
     storage_options: for the file system, as fsspec takes them.
     cache_dir, cache_size: keep fetched bytes on disk, up to that size (bytes, or like "50GB").
     on_error: "skip" fills a bad sample's place with another, marked by `__valid__`, until more
-        than `max_bad_share` of a rank's epoch (and more than 8 samples) are bad.
+        than `max_bad_share` of the data (and more than 8 samples) are bad.
     index: False streams whole shards without indexing them first, and gives up the exact order.
     count: with index=False, the number of samples, where no sidecar file gives it.
+    group: where the keys in other programs' tars end: "first_dot", "last_dot" or "folder".
     """
     check_on_error(on_error)
     if arguments.share("max_bad_share", max_bad_share) > 1:
@@ -402,10 +504,10 @@ def open(
     dataset: Dataset | Streams
     if not index:
         count = None if count is None else arguments.whole("count", count, 1)
-        dataset = open_streams(urls, split, store, count)
+        dataset = open_streams(urls, split, store, count, group)
         call = f"open({dataset.name!r}{'' if split is None else f', split={split!r}'}, index=False)"
     elif count is None:
-        dataset = open_dataset(urls, split=split, store=store, on_error=on_error)
+        dataset = open_dataset(urls, split=split, store=store, on_error=on_error, group=group)
         call = f"open({dataset.name!r}, split={dataset.split!r})"
     else:
         raise UsageError("count is for index=False; an index knows the count. See select.")

@@ -39,6 +39,10 @@ def join(parts: Sequence[Columns], whole: Mapping[str, np.ndarray]) -> Columns:
     return joined
 
 
+def only_rows(columns: Columns, rows: Sequence[int]) -> Columns:
+    return join([{name: c[row : row + 1] for name, c in columns.items()} for row in rows], {})
+
+
 def _length(columns: Columns) -> int:
     return len(values(columns["__key__"]))
 
@@ -48,7 +52,7 @@ def collate(columns: Columns, pad_ids: Mapping[str, int], allocate: Allocate) ->
     batch: dict[str, Any] = {}
     for name, column in columns.items():
         if isinstance(column, Stacked):
-            batch[name] = torch.from_numpy(column.array)
+            batch[name] = column.tensor()
         elif name == "__key__":
             batch[name] = column
         elif isinstance(column, list) and all(value is Absent for value in column):
