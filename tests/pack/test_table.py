@@ -263,3 +263,9 @@ def test_near_misses_in_labels_and_numbers_are_pointed_out(tmp_path, table, caps
     assert read_metadata(out)["classes"] == ["Caf\u00e9.", "caf\u00e9"]
     numbers, labels = capsys.readouterr().err.splitlines()
     assert "line 3: '0,5' is no plain number" in numbers and "look alike" in labels
+
+
+def test_where_sees_the_other_columns(tmp_path, table):
+    data = wdsload.open(pack("table", table(TABLE), tmp_path / "out", *KAGGLE))
+    kept = data.where("json.Score > 1 OR json.image_id = '008'")
+    assert sorted(sample["__key__"] for sample in kept) == ["train_images_008", "train_images_009"]

@@ -12,6 +12,7 @@ from torchvision.ops import masks_to_boxes
 from torchvision.transforms import v2
 
 from tests.support.packing import read_metadata, read_samples, run
+from tests.support.promises import check_promises
 from tests.support.raw_sources import write
 from tests.support.recipe_checks import batches
 from wdsload import recipes
@@ -96,6 +97,16 @@ def test_boxes_labels_and_masks_follow_the_image(out, own):
         assert torch.equal(target["masks"].bool(), drawn[visible])
         corners = masks_to_boxes(drawn[visible]) + torch.tensor([0, 0, 1, 1])
         assert torch.equal(target["boxes"], corners)
+
+
+def comparable(sample):
+    target = {name: np.asarray(value).tobytes() for name, value in sample["target"].items()}
+    return sample | {"target": target}
+
+
+def test_the_promises_hold(out):
+    data = recipes.coco(out, size=16).repeat(7).map(comparable)
+    check_promises(lambda size: data.batch(global_size=size), list("012") * 7)
 
 
 def test_crowds_and_masks_are_optional(out):
