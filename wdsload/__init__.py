@@ -20,7 +20,7 @@ from wdsload.errors import (
 if TYPE_CHECKING:
     from wdsload import decoders, recipes, transforms
     from wdsload.loader import Loader
-    from wdsload.pipeline import Pipeline, mix, open
+    from wdsload.pipeline import Pipeline, blend, mix, open
     from wdsload.shards.writer import ShardWriter
 
 __version__ = "0.1.0"
@@ -36,6 +36,7 @@ __all__ = [
     "StorageError",
     "UsageError",
     "WorkerError",
+    "blend",
     "decoders",
     "mix",
     "open",
@@ -47,6 +48,7 @@ _HOMES = {
     "Loader": "loader",
     "Pipeline": "pipeline",
     "ShardWriter": "shards.writer",
+    "blend": "pipeline",
     "mix": "pipeline",
     "open": "pipeline",
 }

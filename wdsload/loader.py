@@ -16,6 +16,7 @@ from wdsload.engine.passes import Pass
 from wdsload.errors import UsageError
 from wdsload.feeds.feed import Supply
 from wdsload.plan.state import Position
+from wdsload.spec.blends import NO_LENGTH
 
 log = logging.getLogger("wdsload")
 
@@ -70,7 +71,7 @@ class Loader:
         return f"Loader(rank {rank} of {world}, epoch {self._epoch}) over {self._description}"
 
     def __bool__(self) -> bool:
-        return self._feed.definition.streams is not None or len(self) > 0
+        return self._length is None or self._feed.definition.streams is not None or len(self) > 0
 
     def __reduce__(self) -> NoReturn:
         raise _NotPicklable(
@@ -80,6 +81,8 @@ class Loader:
 
     def __len__(self) -> int:
         """The steps of a whole epoch, the same on every rank."""
+        if self._feed.definition.blend:
+            raise TypeError(NO_LENGTH)
         if self._length is None:
             raise TypeError("The length is unknown: pass count to open(), or index the shards.")
         return self._length
@@ -101,7 +104,10 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. That of a state just loaded keeps its position."""
-        self._epoch = arguments.whole("The epoch", epoch, 0)
+        epoch = arguments.whole("The epoch", epoch, 0)
+        if self._feed.definition.blend:  # it has no epochs, but frameworks call this regardless
+            return
+        self._epoch = epoch
         for loop in self._loops:
             loop.is_counted = loop.position.epoch == self._epoch and not loop.position.finished
         if self._loaded is not None and self._loaded.epoch == self._epoch:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,7 +16,7 @@ from wdsload.plan.selection import Repeated, Selection
 from wdsload.shards.dataset import Dataset
 from wdsload.shards.opening import check_on_error, open_dataset
 from wdsload.shards.unindexed import Streams, open_streams
-from wdsload.spec import choosing, naming, splits, traps
+from wdsload.spec import blends, choosing, naming, splits, traps
 from wdsload.spec.definition import Batching, Branch, Definition, Shuffle, Size
 from wdsload.spec.stages import Apply, Stage, Tokenize, describe
 from wdsload.spec.tuples import TupleCollate
@@ -47,6 +47,8 @@ class Pipeline:
     def __repr__(self) -> str:
         count = self._definition.count
         shown = "an unknown number of" if count is None else f"{count:,}"
+        shown = "endless" if self._definition.blend else shown
+        shown += " packs of" if self._definition.packs else ""
         return "\n  .".join([f"Pipeline of {shown} samples: {self._calls[0]}", *self._calls[1:]])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -81,6 +83,8 @@ class Pipeline:
         shuffle, up to 256 MiB of data, and above that about 2 MiB of samples.
         """
         seed = arguments.whole("seed", seed)
+        if self._definition.blend:
+            raise UsageError("A blend is shuffled already. Give it a seed with blend(..., seed=).")
         if run is not None:
             self._definition.branches[0].indexed("shuffle(run=...)")
             run = arguments.whole("run", run, 1)
@@ -151,6 +155,23 @@ class Pipeline:
         chosen = choosing.expanded(self._definition, fn)
         return self._choose(f"expand({describe(fn)})", chosen)
 
+    def pack_sequences(
+        self,
+        column: str,
+        limit: float,
+        merge: Callable[[list[dict[str, Any]]], Any] | None = None,
+    ) -> Self:
+        """Make each entry a pack: stored neighbours whose `column` adds up to at most `limit`.
+
+        Earlier stages run on each sample, and later ones on the dict that `merge(samples)` makes
+        of them, by default of lists. `"__keys__"` lists a pack's samples.
+        """
+        self._selection("pack_sequences")
+        self._check_no_tuples("pack_sequences")
+        shown = f"{column!r}, {limit}" + ("" if merge is None else f", merge={describe(merge)}")
+        packed = blends.packed(self._definition, column, limit, merge)
+        return type(self)(packed, (*self._calls, f"pack_sequences({shown})"))
+
     def decode(self, *handlers: Any, allow_pickle: bool = False, **names: Any) -> Self:
         """Keep and decode the named fields, as in `decode(image="jpg;png", label="cls")`.
 
@@ -159,6 +180,7 @@ class Pipeline:
         formats, and are tried first. Pickles stay bytes unless `allow_pickle` is set.
         """
         self._check_unbatched("decode")
+        blends.check_order("decode", self._definition)
         stage = naming.decode_stage(handlers, names, allow_pickle)
         for branch in self._definition.branches:
             naming.check_decode(stage, branch)
@@ -319,6 +341,8 @@ class Pipeline:
         share = RankShare(self._definition.global_sizes(placement.world), *placement[:2])
         if placement.world > 1:
             choosing.warn_if_no_batch(self._definition, placement.world)
+        if placement.rank == 0:
+            blends.warn_if_starved(self._definition, sum(share.sizes))
         if lookahead is not None:
             share = share._replace(lookahead=parse_size(lookahead))
         count = core_share() if workers is None else arguments.whole("workers", workers, 0)
@@ -330,6 +354,8 @@ class Pipeline:
 
     def __len__(self) -> int:
         definition = self._definition
+        if definition.blend:
+            raise TypeError(blends.NO_LENGTH)
         if definition.count is None:
             raise TypeError("The length is unknown: pass count to open(), or index the shards.")
         pairs = zip(definition.groups, definition.global_sizes(1), strict=True)
@@ -338,7 +364,7 @@ class Pipeline:
         return sum(-(-group.count // size) for group, size in pairs)
 
     def __bool__(self) -> bool:
-        return self._definition.streams is not None or len(self) > 0
+        return self._definition.streams is not None or bool(self._definition.blend) or len(self) > 0
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._reader())
@@ -354,6 +380,8 @@ class Pipeline:
         self._definition.branches[0].indexed("Taking a sample by its number")
         if isinstance(position, slice):
             raise UsageError("A pipeline takes one index at a time. For a part, use select.")
+        if self._definition.blend:
+            return arguments.whole("An index into a blend", position, 0)
         number, count = arguments.whole("An index", position), len(self)
         if not -count <= number < count:
             raise IndexError(f"Index {number:,} is outside a pipeline of length {count:,}.")
@@ -385,12 +413,13 @@ class Pipeline:
         traps.check_stage(stage, earlier)
         if batching is not None and isinstance(stage, Apply):
             return self._with(call, batching=replace(batching, stages=(*batching.stages, stage)))
-        branches = [b._replace(stages=(*b.stages, stage)) for b in self._definition.branches]
+        branches = [b.with_stage(stage) for b in self._definition.branches]
         return self._with(call, branches=tuple(branches))
 
     def _selection(self, method: str) -> Selection:
         self._definition.branches[0].indexed(method)
         self._check_unbatched(method)
+        blends.check_order(method, self._definition)
         if method not in ("repeat", "mix"):
             choosing.warn_if_frozen(method, self._definition.selection)
         return self._definition.selection
@@ -431,7 +460,8 @@ class Pipeline:
         batching = self._definition.batching
         if not (batching and (batching.collate or batching.stages)):
             for branch in self._definition.branches:
-                naming.check_name(method, name, branch)
+                if branch.merging is None:
+                    naming.check_name(method, name, branch)
 
 
 def open(
@@ -517,3 +547,29 @@ def mix(
     naming.check_padding(branches)
     inner = ",\n".join(".".join(part._calls) for part in parts).replace("\n", "\n    ")
     return Pipeline(Definition(branches, selection, shuffle), (f"mix([\n    {inner}])",))
+
+
+def blend(
+    sources: Mapping[str, Pipeline], weights: Mapping[str, float], *, seed: int = 0
+) -> Pipeline:
+    """An endless pipeline over named sources, in which every few steps hold the weights.
+
+    Each source keeps its own stages, and gives each of its samples once before any comes again.
+    A state still loads after the weights change, sources come or go, or a source gains shards.
+    """
+    if not isinstance(sources, Mapping) or not all(
+        isinstance(name, str) and isinstance(each, Pipeline) for name, each in sources.items()
+    ):
+        raise UsageError(
+            'blend takes pipelines by name, as in blend({"a": a, "b": b}, {"a": 0.7, "b": 0.3}).'
+        )
+    for source in sources.values():
+        source._check_no_tuples("blend")
+        source._check_unbatched("blend")
+        source._definition.branches[0].indexed("blend")
+        blends.check_order("blend", source._definition)
+    definitions = {name: source._definition for name, source in sources.items()}
+    definition = blends.blended(definitions, weights, arguments.whole("seed", seed))
+    lines = (f"{name!r}: {'.'.join(source._calls)}" for name, source in sources.items())
+    inner = ",\n".join(lines).replace("\n", "\n    ")
+    return Pipeline(definition, (f"blend({{\n    {inner}}}, {dict(weights)}, seed={seed})",))

@@ -71,3 +71,32 @@ def check_promises(batched, keys=None, size=6):
     rest = [] if state["finished"] else run_job(loaders(batched(5), 1, 0, state))[0]
     assert Counter(keys_of(before + middle + rest)) == Counter(keys_of(expected))
     return expected
+
+
+def rounds_of(steps, keys):
+    """How many rounds each source of a blend has ended. None may repeat a sample within one."""
+    seen, rounds = {name: set() for name in keys}, dict.fromkeys(keys, 0)
+    for row in (row for step in steps for row in step):
+        name = row["__source__"]
+        for key in row.get("__keys__") or [row["__key__"]]:
+            assert key in keys[name] and key not in seen[name], f"{key} came again too soon"
+            seen[name].add(key)
+        if len(seen[name]) == len(keys[name]):
+            seen[name], rounds[name] = set(), rounds[name] + 1
+    return rounds
+
+
+def check_endless(batched, keys, size=6, steps=16):
+    """`check_promises` for a blend. `keys` are those of each source."""
+    expected, _ = run_job(loaders(batched(size), 1), steps)
+    for world, workers in (1, 2), (2, 1), (3, 0):
+        assert run_job(loaders(batched(size), world, workers), steps)[0] == expected
+
+    cut = steps // 2
+    before, state = run_job(loaders(batched(size), 2, 1), cut)
+    assert before + run_job(loaders(batched(size), 3, 0, state), steps - cut)[0] == expected
+    assert valid_rows(loaders(batched(size), 1, 0, state)[0].batch_at(1)) == expected[1]
+    middle, state = run_job(loaders(batched(4), 2, 0, state), 1)
+    rest, _ = run_job(loaders(batched(5), 1, 0, state), steps)
+    assert min(rounds_of(before + middle + rest, keys).values()) >= 1
+    return expected

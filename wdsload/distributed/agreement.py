@@ -63,6 +63,7 @@ class Agreement:
         self._uncounted = ""  # the place of a pass that may yet turn out to be one look
         self._facts = {
             "data and selection": f"{definition.selection.count:,} samples ({start.fingerprint})",
+            "the blend": {part.name: str(part.share) for part in definition.blend},
             "shuffle": _shuffle(start),
             "global batch size": _sizes(sizes),
             "drop_last": definition.drop_last,
@@ -234,6 +235,9 @@ def _conflict(first: int, its_facts: Facts, rank: int, facts: Facts) -> str:
 
 
 def _position_facts(start: Position, wanted: int | None) -> Facts:
+    if start.order == "blend":
+        place = f"step {start.step:,} ({start.fingerprint})"
+        return {"position": place, "the length of the loop": wanted or "endless"}
     steps = (f"{steps} steps of {_sizes(sizes)}" for sizes, steps in start.history)
     return {
         "shuffle": _shuffle(start),

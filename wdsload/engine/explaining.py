@@ -13,15 +13,20 @@ def explain(engine: Engine, placement: Placement, position: Position, steps: int
     sizes = " or ".join(map(str, sorted(set(share.sizes))))
     buckets = f" in {len(share.sizes)} buckets" if len(share.sizes) != 1 else ""
     count = "an unknown number of" if steps is None else f"{definition.count:,}"
+    count = "endless" if definition.blend else count
+    entries = "packs" if definition.packs else "samples"
     length = "" if steps is None else f"{steps} "
     lines = [
-        ("plan", f"{count} samples{buckets}, {length}steps of {sizes} over all ranks"),
+        ("plan", f"{count} {entries}{buckets}, {length}steps of {sizes} over all ranks"),
         ("rank", f"{placement.rank} of {placement.world} (from {placement.origin})"),
         *feed.explain(position),
     ]
     for branch, program in zip(definition.branches, compiled.programs, strict=True):
         lines.append(("data", f"{branch.dataset.name}, {branch.dataset.shard_count:,} shards"))
         lines += [line for operation in program.operations for line in operation.explain()]
+        if branch.merging:
+            how = f"merge={describe(branch.merging.merge)}" if branch.merging.merge else "lists"
+            lines.append(("pack", f"{how}, then {len(branch.merging.stages)} stages: Python"))
     if (batching := definition.batching) is not None:
         if batching.collate:
             lines.append(("batch", f"collate={describe(batching.collate)}: Python"))

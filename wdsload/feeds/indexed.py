@@ -2,8 +2,8 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,14 +16,14 @@ from wdsload.feeds.sorting import ENOUGH_ROWS, warn_if_sorted
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
-from wdsload.plan.schedule import Schedule, Steps
+from wdsload.plan.packs import PENDING
+from wdsload.plan.schedule import Group, Schedule, Steps
 from wdsload.plan.selection import Resolved, digest
 from wdsload.plan.state import Position
 from wdsload.shards.parallel import MAX_REQUESTS, map_threads
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import slots_of
 
-_TRIES_IN_A_BUCKET = 16
 _WINDOW_ROWS = 4096
 _MAX_WINDOW_ROWS = 2**18
 _WINDOW_BYTES = 128 * 2**20
@@ -32,25 +32,41 @@ _WINDOW_BYTES = 128 * 2**20
 class IndexedFeed(Feed):
     """The plan says which entries each step has, and the indexes say where their bytes lie."""
 
+    tries_in_a_bucket = 16  # for a substitute
+
     def __init__(self, definition: Definition, share: RankShare) -> None:
         super().__init__(definition, share)
         self.datasets = [branch.indexed() for branch in definition.branches]
         self.fields = tuple(dataset.fields for dataset in self.datasets)
         self.slots = [slots_of(b.stages, b.dataset.fields) for b in definition.branches]
         self.is_local = all(dataset.is_local for dataset in self.datasets)
-        identity, shuffle = definition.selection.identity, definition.shuffle
-        if definition.buckets is not None:
-            members = (digest(each.entries(np.arange(each.count))) for each in definition.buckets)
-            identity = derive(identity, definition.drop_last, *members)
-        self.start = Position(f"{identity:016x}", None, 1)
-        if shuffle:
-            run = shuffle.run or definition.selection.run
-            is_permuted = shuffle.run is None and run > 1
-            self.start = replace(self.start, seed=shuffle.seed, run=run, is_permuted=is_permuted)
+        self.start = self._first_position()
         self._newest: tuple[Position, Schedule] | None = None
         self.unjudged = set(range(len(self.datasets)) if share.rank == 0 else ())  # as to sorting
         self._has_warned = False
         self.clear()
+
+    def _first_position(self) -> Position:
+        definition, shuffle = self.definition, self.definition.shuffle
+        identity = definition.selection.identity
+        if definition.buckets is not None:
+            members = (digest(each.entries(np.arange(each.count))) for each in definition.buckets)
+            identity = derive(identity, definition.drop_last, *members)
+        if definition.packs is not None:
+            identity = derive(identity, definition.packs.identity())
+        if shuffle is None:
+            return Position(f"{identity:016x}", None, 1)
+        run = shuffle.run or max(round(definition.selection.run / self.samples_an_entry), 1)
+        is_permuted = shuffle.run is None and run > 1
+        return Position(f"{identity:016x}", shuffle.seed, run, is_permuted=is_permuted)
+
+    @property
+    def samples_an_entry(self) -> float:
+        return self.definition.packs.mean_samples if self.definition.packs else 1
+
+    def entry_bytes(self, position: Position) -> float:
+        selection = self.definition.selection
+        return max(selection.nbytes / max(selection.distinct, 1), 1) * self.samples_an_entry
 
     def clear(self) -> None:
         self.kept_files: KeptFiles = {}
@@ -91,24 +107,37 @@ class IndexedFeed(Feed):
         for later in itertools.count():
             schedule = self.schedule(position)
             for window in schedule.windows(self.share.rank, self.share.world, rows, steps):
-                yield window._replace(epochs=later)
+                yield self._unpacked(window._replace(epochs=later))
             if steps is None or (steps := steps - len(schedule)) <= 0:
                 return
             position = position.at_start(position.epoch + 1)
 
     def planned_at(self, position: Position, step: int) -> Steps:
-        return self.schedule(position).steps(step, step + 1, self.share.rank, self.share.world)
+        _, rank, world = self.share[:3]
+        return self._unpacked(self.schedule(position).steps(step, step + 1, rank, world))
 
-    def seeds(self, position: Position, entries: np.ndarray, epoch: int, salt: int) -> np.ndarray:
-        return scramble(entries, derive("samples", position.seed or 0, epoch) ^ salt)
+    def _unpacked(self, steps: Steps) -> Steps:
+        packs = self.definition.packs
+        return steps if packs is None else steps.unpacked(*packs.samples(steps.entries))
+
+    def seeds(
+        self, position: Position, entries: np.ndarray, epochs: np.ndarray | int, salt: int
+    ) -> np.ndarray:
+        seeds = np.empty(len(entries), np.uint64)
+        for later, rows in _rows_by_value(epochs):
+            key = derive("samples", position.seed or 0, position.epoch + later)
+            seeds[rows] = scramble(entries[rows], key ^ salt)
+        return seeds
 
     def substitute(self, position: Position, bad: np.ndarray, attempt: int) -> tuple[int, int]:
         """An entry of the same group as the row `bad`, and that group."""
         groups, group = self.definition.groups, int(bad["group"][0])
+        if self.definition.packs is not None:
+            groups = (Group(self.definition.selection.count),)
         key = derive("samples", position.seed or 0, position.epoch + int(bad["epoch"][0]))
         key = derive(key, "substitute", attempt)
         draw = int(scramble(bad["entry"], key)[0])
-        if attempt > _TRIES_IN_A_BUCKET and len(groups) > 1:
+        if attempt > self.tries_in_a_bucket and len(groups) > 1:
             # The whole bucket is bad. Its rows all take one sample, so their sizes agree.
             draw = int(scramble(bad["group"], key)[0])
             group = (draw >> 32) % len(groups)
@@ -117,6 +146,10 @@ class IndexedFeed(Feed):
     def lanes(self, position: Position) -> int:
         """From how many places this rank reads at a time."""
         return sum(self.share.sizes) // self.share.world if position.seed is not None else 1
+
+    def run_of(self, branch: int, position: Position) -> int:
+        """In samples."""
+        return round(position.run * self.samples_an_entry)
 
     def keeps_all(self, position: Position) -> bool:
         """A full shuffle of small data would otherwise cost a request or a system call a sample."""
@@ -136,19 +169,21 @@ class IndexedFeed(Feed):
                 *(needed // 2**20 + 1, run),
             )
 
+    def _order(self, position: Position) -> Explanation:
+        if position.seed is None:
+            return [("order", "stored order")]
+        runs = "a full shuffle" if position.run == 1 else f"runs of {position.run:,} neighbours"
+        runs += ", each permuted" if position.is_permuted else ""
+        return [("order", f"{runs}, seed {position.seed}")]
+
     def explain(self, position: Position) -> Explanation:
-        order = "stored order"
-        if position.seed is not None:
-            runs = "a full shuffle" if position.run == 1 else f"runs of {position.run:,} neighbours"
-            runs += ", each permuted" if position.is_permuted else ""
-            order = f"{runs}, seed {position.seed}"
         ahead = self.share.lookahead / 2**20
         reading = f"long ranges on {CONNECTIONS} connections, up to {ahead:,.0f} MiB ahead"
         if self.is_local:
             reading = "local files"
         elif self.keeps_all(position):
             reading = "fetched whole and kept in memory, since the data is small"
-        return [("order", order), ("read", f"{reading}; every field's checksum is verified")]
+        return [*self._order(position), ("read", f"{reading}; every field's checksum is verified")]
 
 
 class _IndexedSupply(Supply):
@@ -183,47 +218,45 @@ class _IndexedSupply(Supply):
         feed, position, reader = self._feed, self._position, self.reader
 
         def looked_up(rows: int) -> Iterator[Window]:
-            return map(self._window, feed.planned(position, rows, self._steps))
+            entries = min(rows, math.ceil(_MAX_WINDOW_ROWS / feed.samples_an_entry))
+            return map(self._window, feed.planned(position, entries, self._steps))
+
+        local_rows = math.ceil(_WINDOW_ROWS / feed.samples_an_entry)
 
         if self._picked is not None:
             steps = [feed.planned_at(position, at) for at in self._picked]
             yield self._window(Steps.joined(steps))
         elif not isinstance(reader, RemoteReader):
-            yield from looked_up(_WINDOW_ROWS)
+            yield from looked_up(local_rows)
         elif self._keeps_all:
             numbers = (np.arange(dataset.count) for dataset in feed.datasets)
             everything = [self._of_branch(at, each) for at, each in enumerate(numbers)]
-            yield from reader.whole(looked_up(_WINDOW_ROWS), everything, feed.kept_pieces)
+            yield from reader.whole(looked_up(local_rows), everything, feed.kept_pieces)
         else:
             lanes = feed.lanes(position)
             yield from reader.ahead(looked_up(self._rows_to_see(lanes)), lanes, self._spread(lanes))
 
-    @property
-    def _sample_bytes(self) -> float:
-        selection = self.definition.selection
-        return max(selection.nbytes / max(selection.distinct, 1), 1)
-
     def _spread(self, lanes: int) -> int:
-        """How many turns of a lane may lie between neighbours that are fetched together."""
-        if not self._position.is_permuted:
-            return 0
-        run = self._position.run
-        block = permuted_grain(run, run, lanes * self.share.world).block
-        if (needed := 2 * lanes * block * self._sample_bytes) <= self.share.lookahead:
-            return block
-        self._feed.warn_of_lookahead(needed, run)
-        return 0
+        """How many samples of a lane may come between neighbours that are fetched together."""
+        feed, position, block = self._feed, self._position, 0
+        if position.is_permuted:
+            block = permuted_grain(position.run, position.run, lanes * self.share.world).block
+            if (needed := 2 * lanes * block * feed.entry_bytes(position)) > self.share.lookahead:
+                feed.warn_of_lookahead(needed, position.run)
+        if any(branch.merging for branch in self.definition.branches):
+            return math.ceil((block + PENDING) * feed.samples_an_entry)
+        return block
 
     def _rows_to_see(self, lanes: int) -> int:
         """Enough that a piece which starts in one window ends within the next."""
-        mean, budget = self._sample_bytes, self.share.lookahead
+        mean, budget = self._feed.entry_bytes(self._position), self.share.lookahead
         piece_rows = min(piece_limit(budget, lanes) / mean, self._position.run)
         rows = max(1.25 * lanes * piece_rows, min(_WINDOW_BYTES, budget / 4) / mean)
-        return min(int(rows) + 1, _MAX_WINDOW_ROWS)
+        return int(rows) + 1
 
     def _window(self, steps: Steps) -> Window:
         samples = self._lookup(steps.entries, steps.epochs)
-        samples.info["valid"] = steps.valid
+        samples.info["valid"], samples.info["joins"] = steps.valid, steps.joins
         samples.info["group"] = np.repeat(steps.groups, steps.sizes)
         self._rows_planned += len(samples)
         if self._feed.unjudged and self._position.is_permuted and len(steps.sizes) > 1:
@@ -235,10 +268,13 @@ class _IndexedSupply(Supply):
         counts = np.bincount(samples.info["branch"])
         for branch in feed.unjudged.intersection(np.flatnonzero(counts >= ENOUGH_ROWS).tolist()):
             feed.unjudged.discard(branch)
-            warn_if_sorted(samples, branch, feed.datasets[branch].name, self._position.run)
+            warn_if_sorted(
+                samples, branch, feed.datasets[branch].name, feed.run_of(branch, self._position)
+            )
 
     def _lookup(self, entries: np.ndarray, epochs: np.ndarray | int) -> Samples:
-        found, seeds = self._resolve(entries, epochs)
+        found = self._resolve(entries, epochs)
+        seeds = self._feed.seeds(self._position, entries, epochs, self._salt)
         if len(self._feed.datasets) == 1:
             samples = self._of_branch(0, found.number)
         else:
@@ -254,26 +290,19 @@ class _IndexedSupply(Supply):
         samples.variants = found.variant
         return samples
 
-    def _resolve(
-        self, entries: np.ndarray, epochs: np.ndarray | int
-    ) -> tuple[Resolved, np.ndarray]:
-        """The samples that entries stand for in their epochs, and their seeds."""
-        if isinstance(epochs, int):
-            epoch = self._position.epoch + epochs
-            seeds = self._feed.seeds(self._position, entries, epoch, self._salt)
-            # Buckets were filled with the samples of epoch 0.
-            epoch = epoch if self.definition.buckets is None else 0
-            return self.definition.selection.resolve(entries, epoch), seeds
+    def _resolve(self, entries: np.ndarray, epochs: np.ndarray | int) -> Resolved:
+        selection = self.definition.selection
+        # Buckets were filled with the samples of epoch 0.
+        if not selection.moves or self.definition.buckets is not None:
+            return selection.resolve(entries, 0)
         branch, number, variant = np.empty_like(entries), np.empty_like(entries), None
-        seeds = np.empty(len(entries), np.uint64)
-        for epoch in np.unique(epochs).tolist():
-            rows = np.flatnonzero(epochs == epoch)
-            found, seeds[rows] = self._resolve(entries[rows], epoch)
+        for later, rows in _rows_by_value(epochs):
+            found = selection.resolve(entries[rows], self._position.epoch + later)
             branch[rows], number[rows] = found.branch, found.number
             if found.variant is not None:
                 variant = np.empty(len(entries), object) if variant is None else variant
                 variant[rows] = found.variant
-        return Resolved(branch, number, variant), seeds
+        return Resolved(branch, number, variant)
 
     def _of_branch(self, branch: int, numbers: np.ndarray) -> Samples:
         feed = self._feed
@@ -289,7 +318,7 @@ class _IndexedSupply(Supply):
         infos = (bad.info[row : row + 1] for row in range(len(bad)))
         chosen = np.array([self._feed.substitute(self._position, info, attempt) for info in infos])
         samples = self._lookup(chosen[:, 0], bad.info["epoch"])
-        samples.info["group"] = chosen[:, 1]
+        samples.info["group"], samples.info["joins"] = chosen[:, 1], bad.info["joins"]
         return samples
 
     def shard_name(self, samples: Samples, row: int) -> str:
@@ -299,3 +328,9 @@ class _IndexedSupply(Supply):
     def stored_fields(self, samples: Samples, row: int) -> list[str]:
         rows = self._feed.datasets[samples.info["branch"][row]].rows(samples.info["number"][[row]])
         return [rows.fields[at] for at in np.flatnonzero(rows.cells["size"][0] >= 0)]
+
+
+def _rows_by_value(values: np.ndarray | int) -> Iterator[tuple[int, np.ndarray | slice]]:
+    if isinstance(values, int):
+        return iter([(values, slice(None))])
+    return ((value, np.flatnonzero(values == value)) for value in np.unique(values).tolist())

@@ -26,11 +26,13 @@ def cut_pieces(
     limit: int,
     reach: int | None = None,
     places: np.ndarray | None = None,
+    spread: int = 0,
 ) -> Cut:
     """Group rows, given in order of use, into ranges of about `limit` bytes at most.
 
     Neighbours in storage that are used more than `reach` rows apart are not joined, since a piece
-    stays in memory from its first use to its last.
+    stays in memory from its first use to its last. Where an order permutes `spread` neighbours, they
+    may lie that many quarters of `reach` further apart, as long as they would fit in a piece.
 
     `places` is [rows, k], k ways to count the rows. Where all of them jump, a gap holds samples
     that were consumed or are another rank's. It is fetched only to avoid many small requests.
@@ -42,7 +44,9 @@ def cut_pieces(
     breaks = (shards[1:] != shards[:-1]) | (gaps > MAX_GAP_BYTES) | (stops[1:] < stops[:-1])
     if reach is not None:
         # A sample too large for a piece is not held until it is repeated, but fetched again.
-        breaks |= abs(np.diff(order)) > np.where(stops[1:] - starts[1:] > limit, 1, reach)
+        sizes = np.maximum(stops[1:] - starts[1:], 1)
+        reaches = reach + reach * np.minimum(spread, limit // sizes) // 4
+        breaks |= abs(np.diff(order)) > np.where(sizes > limit, 1, reaches)
     if places is not None:
         skips = ~breaks & (gaps > 0) & (abs(np.diff(places[order], axis=0)) > 1).all(axis=1)
         added, present = np.count_nonzero(skips), np.count_nonzero(breaks) + 1

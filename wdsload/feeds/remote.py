@@ -62,14 +62,14 @@ class RemoteReader(FieldReader):
         self._urgent: deque[Piece] = deque()
         self._threads: list[threading.Thread] = []
         self._room: Room | None = None
-        self._held = self._reach = 0
+        self._held = self._spread = 0
 
     def ahead(self, windows: Iterator[Window], lanes: int, spread: int = 0) -> Iterator[Window]:
         """Pass windows on, each with its fetches scheduled. A piece may reach into the next.
 
         A lane may take neighbours `spread` turns apart.
         """
-        self._reach = (4 + spread) * lanes
+        self._spread = spread
         head = next(windows, None)
         while head is not None:
             try:
@@ -118,7 +118,7 @@ class RemoteReader(FieldReader):
         places = np.concatenate(counts, axis=1).T[rows]
         cut = cut_pieces(ids, starts, stops, limit, places=places)
         if (cut.stops - cut.starts).sum() > self._budget // 2:
-            cut = cut_pieces(ids, starts, stops, limit, reach=self._reach, places=places)
+            cut = cut_pieces(ids, starts, stops, limit, 4 * lanes, places, self._spread)
         first_uses = rows[np.minimum.reduceat(cut.order, cut.bounds[:-1])]
         due = np.flatnonzero(first_uses < len(horizon[0]))
         due = due[first_uses[due].argsort()]

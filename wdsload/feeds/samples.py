@@ -21,6 +21,7 @@ INFO = np.dtype(
         ("piece", "i8"),  # the fetched range that holds the sample; -1: read it directly
         ("group", "i4"),
         ("valid", "?"),
+        ("joins", "?"),  # the pack of the row before
     ],
     align=True,
 )

@@ -11,7 +11,7 @@ ENOUGH_ROWS = 256
 
 def warn_if_sorted(samples: Samples, branch: int, name: str, run: int) -> None:
     """Equal labels have equal checksums, so the index tells, and no sample is read."""
-    if "cls" not in samples.fields[branch]:
+    if run <= 1 or "cls" not in samples.fields[branch]:
         return
     own = samples[samples.info["branch"] == branch]
     is_label = (own.chosen == samples.fields[branch].index("cls")) & (own.cells["size"] >= 0)

@@ -13,6 +13,7 @@ from wdsload.feeds.samples import BadSamples, CodeFailed, Samples
 from wdsload.ops.calls import call_on, label
 from wdsload.ops.collate import collate, only_rows
 from wdsload.ops.columns import Absent, Allocate, Columns, allocate_new, to_samples, values
+from wdsload.ops.packs import PackMerger
 from wdsload.ops.program import Seconds
 from wdsload.ops.seeding import like_a_worker, seed_generators
 from wdsload.plan.hashing import derive
@@ -35,17 +36,20 @@ class BatchMaker:
         self._pad_ids = {
             name: pad_id
             for branch in definition.branches
-            for stage in branch.stages
+            for stage in (*branch.stages, *(branch.merging.stages if branch.merging else ()))
             if isinstance(stage, Tokenize)
             for name, pad_id in stage.pad_ids.items()
         }
-        self._has_code = bool(self._collate or self._stages)
+        is_packed = any(branch.merging for branch in definition.branches)
+        self._merger = PackMerger(definition.branches) if is_packed else None
+        self._has_code = bool(self._collate or self._stages or self._merger)
         self.on_device: tuple[Apply, ...] = ()  # stages that wait until the images are there
         if has_device and not self._collate and all(map(_is_mixing, self._stages)):
             self.on_device, self._stages = self._stages, ()
         self.is_user_code = bool(self._collate) or not all(each.threads for each in self._stages)
+        self.is_user_code |= bool(self._merger and self._merger.is_user_code)
         merges_names = any(";" in name for name in self._names or ())
-        self.sees_values = bool(self._collate or self._stages) or merges_names
+        self.sees_values = bool(self._collate or self._stages or self._merger) or merges_names
 
     def needed(self, columns: Columns) -> Columns:
         """Only the columns that a tuple needs, where nothing else can look at the others."""
@@ -68,18 +72,21 @@ class BatchMaker:
             valid = valid & np.array(
                 [each is Absent or each is None or bool(each) for each in marks]
             )
+        firsts = np.arange(len(samples))  # each entry's first row
+        if self._merger:
+            columns, firsts, valid, sizes = self._merger.merged(columns, samples, valid, sizes)
         if not self._is_batched:
             is_marked = is_marked or self._marks_samples or bool(self._names)
             return to_samples(columns | {"__valid__": valid.tolist()} if is_marked else columns)
         batches, start = [], 0
         for size in sizes:
-            rows = slice(start, start + size)
+            rows, first = slice(start, start + size), int(firsts[start])
             own = columns if len(sizes) == 1 else {n: c[rows] for n, c in columns.items()}
             if self.is_user_code:
-                seed_generators(derive("batch", int(samples.info["seed"][start])))
-            batches.append(self._batch(own, torch.from_numpy(valid[rows]), start, allocate))
+                seed_generators(derive("batch", int(samples.info["seed"][first])))
+            batches.append(self._batch(own, torch.from_numpy(valid[rows]), first, allocate))
             if self.on_device and batches[-1]:
-                batches[-1]["__seed__"] = derive("batch", int(samples.info["seed"][start]))
+                batches[-1]["__seed__"] = derive("batch", int(samples.info["seed"][first]))
             start += size
         seconds["user" if self.is_user_code else "decode"] += time.perf_counter() - began
         return batches

@@ -16,7 +16,7 @@ from wdsload.ops.sizes import check_equal, size_of
 from wdsload.plan.hashing import derive, scramble
 from wdsload.spec.stages import Apply, Decode, describe, slots_of
 
-_KEPT_BY_MAP = "__key__", "__bucket__", "__valid__"
+_KEPT_BY_MAP = "__key__", "__bucket__", "__valid__", "__source__", "__keys__"
 
 
 def label(call: Apply) -> str:

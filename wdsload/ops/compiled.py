@@ -13,6 +13,7 @@ from wdsload.ops.program import Program, Seconds
 from wdsload.ops.recognise import Chain
 from wdsload.ops.seeding import adopt_libraries
 from wdsload.spec.definition import Definition
+from wdsload.spec.stages import sameness
 
 
 class CompiledPipeline:
@@ -30,10 +31,15 @@ class CompiledPipeline:
     ) -> None:
         self._stages = [branch.stages for branch in definition.branches]
         self._buckets = [group.name for group in definition.buckets or ()]
+        self._sources = [each.source for each in definition.branches if each.source is not None]
         self._decoder = decoder
+        # Branches that do the same run as one, so that a blend of many costs no more than one.
+        firsts: dict[object, int] = {}
+        keys = map(sameness, zip(self._stages, fields, strict=True))
+        self._alike = np.array([firsts.setdefault(key, at) for at, key in enumerate(keys)])
         self._programs: dict[tuple[int, tuple[str, ...]], Program] = {}
         self.on_device: dict[str, Chain] = {}  # images that the device finishes
-        self.programs = [self._program(branch, own) for branch, own in enumerate(fields)]
+        self.programs = [*map(self._program, self._alike.tolist(), fields)]
         self.batches = BatchMaker(definition, has_device)
         self.runs_user_code = self.batches.is_user_code or any(
             program.runs_user_code for program in self.programs
@@ -47,7 +53,7 @@ class CompiledPipeline:
     def _program(self, branch: int, fields: tuple[str, ...]) -> Program:
         """The fields of an unindexed stream are known only as it is read."""
         if (program := self._programs.get((branch, fields))) is None:
-            options = self._buckets, self._decoder, self.on_device
+            options = self._buckets, self._decoder, self.on_device, self._sources
             program = Program(self._stages[branch], fields, *options)
             self._programs[branch, fields] = program
         return program
@@ -70,7 +76,7 @@ class CompiledPipeline:
         return self._columns(chunk, seconds) if is_imported_now else columns
 
     def _columns(self, chunk: Chunk, seconds: Seconds) -> Columns:
-        branches = chunk.samples.info["branch"]
+        branches = self._alike.take(chunk.samples.info["branch"])
         present = np.unique(branches).tolist() if len(self._stages) > 1 else [0]
         if len(present) == 1:
             return self._run(present[0], chunk, seconds)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Container, Hashable, Sequence
 
 from wdsload.ops.calls import Calls, LateDecode
-from wdsload.ops.columns import Columns, allocate_new
+from wdsload.ops.columns import Absent, Columns, allocate_new
 from wdsload.ops.decoding import DecodeLists, DecodeValues
 from wdsload.ops.images import ConvertArrays, RenderImages
 from wdsload.ops.operation import Chunk, Operation
@@ -29,12 +29,13 @@ class Program:
         buckets: Sequence[Hashable] = (),
         decoder: str = "exact",
         on_device: Container[str] = (),
+        sources: Sequence[str] = (),
     ) -> None:
         self._fields, self._options, slots = fields, Decode(), slots_of(stages, fields)
         if stages and isinstance(stages[0], Decode):
             self._options, stages = stages[0], stages[1:]
         self.chains: dict[str, Chain] = {}
-        later = self._compile(stages, slots)
+        self.later = later = self._compile(stages, slots)
         self.operations: list[Operation] = []
         lists: dict[str, dict[int, DecodeValues]] = {}
         for number, slot in enumerate(slots):
@@ -50,7 +51,7 @@ class Program:
             if chain:
                 self.operations.append(ConvertArrays(slot, chain))
         self.operations += [DecodeLists(name, members) for name, members in lists.items()]
-        self.operations += [_AddMarks(buckets), *later]
+        self.operations += [_AddMarks(buckets, sources), *later]
         self._seen_later = [each.inputs for each in later]
         for operation in self.operations[: -len(later) or None]:
             operation.is_final = all(map(self.is_final, operation.outputs or ()))
@@ -122,15 +123,18 @@ class Program:
 class _AddMarks(Operation):
     """What the plan knows of each entry."""
 
-    outputs = frozenset(["__variant__", "__bucket__"])
+    outputs = frozenset(["__variant__", "__bucket__", "__source__"])
 
-    def __init__(self, buckets: Sequence[Hashable]) -> None:
-        self._buckets = buckets
+    def __init__(self, buckets: Sequence[Hashable], sources: Sequence[str]) -> None:
+        self._buckets, self._sources = buckets, sources
 
     def run(self, chunk: Chunk, columns: Columns) -> Columns:
         variants, groups = chunk.samples.variants, chunk.samples.info["group"]
-        if variants is not None and variants[0] is not None:
-            columns["__variant__"] = [variant for (variant,) in variants.tolist()]
+        if variants is not None and any(wrapped := variants.tolist()):
+            columns["__variant__"] = [each[0] if each else Absent for each in wrapped]
+        if self._sources:
+            branches = chunk.samples.info["branch"].tolist()
+            columns["__source__"] = [self._sources[at] for at in branches]
         if self._buckets:
             columns["__bucket__"] = [self._buckets[at] for at in groups.tolist()]
         return columns

@@ -38,6 +38,15 @@ class Steps(NamedTuple):
     sizes: list[int]  # rows, per step
     groups: list[int]  # per step
     epochs: np.ndarray | int = 0  # of each row, counted from the first that a pass has
+    joins: np.ndarray | bool = False  # of each row: whether it is in the pack of the row before
+
+    def unpacked(self, counts: np.ndarray, samples: np.ndarray) -> "Steps":
+        """With a row for each sample of each pack. `counts` says how many the packs have."""
+        joins = np.ones(len(samples), bool)
+        joins[counts.cumsum() - counts] = False
+        sizes = np.add.reduceat(counts, np.cumsum([0, *self.sizes[:-1]])).tolist()
+        epochs = self.epochs if isinstance(self.epochs, int) else self.epochs.repeat(counts)
+        return Steps(samples, self.valid.repeat(counts), sizes, self.groups, epochs, joins)
 
     @staticmethod
     def joined(parts: Sequence["Steps"]) -> "Steps":
@@ -47,6 +56,7 @@ class Steps(NamedTuple):
             [size for part in parts for size in part.sizes],
             [group for part in parts for group in part.groups],
             np.concatenate([np.broadcast_to(part.epochs, len(part.entries)) for part in parts]),
+            np.concatenate([np.broadcast_to(part.joins, len(part.entries)) for part in parts]),
         )
 
 

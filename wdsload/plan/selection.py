@@ -126,7 +126,7 @@ class Mixed(Selection):
         self, parts: Sequence[Selection], counts: Sequence[int], full_size: int = 0
     ) -> None:
         """`full_size` is a total at which the same weights would thin no part."""
-        self._parts, self._counts = parts, counts
+        self._parts, self.counts = parts, counts
         self._starts = np.cumsum([0, *counts])
         self._first_branches = np.cumsum([0, *(part.branches for part in parts)]).tolist()
         self._remainders = [ShuffledRuns(part.count, part.run, derive("mix")) for part in parts]
@@ -156,9 +156,9 @@ class Mixed(Selection):
 
     def _own_entries(self, owner: int, positions: np.ndarray, epoch: int) -> np.ndarray:
         size = self._parts[owner].count
-        remainder = self._counts[owner] % size
+        remainder = self.counts[owner] % size
         own = positions % size
-        extra = positions >= self._counts[owner] - remainder
+        extra = positions >= self.counts[owner] - remainder
         own[extra] = self._remainders[owner].at((own[extra] + epoch * remainder % size) % size)
         return own
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from wdsload.common.arguments import whole
 from wdsload.errors import UsageError
+from wdsload.plan.packs import Packs
 from wdsload.plan.schedule import Group
 from wdsload.plan.selection import Selection
 from wdsload.shards.dataset import Dataset
@@ -15,12 +17,26 @@ from wdsload.spec.stages import Apply, Stage
 Size = int | Callable[[Hashable], int]
 
 
+class Merging(NamedTuple):
+    """How the samples of a pack become one entry, and the stages that follow."""
+
+    merge: Callable[[list[dict[str, Any]]], Any] | None
+    stages: tuple[Stage, ...] = ()
+
+
 class Branch(NamedTuple):
     """One dataset with its own stages. A mix has several."""
 
     dataset: Dataset | Streams
     stages: tuple[Stage, ...] = ()
     max_bad_share: float | None = None  # None: a bad sample raises
+    source: str | None = None  # its name in a blend
+    merging: Merging | None = None  # after pack_sequences
+
+    def with_stage(self, stage: Stage) -> "Branch":
+        if (merging := self.merging) is None:
+            return self._replace(stages=(*self.stages, stage))
+        return self._replace(merging=merging._replace(stages=(*merging.stages, stage)))
 
     def indexed(self, what: str = "This") -> Dataset:
         if isinstance(self.dataset, Streams):
@@ -38,6 +54,16 @@ class Branch(NamedTuple):
 class Shuffle(NamedTuple):
     seed: int
     run: int | None  # None: from the size of the data
+
+
+class BlendPart(NamedTuple):
+    """One source of a blend. Its branches and entries follow those of the part before it."""
+
+    name: str
+    share: Fraction
+    selection: Selection
+    run: int | None  # None: from the size of the data
+    packs: Packs | None
 
 
 @dataclass(frozen=True)
@@ -61,6 +87,8 @@ class Definition:
     shuffle: Shuffle | None = None
     batching: Batching | None = None
     tuple_names: tuple[str, ...] | None = None
+    packs: Packs | None = None  # of the selection's entries; those of a blend are in its parts
+    blend: tuple[BlendPart, ...] = ()
 
     @property
     def streams(self) -> Streams | None:
@@ -71,7 +99,9 @@ class Definition:
     @property
     def count(self) -> int | None:
         """The entries of an epoch, where that is known."""
-        return self.streams.total if self.streams else self.selection.count
+        if self.blend:
+            return None
+        return self.streams.total if self.streams else (self.packs or self.selection).count
 
     @property
     def drop_last(self) -> bool:
@@ -83,7 +113,9 @@ class Definition:
 
     @property
     def groups(self) -> tuple[Group, ...]:
-        return (Group(self.selection.count),) if self.buckets is None else self.buckets
+        return (
+            (Group((self.packs or self.selection).count),) if self.buckets is None else self.buckets
+        )
 
     def global_sizes(self, world: int) -> tuple[int, ...]:
         """Each group's global batch size. Unbatched samples go one to a step."""

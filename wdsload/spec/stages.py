@@ -1,7 +1,7 @@
 """The stages of a pipeline, before they are compiled into operations."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -85,6 +85,15 @@ def slots_of(stages: Sequence[Stage], fields: tuple[str, ...]) -> tuple[Slot, ..
     if not stages[0].slots:
         return tuple(Slot(field, (field,), None, "omitted") for field in fields)
     return tuple(each for slot in stages[0].slots for each in slot.among(fields))
+
+
+def sameness(value: object) -> Hashable:
+    """Equal for stages that say the same, with the very same functions and other objects."""
+    if isinstance(value, Stage):
+        return type(value), sameness(tuple(vars(value).values()))
+    if isinstance(value, tuple):
+        return tuple(map(sameness, value))
+    return value if isinstance(value, str | int | None) else (None, id(value))
 
 
 def describe(fn: Any) -> str:

@@ -1,0 +1,253 @@
+"""The feed for a blend: its plan is endless, and its sources may change from state to state."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from wdsload.common.arguments import whole
+from wdsload.errors import StateError, UsageError
+from wdsload.feeds.feed import Explanation, RankShare
+from wdsload.feeds.indexed import IndexedFeed
+from wdsload.plan.blend_state import BatchKind, BlendPosition, BlendSetting, saved_blend
+from wdsload.plan.blending import MOST_STEPS, Contents, SourceRecord
+from wdsload.plan.hashing import derive, scramble
+from wdsload.plan.order import FULL_SHUFFLE_BYTES, RUN_BYTES
+from wdsload.plan.packs import Packs, ranges
+from wdsload.plan.rounds import PoolRecord
+from wdsload.plan.schedule import Group, Steps, window_spans
+from wdsload.plan.selection import Everything, digest
+from wdsload.plan.state import Position
+from wdsload.shards.dataset import Dataset
+from wdsload.spec.definition import BlendPart, Definition
+
+_MOST_COMPARED = 2**18  # of a source's entries, evenly spaced, to tell whether it has only grown
+_ROWS_A_SOURCE = 128  # in a window, since each source costs some Python
+
+
+class _Source(NamedTuple):
+    """A part of the blend, with its place in the whole."""
+
+    part: BlendPart
+    first: int  # its first entry among the blend's
+    datasets: list[Dataset]
+    pools: list[tuple[int, Group]]  # each one's bucket, and its members among the source's entries
+
+    @property
+    def sample_bytes(self) -> float:
+        return max(self.part.selection.nbytes / max(self.part.selection.distinct, 1), 1)
+
+    @property
+    def entry_bytes(self) -> float:
+        return self.sample_bytes * (self.part.packs.mean_samples if self.part.packs else 1)
+
+    def digest(self, shards: tuple[int, ...], count: int) -> str:
+        """Of its first shards, and of what its first entries stand for."""
+        selection, packs = self.part.selection, self.part.packs
+        pairs = zip(self.datasets, shards, strict=True)
+        parts: list[int | str] = [dataset.fingerprint_of(first) for dataset, first in pairs]
+        if not isinstance(selection, Everything):
+            entries = np.arange(count - 1, -1, -(count // _MOST_COMPARED + 1))
+            found = selection.resolve(entries, 0)
+            parts += [digest(found.branch), digest(found.number)]
+        for members in (group.members for _, group in self.pools):
+            if members is not None and members[0] < count:
+                parts.append(digest(members[members < count]))
+        return f"{derive(*parts, packs.identity(count) if packs else None):016x}"
+
+
+class BlendedFeed(IndexedFeed):
+    """The blend's plan gives members of each source's pools. The rest is as for any index."""
+
+    start: BlendPosition
+
+    def __init__(self, definition: Definition, share: RankShare) -> None:
+        self._sources = {source.part.name: source for source in _sources(definition)}
+        self._firsts = np.array([source.first for source in self._sources.values()])
+        self._name_keys = np.array([*map(derive, self._sources)], np.uint64)
+        self._packs: dict[tuple[str, tuple[int, ...]], Packs] = {}
+        self._kind: BatchKind = "rows"
+        if definition.buckets is not None:
+            self._kind = "whole-buckets" if definition.drop_last else "buckets"
+        super().__init__(definition, share)
+
+    def _first_position(self) -> BlendPosition:
+        assert self.definition.shuffle is not None
+        records = tuple(map(self._record, self._sources.values()))
+        return BlendSetting(records, self.definition.shuffle.seed, self._kind).position(0)
+
+    def _record(self, source: _Source) -> SourceRecord:
+        """As if the source had never been drawn from."""
+        part, count = source.part, source.part.selection.count
+        shards = tuple(dataset.shard_count for dataset in source.datasets)
+        identity = f"{part.selection.identity:016x}"
+        contents = Contents(identity, source.digest(shards, count), shards, (count,))
+        pools = tuple(PoolRecord(group.count, self.share.sizes[at]) for at, group in source.pools)
+        if self._kind == "whole-buckets" and part.share and all(n < size for n, size, _ in pools):
+            raise UsageError(
+                f"Source {part.name!r} of the blend fills no batch of any bucket, so drop_last "
+                "would leave nothing of it. Use a smaller size, or drop_last=False."
+            )
+        is_small = self.definition.selection.nbytes <= FULL_SHUFFLE_BYTES
+        run = 1 if is_small else max(round(RUN_BYTES / source.entry_bytes), 1)
+        if part.selection.nbytes <= RUN_BYTES:  # as one run, it would only be turned
+            run = 1
+        is_permuted = part.run is None and run > 1
+        return SourceRecord(part.name, part.share, part.run or run, is_permuted, contents, pools)
+
+    def restored(self, position: Position, state: object) -> BlendPosition:
+        saved = saved_blend(state)
+        known = {record.name: record for record in saved.setting.sources}
+        wanted = [
+            self._grown(known[record.name], record) if record.name in known else record
+            for record in self.start.setting.sources
+            if record.share
+        ]
+        return saved.setting.changed(saved.step, wanted, self._kind).position(saved.step)
+
+    def _grown(self, old: SourceRecord, new: SourceRecord) -> SourceRecord:
+        """`new`, if it begins with all that `old` had."""
+        source, before, now = self._sources[new.name], old.contents, new.contents
+        count, is_alike = before.counts[-1], len(before.shards) == len(now.shards)
+        is_same_size = (count, before.shards) == (now.counts[-1], now.shards)
+        if is_same_size:
+            is_alike = (before.identity, before.digest) == (now.identity, now.digest)
+        elif is_alike := is_alike and count <= now.counts[-1]:
+            is_alike = source.digest(before.shards, count) == before.digest
+        if not is_alike:
+            raise StateError(
+                f"Source {new.name!r} of the blend has changed since this state was saved, and not "
+                f"only by growing: it had {count:,} samples in {sum(before.shards):,} shards, and "
+                f"has {now.counts[-1]:,} in {sum(now.shards):,}. Its old shards, and the samples, "
+                "buckets and lengths taken from them, must be the same and come first; so they are "
+                "not after split without by=, or repeat. Open it as it was, or give it a new name, "
+                "under which it starts afresh."
+            )
+        if source.part.packs is None:
+            return new
+        counts = before.counts if count == now.counts[-1] else (*before.counts, *now.counts)
+        new = new._replace(contents=now._replace(counts=counts))
+        return new._replace(pools=(new.pools[0]._replace(members=self._packs_of(new).count),))
+
+    def _packs_of(self, record: SourceRecord) -> Packs:
+        packs, cuts = self._sources[record.name].part.packs, record.contents.counts[:-1]
+        assert packs is not None
+        if (record.name, cuts) not in self._packs:
+            self._packs[record.name, cuts] = packs.cut_at(cuts)
+        return self._packs[record.name, cuts]
+
+    def steps_left(self, position: Position) -> None:
+        return None
+
+    def planned(self, position: Position, rows: int, steps: int | None) -> Iterator[Steps]:
+        rows = max(rows, _ROWS_A_SOURCE * len(self._sources))
+        each = max(rows * self.share.world // max(self.share.sizes), 1)
+        for first, stop in window_spans(MOST_STEPS if steps is None else steps, each):
+            yield self._steps(position, first, stop)
+
+    def planned_at(self, position: Position, step: int) -> Steps:
+        whole("The step of a blend", position.step + step, 0, MOST_STEPS)
+        return self._steps(position, step, step + 1)
+
+    def _steps(self, position: Position, first: int, stop: int) -> Steps:
+        setting, (_, rank, world) = _setting(position), self.share[:3]
+        drawn = setting.blending.steps(position.step + first, position.step + stop, rank, world)
+        entries, groups = np.empty_like(drawn.members), np.empty_like(drawn.members)
+        counts, packed = np.ones_like(entries), []
+        order = np.lexsort((drawn.pools, drawn.sources))
+        is_new = (np.diff(drawn.sources[order]) != 0) | (np.diff(drawn.pools[order]) != 0)
+        for rows in np.split(order, np.flatnonzero(is_new) + 1):
+            record = setting.sources[drawn.sources[rows[0]]]
+            source = self._sources[record.name]
+            groups[rows], pool = source.pools[drawn.pools[rows[0]]]
+            if source.part.packs is None:
+                entries[rows] = source.first + pool.entries(drawn.members[rows])
+            else:
+                counts[rows], samples = self._packs_of(record).samples(drawn.members[rows])
+                packed.append((rows, source.first + samples))
+        firsts = np.cumsum([0, *drawn.sizes[:-1]])
+        steps = Steps(entries, drawn.valid, drawn.sizes, groups[firsts].tolist(), drawn.rounds)
+        if not packed:
+            return steps
+        entries, starts = entries.repeat(counts), counts.cumsum() - counts
+        for rows, samples in packed:
+            entries[ranges(starts[rows], counts[rows])] = samples
+        return steps.unpacked(counts, entries)
+
+    def seeds(
+        self, position: Position, entries: np.ndarray, epochs: np.ndarray | int, salt: int
+    ) -> np.ndarray:
+        """They stay the same when other sources come, go or grow."""
+        owners = self._firsts.searchsorted(entries, "right") - 1
+        rounds = scramble(np.broadcast_to(epochs, len(entries)), derive("samples", position.seed))
+        own = scramble(entries - self._firsts[owners], salt)
+        return scramble(scramble(rounds ^ self._name_keys[owners], 0) ^ own, 0)
+
+    def substitute(self, position: Position, bad: np.ndarray, attempt: int) -> tuple[int, int]:
+        """Of the same source and bucket, so that the weights hold, unless those are all bad."""
+        owner = int(self._firsts.searchsorted(bad["entry"][0], "right")) - 1
+        source, group = [*self._sources.values()][owner], int(bad["group"][0])
+        pool = dict(source.pools)[group] if not source.part.packs else None
+        if attempt > self.tries_in_a_bucket and self.definition.buckets is not None:
+            return super().substitute(position, bad, attempt)
+        draw = int(scramble(bad["seed"], derive("substitute", attempt))[0])
+        if pool is None:
+            return source.first + draw % source.part.selection.count, group
+        return source.first + int(pool.entries(np.array([draw % pool.count]))[0]), group
+
+    def lanes(self, position: Position) -> int:
+        return -(-_setting(position).blending.lanes // self.share.world)
+
+    def run_of(self, branch: int, position: Position) -> int:
+        name = self.definition.branches[branch].source
+        record = next(each for each in _setting(position).sources if each.name == name)
+        packs = self._sources[record.name].part.packs
+        return round(record.run * (packs.mean_samples if packs else 1)) * record.is_permuted
+
+    def entry_bytes(self, position: Position) -> float:
+        """Of the source whose runs are the longest, since a window must see one to its end."""
+        longest = max((each for each in _setting(position).sources if each.share), key=_run)
+        return self._sources[longest.name].entry_bytes
+
+    @property
+    def samples_an_entry(self) -> float:
+        parts = (source.part for source in self._sources.values())
+        return sum(float(p.share) * (p.packs.mean_samples if p.packs else 1) for p in parts)
+
+    def _order(self, position: Position) -> Explanation:
+        lines = [("order", f"a blend with seed {position.seed}, at step {position.step:,}")]
+        for record in _setting(position).blending.records_at(position.step):
+            members, left = (sum(getattr(p, n) for p in record.pools) for n in ("members", "left"))
+            runs = "a full shuffle" if record.run == 1 else f"runs of {record.run:,} neighbours"
+            progress = f"{members - left:,} of {members:,} entries into round {record.round:,}"
+            weight = f"weight {float(record.share):.4g}" if record.share else "left out"
+            lines.append(("source", f"{record.name!r}: {weight}, {progress}, {runs}"))
+        return lines
+
+
+def _run(record: SourceRecord) -> int:
+    return record.run
+
+
+def _setting(position: Position) -> BlendSetting:
+    assert isinstance(position, BlendPosition)
+    return position.setting
+
+
+def _sources(definition: Definition) -> Iterator[_Source]:
+    branches, first = iter(definition.branches), 0
+    for part in definition.blend:
+        datasets = [each.indexed() for each in itertools.islice(branches, part.selection.branches)]
+        stop = first + part.selection.count
+        pools = [(0, Group(part.packs.count if part.packs else part.selection.count))]
+        if definition.buckets is not None:
+            pools = []
+            for number, bucket in enumerate(definition.buckets):
+                members = bucket.members
+                assert members is not None
+                if len(own := members[slice(*members.searchsorted([first, stop]))] - first):
+                    pools.append((number, Group(len(own), bucket.name, own)))
+            pools.sort(key=lambda pool: pool[1].entries(np.array([0]))[0])
+        yield _Source(part, first, datasets, pools)
+        first = stop

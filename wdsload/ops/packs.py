@@ -1,0 +1,92 @@
+"""Merge the samples of each pack into one entry, and run the stages that follow on it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from wdsload.errors import DataError, UsageError
+from wdsload.feeds.samples import BadSamples, CodeFailed, Samples
+from wdsload.ops.columns import Columns, allocate_new, from_samples, to_samples
+from wdsload.ops.operation import Chunk
+from wdsload.ops.program import Program
+from wdsload.ops.seeding import seed_generators
+from wdsload.plan.hashing import derive
+from wdsload.spec.definition import Branch
+from wdsload.spec.stages import describe
+
+Sample = dict[str, Any]
+_NO_BYTES = np.empty(0, np.uint8)
+
+
+class PackMerger:
+    """Turns rows of samples into rows of entries. Those of an unpacked source stay as they are.
+
+    A bad sample is left out of its pack, since its substitute might not fit.
+    """
+
+    def __init__(self, branches: Sequence[Branch]) -> None:
+        self._mergings = [branch.merging for branch in branches]
+        self._programs = {
+            number: Program(merging.stages, ())
+            for number, merging in enumerate(self._mergings)
+            if merging and merging.stages
+        }
+        self.is_user_code = any(each and each.merge for each in self._mergings) or any(
+            program.runs_user_code for program in self._programs.values()
+        )
+
+    def merged(
+        self, columns: Columns, samples: Samples, valid: np.ndarray, sizes: Sequence[int]
+    ) -> tuple[Columns, np.ndarray, np.ndarray, list[int]]:
+        """The entries' columns, their first rows, which are valid, and how many each step has."""
+        firsts = np.flatnonzero(~samples.info["joins"])
+        rows, is_valid = to_samples(columns), valid.tolist()
+        entries = []
+        for first, stop in zip(firsts.tolist(), [*firsts[1:].tolist(), len(rows)], strict=True):
+            kept = [rows[row] for row in range(first, stop) if is_valid[row]]
+            entries.append(self._entry(kept or rows[first : first + 1], samples, first))
+        for branch, program in self._programs.items():
+            if len(own := np.flatnonzero(samples.info["branch"][firsts] == branch)):
+                results = _run(program, [entries[at] for at in own], samples, firsts[own])
+                for at, result in zip(own.tolist(), results, strict=True):
+                    entries[at] = result
+        marks = [entry.get("__valid__") is None or bool(entry["__valid__"]) for entry in entries]
+        counts = np.diff(firsts.searchsorted(np.cumsum([0, *sizes]))).tolist()
+        return from_samples(entries), firsts, np.logical_or.reduceat(valid, firsts) & marks, counts
+
+    def _entry(self, members: list[Sample], samples: Samples, row: int) -> Sample:
+        if (merging := self._mergings[samples.info["branch"][row]]) is None:
+            return members[0]
+        marks = {name: members[0][name] for name in ("__key__", "__source__") if name in members[0]}
+        marks["__keys__"] = [member["__key__"] for member in members]
+        if merging.merge is None:
+            names = dict.fromkeys(name for member in members for name in member)
+            listed = (name for name in names if name not in marks and name != "__valid__")
+            return marks | {name: [member.get(name) for member in members] for name in listed}
+        seed_generators(derive("merge", int(samples.info["seed"][row])))
+        try:
+            if not isinstance(result := merging.merge(members), Mapping):
+                raise UsageError(f"it returned {type(result).__name__}, not the pack's dict")
+        except Exception as error:
+            raise CodeFailed(row, f"merge={describe(merging.merge)}", error) from None
+        return {**marks, **result}
+
+
+def _run(
+    program: Program, entries: list[Sample], samples: Samples, rows: np.ndarray
+) -> list[Sample]:
+    """The stages after pack_sequences. Each pack has the seed of its first sample, hashed again."""
+    heads = samples[rows]
+    heads.info["seed"] ^= np.uint64(derive("pack"))
+    chunk = Chunk(heads, _NO_BYTES, np.empty((0, len(rows)), np.int64), allocate_new)
+    columns = from_samples(entries)
+    try:
+        for operation in program.later:
+            columns = operation.run(chunk, columns)
+    except CodeFailed as failed:
+        raise CodeFailed(int(rows[failed.row]), failed.stage, failed.error) from None
+    except BadSamples as bad:
+        at, cause = min(bad.causes.items())
+        raise CodeFailed(int(rows[at]), "a stage on its pack", DataError(cause)) from None
+    return to_samples(columns)
