@@ -17,6 +17,7 @@ from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
 from wdsload.plan.packs import PENDING
+from wdsload.plan.permutation import Permutation
 from wdsload.plan.schedule import Group, Schedule, Steps
 from wdsload.plan.selection import Resolved, digest
 from wdsload.plan.state import Position
@@ -198,6 +199,7 @@ class _IndexedSupply(Supply):
         super().__init__(feed)
         self._feed, self._position, self._picked, self._salt = feed, position, picked, salt
         self._steps, self._rows_planned = steps, 0
+        self.entries = feed.definition.selection.count
         has_next_epoch = steps is not None and steps > (feed.steps_left(position) or 0)
         self._keeps_all = feed.keeps_all(position.at_start(0) if has_next_epoch else position)
         branches = feed.definition.branches
@@ -319,6 +321,16 @@ class _IndexedSupply(Supply):
         chosen = np.array([self._feed.substitute(self._position, info, attempt) for info in infos])
         samples = self._lookup(chosen[:, 0], bad.info["epoch"])
         samples.info["group"], samples.info["joins"] = chosen[:, 1], bad.info["joins"]
+        return samples
+
+    def spot_check(self, places: range) -> Samples:
+        groups = self.definition.groups
+        drawn = Permutation(self.entries, derive("spot check")).at(np.array(places))
+        starts = np.cumsum([0, *(group.count for group in groups)])
+        owners = starts.searchsorted(drawn, "right") - 1
+        pairs = zip(owners, (drawn - starts[owners])[:, None], strict=True)
+        samples = self._lookup(np.concatenate([groups[at].entries(own) for at, own in pairs]), 0)
+        samples.info["group"] = owners
         return samples
 
     def shard_name(self, samples: Samples, row: int) -> str:

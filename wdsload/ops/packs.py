@@ -8,8 +8,8 @@ import numpy as np
 from wdsload.errors import DataError, UsageError
 from wdsload.feeds.samples import BadSamples, CodeFailed, Samples
 from wdsload.ops.columns import Columns, allocate_new, from_samples, to_samples
-from wdsload.ops.operation import Chunk
-from wdsload.ops.program import Program
+from wdsload.ops.compiling import Compilation
+from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.seeding import seed_generators
 from wdsload.plan.hashing import derive
 from wdsload.spec.definition import Branch
@@ -28,12 +28,12 @@ class PackMerger:
     def __init__(self, branches: Sequence[Branch]) -> None:
         self._mergings = [branch.merging for branch in branches]
         self._programs = {
-            number: Program(merging.stages, ())
+            number: Compilation(merging.stages, {}).later
             for number, merging in enumerate(self._mergings)
             if merging and merging.stages
         }
         self.is_user_code = any(each and each.merge for each in self._mergings) or any(
-            program.runs_user_code for program in self._programs.values()
+            each.is_user_code for program in self._programs.values() for each in program
         )
 
     def merged(
@@ -74,7 +74,7 @@ class PackMerger:
 
 
 def _run(
-    program: Program, entries: list[Sample], samples: Samples, rows: np.ndarray
+    program: Sequence[Operation], entries: list[Sample], samples: Samples, rows: np.ndarray
 ) -> list[Sample]:
     """The stages after pack_sequences. Each pack has the seed of its first sample, hashed again."""
     heads = samples[rows]
@@ -82,7 +82,7 @@ def _run(
     chunk = Chunk(heads, _NO_BYTES, np.empty((0, len(rows)), np.int64), allocate_new)
     columns = from_samples(entries)
     try:
-        for operation in program.later:
+        for operation in program:
             columns = operation.run(chunk, columns)
     except CodeFailed as failed:
         raise CodeFailed(int(rows[failed.row]), failed.stage, failed.error) from None
