@@ -137,7 +137,7 @@ def test_a_source_that_did_not_only_grow_is_refused(sources, folders, tmp_path, 
         )
     append(folder, "a", 50, 9)
     now = choose(wdsload.open(folder))
-    now = {"shrunk": now.select(range(40)), "filtered": now.select(range(1, 59))}.get(change, now)
+    now = {"shrunk": now.select(range(20)), "filtered": now.select(slice(1, None))}.get(change, now)
     key = (lambda m: m.key[-1] < "5") if change == "bucketed" else parity
     with pytest.raises(wdsload.StateError, match=r"Source 'a' .* not only by growing.*new name"):
         loaders(batches("a", now, key), 1, 0, state)

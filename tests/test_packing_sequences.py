@@ -106,7 +106,7 @@ def test_samples_are_chosen_before_they_are_packed(folder):
 
 def test_a_blend_s_weights_count_packs(folder):
     sources = {"packed": opened(folder).pack_sequences("json.n", LIMIT, joined)}
-    sources["single"] = opened(folder).select(range(9))
+    sources["single"] = opened(folder).select(range(9)).map(lambda one: joined([one]))
     data = wdsload.blend(sources, {"packed": 2, "single": 1})
     keys = {"packed": datasets.keys(90), "single": datasets.keys(9)}
     for step in check_endless(lambda size: data.batch(global_size=size), keys):

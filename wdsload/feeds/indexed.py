@@ -18,7 +18,7 @@ from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
 from wdsload.plan.packs import PENDING
 from wdsload.plan.permutation import Permutation
-from wdsload.plan.schedule import Group, Schedule, Steps
+from wdsload.plan.schedule import Schedule, Steps
 from wdsload.plan.selection import Resolved, digest
 from wdsload.plan.state import Position
 from wdsload.shards.parallel import MAX_REQUESTS, map_threads
@@ -132,9 +132,7 @@ class IndexedFeed(Feed):
 
     def substitute(self, position: Position, bad: np.ndarray, attempt: int) -> tuple[int, int]:
         """An entry of the same group as the row `bad`, and that group."""
-        groups, group = self.definition.groups, int(bad["group"][0])
-        if self.definition.packs is not None:
-            groups = (Group(self.definition.selection.count),)
+        groups, group = self.definition.sample_groups, int(bad["group"][0])
         key = derive("samples", position.seed or 0, position.epoch + int(bad["epoch"][0]))
         key = derive(key, "substitute", attempt)
         draw = int(scramble(bad["entry"], key)[0])
@@ -324,7 +322,7 @@ class _IndexedSupply(Supply):
         return samples
 
     def spot_check(self, places: range) -> Samples:
-        groups = self.definition.groups
+        groups = self.definition.sample_groups
         drawn = Permutation(self.entries, derive("spot check")).at(np.array(places))
         starts = np.cumsum([0, *(group.count for group in groups)])
         owners = starts.searchsorted(drawn, "right") - 1

@@ -27,15 +27,17 @@ def cut_pieces(
     reach: int | None = None,
     places: np.ndarray | None = None,
     spread: int = 0,
+    unsettled: int | None = None,
 ) -> Cut:
     """Group rows, given in order of use, into ranges of about `limit` bytes at most.
 
     Neighbours in storage that are used more than `reach` rows apart are not joined, since a piece
-    stays in memory from its first use to its last. Where an order permutes `spread` neighbours, they
+    stays in memory from its first use to its last. Where `spread` neighbours are permuted, they
     may lie that many quarters of `reach` further apart, as long as they would fit in a piece.
 
     `places` is [rows, k], k ways to count the rows. Where all of them jump, a gap holds samples
     that were consumed or are another rank's. It is fetched only to avoid many small requests.
+    From row `unsettled` on, a gap may hold samples that are yet to come, and is never fetched.
     """
     order = np.lexsort((starts, shards))
     shards, starts, stops = shards[order], starts[order], stops[order]
@@ -52,6 +54,8 @@ def cut_pieces(
         added, present = np.count_nonzero(skips), np.count_nonzero(breaks) + 1
         if 2 * added <= present or (stops - starts).sum() >= _WORTH_A_REQUEST * (added + present):
             breaks |= skips
+        elif unsettled is not None:
+            breaks |= skips & (np.minimum(order[1:], order[:-1]) >= unsettled)
     firsts = np.flatnonzero(np.append(True, breaks))
     stretch = np.append(0, breaks.cumsum())
     lengths = np.maximum.reduceat(stops, firsts) - starts[firsts]

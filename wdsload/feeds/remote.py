@@ -116,9 +116,12 @@ class RemoteReader(FieldReader):
         limit = piece_limit(self._budget, lanes)
         counts = [(samples.info["entry"], samples.info["number"]) for samples in horizon]
         places = np.concatenate(counts, axis=1).T[rows]
-        cut = cut_pieces(ids, starts, stops, limit, places=places)
+        # The last neighbours that a lane permutes are seen only in part.
+        settled = max(len(horizon[0]), len(assigned) - self._spread * lanes)
+        unsettled = int(rows.searchsorted(settled))
+        cut = cut_pieces(ids, starts, stops, limit, places=places, unsettled=unsettled)
         if (cut.stops - cut.starts).sum() > self._budget // 2:
-            cut = cut_pieces(ids, starts, stops, limit, 4 * lanes, places, self._spread)
+            cut = cut_pieces(ids, starts, stops, limit, 4 * lanes, places, self._spread, unsettled)
         first_uses = rows[np.minimum.reduceat(cut.order, cut.bounds[:-1])]
         due = np.flatnonzero(first_uses < len(horizon[0]))
         due = due[first_uses[due].argsort()]

@@ -20,7 +20,7 @@ _NO_BYTES = np.empty(0, np.uint8)
 
 
 class PackMerger:
-    """Turns rows of samples into rows of entries. Those of an unpacked source stay as they are.
+    """Turns rows of samples into rows of entries. Those of an unpacked source are packs of one.
 
     A bad sample is left out of its pack, since its substitute might not fit.
     """
@@ -57,7 +57,7 @@ class PackMerger:
 
     def _entry(self, members: list[Sample], samples: Samples, row: int) -> Sample:
         if (merging := self._mergings[samples.info["branch"][row]]) is None:
-            return members[0]
+            return members[0] | {"__keys__": [members[0]["__key__"]]}
         marks = {name: members[0][name] for name in ("__key__", "__source__") if name in members[0]}
         marks["__keys__"] = [member["__key__"] for member in members]
         if merging.merge is None:

@@ -113,9 +113,12 @@ class Definition:
 
     @property
     def groups(self) -> tuple[Group, ...]:
-        return (
-            (Group((self.packs or self.selection).count),) if self.buckets is None else self.buckets
-        )
+        return self.sample_groups if self.packs is None else (Group(self.packs.count),)
+
+    @property
+    def sample_groups(self) -> tuple[Group, ...]:
+        """The groups of the selection's own entries, before any packing."""
+        return (Group(self.selection.count),) if self.buckets is None else self.buckets
 
     def global_sizes(self, world: int) -> tuple[int, ...]:
         """Each group's global batch size. Unbatched samples go one to a step."""
