@@ -40,7 +40,7 @@ class PackMerger:
         self, columns: Columns, samples: Samples, valid: np.ndarray, sizes: Sequence[int]
     ) -> tuple[Columns, np.ndarray, np.ndarray, list[int]]:
         """The entries' columns, their first rows, which are valid, and how many each step has."""
-        firsts = np.flatnonzero(~samples.info["joins"])
+        firsts = np.flatnonzero(~samples.info["continues"])
         rows, is_valid = to_samples(columns), valid.tolist()
         entries = []
         for first, stop in zip(firsts.tolist(), [*firsts[1:].tolist(), len(rows)], strict=True):

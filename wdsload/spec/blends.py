@@ -13,7 +13,8 @@ from wdsload.errors import DataError, UsageError
 from wdsload.plan.packs import Packs
 from wdsload.plan.selection import Mixed, Picked, Selection
 from wdsload.spec import choosing, naming
-from wdsload.spec.definition import BlendPart, Definition, Merging, Shuffle
+from wdsload.spec.definition import BlendPart, Branch, Definition, Merging, Shuffle
+from wdsload.spec.stages import Stage
 
 NO_LENGTH = "A blend is endless, so it has no length. Loop over loader.steps(total)."
 _RARELY = 0.01
@@ -22,7 +23,7 @@ _MANY_MISSED = 8
 
 def check_order(method: str, definition: Definition) -> None:
     """Refuse a call that cannot follow blend or pack_sequences."""
-    if definition.blend and method not in ("decode", "bucket", "pack_sequences"):
+    if definition.blend and method not in ("decode", "attach", "bucket", "pack_sequences"):
         advice = "List all the sources in one blend" if method in ("mix", "blend") else None
         raise UsageError(
             f"{method} cannot follow blend, which is endless. "
@@ -35,6 +36,13 @@ def check_order(method: str, definition: Definition) -> None:
             "pack_sequences": "Call it once for each source",
         }.get(method, "Call it before pack_sequences")
         raise UsageError(f"{method} works on samples, but these are packed already. {advice}.")
+
+
+def with_stage(branch: Branch, stage: Stage) -> Branch:
+    """A stage after pack_sequences works on packs."""
+    if (merging := branch.merging) is None:
+        return branch._replace(stages=naming.with_stage(branch.stages, stage))
+    return branch._replace(merging=merging._replace(stages=(*merging.stages, stage)))
 
 
 def blended(sources: Mapping[str, Definition], weights: Any, seed: int) -> Definition:
