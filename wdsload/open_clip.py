@@ -3,6 +3,8 @@
 import argparse
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -54,36 +56,37 @@ def get_data(
     rest.train_data = rest.val_data = None
     found = theirs.get_data(rest, preprocess_fns, model_traits, tokenizer=tokenizer, **options)
 
-    def pairs(urls: str, split: str, preprocess: Callable[[Any], Any]) -> list[Pipeline]:
+    def pairs(urls: str, splits: list[str], preprocess: Callable[[Any], Any]) -> list[Pipeline]:
         tokenize = theirs.TokenizeText(tokenizer, output_mask=args.text_attention_mask)
         return [
-            _open_part(url, split)
+            _open_part(url, splits)
             .decode(image=args.image_key, text=(args.text_key, bytes.decode))
             .transform("image", preprocess)
             .map(tokenize.map_sample)
             for url in urls.split("::")
         ]
 
-    options = {"workers": args.workers, "device": args.device}
+    load = partial(Pipeline.load, workers=args.workers, device=args.device)
     if args.train_data:
-        parts = pairs(args.train_data, "train", preprocess_fns[0])
+        parts = pairs(args.train_data, [], preprocess_fns[0])
         data = _joined(parts, args.train_data_upsampling_factors, args.train_num_samples)
-        loader = data.shuffle(args.seed).batch(args.batch_size, drop_last=True).load(**options)
+        loader = load(data.shuffle(args.seed).batch(args.batch_size, drop_last=True))
         found["train"] = _ClipData(loader, len(loader) * args.batch_size * args.world_size)
     if args.val_data:
-        data = _joined(pairs(args.val_data, "val", preprocess_fns[1]), None, None)
+        parts = pairs(args.val_data, ["val", "validation", "test"], preprocess_fns[1])
+        data = _joined(parts, None, None)
         # open_clip evaluates on rank 0 alone.
-        loader = data.batch(args.batch_size).load(rank=0, world_size=1, valid_only=True, **options)
+        loader = load(data.batch(args.batch_size), rank=0, world_size=1, valid_only=True)
         found["val"] = _ClipData(loader, len(data))
     return found
 
 
-def _open_part(url: str, split: str) -> Pipeline:
+def _open_part(url: str, splits: list[str]) -> Pipeline:
     """Bad samples are skipped with a warning, as by open_clip."""
-    try:
-        return open(url, split=split, on_error="skip")
-    except UsageError:  # it has no split of that name
-        return open(url, on_error="skip")
+    for split in () if ".tar" in url else splits:
+        with suppress(UsageError):  # it has no split of that name
+            return open(url, split=split, on_error="skip")
+    return open(url, on_error="skip")
 
 
 def _joined(parts: list[Pipeline], factors: str | None, size: int | None) -> Pipeline:

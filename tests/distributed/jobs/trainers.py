@@ -48,16 +48,7 @@ def whole_and_resumed(name, program, killed_at):
     run(f"{name}_resumed", lambda: program(f"{name}-b"))
 
 
-def allow_cpu_ranks():
-    """timm and open_clip name their device to DistributedDataParallel, which refuses a CPU."""
-    wrap = torch.nn.parallel.DistributedDataParallel.__init__
-    torch.nn.parallel.DistributedDataParallel.__init__ = (
-        lambda self, module, device_ids=None, **options: wrap(self, module, **options)
-    )
-
-
 def open_clip(name):
-    allow_cpu_ranks()
     flags = "--model local-dir:clip --train-data shards --val-data shards --batch-size 4 --epochs 2"
     flags += f" --workers 1 --device cpu --precision fp32 --warmup 2 --name {name} --resume latest"
     with_open_clip.main(flags.split())
@@ -77,7 +68,7 @@ def timm_script(name):
 
 
 def timm_train(name):
-    allow_cpu_ranks()
+    with_open_clip.allow_cpu_ranks()  # timm names its device too
     flags = "--data-dir shards --model test_vit --num-classes 3 --img-size 160 -b 4 --epochs 2 -j 1"
     flags += " --device cpu --aa rand-m9 --mixup 0.8 --cutmix 1 --mixup-off-epoch 1 --lr 0.01"
     flags += f" --warmup-epochs 0 --output . --experiment {name}"
