@@ -77,19 +77,6 @@ def test_trim_is_on_by_default_for_the_list_layouts_only(tmp_path):
     assert box("lists") == box("pairs", trim=True) == (0, 25, 200, 50)
 
 
-def test_skipping_the_colours_of_a_grey_image_changes_no_pixel(tmp_path, monkeypatch):
-    source = write_formulas(tmp_path / "in", 2)
-    Image.open(source / "f0.png").convert("L").save(source / "f0.png")
-    out = pack("formulas", source, tmp_path / "out")
-
-    def images():
-        return batches(recipes.formulas(out, width=64, height=16).repeat(20).batch(40))[0]["image"]
-
-    quick = images()
-    monkeypatch.setattr("wdsload.recipes._formulas._grey_if_colourless", lambda image: image)
-    assert torch.equal(images(), quick)
-
-
 def test_only_training_is_augmented(tmp_path):
     out = pack("formulas", write_formulas(tmp_path / "in", 20), tmp_path / "out")
 

@@ -48,18 +48,12 @@ def formulas(
     data = data.decode(image=("png", native.open_trimmed) if trim else "png", text="txt")
     if augment:
         jitter = v2.ColorJitter(strength, strength, strength, min(0.5, strength))
-        data = data.transform("image", v2.Compose([_grey_if_colourless, jitter]))
+        data = data.transform("image", jitter)
     data = data.transform("image", partial(_on_black_canvas, size=(width, height)), threads=True)
     if augment:
         data = data.transform("image", partial(augment_ink, magnitude=random_magnitude))
     data = data.transform("image", _to_floats, threads=True)
     return data.tokenize("text", tokenizer, mask="attention_mask")
-
-
-def _grey_if_colourless(image: Image.Image) -> Image.Image:
-    """Black ink comes out of the jitter the same in one channel, at a tenth of the cost."""
-    red, green, blue = image.split()
-    return red if red.tobytes() == green.tobytes() == blue.tobytes() else image
 
 
 def _on_black_canvas(image: Image.Image, size: tuple[int, int]) -> Image.Image:
