@@ -85,6 +85,15 @@ def test_the_trainer_takes_a_pipeline_without_a_length(folder, tmp_path):
         assert trained(data, tmp_path, step=step, max_steps=9) == whole[step:]
 
 
+def test_the_trainer_resumes_a_blend(data, tmp_path):
+    parts = {"low": data.select(range(10)), "high": data.select(range(10, COUNT))}
+    blend = wdsload.blend(parts, {"low": 0.5, "high": 0.5})
+    options = {"max_steps": 7, "gradient_accumulation_steps": 2}
+    whole = trained(blend, tmp_path, **options)
+    assert whole == [batch["number"].tolist() for batch in blend.batch(8).load().steps(14)]
+    assert trained(blend, tmp_path, step=4, **options) == whole[8:]
+
+
 def test_the_trainer_still_takes_other_datasets(tmp_path):
     samples = [{"number": number} for number in range(COUNT)]
     whole = trained(samples, tmp_path, num_train_epochs=1, dataloader_num_workers=0)
