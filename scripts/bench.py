@@ -6,6 +6,8 @@ cases (train and tiny unless given):
   large, png, webp      the train chain on 12-megapixel JPEGs, PNGs and WebPs
   tiny                  28x28 PNGs
   lambda, recipe        Python transforms; TrivialAugment or ColorJitter, erasing and captions
+  recipes               whole recipes, also one by one: clip, timm, timm-eval, reference, simclr,
+                        dino, convert, segmentation
   remote                from a local S3 server, with and without 50 ms added to each request
   shuffle               how well each order trains on data sorted by class, and what it costs on S3
   gil, serial, memory   what the loader costs the training loop; the work that cores cannot share
@@ -16,8 +18,8 @@ cases (train and tiny unless given):
 
 Peers run at the best of several worker counts, wdsload at its default. Rates are medians of the
 rounds. Memory is the proportional set size of a loader's processes, torch included and mapped
-files not. Run it on an idle machine. `pip install ".[bench]"` brings webdataset and DALI; litData,
-Mosaic Streaming and SPDL join if they can be imported.
+files not. Run it on an idle machine. `pip install ".[bench]"` brings webdataset, DALI and
+Albumentations; litData, Mosaic Streaming and SPDL join if they can be imported.
 """
 
 # ruff: noqa: E402
@@ -69,6 +71,8 @@ def run_sources(settings):
 
 CASES = {
     **{name: partial(throughput.run, name) for name in throughput.RACES},
+    "recipes": partial(throughput.run_recipes, [*throughput.RECIPE_TITLES]),
+    **{name: partial(throughput.run_recipes, [name]) for name in throughput.RECIPE_TITLES},
     "remote": remote.run,
     "shuffle": shuffling.run,
     "gil": costs.run_gil,
@@ -81,6 +85,7 @@ CASES = {
     "device": device.run,
 }
 PACKAGES = "torch torchvision pillow webdataset nvidia-dali-cuda130 litdata mosaicml-streaming spdl"
+PACKAGES += " albumentations opencv-python-headless timm open_clip_torch"
 
 
 def parse_arguments():
@@ -104,7 +109,7 @@ def parse_arguments():
     add("--quick", action="store_true", help="only show that the cases run; ignore the figures")
     args = parser.parse_args()
     if args.cases == ["all"]:
-        args.cases = [name for name in CASES if name != "device"]
+        args.cases = [name for name in CASES if name not in ("device", *throughput.RECIPE_TITLES)]
     if args.device and "device" not in args.cases:
         args.cases.append("device")
     args.cases = args.cases or ["train", "tiny"]

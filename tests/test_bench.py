@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch.utils._pytree import tree_leaves
 
 from tests.support.images import encode, picture
 
@@ -66,10 +67,12 @@ def first_batch(name, settings, kind, chain, device=None):
 
     if not race.is_installed(name):
         pytest.skip(f"{name} is not installed")
-    shards = settings.shards(kind, captions=chain in ("trivial", "jitter"))
+    shards = settings.shards(
+        kind, captions=chain in ("trivial", "jitter"), masks=chain == "segmentation"
+    )
     job = jobs.Job(shards, chain, 4, device, shuffle=False)
     with contenders.CONTENDERS[name].start(job, 1) as feed:
-        return [tensor.clone() for tensor in next(feed.batches)]
+        return [tensor.clone() for tensor in tree_leaves(next(feed.batches))]
 
 
 def described(batch):
@@ -96,6 +99,18 @@ def test_a_peer_gives_batches_like_ours(name, chain, settings):
     assert [tensor.tolist() for tensor in theirs[1:]] == [tensor.tolist() for tensor in ours[1:]]
 
 
+@pytest.mark.parametrize("name", ["webdataset", "dali", "albumentations"])
+def test_a_peer_gives_batches_like_ours_for_each_recipe(name, settings):
+    from benchmarks import recipe_peers, recipes
+
+    able = {"dali": recipe_peers.IN_DALI, "albumentations": recipe_peers.IN_ALBUMENTATIONS}
+    for recipe in able.get(name, recipes.RECIPES):
+        ours, theirs = (first_batch(each, settings, "photos", recipe) for each in ("wdsload", name))
+        assert described(theirs) == described(ours), recipe
+        if recipe == "timm-eval":
+            assert (theirs[0] - ours[0]).abs().mean() * 0.226 * 255 < 4
+
+
 @pytest.mark.parametrize(
     ("kind", "chain", "device"), [("tiny", "tiny", None), ("png", "eval", "cpu")]
 )
@@ -110,7 +125,19 @@ def test_webdataset_gives_our_floats(kind, chain, device, settings):
 @pytest.mark.usefixtures("in_this_process")
 @pytest.mark.parametrize(
     "case",
-    ["train", "tiled", "eval", "large", "webp", "recipe", "gil", "serial", "memory", "scale"],
+    [
+        "train",
+        "tiled",
+        "eval",
+        "large",
+        "webp",
+        "recipe",
+        "dino",
+        "gil",
+        "serial",
+        "memory",
+        "scale",
+    ],
 )
 def test_a_case_runs(case, bench, settings):
     if case == "tiled" and not bench.native.available():

@@ -18,9 +18,12 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 import wdsload
-from benchmarks import jobs
+from benchmarks import jobs, recipe_peers
 from benchmarks.data import CORES
 from benchmarks.jobs import MEAN, SIDE, STD, Feed, Job
+from benchmarks.recipes import RECIPES
+
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the network for its version
 
 
 def endless(loader: Iterable[Any]) -> Iterator[Any]:
@@ -29,6 +32,7 @@ def endless(loader: Iterable[Any]) -> Iterator[Any]:
 
 
 def our_loader(job: Job, workers: int | None = None, decoder: str = "exact") -> Any:
+    from torch.utils.data import default_collate
     from torchvision import transforms
 
     if job.endpoint:
@@ -41,15 +45,18 @@ def our_loader(job: Job, workers: int | None = None, decoder: str = "exact") -> 
     chain = jobs.pillow_chain(job.chain)
     if job.chain == "tiny":
         chain = transforms.Compose([transforms.Grayscale(), chain])
-    names = {"image": job.shards.field, "label": "cls"}
+    is_dense = job.target != "cls"
+    label = (job.target, wdsload.decoders.mask) if is_dense else "cls"
+    names = {"image": job.shards.field, "label": label}
     pipeline = pipeline.select(slice(job.limit)) if job.limit else pipeline
     pipeline = pipeline.shuffle() if job.shuffle else pipeline
     pipeline = pipeline.decode(**names, **({"text": "txt"} if job.has_captions else {}))
-    pipeline = pipeline.transform("image", chain)
+    pipeline = pipeline.transform(("image", "label") if is_dense else "image", chain)
     if job.has_captions:
         tokenizer = jobs.caption_tokenizer()
         pipeline = pipeline.tokenize("text", tokenizer, max_length=jobs.MAX_TOKENS, pad_to_max=True)
-    pipeline = pipeline.to_tuple(*names, *["tokens"] * job.has_captions).batch(job.batch)
+    pipeline = pipeline.batch(job.batch, collate=default_collate if job.chain == "dino" else None)
+    pipeline = pipeline.to_tuple(*names, *["tokens"] * job.has_captions)
     return pipeline.load(workers=workers, device=job.device, decoder=decoder)
 
 
@@ -59,15 +66,23 @@ def ours(job: Job, workers: int, decoder: str = "exact") -> Iterator[Feed]:
         yield Feed(endless(loader), ahead=2 + 3 * workers * 16 // job.batch)
 
 
-def webdataset_loader(job: Job, workers: int, *, repeat: bool = True) -> Any:
-    """For a device it sends uint8 and normalises there, as wdsload does."""
+def webdataset_loader(job: Job, workers: int, *, repeat: bool = True, prepare: Any = None) -> Any:
+    """For a device it sends uint8 and normalises there, as wdsload does.
+
+    `prepare` makes a sample of its stored bytes, in place of Pillow and torchvision.
+    """
     import torch
     import webdataset as wds
+    from torchvision.tv_tensors import Mask
+
+    def with_mask(sample: Any) -> Any:
+        image, mask = (Image.open(io.BytesIO(data)) for data in sample)
+        return functions[0](image.convert("RGB"), Mask(mask)[0].as_subclass(Mask))
 
     urls = job.shards.tars
     if job.endpoint:
         urls = [f"{job.endpoint}/{job.remote_folder}/{Path(tar).name}" for tar in urls]
-    names = [job.shards.field, "cls"]
+    names = [job.shards.field, job.target]
     functions = [jobs.pillow_chain(job.chain, as_bytes=job.device is not None), None]
     if job.has_captions:
         tokenizer = jobs.caption_tokenizer()
@@ -77,8 +92,11 @@ def webdataset_loader(job: Job, workers: int, *, repeat: bool = True) -> Any:
         functions.append(lambda text: torch.tensor(tokenizer.encode(text).ids))
     dataset = wds.WebDataset(urls, shardshuffle=len(urls) if job.shuffle else False)
     dataset = dataset.shuffle(job.shuffle_buffer if job.shuffle else 0)
-    dataset = dataset.decode("pill" if job.chain == "tiny" else "pil")
-    dataset = dataset.to_tuple(*names).map_tuple(*functions)
+    if prepare or job.target != "cls":
+        dataset = dataset.to_tuple(*names).map(prepare or with_mask)
+    else:
+        dataset = dataset.decode("pill" if job.chain == "tiny" else "pil")
+        dataset = dataset.to_tuple(*names).map_tuple(*functions)
     # torch's collate stacks straight into shared memory, which saves a copy of each batch.
     dataset = dataset.batched(job.batch, collation_fn=torch.utils.data.default_collate)
     return torch.utils.data.DataLoader(
@@ -97,6 +115,12 @@ def webdataset(job: Job, workers: int) -> Iterator[Feed]:
 
     with from_dataloader(webdataset_loader(job, workers), workers) as feed:
         yield feed._replace(batches=map(on_device, feed.batches)) if job.device else feed
+
+
+def albumentations(job: Job, workers: int) -> contextlib.AbstractContextManager[Feed]:
+    """webdataset's reading, with OpenCV's decoder and operations."""
+    prepare = recipe_peers.albumentations_chain(job.chain)
+    return from_dataloader(webdataset_loader(job, workers, prepare=prepare), workers)
 
 
 @contextlib.contextmanager
@@ -119,11 +143,15 @@ def dali(job: Job, workers: int) -> Iterator[Feed]:
     def graph() -> Any:
         data, digit = fn.readers.webdataset(
             paths=job.shards.tars,
-            ext=[job.shards.field, "cls"],
+            ext=[job.shards.field, job.target],
             missing_component_behavior="error",
             random_shuffle=job.shuffle,
             initial_fill=job.shuffle_buffer,
         )
+        labels = fn.cast(digit[0], dtype=types.INT64) - ord("0")
+        if job.chain in RECIPES:
+            outputs = recipe_peers.dali_graph(job.chain, data, digit)
+            return tuple(outputs) if job.target != "cls" else (*outputs, labels)
         if job.chain == "train":
             images = fn.decoders.image_random_crop(data, **decoding)
             size, mirror = {"size": [SIDE, SIDE]}, fn.random.coin_flip()
@@ -138,17 +166,18 @@ def dali(job: Job, workers: int) -> Iterator[Feed]:
             std=[255 * each for each in STD],
             mirror=mirror,
         )
-        labels = fn.cast(digit[0], dtype=types.INT64) - ord("0")
         return images, labels.gpu() if on_gpu else labels
 
     device_id = (torch.device(job.device).index or 0) if on_gpu else None
     options = {"batch_size": job.batch, "num_threads": workers, "device_id": device_id}
+    options["enable_conditionals"] = job.chain in RECIPES
     pipeline = pipeline_def(graph, exec_dynamic=True, **options)()
     pipeline.build()
 
     def batches() -> Iterator[Any]:
         while True:  # without the copy that DALI's own iterator may make
-            yield [torch.from_dlpack(output.as_tensor()) for output in pipeline.run()]
+            *views, labels = (torch.from_dlpack(each.as_tensor()) for each in pipeline.run())
+            yield [views if len(views) > 1 else views[0], labels]
 
     yield Feed(batches(), ahead=3)
 
@@ -291,6 +320,7 @@ CONTENDERS = {
     "wdsload nvjpeg": Contender("wdsload", partial(ours, decoder="nvjpeg"), [CORES]),
     "webdataset": Contender("webdataset", webdataset, _PROCESSES),
     "dali": Contender("nvidia.dali", dali, _AROUND_CORES),
+    "albumentations": Contender("albumentations", albumentations, _PROCESSES),
     "litdata": Contender("litdata", litdata, _PROCESSES),
     "mosaic": Contender("streaming", mosaic, _PROCESSES),
     "spdl": Contender("spdl", spdl, _AROUND_CORES),

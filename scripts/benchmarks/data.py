@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 import wdsload
 from wdsload import native
@@ -54,20 +54,24 @@ class Settings:
         chosen = random.Random(0).sample(sorted(paths), min(len(paths), 8 if self.quick else 4096))
         return [path.read_bytes() for path in chosen]
 
-    def shards(self, kind: str, *, captions: bool = False) -> Shards:
+    def shards(self, kind: str, *, captions: bool = False, masks: bool = False) -> Shards:
         """Written once for each work folder. Labels are one digit, which DALI can parse."""
         field, per_core, make = KINDS[kind]
         count = 32 if self.quick else per_core * min(max(CORES, 4), 16)
         shard_count = 4 if self.quick else 4 * max(CORES, 2)
         source = zlib.crc32(b"".join(self.jpegs))
-        name = f"{kind}{'-captioned' * captions}-{count}-{shard_count}-{source:08x}"
+        name = f"{kind}{'-captioned' * captions}{'-masked' * masks}"
+        name += f"-{count}-{shard_count}-{source:08x}"
         folder, chance = self.work / name, random.Random(0)
         if not (folder / "shardindex.json").exists():
-            images = make(self.jpegs)
+            images = make([*filter(is_upright, self.jpegs)] if masks else self.jpegs)
+            labels = [regions(*opened([data])) for data in images[:count]] if masks else []
             per_shard = -(-count // shard_count)
             with wdsload.ShardWriter(folder, max_count=per_shard, overwrite=True) as writer:
                 for number, image in zip(range(count), itertools.cycle(images)):
                     sample = {"__key__": f"{number:07d}", field: image, "cls": number % 10}
+                    if masks:
+                        sample["mask.png"] = labels[number % len(labels)]
                     if captions:
                         sample["txt"] = " ".join(chance.choices(WORDS, k=chance.randint(5, 30)))
                     writer.write(sample)
@@ -106,6 +110,17 @@ def mosaics(jpegs: list[bytes]) -> list[bytes]:
             canvas.paste(next(tiles), corner)
         large.append(encoded(canvas, "JPEG", quality=90))
     return large
+
+
+def is_upright(jpeg: bytes) -> bool:
+    """The peers disagree on EXIF, so a mask can fit a turned photo for only some of them."""
+    return Image.open(io.BytesIO(jpeg)).getexif().get(ExifTags.Base.Orientation, 1) == 1
+
+
+def regions(image: Image.Image) -> bytes:
+    """A mask with outlines that follow the photo's large shapes."""
+    smooth = image.convert("L").resize((12, 9)).resize(image.size, Image.BICUBIC)
+    return encoded(Image.fromarray(np.asarray(smooth) // 40), "PNG")
 
 
 def thumbnails(jpegs: list[bytes]) -> list[bytes]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from benchmarks.data import WORDS, Shards
+from benchmarks.recipes import MEAN, RECIPES, STD
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SIDE = 224
 MAX_TOKENS = 77
 
@@ -14,7 +14,7 @@ MAX_TOKENS = 77
 @dataclass(frozen=True)
 class Job:
     shards: Shards
-    chain: str = "train"  # or eval, tiny, lambda, trivial, jitter
+    chain: str = "train"  # or eval, tiny, lambda, trivial, jitter, or one of RECIPES
     batch: int = 64
     device: str | None = None
     shuffle: bool = True
@@ -26,6 +26,10 @@ class Job:
         return self.chain in ("trivial", "jitter")
 
     @property
+    def target(self) -> str:
+        return "mask.png" if self.chain == "segmentation" else "cls"
+
+    @property
     def remote_folder(self) -> str:
         return f"my-bucket/public/{self.shards.folder.name}"
 
@@ -35,7 +39,10 @@ class Job:
 
 
 class Feed(NamedTuple):
-    """Endless batches, each (images, labels) or (images, labels, tokens)."""
+    """Endless batches, each (images, labels) or (images, labels, tokens).
+
+    The images may be a list of views, and the labels masks.
+    """
 
     batches: Iterator[Any]
     ahead: int  # how many it may prepare before they are asked for
@@ -46,6 +53,8 @@ def pillow_chain(name: str, *, as_bytes: bool = False) -> Any:
     """In torchvision's first API, which costs less per Pillow image than v2 does."""
     from torchvision import transforms as v1
 
+    if name in RECIPES:
+        return RECIPES[name]()
     if name == "lambda":
         chain = pillow_chain("train")
         return lambda image: chain(image)

@@ -47,7 +47,7 @@ def take_turn(name: str, job: Job, workers: int, seconds: float) -> tuple[float,
         warm_up(feed, seconds / 5)
         began, cpu_before, count = time.perf_counter(), cpu_seconds(), 0
         while not count or time.perf_counter() - began < seconds:
-            count += sum(len(next(feed.batches)[0]) for _ in range(feed.burst))
+            count += sum(len(next(feed.batches)[1]) for _ in range(feed.burst))
             synchronize(job)
         return count / (time.perf_counter() - began), (cpu_seconds() - cpu_before) / count
 
@@ -126,10 +126,14 @@ def choose_workers(entrant: Entrant, job: Job, settings: Settings) -> None:
         entrant.workers = max(counts, key=lambda n: turns[n] or (0, 0))
 
 
-def race(everyone: list[Entrant], job: Job, settings: Settings) -> list[Row]:
+def race(
+    everyone: list[Entrant], job: Job, settings: Settings, *, keeps_workers: bool = False
+) -> list[Row]:
+    """With `keeps_workers`, an entrant that has raced before keeps its worker count."""
     for entrant in everyone:
+        if not (keeps_workers and entrant.turns):
+            choose_workers(entrant, job, settings)
         entrant.turns, entrant.peak = [], 0
-        choose_workers(entrant, job, settings)
     for number in range(settings.rounds):
         for entrant in reversed(everyone) if number % 2 else everyone:
             if turn := entrant.call(

@@ -6,9 +6,11 @@ from benchmarks.contenders import PEERS
 from benchmarks.data import CORES, Settings
 from benchmarks.jobs import Job
 from benchmarks.race import entrants, race
+from benchmarks.recipe_peers import IN_ALBUMENTATIONS, IN_DALI
 from benchmarks.report import Table
 
-_ALL, _PAIR = ["wdsload", *PEERS], ["wdsload", "webdataset"]
+_PEERS = [name for name in PEERS if name != "albumentations"]
+_ALL, _PAIR = ["wdsload", *_PEERS], ["wdsload", "webdataset"]
 _TRAIN = "RandomResizedCrop(224), flip and Normalize to float32"
 _RECIPE = "crop, flip, {}, Normalize, RandomErasing and a tokenized caption"
 
@@ -19,7 +21,7 @@ RACES = {
     "eval": ("photos", _ALL, 64, {"eval": "Resize(256), CenterCrop(224) and Normalize"}),
     "large": (
         "large",
-        ["wdsload", "wdsload scaled (inexact)", *PEERS],
+        ["wdsload", "wdsload scaled (inexact)", *_PEERS],
         max(8, CORES),
         {"train": f"{_TRAIN}, on 12-megapixel JPEGs"},
     ),
@@ -33,6 +35,18 @@ RACES = {
         64,
         {"trivial": _RECIPE.format("TrivialAugmentWide"), "jitter": _RECIPE.format("ColorJitter")},
     ),
+}
+
+# Worker counts are chosen on the first, which every contender can run.
+RECIPE_TITLES = {
+    "clip": "open_clip's training transform",
+    "timm": "timm's training transform, with RandAugment and RandomErasing",
+    "timm-eval": "timm's evaluation transform",
+    "reference": "torchvision's reference: crop 176, TrivialAugmentWide and RandomErasing",
+    "simclr": "SimCLR's: a bicubic crop, ColorJitter, grey, blur and solarize",
+    "dino": "DINO's own class, for 2 large and 8 small views",
+    "convert": 'a Lambda of convert("RGB"), then crop, flip and floats',
+    "segmentation": "an image and its mask: crop 512, flip, floats and int64 labels",
 }
 
 
@@ -51,3 +65,15 @@ def run(case: str, settings: Settings) -> Iterator[Table]:
         for chain, title in titles.items():
             job = Job(shards, chain, 2 if settings.quick else batch)
             yield Table(f"{title} ({describe(job)})", race(everyone, job, settings))
+
+
+def run_recipes(names: list[str], settings: Settings) -> Iterator[Table]:
+    can_run = {"dali": IN_DALI, "albumentations": IN_ALBUMENTATIONS}
+    with entrants([*_PAIR, *can_run], settings) as everyone:
+        for name in names:
+            is_large = name in ("dino", "segmentation")
+            batch = 2 if settings.quick else 16 if is_large else 64
+            job = Job(settings.shards("photos", masks=name == "segmentation"), name, batch)
+            able = [each for each in everyone if name in can_run.get(each.name, names)]
+            rows = race(able, job, settings, keeps_workers=True)
+            yield Table(f"{RECIPE_TITLES[name]} ({describe(job)})", rows)
