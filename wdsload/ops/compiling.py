@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from torchvision.transforms import v2
 
 from wdsload.errors import UsageError
+from wdsload.ops.attached import AddAttached
 from wdsload.ops.calls import Calls, LateDecode
 from wdsload.ops.chains.chain import Chain, Refusal, Transform
 from wdsload.ops.operation import Operation
 from wdsload.ops.recognise import extended, flatten, jointly_extended
 from wdsload.ops.standins import Segment, segments
 from wdsload.ops.tokens import TokenizeTexts
-from wdsload.spec.stages import Apply, Decode, Stage, Tokenize, describe
+from wdsload.spec.stages import Apply, Attach, Decode, Stage, Tokenize, describe
 
 
 class Compilation:
@@ -26,6 +27,9 @@ class Compilation:
         for number, stage in enumerate(stages):
             if isinstance(stage, Tokenize):
                 self.later.append(TokenizeTexts(stage))
+            elif isinstance(stage, Attach):
+                self._open.difference_update(stage.names)
+                self.later.append(AddAttached(stage, stages[:number]))
             elif isinstance(stage, Decode):
                 self._add_call(Apply(None, LateDecode(stage)))
             elif stage.names is None:

@@ -7,7 +7,7 @@ from wdsload.ops.arrays import ConvertArrays
 from wdsload.ops.calls import Calls
 from wdsload.ops.chains.chain import Chain
 from wdsload.ops.chains.drawing import Finish
-from wdsload.ops.columns import Columns, allocate_new
+from wdsload.ops.columns import Absent, Columns, allocate_new
 from wdsload.ops.compiling import Compilation
 from wdsload.ops.decoding import DecodeLists, DecodeValues
 from wdsload.ops.images import ChainedSlot, CheckSizes, DeferImages, RenderImages, RenderMasks
@@ -33,6 +33,7 @@ class Program:
         buckets: Sequence[Hashable] = (),
         decoder: str = "exact",
         on_device: Container[str] = (),
+        sources: Sequence[str] = (),
     ) -> None:
         self._fields, self._options, slots = fields, Decode(), slots_of(stages, fields)
         if stages and isinstance(stages[0], Decode):
@@ -54,7 +55,7 @@ class Program:
                 RecordCrops(record, members[name]._replace(chain=chain))
                 for record, (name, chain) in found.records.items()
             ),
-            _AddMarks(buckets),
+            _AddMarks(buckets, sources),
             *later,
         ]
         for operation in self.operations[: -len(later) or None]:
@@ -154,15 +155,18 @@ def _share_a_decode(other: ChainedSlot, member: ChainedSlot) -> bool:
 class _AddMarks(Operation):
     """What the plan knows of each entry."""
 
-    outputs = frozenset(["__variant__", "__bucket__"])
+    outputs = frozenset(["__variant__", "__bucket__", "__source__"])
 
-    def __init__(self, buckets: Sequence[Hashable]) -> None:
-        self._buckets = buckets
+    def __init__(self, buckets: Sequence[Hashable], sources: Sequence[str]) -> None:
+        self._buckets, self._sources = buckets, sources
 
     def run(self, chunk: Chunk, columns: Columns) -> Columns:
         variants, groups = chunk.samples.variants, chunk.samples.info["group"]
-        if variants is not None and variants[0] is not None:
-            columns["__variant__"] = [variant for (variant,) in variants.tolist()]
+        if variants is not None and any(wrapped := variants.tolist()):
+            columns["__variant__"] = [each[0] if each else Absent for each in wrapped]
+        if self._sources:
+            branches = chunk.samples.info["branch"].tolist()
+            columns["__source__"] = [self._sources[at] for at in branches]
         if self._buckets:
             columns["__bucket__"] = [self._buckets[at] for at in groups.tolist()]
         return columns

@@ -1,18 +1,33 @@
 """Everything that a pipeline's methods have said, as plain data."""
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wdsload.common.arguments import whole
 from wdsload.errors import UsageError
+from wdsload.plan.packs import Packs
 from wdsload.plan.schedule import Group
 from wdsload.plan.selection import Selection
 from wdsload.shards.dataset import Dataset
 from wdsload.shards.unindexed import Streams
 from wdsload.spec.stages import Apply, Stage
 
+if TYPE_CHECKING:
+    import pyarrow
+
+    from wdsload.table.joins import Joined
+
 Size = int | Callable[[Hashable], int]
+
+
+class Merging(NamedTuple):
+    """How the samples of a pack become one entry, and the stages that follow."""
+
+    merge: Callable[[list[dict[str, Any]]], Any] | None
+    stages: tuple[Stage, ...] = ()
 
 
 class Branch(NamedTuple):
@@ -21,6 +36,22 @@ class Branch(NamedTuple):
     dataset: Dataset | Streams
     stages: tuple[Stage, ...] = ()
     max_bad_share: float | None = None  # None: a bad sample raises
+    joins: tuple["Join", ...] = ()
+    source: str | None = None  # its name in a blend
+    merging: Merging | None = None  # after pack_sequences
+
+    @property
+    def partners(self) -> list[tuple["Join", "Branch"]]:
+        """The joins that add other shards' fields, each with the branch of those shards."""
+        joins = self.joins
+        return [(j, j.source.branches[0]) for j in joins if isinstance(j.source, Definition)]
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        if not self.joins:
+            return self.dataset.fields
+        added = (field for _, partner in self.partners for field in partner.fields)
+        return tuple(sorted({*self.dataset.fields, *added}))
 
     def indexed(self, what: str = "This") -> Dataset:
         if isinstance(self.dataset, Streams):
@@ -35,9 +66,38 @@ class Branch(NamedTuple):
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Join:
+    """A table or other shards, whose rows belong to samples by equal values."""
+
+    base: Branch  # with the earlier joins, and no stages
+    source: "tuple[str, ...] | pyarrow.Table | Definition"  # URLs, or what was given
+    on: tuple[tuple[str, str], ...]  # our column and theirs
+
+    @functools.cached_property
+    def joined(self) -> "Joined":
+        """Reads and matches when it is first needed."""
+        from wdsload.table.joins import Joined
+
+        return Joined(self)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Join, (self.base, self.source, self.on)
+
+
 class Shuffle(NamedTuple):
     seed: int
     run: int | None  # None: from the size of the data
+
+
+class BlendPart(NamedTuple):
+    """One source of a blend. Its branches and entries follow those of the part before it."""
+
+    name: str
+    share: Fraction
+    selection: Selection
+    run: int | None  # None: from the size of the data
+    packs: Packs | None
 
 
 @dataclass(frozen=True)
@@ -61,6 +121,8 @@ class Definition:
     shuffle: Shuffle | None = None
     batching: Batching | None = None
     tuple_names: tuple[str, ...] | None = None
+    packs: Packs | None = None  # of the selection's entries; those of a blend are in its parts
+    blend: tuple[BlendPart, ...] = ()
 
     @property
     def streams(self) -> Streams | None:
@@ -71,7 +133,9 @@ class Definition:
     @property
     def count(self) -> int | None:
         """The entries of an epoch, where that is known."""
-        return self.streams.total if self.streams else self.selection.count
+        if self.blend:
+            return None
+        return self.streams.total if self.streams else (self.packs or self.selection).count
 
     @property
     def drop_last(self) -> bool:
@@ -83,6 +147,11 @@ class Definition:
 
     @property
     def groups(self) -> tuple[Group, ...]:
+        return self.sample_groups if self.packs is None else (Group(self.packs.count),)
+
+    @property
+    def sample_groups(self) -> tuple[Group, ...]:
+        """The groups of the selection's own entries, before any packing."""
         return (Group(self.selection.count),) if self.buckets is None else self.buckets
 
     def global_sizes(self, world: int) -> tuple[int, ...]:
