@@ -9,16 +9,6 @@ Cause renew_canvas(Canvas *canvas, int width, int height, int planes) {
     return levels ? NULL : OUT_OF_MEMORY;
 }
 
-int padded_place(int place, int size, Padding padding) {
-    if (padding == EDGE || size == 1) {
-        return MIN(MAX(place, 0), size - 1);
-    }
-    int repeated = padding == SYMMETRIC, period = 2 * (size - 1 + repeated);
-    place = place < 0 ? -place - repeated : place;
-    place = place < period ? place : place % period;
-    return place < size ? place : period - place - repeated;
-}
-
 Cause cut_window(Canvas *canvas, Box box, Padding padding, const uint8_t fill[3]) {
     const Canvas old = *canvas;
     TRY(renew_canvas(canvas, box.width, box.height, planes_with(&old, fill)));

@@ -31,7 +31,15 @@ INLINE int planes_with(const Canvas *canvas, const uint8_t colour[3]) {
 }
 
 /* Which of `size` pixels shows at `place`, by any padding but CONSTANT. */
-int padded_place(int place, int size, Padding padding);
+INLINE int padded_place(int place, int size, Padding padding) {
+    if (padding == EDGE || size == 1) {
+        return MIN(MAX(place, 0), size - 1);
+    }
+    int repeated = padding == SYMMETRIC, period = 2 * (size - 1 + repeated);
+    place = place < 0 ? -place - repeated : place;
+    place = place < period ? place : place % period;
+    return place < size ? place : period - place - repeated;
+}
 
 Cause cut_window(Canvas *canvas, Box box, Padding padding, const uint8_t fill[3]);
 Cause flip_canvas(Canvas *canvas, bool across, bool down);

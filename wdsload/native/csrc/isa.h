@@ -66,6 +66,7 @@ typedef struct {
     size_t (*copy_until_ff)(const uint8_t *from, size_t size, uint8_t *to);
 
     void (*look_up)(const uint8_t table[256], size_t count, uint8_t *levels);
+    void (*flip_bits)(uint8_t bits, size_t count, uint8_t *levels);
     /* Multiply each level's distance from `base` by the factor. */
     void (*blend)(const uint8_t *base, float factor, size_t count, uint8_t *levels);
     uint32_t (*sum)(const uint8_t *levels, int count);
@@ -83,6 +84,8 @@ typedef struct {
     void (*convolve)(const int16_t *centre, ptrdiff_t step, const int16_t *weights, int radius,
                      int rounding, size_t count, int16_t *to);
     void (*to_texels)(const uint8_t *const lines[3], int width, int16_t *to);
+    /* The pixel of a plane under each place of a walk. */
+    void (*walk_offsets)(Walk walk, uint32_t stride, int count, uint32_t *to);
     /* RGBX pixels along a walk of first taps. May write three more. */
     void (*sample)(const Texture *texture, Walk walk, int count, uint8_t *to);
     /* Each value is the sum of two quantiles, picked by the scrambled counter. */

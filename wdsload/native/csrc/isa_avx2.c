@@ -17,6 +17,10 @@ TARGET INLINE Words scaled(Words values, Words weights) {
 #define BOTH_LANES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
 #define BY_CHANNEL BOTH_LANES(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)
 
+TARGET INLINE __m256i load_bytes(const uint8_t *from) {
+    return _mm256_loadu_si256((const __m256i *)from);
+}
+
 TARGET INLINE __m256i load_lanes(const uint8_t *low, const uint8_t *high) {
     return _mm256_loadu2_m128i((const __m128i *)high, (const __m128i *)low);
 }
@@ -156,6 +160,8 @@ TARGET static void across_grey(const uint8_t *from, size_t stride, int count, co
         across_grey_by(2, true, from, stride, count, taps, to, line);
     } else if (taps->pairs == 3) {
         across_grey_by(3, true, from, stride, count, taps, to, line);
+    } else if (taps->pairs == 4) {
+        across_grey_by(4, true, from, stride, count, taps, to, line);
     } else {
         across_grey_by(taps->pairs, true, from, stride, count, taps, to, line);
     }
@@ -245,6 +251,51 @@ TARGET static void stream_floats(const uint8_t *line, int width, float scale, fl
 
 static void end_stream(void) { _mm_sfence(); }
 
+/* The weights add up to 1, and green's is too big for 16 bits, so the rest is relative to it. */
+TARGET INLINE __m256i grey_less_green(__m256i red_less_green, __m256i blue_less_green) {
+    const __m256i weights = _mm256_set1_epi32(19595 | 7471 << 16), half = _mm256_set1_epi32(32768);
+    __m256i low =
+        add_products(half, _mm256_unpacklo_epi16(red_less_green, blue_less_green), weights);
+    __m256i high =
+        add_products(half, _mm256_unpackhi_epi16(red_less_green, blue_less_green), weights);
+    return _mm256_packs_epi32(_mm256_srai_epi32(low, 16), _mm256_srai_epi32(high, 16));
+}
+
+TARGET static void to_grey(const uint8_t *const lines[3], int width, uint8_t *restrict to) {
+    const uint8_t *reds = lines[0], *greens = lines[1], *blues = lines[2];
+    const __m256i less = _mm256_set1_epi16((short)0xFF01), low_byte = _mm256_set1_epi16(255);
+    ptrdiff_t x = 0;
+    for (; x + 32 <= width; x += 32) {
+        __m256i red = load_bytes(reds + x), green = load_bytes(greens + x),
+                blue = load_bytes(blues + x);
+        __m256i left =
+            grey_less_green(_mm256_maddubs_epi16(_mm256_unpacklo_epi8(red, green), less),
+                            _mm256_maddubs_epi16(_mm256_unpacklo_epi8(blue, green), less));
+        __m256i right =
+            grey_less_green(_mm256_maddubs_epi16(_mm256_unpackhi_epi8(red, green), less),
+                            _mm256_maddubs_epi16(_mm256_unpackhi_epi8(blue, green), less));
+        __m256i excess = _mm256_packus_epi16(left & low_byte, right & low_byte);
+        _mm256_storeu_si256((__m256i *)(to + x), _mm256_add_epi8(green, excess));
+    }
+    to_grey_plainly((const uint8_t *[]){reds + x, greens + x, blues + x}, width - x, to + x);
+}
+
+TARGET static void to_texels(const uint8_t *const lines[3], int width, int16_t *restrict to) {
+    const uint8_t *reds = lines[0], *greens = lines[1], *blues = lines[2];
+    ptrdiff_t x = 0;
+    for (; x + 8 <= width; x += 8) {
+        __m128i red_green = _mm_unpacklo_epi8(_mm_loadu_si64(reds + x), _mm_loadu_si64(greens + x));
+        __m128i blue = _mm_unpacklo_epi8(_mm_loadu_si64(blues + x), _mm_set1_epi8(-1));
+        __m128i pixels[2] = {_mm_unpacklo_epi16(red_green, blue),
+                             _mm_unpackhi_epi16(red_green, blue)};
+        for (int i = 0; i < 2; i++) {
+            _mm256_storeu_si256((__m256i *)(to + 4 * x) + i,
+                                _mm256_slli_epi16(_mm256_cvtepu8_epi16(pixels[i]), TEXEL_BITS));
+        }
+    }
+    to_texels_plainly((const uint8_t *[]){reds + x, greens + x, blues + x}, width - x, to + 4 * x);
+}
+
 /* A shuffle looks up 16 levels, and gives 0 for a negative place. So each sixteenth of the table
  * holds how it differs from the one before, and a level collects these up to its own. */
 TARGET static void look_up(const uint8_t table[256], size_t count, uint8_t *levels) {
@@ -258,7 +309,7 @@ TARGET static void look_up(const uint8_t table[256], size_t count, uint8_t *leve
     }
     size_t at = 0;
     for (; at + 32 <= count; at += 32) {
-        __m256i given = _mm256_loadu_si256((const __m256i *)(levels + at));
+        __m256i given = load_bytes(levels + at);
         __m256i place = given & _mm256_set1_epi8(127), dark = {0}, light = {0};
         for (int i = 0; i < 8; i++) {
             dark ^= _mm256_shuffle_epi8(parts[i], place);
@@ -338,6 +389,8 @@ const Isa ISA_AVX2 = {.name = "avx2",
                       EDIT_LOOPS,
                       .prefers_planes = true,
                       .split = split,
+                      .to_grey = to_grey,
+                      .to_texels = to_texels,
                       .stream_floats = stream_floats,
                       .end_stream = end_stream,
                       .copy_until_ff = copy_until_ff};

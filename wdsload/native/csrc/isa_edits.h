@@ -15,6 +15,12 @@ TARGET static void blend(const uint8_t *base, float factor, size_t count,
     }
 }
 
+TARGET static void flip_bits(uint8_t bits, size_t count, uint8_t *levels) {
+    for (size_t i = 0; i < count; i++) {
+        levels[i] ^= bits;
+    }
+}
+
 TARGET static uint32_t sum(const uint8_t *levels, int count) {
     uint32_t total = 0;
     for (int i = 0; i < count; i++) {
@@ -167,13 +173,21 @@ TARGET static void convolve(const int16_t *centre, ptrdiff_t step, const int16_t
     }
 }
 
-TARGET static void to_texels(const uint8_t *const lines[3], int width, int16_t *restrict to) {
+TARGET static void to_texels_plainly(const uint8_t *const lines[3], int width,
+                                     int16_t *restrict to) {
     const uint8_t *red = lines[0], *green = lines[1], *blue = lines[2];
     for (size_t x = 0; x < (size_t)width; x++) {
         to[4 * x] = red[x] << TEXEL_BITS;
         to[4 * x + 1] = green[x] << TEXEL_BITS;
         to[4 * x + 2] = blue[x] << TEXEL_BITS;
         to[4 * x + 3] = 255 << TEXEL_BITS;
+    }
+}
+
+TARGET static void walk_offsets(Walk walk, uint32_t stride, int count, uint32_t *restrict to) {
+    uint64_t x = walk.x, y = walk.y;
+    for (int i = 0; i < count; i++, x += walk.step_x, y += walk.step_y) {
+        to[i] = (uint32_t)(y >> PLACE_BITS) * stride + (uint32_t)(x >> PLACE_BITS);
     }
 }
 
@@ -201,8 +215,8 @@ TARGET static void noise(const float *quantiles, uint32_t counter, int count, fl
     }
 }
 
-#define EDIT_LOOPS                                                                               \
-    .look_up = look_up, .blend = blend, .sum = sum, .extremes = extremes, .turn_hue = turn_hue,  \
-    .turn_fine_hue = turn_fine_hue, .smooth = smooth, .reverse = reverse, .widen = widen_levels, \
-    .narrow = narrow_levels, .convolve = convolve, .to_texels = to_texels, .sample = sample,     \
-    .noise = noise
+#define EDIT_LOOPS                                                                                \
+    .look_up = look_up, .flip_bits = flip_bits, .blend = blend, .sum = sum, .extremes = extremes, \
+    .turn_hue = turn_hue, .turn_fine_hue = turn_fine_hue, .smooth = smooth, .reverse = reverse,   \
+    .widen = widen_levels, .narrow = narrow_levels, .convolve = convolve,                         \
+    .walk_offsets = walk_offsets, .sample = sample, .noise = noise

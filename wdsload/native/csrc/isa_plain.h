@@ -4,7 +4,7 @@
 #include "isa.h"
 
 /* Pillow's weights for mode L. */
-TARGET static void to_grey(const uint8_t *const lines[3], int width, uint8_t *restrict to) {
+TARGET static void to_grey_plainly(const uint8_t *const lines[3], int width, uint8_t *restrict to) {
     const uint8_t *red = lines[0], *green = lines[1], *blue = lines[2];
     for (int x = 0; x < width; x++) {
         to[x] = (red[x] * 19595 + green[x] * 38470 + blue[x] * 7471 + 32768) >> 16;
@@ -75,11 +75,11 @@ static size_t copy_until_ff_in_libc(const uint8_t *from, size_t size, uint8_t *t
 static inline void end_no_stream(void) {}
 
 /* The members of an Isa that every file defines under the same names. */
-#define COMMON_LOOPS                                                                          \
-    .across_grey = across_grey, .across_rgbx = across_rgbx, .down = down, .to_grey = to_grey, \
-    .to_floats = to_floats, .interleave = interleave, .interleave_floats = interleave_floats, \
-    .to_halves = to_halves
+#define COMMON_LOOPS                                                                              \
+    .across_grey = across_grey, .across_rgbx = across_rgbx, .down = down, .to_floats = to_floats, \
+    .interleave = interleave, .interleave_floats = interleave_floats, .to_halves = to_halves
 
-#define PLAIN_EXTRAS                                                                 \
-    .split = split_plainly, .stream_floats = to_floats, .end_stream = end_no_stream, \
+#define PLAIN_EXTRAS                                                                    \
+    .split = split_plainly, .to_grey = to_grey_plainly, .to_texels = to_texels_plainly, \
+    .stream_floats = to_floats, .end_stream = end_no_stream,                            \
     .copy_until_ff = copy_until_ff_in_libc

@@ -4,9 +4,22 @@
 
 enum { PIECE = 2048 };
 
+/* Two tables need no looking up: one that changes nothing, and one that only inverts. */
+static void look_up(const uint8_t table[256], size_t count, uint8_t *levels) {
+    uint8_t flipped = table[0], other = 0;
+    for (int level = 0; level < 256; level++) {
+        other |= table[level] ^ level ^ flipped;
+    }
+    if (other) {
+        isa->look_up(table, count, levels);
+    } else if (flipped) {
+        isa->flip_bits(flipped, count, levels);
+    }
+}
+
 void finish_look_ups(LookUps *look_ups, Canvas *canvas) {
     for (int c = 0; look_ups->pending && c < canvas->planes; c++) {
-        isa->look_up(look_ups->tables[c], area_of(canvas), plane_of(canvas, c));
+        look_up(look_ups->tables[c], area_of(canvas), plane_of(canvas, c));
     }
     look_ups->pending = false;
 }

@@ -3,17 +3,24 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "isa.h"
+
+/* GCC would unroll a short loop before it looks for vectors. */
+#define AS_VECTORS _Pragma("GCC unroll 1")
+
 /* Pillow's precision, which leaves room in 32 bits for a sum of levels that overshoots. */
 enum { MAX_SHIFT = 22 };
 
 static const double SUPPORT[FILTER_COUNT] = {
     [BOX] = 0.5, [BILINEAR] = 1, [BICUBIC] = 2, [LANCZOS] = 3, [AREA] = 0.5};
 
-/* The weights of one output, before rounding. */
+/* A block of outputs, side by side so that their weights are computed in vectors. */
 typedef struct {
-    int start, count;
-    double scale; /* Makes them add up to 1. */
-} Reach;
+    int start[TAP_BLOCK];
+    double scale[TAP_BLOCK]; /* Makes an output's weights add up to 1. */
+    int widest;
+    double (*weights)[TAP_BLOCK];
+} Block;
 
 /* `x` and `pixel`, the width of an input pixel, are in units of an output's width. */
 INLINE double filter_at(Filter filter, double x, double pixel) {
@@ -25,11 +32,12 @@ INLINE double filter_at(Filter filter, double x, double pixel) {
         return MAX(MIN((0.5 - distance) / pixel + 0.5, 1), 0);
     case BILINEAR:
         return MAX(1 - distance, 0);
-    case BICUBIC:
-        if (distance < 1) {
-            return (1.5 * distance - 2.5) * distance * distance + 1;
-        }
-        return distance < 2 ? ((2.5 - 0.5 * distance) * distance - 4) * distance + 2 : 0;
+    case BICUBIC: {
+        double inner = (1.5 * distance - 2.5) * distance * distance + 1;
+        double outer = ((2.5 - 0.5 * distance) * distance - 4) * distance + 2;
+        outer = distance < 2 ? outer : 0;
+        return distance < 1 ? inner : outer;
+    }
     default:
         if (distance >= 3 || distance < 1e-9) {
             return distance < 3;
@@ -83,15 +91,25 @@ static Cause pick_nearest(Scratch *scratch, Slot slot, const Axis *axis, Filter 
 }
 
 /* Rounding the running sum keeps the total exact, so that flat areas keep their level. */
-static void quantise(const double *weights, Reach reach, int shift, int16_t *to) {
-    double sum = 0, scale = reach.scale * (1 << shift);
-    int given = 0;
-    for (int t = 0; t < reach.count; t++) {
-        sum += weights[t];
-        /* The offset makes the cast round down for negative sums too. */
-        int due = (int)(sum * scale + (0.5 + (1 << MAX_SHIFT))) - (1 << MAX_SHIFT);
-        to[t / 2 * PAIR_STEP + t % 2] = (int16_t)(due - given);
-        given = due;
+INLINE void quantise(const Block *block, int shift, int16_t *restrict to) {
+    double sums[TAP_BLOCK] = {0}, scales[TAP_BLOCK];
+    int given[TAP_BLOCK] = {0};
+    for (int i = 0; i < TAP_BLOCK; i++) {
+        scales[i] = block->scale[i] * (1 << shift);
+    }
+    for (int t = 0; t < block->widest; t += 2, to += PAIR_STEP) {
+        uint32_t pairs[TAP_BLOCK];
+        AS_VECTORS for (int i = 0; i < TAP_BLOCK; i++) {
+            /* The offset makes the cast round down for negative sums too. */
+            const double offset = 0.5 + (1 << MAX_SHIFT);
+            double first = sums[i] + block->weights[t][i];
+            sums[i] = first + block->weights[t + 1][i];
+            int half = (int)(first * scales[i] + offset) - (1 << MAX_SHIFT);
+            int due = (int)(sums[i] * scales[i] + offset) - (1 << MAX_SHIFT);
+            pairs[i] = ((half - given[i]) & 0xFFFF) | (uint32_t)(due - half) << 16;
+            given[i] = due;
+        }
+        memcpy(to, pairs, sizeof pairs);
     }
 }
 
@@ -103,35 +121,51 @@ INLINE Cause weigh(Scratch *scratch, Slot slot, const Axis *axis, Filter filter,
     double step = (double)axis->crop_size / axis->reduction / axis->resized;
     double stretch = MAX(step, 1), support = SUPPORT[filter] * stretch, squeeze = 1 / stretch;
     support += filter == AREA ? 0.5 : 0; /* It also takes the pixels that it covers in part. */
-    size_t room = (size_t)(2 * support) + 2;
+    size_t room = MIN((size_t)(2 * support) + 2, (size_t)size) + 1;
     /* The other filters are symmetric. */
     bool mirrored = filter == BOX && axis->mirrored && axis->reduction == 1;
 
-    size_t each = sizeof(Reach) + room * sizeof(double);
-    Reach *reaches = scratch_take(scratch, SLOT_WEIGHTS, taps->count * each);
-    if (!reaches) {
+    const int count = taps->count, block_count = (count + TAP_BLOCK - 1) / TAP_BLOCK;
+    size_t each = sizeof(Block) + room * TAP_BLOCK * sizeof(double);
+    Block *blocks = scratch_take(scratch, SLOT_WEIGHTS, block_count * each);
+    if (!blocks) {
         return OUT_OF_MEMORY;
     }
-    double *all_weights = (double *)(reaches + taps->count), heaviest = 0;
+    double(*restrict weights)[TAP_BLOCK] = (void *)(blocks + block_count), heaviest = 0;
     int first = size, stop = 0, widest = 1;
-    for (int i = 0; i < taps->count; i++) {
-        int output = mirrored ? axis->resized - 1 - skipped - i : skipped + i;
-        double centre = origin + (output + 0.5) * step, *weights = all_weights + i * room;
-        int start = MIN(MAX((int)(centre - support + 0.5), 0), size - 1);
-        int count = MAX(MIN((int)(centre + support + 0.5), size) - start, 1);
-        double sum = 0, peak = 0;
-        for (int t = 0; t < count; t++) {
-            int input = mirrored ? start + count - 1 - t : start + t;
-            weights[t] = filter_at(filter, (input - centre + 0.5) * squeeze, squeeze);
-            sum += weights[t];
-            peak = MAX(peak, weights[t]);
+    const int origin_output = axis->flip ? skipped + count - 1 : skipped, way = axis->flip ? -1 : 1;
+    for (int b = 0; b < block_count; b++, weights += room) {
+        Block block = {.weights = weights};
+        double centres[TAP_BLOCK], sums[TAP_BLOCK] = {0}, peaks[TAP_BLOCK] = {0};
+        int counts[TAP_BLOCK];
+        /* Outputs that only pad the block repeat the last. */
+        AS_VECTORS for (int i = 0; i < TAP_BLOCK; i++) {
+            int output = origin_output + way * MIN(b * TAP_BLOCK + i, count - 1);
+            centres[i] = origin + ((mirrored ? axis->resized - 1 - output : output) + 0.5) * step;
+            block.start[i] = MIN(MAX((int)(centres[i] - support + 0.5), 0), size - 1);
+            counts[i] = MAX(MIN((int)(centres[i] + support + 0.5), size) - block.start[i], 1);
+            block.widest = MAX(block.widest, counts[i]);
         }
-        start = mirrored ? size - start - count : start;
-        reaches[i] = (Reach){start, count, sum > 0 ? 1 / sum : 0};
-        heaviest = MAX(heaviest, peak * reaches[i].scale);
-        widest = MAX(widest, count);
-        first = MIN(first, start);
-        stop = MAX(stop, start + count);
+        for (int t = 0; t < ROUND_UP(block.widest, 2); t++) {
+            AS_VECTORS for (int i = 0; i < TAP_BLOCK; i++) {
+                int input = block.start[i] + (mirrored ? counts[i] - 1 - t : t);
+                double weight = filter_at(filter, (input - centres[i] + 0.5) * squeeze, squeeze);
+                weights[t][i] = weight = t < counts[i] ? weight : 0;
+                sums[i] += weight;
+                peaks[i] = MAX(peaks[i], weight);
+            }
+        }
+        AS_VECTORS for (int i = 0; i < TAP_BLOCK; i++) {
+            block.scale[i] = sums[i] > 0 ? 1 / sums[i] : 0;
+            block.start[i] = mirrored ? size - block.start[i] - counts[i] : block.start[i];
+            first = MIN(first, block.start[i]);
+            stop = MAX(stop, block.start[i] + counts[i]);
+        }
+        for (int i = 0; i < TAP_BLOCK; i++) {
+            heaviest = MAX(heaviest, peaks[i] * block.scale[i]);
+        }
+        widest = MAX(widest, block.widest);
+        blocks[b] = block;
     }
 
     taps->first = low + first;
@@ -142,13 +176,23 @@ INLINE Cause weigh(Scratch *scratch, Slot slot, const Axis *axis, Filter filter,
         taps->shift--;
     }
     TRY(allocate(scratch, slot, taps));
-    for (int i = 0; i < taps->count; i++) {
-        int output = axis->flip ? taps->count - 1 - i : i;
-        taps->starts[output] = reaches[i].start - first;
-        quantise(all_weights + i * room, reaches[i], taps->shift, weights_of(taps, output));
+    for (int b = 0; b < block_count; b++) {
+        for (int i = 0; i < TAP_BLOCK; i++) {
+            taps->starts[b * TAP_BLOCK + i] = blocks[b].start[i] - first;
+        }
+        quantise(&blocks[b], taps->shift, weights_of(taps, b * TAP_BLOCK));
     }
     return NULL;
 }
+
+#ifdef __x86_64__
+/* The usual filters get loops of their own. */
+__attribute__((target("avx2"))) static Cause
+weigh_avx2(Scratch *scratch, Slot slot, const Axis *axis, Filter filter, int skipped, Taps *taps) {
+    return filter == BILINEAR ? weigh(scratch, slot, axis, BILINEAR, skipped, taps)
+                              : weigh(scratch, slot, axis, BICUBIC, skipped, taps);
+}
+#endif
 
 Cause compute_taps(Scratch *scratch, Slot slot, const Axis *axis, Filter filter, Taps *taps) {
     int64_t window_stop = (int64_t)axis->window_start + axis->window_size;
@@ -161,8 +205,13 @@ Cause compute_taps(Scratch *scratch, Slot slot, const Axis *axis, Filter filter,
     taps->margin = (int)(axis->flip ? window_stop - stop : start - axis->window_start);
     if (is_nearest(filter) || axis->crop_size == axis->resized) {
         TRY(pick_nearest(scratch, slot, axis, filter, (int)start, taps));
-    } else if (filter == BILINEAR) { /* The usual filter gets a loop of its own. */
+#ifdef __x86_64__
+    } else if (isa == &ISA_AVX2 && (filter == BILINEAR || filter == BICUBIC)) {
+        TRY(weigh_avx2(scratch, slot, axis, filter, (int)start, taps));
+#else
+    } else if (filter == BILINEAR) {
         TRY(weigh(scratch, slot, axis, BILINEAR, (int)start, taps));
+#endif
     } else {
         TRY(weigh(scratch, slot, axis, filter, (int)start, taps));
     }

@@ -73,25 +73,31 @@ static Walk walk_row(const Grid *grid, const Canvas *source, int y, int64_t reac
     return walk;
 }
 
-static void pick_nearest(const Canvas *source, const Warp *warp, Canvas *canvas) {
+static Cause pick_nearest(const Canvas *source, const Warp *warp, Canvas *canvas) {
+    uint32_t *offsets =
+        scratch_take(canvas->scratch, SLOT_WIDENED, canvas->width * sizeof *offsets);
+    if (!offsets) {
+        return OUT_OF_MEMORY;
+    }
     /* Pillow has 16 bits after the point, and that decides ties. */
     Grid grid = grid_of(warp->matrix, warp->as_tensor ? PLACE_BITS : 16);
     const uint8_t *const *from = PLANES_OF(source);
     const uint8_t *red = from[0], *green = from[1], *blue = from[2];
-    const size_t stride = source->width, plane = canvas->planes == 1 ? 0 : area_of(canvas);
+    const size_t plane = canvas->planes == 1 ? 0 : area_of(canvas);
     for (int y = 0; y < canvas->height; y++) {
         int start = 0, stop = canvas->width;
         Walk walk = walk_row(&grid, source, y, 0, &start, &stop);
+        isa->walk_offsets(walk, source->width, stop - start, offsets);
         uint8_t *to = canvas->levels + (size_t)y * canvas->width + start;
-        for (uint8_t *end = to + stop - start; to < end; to++) {
-            size_t at = (walk.y >> PLACE_BITS) * stride + (walk.x >> PLACE_BITS);
-            to[0] = red[at];
-            to[plane] = green[at];
-            to[2 * plane] = blue[at];
-            walk.x += walk.step_x;
-            walk.y += walk.step_y;
+#pragma GCC unroll 4
+        for (ptrdiff_t x = 0; x < stop - start; x++) {
+            size_t at = offsets[x];
+            to[x] = red[at];
+            to[plane + x] = green[at];
+            to[2 * plane + x] = blue[at];
         }
     }
+    return NULL;
 }
 
 /* Without turning or shearing, Pillow adds up its steps in double precision. */
@@ -209,6 +215,5 @@ Cause warp_canvas(Canvas *canvas, const Warp *warp) {
     if (warp->matrix[1] == 0 && warp->matrix[3] == 0) {
         return pick_nearest_upright(&source, warp->matrix, canvas);
     }
-    pick_nearest(&source, warp, canvas);
-    return NULL;
+    return pick_nearest(&source, warp, canvas);
 }
