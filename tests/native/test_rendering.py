@@ -1,3 +1,6 @@
+import subprocess
+import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -228,7 +231,13 @@ def test_webp_is_decoded_by_the_kernel():
 @needs_kernel
 def test_threads_do_not_disturb_each_other():
     def render(data):
-        return render_one(data, whole_view(*native.check_image(data), (50, 50)))
+        view = whole_view(*native.check_image(data), (50, 50))
+        return render_one(data, view, np.float32, edits=edits.table)
+
+    edits = native.Edits(1)
+    edits.add(native.Edit.AFFINE, 1, 0.2, 0, 0.1, 1, 0, FILTERS.index("bicubic"))
+    edits.add(native.Edit.PILLOW_BLUR, 1)
+    edits.add(native.Edit.NOISE, 5, 5, 9, 9)
 
     files = [*all_cases().values()] * 4
     with ThreadPoolExecutor(4) as pool:
@@ -281,3 +290,10 @@ def test_one_view_as_an_image_from_the_file_or_from_its_pixels(either_path, name
         assert np.array_equal(image, render_one(data, view, filter="bicubic"))
     with pytest.raises(DataError):
         native.render_image(data[:-99], view)
+
+
+@needs_kernel
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs Python 3.14t")
+def test_the_kernel_leaves_the_gil_off():
+    script = "import sys, wdsload.native as n; sys.exit(sys._is_gil_enabled() or not n.available())"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -25,7 +25,7 @@ def leave_all(
     /,
 ) -> dict[int, str | None]:
     """Leave every image to Pillow."""
-    length = memoryview(data).nbytes
+    length = len(np.frombuffer(data, np.uint8))
     for offset, size in zip(offsets, sizes, strict=True):
         if size > 0 and not 0 <= offset <= length - size:
             raise ValueError("an image lies outside the data")

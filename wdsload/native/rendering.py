@@ -42,7 +42,7 @@ def render_many(
     try:
         for row, cause in run(data, starts, lengths, tuple(renditions)).items():
             if cause is None:
-                encoded = memoryview(data).cast("B")[starts[row] :][: max(lengths[row], 0)]
+                encoded = np.frombuffer(data, np.uint8)[starts[row] :][: max(lengths[row], 0)]
                 cause = _render_foreign(bytes(encoded), [each.of_row(row) for each in renditions])
             if cause is not None:
                 failures[row] = cause

@@ -61,14 +61,14 @@ def rendition(
 
     `out` is contiguous: uint8 for levels, or float32, float16 or, for the bits of bfloat16, uint16.
     """
-    if unknown := style.keys() - Style.__optional_keys__:
-        raise TypeError(f"Rendering has no option {unknown.pop()!r}.")
+    if not Style.__optional_keys__.issuperset(style):
+        raise TypeError(f"Rendering has no option {min(style.keys() - Style.__optional_keys__)}.")
     views = np.ascontiguousarray(views, np.int32).reshape(-1, len(View._fields))
     filter, edits = style.get("filter", "bilinear"), style.get("edits")
     if isinstance(filter, str) and filter not in FILTERS:
         raise UsageError(f"The filter must be one of {', '.join(FILTERS)}, not {filter!r}.")
     filters = np.empty(len(views), np.int32)
-    filters[:] = FILTERS.index(filter) if isinstance(filter, str) else filter
+    filters[...] = FILTERS.index(filter) if isinstance(filter, str) else filter
     edits = np.empty((len(views), 0, EDIT_LENGTH)) if edits is None else edits
     if edits.ndim != 3 or edits.shape[::2] != (len(views), EDIT_LENGTH):
         raise UsageError(f"Expected edits for {len(views)} images, not a shape of {edits.shape}.")
@@ -87,7 +87,9 @@ def _three(values: PerChannel, default: float) -> Sequence[float]:
         return (default,) * 3
     if type(values) is tuple and len(values) == 3:
         return values
-    numbers = np.ravel(values).tolist()
+    if isinstance(values, int | float):
+        return (values,) * 3
+    numbers = np.asarray(values).ravel().tolist()
     if len(numbers) not in (1, 3):
         raise UsageError(f"scale and bias take one number or three, not {len(numbers)}.")
     return tuple(numbers * (3 // len(numbers)))

@@ -84,8 +84,6 @@ typedef struct {
     void (*convolve)(const int16_t *centre, ptrdiff_t step, const int16_t *weights, int radius,
                      int rounding, size_t count, int16_t *to);
     void (*to_texels)(const uint8_t *const lines[3], int width, int16_t *to);
-    /* The pixel of a plane under each place of a walk. */
-    void (*walk_offsets)(Walk walk, uint32_t stride, int count, uint32_t *to);
     /* RGBX pixels along a walk of first taps. May write three more. */
     void (*sample)(const Texture *texture, Walk walk, int count, uint8_t *to);
     /* Each value is the sum of two quantiles, picked by the scrambled counter. */

@@ -184,13 +184,6 @@ TARGET static void to_texels_plainly(const uint8_t *const lines[3], int width,
     }
 }
 
-TARGET static void walk_offsets(Walk walk, uint32_t stride, int count, uint32_t *restrict to) {
-    uint64_t x = walk.x, y = walk.y;
-    for (int i = 0; i < count; i++, x += walk.step_x, y += walk.step_y) {
-        to[i] = (uint32_t)(y >> PLACE_BITS) * stride + (uint32_t)(x >> PLACE_BITS);
-    }
-}
-
 /* One output's first tap and its two rows of weights. */
 typedef struct {
     const int16_t *texels, *across, *down;
@@ -218,5 +211,5 @@ TARGET static void noise(const float *quantiles, uint32_t counter, int count, fl
 #define EDIT_LOOPS                                                                                \
     .look_up = look_up, .flip_bits = flip_bits, .blend = blend, .sum = sum, .extremes = extremes, \
     .turn_hue = turn_hue, .turn_fine_hue = turn_fine_hue, .smooth = smooth, .reverse = reverse,   \
-    .widen = widen_levels, .narrow = narrow_levels, .convolve = convolve,                         \
-    .walk_offsets = walk_offsets, .sample = sample, .noise = noise
+    .widen = widen_levels, .narrow = narrow_levels, .convolve = convolve, .sample = sample,       \
+    .noise = noise

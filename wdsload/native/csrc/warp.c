@@ -73,31 +73,35 @@ static Walk walk_row(const Grid *grid, const Canvas *source, int y, int64_t reac
     return walk;
 }
 
-static Cause pick_nearest(const Canvas *source, const Warp *warp, Canvas *canvas) {
-    uint32_t *offsets =
-        scratch_take(canvas->scratch, SLOT_WIDENED, canvas->width * sizeof *offsets);
-    if (!offsets) {
-        return OUT_OF_MEMORY;
-    }
+INLINE size_t offset_of(Walk walk, size_t stride) {
+    return (walk.y >> PLACE_BITS) * stride + (walk.x >> PLACE_BITS);
+}
+
+static void pick_nearest(const Canvas *source, const Warp *warp, Canvas *canvas) {
     /* Pillow has 16 bits after the point, and that decides ties. */
     Grid grid = grid_of(warp->matrix, warp->as_tensor ? PLACE_BITS : 16);
     const uint8_t *const *from = PLANES_OF(source);
     const uint8_t *red = from[0], *green = from[1], *blue = from[2];
-    const size_t plane = canvas->planes == 1 ? 0 : area_of(canvas);
+    const size_t stride = source->width, plane = canvas->planes == 1 ? 0 : area_of(canvas);
     for (int y = 0; y < canvas->height; y++) {
         int start = 0, stop = canvas->width;
         Walk walk = walk_row(&grid, source, y, 0, &start, &stop);
-        isa->walk_offsets(walk, source->width, stop - start, offsets);
         uint8_t *to = canvas->levels + (size_t)y * canvas->width + start;
-#pragma GCC unroll 4
-        for (ptrdiff_t x = 0; x < stop - start; x++) {
-            size_t at = offsets[x];
-            to[x] = red[at];
-            to[plane + x] = green[at];
-            to[2 * plane + x] = blue[at];
+        if (walk.step_x == ONE && walk.step_y == 0) { /* A shear across only shifts each row. */
+            for (int c = 0; start < stop && c < canvas->planes; c++) {
+                memcpy(to + c * plane, from[c] + offset_of(walk, stride), stop - start);
+            }
+            continue;
+        }
+        for (uint8_t *end = to + stop - start; to < end; to++) {
+            size_t at = offset_of(walk, stride);
+            to[0] = red[at];
+            to[plane] = green[at];
+            to[2 * plane] = blue[at];
+            walk.x += walk.step_x;
+            walk.y += walk.step_y;
         }
     }
-    return NULL;
 }
 
 /* Without turning or shearing, Pillow adds up its steps in double precision. */
@@ -156,11 +160,20 @@ static void make_texels(const Canvas *source, bool repeat_edge, int16_t *texels,
     }
 }
 
-static void fade_to_fill(uint8_t *pixel, int count, const uint8_t fill[3]) {
-    for (int i = 0; i < count; i++, pixel += RGBX) {
-        for (int c = 0; pixel[3] < 255 && c < 3; c++) {
-            pixel[c] = divide_by_255(pixel[c] * pixel[3] + fill[c] * (255 - pixel[3]));
-        }
+static void fade(uint8_t *pixel, const uint8_t fill[3]) {
+    for (int c = 0; c < 3; c++) {
+        pixel[c] = divide_by_255(pixel[c] * pixel[3] + fill[c] * (255 - pixel[3]));
+    }
+}
+
+/* The source is convex, so what it covers in part lies at the ends of a row. */
+static void fade_to_fill(uint8_t *pixels, int count, const uint8_t fill[3]) {
+    int first = 0;
+    for (; first < count && pixels[first * RGBX + 3] < 255; first++) {
+        fade(pixels + first * RGBX, fill);
+    }
+    for (int last = count - 1; last > first && pixels[last * RGBX + 3] < 255; last--) {
+        fade(pixels + last * RGBX, fill);
     }
 }
 
@@ -215,5 +228,6 @@ Cause warp_canvas(Canvas *canvas, const Warp *warp) {
     if (warp->matrix[1] == 0 && warp->matrix[3] == 0) {
         return pick_nearest_upright(&source, warp->matrix, canvas);
     }
-    return pick_nearest(&source, warp, canvas);
+    pick_nearest(&source, warp, canvas);
+    return NULL;
 }
