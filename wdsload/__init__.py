@@ -18,10 +18,9 @@ from wdsload.errors import (
 )
 
 if TYPE_CHECKING:
-    from wdsload import recipes, transforms
+    from wdsload import decoders, recipes, transforms
     from wdsload.loader import Loader
-    from wdsload.opening import open
-    from wdsload.pipeline import Pipeline, mix
+    from wdsload.pipeline import Pipeline, mix, open
     from wdsload.shards.writer import ShardWriter
 
 __version__ = "0.1.0"
@@ -37,6 +36,7 @@ __all__ = [
     "StorageError",
     "UsageError",
     "WorkerError",
+    "decoders",
     "mix",
     "open",
     "recipes",
@@ -48,14 +48,14 @@ _HOMES = {
     "Pipeline": "pipeline",
     "ShardWriter": "shards.writer",
     "mix": "pipeline",
-    "open": "opening",
+    "open": "pipeline",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"wdsload.{_HOMES[name]}"), name)
-    if name in ("recipes", "transforms", "lightning"):
+    if name in ("decoders", "recipes", "transforms", "lightning"):
         return importlib.import_module(f"wdsload.{name}")
     raise AttributeError(f"module 'wdsload' has no attribute {name!r}")
 

@@ -1,44 +1,56 @@
 """The pipeline: an immutable description of which samples come, and what is done to them."""
 
 import copy
+import functools
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
+from wdsload import native
 from wdsload.common import arguments
 from wdsload.errors import UsageError
+from wdsload.feeds import RankShare, feed_for
 from wdsload.ops.handlers import is_decoder, without_pickles
 from wdsload.plan.selection import Repeated, Selection
-from wdsload.spec import choosing, naming
-from wdsload.spec.definition import Batching, Definition, Shuffle, Size, global_sizes
-from wdsload.spec.stages import Apply, describe
+from wdsload.shards.dataset import Dataset
+from wdsload.shards.opening import check_on_error, open_dataset
+from wdsload.shards.unindexed import Streams, open_streams
+from wdsload.spec import choosing, naming, splits, traps
+from wdsload.spec.definition import Batching, Branch, Definition, Shuffle, Size
+from wdsload.spec.stages import Apply, Stage, Tokenize, describe
+from wdsload.spec.tuples import TupleCollate
+from wdsload.storage import Store
+from wdsload.storage.cache import parse_size
+from wdsload.storage.urls import Urls
 from wdsload.table.metadata import Metadata
 
 if TYPE_CHECKING:
-    from wdsload.distributed.ranks import Placement
-    from wdsload.engine.direct import Direct
+    import pyarrow
+
+    from wdsload.engine.direct import DirectReader
     from wdsload.loader import Loader
-    from wdsload.spec.stages import Stage
 
 
 class Pipeline:
-    """Made by `wdsload.open`. Each method checks its arguments and returns a new pipeline.
+    """Which samples come, and what is done to them. Made by `wdsload.open`.
 
-    `len`, indexing and iteration give the samples of epoch 0, or its batches after `batch`, on
-    one rank and in the calling thread.
+    It never changes: each method checks its arguments and returns a new pipeline. `len`, indexing
+    and iteration give the samples of epoch 0, or its batches after `batch`, on one rank and in the
+    calling thread.
     """
 
     def __init__(self, definition: Definition, calls: tuple[str, ...]) -> None:
         self._definition, self._calls = definition, calls
-        self._direct: tuple[int, Direct] | None = None
+        self._readers: dict[int, DirectReader] = {}  # by process
 
     def __repr__(self) -> str:
-        lines = [f"Pipeline of {self._definition.selection.count:,} samples: {self._calls[0]}"]
-        return "\n  .".join([*lines, *self._calls[1:]])
+        count = self._definition.count
+        shown = "an unknown number of" if count is None else f"{count:,}"
+        return "\n  .".join([f"Pipeline of {shown} samples: {self._calls[0]}", *self._calls[1:]])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_direct": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _pipeline, (self._definition, self._calls)
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -54,6 +66,14 @@ class Pipeline:
         """A file stored with the dataset, such as `tokenizer.json`."""
         return self._definition.branches[0].dataset.read_file(name)
 
+    def table(self, *columns: str) -> "pyarrow.Table":
+        """These columns, with a row for each entry in stored order."""
+        from wdsload.table.entries import entry_table
+
+        self._definition.branches[0].indexed("table")
+        return entry_table(self._definition, columns)
+
+    @traps.warns_of_buffer_size
     def shuffle(self, seed: int = 0, *, run: int | None = None) -> Self:
         """Give each epoch a new order, and seed the augmentation.
 
@@ -61,24 +81,39 @@ class Pipeline:
         shuffle, up to 256 MiB of data, and above that about 2 MiB of samples.
         """
         seed = arguments.whole("seed", seed)
-        run = None if run is None else arguments.whole("run", run, 1)
+        if run is not None:
+            self._definition.branches[0].indexed("shuffle(run=...)")
+            run = arguments.whole("run", run, 1)
         shown = f"shuffle(seed={seed}{'' if run is None else f', run={run}'})"
         return self._with(shown, shuffle=Shuffle(seed, run))
 
     def select(self, indices: Iterable[int] | slice) -> Self:
         """Keep these samples, numbered in stored order."""
         chosen = choosing.selected(self._selection("select"), indices)
-        return self._with(f"select({chosen.count:,} samples)", selection=chosen)
+        choosing.warn_if_shuffled(self._definition, chosen)
+        return self._choose(f"select({chosen.count:,} samples)", chosen)
+
+    def where(self, sql: str) -> Self:
+        """Keep the samples for which an SQL condition on their columns is true."""
+        from wdsload.table.conditions import where
+
+        self._selection("where")
+        return self._choose(f"where({sql!r})", where(self._definition, sql))
 
     def filter(self, fn: Callable[[Metadata], Any]) -> Self:
-        """Keep the samples whose index metadata `fn` accepts. No sample is read."""
+        """Keep the samples whose metadata `fn` accepts. `where` is much faster."""
         self._selection("filter")
         chosen = choosing.filtered(self._definition, fn)
-        return self._with(f"filter({describe(fn)})", selection=chosen)
+        return self._choose(f"filter({describe(fn)})", chosen)
 
-    def split(self, *, seed: int = 0, **fractions: float) -> dict[str, Self]:
-        """Disjoint random parts, as in `split(train=0.9, val=0.1)`. The fractions add up to 1."""
-        parts = choosing.split(self._selection("split"), arguments.whole("seed", seed), fractions)
+    def split(self, *, seed: int = 0, **fractions: float | str | None) -> dict[str, Self]:
+        """Disjoint random parts, as in `split(train=0.9, val=0.1)`. The fractions add up to 1.
+
+        `by=column` keeps equal values together, and in their part when other samples come or go.
+        `stratify=column` keeps each value's share in every part.
+        """
+        self._selection("split")
+        parts = splits.split(self._definition, arguments.whole("seed", seed), fractions)
         shown = ", ".join(f"{name}={each}" for name, each in {"seed": seed, **fractions}.items())
         return {
             name: self._with(f"split({shown})[{name!r}]", selection=part)
@@ -90,7 +125,22 @@ class Pipeline:
         n = arguments.whole("The count of repeat", n, 0)
         if n * self._definition.selection.count >= 2**62:
             raise UsageError(f"repeat({n}) would make an epoch of more than 2**62 samples.")
-        return self._with(f"repeat({n})", selection=Repeated(self._selection("repeat"), n))
+        return self._choose(f"repeat({n})", Repeated(self._selection("repeat"), n))
+
+    def balance(self, column: str, power: float = 0, *, size: int | None = None) -> Self:
+        """Give each value of the column a share in proportion to its count to this power.
+
+        Samples are repeated or thinned to make `size` entries, by default as many as before.
+        """
+        self._selection("balance")
+        chosen = choosing.balanced(self._definition, column, power, size)
+        return self._choose(f"balance({column!r}, {power}, size={chosen.count})", chosen)
+
+    def weighted(self, column: str, *, size: int | None = None) -> Self:
+        """Take each sample in proportion to its value in the column. See `balance`."""
+        self._selection("weighted")
+        chosen = choosing.weighted(self._definition, column, size)
+        return self._choose(f"weighted({column!r}, size={chosen.count})", chosen)
 
     def expand(self, fn: Callable[[Metadata], Iterable[Hashable]]) -> Self:
         """Make an entry for each variant that `fn` lists, such as the windows of a video.
@@ -99,7 +149,7 @@ class Pipeline:
         """
         self._selection("expand")
         chosen = choosing.expanded(self._definition, fn)
-        return self._with(f"expand({describe(fn)})", selection=chosen)
+        return self._choose(f"expand({describe(fn)})", chosen)
 
     def decode(self, *handlers: Any, allow_pickle: bool = False, **names: Any) -> Self:
         """Keep and decode the named fields, as in `decode(image="jpg;png", label="cls")`.
@@ -112,19 +162,24 @@ class Pipeline:
         stage = naming.decode_stage(handlers, names, allow_pickle)
         for branch in self._definition.branches:
             naming.check_decode(stage, branch)
+        traps.check_decode(stage, naming.known_names(self._definition.branches[0]) or ())
         shown = [each if isinstance(each, str) else describe(each) for each in handlers]
         shown += [f"{slot.name}={';'.join(slot.fields)!r}" for slot in stage.slots]
         return self._with_stage(f"decode({', '.join(shown)})", stage)
 
-    def transform(self, name: str, fn: Callable[[Any], Any], *, threads: bool = False) -> Self:
-        """Apply `fn` to one value. The usual torchvision chain runs in the C kernel.
+    def transform(
+        self, name: str | tuple[str, ...], fn: Callable[..., Any], *, threads: bool = False
+    ) -> Self:
+        """Apply `fn` to one value, or to several at once. Known transforms run in the C kernel.
 
         Other code runs in worker processes, seeded per sample. `threads=True` promises that `fn`
         is thread-safe and draws no random numbers, so that it needs neither.
         """
-        self._check_name("transform", name)
+        names: tuple[Any, ...] = tuple(name) if isinstance(name, tuple | list) and name else (name,)
+        for each in names:
+            self._check_name("transform", each)
         arguments.function("The function of transform", fn)
-        return self._with_stage(f"transform({name!r}, {describe(fn)})", Apply(name, fn, threads))
+        return self._with_stage(f"transform({name!r}, {describe(fn)})", Apply(names, fn, threads))
 
     def map(self, fn: Callable[[Any], Any], *, threads: bool = False) -> Self:
         """Apply `fn` to the sample's dict, or after `batch` to the batch. See `transform`."""
@@ -149,16 +204,15 @@ class Pipeline:
         Batches are padded to their longest, or with `pad_to_max` to `max_length`. `mask` names an
         attention mask to add.
         """
-        from wdsload.ops import tokens
+        from wdsload.spec.tokenizers import private_tokenizer
 
         self._check_unbatched("tokenize")
         self._check_name("tokenize", name)
         if max_length not in (None, "model"):
             arguments.whole("max_length", max_length, 1)
-        own, pad_id, limit = tokens.prepare(tokenizer, max_length, self.read_file)
-        if pad_to_max and limit is None:
-            raise UsageError("pad_to_max needs a max_length.")
-        stage = tokens.Tokenize(name, own, pad_id, into, mask, limit if pad_to_max else None)
+        own, pad_id, limit = private_tokenizer(tokenizer, max_length, pad_to_max, self.read_file)
+        width = limit if pad_to_max else None
+        stage = Tokenize(name, own, own.encode_special_tokens, pad_id, into, mask, width)
         return self._with_stage(f"tokenize({name!r}, max_length={limit}, into={into!r})", stage)
 
     def to_tuple(self, *names: str) -> Self:
@@ -178,38 +232,47 @@ class Pipeline:
         *,
         global_size: int | None = None,
         drop_last: bool = False,
-        collate: Callable[[list[dict[str, Any]]], Any] | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        tuples: bool = False,
     ) -> Self:
         """Batch `size` samples on each rank, or `global_size` over all ranks.
 
         `collate` takes a list of samples in place of the default, which stacks arrays, tensors
-        and numbers and leaves other values in lists.
+        and numbers and leaves other values in lists. The samples are dicts, or with `tuples=True`
+        the tuples of an earlier `to_tuple`.
         """
         if callable(size) or callable(global_size):
             raise UsageError("batch takes a number; only bucket takes a function for its size.")
-        if collate is not None:
-            arguments.function("collate", collate)
-        batching, shown = self._batching("batch", size, global_size, drop_last)
-        shown += "" if collate is None else f", collate={describe(collate)}"
-        return self._with(f"batch({shown})", batching=replace(batching, collate=collate))
+        batching, shown = self._batching("batch", size, global_size, drop_last, collate)
+        names = self._definition.tuple_names
+        if tuples:
+            batching = replace(batching, collate=TupleCollate(collate, names))
+            names, shown = None, f"{shown}, tuples=True"
+        batched = self._with(f"batch({shown})", batching=batching, tuple_names=names)
+        choosing.warn_if_no_batch(batched._definition, 1)
+        return batched
 
     def bucket(
         self,
-        key: Callable[[Metadata], Hashable],
+        key: str | Callable[[Metadata], Hashable],
         size: Size | None = None,
         *,
         global_size: Size | None = None,
         drop_last: bool = False,
+        collate: Callable[[list[dict[str, Any]]], Any] | None = None,
     ) -> Self:
-        """Batch only samples that `key` gives one name. All ranks share a bucket at each step.
+        """Batch only samples that `key`, a function or a column, gives one name.
 
-        A size is a number or a function of the name, which `map` sees as `"__bucket__"`.
+        All ranks share a bucket at each step. A size is a number or a function of the name, which
+        `map` sees as `"__bucket__"`.
         """
-        batching, shown = self._batching("bucket", size, global_size, drop_last)
         self._selection("bucket")
+        batching, shown = self._batching("bucket", size, global_size, drop_last, collate)
         batching = replace(batching, buckets=choosing.buckets(self._definition, key))
-        bucketed = self._with(f"bucket({describe(key)}, {shown})", batching=batching)
-        global_sizes(bucketed._definition, 1)
+        named = repr(key) if isinstance(key, str) else describe(key)
+        bucketed = self._with(f"bucket({named}, {shown})", batching=batching)
+        bucketed._definition.global_sizes(1)
+        choosing.warn_if_no_batch(bucketed._definition, 1)
         return bucketed
 
     def load(
@@ -223,6 +286,9 @@ class Pipeline:
         lookahead: int | str | None = None,
         start_method: str | None = None,
         decoder: str = "exact",
+        name: str | None = None,
+        timeout: float | None = None,
+        valid_only: bool = False,
     ) -> "Loader":
         """Make this rank's loader.
 
@@ -234,8 +300,15 @@ class Pipeline:
         lookahead: the most remote bytes to hold ahead of use; 1 GiB unless given.
         start_method: of worker processes; multiprocessing's default unless given.
         decoder: "exact"; "scaled" decodes large JPEGs at a reduced size; "nvjpeg" uses the GPU.
+        name: loaders of one name are compared among ranks; without it, those made by the same code.
+        timeout: raise StallError after waiting this many seconds for a batch; None waits on.
+        valid_only: leave out rows that are not valid. Ranks may then take unequal steps.
         """
-        from wdsload.distributed.ranks import find_placement
+        from wdsload.distributed.agreement import Agreement
+        from wdsload.distributed.ranks import core_share, find_placement
+        from wdsload.engine.device import resolve_device
+        from wdsload.engine.engine import Engine
+        from wdsload.loader import Loader, ValidLoader
 
         if self._definition.batching is None:
             raise UsageError(
@@ -243,42 +316,42 @@ class Pipeline:
                 "single samples, index or iterate over the pipeline itself."
             )
         placement = find_placement(rank, world_size, group)
-        options = workers, device, lookahead, start_method, decoder
-        return self._loader(placement, group, *options)
-
-    def _loader(self, placement: "Placement", *options: Any) -> "Loader":
-        from wdsload.loader import Loader
-
-        return Loader(self._definition, repr(self), placement, *options)
+        share = RankShare(self._definition.global_sizes(placement.world), *placement[:2])
+        if placement.world > 1:
+            choosing.warn_if_no_batch(self._definition, placement.world)
+        if lookahead is not None:
+            share = share._replace(lookahead=parse_size(lookahead))
+        count = core_share() if workers is None else arguments.whole("workers", workers, 0)
+        feed = feed_for((self._valid_rows(0) if valid_only else self)._definition, share)
+        engine = Engine(feed, count, resolve_device(device), start_method, decoder, timeout)
+        native.warn_if_missing()
+        kind = ValidLoader if valid_only else Loader
+        return kind(engine, repr(self), placement, Agreement(feed, placement, group, name))
 
     def __len__(self) -> int:
         definition = self._definition
-        if definition.batching is None:
-            return definition.selection.count
-        pairs = zip(definition.groups, global_sizes(definition, 1), strict=True)
-        if definition.batching.drop_last:
+        if definition.count is None:
+            raise TypeError("The length is unknown: pass count to open(), or index the shards.")
+        pairs = zip(definition.groups, definition.global_sizes(1), strict=True)
+        if definition.drop_last:
             return sum(group.count // size for group, size in pairs)
         return sum(-(-group.count // size) for group, size in pairs)
 
+    def __bool__(self) -> bool:
+        return self._definition.streams is not None or len(self) > 0
+
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._engine())
+        return iter(self._reader())
 
     def __getitem__(self, position: int) -> Any:
-        return self._engine().take([self._position(position)], self._dataloader_salt(False))[0]
+        return self._reader().take([self._position(position)], is_dataloader=False)[0]
 
     def __getitems__(self, positions: Sequence[int]) -> list[Any]:
         """What a torch DataLoader calls."""
-        checked = [self._position(position) for position in positions]
-        return self._engine().take(checked, self._dataloader_salt(True)) if checked else []
-
-    def _dataloader_salt(self, is_dataloader: bool) -> int:
-        """A DataLoader tells no epoch, so augmentation follows torch's generator, as is usual."""
-        import torch
-
-        in_dataloader = is_dataloader or torch.utils.data.get_worker_info() is not None
-        return int(torch.randint(2**62, ())) if in_dataloader and self._engine().is_random else 0
+        return self._reader().take([*map(self._position, positions)], is_dataloader=True)
 
     def _position(self, position: Any) -> int:
+        self._definition.branches[0].indexed("Taking a sample by its number")
         if isinstance(position, slice):
             raise UsageError("A pipeline takes one index at a time. For a part, use select.")
         number, count = arguments.whole("An index", position), len(self)
@@ -286,32 +359,49 @@ class Pipeline:
             raise IndexError(f"Index {number:,} is outside a pipeline of length {count:,}.")
         return number % count
 
-    def _engine(self) -> "Direct":
-        from wdsload.engine.direct import Direct
+    def _reader(self) -> "DirectReader":
+        from wdsload.engine.direct import DirectReader
 
-        if self._direct is None or self._direct[0] != os.getpid():
-            self._direct = os.getpid(), Direct(self._definition)
-        return self._direct[1]
+        if os.getpid() not in self._readers:
+            self._readers = {os.getpid(): DirectReader(self._definition)}
+        return self._readers[os.getpid()]
 
     def _with(self, call: str, **changes: Any) -> Self:
         return type(self)(replace(self._definition, **changes), (*self._calls, call))
 
-    def _with_stage(self, call: str, stage: "Stage") -> Self:
+    def _valid_rows(self, fewest: int) -> Self:
+        assert self._definition.batching is not None
+        batching = replace(self._definition.batching, fewest_rows=fewest)
+        return type(self)(replace(self._definition, batching=batching), self._calls)
+
+    def _choose(self, call: str, chosen: Selection) -> Self:
+        choosing.warn_if_empty(call, chosen, self._definition.selection)
+        return self._with(call, selection=chosen)
+
+    def _with_stage(self, call: str, stage: Stage) -> Self:
         self._check_no_tuples(call.partition("(")[0])
         batching = self._definition.batching
+        earlier = batching.stages if batching else self._definition.branches[0].stages
+        traps.check_stage(stage, earlier)
         if batching is not None and isinstance(stage, Apply):
             return self._with(call, batching=replace(batching, stages=(*batching.stages, stage)))
         branches = [b._replace(stages=(*b.stages, stage)) for b in self._definition.branches]
         return self._with(call, branches=tuple(branches))
 
     def _selection(self, method: str) -> Selection:
+        self._definition.branches[0].indexed(method)
         self._check_unbatched(method)
         if method not in ("repeat", "mix"):
             choosing.warn_if_frozen(method, self._definition.selection)
         return self._definition.selection
 
     def _batching(
-        self, method: str, size: Size | None, global_size: Size | None, drop_last: bool
+        self,
+        method: str,
+        size: Size | None,
+        global_size: Size | None,
+        drop_last: bool,
+        collate: Callable[[list[dict[str, Any]]], Any] | None,
     ) -> tuple[Batching, str]:
         self._check_unbatched(method)
         name, given = ("size", size) if global_size is None else ("global_size", global_size)
@@ -319,8 +409,12 @@ class Pipeline:
             raise UsageError(f"{method} needs either size (on each rank) or global_size.")
         given = given if callable(given) else arguments.whole(name, given, 1)
         shown = f"{name}={describe(given) if callable(given) else given}"
-        batching = Batching(given, global_size is not None, bool(drop_last))
-        return batching, shown + (", drop_last=True" if drop_last else "")
+        shown += ", drop_last=True" if drop_last else ""
+        if collate is not None:
+            arguments.function("collate", collate)
+            traps.check_generators(collate)
+            shown += f", collate={describe(collate)}"
+        return Batching(given, global_size is not None, bool(drop_last), collate), shown
 
     def _check_unbatched(self, method: str) -> None:
         if self._definition.batching is not None:
@@ -338,6 +432,61 @@ class Pipeline:
         if not (batching and (batching.collate or batching.stages)):
             for branch in self._definition.branches:
                 naming.check_name(method, name, branch)
+
+
+def open(
+    urls: Urls,
+    *,
+    split: str | None = None,
+    storage_options: dict[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+    on_error: str = "raise",
+    index: bool = True,
+    count: int | None = None,
+    max_bad_share: float = 0.25,
+    group: str | None = None,
+) -> Pipeline:
+    """Open a packed folder, a manifest, a tar, a folder of tars, a glob, a brace pattern or a list.
+
+    split: the only one, else "train", unless given.
+    storage_options: for the file system, as fsspec takes them.
+    cache_dir, cache_size: keep fetched bytes on disk, up to that size (bytes, or like "50GB").
+    on_error: "skip" fills a bad sample's place with another, marked by `__valid__`, until more
+        than `max_bad_share` of a rank's epoch (and more than 8 samples) are bad.
+    index: False streams whole shards without indexing them first, and gives up the exact order.
+    count: with index=False, the number of samples, where no sidecar file gives it.
+    group: where the keys in other programs' tars end: "first_dot", "last_dot" or "folder".
+    """
+    check_on_error(on_error)
+    if arguments.share("max_bad_share", max_bad_share) > 1:
+        raise UsageError(f"max_bad_share must lie between 0 and 1, not {max_bad_share!r}.")
+    tolerated = float(max_bad_share) if on_error == "skip" else None
+    store = Store(storage_options, cache_dir=cache_dir, cache_size=cache_size)
+    dataset: Dataset | Streams
+    if not index:
+        count = None if count is None else arguments.whole("count", count, 1)
+        dataset = open_streams(urls, split, store, count, group)
+        call = f"open({dataset.name!r}{'' if split is None else f', split={split!r}'}, index=False)"
+    elif count is None:
+        dataset = open_dataset(urls, split=split, store=store, on_error=on_error, group=group)
+        call = f"open({dataset.name!r}, split={dataset.split!r})"
+    else:
+        raise UsageError("count is for index=False; an index knows the count. See select.")
+    definition = Definition((Branch(dataset, (), tolerated),), choosing.everything(dataset))
+    return _pipeline(definition, (call,))
+
+
+def _pipeline(definition: Definition, calls: tuple[str, ...]) -> Pipeline:
+    return (_iterable_dataset() if definition.streams else Pipeline)(definition, calls)
+
+
+@functools.cache
+def _iterable_dataset() -> type[Pipeline]:
+    """`Pipeline` with the mark by which a torch DataLoader knows that it must not index."""
+    from torch.utils.data import IterableDataset
+
+    return type("Pipeline", (Pipeline, IterableDataset), {"__module__": __name__})
 
 
 def mix(

@@ -19,10 +19,10 @@ from typing import Any
 from wdsload.errors import DataError, NotFoundError, StorageError, UsageError
 from wdsload.pack.layout import PlannedShard
 from wdsload.shards import manifest
+from wdsload.shards.entries import ShardEntry
 from wdsload.shards.index import INDEX_SUFFIX
 from wdsload.shards.manifest import MANIFEST_NAME, OWN_MANIFEST_NAME, UNFINISHED_NAME
 from wdsload.shards.parallel import map_threads
-from wdsload.shards.table import ShardEntry
 from wdsload.shards.writer import one_folder
 from wdsload.storage import Stat, Store, urls
 
@@ -40,6 +40,8 @@ Splits = dict[str, list[ShardEntry]]
 
 
 class Destination:
+    """The output folder of one pack. It opens as a dataset only once all of it is written."""
+
     def __init__(self, out: str | os.PathLike[str], storage_options: dict[str, Any] | None) -> None:
         self.folder = one_folder(out)
         if urls.is_http(self.folder):
@@ -67,7 +69,7 @@ class Destination:
                         f"Cannot pack to {self.folder}: {error.strerror}."
                     ) from error
                 stack.callback(os.close, descriptor)
-                if not _lock(descriptor):
+                if not lock_folder(descriptor):
                     raise UsageError(f"Another pack is writing to {self.folder}. Wait for it.")
             yield
 
@@ -232,7 +234,7 @@ class Destination:
         map_threads(self.store.remove, [self.url(name) for name in names])
 
 
-def _lock(descriptor: int) -> bool:
+def lock_folder(descriptor: int) -> bool:
     deadline = time.monotonic() + _LOCK_SECONDS
     while time.monotonic() < deadline:
         try:

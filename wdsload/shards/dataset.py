@@ -19,11 +19,11 @@ import xxhash
 
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.shards import firstuse, index
+from wdsload.shards.entries import ShardEntry, locate
 from wdsload.shards.index import CELL, PAGE_ROWS
 from wdsload.shards.manifest import Split
 from wdsload.shards.pages import PageCache, PageTable
 from wdsload.shards.parallel import MAX_REQUESTS, map_threads
-from wdsload.shards.table import ShardEntry, locate
 from wdsload.storage import Store, urls
 
 TABLE_BYTES = 256 * 2**20  # an index that unpacks to no more than this is kept whole
@@ -68,6 +68,8 @@ class Rows:
 
 
 class Shard(NamedTuple):
+    """A plain tar that is ready to be read by ranges."""
+
     name: str  # for messages
     url: str  # where to read ranges
     size: int
@@ -75,7 +77,7 @@ class Shard(NamedTuple):
     digest: str
 
 
-class Part(NamedTuple):
+class DatasetPart(NamedTuple):
     """Shards that were found together: one manifest's, or tars without one."""
 
     folder: str  # holds the files that are stored with the dataset
@@ -99,7 +101,7 @@ class Dataset:
     def __init__(
         self,
         name: str,
-        parts: Sequence[Part],
+        parts: Sequence[DatasetPart],
         store: Store,
         *,
         split: str,
@@ -114,6 +116,7 @@ class Dataset:
         self.shard_count = self._first_shards[-1]
         self.nbytes = sum(table.tar_bytes() for table in tables)
         self.is_local = all(_is_local(part) for part in parts)
+        self.is_scattered = any(table.has("scattered") for table in tables)
 
         counted: Counter[str] = Counter()
         for part in parts:
@@ -146,6 +149,35 @@ class Dataset:
             return Shard(name, url, entry.size, entry.count, entry.digest)
         path = firstuse.unpacked_copy(self.store, url, entry)
         return Shard(name, path, entry.tar_size, entry.count, entry.digest)
+
+    @property
+    def starts(self) -> np.ndarray:
+        """The number of each shard's first sample, and then the count."""
+        return self._starts
+
+    def shard_name(self, number: int) -> str:
+        return urls.redact(self.shard_url(number))
+
+    def shard_url(self, number: int) -> str:
+        """Where the shard is stored, compressed or not."""
+        return self._entry(number)[1]
+
+    def shard_digest(self, number: int) -> str:
+        return self._entry(number)[0].digest
+
+    def shard_index(self, number: int) -> index.Pages:
+        """A shard's whole index, still packed. Nothing is kept."""
+        return self._fetch(self._whole_span(number), None)
+
+    def cells_of(self, number: int, pages: index.Pages) -> np.ndarray:
+        """CELL [samples, fields] of a shard's whole index."""
+        cells = self._unpack([(self._whole_span(number), pages)])[1]
+        return cells.reshape(-1, len(self.fields))[: pages.header.rows]
+
+    def _whole_span(self, number: int) -> _Span:
+        entry, url, part = self._entry(number)
+        index_url = index.url_of(part.folder, entry, url)
+        return _Span(number, 0, index.page_count(entry.count), entry, index_url)
 
     def read_file(self, name: str) -> bytes:
         """A file stored with the dataset, such as its tokenizer."""
@@ -193,7 +225,7 @@ class Dataset:
             held = PageCache(capacity, self._key_width, len(self.fields))
         return self._pages.setdefault(os.getpid(), held)
 
-    def _entry(self, shard: int) -> tuple[ShardEntry, str, Part]:
+    def _entry(self, shard: int) -> tuple[ShardEntry, str, DatasetPart]:
         if not 0 <= shard < self.shard_count:
             raise IndexError(f"{self.name} has no shard {shard}.")
         number = bisect.bisect_right(self._first_shards, shard) - 1
@@ -309,7 +341,7 @@ class Dataset:
         )
 
 
-def _is_local(part: Part) -> bool:
+def _is_local(part: DatasetPart) -> bool:
     if part.has_manifest:
         return part.split.table.is_local(part.folder)
     entries = part.split.table.entries()

@@ -12,7 +12,7 @@ from typing import Any
 from wdsload.errors import DataError, Error, StorageError
 from wdsload.shards.index import HEAD_BYTES
 from wdsload.shards.members import BLOCK, Corrupt, Damage, is_header
-from wdsload.storage.backend import Reader
+from wdsload.storage.backend import ByteStream
 
 MAX_UNPACKED_BYTES = 64 * 2**30
 
@@ -33,7 +33,7 @@ def looks_like_shard(start: bytes) -> bool:
     return is_header(start[:BLOCK]) or start.startswith(tuple(_OPENERS))
 
 
-class _Raw(io.RawIOBase):
+class _PulledFile(io.RawIOBase):
     def __init__(self, read: Callable[[int], bytes]) -> None:
         self._read = read
 
@@ -51,7 +51,7 @@ class PlainTar:
 
     def __init__(
         self,
-        stream: Reader,
+        stream: ByteStream,
         name: str,
         cancel: threading.Event | None = None,
         progress: Callable[[int], object] | None = None,
@@ -70,9 +70,9 @@ class PlainTar:
                     raise DataError(f"{name} is not a tar: it {cause}.")
             for magic, opener in _OPENERS.items():
                 if self._start.startswith(magic):
-                    self._unpacker = opener(_Raw(self._read_stored))
+                    self._unpacker = opener(_PulledFile(self._read_stored))
         self.is_compressed = self._unpacker is not None
-        self.file = io.BufferedReader(_Raw(self._read_plain), _READ_BYTES)
+        self.file = io.BufferedReader(_PulledFile(self._read_plain), _READ_BYTES)
 
     def drain(self) -> None:
         """Count the stored bytes that follow the part that could be read."""

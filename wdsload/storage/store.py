@@ -4,10 +4,12 @@ import glob
 import hashlib
 import os
 import re
+import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,17 +18,19 @@ from wdsload.storage import urls
 from wdsload.storage.backend import (
     Backend,
     Buffer,
+    ByteStream,
     Cancel,
     Fetched,
     Pin,
     RangeRequest,
-    Reader,
     Stat,
     Writer,
 )
 from wdsload.storage.cache import DEFAULT_SIZE, DiskCache, parse_size
 from wdsload.storage.local import LocalFiles
 from wdsload.storage.retry import Policy
+from wdsload.storage.sharing import holding, request_slots
+from wdsload.storage.space import FilesInUse, space_of
 
 _MOST_PINS = 2**15
 _OWN_OPTIONS = ("deadline", "stall_timeout")
@@ -35,10 +39,13 @@ _SIGNATURE_FIELD = re.compile(
     r"|signature|sig|s[etpvr]|sk[a-z]+|spr|.*token",
     re.IGNORECASE,
 )
+T = TypeVar("T")
 
 
 class Store:
     """Reads and writes by URL. Safe to share among threads, to pickle and to fork.
+
+    A read gives the bytes asked for, of one version, or raises. A write shows whole or not at all.
 
     `options` are fsspec's storage options, and also `deadline` and `stall_timeout` in seconds.
     With `cache_dir`, remote ranges are kept there, up to `cache_size` (bytes, or like "10GB").
@@ -75,6 +82,20 @@ class Store:
         """This process's bytes received, requests and retries. Cache hits do not count."""
         return self._clients.policy.counters()
 
+    @property
+    def cache_folder(self) -> Path:
+        """Where indexes and unpacked shards are kept, also without a `cache_dir`."""
+        chosen = self.cache_dir or os.environ.get("WDSLOAD_CACHE") or "~/.cache/wdsload"
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+
+    @property
+    def in_use(self) -> FilesInUse:
+        """The files in `cache_folder` that this store needs."""
+        folder, known = str(self.cache_folder), self._clients.in_use
+        if folder not in known:
+            known.setdefault(folder, FilesInUse(space_of(folder, self.cache_size)))
+        return known[folder]
+
     def cache_key(self, url: str) -> str:
         """A file name that stands for `url` at its endpoint, however the URL is signed."""
         place = url
@@ -87,11 +108,13 @@ class Store:
         return hashlib.sha256(os.fsencode(place)).hexdigest()[:32]
 
     def stat(self, url: str) -> Stat:
-        return self._backend(url).stat(url)
+        with self._slot(url):
+            return self._backend(url).stat(url)
 
     def list(self, folder: str, *, recursive: bool = False) -> dict[str, Stat]:
         """The files in `folder`, sorted. A missing prefix in a bucket is just empty."""
-        return dict(sorted(self._backend(folder).list(folder, recursive).items()))
+        with self._slot(folder):
+            return dict(sorted(self._backend(folder).list(folder, recursive).items()))
 
     def glob(self, pattern: str) -> dict[str, Stat]:
         """The files that match, sorted. `*` stays in one folder, `**` crosses them."""
@@ -120,7 +143,7 @@ class Store:
     def read(self, url: str, *, limit: int | None = None) -> bytes:
         """A whole small object, never from the cache."""
         chunks, size = [], 0
-        with self.open_stream(url) as stream:
+        with self._slot(url), self.open_stream(url) as stream:
             while chunk := stream.read(1 << 20):
                 chunks.append(chunk)
                 size += len(chunk)
@@ -159,43 +182,22 @@ class Store:
         if stop <= start:
             return Fetched(b"", backend.stat(url).size)
         is_local = isinstance(backend, LocalFiles)
-        cache = self._clients.cache if identity and not is_local else None
         pin = Pin() if is_local else self._pin(url, identity)
-        if cache is None:
-            return backend.read_range(
-                RangeRequest(url, start, stop, pin, refresh, cancel, lambda *extent: None, into)
-            )
-        key = hashlib.sha256(f"{self.cache_key(url)} {identity}".encode()).hexdigest()[:32]
+        request = RangeRequest(url, start, stop, pin, refresh, cancel, into, bool(identity))
+        cache = self._clients.cache if identity and not is_local else None
+        with self._slot(url, cancel):
+            if cache is None:
+                return backend.read_range(request)
+            key = hashlib.sha256(f"{self.cache_key(url)} {identity}".encode()).hexdigest()[:32]
+            return cache.read_through(key, backend, request, needed)
 
-        def keep(offset: int, fetched: Fetched) -> None:
-            cache.add(key, offset, fetched, cancel)
-
-        def fetch(first: int, last: int, room: memoryview | None = into) -> Fetched:
-            return backend.read_range(
-                RangeRequest(url, first, last, pin, refresh, cancel, keep, room)
-            )
-
-        if not refresh:
-            cached = cache.read(key, start, stop, needed, into)
-            if cached is None:
-                return fetch(start, stop)
-            if cached.missing is None:
-                return Fetched(cached.data, cached.object_size)
-            first, last = cached.missing
-            data, size = fetch(first, last, None)
-            if size == cached.object_size:
-                cached.data[first - start : last - start] = data
-                return Fetched(cached.data, size)
-        cache.drop(key, start, stop)
-        return fetch(start, stop)
-
-    def open_stream(self, url: str, *, cancel: Cancel = None) -> AbstractContextManager[Reader]:
+    def open_stream(self, url: str, *, cancel: Cancel = None) -> AbstractContextManager[ByteStream]:
         """A sequential reader that resumes after faults. Also takes `pipe:COMMAND` and `-`."""
         if urls.is_pipe(url):
             from wdsload.storage.pipes import open_pipe
 
-            return open_pipe(url, self._clients.policy, cancel)
-        return self._backend(url).open_stream(url, cancel)
+            return _entered(lambda: open_pipe(url, self._clients.policy, cancel))
+        return _entered(lambda: self._backend(url).open_stream(url, cancel))
 
     def write(self, url: str, data: Buffer) -> None:
         with self.create(url) as file:
@@ -204,7 +206,7 @@ class Store:
     @contextmanager
     def create(self, url: str) -> Iterator[Writer]:
         """A writer. Nothing appears under `url` unless the `with` block ends without an error."""
-        with self._backend(url).create(url) as writer:
+        with _entered(lambda: self._backend(url).create(url)) as writer:
             yield writer
         self._pins.pop(url, None)
 
@@ -225,6 +227,10 @@ class Store:
             has_answered = any(c.policy.has_answered for c in list(self._by_process.values()))
             self._by_process.setdefault(process, _Clients(self, has_answered))
         return self._by_process[process]
+
+    def _slot(self, url: str, cancel: Cancel = None) -> AbstractContextManager[None]:
+        is_remote = urls.scheme(url) not in ("file", "local", "pipe")
+        return holding(self._clients.slots, cancel) if is_remote else nullcontext()
 
     def _pin(self, url: str, identity: str | None) -> Pin:
         if len(self._pins) >= _MOST_PINS:  # checksums still guard the objects that are forgotten
@@ -247,11 +253,13 @@ class _Clients:
         self.policy = Policy(store.options)
         self.policy.has_answered = has_answered
         self.cache = DiskCache(store.cache_dir, store.cache_size) if store.cache_dir else None
+        self.in_use: dict[str, FilesInUse] = {}  # by folder
+        self.slots = request_slots()
         self._options = {k: v for k, v in store.options.items() if k not in _OWN_OPTIONS}
-        self._backends: dict[str, Any] = {"file": LocalFiles(), "local": LocalFiles()}
+        self._backends: dict[str, Backend] = {"file": LocalFiles(), "local": LocalFiles()}
         self._lock = threading.Lock()
 
-    def backend(self, url: str) -> Any:
+    def backend(self, url: str) -> Backend:
         scheme = urls.scheme(url)
         if scheme not in self._backends:
             with self._lock:
@@ -261,8 +269,7 @@ class _Clients:
 
     def close(self) -> None:
         for backend in list(self._backends.values()):
-            if hasattr(backend, "close"):
-                backend.close()
+            backend.close()
 
     def _build(self, scheme: str) -> Backend:
         import fsspec.config
@@ -277,6 +284,22 @@ class _Clients:
         if scheme in ("s3", "s3a") and not aws.needs_s3fs(options):
             return s3.S3Files(self.policy, options)
         return filesystems.FsspecFiles(self.policy, self._options)
+
+
+@contextmanager
+def _entered(
+    make: Callable[[], AbstractContextManager[T]],
+    is_exiting: Callable[[], bool] = sys.is_finalizing,
+) -> Iterator[T]:
+    """A block that is left open until the interpreter exits cleans up as far as it still can."""
+    is_finished = False
+    try:
+        with make() as value:
+            yield value
+            is_finished = True
+    except Exception:
+        if is_finished or not is_exiting():  # by then, any module's names may be None
+            raise
 
 
 def _cache_folder(cache_dir: str | os.PathLike[str]) -> str:

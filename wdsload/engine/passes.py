@@ -1,0 +1,318 @@
+"""One pass: keep the workers busy, and hand results over in order."""
+
+import atexit
+import contextlib
+import functools
+import logging
+import os
+import queue
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from wdsload.engine.blocks import Block, chunk_limits, cut_blocks
+from wdsload.engine.chunks import ChunkRunner, with_original_type
+from wdsload.engine.device import DeviceSender
+from wdsload.engine.pool import Pool
+from wdsload.engine.waiting import Wait
+from wdsload.engine.workers import Workers
+from wdsload.errors import DataError, UsageError
+from wdsload.feeds.feed import Supply
+from wdsload.ops.compiled import CompiledPipeline
+
+log = logging.getLogger("wdsload")
+
+STAGES = "plan", "read", "decode", "user"
+ALWAYS_TOLERATED = 8  # bad samples; a share means little in a tiny set
+_BLOCKS_AHEAD = 2
+_CHUNKS_AHEAD_PER_THREAD = 2
+_GRACE_SECONDS = 1.0  # for busy workers to finish a chunk, if they can then serve another pass
+
+_End = BaseException | Literal[True]  # how planning ended
+
+
+@dataclass
+class Stats:
+    batches: int = 0
+    samples: int = 0
+    bad_samples: int = 0
+    stored_bytes: int = 0
+    waited: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
+    busy: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
+
+
+class Pass:
+    """Runs the steps of one supply, and hands their batches over in order.
+
+    Its threads exist from the first result until `close`. An error comes in its step's turn.
+    """
+
+    def __init__(
+        self,
+        supply: Supply,
+        compiled: CompiledPipeline,
+        pool: Pool,
+        sender: DeviceSender | None,
+        stats: Stats,
+    ) -> None:
+        self._supply, self._compiled, self._pool = supply, compiled, pool
+        self._sender, self._stats = sender, stats
+        self._owner = os.getpid()
+        self._workers: Workers | None = None
+        self._threads: list[threading.Thread] = []
+        self._planned: queue.Queue[list[Block] | _End] = queue.Queue(2)
+        self._tasks: queue.SimpleQueue[tuple[Block, int] | None] = queue.SimpleQueue()
+        self._waiting: deque[Block] = deque()  # planned, but not yet given to the threads
+        self._active: deque[Block] = deque()
+        self._chunks_ahead = 0
+        self._end: _End | None = None
+        self._closing = threading.RLock()
+        self._bad = 0
+        self._runners: list[ChunkRunner] = []
+        self.is_closed = self._gave_up = False
+        _unclosed.add(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Any]:
+        stats, sender, presented = self._stats, self._sender, self._compiled.batches.presented
+        for block in self._threaded() if self._pool.size else self._inline():
+            stats.stored_bytes += sum(block.nbytes)
+            results, block.results = deque(block.results), []
+            sizes = block.sizes[: len(results)]
+            start = 0
+            for size in sizes:
+                self._check_open()
+                if block.skipped:
+                    self._report_skipped(block, range(start, start + size))
+                start += size
+                stats.batches += 1
+                stats.samples += size
+                yield presented(sender.receive(results.popleft()) if sender else results.popleft())
+            if block.errors:
+                raise with_original_type(block.errors[min(block.errors)])
+
+    def _check_open(self) -> None:
+        if os.getpid() != self._owner:
+            raise UsageError("This pass began in the parent process. Start another after a fork.")
+        if self._supply.cancel.is_set():
+            raise UsageError("This pass was ended by close() or load_state_dict(). Start another.")
+
+    def _windows(self) -> Iterator[list[Block]]:
+        supply, compiled, windows = self._supply, self._compiled, self._supply.windows()
+        may_split = bool(supply.definition.batching) and not compiled.batches.is_user_code
+        while True:
+            began = time.perf_counter()
+            if (window := next(windows, None)) is None:
+                return
+            rows = supply.rows // max(self._pool.size, 1)
+            limits = chunk_limits(rows, supply.share.lookahead, compiled.runs_user_code, may_split)
+            blocks = [*cut_blocks(*window, limits, compiled.pixels)]
+            self._stats.busy["plan"] += time.perf_counter() - began
+            yield blocks
+
+    def _runner(self) -> ChunkRunner:
+        allocate = self._pool.buffers.allocate
+        return ChunkRunner(self._supply, self._compiled, allocate, self._workers, self._sender)
+
+    def _inline(self) -> Iterator[Block]:
+        runner = self._runner()
+        for blocks in self._windows():
+            for block in blocks:
+                self._check_open()
+                began = time.perf_counter()
+                for chunk in range(len(block.chunks)):
+                    runner.run(block, chunk)
+                    if block.errors:
+                        break
+                self._blame(block, time.perf_counter() - began)
+                yield block
+
+    def _threaded(self) -> Iterator[Block]:
+        if self._compiled.runs_user_code:
+            self._workers = self._pool.lend()
+            self._workers.begin_pass(self._compiled, self._pool.size)
+        self._spawn(self._plan, "wdsload-plan")
+        for _ in range(len(self._workers.lines) if self._workers else self._pool.size):
+            self._runners.append(self._runner())
+            self._spawn(functools.partial(self._work, self._runners[-1]), "wdsload-work")
+        while True:
+            self._check_open()
+            self._admit()
+            if not self._active:
+                break
+            block, wait = self._active[0], self._wait()
+            # The timeout also lets in windows that were planned meanwhile.
+            while not block.done.wait(0.05):
+                self._keep_waiting(wait)
+                self._admit()
+            self._blame(block, wait.seconds)
+            self._chunks_ahead -= len(self._active.popleft().chunks)
+            self._admit(may_wait=False)
+            yield block
+        if isinstance(self._end, BaseException):
+            raise self._end
+
+    def _wait(self) -> Wait:
+        return Wait(self._pool.timeout, self._awaited)
+
+    def _keep_waiting(self, wait: Wait) -> None:
+        self._check_open()
+        self._gave_up = wait.is_over
+        wait.check()
+
+    def _awaited(self) -> str:
+        for block in self._active:
+            if found := [doing for each in self._runners if (doing := each.activity(block))]:
+                return "; and for ".join(sorted(found)[:4])
+        names = dict.fromkeys(branch.dataset.name for branch in self._supply.definition.branches)
+        return f"the next steps, which need the indexes or shards of {', '.join([*names][:4])}"
+
+    def _spawn(self, target: Callable[[], None], name: str) -> None:
+        thread = threading.Thread(target=target, name=name, daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _admit(self, may_wait: bool = True) -> None:
+        enough = _CHUNKS_AHEAD_PER_THREAD * (len(self._threads) - 1)
+        while len(self._active) < _BLOCKS_AHEAD or self._chunks_ahead < enough:
+            if not self._waiting and not self._take_window(may_wait and not self._active):
+                return
+            block = self._waiting.popleft()
+            self._active.append(block)
+            self._chunks_ahead += len(block.chunks)
+            for chunk in range(len(block.chunks)):
+                self._tasks.put((block, chunk))
+
+    def _take_window(self, must_wait: bool) -> bool:
+        wait = self._wait()
+        while self._end is None:
+            try:
+                planned = self._planned.get(must_wait, 0.1)
+            except queue.Empty:
+                if not must_wait:
+                    break
+                self._keep_waiting(wait)
+                continue
+            self._stats.waited["plan"] += wait.seconds
+            if isinstance(planned, list):
+                self._waiting.extend(planned)
+                return True
+            self._end = planned
+        return False
+
+    def _plan(self) -> None:
+        end: _End = True
+        try:
+            for blocks in self._windows():
+                self._planned.put(blocks)
+                if self._supply.cancel.is_set():
+                    return
+        except BaseException as error:
+            end = error
+        if not self._supply.cancel.is_set():
+            self._planned.put(end)
+
+    def _work(self, runner: ChunkRunner) -> None:
+        while (task := self._tasks.get()) is not None and not self._supply.cancel.is_set():
+            try:
+                runner.run(*task)
+            except BaseException as error:  # such as SystemExit; the consumer must still wake
+                task[0].errors[task[1]] = error
+                task[0].done.set()
+            del task
+
+    def _blame(self, block: Block, waited: float) -> None:
+        """Share the consumer's wait among the stages, as they shared the block's time."""
+        stats = self._stats
+        spent = [item for seconds in block.seconds for item in seconds.copy().items()]
+        total = sum(time for _, time in spent)
+        for stage, seconds in spent:
+            stats.busy[stage] += seconds
+            stats.waited[stage] += waited * seconds / total
+
+    def _report_skipped(self, block: Block, rows: range) -> None:
+        for row in rows:
+            if (message := block.skipped.get(row)) is None:
+                continue
+            log.warning("Skipped a bad sample: %s", message)
+            self._stats.bad_samples += 1
+            self._bad += 1
+            branch = self._supply.definition.branches[block.samples.info["branch"][row]]
+            share = branch.max_bad_share or 0
+            rows_in_epoch = self._supply.rows
+            if self._bad > max(share * rows_in_epoch, ALWAYS_TOLERATED if share else 0):
+                raise DataError(
+                    f"{self._bad:,} of this rank's {rows_in_epoch:,} samples are bad, more than "
+                    f"max_bad_share={share:g} allows. The last: {message} Mend the data "
+                    "(`wdsload verify --decode` lists all faults), or raise max_bad_share."
+                )
+
+    def close(self) -> None:
+        if self.is_closed or os.getpid() != self._owner:
+            return
+        with self._closing:
+            self._supply.cancel.set()
+            self._supply.reader.stop()
+            for _ in self._threads:
+                self._tasks.put(None)
+            with contextlib.suppress(queue.Empty):
+                while True:
+                    self._planned.get_nowait()
+            try:
+                self._join_threads()
+            finally:  # also after a second Ctrl-C, or the next call would wait again
+                self.is_closed = True
+            if not self._living_threads():
+                self._free()
+
+    def _living_threads(self) -> list[threading.Thread]:
+        own = threading.current_thread()
+        return [thread for thread in self._threads if thread.is_alive() and thread is not own]
+
+    def _join_threads(self) -> None:
+        """A thread cannot be killed. One that outlasts the timeout is left to itself."""
+        if self._workers and not all(block.done.is_set() for block in self._active):
+            try:
+                self._join_for(_GRACE_SECONDS * self._workers.can_serve_again)
+            finally:
+                if self._living_threads():
+                    self._workers.kill()
+        wait = Wait(_GRACE_SECONDS, self._awaited) if self._gave_up else self._wait()
+        while self._living_threads() and not wait.is_over:
+            self._join_for(0.1)
+            wait.tell()
+
+    def _join_for(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for thread in self._living_threads():
+            thread.join(max(deadline - time.monotonic(), 0))
+
+    def _free(self) -> None:
+        if (workers := self._workers) is not None:
+            self._workers = None
+            self._pool.take_back(workers)
+        self._supply.reader.close()
+        for block in self._active:
+            block.errors.clear()  # their tracebacks hold shared memory, in a cycle
+        self._active.clear()
+        self._waiting.clear()
+        self._threads, self._runners = [], []
+
+
+_unclosed: weakref.WeakSet[Pass] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """An iterator that is still held would close its pass later, when the modules are gone."""
+    for each in list(_unclosed):
+        each.close()

@@ -1,0 +1,146 @@
+"""What every kind of feed offers to the loader and the engine."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from wdsload.errors import StateError
+from wdsload.feeds.reading import Arena, ChunkBytes, FieldReader
+from wdsload.feeds.samples import BadSamples, Samples, Window
+from wdsload.plan.state import WAY_OUT, Position
+from wdsload.spec import traps
+from wdsload.spec.definition import Branch, Definition
+from wdsload.spec.stages import Decode, slots_of
+
+LOOKAHEAD_BYTES = 2**30
+Explanation = list[tuple[str, str]]  # topic and text
+
+
+class RankShare(NamedTuple):
+    """One rank's part of a job."""
+
+    sizes: tuple[int, ...]  # the global batch size of each group
+    rank: int = 0
+    world: int = 1
+    lookahead: int = LOOKAHEAD_BYTES
+    is_padded: bool = True  # so that all ranks take equal steps
+
+
+class Feed(ABC):
+    """One rank's steps, epoch after epoch.
+
+    They follow from the definition, the share and a position alone, never from timing.
+    """
+
+    fields: tuple[tuple[str, ...], ...]  # of each branch, as far as they are known before reading
+    start: Position  # of epoch 0
+
+    def __init__(self, definition: Definition, share: RankShare) -> None:
+        self.definition, self.share = definition, share
+        self.unread = dict(enumerate(definition.branches))  # those of which nothing was read yet
+
+    @abstractmethod
+    def steps_left(self, position: Position) -> int | None:
+        """Of the position's epoch. None if that shows only at the end."""
+
+    @abstractmethod
+    def supply(self, position: Position) -> "Supply":
+        """The rest of the position's epoch."""
+
+    def onward(self, position: Position, steps: int) -> "Supply":
+        """Steps that go on from the position: that many if it can, else the rest of its epoch."""
+        return self.supply(position)
+
+    def restored(self, position: Position, state: object) -> Position:
+        """Where a saved state leaves the loader that is at `position`."""
+        saved = position.restored(state, self.share.sizes, length := self.steps_left(self.start))
+        if not saved.finished and not self._is_possible(saved, length):
+            raise StateError(
+                f"This loader state is damaged: it counts {saved.steps_taken:,} steps of an epoch "
+                f"that has fewer. {WAY_OUT}"
+            )
+        return saved
+
+    def _is_possible(self, position: Position, length: int | None) -> bool:
+        return length is None or position.steps_taken <= length + self.definition.drop_last
+
+    @abstractmethod
+    def pick(self, position: Position, steps: Sequence[int], salt: int = 0) -> "Supply":
+        """Just these steps, counted from the position. A `salt` gives other random numbers."""
+
+    @abstractmethod
+    def explain(self, position: Position) -> Explanation: ...
+
+    def clear(self) -> None:  # noqa: B027
+        """Free whatever is kept from pass to pass."""
+
+
+class Supply(ABC):
+    """The steps of one pass. One thread takes the windows, and any thread reads their rows."""
+
+    reader: FieldReader
+
+    def __init__(self, feed: Feed) -> None:
+        self.definition, self.share = feed.definition, feed.share
+        self.cancel, self._unread = threading.Event(), feed.unread
+
+    @property
+    @abstractmethod
+    def rows(self) -> int:
+        """About how many this rank takes in the epochs that the pass has begun."""
+
+    @abstractmethod
+    def windows(self) -> Iterator[Window]: ...
+
+    @abstractmethod
+    def substitutes(self, bad: Samples, attempt: int) -> Samples: ...
+
+    @abstractmethod
+    def shard_name(self, samples: Samples, row: int) -> str: ...
+
+    @abstractmethod
+    def stored_fields(self, samples: Samples, row: int) -> list[str]: ...
+
+    def where(self, samples: Samples, row: int) -> str:
+        return f"{self.shard_name(samples, row)}, sample {samples.key(row)!r}"
+
+    def read(self, samples: Samples, arena: Arena) -> ChunkBytes:
+        """Raises BadSamples for damaged data, and for samples that lack a named field."""
+        stored = self.reader.read(samples, arena)
+        if samples.cells.size and samples.cells["size"].min() < 0:
+            causes = {}
+            for own in np.unique(samples.info["branch"]).tolist():
+                slots = slots_of(self.definition.branches[own].stages, samples.fields[own])
+                for column, slot in enumerate(slots):
+                    lacks = (samples.cells["size"][:, column] < 0) & slot.required
+                    for row in np.flatnonzero(lacks & (samples.info["branch"] == own)).tolist():
+                        causes[row] = _lacks(slot.fields, self.stored_fields(samples, row))
+            if causes:
+                raise BadSamples(causes)
+        for number in np.unique(samples.info["branch"]).tolist() if self._unread else ():
+            if branch := self._unread.pop(number, None):
+                _look_at_first(branch, samples, stored, number)
+        return stored
+
+
+def _look_at_first(branch: Branch, samples: Samples, stored: ChunkBytes, number: int) -> None:
+    """Only the files themselves show that a picture may really be a mask."""
+    first = branch.stages[0] if branch.stages else None
+    if isinstance(first, Decode) and not first.handlers:
+        is_own = samples.info["branch"] == number
+        for at, slot in enumerate(slots_of(branch.stages, samples.fields[number])):
+            starts = stored.offsets[at, is_own & (samples.cells["size"][:, at] >= 26)][:64]
+            traps.check_pictures(slot, (stored.data[s : s + 26].tobytes() for s in starts))
+
+
+def _lacks(wanted: tuple[str, ...], present: list[str]) -> str:
+    cause = f"it has no field {' or '.join(map(repr, wanted))}, only {present}"
+    if dotted := [name for name in present if name.rpartition(".")[2] in wanted]:
+        cause += (
+            f". A field's name is all that follows the first dot of its file's name, so name "
+            f"{dotted[0]!r} in decode, or take the dots out of the file names"
+        )
+    return cause
