@@ -75,7 +75,8 @@ def exercise(rng, file):
         options = {"filter": rng.choice(FILTERS), "channels": channels, "edits": edits}
         options |= {"planar": rng.random() < 0.5, "fast_scale": rng.random() < 0.3}
         native.render(data, [0], [len(data)], [view], out, [0], **options)
-        other = native.rendition(images.random_view(rng, *size), np.empty(70**2 * 99, "u1"), [0])
+        second = images.random_view(rng, *size)
+        other = native.rendition(second, np.empty(3 * second[10] * second[11], "u1"), [0])
         both = [other, native.rendition(view, out, [0], **options)]
         native.render_many(data, [0], [len(data)], both)
         mask = np.empty(view[10] * view[11], rng.choice(["u1", "i4", "i8"]))

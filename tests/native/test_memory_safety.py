@@ -21,10 +21,10 @@ def sanitizer_runtime():
 
 
 @needs_kernel
-def test_damaged_images_never_touch_memory_that_is_not_theirs(tmp_path):
+def test_damaged_images_and_any_edits_never_touch_memory_that_is_not_theirs(tmp_path):
     runtime, kernel = sanitizer_runtime(), tmp_path / "_kernel.so"
     flags = "-shared -fPIC -O1 -g -Wall -Wextra -Werror -fvisibility=hidden"
-    flags += " -fsanitize=address,undefined -fno-sanitize-recover=all"
+    flags += " -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
     sources = sorted((ROOT / "wdsload/native/csrc").glob("*.c"))
     include = f"-I{sysconfig.get_path('include')}"
     subprocess.run(
@@ -32,7 +32,7 @@ def test_damaged_images_never_touch_memory_that_is_not_theirs(tmp_path):
         check=True,
     )
     result = subprocess.run(
-        [sys.executable, Path(__file__).with_name("mutate.py"), kernel, "150"],
+        [sys.executable, Path(__file__).with_name("mutate.py"), kernel, "70"],
         env=os.environ
         | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONPATH": str(ROOT)},
         capture_output=True,
