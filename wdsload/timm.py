@@ -92,13 +92,13 @@ def create_dataset(
     data = _open_split(root, split)
     if repeats > 1:
         data = data.repeat(int(repeats))
-    fields = {"image": input_key or "jpg;jpeg;png;webp", "label": target_key or "cls"}
-    return _TimmDataset(data.decode(*_DECODERS[input_img_mode], **fields), seed)
+    image, label = input_key or "jpg;jpeg;png;webp", target_key or "cls"
+    return _TimmDataset(data.decode(*_DECODERS[input_img_mode], image=image, label=label), seed)
 
 
 def create_loader(
     dataset: _TimmDataset,
-    input_size: int | tuple[int, ...],
+    input_size: int | tuple[int, int] | tuple[int, int, int],
     batch_size: int,
     is_training: bool = False,
     *,
@@ -115,9 +115,8 @@ def create_loader(
         raise UsageError("This create_loader takes what wdsload.timm.create_dataset returns.")
     # timm reads its own options: it sets dataset.transform, and makes a prefetcher if one is due.
     options |= {"distributed": False, "use_multi_epochs_loader": False, "pin_memory": False}
-    made = timm.data.create_loader(
-        dataset, input_size, batch_size, is_training, num_workers=0, **options
-    )
+    options |= {"batch_size": batch_size, "is_training": is_training, "num_workers": 0}
+    made = timm.data.create_loader(dataset, input_size, **options)  # type: ignore[arg-type]
     is_prefetched = isinstance(made, timm.data.loader.PrefetchLoader)
 
     data = dataset.data.shuffle(dataset.seed) if is_training else dataset.data

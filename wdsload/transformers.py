@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from wdsload.common.extras import require
 from wdsload.errors import StateError, UsageError
 from wdsload.loader import Loader
@@ -26,6 +28,7 @@ from wdsload.trainers.inputs import DictCollate, EndlessInputs, ModelInputs  # n
 __all__ = ["Trainer"]
 
 _STATE_FILE = "wdsload_state.json"
+_Counts = tuple[int, int, int, int, int, int | None, int]
 
 
 class Trainer(transformers.Trainer):
@@ -93,7 +96,7 @@ class Trainer(transformers.Trainer):
         self._checkpoint = options.get("resume_from_checkpoint")
         return super()._inner_training_loop(*more, **options)
 
-    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[int, ...]:
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> _Counts:
         values = super().set_initial_training_values(args, dataloader)
         self._train_inputs = dataloader if isinstance(dataloader, ModelInputs) else None
         self._resumed_at = None
@@ -105,7 +108,7 @@ class Trainer(transformers.Trainer):
             return values
 
         # The Trainer divides its step by an epoch's, which is wrong at another global batch size.
-        epochs, updates, *others, max_steps = values
+        epochs, updates, others, max_steps = values[0], values[1], values[2:6], values[6]
         position, window = loader._position, args.gradient_accumulation_steps
         left = len(loader) if position.finished else loader._feed.steps_left(position)
         self._resumed_at = loader.epoch, (len(loader) - left) // window * window
@@ -144,7 +147,7 @@ class Trainer(transformers.Trainer):
         averages, args.average_tokens_across_devices = args.average_tokens_across_devices, False
         accelerator.gradient_state._add_dataloader(dataloader)  # for batch_eval_metrics
         try:
-            output = super().evaluation_loop(dataloader, *more, **options)
+            output = super().evaluation_loop(dataloader, *more, **options)  # type: ignore[arg-type]
         finally:
             accelerator.gradient_state._remove_dataloader(dataloader)
             args.average_tokens_across_devices, self._evaluation = averages, None
@@ -155,9 +158,12 @@ class Trainer(transformers.Trainer):
         if self._evaluation is None:
             return super().prediction_step(model, inputs, *more, **options)
         batches, gather = self._evaluation
-        rows, items = int(batches.valid.sum()), self._get_num_items_in_batch([inputs], "cpu")
+        rows = int(batches.valid.sum())
+        items = self._get_num_items_in_batch([inputs], self.args.device)
         loss, logits, labels = super().prediction_step(model, inputs, *more, **options)
-        gather.begin_step(rows, loss, rows if items is None else float(items.sum()))
+        gather.begin_step(
+            rows, loss, rows if items is None else float(torch.as_tensor(items).sum())
+        )
         return loss, tuple(logits) if isinstance(logits, list) else logits, gather.evened(labels)
 
 
