@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Set up, with the C kernel and a real S3 server, then run the tests. Arguments go to pytest.
+# With --quick first, only the tests of the core run, in under a minute.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -30,4 +31,10 @@ fi
 from_conda s3 weed seaweedfs
 docker compose version >/dev/null 2>&1 || from_conda compose docker-compose docker-compose
 WDSLOAD_REQUIRE_KERNEL=1 scripts/setup.sh test
-PATH="$PWD/.venv/bin:$PATH" exec pytest "$@"
+if [ "${1:-}" = --quick ]; then
+    shift
+    set -- "$@" tests/plan tests/test_{pipeline,loader,promises,released_runs,public_api}.py
+fi
+# One more than the cores, since many tests wait on a server or a clock. Each takes 1 GB.
+cores=$(getconf _NPROCESSORS_ONLN)
+PATH="$PWD/.venv/bin:$PATH" exec pytest -n $((cores < 8 ? cores + 1 : 8)) --dist loadfile "$@"

@@ -7,7 +7,6 @@ import os
 import re
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ import pytest
 
 import wdsload
 from tests.support.images import picture
+from tests.support.warm import warm_python
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -87,7 +87,7 @@ def environment(folder, s3):
     programs = folder / "bin"
     programs.mkdir()
     for name, arguments in ("python", ""), ("wdsload", "-m wdsload"):
-        script = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {arguments} "$@"\n'
+        script = f'#!/bin/sh\nexec {shlex.quote(warm_python())} {arguments} "$@"\n'
         (programs / name).write_text(script)
         (programs / name).chmod(0o755)
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
@@ -105,7 +105,7 @@ def environment(folder, s3):
 def test_the_examples_run(page, tmp_path, s3):
     write_photos(tmp_path / "work" / "photos")
     result = subprocess.run(
-        [sys.executable, "-c", DRIVER, json.dumps([str(page), examples_of(page)])],
+        [warm_python(), "-c", DRIVER, json.dumps([str(page), examples_of(page)])],
         cwd=tmp_path / "work",
         env=environment(tmp_path, s3),
         stdin=subprocess.DEVNULL,
@@ -120,7 +120,9 @@ def test_the_examples_run(page, tmp_path, s3):
 def test_no_runnable_example_hides_as_text(page):
     assert "```" not in prose_of(page), "a fence is not closed"
     for language, line, code in blocks_of(page):
-        assert language in (*RUN, "text", "json", "toml", "diff"), f"line {line}: an unknown language"
+        assert language in (*RUN, "text", "json", "toml", "diff"), (
+            f"line {line}: an unknown language"
+        )
         if language not in RUN and EXAMPLE.search(code):
             assert CANNOT_RUN.search(code), f"line {line}: mark it as python or bash"
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.rendering import needs_kernel
+from tests.support.warm import warm_python
 
 ROOT = Path(__file__).resolve().parents[1]
 NO_COMPILER = {"CC": "/nonexistent/cc", "WDSLOAD_REQUIRE_KERNEL": "0"}
@@ -53,7 +54,7 @@ def install(requirement, folder, env=None, check=True):
 def use_installed(folder):
     """Load batches as a user would. Returns whether the kernel ran, and what was logged."""
     site = str(folder / "site")
-    result = run(sys.executable, "-c", USER_SCRIPT, cwd=folder, env={"PYTHONPATH": site})
+    result = run(warm_python(), "-c", USER_SCRIPT, cwd=folder, env={"PYTHONPATH": site})
     report = json.loads(result.stdout)
     assert report["file"].startswith(site)
     assert report["levels"] == [200] * 4

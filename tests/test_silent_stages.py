@@ -4,7 +4,6 @@ import functools
 import json
 import random
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ import wdsload
 from tests.support import datasets
 from tests.support.images import encode, picture
 from tests.support.promises import run_job
+from tests.support.warm import warm_python
 
 
 @pytest.fixture(scope="module")
@@ -174,7 +174,7 @@ def crop(image):
 data = wdsload.open({str(folder)!r}).decode(image="png").transform("image", crop)
 assert (data[0]["image"] == data[0]["image"]).all()
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    subprocess.run([warm_python(), "-c", script], check=True)
 
 
 @pytest.mark.parametrize("make", [np.random.default_rng, random.Random, torch.Generator])

@@ -1,10 +1,19 @@
 import json
 
 from tests.support.packing import make_tree, run, run_python
+from tests.support.warm import warm_python
 
 
 def test_the_demo_learns_and_leaves_nothing_behind(tmp_path):
-    result = run_python("-m", "wdsload", "demo", "--json", cwd=tmp_path, env={"TMPDIR": tmp_path})
+    result = run_python(
+        "-m",
+        "wdsload",
+        "demo",
+        "--json",
+        cwd=tmp_path,
+        env={"TMPDIR": tmp_path},
+        python=warm_python(),
+    )
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert report["accuracy"] > 0.85 and report["loader_images_per_second"] > 0

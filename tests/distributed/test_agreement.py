@@ -1,13 +1,13 @@
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 
 import wdsload
 from tests.support.counting import joined, numbers, steps_alone, write_numbers
 from tests.support.ranks import ROOT, LoopbackStore, results, run_job
+from tests.support.warm import warm_python
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +90,7 @@ def test_ranks_are_still_compared_after_torchrun_restarts_them(tmp_path):
         for life, restarts in enumerate([(0, 0), (1, 0)]):
             ranks = [
                 subprocess.Popen(
-                    [sys.executable, "-m", "tests.distributed.jobs.restarted", str(life)],
+                    [warm_python(), "-m", "tests.distributed.jobs.restarted", str(life)],
                     cwd=tmp_path,
                     env=os.environ | store.env | torchrun_variables(rank, count),
                     stdout=subprocess.PIPE,

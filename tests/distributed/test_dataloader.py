@@ -11,7 +11,7 @@ def data(tmp_path_factory):
     return data
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", "forkserver"])
 def test_workers_give_each_sample_once(data, context):
     loader = DataLoader(data, 5, shuffle=True, num_workers=2, multiprocessing_context=context)
     assert sorted(n for batch in loader for n in batch["number"].tolist()) == list(range(COUNT))

@@ -13,6 +13,7 @@ import wdsload
 from scripts import train
 from tests.support.images import encode, picture
 from tests.support.ranks import ROOT, LoopbackStore, kill_trees
+from tests.support.warm import warm_python
 from wdsload.storage import Store
 
 PHOTOS = 103  # 93 to train on and 10 to hold out, so that 2, 3 and 4 ranks all need padding
@@ -136,7 +137,7 @@ def test_two_nodes_killed_mid_epoch_resume_on_three_ranks(on_s3, tmp_path):
 def test_the_compose_steps_pack_and_train(on_s3):
     url = on_s3.url("shapes")
     for said in "train: 2,400 samples", "already packed":
-        command = [sys.executable, ROOT / "docker" / "prepare.py", url]
+        command = [warm_python(), ROOT / "docker" / "prepare.py", url]
         env = os.environ | {"PYTHONPATH": str(ROOT)}
         result = subprocess.run(command, env=env, capture_output=True, text=True)
         assert result.returncode == 0 and said in result.stdout, result.stdout + result.stderr

@@ -18,6 +18,7 @@ import torch
 import wdsload
 from tests.support import datasets
 from tests.support.promises import run_job
+from tests.support.warm import warm_python
 
 
 @pytest.fixture(scope="module")
@@ -188,7 +189,7 @@ except Mine:
 
 
 def test_a_scripts_classes_keep_their_identity_in_workers(folder):
-    assert subprocess.check_output([sys.executable, "-c", OWN_CLASSES, folder]) == b"caught\n"
+    assert subprocess.check_output([warm_python(), "-c", OWN_CLASSES, folder]) == b"caught\n"
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])

@@ -46,10 +46,10 @@ def run(*argv):
     return main([str(word) for word in argv])
 
 
-def run_python(*argv, env=None, **options):
+def run_python(*argv, env=None, python=sys.executable, **options):
     """Run Python in a process of its own, with this checkout on its path."""
     env = {**os.environ, "PYTHONPATH": str(REPOSITORY), **(env or {})}
-    command = [sys.executable, *map(str, argv)]
+    command = [python, *map(str, argv)]
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=240, **options)
 
 

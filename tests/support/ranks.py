@@ -7,10 +7,11 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
+
+from tests.support.warm import warm_python
 
 ROOT = Path(__file__).resolve().parents[2]
 HOST = "127.0.0.1"
@@ -62,7 +63,7 @@ def run_job(name, folder):
     log = folder / f"{name}.log"
     env = os.environ | ENVIRONMENT | {"PYTHONPATH": str(ROOT)}
     with log.open("w") as file:
-        command = [sys.executable, "-m", f"tests.distributed.jobs.{name}"]
+        command = [warm_python(), "-m", f"tests.distributed.jobs.{name}"]
         process = subprocess.Popen(command, cwd=folder, env=env, stdout=file, stderr=file)
     try:
         process.wait(540)
