@@ -35,7 +35,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT))  # for tests/support's servers, and wdsload if it is not installed
 
-from benchmarks import costs, device, remote, simulation, throughput
+from benchmarks import costs, device, first_day, remote, simulation, throughput
 from benchmarks.contenders import PEERS
 from benchmarks.data import CORES, Settings
 from benchmarks.report import Table
@@ -74,6 +74,7 @@ CASES = {
     "memory": costs.run_memory,
     "scale": simulation.run_scale,
     "planet": simulation.run_planet,
+    "first-day": first_day.run,
     "pack": run_pack,
     "sources": run_sources,
     "device": device.run,

@@ -14,7 +14,8 @@ from wdsload.feeds import RankShare, feed_for
 from wdsload.ops.handlers import is_decoder, without_pickles
 from wdsload.plan.selection import Repeated, Selection
 from wdsload.shards.dataset import Dataset
-from wdsload.shards.opening import check_on_error, open_dataset
+from wdsload.shards.grouping import check_on_error
+from wdsload.shards.opening import open_dataset
 from wdsload.shards.unindexed import Streams, open_streams
 from wdsload.spec import choosing, naming, splits, traps
 from wdsload.spec.definition import Batching, Branch, Definition, Shuffle, Size
@@ -446,6 +447,8 @@ def open(
     count: int | None = None,
     max_bad_share: float = 0.25,
     group: str | None = None,
+    index_dir: str | os.PathLike[str] | None = None,
+    refresh: bool = False,
 ) -> Pipeline:
     """Open a packed folder, a manifest, a tar, a folder of tars, a glob, a brace pattern or a list.
 
@@ -457,8 +460,12 @@ def open(
     index: False streams whole shards without indexing them first, and gives up the exact order.
     count: with index=False, the number of samples, where no sidecar file gives it.
     group: where the keys in other programs' tars end: "first_dot", "last_dot" or "folder".
+    index_dir: a writable place where the ranks together store the list of shards and their indexes.
+    refresh: with index_dir, append the shards that have arrived since that list was made.
     """
     check_on_error(on_error)
+    if refresh and index_dir is None:
+        raise UsageError("refresh=True is for index_dir=. Without one, every open lists afresh.")
     if arguments.share("max_bad_share", max_bad_share) > 1:
         raise UsageError(f"max_bad_share must lie between 0 and 1, not {max_bad_share!r}.")
     tolerated = float(max_bad_share) if on_error == "skip" else None
@@ -466,10 +473,18 @@ def open(
     dataset: Dataset | Streams
     if not index:
         count = None if count is None else arguments.whole("count", count, 1)
-        dataset = open_streams(urls, split, store, count, group)
+        dataset = open_streams(urls, split, store, count, group, index_dir, refresh)
         call = f"open({dataset.name!r}{'' if split is None else f', split={split!r}'}, index=False)"
     elif count is None:
-        dataset = open_dataset(urls, split=split, store=store, on_error=on_error, group=group)
+        dataset = open_dataset(
+            urls,
+            split=split,
+            store=store,
+            on_error=on_error,
+            group=group,
+            index_dir=index_dir,
+            refresh=refresh,
+        )
         call = f"open({dataset.name!r}, split={dataset.split!r})"
     else:
         raise UsageError("count is for index=False; an index knows the count. See select.")

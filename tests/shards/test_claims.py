@@ -1,6 +1,8 @@
 """Several writers on one folder: rivals, the ranks of a job, and those that die."""
 
 import gc
+import http.client
+import http.server
 import subprocess
 import sys
 import threading
@@ -215,3 +217,44 @@ def test_ranks_replace_a_split_only_when_all_have_closed(local):
             local.write(numbered(2, 2 * rank), rank=rank, world_size=2, overwrite=True)
         samples = numbered(4)
         assert (local.read(), len(local.files())) == (samples, 5)
+
+
+class Unlistable(http.server.BaseHTTPRequestHandler):
+    """Answers as S3 does without ListBucket: "forbidden" for listings and for missing files."""
+
+    def forward(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        upstream = http.client.HTTPConnection(self.server.upstream)
+        upstream.request(self.command, self.path, body, dict(self.headers))
+        answer = upstream.getresponse()
+        status, headers, data = answer.status, answer.getheaders(), answer.read()
+        upstream.close()
+        if status == 404 or "list-type" in self.path or self.command in self.server.denied:
+            data = b"<Error><Code>AccessDenied</Code></Error>" * (self.command != "HEAD")
+            status, headers = 403, [("Content-Length", len(data))]
+        self.send_response_only(status)
+        for name, value in [*headers, ("Connection", "close")]:
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(data)
+
+    do_GET = do_HEAD = do_PUT = do_DELETE = forward
+
+
+def test_a_writer_needs_no_listing_but_never_overwrites_what_it_may_not_read(s3):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Unlistable) as server:
+        server.upstream, server.denied = s3.endpoint.removeprefix("http://"), ()
+        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        place = Place(s3.url(), s3.options | {"endpoint_url": endpoint})
+        try:
+            samples = place.write(numbered(2)) + place.write(numbered(2, 2), append=True)
+            with pytest.raises(UsageError, match="already has"):
+                place.writer()
+            server.denied = ("GET", "HEAD")
+            with pytest.raises(StorageError, match="denied"):
+                place.writer()
+            server.denied = ()
+            assert place.read() == samples
+        finally:
+            server.shutdown()

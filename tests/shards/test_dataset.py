@@ -1,14 +1,17 @@
+import gc
 import pickle
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.support.shards import numbered, opened, samples_of, write_packed
 from wdsload.errors import DataError, UsageError
 from wdsload.shards import dataset as dataset_module
+from wdsload.shards import index, manifest, pages
 from wdsload.shards.dataset import Rows
 from wdsload.storage import Store
 
@@ -44,8 +47,8 @@ def remote():
 @pytest.fixture(params=["table", "a few pages"])
 def any_memory(request, monkeypatch):
     if request.param != "table":
-        monkeypatch.setattr(dataset_module, "TABLE_BYTES", 0)
-        monkeypatch.setattr(dataset_module, "CACHE_BYTES", 60_000)
+        monkeypatch.setattr(pages, "TABLE_BYTES", 0)
+        monkeypatch.setattr(pages, "CACHE_BYTES", 60_000)
         monkeypatch.setattr(dataset_module, "LOAD_BYTES", 25_000)
 
 
@@ -103,12 +106,39 @@ def test_one_of_many_readers_fetches_only_its_pages(remote):
 
 
 def test_recently_used_pages_stay(remote, monkeypatch):
-    monkeypatch.setattr(dataset_module, "TABLE_BYTES", 0)
-    monkeypatch.setattr(dataset_module, "CACHE_BYTES", 20_000)
+    monkeypatch.setattr(pages, "TABLE_BYTES", 0)
+    monkeypatch.setattr(pages, "CACHE_BYTES", 20_000)
     dataset = opened(remote, CountingStore())
     for page in [*range(1, 15), 1]:
         dataset.rows(np.array([0, page * 64]))
     assert len(dataset.store.ranges) == 15
+
+
+def listed_many_times(folder, shards):
+    """A manifest that lists one index of 10,000 samples again and again."""
+    builder = index.IndexBuilder()
+    for number in range(10_000):
+        builder.add(b"%d" % number, [(field, number, 1, 0, (0, 0, 0)) for field in ("cls", "jpg")])
+    entry, data = builder.build("a.tar", 2**30, b"")
+    Store().write(f"{folder}/a.tar.wdsidx", data)
+    manifest.publish(Store(), str(folder), {"train": [entry] * shards}, {})
+    return folder
+
+
+@pytest.mark.parametrize("datasets", [1, 100])
+def test_memory_follows_the_pages_in_use_and_is_limited_for_the_process(
+    tmp_path, monkeypatch, datasets
+):
+    """Each index unpacks to 97 MB. Alone it is kept whole, and 13 of its 128 shards are used."""
+    monkeypatch.setattr(pages, "CACHE_BYTES", 2**20)
+    gc.collect()
+    folder, numbers = listed_many_times(tmp_path, 128), np.arange(7, 1_280_000, 100_000)
+    everyone = [opened(folder) for _ in range(datasets)]
+    opened(folder).rows(numbers)
+    before = psutil.Process().memory_info().rss
+    for dataset in everyone * 2:
+        assert dataset.rows(numbers).key_list() == ["7"] * 13
+    assert psutil.Process().memory_info().rss - before < 30 * 2**20
 
 
 def test_the_fingerprint_follows_the_content_alone(folder, tmp_path):

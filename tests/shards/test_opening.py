@@ -129,6 +129,24 @@ def test_a_changed_shard_is_indexed_again(tmp_path):
     assert read_all(path) == numbered(2, 7)
 
 
+@pytest.mark.parametrize("text", [b"text 1", b"edit 1"])
+def test_another_version_during_indexing_is_judged_by_its_bytes(tmp_path, monkeypatch, text):
+    path, scan = write_tar(tmp_path / "a.tar", numbered(2)), tar.scan
+
+    def scan_and_replace(*arguments, **options):
+        found = scan(*arguments, **options)
+        path.write_bytes(path.read_bytes().replace(b"text 1", text))
+        os.utime(path, (1, 1))
+        return found
+
+    monkeypatch.setattr(tar, "scan", scan_and_replace)
+    if text == b"text 1":
+        assert read_all(path) == numbered(2)
+    else:
+        with pytest.raises(ChangedError, match="while it was being indexed"):
+            opened(path)
+
+
 def test_a_pipe_is_run_again_by_each_open_and_may_fail(tmp_path, cache):
     for start in (0, 7):
         write_tar(tmp_path / "a.tar", numbered(2, start))
@@ -218,7 +236,7 @@ def test_too_much_unindexed_remote_data_names_the_ways_on(tmp_path, monkeypatch,
     for path in tmp_path.iterdir():
         Store().write(f"memory://unindexed/{path.name}", path.read_bytes())
     for urls in ("memory://unindexed", f"pipe:cat {tmp_path}/part-{{000..002}}.tar"):
-        with pytest.raises(UsageError, match=r"wdsload index.*index=False"):
+        with pytest.raises(UsageError, match=r"index_dir=.*wdsload index.*index=False"):
             opened(urls)
     assert len(scans) == 1
     assert read_all(tmp_path) == samples
@@ -284,11 +302,12 @@ def test_an_unreadable_sidecar_is_reported_and_ignored(tmp_path, content, caplog
     assert "sizes.json are ignored" in caplog.text
 
 
-def test_streams_of_a_huge_set_are_found_without_asking_for_each_shard(monkeypatch):
-    monkeypatch.setattr(sidecars, "MAX_SIDECAR_REQUESTS", 10)
+def test_streams_of_a_huge_set_are_found_without_asking_for_each_shard(monkeypatch, caplog):
+    monkeypatch.setattr(sidecars, "MAX_SIDECARS", 10)
     Store().write("memory://huge/00000_stats.json", b'{"successes": 1}')
     streams, total = find_streams("memory://huge/{00000..19999}.tar", store=Store())
     assert (len(streams), total) == (20_000, None)
+    assert "too many to read. With index_dir=" in caplog.text
 
 
 def test_streams_of_a_packed_folder_have_counts(tmp_path):

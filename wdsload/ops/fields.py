@@ -7,7 +7,7 @@ import json
 import math
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from wdsload import native
 from wdsload.errors import DataError, Error, UsageError
 from wdsload.ops.handlers import PICKLE_TYPES, WholeDecoder
 from wdsload.ops.video import Video
+from wdsload.shards.encoding import BFLOAT16
 from wdsload.shards.probe import (
     IMAGE_TYPES,
     INTEGER_TYPES,
@@ -24,6 +25,9 @@ from wdsload.shards.probe import (
     field_type,
 )
 from wdsload.spec.stages import Decode
+
+if TYPE_CHECKING:
+    import torch
 
 _WEBDATASET_TYPES = frozenset({"mp", "msg", "cbor", "ten", "tb"})
 MAX_UNPACKED_BYTES = 2**30
@@ -118,19 +122,28 @@ def _gunzip(data: bytes) -> bytes:
     return b"".join(pieces)
 
 
-def _npy(data: bytes, allow_pickle: bool) -> np.ndarray:
+def _npy(data: bytes, allow_pickle: bool) -> "np.ndarray | torch.Tensor":
     arrays = npy_rows(np.frombuffer(data, np.uint8)[None])
     if arrays is None:  # not np.load, which takes any file without the magic for a pickle
-        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
+        return _own_type(np.lib.format.read_array(io.BytesIO(data), allow_pickle=allow_pickle))
     return arrays[0, ...]
 
 
-def _npz(data: bytes, allow_pickle: bool) -> dict[str, np.ndarray]:
+def _npz(data: bytes, allow_pickle: bool) -> "dict[str, np.ndarray | torch.Tensor]":
     with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=allow_pickle) as archive:
         assert archive.zip is not None
         if sum(member.file_size for member in archive.zip.infolist()) > MAX_UNPACKED_BYTES:
             raise ValueError(f"it unpacks to more than the limit of {MAX_UNPACKED_BYTES:,} bytes")
-        return dict(archive)
+        return {name: _own_type(array) for name, array in archive.items()}
+
+
+def _own_type(array: np.ndarray) -> "np.ndarray | torch.Tensor":
+    """A tensor for bfloat16, which numpy lacks."""
+    if not isinstance(array, np.ndarray) or array.dtype != BFLOAT16:
+        return array
+    import torch
+
+    return torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16)
 
 
 def npy_rows(files: np.ndarray) -> np.ndarray | None:

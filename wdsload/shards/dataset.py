@@ -7,7 +7,6 @@ number of shards.
 import bisect
 import functools
 import itertools
-import os
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,16 +17,14 @@ import numpy as np
 import xxhash
 
 from wdsload.errors import DataError, NotFoundError, UsageError
-from wdsload.shards import firstuse, index
+from wdsload.shards import firstuse, index, tar
 from wdsload.shards.entries import ShardEntry, locate
 from wdsload.shards.index import CELL, PAGE_ROWS
 from wdsload.shards.manifest import Split
-from wdsload.shards.pages import PageCache, PageTable
+from wdsload.shards.pages import HeldPages
 from wdsload.shards.parallel import MAX_REQUESTS, map_threads
 from wdsload.storage import Store, urls
 
-TABLE_BYTES = 256 * 2**20  # an index that unpacks to no more than this is kept whole
-CACHE_BYTES = 64 * 2**20  # of a larger one, this much is kept
 LOAD_BYTES = 8 * 2**20  # unpacked at a time
 TINY_INDEX_BYTES = 8 * 2**10
 CHEAP_INDEX_SHARE = 0.02
@@ -83,6 +80,7 @@ class DatasetPart(NamedTuple):
     folder: str  # holds the files that are stored with the dataset
     split: Split
     has_manifest: bool = True  # if not, the shards' names are the caller's own URLs
+    home: str | None = None  # where the dataset itself lies, if `folder` is an index_dir
 
 
 class _Span(NamedTuple):
@@ -134,12 +132,8 @@ class Dataset:
         self._starts = _running_total(counts)
         self._first_pages = _running_total((counts + (PAGE_ROWS - 1)) // PAGE_ROWS)
         self.count = int(self._starts[-1])
-        self._page_bytes = PAGE_ROWS * (self._key_width + CELL.itemsize * len(self.fields))
-        self._is_modest = int(self._first_pages[-1]) * self._page_bytes <= TABLE_BYTES
-        self._pages: dict[int, PageTable] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_pages": {}}
+        self._held = HeldPages(int(self._first_pages[-1]), self._key_width, len(self.fields))
+        self._page_bytes = self._held.page_bytes
 
     def shard(self, number: int) -> Shard:
         """A shard that cannot seek is unpacked now, unless the cache has it."""
@@ -183,9 +177,9 @@ class Dataset:
         """A file stored with the dataset, such as its tokenizer."""
         if not name or name.startswith("/") or ".." in name.split("/"):
             raise UsageError(f"{name!r} is not the name of a file inside {self.name}.")
-        if not self._parts[0].folder:
+        if not (folder := self._parts[0].home or self._parts[0].folder):
             raise NotFoundError(f"{self.name} is a command's output, so it has no file {name!r}.")
-        return self.store.read(urls.join(self._parts[0].folder, name))
+        return self.store.read(urls.join(folder, name))
 
     def rows(
         self, numbers: np.ndarray, *, readers: int = 1, cancel: threading.Event | None = None
@@ -196,10 +190,7 @@ class Dataset:
             raise IndexError(f"{self.name} has {self.count:,} samples; another was asked for.")
         shards = self._starts.searchsorted(numbers, "right") - 1
         positions = numbers - self._starts.take(shards) + self._first_pages.take(shards) * PAGE_ROWS
-        held = self._held_pages()
-        with held.lock:
-            places, found = held.find(positions)
-            keys, cells = held.take(places)
+        keys, cells, found = self._held.take(positions)
         if not found.all():
             missing = np.flatnonzero(~found)
             missing = missing[positions[missing].argsort()]
@@ -208,22 +199,10 @@ class Dataset:
                 span = slice(*needed.searchsorted([pages[0], pages[-1] + 1]))
                 source = pages.searchsorted(needed[span]), within[span]
                 keys[missing[span]], cells[missing[span]] = new_keys[source], new_cells[source]
-                with held.lock:
-                    held.put(pages, new_keys, new_cells)
+                self._held.put(pages, new_keys, new_cells)
         if not self.fields:
             return Rows(shards, keys, np.zeros((len(numbers), 0), CELL), self.fields)
         return Rows(shards, keys, cells.view(CELL), self.fields)
-
-    def _held_pages(self) -> PageTable:
-        # Per process: a fork may have copied the lock while another thread held it.
-        if (held := self._pages.get(os.getpid())) is not None:
-            return held
-        if self._is_modest:
-            held = PageTable(int(self._first_pages[-1]), self._key_width, len(self.fields))
-        else:
-            capacity = max(CACHE_BYTES // self._page_bytes, 1)
-            held = PageCache(capacity, self._key_width, len(self.fields))
-        return self._pages.setdefault(os.getpid(), held)
 
     def _entry(self, shard: int) -> tuple[ShardEntry, str, DatasetPart]:
         if not 0 <= shard < self.shard_count:
@@ -254,24 +233,18 @@ class Dataset:
         breaks = np.flatnonzero((np.diff(shards) != 0) | (np.diff(within) != 1)) + 1
         firsts, lasts = np.append(0, breaks), np.append(breaks, len(pages)) - 1
         runs = zip(*(a.tolist() for a in (shards[firsts], within[firsts], within[lasts] + 1)))  # noqa: B905
+        is_kept_whole = self._held.is_kept_whole()
         longest = max(LOAD_BYTES // self._page_bytes, 1)
         for shard, own in itertools.groupby(runs, key=lambda run: run[0]):
             entry, shard_url, part = self._entry(shard)
             url = index.url_of(part.folder, entry, shard_url)
-            whole = self._is_cheap_whole(entry, url, readers)
+            # Pages of an index that is not kept whole would be dropped before their turn came.
+            whole = entry.index_size <= TINY_INDEX_BYTES or (
+                is_kept_whole and _is_cheap_whole(entry, url, readers)
+            )
             for _, first, stop in [(shard, 0, index.page_count(entry.count))] if whole else own:
                 for start in range(first, stop, longest):
                     yield _Span(shard, start, min(start + longest, stop), entry, url)
-
-    def _is_cheap_whole(self, entry: ShardEntry, url: str, readers: int) -> bool:
-        if entry.index_size <= TINY_INDEX_BYTES:
-            return True
-        # Pages of an index that is not kept whole would be dropped before their turn came.
-        return self._is_modest and (
-            readers == 1
-            or urls.local_path(url) is not None
-            or entry.index_size * readers <= CHEAP_INDEX_SHARE * entry.size
-        )
 
     def _load_lot(
         self, lot: list[_Span], cancel: threading.Event | None
@@ -305,6 +278,10 @@ class Dataset:
             _, url, part = self._entry(span.shard)
             if not part.has_manifest and span.entry.index:
                 firstuse.restore(self.store, url, span.entry)
+            elif part.home and (span.entry.index or "").startswith("indexes/"):
+                found, data = tar.scan(self.store, url, on_error="skip", group=span.entry.group)
+                firstuse.require_same(found, span.entry)
+                self.store.write(span.url, data)
         try:
             return self._read_span(span, cancel, refresh=True)
         except NotFoundError as error:
@@ -337,8 +314,13 @@ class Dataset:
         _, url, part = self._entry(span.shard)
         return DataError(
             f"{urls.redact(url)}: its index {urls.redact(span.url)} cannot be used, as {cause}. "
-            f"Rebuild it with `wdsload index {urls.redact(part.folder or url)}`."
+            f"Rebuild it with `wdsload index {urls.redact(part.home or part.folder or url)}`."
         )
+
+
+def _is_cheap_whole(entry: ShardEntry, url: str, readers: int) -> bool:
+    is_small = entry.index_size * readers <= CHEAP_INDEX_SHARE * entry.size
+    return readers == 1 or is_small or urls.local_path(url) is not None
 
 
 def _is_local(part: DatasetPart) -> bool:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from wdsload.errors import Advice, DataError, NotFoundError, OutageError, StorageError, UsageError
 from wdsload.shards import manifest, sidecars
@@ -97,6 +98,20 @@ def choose_shards(tars: Tars, split: str | None) -> tuple[str, list[str]]:
         return manifest.default_split(tars.splits) or "train", tars.shards
     chosen = choose_split(tars, split)
     return chosen, tars.splits[chosen]
+
+
+def common_splits(sources: Sequence[Source]) -> list[str]:
+    return [name for name in sources[0].split_names if all(name in s.split_names for s in sources)]
+
+
+def common_metadata(name: str, sources: Sequence[Source]) -> dict[str, Any]:
+    first, *others = [source.metadata for source in sources if isinstance(source, Manifest)] or [{}]
+    differing = [key for key in first if any(other.get(key) != first[key] for other in others)]
+    if differing:
+        log.warning(
+            "The datasets in %s disagree on the metadata %s; it is left out.", name, differing
+        )
+    return {key: value for key, value in first.items() if key not in differing}
 
 
 def splits_by_name(shards: Sequence[str], root: str | None = None) -> dict[str, list[str]]:

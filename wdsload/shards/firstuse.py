@@ -95,7 +95,13 @@ def index_shards(
 
 
 def check_unchanged(store: Store, url: str, before: Stat, entry: ShardEntry) -> None:
-    if not urls.is_pipe(url) and (entry.size != before.size or store.stat(url) != before):
+    """Mirrors give the same bytes other versions, so a second reading decides."""
+    if urls.is_pipe(url) or (entry.size == before.size and store.stat(url) == before):
+        return
+    if (
+        entry.size != before.size
+        or tar.scan(store, url, on_error="skip", group=entry.group)[0].digest != entry.digest
+    ):
         raise ChangedError(
             f"{urls.redact(url)} changed while it was being indexed. Try again once it is written."
         )
@@ -126,9 +132,13 @@ def restore(
         if url == "-":
             raise StorageError("The cached copy of standard input is gone. Run the job again.")
         found = _scan_into_cache(store, url, scratch, "skip", entry.group, None, None)
+    require_same(found, entry)
+
+
+def require_same(found: ShardEntry, entry: ShardEntry) -> None:
     if found.digest != entry.digest:
         raise ChangedError(
-            f"{found.loss or urls.redact(url)}: it is no longer the shard that was indexed. "
+            f"{found.loss or urls.redact(found.name)}: it is no longer the shard that was indexed. "
             "Restore it, or index the dataset again."
         )
 

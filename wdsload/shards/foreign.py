@@ -35,18 +35,18 @@ def find_entries(
     unindexed: dict[str, Stat] = {}
     remote_bytes = 0
 
-    def stored_entry(url: str) -> ShardEntry | None:
+    def known_entry(url: str) -> ShardEntry | None:
         if urls.is_pipe(url):
             return None
         may_exist = url not in files or index.url_beside(url) in files
-        beside = _entry_beside(store, url, stats[url], group) if may_exist else None
+        beside = may_exist and stored_entry(store, url, stats[url], group, index.url_beside(url))
         return beside or firstuse.cached_entry(store, url, stats[url], group)
 
     for start in range(0, len(distinct), _LOT):
         lot = distinct[start : start + _LOT]
         stats |= finding.stat_shards(store, lot, known)
         require_all(lot, stats)
-        found = map_threads(stored_entry, lot, finding.request_threads(lot))
+        found = map_threads(known_entry, lot, finding.request_threads(lot))
         for url, entry in zip(lot, found, strict=True):
             if entry:
                 entries[url] = entry
@@ -106,9 +106,12 @@ def compare_counts(
         log.warning("%d more shards differ from their counts.", len(differing) - _SHOWN_WARNINGS)
 
 
-def _entry_beside(store: Store, url: str, stat: Stat, group: str | None) -> ShardEntry | None:
+def stored_entry(
+    store: Store, url: str, stat: Stat, group: str | None, index_at: str
+) -> ShardEntry | None:
+    """The shard's entry, if the index that may lie at `index_at` describes it."""
     try:
-        page = freshness.read_first_page(store, index.url_beside(url))
+        page = freshness.read_first_page(store, index_at)
         if page is None or index.read_header(page).group != group:
             return None
         entry, header = index.describe(url, page), index.read_header(page)
@@ -133,7 +136,8 @@ def _check_size(name: str, remote_bytes: int) -> None:
     if remote_bytes > MAX_UNINDEXED_REMOTE_BYTES:
         raise UsageError(
             f"{name} has more than {MAX_UNINDEXED_REMOTE_BYTES / 2**30:g} GiB of remote shards "
-            "without an index, too much to read through before training starts. Either run "
-            "`wdsload index URL` once (with --out for a read-only bucket, and with the shards' "
-            "own URLs in place of pipe:), or open with index=False to stream them now."
+            "without an index, too much for each machine to read before training starts. Give "
+            "index_dir= a place that all ranks may write to, and they share the work. Or run "
+            "`wdsload index URL` once, or open with index=False to stream them now. The first two "
+            "need the shards' own URLs in place of pipe:."
         )

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
-from wdsload.errors import Advice, DataError
+from wdsload.errors import Advice, DataError, UsageError
 from wdsload.shards.index import MAX_FIELDS, FieldLimitError
 from wdsload.shards.manifest import Split
 from wdsload.shards.members import Corrupt, Damage, Kind, Member, MemberReader
@@ -16,7 +16,13 @@ Value = TypeVar("Value")
 Result = TypeVar("Result")
 
 SKIP_ADVICE = Advice("Replace the shard, or use {} to keep its good samples.", "on_error", "skip")
+LAST_DOT_ADVICE = Advice("If the keys have dots, use {}.", "group", "last_dot")
 _WHOLE = "Open it with index=True, which reads it whole, or make it with --sort=name."
+
+
+def check_on_error(on_error: object) -> None:
+    if on_error not in ("raise", "skip"):
+        raise UsageError(f'on_error is "raise" or "skip", not {on_error!r}.')
 
 
 class Grouper(Generic[Value]):
@@ -184,8 +190,7 @@ def allowing_dotted_keys(
         if any(
             split.table.counts.sum() not in split.fields.values() for split in splits_of(result)
         ):
-            advice = Advice("If the keys have dots, use {}.", "group", "last_dot")
-            raise FieldLimitError(error.problem, advice) from None
+            raise FieldLimitError(error.problem, LAST_DOT_ADVICE) from None
     log.warning(
         "The file names in %s have dots in their keys, which would make over %d different fields. "
         'So each key ends at its last dot; choose group="last_dot" to say so yourself.',

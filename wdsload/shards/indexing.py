@@ -14,15 +14,14 @@ from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError, NotFoundError, OutageError, StorageError, UsageError
 from wdsload.shards import finding, firstuse, foreign, freshness, index, manifest, tar
 from wdsload.shards.entries import ShardEntry, is_plain_name, locate
-from wdsload.shards.grouping import allowing_dotted_keys
+from wdsload.shards.grouping import allowing_dotted_keys, check_on_error
 from wdsload.shards.manifest import Manifest, Split
 from wdsload.shards.names import check_group, stored_group
-from wdsload.shards.opening import check_on_error
 from wdsload.shards.parallel import map_threads, scanning_threads
 from wdsload.shards.sidecars import Count
 from wdsload.shards.writer import one_folder
 from wdsload.storage import Stat, Store
-from wdsload.storage.urls import Urls, basename, is_glob, is_pipe, join, parent, redact
+from wdsload.storage.urls import Urls, basename, is_glob, join, parent, redact
 
 log = logging.getLogger("wdsload")
 
@@ -47,7 +46,7 @@ class _Wanted:
     indexed: bool = True
 
 
-class _Task(NamedTuple):
+class ShardTask(NamedTuple):
     store: Store
     url: str
     stat: Stat
@@ -81,7 +80,7 @@ def index_dataset(
     check_group(group)
     sources = finding.find_sources(store, urls)
     for source in sources:
-        _refuse_unstorable(source.shards if isinstance(source, finding.Tars) else [])
+        manifest.refuse_unstorable(source.shards if isinstance(source, finding.Tars) else [])
     folder = _own_folder(sources) if out is None else one_folder(out)
     existing = next((s for s in sources if isinstance(s, Manifest) and s.folder == folder), None)
     existing = existing or _manifest_in(store, folder)
@@ -92,7 +91,7 @@ def index_dataset(
     if existing and existing not in sources:
         wanted = _spare_packed_splits(store, existing, old_splits, wanted)
     shards = list(dict.fromkeys(url for split in wanted.values() for url in split.shards))
-    _refuse_unstorable(shards)
+    manifest.refuse_unstorable(shards)
     stats = finding.stat_shards(store, shards, finding.list_crowded_folders(store, shards))
     if on_error != "skip":
         foreign.require_all(shards, stats)
@@ -106,7 +105,7 @@ def index_dataset(
         for url, stat in stats.items():
             own = stored_group(group) if group else old[url].group if url in old else usual
             index_url, own = join(folder, index_names[url]), None if url in packed else own
-            tasks.append(_Task(store, url, stat, index_url, old.get(url), on_error, force, own))
+            tasks.append(ShardTask(store, url, stat, index_url, old.get(url), on_error, force, own))
         results = dict(zip(stats, _run(tasks, run_tasks), strict=True))
         splits_of(results)  # for its limit
         return results
@@ -170,13 +169,9 @@ def _manifest_in(store: Store, folder: str) -> Manifest | None:
         raise
 
 
-def _refuse_unstorable(shards: Iterable[str]) -> None:
-    for url in shards:
-        if is_pipe(url) or redact(url) != url:
-            raise UsageError(
-                f"{redact(url)} cannot be stored in a manifest, which holds no commands, "
-                "passwords or signatures. Give the shards' plain URLs, such as s3://bucket/data."
-            )
+def shards_now(store: Store, source: Manifest, split: str) -> list[str]:
+    """The shards that a split would have if it were indexed again."""
+    return _plan(store, [source]).get(split, _Wanted()).shards
 
 
 def _plan(store: Store, sources: Sequence[finding.Source]) -> dict[str, _Wanted]:
@@ -295,22 +290,22 @@ def _gather_metadata(
     return metadata
 
 
-def _run(tasks: list[_Task], run_tasks: RunTasks | None) -> list[tuple[ShardEntry, bool]]:
+def _run(tasks: list[ShardTask], run_tasks: RunTasks | None) -> list[tuple[ShardEntry, bool]]:
     with progress_bar("Indexing", sum(task.stat.size for task in tasks), "B") as bar:
 
-        def counted(task: _Task, result: tuple[ShardEntry, bool]) -> tuple[ShardEntry, bool]:
+        def counted(task: ShardTask, result: tuple[ShardEntry, bool]) -> tuple[ShardEntry, bool]:
             bar.update(task.stat.size)
             return result
 
         if run_tasks:
-            results = run_tasks(_index_shard, tasks)
+            results = run_tasks(index_shard, tasks)
             return [counted(*pair) for pair in zip(tasks, results, strict=True)]
         threads = scanning_threads(task.url for task in tasks)
         stop = threading.Event()
-        return map_threads(lambda t: counted(t, _index_shard(t, stop)), tasks, threads, stop)
+        return map_threads(lambda t: counted(t, index_shard(t, stop)), tasks, threads, stop)
 
 
-def _index_shard(task: _Task, cancel: threading.Event | None = None) -> tuple[ShardEntry, bool]:
+def index_shard(task: ShardTask, cancel: threading.Event | None = None) -> tuple[ShardEntry, bool]:
     """Store one shard's index. Returns its entry, and whether the shard had to be read."""
     store, url, stat, old = task.store, task.url, task.stat, task.old
     try:
@@ -329,8 +324,13 @@ def _index_shard(task: _Task, cancel: threading.Event | None = None) -> tuple[Sh
     ):
         return previous, False
 
-    entry, data = tar.scan(store, url, on_error=task.on_error, group=task.group, cancel=cancel)
-    firstuse.check_unchanged(store, url, stat, entry)
+    is_doubted = task.force or previous
+    cached = None if is_doubted else firstuse.cached_entry(store, url, stat, task.group)
+    if found := cached and _from_cache(store, cached, task.on_error):
+        entry, data = found
+    else:
+        entry, data = tar.scan(store, url, on_error=task.on_error, group=task.group, cancel=cancel)
+        firstuse.check_unchanged(store, url, stat, entry)
     if previous and not task.force and _same_shard(stored, data):
         # The packer counts a video's frames by decoding, which is better than what headers say.
         data, entry.index_size = stored, len(stored)
@@ -340,7 +340,16 @@ def _index_shard(task: _Task, cancel: threading.Event | None = None) -> tuple[Sh
         raise
     except StorageError as error:
         raise StorageError(f"{error} To store the index in another place, use --out.") from error
-    return entry, True
+    return entry, not found
+
+
+def _from_cache(store: Store, entry: ShardEntry, on_error: str) -> tuple[ShardEntry, bytes] | None:
+    """The index that an earlier `open` made, if it is sound."""
+    try:
+        index.read_index(data := store.read(entry.index or ""))
+    except (DataError, NotFoundError):
+        return None
+    return None if entry.loss and on_error != "skip" else (entry, data)
 
 
 def _same_shard(first: bytes, second: bytes) -> bool:

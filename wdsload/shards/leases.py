@@ -17,6 +17,7 @@ EXPIRY_SECONDS = 30.0
 SETTLE_SECONDS = 1.0
 
 _VERSION = 1
+_IMPORTED = time.time()
 _in_use: "weakref.WeakValueDictionary[str, Lease]" = weakref.WeakValueDictionary()
 
 
@@ -28,8 +29,10 @@ class Lease:
     need not agree. A holder that stood still for so long has lost it, which `is_held` tells.
     """
 
-    def __init__(self, store: Store, url: str) -> None:
+    def __init__(self, store: Store, url: str, *, is_patient: bool = False) -> None:
+        """`is_patient`: nobody waits to see it rewritten, so that is done less often."""
         self._store, self._url = store, url
+        self._beat_seconds = EXPIRY_SECONDS / 4 if is_patient else BEAT_SECONDS
         self._token = uuid.uuid4().hex
         self._seen: dict[str, tuple[bytes, float]] = {}
         self._has_live_holder = False
@@ -64,7 +67,7 @@ class Lease:
             self._stop.clear()
             self._beater = threading.Thread(
                 target=_beat,
-                args=(weakref.ref(self), self._stop),
+                args=(weakref.ref(self), self._stop, self._beat_seconds),
                 name="wdsload-lease",
                 daemon=True,
             )
@@ -126,6 +129,14 @@ def process_name(pid: int | None = None) -> str:
     return "" if state == b"Z" else f"{place} {pid} {int(status[18])}"
 
 
+def process_age() -> float:
+    """Seconds since this process began, or else since it imported this module."""
+    if not (name := process_name()):
+        return time.time() - _IMPORTED
+    began = int(name.rpartition(" ")[2]) / os.sysconf("SC_CLK_TCK")
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - began
+
+
 def _is_alive(data: bytes) -> bool | None:
     """Whether the lease's holder is at work. None if only watching can tell."""
     with suppress(ValueError, KeyError, TypeError, AttributeError):
@@ -138,8 +149,8 @@ def _is_alive(data: bytes) -> bool | None:
     return None
 
 
-def _beat(reference: "weakref.ref[Lease]", stop: threading.Event) -> None:
-    while not stop.wait(BEAT_SECONDS) and (lease := reference()):
+def _beat(reference: "weakref.ref[Lease]", stop: threading.Event, seconds: float) -> None:
+    while not stop.wait(seconds) and (lease := reference()):
         with suppress(StorageError):
             if not lease.is_held():
                 return

@@ -253,8 +253,7 @@ def write_manifest(
         url = urls.join(folder, OWN_MANIFEST_NAME)
     obsolete = previous.side_files() if previous else set()
     if splits:
-        document = _store_splits(store, folder, splits) | {"metadata": metadata}
-        store.write(url, _to_json(document))
+        document = write_document(store, url, splits, {"metadata": metadata})
         obsolete -= Manifest(store, url, document).side_files()
     else:
         store.remove(url)
@@ -262,6 +261,23 @@ def write_manifest(
         if name.endswith((TABLE_SUFFIX, ".shardlist.json")):
             store.remove(urls.join(folder, name))
     return url
+
+
+def write_document(
+    store: Store, url: str, splits: Mapping[str, Split], extras: dict[str, Any]
+) -> dict[str, Any]:
+    document = _store_splits(store, urls.parent(url), splits) | extras
+    store.write(url, _to_json(document))
+    return document
+
+
+def refuse_unstorable(shards: Iterable[str]) -> None:
+    for url in shards:
+        if urls.is_pipe(url) or urls.redact(url) != url:
+            raise UsageError(
+                f"{urls.redact(url)} cannot be stored in a manifest, which holds no commands, "
+                "passwords or signatures. Give the shards' plain URLs, such as s3://bucket/data."
+            )
 
 
 def is_foreign_file(store: Store, url: str) -> bool:

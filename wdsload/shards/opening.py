@@ -2,16 +2,19 @@
 
 import functools
 import logging
+import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from wdsload.errors import Advice, ChangedError, OutageError, StorageError, UsageError
 from wdsload.shards import finding, foreign, freshness, sidecars
 from wdsload.shards.dataset import Dataset, DatasetPart
 from wdsload.shards.entries import locate
-from wdsload.shards.grouping import allowing_dotted_keys
+from wdsload.shards.grouping import allowing_dotted_keys, check_on_error
+from wdsload.shards.index_dir import StoredList
 from wdsload.shards.manifest import Manifest, Split
 from wdsload.shards.names import check_group, stored_group
+from wdsload.shards.shared_indexing import SharedIndexing
 from wdsload.storage import Store
 from wdsload.storage.urls import Urls, redact
 
@@ -28,7 +31,7 @@ class StreamShard(NamedTuple):
 
 def split_names(urls: Urls, store: Store) -> list[str]:
     """The splits that all of `urls` have."""
-    return _common_splits(finding.find_sources(store, urls))
+    return finding.common_splits(finding.find_sources(store, urls))
 
 
 def open_dataset(
@@ -38,12 +41,26 @@ def open_dataset(
     store: Store,
     on_error: str = "raise",
     group: str | None = None,
+    index_dir: str | os.PathLike[str] | None = None,
+    refresh: bool = False,
 ) -> Dataset:
-    """Open a split. Tars that have no index are indexed now, into the cache."""
+    """Open a split. Tars that have no index are indexed now, into `index_dir` or the cache."""
     check_on_error(on_error)
     check_group(group)
-    sources = finding.find_sources(store, urls)
     name = finding.describe(urls)
+    if index_dir is not None:
+        stored = StoredList(store, index_dir, urls, ("index", split, stored_group(group)), refresh)
+        document, found = SharedIndexing(stored, urls, split, group, on_error).run()
+        _log_losses(found.losses)
+        listing, [split] = document["listing"], document["splits"]
+        part, metadata = (
+            DatasetPart(stored.folder, found, home=listing["home"]),
+            document["metadata"],
+        )
+        return Dataset(
+            name, [part], store, split=split, splits=listing["splits"], metadata=metadata
+        )
+    sources = finding.find_sources(store, urls)
     parts, chosen = [], []
     for source in sources:
         if isinstance(source, Manifest):
@@ -59,17 +76,13 @@ def open_dataset(
             found = allowing_dotted_keys(name, group, build, lambda split: [split])
             parts.append(DatasetPart(source.folder, found, has_manifest=False))
 
-    losses = [loss for part in parts for loss in part.split.losses]
-    for loss in losses[:_SHOWN_LOSSES]:
-        log.warning("Samples are left out of %s.", loss)
-    if len(losses) > _SHOWN_LOSSES:
-        log.warning("Samples are left out of %d more shards.", len(losses) - _SHOWN_LOSSES)
-    splits, metadata = _common_splits(sources), _common_metadata(name, sources)
+    _log_losses([loss for part in parts for loss in part.split.losses])
+    splits, metadata = finding.common_splits(sources), finding.common_metadata(name, sources)
     return Dataset(name, parts, store, split=chosen[0], splits=splits, metadata=metadata)
 
 
 def find_streams(
-    urls: Urls, *, split: str | None = None, store: Store
+    urls: Urls, *, split: str | None = None, store: Store, is_shared: bool = False
 ) -> tuple[list[StreamShard], int | None]:
     """A split's shards and, if manifests or sidecars tell it, its count. No shard is read."""
     streams: list[StreamShard] = []
@@ -83,7 +96,7 @@ def find_streams(
             totals.append(sum(entry.count for entry in entries))
             continue
         _, shards = finding.choose_shards(source, split)
-        counts = source.counts or sidecars.read_counts(store, shards)
+        counts = source.counts or sidecars.read_counts(store, shards, is_shared=is_shared)
         streams += [StreamShard(u, counts[u].samples if u in counts else None) for u in shards]
         if all(url in counts for url in shards):
             totals.append(sum(counts[url].samples for url in shards))
@@ -92,9 +105,11 @@ def find_streams(
     return streams, None if None in totals else sum(filter(None, totals))
 
 
-def check_on_error(on_error: object) -> None:
-    if on_error not in ("raise", "skip"):
-        raise UsageError(f'on_error is "raise" or "skip", not {on_error!r}.')
+def _log_losses(losses: list[str]) -> None:
+    for loss in losses[:_SHOWN_LOSSES]:
+        log.warning("Samples are left out of %s.", loss)
+    if len(losses) > _SHOWN_LOSSES:
+        log.warning("Samples are left out of %d more shards.", len(losses) - _SHOWN_LOSSES)
 
 
 def _split_of_tars(
@@ -137,17 +152,3 @@ def _folder_total(store: Store, tars: finding.Tars, shards: Sequence[str]) -> in
     except StorageError:
         return None
     return total if sorted(everything) == sorted(shards) else None
-
-
-def _common_splits(sources: Sequence[finding.Source]) -> list[str]:
-    return [name for name in sources[0].split_names if all(name in s.split_names for s in sources)]
-
-
-def _common_metadata(name: str, sources: Sequence[finding.Source]) -> dict[str, Any]:
-    first, *others = [source.metadata for source in sources if isinstance(source, Manifest)] or [{}]
-    differing = [key for key in first if any(other.get(key) != first[key] for other in others)]
-    if differing:
-        log.warning(
-            "The datasets in %s disagree on the metadata %s; it is left out.", name, differing
-        )
-    return {key: value for key, value in first.items() if key not in differing}

@@ -1,51 +1,114 @@
 """Keep unpacked index pages in memory, and look rows up without Python per row or page.
 
 Pages are numbered through the whole dataset. A row's position is its page's number times
-PAGE_ROWS plus its place in the page. Callers hold `lock`.
+PAGE_ROWS plus its place in the page. The limits are the process's, however many datasets it opens.
 """
 
+import mmap
+import os
 import threading
+import weakref
+from contextlib import suppress
 
 import numpy as np
 
 from wdsload.shards.index import CELL, PAGE_ROWS
 
+TABLE_BYTES = 256 * 2**20  # for the indexes that are kept whole
+CACHE_BYTES = 64 * 2**20  # for the pages of all the others
 
-class PageTable:
+_lock = threading.RLock()
+_everyone: "weakref.WeakSet[HeldPages]" = weakref.WeakSet()
+
+
+class HeldPages:
+    """One dataset's pages. Any of them may be dropped at any time, to make room for another's."""
+
+    def __init__(self, page_count: int, key_width: int, field_count: int) -> None:
+        self._shape = page_count, key_width, field_count
+        self.page_bytes = PAGE_ROWS * (key_width + CELL.itemsize * field_count)
+        self._whole_bytes = page_count * self.page_bytes
+        self._most_cached = max(CACHE_BYTES // self.page_bytes, 1)
+        self._table: _PageTable | None = None
+        with _lock:
+            _everyone.add(self)
+            most = _most_kept_whole()
+            for other in list(_everyone):
+                if other._whole_bytes > most and not isinstance(other._table, _PageCache):
+                    other._table = None
+
+    def __reduce__(self) -> tuple[type, tuple[int, int, int]]:
+        return HeldPages, self._shape
+
+    def is_kept_whole(self) -> bool:
+        with _lock:
+            return self._whole_bytes <= _most_kept_whole()
+
+    def take(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows' keys, their cells as bytes, and whether each row was there."""
+        with _lock:
+            table = self._table = self._table or _PageCache(self._most_cached, *self._shape[1:])
+            places, found = table.find(positions)
+            return table.keys.take(places), table.cells.take(places, axis=0), found
+
+    def put(self, pages: np.ndarray, keys: np.ndarray, cells: np.ndarray) -> None:
+        """Keep `pages` (ascending), given their keys and their cells as bytes, page by page."""
+        with _lock:
+            kind = _PageTable if self.is_kept_whole() else _PageCache
+            if self._table is None or type(self._table) is not kind:
+                capacity = self._shape[0] if kind is _PageTable else self._most_cached
+                self._table = kind(capacity, *self._shape[1:])
+            self._table.put(pages, keys, cells)
+            sizes = {
+                held: held._table.used * held.page_bytes
+                for held in _everyone
+                if isinstance(held._table, _PageCache)
+            }
+            while len(sizes) > 1 and sum(sizes.values()) > CACHE_BYTES:
+                largest = max(sizes, key=sizes.__getitem__)
+                largest._table = None
+                del sizes[largest]
+
+
+def _most_kept_whole() -> int:
+    """All indexes are kept whole if they fit together, and otherwise those within an even share."""
+    sizes = [held._whole_bytes for held in _everyone]
+    return TABLE_BYTES if sum(sizes) <= TABLE_BYTES else TABLE_BYTES // len(sizes)
+
+
+class _PageTable:
     """Has a place for every page, so nothing is ever dropped."""
 
     def __init__(self, capacity: int, key_width: int, field_count: int) -> None:
-        self.lock = threading.Lock()
-        self.capacity = capacity
-        # Zeroed memory costs nothing until it is written.
-        self._keys = np.zeros(capacity * PAGE_ROWS, f"S{key_width}")
-        self._cells = np.zeros((capacity * PAGE_ROWS, field_count * CELL.itemsize), np.uint8)
-        self._filled = np.zeros(capacity, bool)
+        self._key_width, self._cell_bytes = key_width, field_count * CELL.itemsize
+        self._allocate(capacity)
 
     def find(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's place in memory, and whether it is there."""
         return positions, self._filled.take(positions // PAGE_ROWS)
 
-    def take(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The keys, and the cells as bytes."""
-        return self._keys.take(places), self._cells.take(places, axis=0)
-
     def put(self, pages: np.ndarray, keys: np.ndarray, cells: np.ndarray) -> None:
-        """Keep `pages` (ascending), given their keys and their cells as bytes, page by page."""
-        self._keys.reshape(self.capacity, PAGE_ROWS)[pages] = keys
-        self._cells.reshape(self.capacity, *cells.shape[1:])[pages] = cells
+        self.keys.reshape(len(self._filled), PAGE_ROWS)[pages] = keys
+        self.cells.reshape(len(self._filled), *cells.shape[1:])[pages] = cells
         self._filled[pages] = True
 
+    def _allocate(self, capacity: int) -> None:
+        rows = capacity * PAGE_ROWS
+        self.keys = _untouched(rows * self._key_width).view(f"S{self._key_width}")
+        self.cells = _untouched(rows * self._cell_bytes).reshape(rows, self._cell_bytes)
+        self._filled = np.zeros(capacity, bool)
 
-class PageCache(PageTable):
-    """Holds the most recently used pages."""
+
+class _PageCache(_PageTable):
+    """Grows up to `capacity` pages, and then holds those used last."""
 
     def __init__(self, capacity: int, key_width: int, field_count: int) -> None:
-        super().__init__(capacity, key_width, field_count)
+        super().__init__(1, key_width, field_count)
+        self._capacity, self.used = capacity, 0
         # Ascending, with a last entry above every page so that a search always lands.
         self._pages = np.array([np.iinfo(np.int64).max])
         self._slots = np.array([0])
-        self._last_used = np.zeros(capacity, np.int64)
+        self._last_used = np.zeros(1, np.int64)
         self._clock = 0
 
     def find(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -58,10 +121,11 @@ class PageCache(PageTable):
 
     def put(self, pages: np.ndarray, keys: np.ndarray, cells: np.ndarray) -> None:
         absent = self._pages[self._pages.searchsorted(pages)] != pages
-        new = np.flatnonzero(absent)[: self.capacity]
+        new = np.flatnonzero(absent)[: self._capacity]
         if not len(new):
             return
-        slots = np.argpartition(self._last_used, len(new) - 1)[: len(new)]
+        self._grow(min(self.used + len(new), self._capacity))
+        slots = np.argpartition(self._last_used[: self.used], len(new) - 1)[: len(new)]
         self._filled[slots] = False
         kept = self._filled[self._slots]
         kept[-1] = True
@@ -72,3 +136,34 @@ class PageCache(PageTable):
         self._clock += 1
         self._last_used[slots] = self._clock
         super().put(slots, keys[new], cells[new])
+
+    def _grow(self, used: int) -> None:
+        filled, self.used = self.used, used
+        if used > len(self._filled):
+            before = self.keys, self.cells, self._filled, self._last_used
+            self._allocate(min(8 * used, self._capacity))
+            self._last_used = np.zeros(len(self._filled), np.int64)
+            after = self.keys, self.cells, self._filled, self._last_used
+            for old, new in zip(before, after, strict=True):
+                count = len(old) // len(before[2]) * filled
+                new[:count] = old[:count]
+
+
+def _untouched(size: int) -> np.ndarray:
+    """Zeros that cost nothing until they are written. numpy's would be filled 2 MiB at a time."""
+    memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        with suppress(OSError):  # a kernel that has none
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, np.uint8, size)
+
+
+def _start_afresh() -> None:
+    """A fork may have copied the lock, and a table, while another thread was changing it."""
+    global _lock
+    _lock = threading.RLock()
+    for held in _everyone:
+        held._table = None
+
+
+os.register_at_fork(after_in_child=_start_afresh)

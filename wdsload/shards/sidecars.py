@@ -18,7 +18,7 @@ from wdsload.storage import Store, urls
 log = logging.getLogger("wdsload")
 
 MAX_SIDECAR_REQUESTS = 2_000
-MAX_LOCAL_SIDECARS = 50_000
+MAX_SIDECARS = 50_000
 MAX_WIDS_DEPTH = 8
 
 _OWN_INDEX = "{name}" + index.INDEX_SUFFIX
@@ -33,14 +33,17 @@ class Count(NamedTuple):
 
 
 def read_counts(
-    store: Store, shards: Sequence[str], *, foreign_only: bool = False
+    store: Store, shards: Sequence[str], *, foreign_only: bool = False, is_shared: bool = False
 ) -> dict[str, Count]:
-    """The counts that are known. The kind of sidecar is the one that the first shard has."""
+    """The counts that are known. The kind of sidecar is the one that the first shard has.
+
+    `is_shared`: one process reads them for a whole job, so there may be any number.
+    """
     shards = [url for url in shards if not urls.is_pipe(url)]
     if not shards:
         return {}
     is_local = urls.local_path(shards[0]) is not None
-    threads, limit = (1, MAX_LOCAL_SIDECARS) if is_local else (MAX_REQUESTS, MAX_SIDECAR_REQUESTS)
+    threads, cheap = (1, MAX_SIDECARS) if is_local else (MAX_REQUESTS, MAX_SIDECAR_REQUESTS)
     folders = list(dict.fromkeys(map(urls.parent, shards)))
 
     def in_folder(name: str, folder: str) -> dict[str, Count]:
@@ -63,7 +66,18 @@ def read_counts(
         kinds = [kind for kind in kinds if kind not in _OWN_KINDS]
     for kind, counts in zip(kinds, map_threads(try_first, kinds, threads), strict=True):
         read, places = (in_folder, folders) if kind in _FOLDER_SIDECARS else (beside, shards)
-        if shards[0] in counts and len(places) <= limit:
+        if shards[0] in counts:
+            if len(places) > cheap and not is_shared:
+                if foreign_only:  # they would only be compared
+                    continue
+                log.warning(
+                    "The counts lie in %d files such as %s, which %s. With index_dir=, one rank "
+                    "reads them once for all.",
+                    *(len(places), urls.redact(counts[shards[0]].source)),
+                    "are too many to read" if len(places) > MAX_SIDECARS else "every rank reads",
+                )
+                if len(places) > MAX_SIDECARS:
+                    continue
             for more in map_threads(functools.partial(read, kind), places[1:], threads):
                 counts |= more
             return {shard: counts[shard] for shard in shards if shard in counts}

@@ -1,16 +1,19 @@
 """Shards that are opened without an index, to be read from start to end."""
 
 import functools
+import json
 import logging
+import os
 from dataclasses import dataclass
 from typing import Any
 
 from wdsload.errors import UsageError
-from wdsload.shards import finding
+from wdsload.shards import finding, manifest
 from wdsload.shards.dataset import Dataset
+from wdsload.shards.index_dir import StoredList
 from wdsload.shards.manifest import Manifest
 from wdsload.shards.names import check_group, stored_group
-from wdsload.shards.opening import find_streams, open_dataset
+from wdsload.shards.opening import StreamShard, find_streams, open_dataset
 from wdsload.storage import Store
 from wdsload.storage.urls import Urls, local_path, redact
 
@@ -69,10 +72,22 @@ class Streams:
 
 
 def open_streams(
-    urls: Urls, split: str | None, store: Store, count: int | None, group: str | None
+    urls: Urls,
+    split: str | None,
+    store: Store,
+    count: int | None,
+    group: str | None,
+    index_dir: str | os.PathLike[str] | None,
+    refresh: bool,
 ) -> Streams:
     check_group(group)
-    shards, total = find_streams(urls, split=split, store=store)
+    if index_dir is None:
+        shards, total = find_streams(urls, split=split, store=store)
+    else:
+        stored = StoredList(store, index_dir, urls, ("streams", split), refresh)
+        while not (document := stored.current()):
+            stored.once(lambda: not stored.current(), lambda: _store_list(stored, urls, split))
+        shards, total = [StreamShard(*row) for row in document["shards"]], document["total"]
     name = finding.describe(urls)
     counts = tuple(shard.count for shard in shards if shard.count is not None)
     if count is not None and total not in (None, count):
@@ -82,3 +97,14 @@ def open_streams(
     places = tuple(shard.url for shard in shards)
     groups = tuple(stored_group(group or shard.group) for shard in shards)
     return Streams(name, store, places, counts if is_counted else None, total, urls, split, groups)
+
+
+def _store_list(stored: StoredList, urls: Urls, split: str | None) -> None:
+    listing, old = stored.stamp(), stored.read()
+    shards, total = find_streams(urls, split=split, store=stored.store, is_shared=True)
+    manifest.refuse_unstorable(shard.url for shard in shards)
+    if old:
+        places = {url: place for place, (url, *_) in enumerate(old["shards"])}
+        shards.sort(key=lambda shard: places.get(shard.url, len(places)))
+    document = {"listing": listing, "shards": shards, "total": total}
+    stored.store.write(stored.url, json.dumps(document).encode())

@@ -1,0 +1,246 @@
+"""The ranks of a job index a bucket together, into a folder of their own."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import wdsload
+from tests.support.shards import (
+    numbered,
+    opened,
+    read_all,
+    samples_of,
+    write_packed,
+    write_tar,
+    write_tars,
+)
+from wdsload.errors import ChangedError, DataError, UsageError
+from wdsload.shards import foreign, leases, lots, sidecars, tar
+from wdsload.shards.indexing import index_dataset
+from wdsload.storage import Store
+
+# Reads as many tars as it is told to, and then stands still.
+OPEN = """
+import itertools, sys, time
+from wdsload.shards import opening, tar
+from wdsload.storage import Store
+
+def scan(*arguments, scan=tar.scan, count=itertools.count(), **options):
+    if next(count) >= int(sys.argv[3]):
+        print("stuck", flush=True)
+        time.sleep(600)
+    return scan(*arguments, **options)
+
+tar.scan = scan
+print("ready", flush=True)
+sys.stdin.read()
+print(opening.open_dataset(sys.argv[1], store=Store(), index_dir=sys.argv[2], refresh=True).count)
+"""
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("WDSLOAD_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def scans(monkeypatch):
+    scanned, scan = [], tar.scan
+    monkeypatch.setattr(tar, "scan", lambda s, url, **o: scanned.append(url) or scan(s, url, **o))
+    return scanned
+
+
+@pytest.fixture
+def data(tmp_path):
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def mine(tmp_path):
+    return tmp_path / "mine"
+
+
+def start(data, mine, tars=1000, **variables):
+    command = [sys.executable, "-c", OPEN, data, mine, str(tars)]
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | variables)
+    assert process.stdout.readline() == b"ready\n"
+    return process
+
+
+def test_ranks_list_once_and_read_each_tar_once_and_the_next_job_asks_once(
+    s3, proxy, data, monkeypatch
+):
+    monkeypatch.setattr(foreign, "MAX_UNINDEXED_REMOTE_BYTES", 1)
+    samples = write_tars(data, [2] * 12)
+    url, mine, options = s3.upload(data), s3.url("mine"), proxy.options | {"stall_timeout": 30}
+    listed, real = [], Store.list
+    monkeypatch.setattr(Store, "list", lambda s, at, **o: listed.append(at) or real(s, at, **o))
+    with ThreadPoolExecutor(4) as pool:
+        datasets = list(pool.map(lambda _: opened(url, Store(options), index_dir=mine), range(4)))
+    theirs = [request for request in proxy.log if url.split("/")[3] in request.path]
+    assert {request.method for request in theirs} == {"GET", "HEAD"}
+    assert listed.count(url) == 1
+    reads = Counter(r.path for r in theirs if r.method == "GET" and r.path.endswith(".tar"))
+    assert list(reads.values()) == [1] * 12
+    assert {dataset.fingerprint for dataset in datasets} == {opened(data).fingerprint}
+
+    proxy.log.clear()
+    dataset = opened(url, Store(options), index_dir=mine)
+    assert len(proxy.log) == 1
+    assert samples_of(dataset) == samples
+
+
+def test_a_refresh_puts_new_shards_after_the_old_ones(data, mine, scans):
+    old = write_tars(data, [2, 3], "m-{}.tar")
+    assert read_all(data, index_dir=mine) == old
+    write_tar(data / "a.tar", numbered(1, 50))
+    (data / "z.tgz").write_bytes(gzip.compress(write_tar(mine / "z", numbered(1, 60)).read_bytes()))
+    assert len(wdsload.open(data, index_dir=mine)) == 5
+    for _ in range(2):
+        assert len(wdsload.open(data, index_dir=mine, refresh=True)) == 7
+    assert len(scans) == 4
+    assert read_all(data, index_dir=mine) == old + numbered(1, 50) + numbered(1, 60)
+    assert [path for path in mine.glob("work-*/**/*") if path.is_file()] == []
+
+
+def test_a_late_rank_takes_the_listing_of_its_job_and_the_next_job_does_not(data, mine):
+    write_tars(data, [2])
+    ranks = [start(data, mine, RANK=str(rank), WORLD_SIZE="2") for rank in range(2)]
+    assert ranks[0].communicate()[0] == b"2\n"
+    write_tars(data, [3], "new.tar")
+    assert ranks[1].communicate()[0] == b"2\n"
+    assert start(data, mine, RANK="0", WORLD_SIZE="2").communicate()[0] == b"5\n"
+
+
+@pytest.mark.parametrize("machine", ["same", "other"])
+def test_a_killed_job_is_continued(data, mine, scans, machine, monkeypatch):
+    samples = write_tars(data, [1] * 20)
+    with start(data, mine, tars=12) as killed:
+        killed.stdin.close()
+        assert killed.stdout.readline().startswith(b"stuck")
+        while len(list(mine.glob("indexes/*.wdsidx"))) < 12:
+            time.sleep(0.01)
+        killed.kill()
+    if machine == "other":
+        monkeypatch.setattr(leases, "_is_alive", lambda data: None)
+        monkeypatch.setattr(leases, "EXPIRY_SECONDS", 0.5)
+    assert (read_all(data, index_dir=mine), len(scans)) == (samples, 8)
+
+
+@pytest.mark.parametrize("change", ["removed", "longer", "edited"])
+def test_a_refresh_refuses_changed_shards_and_its_advice_works(data, mine, change):
+    write_tars(data, [3, 4])
+    opened(data, index_dir=mine)
+    path = data / "part-001.tar"
+    content = path.read_bytes()
+    path.unlink()
+    if change != "removed":
+        path.write_bytes(content * 2 if change == "longer" else content.replace(b"xt 6", b"XT 6"))
+    [listed] = mine.glob("list-*.json")
+    with pytest.raises(ChangedError, match=rf"part-001\.tar.*delete {listed}"):
+        opened(data, index_dir=mine, refresh=True)
+    assert opened(data, index_dir=mine, refresh=True, on_error="skip").count == 7
+    listed.unlink()
+    assert read_all(data, index_dir=mine) == read_all(data)
+
+
+def test_the_same_bytes_under_another_version_are_no_change(data, mine):
+    samples = write_tars(data, [3, 4])
+    opened(data, index_dir=mine)
+    os.utime(data / "part-001.tar", (1, 1))
+    assert read_all(data, index_dir=mine, refresh=True) == samples
+
+
+def test_a_damaged_tar_stops_the_job_until_it_is_mended(data, mine):
+    samples = write_tars(data, [3, 4])
+    content = (data / "part-001.tar").read_bytes()
+    (data / "part-001.tar").write_bytes(content[:5000])
+    with pytest.raises(DataError, match=r"part-001\.tar.*cut short"):
+        opened(data, index_dir=mine)
+    (data / "part-001.tar").write_bytes(content)
+    assert read_all(data, index_dir=mine) == samples
+
+
+def test_damage_in_the_index_dir_is_mended_or_named(data, mine):
+    samples = write_tars(data, [3, 4])
+    opened(data, index_dir=mine)
+    first, second = mine.glob("indexes/*")
+    first.unlink()
+    second.write_bytes(second.read_bytes()[::-1])
+    assert read_all(data, index_dir=mine) == samples
+    next(mine.glob("list-*.json")).write_text("{")
+    with pytest.raises(DataError, match=r"list-.*Delete it"):
+        opened(data, index_dir=mine)
+
+
+def test_datasets_and_splits_share_an_index_dir_and_use_the_indexes_that_exist(
+    tmp_path, data, mine, scans
+):
+    train, validation = write_tars(data, [2, 2], "train-{}.tar"), write_tars(data, [1], "val.tar")
+    assert read_all(data, index_dir=mine, split="val") == validation
+    assert (opened(data, index_dir=mine).splits, len(scans)) == (["train", "val"], 3)
+    assert read_all(data / "train-{0..1}.tar", index_dir=mine) == train
+
+    packed = write_packed(tmp_path / "packed", numbered(3), metadata={"a": 1})
+    opened(tmp_path / "packed", index_dir=mine)
+    packed += write_packed(tmp_path / "packed", numbered(2, 3), append=True)
+    dataset = opened(tmp_path / "packed", index_dir=mine, refresh=True)
+    assert (samples_of(dataset), dataset.metadata, len(scans)) == (packed, {"a": 1}, 3)
+    assert b"wids_version" in dataset.read_file("shardindex.json")
+
+
+def test_a_bucket_whose_own_manifest_is_stale_opens_whole(data, mine, scans):
+    samples = write_tars(data, [3])
+    index_dataset(data, store=Store())
+    samples += write_tars(data, [1], "z.tar")
+    assert (read_all(data, index_dir=mine), len(scans)) == (samples, 2)
+
+
+def test_indexes_in_the_cache_spare_the_tars(tmp_path, data, mine, scans):
+    samples = write_tars(data, [3, 4])
+    opened(data)
+    assert index_dataset(data, out=tmp_path / "out", store=Store()).scanned == 0
+    assert read_all(tmp_path / "out") == read_all(data, index_dir=mine) == samples
+    assert len(scans) == 2
+
+
+def test_progress_is_logged_with_an_estimate(data, mine, monkeypatch, caplog):
+    monkeypatch.setattr(lots, "SHOW_SECONDS", 0)
+    write_tars(data, [1] * 4)
+    opened(data, index_dir=mine)
+    assert caplog.messages[0].startswith(f"Indexing {data}: ")
+    assert "% of 41.0kB, about 00:0" in caplog.messages[0]
+
+
+def test_streams_get_any_number_of_counts_from_one_reading(mine, monkeypatch, caplog):
+    monkeypatch.setattr(sidecars, "MAX_SIDECAR_REQUESTS", 2)
+    url = f"memory://{mine.parent.name}"
+
+    def add(name):
+        Store().write(f"{url}/{name}.tar", b"")
+        Store().write(f"{url}/{name}_stats.json", json.dumps({"successes": 5}).encode())
+
+    for name in "bcd":
+        add(name)
+    assert len(wdsload.open(url, index=False, index_dir=mine)) == 15
+    add("a")
+    assert len(wdsload.open(url, index=False, index_dir=mine)) == 15
+    assert len(wdsload.open(url, index=False, index_dir=mine, refresh=True)) == 20
+    assert not caplog.records
+    assert len(wdsload.open(url, index=False)) == 20
+    assert "every rank reads. With index_dir=" in caplog.text
+
+
+def test_what_cannot_be_stored_or_refreshed_is_refused(data, mine):
+    with pytest.raises(UsageError, match="index_dir"):
+        wdsload.open(data, refresh=True)
+    with pytest.raises(UsageError, match="cannot be stored"):
+        wdsload.open("pipe:cat a.tar", index_dir=mine)
