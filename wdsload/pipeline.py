@@ -13,10 +13,9 @@ from wdsload.errors import UsageError
 from wdsload.feeds import RankShare, feed_for
 from wdsload.ops.handlers import is_decoder, without_pickles
 from wdsload.plan.selection import Repeated, Selection
-from wdsload.shards.dataset import Dataset
+from wdsload.shards.finding import describe as describe_urls
 from wdsload.shards.grouping import check_on_error
-from wdsload.shards.opening import open_dataset
-from wdsload.shards.unindexed import Streams, open_streams
+from wdsload.shards.unindexed import open_streams
 from wdsload.spec import choosing, naming, splits, traps
 from wdsload.spec.definition import Batching, Branch, Definition, Shuffle, Size
 from wdsload.spec.stages import Apply, Stage, Tokenize, describe
@@ -25,6 +24,7 @@ from wdsload.storage import Store
 from wdsload.storage.cache import parse_size
 from wdsload.storage.urls import Urls
 from wdsload.table.metadata import Metadata
+from wdsload.table.saved import open_definition
 
 if TYPE_CHECKING:
     import pyarrow
@@ -73,6 +73,15 @@ class Pipeline:
 
         self._definition.branches[0].indexed("table")
         return entry_table(self._definition, columns)
+
+    def save(self, url: str | os.PathLike[str]) -> None:
+        """Store which samples this has, and its joins, in a folder that `wdsload.open` takes.
+
+        No sample is copied. Stages and the shuffle are not stored.
+        """
+        from wdsload.table.saving import save
+
+        save(self._definition, url)
 
     @traps.warns_of_buffer_size
     def shuffle(self, seed: int = 0, *, run: int | None = None) -> Self:
@@ -490,6 +499,8 @@ def open(
 ) -> Pipeline:
     """Open a packed folder, a manifest, a tar, a folder of tars, a glob, a brace pattern or a list.
 
+    A folder that `save` or `wdsload select` wrote opens as that selection.
+
     split: the only one, else "train", unless given.
     storage_options: for the file system, as fsspec takes them.
     cache_dir, cache_size: keep fetched bytes on disk, up to that size (bytes, or like "50GB").
@@ -508,25 +519,24 @@ def open(
         raise UsageError(f"max_bad_share must lie between 0 and 1, not {max_bad_share!r}.")
     tolerated = float(max_bad_share) if on_error == "skip" else None
     store = Store(storage_options, cache_dir=cache_dir, cache_size=cache_size)
-    dataset: Dataset | Streams
     if not index:
         count = None if count is None else arguments.whole("count", count, 1)
-        dataset = open_streams(urls, split, store, count, group, index_dir, refresh)
-        call = f"open({dataset.name!r}{'' if split is None else f', split={split!r}'}, index=False)"
+        streams = open_streams(urls, split, store, count, group, index_dir, refresh)
+        definition = Definition((Branch(streams, (), tolerated),), choosing.everything(streams))
+        call = f"open({streams.name!r}{'' if split is None else f', split={split!r}'}, index=False)"
     elif count is None:
-        dataset = open_dataset(
+        definition = open_definition(
             urls,
+            store,
             split=split,
-            store=store,
-            on_error=on_error,
+            tolerated=tolerated,
             group=group,
             index_dir=index_dir,
             refresh=refresh,
         )
-        call = f"open({dataset.name!r}, split={dataset.split!r})"
+        call = f"open({describe_urls(urls)!r}, split={definition.branches[0].indexed().split!r})"
     else:
         raise UsageError("count is for index=False; an index knows the count. See select.")
-    definition = Definition((Branch(dataset, (), tolerated),), choosing.everything(dataset))
     return _pipeline(definition, (call,))
 
 

@@ -8,6 +8,7 @@ import tomllib
 
 import pytest
 
+import wdsload
 from tests.support.packing import (
     REPOSITORY,
     contents,
@@ -127,3 +128,12 @@ def test_a_ray_whose_internals_we_do_not_know_is_not_started(tmp_path, monkeypat
     bounds = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
     assert f"pip install '{bounds['optional-dependencies']['ray'][0]}'" in capsys.readouterr().err
     assert run("pack", "folder", photos, tmp_path / "out") == 0
+
+
+def test_a_selection_is_made_on_ray(job, s3):
+    _, url, report = job
+    assert report["select"] == 0
+    chosen, packed = (
+        wdsload.open(f"{url}/{n}", storage_options=s3.options) for n in ("chosen", "packed")
+    )
+    assert list(chosen) == [sample for sample in packed if sample["cls"] == b"1"] != []

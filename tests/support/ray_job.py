@@ -37,6 +37,7 @@ if __name__ == "__main__":
         "driver": os.getpid(),
         "pack": run("pack", "folder", "photos", f"{url}/packed", "--max-count", 3, *ray),
         "index": run("index", f"{url}/on-ray", *ray),
+        "select": run("select", f"{url}/packed", f"{url}/chosen", "--where", "cls = 1", *ray),
         "bad": run("pack", "folder", "bad", "nothing", *ray),
         "commands": [],
         "listening": [],

@@ -14,7 +14,7 @@ from wdsload.errors import Error, UsageError
 
 __all__ = ["main"]
 
-COMMANDS = ("pack", "index", "inspect", "verify", "preview", "bench", "doctor", "demo")
+COMMANDS = ("pack", "index", "select", "inspect", "verify", "preview", "bench", "doctor", "demo")
 
 _EPILOG = """\
 examples:

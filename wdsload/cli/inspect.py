@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from wdsload.cli import arguments
+from wdsload.cli import arguments, conditions
+from wdsload.cli.columns import print_columns, summarize_columns
 from wdsload.cli.reading import class_name, read_field, rows_in_lots
 from wdsload.cli.summary import print_summary, summarize
 from wdsload.cli.terminal import byte_size, say, say_json, say_table, shortened
@@ -19,13 +20,15 @@ from wdsload.pack.flags import at_least
 from wdsload.pack.items import safe_keys
 from wdsload.shards.dataset import Dataset, Rows
 from wdsload.shards.index import encode_text
-from wdsload.shards.opening import open_dataset, split_names
+from wdsload.shards.opening import split_names
 from wdsload.storage import Store
+from wdsload.table.saved import find_selection
 
-HELP = "Show splits, counts, fields, class balance and image sizes, or one sample."
+HELP = "Show splits, counts, fields, columns, class balance and image sizes, or one sample."
 EXAMPLE = """
     wdsload inspect shards
     wdsload inspect 's3://my-bucket/data/train-{0000..0099}.tar' --json
+    wdsload inspect shards --join '{shard}.parquet' --where 'similarity > 0.3'
     wdsload inspect shards --key cat_0481 --extract sample
 """
 
@@ -48,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     extent.add_argument(
         "--all", dest="sample", action="store_const", const=sys.maxsize, help="take them from all"
     )
+    conditions.add_arguments(parser)
     arguments.add_on_error(parser, "on a damaged tar with no index, stop (default) or go on")
     arguments.add_json(parser)
 
@@ -56,17 +60,24 @@ def run(args: argparse.Namespace) -> int:
     if args.extract is not None and args.key is None:
         raise UsageError("--extract saves one sample. Name it with --key.")
     store = Store(args.storage_options)
-    splits = [args.split] if args.split else split_names(args.url, store)
-    datasets = [
-        open_dataset(args.url, split=s, store=store, on_error=args.on_error) for s in splits
-    ]
+    if args.key is not None and conditions.are_given(args):
+        raise UsageError("--key shows a sample as it is stored. Leave out --where and --join.")
+    is_one = args.split or find_selection(args.url, store)
+    splits = [args.split] if is_one else split_names(args.url, store)
+    definitions = [conditions.chosen(args, store, split) for split in splits]
+    datasets = [definition.branches[0].indexed() for definition in definitions]
     if args.key is not None:
         _show_samples(datasets, args)
         return 0
     summaries = {}
-    for dataset in datasets:
-        first = dataset.rows(np.arange(min(_FIRST_KEYS, dataset.count))).key_list()
-        summaries[dataset.split] = summarize(dataset, args.sample) | {"first_keys": first}
+    for dataset, definition in zip(datasets, definitions, strict=True):
+        selection = definition.selection
+        first = selection.resolve(np.arange(min(_FIRST_KEYS, selection.count)), 0).number
+        summaries[dataset.split] = {
+            **summarize(dataset, selection, args.sample),
+            **summarize_columns(definition, args.sample),
+            "first_keys": dataset.rows(first).key_list(),
+        }
     name, metadata = datasets[0].name, datasets[0].metadata
     if args.json:
         say_json({"url": name, "splits": summaries, "metadata": metadata})
@@ -77,6 +88,7 @@ def run(args: argparse.Namespace) -> int:
         for split, summary in summaries.items():
             say()
             print_summary(split, summary)
+            print_columns(summary)
             if summary["first_keys"]:
                 say(f"  first keys: {', '.join(summary['first_keys'])}")
     return int(any(summary["unreadable_labels"] for summary in summaries.values()))

@@ -5,6 +5,7 @@ import io
 import itertools
 import logging
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from wdsload import native
-from wdsload.cli import pipelines, sheet, steps
+from wdsload.cli import conditions, pipelines, sheet, steps
 from wdsload.cli.reading import class_name, read_field, sample_numbers
 from wdsload.cli.sheet import Tile
 from wdsload.cli.terminal import counted, say
@@ -22,16 +23,18 @@ from wdsload.ops.fields import decode_field
 from wdsload.ops.video import FRAMES_TYPE, Video
 from wdsload.pack.flags import at_least
 from wdsload.shards.dataset import Dataset, Rows
-from wdsload.shards.opening import open_dataset
 from wdsload.shards.probe import IMAGE_TYPES, VIDEO_TYPES, field_type
+from wdsload.spec.definition import Definition
 from wdsload.spec.stages import Decode
 from wdsload.storage import Store
 from wdsload.storage.urls import redact
+from wdsload.table.saving import save
 
 HELP = "Draw a contact sheet with labels and captions, as stored or as a model would see it."
 EXAMPLE = """
     wdsload preview shards -o sheet.png
     wdsload preview s3://my-bucket/data -o page.html --count 100
+    wdsload preview shards -o small.png --where 'width < 64'
     wdsload preview shards -o augmented.png --recipe
     wdsload preview shards -o mine.png --transform train.py:augment
     wdsload preview shards -o spike.html --pipeline train.py:batches --step 41203 --world-size 8
@@ -66,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     pipelines.add_arguments(parser)
     steps.add_arguments(parser)
+    conditions.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -76,10 +80,13 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"One sheet holds {most:,} tiles of this size. Lower --count or --tile.")
     as_model_sees = steps.is_chosen(args) | pipelines.is_chosen(args)
     store = Store(args.storage_options)
-    dataset = open_dataset(args.url, split=args.split, store=store, on_error=args.on_error)
+    if args.pipeline and conditions.are_given(args):
+        raise UsageError("With --pipeline, put join and where into that pipeline.")
+    definition = conditions.chosen(args, store, args.split)
+    dataset, count = definition.branches[0].indexed(), definition.selection.count
     tiles = []
-    with progress_bar("drawing", min(args.count, dataset.count), "sample") as bar:
-        for tile in (_model_tiles if as_model_sees else _stored_tiles)(dataset, args):
+    with progress_bar("drawing", min(args.count, count), "sample") as bar:
+        for tile in (_model_tiles if as_model_sees else _stored_tiles)(definition, args):
             tiles.append(tile._replace(picture=tile.picture and sheet.fit(tile.picture, args.tile)))
             bar.update()
             if len(tiles) == most and args.step is not None:
@@ -88,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
     if not tiles:
         raise DataError(f"{dataset.name} has no samples to show.")
 
-    title = f"{dataset.name}, {dataset.split}: {len(tiles):,} of {counted(dataset.count, 'sample')}"
+    title = f"{dataset.name}, {dataset.split}: {len(tiles):,} of {counted(count, 'sample')}"
     if as_model_sees:
         title = f"{dataset.name}, {dataset.split}: {len(tiles):,} samples as the model sees them"
         title += "" if args.step is None else f" at step {args.step:,}"
@@ -105,8 +112,10 @@ def run(args: argparse.Namespace) -> int:
     return int(bool(damaged) and args.on_error != "skip")
 
 
-def _stored_tiles(dataset: Dataset, args: argparse.Namespace) -> Iterator[Tile]:
-    rows = dataset.rows(sample_numbers(dataset.count, args.count, args.seed))
+def _stored_tiles(definition: Definition, args: argparse.Namespace) -> Iterator[Tile]:
+    dataset, selection = definition.branches[0].indexed(), definition.selection
+    entries = sample_numbers(selection.count, args.count, args.seed)
+    rows = dataset.rows(selection.resolve(entries, 0).number)
     for number, key in enumerate(rows.key_list()):
         try:
             yield _stored_tile(dataset, rows[[number]], key)
@@ -151,7 +160,17 @@ def _label(metadata: dict[str, Any], value: Any) -> str:
     return f"{number}: {name}" if (name := class_name(metadata, number)) else f"class {number}"
 
 
-def _model_tiles(dataset: Dataset, args: argparse.Namespace) -> Iterator[Tile]:
+def _model_tiles(definition: Definition, args: argparse.Namespace) -> Iterator[Tile]:
+    dataset = definition.branches[0].indexed()
+    if not conditions.are_given(args):
+        yield from _pipeline_tiles(dataset, args)
+        return
+    with tempfile.TemporaryDirectory() as folder:  # a recipe takes a URL, and gives batches
+        save(definition, folder)
+        yield from _pipeline_tiles(dataset, argparse.Namespace(**vars(args) | {"url": [folder]}))
+
+
+def _pipeline_tiles(dataset: Dataset, args: argparse.Namespace) -> Iterator[Tile]:
     if pipelines.is_chosen(args):
         pipeline = pipelines.chosen(args, dataset)
     else:

@@ -8,6 +8,7 @@ import numpy as np
 from wdsload.cli.reading import class_name, read_field, rows_in_lots, sample_numbers
 from wdsload.cli.terminal import byte_size, counted, say, say_table, shortened
 from wdsload.common.progress import progress_bar
+from wdsload.plan.selection import Everything, Selection
 from wdsload.shards.dataset import Dataset, Rows
 
 # Labels lie between the images, so counting all of them costs a pass over the data.
@@ -19,14 +20,19 @@ _MOST_CLASSES_SHOWN = 20
 _BAR_LENGTH = 30
 
 
-def summarize(dataset: Dataset, limit: int | None) -> dict[str, Any]:
-    """Counts are exact. Sizes and classes are those of the `examined` samples."""
+def summarize(dataset: Dataset, selection: Selection, limit: int | None) -> dict[str, Any]:
+    """Counts are exact. Sizes and classes are those of the `examined` samples.
+
+    So is the coverage of fields, where a selection has only some of the dataset's samples.
+    """
     if limit is None:
         whole = _WHOLE_LOCAL_BYTES if dataset.is_local else _WHOLE_REMOTE_BYTES
         sample = _LOCAL_SAMPLE if dataset.is_local else _REMOTE_SAMPLE
-        limit = dataset.count if dataset.nbytes <= whole else sample
-    examined = min(limit, dataset.count)
-    numbers = sample_numbers(dataset.count, limit) if examined < dataset.count else None
+        limit = selection.count if dataset.nbytes <= whole else sample
+    examined, is_whole = min(limit, selection.count), isinstance(selection, Everything)
+    numbers = None
+    if examined < selection.count or not is_whole:
+        numbers = selection.resolve(sample_numbers(selection.count, limit), 0).number
     present, sizes = np.zeros((2, len(dataset.fields)), np.int64)
     shapes: Counter[tuple[int, int]] = Counter()
     labels: Counter[int | None] = Counter()
@@ -43,15 +49,18 @@ def summarize(dataset: Dataset, limit: int | None) -> dict[str, Any]:
     unreadable = labels.pop(None, 0)
     if labels and isinstance(names := dataset.metadata.get("classes"), list):
         labels.update(dict.fromkeys(range(len(names)), 0))  # a class that is missing matters most
+    scaled = [round(count * selection.count / max(examined, 1)) for count in present.tolist()]
+    having = dataset.field_counts if is_whole else dict(zip(dataset.fields, scaled, strict=True))
     return {
-        "samples": dataset.count,
+        "samples": selection.count,
+        **({} if is_whole else {"chosen_from": dataset.count}),
         "shards": dataset.shard_count,
         "bytes": dataset.nbytes,
         "examined": examined,
         "fields": {
             field: {
-                "samples": dataset.field_counts[field],
-                "coverage": dataset.field_counts[field] / max(dataset.count, 1),
+                "samples": having[field],
+                "coverage": having[field] / max(selection.count, 1),
                 "mean_bytes": round(size / count) if count else None,
             }
             for field, count, size in zip(
@@ -102,13 +111,14 @@ def _image_sizes(shapes: Counter[tuple[int, int]]) -> dict[str, Any] | None:
 
 def print_summary(split: str, summary: dict[str, Any]) -> None:
     samples, shards = counted(summary["samples"], "sample"), counted(summary["shards"], "shard")
+    samples += f", chosen from {summary['chosen_from']:,}" if "chosen_from" in summary else ""
     say(f"{split}: {samples} in {shards}, {byte_size(summary['bytes'])}")
     if summary["examined"] < summary["samples"]:
         say(f"  Sizes and classes are of {summary['examined']:,} random samples; --all reads all.")
     table = [("field", "samples", "coverage", "mean size")]
     for field, facts in summary["fields"].items():
         # Rounded down, so that one missing field in a million does not read as 100%.
-        coverage = f"{facts['samples'] * 1000 // summary['samples'] / 10:g}%"
+        coverage = f"{facts['samples'] * 1000 // max(summary['samples'], 1) / 10:g}%"
         mean = "" if facts["mean_bytes"] is None else byte_size(facts["mean_bytes"])
         table.append((shortened(field, 40), f"{facts['samples']:,}", coverage, mean))
     if summary["fields"]:

@@ -24,24 +24,25 @@ class Bitmap(Protocol):
     def fetch(self, blocks: list[int]) -> None:
         """These blocks will be asked for next."""
 
-    def block(self, number: int) -> bytes: ...
+    def places(self, block: int) -> np.ndarray:
+        """Of the numbers within a block that has some."""
 
 
 def pack_bits(flags: np.ndarray) -> bytes:
     return zlib.compress(np.packbits(flags, bitorder="little").data, 1)
 
 
-def unpack_bits(data: bytes, length: int) -> np.ndarray:
+def unpack_bits(data: bytes) -> np.ndarray:
     """The places of the set bits. Raises ValueError for damaged data."""
-    stream, size = zlib.decompressobj(), -(-length // 8)
+    stream, size = zlib.decompressobj(), BLOCK // 8
     try:
         packed = stream.decompress(data, size + 1)
     except zlib.error as error:
         raise ValueError(str(error)) from None
     if len(packed) != size or not stream.eof:
         raise ValueError("it has the wrong length")
-    bits = np.unpackbits(np.frombuffer(packed, np.uint8), count=length, bitorder="little")
-    return np.flatnonzero(bits.view(bool))
+    bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
+    return np.flatnonzero(bits.view(bool)).astype(np.uint16)
 
 
 class BitmapBuilder:
@@ -73,8 +74,8 @@ class BitmapBuilder:
     def fetch(self, blocks: list[int]) -> None:
         pass
 
-    def block(self, number: int) -> bytes:
-        return self.blocks[number]
+    def places(self, block: int) -> np.ndarray:
+        return unpack_bits(self.blocks[block])
 
     def _close_block(self) -> None:
         if self._flags.any():
@@ -96,14 +97,11 @@ class Kept(Selection):
         spans = _by_block(self._starts.searchsorted(ascending, "right") - 1)
         self._bitmap.fetch([block for block, _ in spans])
         for block, own in spans:
-            unpack = functools.partial(self._unpack, block)
+            unpack = functools.partial(self._bitmap.places, block)
             places = _unpacked.get((self._bitmap.digest, block), unpack)
             within = places.take(ascending[own] - self._starts[block])
             chosen[order[own]] = within.astype(np.int64) + block * BLOCK
         return self._parent.resolve(chosen, 0)
-
-    def _unpack(self, block: int) -> np.ndarray:
-        return unpack_bits(self._bitmap.block(block), BLOCK).astype(np.uint16)
 
 
 def _by_block(blocks: np.ndarray) -> list[tuple[int, slice]]:

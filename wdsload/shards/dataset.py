@@ -123,10 +123,7 @@ class Dataset:
         self.field_counts = {field: counted[field] for field in self.fields}
         self._key_width = max(part.split.key_width for part in parts)
 
-        fingerprint = xxhash.xxh3_128()
-        for table in tables:
-            fingerprint.update(table.digests.reshape(-1).data)
-        self.fingerprint = fingerprint.hexdigest()
+        self.fingerprint = self.fingerprint_of(self.shard_count)
 
         counts = np.concatenate([table.counts for table in tables])
         self._starts = _running_total(counts)
@@ -148,6 +145,13 @@ class Dataset:
     def starts(self) -> np.ndarray:
         """The number of each shard's first sample, and then the count."""
         return self._starts
+
+    def fingerprint_of(self, shards: int) -> str:
+        """Of the content of the first so many shards."""
+        fingerprint = xxhash.xxh3_128()
+        for part, first in zip(self._parts, self._first_shards, strict=False):
+            fingerprint.update(part.split.table.digests[: max(shards - first, 0)].reshape(-1).data)
+        return fingerprint.hexdigest()
 
     def shard_name(self, number: int) -> str:
         return urls.redact(self.shard_url(number))

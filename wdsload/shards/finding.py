@@ -18,6 +18,8 @@ from wdsload.storage import Stat, Store, urls
 
 log = logging.getLogger("wdsload")
 
+SELECTION_NAME, SELECTION_PARTS = "selection.json", "selection.parts"  # see table/saved.py
+
 _TAR_NAME = re.compile(r"[^.].*\.(tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz|zst))", re.IGNORECASE | re.S)
 _SIDECAR_NAME = re.compile(r"\..*|.*\.(wdsidx|wdstab|idx|json|parquet|unfinished)|__len__", re.S)
 _SPLIT_WORD = re.compile(r"(?<![^-_./])(train|validation|valid|val|test|dev)(?![^-_./\d])")
@@ -239,6 +241,15 @@ def _dataset_at(store: Store, url: str) -> Source | None:
     for file in tars.files:
         if urls.basename(file) == manifest.UNFINISHED_NAME:
             _refuse_unfinished(store, urls.parent(file))
+    if not tars.shards and urls.join(url, SELECTION_NAME) in tars.files:
+        raise NotFoundError(
+            f"{urls.redact(url)} is a saved selection, but shards are needed here. Name the "
+            "dataset that it chose from, or open the selection alone and with its index."
+        )
+    if not tars.shards and urls.join(url, SELECTION_PARTS) in map(urls.parent, tars.files):
+        raise NotFoundError(
+            f"{urls.redact(url)} is an unfinished selection. Run the same `wdsload select` again."
+        )
     if not tars.shards:
         raise NotFoundError(
             f"{urls.redact(url)} holds no tar shards and no manifest. Check the path, or make "

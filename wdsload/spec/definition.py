@@ -21,6 +21,15 @@ if TYPE_CHECKING:
 Size = int | Callable[[Hashable], int]
 
 
+class Opening(NamedTuple):
+    """How a dataset was opened, so that a saved selection can open it again."""
+
+    urls: tuple[str, ...]
+    split: str | None
+    group: str | None
+    index_dir: str | None
+
+
 class Branch(NamedTuple):
     """One dataset with its own stages. A mix has several."""
 
@@ -28,6 +37,7 @@ class Branch(NamedTuple):
     stages: tuple[Stage, ...] = ()
     max_bad_share: float | None = None  # None: a bad sample raises
     joins: tuple["Join", ...] = ()
+    opening: Opening | None = None
 
     @property
     def partners(self) -> list[tuple["Join", "Branch"]]:

@@ -42,11 +42,11 @@ class Catalog:
     def names(self) -> list[str]:
         """Without the paths into JSON fields, which only reading can tell."""
         fields = filter(stored.is_column, self._branch.fields)
-        return [*dict.fromkeys([*BUILT_IN, *self._joined_names(), *fields])]
+        return [*dict.fromkeys([*BUILT_IN, *self.joined_names(), *fields])]
 
     def default_names(self) -> list[str]:
         """Those that need no sample to be read."""
-        return ["key", "shard", "index", "width", "height", "frames", *self._joined_names(False)]
+        return ["key", "shard", "index", "width", "height", "frames", *self.joined_names(False)]
 
     def paths(self) -> Iterator[str]:
         for field in self._branch.fields:
@@ -68,7 +68,7 @@ class Catalog:
             hint += f" Paths are looked for in {stored.SEARCHED_SHARDS} of the shards."
         return f"{self.dataset.name} has no column {name!r}. {hint}"
 
-    def _joined_names(self, with_hidden: bool = True) -> list[str]:
+    def joined_names(self, with_hidden: bool = True) -> list[str]:
         names = dict.fromkeys(name for join in self._branch.joins for name in join.joined.names)
         shown = [_JOINED + name if name in BUILT_IN else name for name in names]
         return [name for name in shown if with_hidden or name in names]

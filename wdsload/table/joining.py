@@ -25,7 +25,7 @@ def join(definition: Definition, given: object, on: object) -> tuple[tuple[Branc
     joins = [branch.joins[-1].joined for branch in branches]
     tallies = [Tally(joined) for joined in joins]
     for branch, numbers in _samples(definition):
-        tallies[branch].add(numbers)
+        tallies[branch].add(numbers, tallies[branch].evidence(numbers))
     report(tallies)
     return branches, repr(joins[0].name)
 
@@ -50,9 +50,15 @@ class Tally:
         self.first_unmatched: int | None = None
         self.twins: tuple[int, int] | None = None
         self._owners: np.ndarray | None = None  # for each row, 1 + the sample that took it
+        is_on_key = [column.name for column in joined.ours] == ["key"]
+        self._seeks_twins = is_on_key and not joined.is_per_shard
 
-    def add(self, numbers: np.ndarray) -> None:
+    def evidence(self, numbers: np.ndarray) -> np.ndarray:
+        """What `add` needs of these samples' rows. Another process may work it out."""
         rows = self.joined.rows(numbers)
+        return rows if self._seeks_twins else np.minimum(rows, 0).astype(np.int8)
+
+    def add(self, numbers: np.ndarray, rows: np.ndarray) -> None:
         is_matched = rows != NONE
         self.seen += len(rows)
         if not is_matched.all():
@@ -60,8 +66,7 @@ class Tally:
             if self.first_unmatched is None:
                 self.first_unmatched = int(numbers[is_matched.argmin()])
             rows, numbers = rows[is_matched], numbers[is_matched]
-        is_on_key = [column.name for column in self.joined.ours] == ["key"]
-        if is_on_key and not self.joined.is_per_shard and not self.twins:
+        if self._seeks_twins and not self.twins:
             self._look_for_twins(rows, numbers + 1)
 
     def _look_for_twins(self, rows: np.ndarray, marks: np.ndarray) -> None:
@@ -111,6 +116,12 @@ def _samples(definition: Definition) -> Iterator[tuple[int, np.ndarray]]:
             yield branch, found.number[found.branch == branch]
 
 
+def table_url(text: str) -> str:
+    """So that it means the same in any working directory."""
+    path = None if text.startswith(SHARD) else urls.local_path(text)
+    return text if path is None else os.path.abspath(os.path.expanduser(path))
+
+
 def _source(given: object) -> "tuple[str, ...] | pa.Table | Definition":
     if isinstance(given, Definition):
         (branch, *others), is_done = given.branches, given.batching or given.tuple_names
@@ -122,10 +133,8 @@ def _source(given: object) -> "tuple[str, ...] | pa.Table | Definition":
             )
         return given
     if isinstance(given, str | os.PathLike):
-        if SHARD not in (text := os.fspath(given)):
-            return tuple(urls.expand(text))
-        path = None if text.startswith(SHARD) else urls.local_path(text)
-        return (text if path is None else os.path.abspath(os.path.expanduser(path)),)
+        text = os.fspath(given)
+        return (table_url(text),) if SHARD in text else tuple(urls.expand(text))
     if isinstance(given, list | tuple):
         return tuple(urls.expand(given))
     try:

@@ -179,3 +179,12 @@ def field_names(
     patterns = packed.view(f"S{packed.shape[1]}").reshape(-1)
     _, firsts, which = np.unique(patterns, return_index=True, return_inverse=True)
     return [tuple(fields[at] for at in np.flatnonzero(is_present[row])) for row in firsts], which
+
+
+def leaves(name: str, value: object) -> Iterator[tuple[str, object]]:
+    """The values in a JSON document, each with the name of its column."""
+    if isinstance(value, dict) and value:
+        for key, inner in value.items():
+            yield from leaves(f"{name}.{key}", inner)
+    else:
+        yield name, value

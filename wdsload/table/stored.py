@@ -1,7 +1,7 @@
 """Columns that are stored fields, or paths into JSON ones."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ from wdsload.table import arrays
 from wdsload.table.arrays import TEXT
 from wdsload.table.column import TableColumn
 from wdsload.table.fetching import Damage, field_bytes
+from wdsload.table.metadata import leaves
 
 SEARCHED_SHARDS = 64  # for a JSON path
 _LISTED_DOCUMENTS = 1000
@@ -59,7 +60,7 @@ class FieldColumn(TableColumn):
         found: dict[str, None] = {}
         for shard in shards:
             for text in self.of_shard(shard).drop_null()[:_LISTED_DOCUMENTS].to_pylist():
-                found |= dict.fromkeys(_paths(self.name, json.loads(text)))
+                found |= dict.fromkeys(path for path, _ in leaves(self.name, json.loads(text)))
         return [path for path in found if path != self.name]
 
     def _converted(
@@ -115,11 +116,3 @@ def _whole_number(data: bytes) -> int:
 
 def _pointer(steps: Sequence[str]) -> str:
     return "".join("/" + step.replace("~", "~0").replace("/", "~1") for step in steps)
-
-
-def _paths(name: str, value: object) -> Iterator[str]:
-    if isinstance(value, dict) and value:
-        for key, inner in value.items():
-            yield from _paths(f"{name}.{key}", inner)
-    else:
-        yield name
