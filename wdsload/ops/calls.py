@@ -24,7 +24,7 @@ from wdsload.ops.standins import StandIn, Turn, current, segments_of
 from wdsload.plan.hashing import derive, scramble
 from wdsload.spec.stages import Apply, Decode, describe, slots_of
 
-_KEPT_BY_MAP = "__key__", "__bucket__", "__valid__"
+_KEPT_BY_MAP = "__key__", "__bucket__", "__valid__", "__source__", "__keys__"
 
 
 def label(call: Apply) -> str:

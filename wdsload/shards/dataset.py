@@ -132,6 +132,13 @@ class Dataset:
         self._held = HeldPages(int(self._first_pages[-1]), self._key_width, len(self.fields))
         self._page_bytes = self._held.page_bytes
 
+    def fingerprint_of(self, shards: int) -> str:
+        """Of the contents of the first so many shards."""
+        fingerprint = xxhash.xxh3_128()
+        for part, first in zip(self._parts, self._first_shards, strict=False):
+            fingerprint.update(part.split.table.digests[: max(shards - first, 0)].reshape(-1).data)
+        return fingerprint.hexdigest()
+
     def shard(self, number: int) -> Shard:
         """A shard that cannot seek is unpacked now, unless the cache has it."""
         entry, url, _ = self._entry(int(number))

@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wdsload.common.arguments import whole
 from wdsload.errors import UsageError
+from wdsload.plan.packs import Packs
 from wdsload.plan.schedule import Group
 from wdsload.plan.selection import Selection
 from wdsload.shards.dataset import Dataset
@@ -30,6 +32,13 @@ class Opening(NamedTuple):
     index_dir: str | None
 
 
+class Merging(NamedTuple):
+    """How the samples of a pack become one entry, and the stages that follow."""
+
+    merge: Callable[[list[dict[str, Any]]], Any] | None
+    stages: tuple[Stage, ...] = ()
+
+
 class Branch(NamedTuple):
     """One dataset with its own stages. A mix has several."""
 
@@ -38,6 +47,8 @@ class Branch(NamedTuple):
     max_bad_share: float | None = None  # None: a bad sample raises
     joins: tuple["Join", ...] = ()
     opening: Opening | None = None
+    source: str | None = None  # its name in a blend
+    merging: Merging | None = None  # after pack_sequences
 
     @property
     def partners(self) -> list[tuple["Join", "Branch"]]:
@@ -89,6 +100,16 @@ class Shuffle(NamedTuple):
     run: int | None  # None: from the size of the data
 
 
+class BlendPart(NamedTuple):
+    """One source of a blend. Its branches and entries follow those of the part before it."""
+
+    name: str
+    share: Fraction
+    selection: Selection
+    run: int | None  # None: from the size of the data
+    packs: Packs | None
+
+
 @dataclass(frozen=True)
 class Batching:
     size: Size
@@ -110,6 +131,8 @@ class Definition:
     shuffle: Shuffle | None = None
     batching: Batching | None = None
     tuple_names: tuple[str, ...] | None = None
+    packs: Packs | None = None  # of the selection's entries; those of a blend are in its parts
+    blend: tuple[BlendPart, ...] = ()
 
     @property
     def streams(self) -> Streams | None:
@@ -120,7 +143,9 @@ class Definition:
     @property
     def count(self) -> int | None:
         """The entries of an epoch, where that is known."""
-        return self.streams.total if self.streams else self.selection.count
+        if self.blend:
+            return None
+        return self.streams.total if self.streams else (self.packs or self.selection).count
 
     @property
     def drop_last(self) -> bool:
@@ -132,6 +157,11 @@ class Definition:
 
     @property
     def groups(self) -> tuple[Group, ...]:
+        return self.sample_groups if self.packs is None else (Group(self.packs.count),)
+
+    @property
+    def sample_groups(self) -> tuple[Group, ...]:
+        """The groups of the selection's own entries, before any packing."""
         return (Group(self.selection.count),) if self.buckets is None else self.buckets
 
     def global_sizes(self, world: int) -> tuple[int, ...]:
