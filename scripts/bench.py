@@ -10,6 +10,7 @@ cases (train and tiny unless given):
   shuffle               how well each order trains on data sorted by class, and what it costs on S3
   gil, serial, memory   what the loader costs the training loop; the work that cores cannot share
   scale, planet         a billion samples' first step; a rank among 1,024 on five billion
+  columns               join and where on 10 million samples; a saved selection of a billion
   pack, sources         packing beside webdataset's writer; the recipes beside plain DataLoaders
   device                what --device runs: delivery on a GPU, and a ResNet-50's waiting
   all                   every case but device
@@ -36,7 +37,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT))  # for tests/support's servers, and wdsload if it is not installed
 
-from benchmarks import costs, device, first_day, remote, shuffling, simulation, throughput
+from benchmarks import columns, costs, device, first_day, remote, shuffling, simulation, throughput
 from benchmarks.contenders import PEERS
 from benchmarks.data import CORES, Settings
 from benchmarks.report import Table
@@ -75,6 +76,7 @@ CASES = {
     "serial": costs.run_serial,
     "memory": costs.run_memory,
     "scale": simulation.run_scale,
+    "columns": columns.run,
     "planet": simulation.run_planet,
     "first-day": first_day.run,
     "pack": run_pack,

@@ -103,8 +103,16 @@ class MadeUpFiles:
         self._count("manifest", LocalFiles().stat(self._path(url)).size)
         return LocalFiles().open_stream(self._path(url), cancel)
 
+    def list(self, folder: str, recursive: bool) -> dict[str, Stat]:
+        self._count("manifest", 0)
+        found = LocalFiles().list(self._path(folder), recursive)
+        return {URL + path.removeprefix(str(self._folder)): stat for path, stat in found.items()}
+
     def read_range(self, request: RangeRequest) -> Fetched:
         nbytes = request.stop - request.start
+        if not request.url.endswith((".tar", index.INDEX_SUFFIX)):
+            self._count("selection", nbytes)
+            return LocalFiles().read_range(request._replace(url=self._path(request.url)))
         if request.url.endswith(index.INDEX_SUFFIX):
             self._count("index", nbytes)
             return Fetched(self._index[request.start : request.stop], len(self._index))
@@ -129,7 +137,7 @@ def peak_growth(before: int) -> float:
 
 
 @contextlib.contextmanager
-def started(rank: Rank, fields: list[str], state: Any = None) -> Iterator[Start]:
+def started(rank: Rank, fields: list[str], state: Any = None, url: str = URL) -> Iterator[Start]:
     """Open the dataset and take the first batch. Imports are not counted."""
     for module in "torch", "torchvision", "wdsload.pipeline", "wdsload.loader":
         importlib.import_module(module)
@@ -140,7 +148,7 @@ def started(rank: Rank, fields: list[str], state: Any = None) -> Iterator[Start]
         time.process_time(),
     )
     with mock.patch.object(Store, "_backend", lambda store, url: files):
-        pipeline = wdsload.open(URL).shuffle().decode(**{name: (name, bytes) for name in fields})
+        pipeline = wdsload.open(url).shuffle().decode(**{name: (name, bytes) for name in fields})
         with pipeline.batch(BATCH).load(rank=rank.number, world_size=rank.world) as loader:
             if state:
                 loader.load_state_dict(state)

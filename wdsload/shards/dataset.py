@@ -153,13 +153,6 @@ class Dataset:
         """The number of each shard's first sample, and then the count."""
         return self._starts
 
-    def fingerprint_of(self, shards: int) -> str:
-        """Of the content of the first so many shards."""
-        fingerprint = xxhash.xxh3_128()
-        for part, first in zip(self._parts, self._first_shards, strict=False):
-            fingerprint.update(part.split.table.digests[: max(shards - first, 0)].reshape(-1).data)
-        return fingerprint.hexdigest()
-
     def shard_name(self, number: int) -> str:
         return urls.redact(self.shard_url(number))
 

@@ -124,7 +124,8 @@ def table_url(text: str) -> str:
 
 def _source(given: object) -> "tuple[str, ...] | pa.Table | Definition":
     if isinstance(given, Definition):
-        (branch, *others), is_done = given.branches, given.batching or given.tuple_names
+        branch, *others = given.branches
+        is_done = given.batching or given.tuple_names or given.blend or given.packs
         branch.indexed("join")
         if others or is_done or branch.stages or branch.partners:
             raise UsageError(

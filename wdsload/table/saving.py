@@ -62,10 +62,10 @@ def destination(store: Store, given: str | os.PathLike[str]) -> str:
 def check_can_be_saved(definition: Definition) -> None:
     selection, (branch, *others) = definition.selection, definition.branches
     has_variants = selection.count and selection.resolve(np.arange(1), 0).variant is not None
-    if others or selection.moves or has_variants:
+    if others or selection.moves or has_variants or definition.blend or definition.packs:
         raise UsageError(
-            "save stores fixed samples of one dataset. Save before mix, balance, weighted or "
-            "expand, and call those after opening it."
+            "save stores fixed samples of one dataset. Save before mix, blend, balance, weighted, "
+            "expand or pack_sequences, and call those after opening it."
         )
     assert branch.opening is not None
     tables = [url for join in branch.joins if isinstance(join.source, tuple) for url in join.source]
