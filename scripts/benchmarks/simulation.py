@@ -112,7 +112,7 @@ class MadeUpFiles:
         nbytes = request.stop - request.start
         if not request.url.endswith((".tar", index.INDEX_SUFFIX)):
             self._count("selection", nbytes)
-            return LocalFiles().read_range(request._replace(url=self._path(request.url)))
+            return LocalFiles().read_range(replace(request, url=self._path(request.url)))
         if request.url.endswith(index.INDEX_SUFFIX):
             self._count("index", nbytes)
             return Fetched(self._index[request.start : request.stop], len(self._index))

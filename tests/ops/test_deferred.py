@@ -126,6 +126,16 @@ def test_any_run_of_noted_operations_gives_pillows_result(photo):
         assert abs(np.asarray(found, int) - expected).max() <= 2, seed
 
 
+def test_only_what_is_kept_gets_pixels(photo, monkeypatch):
+    def crop(image):
+        return image.convert("RGB").crop((1, 2, 30, 30)).resize((9, 9))
+
+    for name in "open_image", "open_pixels":
+        monkeypatch.delattr(native, name)
+    assert photo.transform("x", crop)[0]["x"].size == (9, 9)
+    assert photo.map(lambda sample: {"y": crop(sample["x"])})[0]["y"].size == (9, 9)
+
+
 def swallowing(image):
     with contextlib.suppress(Exception):
         image.load()
