@@ -14,7 +14,7 @@ import wdsload
 from benchmarks.data import Settings
 from benchmarks.report import Row, Table
 
-CLASSES, FEATURES, NOISE = 1000, 64, 1.6
+CLASSES, FEATURES, NOISE = 1000, 64, 1.35
 SAMPLE_BYTES, BATCH, EPOCHS = 3000, 128, 2
 
 
@@ -45,7 +45,7 @@ def accuracy(data: wdsload.Pipeline, features: np.ndarray, seed: int) -> float:
 
     torch.manual_seed(seed)
     network = nn.Sequential(nn.Linear(FEATURES, 128), nn.ReLU(), nn.Linear(128, CLASSES))
-    optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum=0.9)
+    optimizer = torch.optim.Adam(network.parameters(), 0.001, fused=True)
     with data.decode(label="cls").batch(BATCH).load(workers=0) as loader:
         for batch in loader.steps(EPOCHS * len(loader)):
             inputs = torch.from_numpy(features[[*map(int, batch["__key__"])]])

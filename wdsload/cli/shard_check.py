@@ -8,12 +8,13 @@ import numpy as np
 import xxhash
 
 from wdsload.errors import DataError, NotFoundError
+from wdsload.ops.audio import check_audio
 from wdsload.ops.fields import decode_field
 from wdsload.ops.video import FRAMES_TYPE
 from wdsload.pack.checking import measure
 from wdsload.shards import index
 from wdsload.shards.entries import ShardEntry
-from wdsload.shards.probe import MEDIA_TYPES, field_type
+from wdsload.shards.probe import AUDIO_TYPES, MEDIA_TYPES, field_type
 from wdsload.shards.tar import stream_runs
 from wdsload.spec.stages import Decode
 from wdsload.storage import Store, urls
@@ -186,8 +187,10 @@ class _Check:
 
 
 def _decode(field: str, data: bytes, has_frames: bool) -> None:
-    """Decode as the loader does by default, so a pickle is never opened."""
+    """Decode as the loader does by default, and audio too. A pickle is never opened."""
     if field_type(field) in MEDIA_TYPES or (has_frames and field_type(field) == FRAMES_TYPE):
         measure(field, data, decode=True)
+    elif field_type(field) in AUDIO_TYPES:
+        check_audio(data)
     else:
         decode_field(field, data, Decode())

@@ -242,18 +242,21 @@ class _IndexedSupply(Supply):
             yield from reader.whole(looked_up(local_rows), everything, feed.kept_pieces)
         else:
             lanes = feed.lanes(position)
-            yield from reader.ahead(looked_up(self._rows_to_see(lanes)), lanes, self._spread(lanes))
+            permuted = self._permuted_at_once(lanes)
+            windows = looked_up(max(self._rows_to_see(lanes), lanes * permuted))
+            if any(branch.merging for branch in self.definition.branches):
+                permuted = math.ceil((permuted + PENDING) * feed.samples_an_entry)
+            yield from reader.ahead(windows, lanes, permuted)
 
-    def _spread(self, lanes: int) -> int:
-        """How many samples of a lane may come between neighbours that are fetched together."""
-        feed, position, block = self._feed, self._position, 0
-        if position.is_permuted:
-            block = permuted_grain(position.run, position.run, lanes * self.share.world).block
-            if (needed := 2 * lanes * block * feed.entry_bytes(position)) > self.share.lookahead:
-                feed.warn_of_lookahead(needed, position.run)
-        if any(branch.merging for branch in self.definition.branches):
-            return math.ceil((block + PENDING) * feed.samples_an_entry)
-        return block
+    def _permuted_at_once(self, lanes: int) -> int:
+        """The most neighbours that a lane takes out of order: two blocks, at its end."""
+        feed, position = self._feed, self._position
+        if not position.is_permuted:
+            return 0
+        most = 2 * permuted_grain(position.run, position.run, lanes * self.share.world).block
+        if (needed := lanes * most * feed.entry_bytes(position)) > self.share.lookahead:
+            feed.warn_of_lookahead(needed, position.run)
+        return most
 
     def _rows_to_see(self, lanes: int) -> int:
         """Enough that a piece which starts in one window ends within the next."""

@@ -1,4 +1,4 @@
-"""Take the video packets out of a file's bytes, without letting FFmpeg open anything else."""
+"""Open video and audio files, without letting FFmpeg open anything else."""
 
 import io
 from typing import Any
@@ -8,6 +8,7 @@ from wdsload.errors import DataError, UsageError
 
 # Playlists, concat scripts and other formats that name further files are not on this list.
 _FORMATS = "mov,matroska,avi,flv,asf,mpeg,mpegts,mpegvideo,ogg,h264,hevc,m4v,mjpeg,gif"
+_AUDIO_FORMATS = "flac,wav,w64,mp3,aac,aiff"
 _MATROSKA_START, _MATROSKA_SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 
 
@@ -15,8 +16,17 @@ def import_av() -> Any:
     try:
         import av
     except ImportError as error:
-        raise UsageError("Videos need PyAV: pip install 'wdsload[video]'.") from error
+        raise UsageError("Video and audio need PyAV: pip install 'wdsload[video]'.") from error
     return av
+
+
+def open_media(file: io.IOBase) -> Any:
+    """A container of audio or video. Raises PyAV's errors."""
+    allowed = {"format_whitelist": f"{_AUDIO_FORMATS},{_FORMATS}", "protocol_whitelist": "none"}
+    limits = {"max_pixels": str(native.MAX_PIXELS)}
+    return import_av().open(
+        file, "r", options=limits, container_options=allowed, metadata_errors="ignore"
+    )
 
 
 def demux(data: bytes) -> tuple[Any, Any, list[Any]]:
@@ -24,7 +34,7 @@ def demux(data: bytes) -> tuple[Any, Any, list[Any]]:
     av = import_av()
     if not data:
         raise DataError("the file is empty")
-    if (declared := _declared_size(data)) > len(data):
+    if (declared := declared_size(data)) > len(data):
         raise DataError(f"the video was cut short: it has {len(data):,} of {declared:,} bytes")
     limits = {"max_pixels": str(native.MAX_PIXELS)}
     # An MP4's header says all that is needed, so its frames need not be decoded to open it.
@@ -62,7 +72,7 @@ def demux(data: bytes) -> tuple[Any, Any, list[Any]]:
     return container, stream, packets
 
 
-def _declared_size(data: bytes) -> int:
+def declared_size(data: bytes) -> int:
     """The least size that the outermost structure claims. FFmpeg ends a cut file quietly."""
     if data[:4] == b"RIFF":
         size = int.from_bytes(data[4:8], "little")

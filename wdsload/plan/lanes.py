@@ -10,6 +10,7 @@ from wdsload.plan.hashing import scramble
 
 # Permuted samples wait in memory for their turn. Over all lanes, this many runs' worth may.
 HELD_RUNS = 128
+_HELD_ENTRIES = 2**17  # or the reader could not see a block to its end
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -22,7 +23,7 @@ class Grain(NamedTuple):
 
 def permuted_grain(run: int, lane_length: int, lanes: int) -> Grain:
     """A run is no longer than a lane, or it would come in one batch; and it is whole blocks."""
-    most = max(HELD_RUNS * run // max(lanes, 1), 1)
+    most = max(min(HELD_RUNS * run, _HELD_ENTRIES) // max(lanes, 1), 1)
     run = max(min(run, lane_length), 1)
     parts = -(-run // most)
     return Grain(run - run % parts, run // parts)
@@ -31,7 +32,8 @@ def permuted_grain(run: int, lane_length: int, lanes: int) -> Grain:
 class Lanes:
     """Positions cut into consecutive lanes, which are walked `block` neighbours at a time.
 
-    No block reaches into another lane, so two ranks never fetch the same bytes.
+    No block reaches into another lane, so two ranks never fetch the same bytes. What is left
+    of a block at a lane's end joins the block before it, or an epoch would end on few classes.
     """
 
     def __init__(self, lengths: np.ndarray, block: int, key: int) -> None:
@@ -45,9 +47,11 @@ class Lanes:
         positions = starts + turns
         if self._block == 1 or not len(positions):
             return positions
-        aligned = positions - positions % self._block
+        stops = self._stops.take(lanes)
+        last = (stops // self._block - 1) * self._block
+        aligned = np.minimum(positions - positions % self._block, last)
         first = np.maximum(aligned, starts)
-        sizes = np.minimum(aligned + self._block, self._stops.take(lanes)) - first
+        sizes = np.where(aligned == last, stops, aligned + self._block) - first
         distinct, which = np.unique(sizes, return_inverse=True)
         strides = np.array([*map(_stride, distinct.tolist())]).take(which)
         offsets = (scramble(first, self._key) >> np.uint64(32)).view(np.int64)

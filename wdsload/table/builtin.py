@@ -56,12 +56,19 @@ def _from_cells(name: str, dataset: Dataset, shard: int) -> pa.Array:
     return cell_column(name, shard_cells(dataset, shard), dataset.fields)
 
 
+def _durations(dataset: Dataset, shard: int) -> pa.Array:
+    from wdsload.table.durations import durations
+
+    return durations(dataset, shard)
+
+
 CELL_COLUMNS = "width", "height", "frames", "fields"
 BUILT_IN: dict[str, Callable[[Dataset, int], pa.Array]] = {
     "key": _keys,
     "shard": _shard_names,
     "index": _numbers,
     **{name: functools.partial(_from_cells, name) for name in CELL_COLUMNS},
+    "duration": _durations,
 }
 
 

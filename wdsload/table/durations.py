@@ -1,0 +1,106 @@
+"""The `duration` column: the seconds of each sample's audio or video, from the files' headers."""
+
+import io
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+
+from wdsload.errors import Error
+from wdsload.ops.containers import import_av, open_media
+from wdsload.shards.dataset import Dataset
+from wdsload.shards.parallel import map_threads
+from wdsload.shards.probe import AUDIO_TYPES, VIDEO_TYPES, field_type
+from wdsload.storage import urls
+from wdsload.storage.backend import Buffer
+from wdsload.table.builtin import shard_cells
+from wdsload.table.fetching import cached
+
+# Short clips share a block, and of a long one only the blocks with its headers are read.
+_LOCAL_BLOCK, _REMOTE_BLOCK = 64 * 2**10, 512 * 2**10
+_REQUESTS_FOR_A_SHARD = 8
+
+
+def durations(dataset: Dataset, shard: int) -> pa.Array:
+    # "mp4" is the clip itself, "control.mp4" something that goes with it.
+    fields = sorted(dataset.fields, key=lambda field: "." in field)
+    timed = [dataset.fields.index(f) for f in fields if field_type(f) in AUDIO_TYPES | VIDEO_TYPES]
+    if not timed:
+        return pa.array(np.zeros(dataset.starts[shard + 1] - dataset.starts[shard]))
+    return cached(dataset, shard, "the duration", lambda: _probed(dataset, shard, timed))
+
+
+def _probed(dataset: Dataset, shard: int, timed: list[int]) -> tuple[pa.Array, bool]:
+    """The column, and whether every clip opened: one that did not may yet be mended."""
+    cells = shard_cells(dataset, shard)[:, timed]
+    cells = cells[np.arange(len(cells)), (cells["size"] >= 0).argmax(1)]
+    url = dataset.shard(shard).url
+    is_local = urls.local_path(url) is not None
+    block = _LOCAL_BLOCK if is_local else _REMOTE_BLOCK
+
+    def probe(own: np.ndarray) -> list[float]:
+        @lru_cache(4)
+        def read(start: int) -> Buffer:
+            return dataset.store.read_range(url, start, start + block).data
+
+        places = zip(own["offset"].tolist(), own["size"].tolist(), strict=True)
+        return [_seconds(_Member(read, block, *place)) if place[1] > 0 else 0 for place in places]
+
+    threads = 1 if is_local else _REQUESTS_FOR_A_SHARD
+    seconds = np.concatenate(map_threads(probe, np.array_split(cells, threads), threads))
+    return pa.array(seconds, pa.float64()), bool(seconds[cells["size"] > 0].all())
+
+
+def _seconds(member: "_Member") -> float:
+    av, seconds = import_av(), 0.0
+    try:
+        with open_media(member) as container:
+            cover = av.stream.Disposition.attached_pic
+            videos = [each for each in container.streams.video if not each.disposition & cover]
+            stream = [*videos, *container.streams.audio][0]
+            if stream.duration is not None:
+                seconds = float(stream.duration * stream.time_base)
+            elif container.duration is not None:
+                seconds = container.duration / av.time_base
+            else:  # it was written as it was recorded
+                ticks = sum(packet.duration or 0 for packet in container.demux(stream))
+                seconds = float(ticks * stream.time_base)
+    except (av.FFmpegError, OSError, ValueError, IndexError):
+        pass  # decoding reports a bad sample, when and if it is used
+    if member.error is not None:
+        raise member.error
+    return max(seconds, 0.0)
+
+
+class _Member(io.RawIOBase):
+    """A file inside a tar. A fault of storage is kept, since FFmpeg would take it for the end."""
+
+    def __init__(self, read: Callable[[int], Buffer], block: int, offset: int, size: int) -> None:
+        self._read, self._block, self._offset, self._size = read, block, offset, size
+        self._position = 0
+        self.error: Error | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = self._size - self._position
+        if left <= 0 or self.error is not None:
+            return b""
+        within = (self._offset + self._position) % self._block
+        try:
+            block = self._read(self._offset + self._position - within)
+        except Error as error:
+            self.error = error
+            return b""
+        data = bytes(block[within : within + (left if size < 0 else min(size, left))])
+        self._position += len(data)
+        return data
