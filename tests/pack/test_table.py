@@ -255,3 +255,17 @@ def test_several_configs_are_not_merged(tmp_path, capsys):
     for config in "small", "large":
         hub_parquet(tmp_path / "in" / config / "train-00000-of-00001.parquet", [0])
     assert "several tables" in refusal(capsys, "table", tmp_path / "in", tmp_path / "out")
+
+
+def test_near_misses_in_labels_and_numbers_are_pointed_out(tmp_path, table, capsys):
+    source = table("image_id;label;score\n007;caf\u00e9;1\n008;cafe\u0301;0,5\n009;Caf\u00e9.;2\n")
+    out = pack("table", source, tmp_path / "out", *KAGGLE)
+    assert read_metadata(out)["classes"] == ["Caf\u00e9.", "caf\u00e9"]
+    numbers, labels = capsys.readouterr().err.splitlines()
+    assert "line 3: '0,5' is no plain number" in numbers and "look alike" in labels
+
+
+def test_where_sees_the_other_columns(tmp_path, table):
+    data = wdsload.open(pack("table", table(TABLE), tmp_path / "out", *KAGGLE))
+    kept = data.where("json.Score > 1 OR json.image_id = '008'")
+    assert sorted(sample["__key__"] for sample in kept) == ["train_images_008", "train_images_009"]

@@ -62,7 +62,7 @@ def kohya(
     datasets = [Settings(**fields) for fields in packed.metadata["datasets"]]
     control_sizes = {}
     if CONTROL_SIZES_FILE in packed.metadata.get("files", ()):
-        control_sizes = json.loads(packed.read_file(CONTROL_SIZES_FILE))
+        control_sizes = json.loads(packed.read_file(CONTROL_SIZES_FILE))["sizes"]
     parts = [data.expand(partial(_clips, number, own)) for number, own in enumerate(datasets)]
     repeated = [
         part.repeat(settings.num_repeats if train else 1)
@@ -134,7 +134,9 @@ def _cut(
     settings: Settings, rules: Augmentation, train: bool, sample: dict[str, Any]
 ) -> dict[str, Any]:
     clip = sample["__variant__"]
-    cut = {name: sample[name] for name in ("__key__", "__bucket__") if name in sample}
+    cut: dict[str, Any] = {
+        name: sample[name] for name in ("__key__", "__bucket__") if name in sample
+    }
     cut["text"] = sample["txt"].decode()
     media = {
         field.partition(".")[0] if "." in field else settings.kind: data
