@@ -35,7 +35,7 @@ class SourceRecord(NamedTuple):
     round: int = 0
 
 
-class Drawing(NamedTuple):
+class BlendSteps(NamedTuple):
     """Consecutive steps of one rank, their rows joined."""
 
     sources: np.ndarray
@@ -68,7 +68,7 @@ class Blending(ABC):
         """For each source and pool that is drawn from."""
 
     @abstractmethod
-    def steps(self, first: int, stop: int, rank: int, world: int) -> Drawing: ...
+    def steps(self, first: int, stop: int, rank: int, world: int) -> BlendSteps: ...
 
     @abstractmethod
     def records_at(self, step: int) -> list[SourceRecord]:
@@ -90,7 +90,7 @@ class BlendedRows(Blending):
         first = rounds.draws.before(self._origin)
         return first + rounds.left + (later - 1) * rounds.record.members if later else first
 
-    def steps(self, first: int, stop: int, rank: int, world: int) -> Drawing:
+    def steps(self, first: int, stop: int, rank: int, world: int) -> BlendSteps:
         share = next(iter(self._rounds.values())).record.size // world
         rows = range(rank * share, (rank + 1) * share)
         sources, members, numbers = np.empty((3, (stop - first) * share), np.int64)
@@ -108,7 +108,7 @@ class BlendedRows(Blending):
                 current = rounds.round(later, self._first_draw(rounds, later))
                 members[places[own]] = current.members(lanes[own], turns[own])
         pools, valid = np.zeros_like(sources), np.ones(len(sources), bool)
-        return Drawing(sources, pools, members, numbers, valid, [share] * (stop - first))
+        return BlendSteps(sources, pools, members, numbers, valid, [share] * (stop - first))
 
     def records_at(self, step: int) -> list[SourceRecord]:
         records = list(self._sources)
@@ -220,7 +220,7 @@ class BlendedBuckets(Blending):
             taken[place] += 1
         return taken, turns
 
-    def steps(self, first: int, stop: int, rank: int, world: int) -> Drawing:
+    def steps(self, first: int, stop: int, rank: int, world: int) -> BlendSteps:
         taken, turns = self._batches(first)
         parts = []
         for place in itertools.islice(turns, stop - first):
@@ -235,7 +235,7 @@ class BlendedBuckets(Blending):
             parts.append((*place, self._sources[place[0]].round + later, members, slots < count))
         sources, pools, rounds, members_, valid = zip(*parts, strict=True)
         sizes = [len(each) for each in valid]
-        return Drawing(
+        return BlendSteps(
             np.repeat(sources, sizes),
             np.repeat(pools, sizes),
             np.concatenate(members_),

@@ -18,7 +18,7 @@ _STREAMED_WORLD = "streamed_world_size"
 _BUILD_AS_IT_WAS = "Build the loader as it was, or leave the state out and call set_epoch."
 
 
-class Origin(NamedTuple):
+class Outset(NamedTuple):
     """The place from which a run has gone straight on, at the same global batch sizes."""
 
     step: int
@@ -40,7 +40,7 @@ class Position:
     streamed_world: int | None = None  # with index=False, steps hold only at this world size
     is_permuted: bool = False  # whether a run's samples are permuted among themselves
     step: int = 0
-    origin: Origin | None = None  # None: here
+    origin: Outset | None = None  # None: here
 
     @property
     def steps_taken(self) -> int:
@@ -66,11 +66,11 @@ class Position:
         step, epoch, history, _ = origin = self._origin(sizes)
         return replace(self, epoch=epoch, history=history, finished=False, step=step, origin=origin)
 
-    def _origin(self, sizes: tuple[int, ...]) -> Origin:
+    def _origin(self, sizes: tuple[int, ...]) -> Outset:
         if self.origin is not None and self.origin.sizes == sizes:
             return self.origin
         history = () if self.finished else self.history
-        return Origin(self.step, self.epoch + self.finished, history, sizes)
+        return Outset(self.step, self.epoch + self.finished, history, sizes)
 
     def to_state(self) -> dict[str, Any]:
         # torch.distributed.checkpoint asks a saved state for exactly the keys of a fresh one. So
@@ -188,7 +188,7 @@ def _parsed(state: Mapping[str, Any], sizes: tuple[int, ...], length: int) -> Po
     origin = None
     if (since := json.loads(marks["since"])) is not None:
         step, epoch, history, old = since
-        origin = Origin(
+        origin = Outset(
             whole("since", step, 0), whole("since", epoch), _history(history), _sizes(old)
         )
     is_permuted = {"runs": False, "permuted": True}[marks["order"]]
@@ -199,8 +199,8 @@ def _parsed(state: Mapping[str, Any], sizes: tuple[int, ...], length: int) -> Po
 def _with_step(saved: Position, sizes: tuple[int, ...], length: int) -> Position:
     """Version 1 counts no steps, so its earlier epochs are taken to have been whole."""
     step = saved.epoch * length + saved.steps_taken
-    origin = Origin(0, 0, (), saved.history[0].sizes if saved.history else sizes)
+    origin = Outset(0, 0, (), saved.history[0].sizes if saved.history else sizes)
     if len(saved.history) > 1:
         last = saved.history[-1]
-        origin = Origin(step - last.steps, saved.epoch, saved.history[:-1], last.sizes)
+        origin = Outset(step - last.steps, saved.epoch, saved.history[:-1], last.sizes)
     return replace(saved, step=step, origin=origin)

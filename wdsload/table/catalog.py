@@ -9,7 +9,7 @@ from wdsload.spec.definition import Branch, Join
 from wdsload.table import stored
 from wdsload.table.builtin import BUILT_IN, CELL_COLUMNS, BuiltInColumn
 from wdsload.table.column import TableColumn
-from wdsload.table.fetching import Damage
+from wdsload.table.fetching import BadValues
 from wdsload.table.joined_columns import JoinedColumn, MergedColumn, PartnerColumn
 from wdsload.table.stored import FieldColumn, PathColumn
 
@@ -22,7 +22,7 @@ class Catalog:
 
     def __init__(self, branch: Branch) -> None:
         self.dataset = branch.indexed("A column")
-        self._damage = Damage(self.dataset, skips=branch.max_bad_share is not None)
+        self._damage = BadValues(self.dataset, skips=branch.max_bad_share is not None)
         self._branch = branch
         self._found: dict[str, TableColumn | None] = {}
 
@@ -102,6 +102,6 @@ class Catalog:
         """The field in the shards that give it, and the join of those if they are not ours."""
         for join, partner in reversed(self._branch.partners):
             if field in partner.fields:
-                damage = Damage(partner.indexed(), self._damage.skips)
+                damage = BadValues(partner.indexed(), self._damage.skips)
                 return join, FieldColumn(field, partner.indexed(), damage)
         return None, FieldColumn(field, self.dataset, self._damage)

@@ -29,7 +29,7 @@ _BYTES_AT_ONCE = 8 * 2**20
 _SKIP = Advice("To take such values as null, pass {}.", "on_error", "skip")
 
 
-class Damage:
+class BadValues:
     """What to do with a stored value that cannot be read: raise, or take it as null and warn."""
 
     def __init__(self, dataset: Dataset, skips: bool) -> None:
@@ -64,12 +64,12 @@ def cached(
     return values
 
 
-def field_bytes(dataset: Dataset, shard: int, field: str, damage: Damage) -> pa.Array:
+def field_bytes(dataset: Dataset, shard: int, field: str, damage: BadValues) -> pa.Array:
     """Each sample's bytes of the field, or null."""
     return cached(dataset, shard, field, lambda: _read(dataset, shard, field, damage))
 
 
-def _read(dataset: Dataset, shard: int, field: str, damage: Damage) -> tuple[pa.Array, bool]:
+def _read(dataset: Dataset, shard: int, field: str, damage: BadValues) -> tuple[pa.Array, bool]:
     cells = shard_cells(dataset, shard)[:, dataset.fields.index(field)]
     bounds = np.append(0, np.maximum(cells["size"], 0).cumsum())
     data, status = np.zeros(bounds[-1], np.uint8), np.zeros(len(cells), np.int32)

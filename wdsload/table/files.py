@@ -89,7 +89,11 @@ class ParquetTable(TableFile):
         if path is not None and self._store.stat(self._url) != self._stat:
             raise ChangedError(f"{self.name} has changed since it was joined. Join it again.")
         try:
-            with pa.OSFile(path) if path else _Ranges(self._store, self._url, self._stat) as source:
+            with (
+                pa.OSFile(path)
+                if path
+                else _RemoteFile(self._store, self._url, self._stat) as source
+            ):
                 yield pq.ParquetFile(
                     source, metadata=self._footer, pre_buffer=False, page_checksum_verification=True
                 )
@@ -102,7 +106,7 @@ class ParquetTable(TableFile):
             ) from error
 
 
-class _Ranges(io.RawIOBase):
+class _RemoteFile(io.RawIOBase):
     """A remote object as a file."""
 
     def __init__(self, store: Store, url: str, stat: Stat) -> None:

@@ -12,7 +12,7 @@ from wdsload.shards.probe import INTEGER_TYPES, JSON_TYPES, TEXT_TYPES, field_ty
 from wdsload.table import arrays
 from wdsload.table.arrays import TEXT
 from wdsload.table.column import TableColumn
-from wdsload.table.fetching import Damage, field_bytes
+from wdsload.table.fetching import BadValues, field_bytes
 
 SEARCHED_SHARDS = 64  # for a JSON path
 _LISTED_DOCUMENTS = 1000
@@ -30,7 +30,7 @@ def spread_shards(dataset: Dataset, most: int) -> list[int]:
 class FieldColumn(TableColumn):
     origin = "stored field"
 
-    def __init__(self, field: str, dataset: Dataset, damage: Damage) -> None:
+    def __init__(self, field: str, dataset: Dataset, damage: BadValues) -> None:
         super().__init__(field, dataset, ("field", field, dataset.fingerprint, damage.skips))
         self.damage, self.is_json = damage, field_type(field) in JSON_TYPES
 

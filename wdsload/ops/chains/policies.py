@@ -83,7 +83,7 @@ class ScaledMenu:
 
 
 @dataclass(frozen=True)
-class Policy:
+class AugmentPolicy:
     """`layers` entries in a row: any, one of `sequences`, or distinct ones by `weights`."""
 
     menu: BinnedMenu | ScaledMenu

@@ -80,7 +80,7 @@ def _policy(chain: Chain, ops: list[Any], layers: int, **choosing: np.ndarray | 
     is_plain = all(len(op.kwargs) == 2 and type(op.kwargs["fillcolor"]) is tuple for op in ops)
     if len(samplings) > 1 or not is_plain:
         raise Refusal("its operations differ in their interpolation or fill")
-    return rules.warped(chain, policies.Policy(menu, samplings.pop(), layers, **choosing))
+    return rules.warped(chain, policies.AugmentPolicy(menu, samplings.pop(), layers, **choosing))
 
 
 def _rand_augment(chain: Chain, fn: Any, extend: Extend) -> Chain:

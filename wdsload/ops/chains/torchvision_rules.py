@@ -225,7 +225,7 @@ def _policy(chain: Chain, fn: Any, extend: Extend) -> Chain:
         for name, p, at in wanted
     ]
     menu = policies.BinnedMenu(np.array(entries, float).T, partial(_tabulate, copy.copy(fn), bins))
-    return rules.warped(chain, policies.Policy(menu, sampling, layers, sequences))
+    return rules.warped(chain, policies.AugmentPolicy(menu, sampling, layers, sequences))
 
 
 def _erase(chain: Chain, fn: Any, extend: Extend) -> Chain:
