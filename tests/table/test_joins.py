@@ -183,6 +183,8 @@ def test_ids_stay_text_in_any_csv_column(data, tmp_path):
 
 def test_equal_hashes_do_not_make_a_match(monkeypatch):
     monkeypatch.setattr(lookup.arrays, "hashes", lambda keys: np.full(len(keys), 2**64 - 1))
+    alike = lookup.Lookup([pa.array(["0000000001", "0000000002", "1000000001"], TEXT)])
+    assert alike.find([pa.array(["1000000001", "0000000003"], TEXT)]).tolist() == [2, lookup.NONE]
     theirs = pa.array([*"abcdefghijkl", None, "b"], TEXT)
     found = lookup.Lookup([theirs]).find([pa.array(["l", "b", "z", None, "a"], TEXT)])
     assert found.tolist() == [11, lookup.SEVERAL, lookup.NONE, lookup.NONE, 0]

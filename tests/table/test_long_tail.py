@@ -85,6 +85,7 @@ def test_with_by_equal_values_stay_together(data):
 def test_the_hashes_of_values_never_change(data):
     texts = pa.array(["", "a", "12345678", "123456789", "é" * 20], TEXT)
     assert (hashes(texts) >> 48).tolist() == [0, 20967, 52901, 13158, 31692]
+    assert [hashes(texts[at : at + 1])[0] for at in range(5)] == hashes(texts).tolist()
     assert (hashes(texts[3:]) == hashes(texts)[3:]).all()
     assert hashes(pa.array([3, -1], pa.int8())).tolist() == hashes(pa.array([3.0, -1.0])).tolist()
     assert numbers(data.split(by="key", train=0.99, val=0.01)["val"]) == [263, 387]

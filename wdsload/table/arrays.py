@@ -147,8 +147,43 @@ def hashes(values: pa.Array) -> np.ndarray:
     return result
 
 
+def equal_rows(values: pa.Array) -> np.ndarray | None:
+    """Text as a view of one item for each value, if all are equally long, as ids often are."""
+    if values.type not in (TEXT, pa.large_binary()) or values.null_count or not len(values):
+        return None
+    _, offsets, data = values.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(values) + 1, 8 * values.offset)
+    length = int(bounds[1] - bounds[0])
+    if not length or bounds[-1] - bounds[0] != length * len(values):
+        return None
+    if (bounds[1:] - bounds[:-1]).max() != length:
+        return None
+    return np.frombuffer(data, f"S{length}", len(values), int(bounds[0]))
+
+
+def words_of(rows: np.ndarray) -> list[np.ndarray]:
+    """Of `equal_rows`: each eight bytes as a number, the last filled up with zeros."""
+    length = rows.itemsize
+    if length < 8:
+        return [rows.astype("S8").view("<u8")]
+    words = [
+        np.ndarray(len(rows), "<u8", rows, min(start, length - 8), (length,))
+        for start in range(0, length, 8)
+    ]
+    return [*words[:-1], words[-1] >> np.uint64(-length % 8 * 8)]
+
+
+def _hash_rows(rows: np.ndarray) -> np.ndarray:
+    result = scramble(np.array([rows.itemsize]), 0)
+    for word in words_of(rows):
+        result = scramble(result ^ word, 0)
+    return result
+
+
 def _hash_bytes(values: pa.Array) -> np.ndarray:
     """Eight bytes of every value at a time."""
+    if (rows_alike := equal_rows(values)) is not None:
+        return _hash_rows(rows_alike)
     _, offsets, data = values.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(values) + 1, 8 * values.offset)
     padded = (data[int(bounds[0]) : int(bounds[-1])].to_pybytes() if data else b"") + bytes(8)

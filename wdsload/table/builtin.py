@@ -29,6 +29,10 @@ def shard_cells(dataset: Dataset, shard: int) -> np.ndarray:
 def _keys(dataset: Dataset, shard: int) -> pa.Array:
     pages = shard_index(dataset, shard)
     keys = np.ascontiguousarray(pages.rows["key"]).reshape(-1)[: pages.header.rows]
+    data, width = keys.view(np.uint8), keys.itemsize
+    if len(keys) and data.min() > 0 and data.max() < 128:  # ASCII, and none is padded
+        offsets = pa.py_buffer(np.arange(0, len(data) + 1, width, dtype=np.int64))
+        return pa.Array.from_buffers(TEXT, len(keys), [None, offsets, pa.py_buffer(data)])
     try:
         return pa.array(keys).cast(TEXT)
     except pa.ArrowInvalid:  # a file name need not be UTF-8

@@ -26,6 +26,7 @@ class Lookup:
 
     def __init__(self, keys: Sequence[pa.Array]) -> None:
         self._keys, count = keys, len(keys[0])
+        self._equal_rows = [*map(arrays.equal_rows, keys)]
         row_bits = max(count.bit_length(), 3)
         self._row_mask, self._shift = np.uint64((1 << row_bits) - 1), np.uint64(66 - row_bits)
         words = np.full(count + 1, 2**64 - 1, np.uint64)  # the last one ends every search
@@ -51,18 +52,27 @@ class Lookup:
             words = self._words.take(at)
             is_alike = ((words ^ hashes) <= self._row_mask) & (at < len(self._words) - 1)
             is_alike &= found[asking] != SEVERAL
+            if not is_alike.any():
+                return found
             if not is_alike.all():
                 asking, hashes, at, words = (a[is_alike] for a in (asking, hashes, at, words))
-            if not len(asking):
-                return found
             rows = (words & self._row_mask).view(np.int64)
-            is_equal = np.ones(len(rows), bool)
-            for ours, theirs in zip(keys, self._keys, strict=True):
-                ours = ours if len(asking) == len(ours) else ours.take(asking)
-                is_equal &= arrays.is_true(pc.equal(ours, theirs.take(rows)))
-            own = asking[is_equal]
-            found[own] = np.where(found[own] == NONE, rows[is_equal], SEVERAL)
+            is_equal = self._are_equal(keys, asking, rows)
+            own, rows = (asking, rows) if is_equal.all() else (asking[is_equal], rows[is_equal])
+            found[own] = np.where(found[own] == NONE, rows, SEVERAL)
             at += 1
+
+    def _are_equal(self, keys: Sequence[pa.Array], own: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        is_equal = np.ones(len(rows), bool)
+        for ours, theirs, their_rows in zip(keys, self._keys, self._equal_rows, strict=True):
+            ours = ours if len(own) == len(ours) else ours.take(own)
+            our_rows = arrays.equal_rows(ours)
+            if our_rows is None or their_rows is None or our_rows.dtype != their_rows.dtype:
+                is_equal &= arrays.is_true(pc.equal(ours, theirs.take(rows)))
+            else:  # three times as fast
+                pairs = zip(*map(arrays.words_of, (our_rows, their_rows.take(rows))), strict=True)
+                is_equal &= np.all([a == b for a, b in pairs], axis=0)
+        return is_equal
 
     def rows_with(self, values: Sequence[pa.Scalar]) -> np.ndarray:
         pairs = zip(self._keys, values, strict=True)
