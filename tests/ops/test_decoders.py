@@ -109,3 +109,6 @@ def test_a_mask_of_another_size_is_a_bad_sample_and_the_advice_mends_it(tmp_path
     assert "EXIF" not in str(caught.value)
     mended = pairs(("jpg", decoders.image(upright=False)))[0]
     assert mended["image"].size[::-1] == mended["mask"].shape
+    arrays = data.decode(image="jpg", depth=("mask.png", decoders.raw))
+    with pytest.raises(wdsload.DataError, match=r"'turned'.*EXIF"):
+        arrays.transform(("image", "depth"), lambda *both: both)[0]

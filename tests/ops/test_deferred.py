@@ -19,6 +19,7 @@ from tests.support.chains import explained
 from tests.support.images import encode, exif, picture
 from tests.support.promises import check_promises
 from wdsload import native
+from wdsload.ops.deferred import DeferredImage
 
 JPEG = encode(picture(61, 40), exif=exif(6))
 
@@ -160,18 +161,26 @@ def test_a_damaged_file_is_a_bad_sample_whatever_the_code_does(tmp_path, use, da
     assert skipping.batch(2)[0]["__valid__"].tolist() == [True, False]
 
 
-@pytest.mark.parametrize("name", ["ViTImageProcessor", "CLIPImageProcessor"])
-def test_hugging_faces_processors_get_it(photo, name):
+@pytest.mark.parametrize("backend", ["", "Pil"])
+@pytest.mark.parametrize("model", ["ViT", "CLIP"])
+def test_hugging_faces_processors_get_it_and_are_compiled(photo, model, backend, monkeypatch):
     import transformers
 
-    processor = getattr(transformers, name)()
+    sizes = {"size": {"shortest_edge": 30}, "crop_size": 27} if model == "CLIP" else {}
+    processor = getattr(transformers, f"{model}ImageProcessor{backend}")(**sizes)
+    expected = processor(native.open_image(JPEG), return_tensors="pt").pixel_values
 
-    def prepare(image):
-        return processor(image, return_tensors="pt")["pixel_values"][0]
+    def found(prepare):
+        data = photo.transform("x", prepare)
+        assert "deferred image" in explained(data)
+        pixels = data[0]["x"]
+        assert (pixels.shape, pixels.dtype) == (expected.shape, expected.dtype)
+        return (pixels - expected).abs().mean()
 
-    data = photo.transform("x", prepare)
-    assert "deferred image" in explained(data)
-    assert (data[0]["x"] - prepare(native.open_image(JPEG))).abs().mean() < 1 / 128
+    assert found(lambda im: processor.preprocess(im, return_tensors="pt").pixel_values) == 0
+    for name in "load", "tobytes":
+        monkeypatch.setattr(DeferredImage, name, None)
+    assert found(lambda im: processor(images=[im], return_tensors="pt").pixel_values) < 1 / 128
 
 
 def test_the_promises_hold(tmp_path):

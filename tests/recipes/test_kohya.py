@@ -53,7 +53,10 @@ def test_resize_and_crop(tmp_path, size, options, resized, box, resampling):
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8))
     noise.save(captioned(write(tmp_path / "stills" / "a.png", ""), "A cat"))
     [batch] = batches(recipes.kohya(packed(tmp_path, STILLS, resolution=256, **options)))
-    assert batch.keys() == {"__key__", "__valid__", "__bucket__", "image", "text"}
+    marks = {"__key__", "__valid__", "__bucket__"}
+    assert batch.keys() == marks | {"image", "text", "original_size", "crop_top_left"}
+    assert batch["original_size"].tolist() == [[size[1], size[0]]]
+    assert batch["crop_top_left"].tolist() == [[box[1], box[0]]]
     assert (batch["text"], batch["image"].dtype) == (["A cat"], torch.float32)
     if resampling == "area":
         expected = area_average(noise, resized)

@@ -92,6 +92,12 @@ def test_a_flip_and_a_crop_are_shared_with_the_conditioning_image(tmp_path):
     [batch] = batches(recipes.kohya(pack("kohya", source, tmp_path / "out")))
     assert torch.equal(batch["image"], batch["control"])
     assert len(batch["image"].unique(dim=0)) == 6  # three places, mirrored or not
+    assert batch["original_size"].unique(dim=0).tolist() == [[32, 34]]
+    by_left = [batch["image"][batch["crop_top_left"][:, 1] == left] for left in range(3)]
+    for first, last in zip(by_left, by_left[::-1], strict=True):
+        assert torch.equal(first.unique(dim=0), last.flip(-1).unique(dim=0))
+    shifted = by_left[0][..., 2:].unique(dim=0), by_left[2][..., :-2].unique(dim=0)
+    assert torch.equal(*shifted)
 
 
 @pytest.mark.parametrize("name", ["meta.json", "meta.jsonl"])

@@ -5,7 +5,7 @@ from torchvision import tv_tensors
 
 from wdsload import native
 from wdsload.feeds.feed import Explanation
-from wdsload.ops.calls import Calls
+from wdsload.ops.calls import Call, Calls
 from wdsload.ops.chains.chain import Chain
 from wdsload.ops.columns import Allocate, Column, Columns, Stacked, values
 from wdsload.ops.operation import Chunk, Operation
@@ -21,7 +21,7 @@ class ConvertArrays(Operation):
         self._name, self._chain, self._one_by_one = slot.name, chain, Calls(0)
         self.inputs = self.outputs = frozenset([slot.name])
         for fn in chain.taken:
-            self._one_by_one.add(Apply((slot.name,), fn, threads=True))
+            self._one_by_one.add(Call(Apply((slot.name,), fn, threads=True)))
 
     def run(self, chunk: Chunk, columns: Columns) -> Columns:
         name, chain = self._name, self._chain

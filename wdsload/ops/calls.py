@@ -37,6 +37,13 @@ def label(call: Apply) -> str:
     return f"transform({names!r}, {describe(call.fn)})"
 
 
+class Call(NamedTuple):
+    stage: Apply
+    refusal: str | None = None  # why no chain took it
+    may_compile: bool = False  # whether the transforms that it holds may get stand-ins
+    pictures: frozenset[str] = frozenset()  # the values that are arrays of pixels, [H, W, ...]
+
+
 class _Prepared(NamedTuple):
     """The calls as they run: copies with stand-ins, where they hold known transforms."""
 
@@ -55,15 +62,11 @@ class Calls(Operation):
 
     def __init__(self, number: int) -> None:
         self._number = number  # tells this operation's random numbers from another's
-        self._calls: list[Apply] = []
-        self._refusals: list[str | None] = []
-        self._may_compile: list[bool] = []
+        self._calls: list[Call] = []
 
-    def add(self, call: Apply, refusal: str | None = None, may_compile: bool = False) -> None:
-        """`refusal` is why no chain took it."""
-        self._calls.append(call)
-        self._refusals.append(refusal)
-        self._may_compile.append(may_compile)
+    def add(self, added: Call) -> None:
+        self._calls.append(added)
+        call = added.stage
         self.is_user_code |= not call.threads
         if call.names is None or self.inputs is None:
             self.inputs = self.outputs = None
@@ -76,7 +79,7 @@ class Calls(Operation):
     @functools.cached_property
     def _prepared(self) -> _Prepared:
         calls, compiled, kinds = [], [], set()
-        for call, may_compile in zip(self._calls, self._may_compile, strict=True):
+        for call, _, may_compile, _ in self._calls:
             rewriter = Rewriter()
             fn = rewriter(call.fn) if may_compile else call.fn
             is_joint = type(fn) is StandIn and len(call.names or ()) > 1
@@ -84,9 +87,9 @@ class Calls(Operation):
             compiled.append([t for each in found for t in each.chain.taken if fn is not call.fn])
             calls.append(replace(call, fn=fn) if compiled[-1] else call)
             kinds |= rewriter.copied_types
-        originals = [call.fn for call in self._calls]
+        originals = [call.stage.fn for call in self._calls]
         if any(compiled) and seeds_itself(originals, kinds):
-            calls, compiled = self._calls, [[] for _ in calls]
+            calls, compiled = [call.stage for call in self._calls], [[] for _ in calls]
         return _Prepared(calls, compiled, tells_subclasses(originals))
 
     def run(self, chunk: Chunk, columns: Columns) -> Columns:
@@ -97,7 +100,7 @@ class Calls(Operation):
         if not (self.is_user_code or images) and names and len(self._calls) == len(names) == 1:
             (name,) = names
             if name in columns:
-                return columns | {name: _each_value(self._calls[0], name, chunk, columns)}
+                return columns | {name: _each_value(self._calls[0].stage, name, chunk, columns)}
         samples = to_samples({"__key__": columns["__key__"]} | touched)
         seeds = scramble(chunk.seeds, derive("calls", self._number))
         turn = Turn(seeds, _sizes(images, len(seeds)), self._prepared.is_eager)
@@ -126,24 +129,24 @@ class Calls(Operation):
         self, chunk: Chunk, turn: Turn, sample: dict[str, Any], columns: Columns
     ) -> dict[str, Any]:
         row = turn.row
-        with underway(lambda: (label(given), int(chunk.seeds[row]))):
+        with underway(lambda: (label(given.stage), int(chunk.seeds[row]))):
             for given, call in zip(self._calls, self._prepared.calls, strict=True):
                 if type(call.fn) is LateDecode and call.fn.options.has_pattern:
                     sample = _in_stored_order(sample, chunk, row)
                 try:
-                    sample = _on_sample(call, sample, columns)
+                    sample = _on_sample(call, sample, columns, given.pictures)
                 except DataError:
                     raise
                 except Exception as error:
                     if faults := [source.fault for source in turn.sources if source.fault]:
                         raise DataError(faults[0]) from None
-                    raise CodeFailed(row, label(given), error) from None
+                    raise CodeFailed(row, label(given.stage), error) from None
         return sample
 
     def explain(self) -> Explanation:
         lines = []
         compiled = self._prepared.compiled
-        for call, refusal, taken in zip(self._calls, self._refusals, compiled, strict=True):
+        for (call, refusal, *_), taken in zip(self._calls, compiled, strict=True):
             why = "threads=True" if call.threads else "seeded per sample"
             why += f"; not recognised, as {refusal}" if refusal else ""
             text = f"{label(call)}: Python ({why})"
@@ -202,7 +205,9 @@ def lacks(name: str) -> str:
     return f"it has no {name!r} to transform"
 
 
-def _on_sample(call: Apply, sample: dict[str, Any], columns: Columns) -> dict[str, Any]:
+def _on_sample(
+    call: Apply, sample: dict[str, Any], columns: Columns, pictures: frozenset[str]
+) -> dict[str, Any]:
     if call.names is None:
         marks = {name: sample[name] for name in _KEPT_BY_MAP if name in sample}
         result = call.fn(sample)
@@ -218,7 +223,7 @@ def _on_sample(call: Apply, sample: dict[str, Any], columns: Columns) -> dict[st
                 raise DataError(lacks(name))
             raise UsageError(f"the sample has no {name!r}; it has {sorted({*columns, *sample})}")
     if len(call.names) > 1:
-        check_equal({name: size_of(sample[name]) for name in call.names})
+        check_equal({name: size_of(sample[name], name in pictures) for name in call.names})
     call_on(call.fn, call.names, sample)
     return sample
 

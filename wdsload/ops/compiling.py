@@ -6,7 +6,7 @@ from torchvision.transforms import v2
 
 from wdsload.errors import UsageError
 from wdsload.ops.attached import AddAttached
-from wdsload.ops.calls import Calls, LateDecode
+from wdsload.ops.calls import Call, Calls, LateDecode
 from wdsload.ops.chains.chain import Chain, Refusal, Transform
 from wdsload.ops.operation import Operation
 from wdsload.ops.recognise import extended, flatten, jointly_extended
@@ -18,8 +18,17 @@ from wdsload.spec.stages import Apply, Attach, Decode, Stage, Tokenize, describe
 class Compilation:
     """A value's chain grows until the first Python code that can see that value."""
 
-    def __init__(self, stages: Sequence[Stage], chains: Mapping[str, Chain]) -> None:
-        """`chains` has an empty one for each value that the kernel can decode."""
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        chains: Mapping[str, Chain],
+        raw: frozenset[str] = frozenset(),
+    ) -> None:
+        """`chains` has an empty one for each value that the kernel can decode.
+
+        `raw` names the values that are decoded to arrays of pixels.
+        """
+        self._raw = raw
         self.chains, self._open = dict(chains), set(chains)
         self.later: list[Operation] = []
         self.records: dict[str, tuple[str, Chain]] = {}  # -> the value, and its chain so far
@@ -83,7 +92,8 @@ class Compilation:
         last = self.later[-1] if self.later else None
         if not isinstance(last, Calls) or (call.threads and not last.is_user_code):
             self.later.append(last := Calls(len(self.later)))
-        last.add(call, refusal, may_compile=not call.threads and self._may_be_pil(call.names))
+        last.add(Call(call, refusal, not call.threads and self._may_be_pil(call.names), self._raw))
+        self._raw = self._raw.difference(call.names or self._raw)
 
     def _add_record(
         self, record: str, names: tuple[str, ...], rest: list[Transform], refusal: str | None
@@ -91,8 +101,8 @@ class Compilation:
         chain = self.chains.get(names[0])
         if chain is None or chain.subject == "array" or not self._open.issuperset(names):
             cause = (
-                "it is not a stored image that only compiled transforms have seen. Decode it by "
-                "its type, and put map() and your own functions after this transform"
+                "only stored images and masks that no Python code has seen can tell. Decode them "
+                "by their type or by decoders.mask, and put your own code after this transform"
             )
         elif rest:
             cause = (

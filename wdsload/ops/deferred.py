@@ -71,10 +71,13 @@ class Source:
 
     def settle(self) -> None:
         """Make the images that are still in use, and raise DataError if the file is damaged."""
-        for reference in self.images:
-            if (image := reference()) is not None and type(image) is DeferredImage:
-                image.load()
-        self.images = []
+        while self.images:
+            reference = self.images.pop()
+            if (image := reference()) is not None:
+                if type(image) is DeferredImage:
+                    image.load()
+                for name in "_source", "_look", "_levels":
+                    delattr(image, name)
         if self.fault:  # also if the user's code caught it
             raise DataError(self.fault)
         self.whole()
@@ -184,21 +187,11 @@ class DeferredImage(Image.Image):
         style |= {"filter": native.FILTERS[filter], "fill": fill, "edits": edits[None]}
         self._source.render(view, out, **style)
 
-    def _become_plain(self) -> None:
-        del self._source, self._look, self._levels
-        self.__class__ = Image.Image  # type: ignore[assignment]
-
     def load(self) -> Any:
         whole = self._source.whole() if self._look.is_whole else None
-        made = whole or Image.frombytes("RGB", self.size, self._levels or self._packed().data)  # type: ignore[arg-type]
-        self._become_plain()
+        made = whole or Image.frombytes("RGB", self.size, self._levels or _packed(self).data)  # type: ignore[arg-type]
         self.im, self._size = made.im, made.size
         return self.load()
-
-    def _packed(self) -> np.ndarray:
-        levels = np.empty((self.height, self.width, 3), np.uint8)
-        self._render(levels, planar=False)
-        return levels
 
     @property
     def im(self) -> Any:
@@ -207,11 +200,10 @@ class DeferredImage(Image.Image):
 
     @im.setter
     def im(self, pixels: Any) -> None:
-        self._become_plain()
-        self.im = pixels
+        self._im, self.__class__ = pixels, Image.Image  # type: ignore[assignment]
 
     def close(self) -> None:
-        self._become_plain()
+        self.im = None
         self.close()
 
     def __eq__(self, other: object) -> bool:
@@ -226,11 +218,11 @@ class DeferredImage(Image.Image):
         """The way to numpy and torch, which need none of Pillow's own layout."""
         if encoder_name != "raw" or args:
             return Image.Image.tobytes(self, encoder_name, *args)
-        self._levels = self._levels or self._packed().tobytes()
+        self._levels = self._levels or _packed(self).tobytes()
         return self._levels
 
     def copy(self) -> Image.Image:
-        return self._showing(self._look)
+        return DeferredImage._showing(self, self._look)
 
     __copy__ = copy
 
@@ -243,7 +235,9 @@ class DeferredImage(Image.Image):
         if isinstance(box, tuple | list) and len(box) == 4 and all(map(_is_modest, box)):
             left, top, right, bottom = (round(each) for each in box)
             if _is_size(right - left, bottom - top):
-                return self._showing(self._look.cropped(left, top, right - left, bottom - top))
+                return DeferredImage._showing(
+                    self, self._look.cropped(left, top, right - left, bottom - top)
+                )
         return Image.Image.crop(self, box)
 
     def resize(
@@ -255,19 +249,25 @@ class DeferredImage(Image.Image):
             wanted = int(size[0]), int(size[1])
             if wanted == self.size:
                 return self.copy()
-            return self._showing(self._look.resized(wanted, _FILTERS[chosen]))
+            return DeferredImage._showing(self, self._look.resized(wanted, _FILTERS[chosen]))
         return Image.Image.resize(self, size, resample, box, reducing_gap)
 
     def transpose(self, method: Image.Transpose) -> Image.Image:
         if isinstance(method, int) and method in _FLIPS:
-            return self._showing(self._look.flipped(*_FLIPS[method]))
+            return DeferredImage._showing(self, self._look.flipped(*_FLIPS[method]))
         return Image.Image.transpose(self, method)
 
     def filter(self, filter: Any) -> Image.Image:
         radius = filter.radius if type(filter) is ImageFilter.GaussianBlur else None
         if isinstance(radius, int | float) and 0 < radius < _LARGEST_BLUR:
-            return self._showing(self._look.edited(Edit.PILLOW_BLUR, radius))
+            return DeferredImage._showing(self, self._look.edited(Edit.PILLOW_BLUR, radius))
         return Image.Image.filter(self, filter)
+
+
+def _packed(image: DeferredImage) -> np.ndarray:
+    levels = np.empty((image.height, image.width, 3), np.uint8)
+    DeferredImage._render(image, levels, planar=False)  # another thread may have made it plain
+    return levels
 
 
 def _is_modest(number: object) -> bool:
@@ -275,5 +275,6 @@ def _is_modest(number: object) -> bool:
 
 
 def _is_size(*sides: object) -> bool:
-    whole = [int(side) for side in sides if isinstance(side, int | np.integer) and 0 < side < 2**16]
-    return len(whole) == len(sides) == 2 and whole[0] * whole[1] <= _MOST_PIXELS
+    whole = [int(side) for side in sides if isinstance(side, int | np.integer)]
+    is_pair = len(whole) == len(sides) == 2 and all(0 < side < 2**16 for side in whole)
+    return is_pair and whole[0] * whole[1] <= _MOST_PIXELS

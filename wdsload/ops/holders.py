@@ -13,8 +13,9 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from wdsload.ops.chains.chain import Transform
+from wdsload.ops.processors import processor_stand_in
 from wdsload.ops.recognise import flatten, is_library_transform
-from wdsload.ops.standins import StandIn
+from wdsload.ops.standins import StandIn, stand_in
 from wdsload.spec.holdings import held_by, is_library
 
 _MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 2000, 100, 16
@@ -63,7 +64,7 @@ class Rewriter:
             return value if new is parts else functools.partial(new[0], *new[1], **new[2])
         if kind is types.MethodType:
             owner = self(value.__self__)
-            is_kept = owner is value.__self__ or type(owner) is StandIn
+            is_kept = owner is value.__self__ or issubclass(type(owner), StandIn)
             return value if is_kept else types.MethodType(value.__func__, owner)
         if kind is types.FunctionType:
             return value if is_library(value) else self._function(value)
@@ -72,8 +73,12 @@ class Rewriter:
         # A Sequential stays one, since code indexes it; its parts get stand-ins of their own.
         is_compose = callable(value) and not hasattr(kind, "__len__") and flatten(value) != [value]
         if is_compose or is_library_transform(value):
-            self.stand_ins.append(stand_in := StandIn(value, self))
-            return stand_in
+            found: StandIn | None = stand_in(value, self)
+        else:
+            found = processor_stand_in(value)
+        if found is not None:
+            self.stand_ins.append(found)
+            return found
         own = object.__getattribute__(value, "__dict__")
         if not (changed := self._changed(own)):
             return value

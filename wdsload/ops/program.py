@@ -13,7 +13,7 @@ from wdsload.ops.decoding import DecodeLists, DecodeValues
 from wdsload.ops.images import ChainedSlot, CheckSizes, DeferImages, RenderImages, RenderMasks
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.records import RecordCrops
-from wdsload.ops.stored import ImageDecoder, mask
+from wdsload.ops.stored import ImageDecoder, mask, raw
 from wdsload.shards.probe import IMAGE_TYPES, field_type
 from wdsload.spec.stages import Decode, Slot, Stage, slots_of
 
@@ -40,7 +40,8 @@ class Program:
             self._options, stages = stages[0], stages[1:]
         empty = {slot.name: chain for slot in slots if (chain := self._empty_chain(slot))}
         optional = {slot.name for slot in slots if slot.if_absent == "none"}  # fn may get None
-        found = Compilation(stages, {n: c for n, c in empty.items() if n not in optional})
+        arrays = frozenset(slot.name for slot in slots if slot.decoder is raw)
+        found = Compilation(stages, {n: c for n, c in empty.items() if n not in optional}, arrays)
         self.chains = {name: chain for name, chain in found.chains.items() if chain.taken}
         later = self._later = found.later
         members = {

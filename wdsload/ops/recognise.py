@@ -23,6 +23,7 @@ KNOWN_VERSIONS = {
     "torchvision": ((0, 26), (0, 29)),
     "timm": ((0, 9, 16), (1, 0, 32)),
     "open_clip": ((2, 24), (4, 3)),
+    "transformers": ((5, 27), (5, 27)),
 }
 _UNKNOWN = "it is none of the transforms that are built in"
 
@@ -31,7 +32,7 @@ def flatten(fn: Transform, *, is_joint: bool = False) -> list[Transform]:
     """Only v2's Compose passes several values on."""
     parts: Iterable[Transform]
     if type(fn) is v2.Compose or (type(fn) is v1.Compose and not is_joint):
-        parts = fn.transforms
+        parts = fn.transforms  # type: ignore[attr-defined]
     elif type(fn) is torch.nn.Sequential and not is_joint:
         parts = fn
     else:
@@ -96,11 +97,15 @@ def _rule(chain: Chain, fn: Transform) -> Rule:
         raise Refusal(_UNKNOWN)
     if chain.shared_stream is not None and not isinstance(fn, v2.Transform):
         raise Refusal("only torchvision's v2 transforms take several values")
-    if package != "torchvision" or name not in torchvision_rules.IN_ANY_VERSION:
+    check_known(fn, package, package == "torchvision" and name in torchvision_rules.IN_ANY_VERSION)
+    return rule
+
+
+def check_known(fn: Transform, package: str, in_any_version: bool = False) -> None:
+    if not in_any_version:
         _check_version(package)
     if _is_changed(fn, package):
         raise Refusal("it has hooks, or methods that are not its library's")
-    return rule
 
 
 def _check_version(package: str) -> None:
@@ -116,8 +121,9 @@ def _is_changed(fn: Transform, package: str) -> bool:
     own = vars(fn)
     if own.get("_forward_hooks") or own.get("_forward_pre_hooks"):
         return True
-    members = {name: each for base in type(fn).__mro__[::-1] for name, each in vars(base).items()}
-    for name, member in members.items():
+    # Other libraries patch Module for ends of their own, such as where weights are made.
+    bases = [base for base in type(fn).__mro__[::-1] if base is not torch.nn.Module]
+    for name, member in {name: each for base in bases for name, each in vars(base).items()}.items():
         member = getattr(member, "__func__", member)
         if isinstance(member, types.FunctionType):
             home = member.__globals__.get("__name__", "").partition(".")[0]

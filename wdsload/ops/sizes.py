@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 from PIL import Image
 from torchvision import tv_tensors
 
@@ -10,8 +11,10 @@ from wdsload.errors import DataError
 Size = tuple[int, int]  # width and height
 
 
-def size_of(value: object) -> Size | None:
+def size_of(value: object, is_picture: bool = False) -> Size | None:
     """None for a value that does not say that it is a picture, such as a plain tensor."""
+    if is_picture and isinstance(value, np.ndarray):
+        return value.shape[1], value.shape[0]
     if isinstance(value, Image.Image):
         return value.size
     if isinstance(value, tv_tensors.Image | tv_tensors.Mask | tv_tensors.Video):

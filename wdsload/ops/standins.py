@@ -61,7 +61,7 @@ class _Current(threading.local):
 current = _Current()
 
 
-def _compiling_turn() -> Turn | None:
+def compiling_turn() -> Turn | None:
     """Code that seeds torch itself expects the originals' numbers, as to pair image and mask."""
     turn = current.turn
     is_off = turn is None or turn.is_python
@@ -75,7 +75,7 @@ def _in_order(parts: Sequence[Transform], inputs: tuple[Any, ...]) -> Any:
     return result
 
 
-def _is_rgb(value: object) -> bool:
+def is_rgb(value: object) -> bool:
     return isinstance(value, Image.Image) and value.mode == "RGB" and min(value.size) > 0
 
 
@@ -88,15 +88,16 @@ class Segment:
 
     def __call__(self, *inputs: Any) -> Any:
         result = None
-        if turn := _compiling_turn():
+        if turn := compiling_turn():
             turn.calls += 1
             if self.is_joint:
                 result = self._on_several(turn, inputs)
-            elif _is_rgb(inputs[0]):
-                result = self._on_image(turn, inputs[0])
+            elif is_rgb(inputs[0]):
+                result = self.on_image(turn, inputs[0])
         return _in_order(self.chain.taken, inputs) if result is None else result
 
-    def _on_image(self, turn: Turn, given: Image.Image) -> object:
+    def on_image(self, turn: Turn, given: Image.Image) -> object:
+        """None where the originals must run, to raise their own error."""
         chain, image = self.chain, DeferredImage.of(given)
         is_whole = image._look.is_whole
         drawing, look = turn.draw(chain, image.size, is_whole)
@@ -112,16 +113,16 @@ class Segment:
 
     def _on_several(self, turn: Turn, inputs: tuple[Any, ...]) -> object:
         leaves, shape = tree_flatten(inputs if len(inputs) > 1 else inputs[0])
-        images = [leaf for leaf in leaves if _is_rgb(leaf)]
-        others = [leaf for leaf in leaves if not _is_rgb(leaf)]
+        images = [leaf for leaf in leaves if is_rgb(leaf)]
+        others = [leaf for leaf in leaves if not is_rgb(leaf)]
         if not images or not targets.can_follow(others, images):
             return None
         moves, _ = turn.draw(self.chain, images[0].size, uses_view=False)
         if turn.row in moves.too_small or turn.row in moves.too_large:
             return None
         results = [
-            self._on_image(turn, leaf)
-            if _is_rgb(leaf)
+            self.on_image(turn, leaf)
+            if is_rgb(leaf)
             else targets.follow(leaf, moves.moves, turn.row, self.chain.taken)
             for leaf in leaves
         ]
@@ -165,21 +166,16 @@ class StandIn:
     _for_one: list[Transform]
     _for_several: list[Transform] | None
 
-    def __init__(self, original: Transform, within: Callable[[Transform], Transform]) -> None:
-        """`within` compiles what the other transforms of a Compose hold."""
-
-        def parts(is_joint: bool) -> list[Transform]:
-            found = segments(flatten(original, is_joint=is_joint), is_joint)
-            return [p if isinstance(p, Segment) or p is original else within(p) for p in found]
-
-        several = parts(True) if isinstance(original, v2.Transform) else None
-        for name, value in zip(self.__slots__, (parts(False), several, original), strict=True):
+    def __init__(
+        self, original: Transform, for_one: list[Transform], for_several: list[Transform] | None
+    ) -> None:
+        for name, value in zip(StandIn.__slots__, (for_one, for_several, original), strict=True):
             object.__setattr__(self, name, value)
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         is_one = len(inputs) == 1 and not isinstance(inputs[0], dict | list | tuple)
         parts = self._for_one if is_one else self._for_several
-        if options or not inputs or not parts or not _compiling_turn():
+        if options or not inputs or not parts or not compiling_turn():
             return self._original(*inputs, **options)
         return _in_order(parts, inputs)
 
@@ -205,10 +201,22 @@ class StandIn:
         return type(self._original)
 
 
+def stand_in(original: Transform, within: Callable[[Transform], Transform]) -> StandIn:
+    """`within` compiles what the other transforms of a Compose hold."""
+
+    def parts(is_joint: bool) -> list[Transform]:
+        found = segments(flatten(original, is_joint=is_joint), is_joint)
+        return [p if isinstance(p, Segment) or p is original else within(p) for p in found]
+
+    return StandIn(
+        original, parts(False), parts(True) if isinstance(original, v2.Transform) else None
+    )
+
+
 def _itself(value: object) -> object:
     return value
 
 
-def segments_of(stand_in: StandIn, is_joint: bool) -> list[Segment]:
-    parts = (is_joint and stand_in._for_several) or stand_in._for_one
+def segments_of(held: StandIn, is_joint: bool) -> list[Segment]:
+    parts = (is_joint and held._for_several) or held._for_one
     return [part for part in parts if isinstance(part, Segment)]

@@ -28,7 +28,7 @@ def can_follow(others: Sequence[object], images: Sequence[Image.Image]) -> bool:
 
 def converts(fn: Transform) -> bool:
     """Whether it changes a target's type."""
-    return type(fn) is v2.ToPureTensor or (type(fn) is v2.ToDtype and isinstance(fn.dtype, dict))
+    return type(fn) is v2.ToPureTensor or isinstance(getattr(fn, "dtype", None), dict)
 
 
 def follow(value: Any, moves: Sequence[Move], row: int, taken: Sequence[Transform]) -> object:
@@ -50,7 +50,7 @@ def _moved(value: torch.Tensor, move: Move, at: int) -> torch.Tensor:
         return functional.vertical_flip(value) if views.flip[1, at] else value
     if type(fn) is v2.RandomResizedCrop:
         box = *views.crop_at[::-1, at].tolist(), *views.crop[::-1, at].tolist()
-        return functional.resized_crop(value, *box, size, fn.interpolation)
+        return functional.resized_crop(value, *box, size, fn.interpolation)  # type: ignore[attr-defined]
     if type(fn) is v2.CenterCrop:
         return functional.center_crop(value, size)
     if type(fn) not in (v2.RandomCrop, v2.Pad):

@@ -55,7 +55,7 @@ def kohya(
 
     A batch has `text`, and `image` [B,3,H,W] or else `video` [B,3,T,H,W] with `frame_start`, as
     float32 from -1 to 1; `control`, `control_1` and so on where its samples have them; and with
-    a `tokenizer`, `tokens`.
+    a `tokenizer`, `tokens`. Images come with SDXL's `original_size` and `crop_top_left`.
     """
     data, packed = open_source(kohya, url, split, open_options, needs="datasets")
     train = split == "train" if train is None else train
@@ -134,7 +134,9 @@ def _cut(
     settings: Settings, rules: Augmentation, train: bool, sample: dict[str, Any]
 ) -> dict[str, Any]:
     clip = sample["__variant__"]
-    cut = {name: sample[name] for name in ("__key__", "__bucket__") if name in sample}
+    cut: dict[str, Any] = {
+        name: sample[name] for name in ("__key__", "__bucket__") if name in sample
+    }
     cut["text"] = sample["txt"].decode()
     media = {
         field.partition(".")[0] if "." in field else settings.kind: data
@@ -149,6 +151,7 @@ def _cut(
         cut |= {"text": caption_for(cut["text"], rules, train), "is_reg": settings.is_reg}
     place = (random.random(), random.random()) if train and rules.random_crop else None
     flip = train and rules.flip_aug and random.random() < 0.5
+    cut |= _conditioning(media["image"], clip.size, place, flip)
     for name, data in media.items():
         if name != "image" and settings.sizes_controls_apart:
             pixels = _control_apart(data, settings)
@@ -158,10 +161,28 @@ def _cut(
     return cut
 
 
+def _corner(covering: Size, size: Size, place: tuple[float, float] | None) -> tuple[int, int]:
+    """`place` gives the left and top edge as shares of the room that there is; None, the centre."""
+    across, down = covering[0] - size[0], covering[1] - size[1]
+    if place is None:
+        return across // 2, down // 2
+    return int(place[0] * (across + 1)), int(place[1] * (down + 1))
+
+
+def _conditioning(
+    data: bytes, size: Size, place: tuple[float, float] | None, flip: bool
+) -> dict[str, torch.Tensor]:
+    """What SDXL is told of an image. A flipped one's corner is that in the flipped whole."""
+    width, height = native.check_image(data, decode=False)
+    covering = covering_size(width, height, size)
+    left, top = _corner(covering, size, place)
+    corner = top, covering[0] - size[0] - left if flip else left
+    return {"original_size": torch.tensor([height, width]), "crop_top_left": torch.tensor(corner)}
+
+
 def _crop_at(data: bytes, size: Size, place: tuple[float, float]) -> np.ndarray:
-    """`place` gives the left and top edge, as shares of the room that there is."""
     width, height = covering_size(*native.check_image(data, decode=False), size)
-    left, top = int(place[0] * (width - size[0] + 1)), int(place[1] * (height - size[1] + 1))
+    left, top = _corner((width, height), size, place)
     return _to_bucket(data, (width, height))[:, top : top + size[1], left : left + size[0]]
 
 

@@ -206,7 +206,8 @@ def named_fields(definition: Definition) -> tuple[str, ...]:
             break  # a map can make any name
         else:
             wanted |= set(stage.names) - made
-            made |= set(recorded_names(stage.record) if stage.record else ())
+            if isinstance(stage, Apply) and stage.record:
+                made.update(recorded_names(stage.record))
     else:
         if not (batching and (batching.collate or batching.stages)):
             wanted |= {each for name in definition.tuple_names or () for each in name.split(";")}

@@ -31,7 +31,9 @@ class Slot(NamedTuple):
         names = tuple(f.removesuffix("?") if f in patterns else f for f in self.fields)
         if any("*" in field for field in patterns):
             either = "|".join(".*".join(map(re.escape, name.split("*"))) for name in names)
-            found = [(field,) for field in stored if re.fullmatch(either, field)]
+            found: list[tuple[str, ...]] = [
+                (field,) for field in stored if re.fullmatch(either, field)
+            ]
             return [self._replace(fields=one, if_absent="unlisted") for one in found or [()]]
         return [self if names == self.fields else self._replace(fields=names, if_absent="none")]
 

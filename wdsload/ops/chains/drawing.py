@@ -101,8 +101,8 @@ class Drawing:
     def shown(self) -> tuple[np.ndarray, np.ndarray]:
         """The source's coordinates of each result's first and last corner, [2, n] each."""
         start, pitch = np.zeros(self.size.shape), np.ones(self.size.shape)
-        everything = slice(None), self.views
-        for rows, views in [everything, *((move.rows, move.views) for move in self.moves)]:
+        for move in Move(None, np.arange(self.size.shape[1]), self.views), *self.moves:
+            rows, views = move.rows, move.views
             step = views.crop / views.resized
             corner = views.crop_at + (views.window_at + views.flip * views.out) * step
             start[:, rows] += corner * pitch[:, rows]

@@ -159,11 +159,13 @@ class RandomResizedCrop:
 @dataclass(frozen=True)
 class CenterCrop:
     size: tuple[int, int]
+    rounds_down: bool = False  # or to even, as torchvision does
 
     def apply(self, views: Views, draw: Draw) -> None:
         size = views.sized(self.size)
         excess = views.out - size
-        at = np.where(excess >= 0, np.rint(excess / 2).astype(np.int64), -(-excess // 2))
+        half = excess // 2 if self.rounds_down else np.rint(excess / 2).astype(np.int64)
+        at = np.where(excess >= 0, half, -(-excess // 2))
         views.window_at, views.out = views.unflipped(at, size), size
 
 

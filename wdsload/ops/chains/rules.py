@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -49,7 +48,7 @@ def modes(interpolation: object) -> list[str]:
 
 
 def colour(chain: Chain, fill: Fill) -> Colour:
-    levels = [0] if fill is None else [fill] if isinstance(fill, Real) else list(fill)  # type: ignore[arg-type]
+    levels = np.ravel(0 if fill is None else fill).tolist()
     if len(levels) not in (1, chain.channels):
         raise Refusal("its fill does not fit the channels")
     if not all(0 <= level <= (0 if chain.is_float else 255) for level in levels):
@@ -126,11 +125,11 @@ def erased(chain: Chain, step: Erase, probability: float) -> Chain:
             raise Refusal("the kernel writes noise as floats only")
     elif len(step.levels) not in (1, chain.channels):
         raise Refusal("its value does not fit the channels")
-    elif chain.is_float:
+    elif not chain.is_float and not all(value in range(256) for value in step.levels):
+        raise Refusal("its value is not a level from 0 to 255")
+    else:
         levels = np.subtract(step.levels, chain.finish.bias) / chain.finish.scale
         step = replace(step, levels=tuple(levels.tolist()))
-    elif not all(value in range(256) for value in step.levels):
-        raise Refusal("its value is not a level from 0 to 255")
     has_noise = chain.has_noise or step.levels is None
     return replace(chain.linked(sometimes(step, probability)), is_erased=True, has_noise=has_noise)
 
