@@ -1,7 +1,7 @@
 """Columns that are stored fields, or paths into JSON ones."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,8 @@ from wdsload.shards.probe import INTEGER_TYPES, JSON_TYPES, TEXT_TYPES, field_ty
 from wdsload.table import arrays
 from wdsload.table.arrays import TEXT
 from wdsload.table.column import TableColumn
-from wdsload.table.fetching import Damage, field_bytes
+from wdsload.table.fetching import BadValues, field_bytes
+from wdsload.table.metadata import leaves
 
 SEARCHED_SHARDS = 64  # for a JSON path
 _LISTED_DOCUMENTS = 1000
@@ -30,7 +31,7 @@ def spread_shards(dataset: Dataset, most: int) -> list[int]:
 class FieldColumn(TableColumn):
     origin = "stored field"
 
-    def __init__(self, field: str, dataset: Dataset, damage: Damage) -> None:
+    def __init__(self, field: str, dataset: Dataset, damage: BadValues) -> None:
         super().__init__(field, dataset, ("field", field, dataset.fingerprint, damage.skips))
         self.damage, self.is_json = damage, field_type(field) in JSON_TYPES
 
@@ -59,7 +60,7 @@ class FieldColumn(TableColumn):
         found: dict[str, None] = {}
         for shard in shards:
             for text in self.of_shard(shard).drop_null()[:_LISTED_DOCUMENTS].to_pylist():
-                found |= dict.fromkeys(_paths(self.name, json.loads(text)))
+                found |= dict.fromkeys(path for path, _ in leaves(self.name, json.loads(text)))
         return [path for path in found if path != self.name]
 
     def _converted(
@@ -115,11 +116,3 @@ def _whole_number(data: bytes) -> int:
 
 def _pointer(steps: Sequence[str]) -> str:
     return "".join("/" + step.replace("~", "~0").replace("/", "~1") for step in steps)
-
-
-def _paths(name: str, value: object) -> Iterator[str]:
-    if isinstance(value, dict) and value:
-        for key, inner in value.items():
-            yield from _paths(f"{name}.{key}", inner)
-    else:
-        yield name
