@@ -41,6 +41,8 @@ def launch(monkeypatch):
         (ONE_A_NODE | {"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_SIZE": "8"}, (5, 8)),
         (ONE_A_NODE | {"MV2_COMM_WORLD_RANK": "5", "MV2_COMM_WORLD_SIZE": "8"}, (5, 8)),
         (ONE_A_NODE | {"PMI_RANK": "5", "PMI_SIZE": "8", "MPI_LOCALNRANKS": "4"}, (5, 8)),
+        ({"PMI_RANK": "1", "PMI_SIZE": "4"}, (1, 4)),
+        (SRUN | {"SLURM_PROCID": "0", "SLURM_STEP_ID": "4294967290"}, (0, 1)),
         (SHELL, (0, 1)),
         (SHELL | {"PMI_RANK": "0", "PMI_SIZE": "8"}, (0, 1)),
         (SHELL | TORCHRUN, (2, 4)),
@@ -116,3 +118,13 @@ def test_a_machines_ranks_share_its_cores(
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(allowed), raising=False)
     monkeypatch.setattr(ranks, "_container_limit", lambda: quota)
     assert ranks.core_share(local_ranks) == expected
+
+
+@pytest.mark.parametrize("name", ["RANK", "PMIX_RANK", "PALS_RANKID"])
+def test_a_rank_without_a_world_size_warns(launch, warned, name):
+    ranks._warn_of_missing_size.cache_clear()
+    launch({name: "3"})
+    assert ranks.find_placement(3, 4, None)[:2] == (3, 4) and not warned()
+    assert ranks.find_placement(None, None, None)[:2] == (0, 1)
+    (message,) = warned()
+    assert f"${name} names a rank" in message

@@ -14,6 +14,8 @@ from wdsload.errors import UsageError
 
 NO_LAUNCHER = "no launcher"
 _SHELLS = "sh", "bash", "zsh", "fish", "csh", "tcsh", "ksh", "dash", "xonsh", "nu"
+_SALLOC_SHELL_STEP = str(0xFFFFFFFA)  # SLURM_INTERACTIVE_STEP
+_RANKS_WITHOUT_SIZE = "RANK", "PMIX_RANK", "PMI_RANK", "PALS_RANKID"
 
 
 class _Launcher(NamedTuple):
@@ -93,6 +95,10 @@ def _from_environment() -> Placement:
     tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
     if tasks != "1" and _is_slurm_shell():
         _warn_of_shell(tasks)
+    elif names := [
+        name for name in _RANKS_WITHOUT_SIZE if os.environ.get(name, "") not in ("", "0")
+    ]:
+        _warn_of_missing_size(names[0])
     return Placement(0, 1, NO_LAUNCHER)
 
 
@@ -106,6 +112,8 @@ def _launchers() -> Iterator[_Launcher]:
     if not (_is_slurm_script() or _is_slurm_shell()):
         for tasks in "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS":
             yield _Launcher("SLURM_PROCID", tasks, "SLURM_STEP_TASKS_PER_NODE")
+    if not _is_slurm_shell():  # any other launcher that speaks PMI
+        yield _Launcher("PMI_RANK", "PMI_SIZE", "PMI_LOCAL_SIZE")
 
 
 def _is_slurm_script() -> bool:
@@ -119,6 +127,8 @@ def _is_slurm_shell() -> bool:
 
     An srun that is typed there passes the variable on, but its tasks are not interactive shells.
     """
+    if os.environ.get("SLURM_STEP_ID") == _SALLOC_SHELL_STEP:
+        return True
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
         return False
     program, *arguments = _slurm_task() or ["sh"]
@@ -142,6 +152,15 @@ def _warn_of_shell(tasks: str) -> None:
         "reads all the data by itself. If it is one of several ranks, pass rank and world_size to "
         "load(), or call torch.distributed.init_process_group first.",
         tasks,
+    )
+
+
+@functools.cache
+def _warn_of_missing_size(name: str) -> None:
+    logging.getLogger("wdsload").warning(
+        "$%s names a rank, but nothing gives the world size, so every rank reads all the data. "
+        "Pass rank and world_size to load(), or call torch.distributed.init_process_group first.",
+        name,
     )
 
 

@@ -122,7 +122,8 @@ class Supply(ABC):
                 for column, slot in enumerate(slots):
                     lacks = (samples.cells["size"][:, column] < 0) & slot.required
                     for row in np.flatnonzero(lacks & (samples.info["branch"] == own)).tolist():
-                        causes[row] = _lacks(slot.fields, self.stored_fields(samples, row))
+                        present = self.stored_fields(samples, row)
+                        causes[row] = _lacks(slot.fields, present, bool(self.definition.streams))
             if causes:
                 raise BadSamples(causes)
         for number in np.unique(samples.info["branch"]).tolist() if self._unread else ():
@@ -137,15 +138,19 @@ def _look_at_first(branch: Branch, samples: Samples, stored: ChunkBytes, number:
     if isinstance(first, Decode) and not first.handlers:
         is_own = samples.info["branch"] == number
         for at, slot in enumerate(slots_of(branch.stages, samples.fields[number])):
-            starts = stored.offsets[at, is_own & (samples.cells["size"][:, at] >= 26)][:64]
-            traps.check_pictures(slot, (stored.data[s : s + 26].tobytes() for s in starts))
+            sizes = samples.cells["size"][:, at]
+            rows = np.flatnonzero(is_own & (sizes >= 26))[:64]
+            spans = zip(stored.offsets[at, rows].tolist(), sizes[rows].tolist(), strict=True)
+            traps.check_pictures(slot, [stored.data.data[s : s + size] for s, size in spans])
 
 
-def _lacks(wanted: tuple[str, ...], present: list[str]) -> str:
+def _lacks(wanted: tuple[str, ...], present: list[str], is_streamed: bool) -> str:
     cause = f"it has no field {' or '.join(map(repr, wanted))}, only {present}"
     if dotted := [name for name in present if name.rpartition(".")[2] in wanted]:
         cause += (
             f". A field's name is all that follows the first dot of its file's name, so name "
-            f"{dotted[0]!r} in decode, or take the dots out of the file names"
+            f'{dotted[0]!r} in decode, or open the shards with group="last_dot"'
         )
+    elif is_streamed:
+        cause += ". If the file lies elsewhere in the tar, open it with index=True, which finds it"
     return cause

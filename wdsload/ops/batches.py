@@ -10,7 +10,7 @@ from torchvision.transforms import v2
 
 from wdsload.errors import StageError, UsageError
 from wdsload.feeds.samples import BadSamples, CodeFailed, Samples
-from wdsload.ops.calls import call_on, label
+from wdsload.ops.calls import KEPT_BY_MAP, call_on, label
 from wdsload.ops.collate import collate, only_rows
 from wdsload.ops.columns import Absent, Allocate, Columns, allocate_new, to_samples, values
 from wdsload.ops.packs import PackMerger
@@ -110,7 +110,7 @@ class BatchMaker:
                 stage = f"{label(call)} on the batch"
                 if call.names is None:
                     if type(batch) is dict:  # an earlier stage may have changed them
-                        marks = {name: batch.get(name, mark) for name, mark in marks.items()}
+                        marks |= {name: batch[name] for name in KEPT_BY_MAP if name in batch}
                     batch = _marked(call.fn(batch), marks)
                 else:
                     call_on(call.fn, call.names, batch)

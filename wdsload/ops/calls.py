@@ -24,7 +24,7 @@ from wdsload.ops.standins import StandIn, Turn, current, segments_of
 from wdsload.plan.hashing import derive, scramble
 from wdsload.spec.stages import Apply, Decode, describe, slots_of
 
-_KEPT_BY_MAP = "__key__", "__bucket__", "__valid__", "__source__", "__keys__"
+KEPT_BY_MAP = "__key__", "__bucket__", "__valid__", "__source__", "__keys__"
 
 
 def label(call: Apply) -> str:
@@ -209,7 +209,7 @@ def _on_sample(
     call: Apply, sample: dict[str, Any], columns: Columns, pictures: frozenset[str]
 ) -> dict[str, Any]:
     if call.names is None:
-        marks = {name: sample[name] for name in _KEPT_BY_MAP if name in sample}
+        marks = {name: sample[name] for name in KEPT_BY_MAP if name in sample}
         result = call.fn(sample)
         if not isinstance(result, Mapping):
             raise UsageError(

@@ -138,6 +138,8 @@ def _encode_image(kind: str, value: Any) -> bytes:
     if getattr(value, "n_frames", 1) > 1 and value.format != "MPO":  # a photo with its preview
         raise ValueError("only one frame would be kept. Give the file's bytes, or image.copy()")
     options = dict(_IMAGE_OPTIONS.get(image_format, {}))
+    if image_format == "GIF" and value.mode in ("L", "P"):
+        options["optimize"] = False  # which would renumber a mask's ids
     if exif := value.info.get("exif"):  # without it, a photo would lose its orientation
         options["exif"] = exif
     file = io.BytesIO()
@@ -146,6 +148,8 @@ def _encode_image(kind: str, value: Any) -> bytes:
         with Image.open(file) as stored:
             if loss := _loss(value, stored):
                 raise ValueError(f"{kind} does not hold {loss}")
+            if value.mode == "P" and stored.mode not in ("L", "P"):
+                _warn_of_palette(kind)
     return file.getvalue()
 
 
@@ -195,3 +199,12 @@ def _pixels(kind: str, array: np.ndarray) -> np.ndarray:
 @functools.cache
 def _warn_of_rounding(kind: str) -> None:
     log.warning("Float images are rounded to 256 levels in %s fields. Use npy to keep them.", kind)
+
+
+@functools.cache
+def _warn_of_palette(kind: str) -> None:
+    log.warning(
+        "%s fields keep the colours of a palette image, but not its indices. Use png for a mask, "
+        'or image.convert("RGB") for a picture.',
+        kind,
+    )

@@ -14,9 +14,11 @@ from wdsload.ops.handlers import (
     is_pickle,
     without_pickles,
 )
+from wdsload.shards.grouping import LAST_DOT_ADVICE
 from wdsload.shards.unindexed import Streams
 from wdsload.spec.definition import Branch, Definition
 from wdsload.spec.stages import Apply, Attach, Decode, Slot, Stage, Tokenize, recorded_names
+from wdsload.spec.traps import WEBDATASET_KEYWORDS
 
 
 def decode_stage(handlers: Sequence[Any], names: Mapping[str, Any], allow_pickle: bool) -> Decode:
@@ -31,9 +33,10 @@ def decode_stage(handlers: Sequence[Any], names: Mapping[str, Any], allow_pickle
 def _slot(name: str, wanted: Any) -> Slot:
     fields, decoder = wanted if isinstance(wanted, tuple) and len(wanted) == 2 else (wanted, None)
     if not isinstance(fields, str) or not (decoder is None or callable(decoder)):
+        hint = f" For webdataset's option, write decode(wds.Decoder(handlers, {name}=...))."
         raise UsageError(
             f'decode({name}=...) takes field names such as "jpg;png", or those and a function of '
-            f"the bytes, not {wanted!r}."
+            f"the bytes, not {wanted!r}.{hint if name in WEBDATASET_KEYWORDS else ''}"
         )
     if name.startswith("__"):
         raise UsageError(f"decode({name}=...): names that start with __ are the loader's own.")
@@ -73,8 +76,12 @@ def check_decode(stage: Decode, branch: Branch) -> None:
                 f"decode({slot.name}={';'.join(slot.fields)!r}): {branch.dataset.name} has no such "
                 f"field. {choices(slot.fields[0], present)}"
             )
+            advice = None
+            if any(field.rpartition(".")[2] in slot.fields for field in present):
+                problem += " A field's name is all that follows the first dot of its file's name."
+                advice = LAST_DOT_ADVICE
             if found[0].if_absent != "none":
-                raise UsageError(problem)
+                raise UsageError(problem, advice)
             logging.getLogger("wdsload").warning("%s So it is always None.", problem)
         for field in (field for each in found for field in each.fields):
             if is_pickle(field) and slot.decoder is None and not stage.allow_pickle:

@@ -1,10 +1,11 @@
 """Warn of calls that work, but probably not as their author meant."""
 
 import functools
+import io
 import logging
 import re
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 from wdsload.shards.probe import IMAGE_TYPES, field_type
@@ -13,13 +14,14 @@ from wdsload.spec.stages import Apply, Decode, Slot, Stage, describe
 
 log = logging.getLogger("wdsload")
 
-_WEBDATASET_KEYWORDS = "only", "pre", "post", "partial", "handler"
+WEBDATASET_KEYWORDS = "only", "pre", "post", "partial", "handler"
 _DENSE_WORD = re.compile(
     r"masks?|seg(map|mentation)?s?|semseg|labels?|labelmap|annotations?|trimap|depth(map)?s?|"
     r"disparity|instances?|semantic|panoptic|segmask"
 )
 _RANDOM_CLASS = re.compile(r"Rand|Augment|AugMix|Jitter|Elastic|Gaussian")
 _PNG_HEAD = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_TIFF_AND_PGM_HEADS = b"II*\0", b"MM\0*", b"P5\n"
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -44,7 +46,7 @@ def warns_of_buffer_size(shuffle: Callable[Arguments, Result]) -> Callable[Argum
 
 def check_decode(stage: Decode, fields: Sequence[str]) -> None:
     for slot in stage.slots:
-        if slot.name in _WEBDATASET_KEYWORDS:
+        if slot.name in WEBDATASET_KEYWORDS:
             log.warning(
                 "decode(%s=...) makes a value named %r; it is not webdataset's option. For that, "
                 "write decode(wds.Decoder(handlers, %s=...)); otherwise choose another name.",
@@ -56,12 +58,27 @@ def check_decode(stage: Decode, fields: Sequence[str]) -> None:
                 _warn_of_mask(slot, "is named like a mask or a depth map")
 
 
-def check_pictures(slot: Slot, heads: Iterable[bytes]) -> None:
-    """`heads` are the first 26 bytes of some of the slot's files."""
-    if slot.decoder is None and not _is_named_like_a_mask(slot):
-        kinds = {(head[24], head[25]) if head.startswith(_PNG_HEAD) else (0, 0) for head in heads}
-        if kinds and all(colours == 3 or (bits, colours) == (16, 0) for bits, colours in kinds):
-            _warn_of_mask(slot, "holds palette or 16-bit grey PNGs, as a mask or a depth map does")
+def check_pictures(slot: Slot, files: Sequence[memoryview]) -> None:
+    """`files` are some of the slot's, each of at least 26 bytes."""
+    is_unwarned = slot.decoder is None and not _is_named_like_a_mask(slot)
+    if is_unwarned and files and all(map(_holds_numbers, files)):
+        _warn_of_mask(slot, "holds palette or 16-bit grey images, as a mask or a depth map does")
+
+
+def _holds_numbers(file: memoryview) -> bool:
+    head = bytes(file[:26])
+    if head.startswith(_PNG_HEAD):
+        bits, colours = head[24:]
+        return colours == 3 or (bits, colours) == (16, 0)
+    if not head.startswith(_TIFF_AND_PGM_HEADS):
+        return False
+    from PIL import Image
+
+    try:
+        with Image.open(io.BytesIO(file), formats=["TIFF", "PPM"]) as image:
+            return image.mode.startswith(("P", "I", "F"))
+    except Exception:  # the decoder reports damage, with its sample
+        return False
 
 
 def _is_named_like_a_mask(slot: Slot) -> bool:
