@@ -17,6 +17,8 @@ from tests.support import datasets
 from tests.support.datasets import flip_a_bit, keys, open_pictures, train_chain
 from tests.support.promises import check_promises, keys_of, loaders, run_job
 from wdsload.engine import blocks
+from wdsload.plan.hashing import derive
+from wdsload.plan.permutation import Permutation
 from wdsload.transforms import character_tokenizer
 
 LAYOUTS = [(0, 5), (1, 5), (3, 1), (5, 100), (24, 100), (61, 7)]  # samples, per shard
@@ -250,6 +252,21 @@ def test_whether_a_job_survives_does_not_depend_on_its_world_size(tmp_path, lost
 
     for world in 1, 8, 256:
         assert all(finishes(rank, world) for rank in range(world)) == survives
+
+
+def test_data_within_its_share_survives_an_unlucky_test(tmp_path):
+    count = 8000
+    unlucky = set(Permutation(count, derive("spot check")).at(np.arange(0, 6400, 90)).tolist())
+    samples = (
+        {"__key__": key, "cls": b"x" if number in unlucky else 1}
+        for number, key in enumerate(datasets.keys(count))
+    )
+    data = wdsload.open(datasets.write(tmp_path, samples), on_error="skip", max_bad_share=0.01)
+    batches, good = data.decode(label="cls").batch(global_size=200), count - len(unlucky)
+    assert 0.01 * 6400 < len(unlucky) < 0.01 * count
+    for world in 1, 8:
+        loaders = (batches.load(workers=0, rank=rank, world_size=world) for rank in range(world))
+        assert sum(batch["__valid__"].sum() for each in loaders for batch in each) == good
 
 
 def test_webdataset_reads_our_shards(pictures):

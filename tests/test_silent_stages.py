@@ -5,6 +5,7 @@ import json
 import random
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -223,4 +224,30 @@ def test_one_random_transform_in_two_calls_warns_and_the_way_out_gives_one_draw(
     resize = v2.Resize(8)
     pair.transform("x", resize).transform("y", resize)
     data.decode(x="a.png", y="a.png").transform("x", crop).transform("y", crop)
+    assert not warned()
+
+
+def test_looking_for_traps_runs_none_of_the_users_code(data, warned):
+    def refuse(*_):
+        raise RuntimeError("not set up yet")
+
+    class Table(dict):
+        values = __iter__ = refuse
+
+    class Rows(list):
+        __iter__ = __getitem__ = refuse
+
+    lazy = [
+        type("Lazy", (), {name: member})()
+        for name, member in [("__class__", property(refuse)), ("__getattribute__", refuse)]
+    ]
+    held = [*lazy, weakref.proxy(Table()), Table(rows=Rows([random.Random(0)]))]
+    mapped = data.map(lambda sample: {"count": len(held)})
+    assert "Random of its own" in warned()[0]
+    assert mapped[0]["count"] == 4
+
+
+def test_a_jpeg_is_never_taken_for_a_mask(tmp_path, warned):
+    folder = datasets.write(tmp_path, [{"__key__": "a", "jpg": encode(picture(8, 8))}])
+    assert wdsload.open(folder).decode(instance_images="jpg")[0]["instance_images"].mode == "RGB"
     assert not warned()

@@ -17,6 +17,7 @@ class Tolerance:
 
     A rank's own count only raises the question: on many ranks, one lost shard can be all that a
     rank reads. The answer comes from testing the same seeded entries as any other rank would.
+    It is "too many" only beyond doubt, since a lone rank within its share would never have asked.
     """
 
     def __init__(self, supply: Supply, count_bad: Callable[[Samples], int]) -> None:
@@ -49,8 +50,12 @@ class Tolerance:
         while tested < (most := min(entries, _MOST_TESTED)):
             places = range(tested, min(tested + _TESTED_AT_ONCE, most))
             bad, tested = bad + self._count_bad(self._supply.spot_check(places)), places.stop
-            is_clear = abs(bad - limit * tested) > 4 * math.sqrt(limit * tested) + 1
-            if tested >= _FEWEST_TESTED and is_clear:
+            if tested >= _FEWEST_TESTED and abs(bad - limit * tested) > _chance(limit, tested):
                 break
-        is_over = bad > limit * tested + 1e-9
+        is_over = bad - limit * tested > (1e-9 if tested == entries else _chance(limit, tested))
         return f"{bad:,} of {tested:,} samples tested across the data" if is_over else None
+
+
+def _chance(share: float, tested: int) -> float:
+    """By how many the bad ones among those tested may differ from their share by luck."""
+    return 3.5 * math.sqrt(tested * share * max(1 - share, 0)) + 1

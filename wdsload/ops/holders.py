@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 from wdsload.ops.chains.chain import Transform
 from wdsload.ops.recognise import flatten, is_library_transform
 from wdsload.ops.standins import StandIn
-from wdsload.spec.holdings import held_by, is_library
+from wdsload.spec.holdings import held_by, is_library, is_opaque
 
 _MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 2000, 100, 16
 _SEEDING = {"seed", "manual_seed", "set_seed", "seed_everything", "fork_rng"}
@@ -33,7 +33,7 @@ class Rewriter:
         self._depth = 0
 
     def __call__(self, value: Any) -> Any:
-        if value is None or type(value) in (int, float, str, bytes, bool):
+        if value is None or is_opaque(type(value)):
             return value
         if id(value) not in self._done:
             if len(self._done) > _MOST_OBJECTS or self._depth > _DEEPEST:

@@ -5,6 +5,7 @@ import itertools
 import random
 import sys
 import types
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -16,12 +17,24 @@ _MOST_OBJECTS, _MOST_ITEMS = 2000, 100
 
 def held_by(root: object) -> Iterator[object]:
     """The objects that a callable can reach, nearest first."""
-    pending, seen = deque([root]), {id(root): root}
+    pending, seen = deque([] if is_opaque(type(root)) else [root]), {id(root): root}
     while pending and len(seen) < _MOST_OBJECTS:
         yield (value := pending.popleft())
         for part in _parts(value):
-            if type(part) not in (int, float, str, bytes, bool) and id(part) not in seen:
+            if id(part) not in seen and not is_opaque(type(part)):
                 pending.append(seen.setdefault(id(part), part))
+
+
+def is_opaque(kind: type) -> bool:
+    """Plain values hold nothing. A proxy would run code, and may raise, even for `isinstance`."""
+    if issubclass(kind, (int, float, str, bytes, *weakref.ProxyTypes)):
+        return True
+    for base in kind.__mro__[:-1]:
+        own = vars(base)
+        is_lazy = isinstance(own.get("__getattribute__"), types.FunctionType)
+        if is_lazy or "__class__" in own or isinstance(own.get("__dict__"), property):
+            return True
+    return False
 
 
 def _parts(value: object) -> Iterable[object]:
@@ -32,10 +45,12 @@ def _parts(value: object) -> Iterable[object]:
         return value.func, value.args, value.keywords
     if isinstance(value, types.MethodType | types.BuiltinMethodType):
         return value.__self__, getattr(value, "__func__", None)
-    if isinstance(value, dict | list | tuple):
-        return [
-            *itertools.islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS)
-        ]
+    if isinstance(value, dict):  # a subclass's own methods may load what they list
+        return [*itertools.islice(dict.values(value), _MOST_ITEMS)]
+    if isinstance(value, list):
+        return list.__getitem__(value, slice(_MOST_ITEMS))
+    if isinstance(value, tuple):
+        return tuple.__getitem__(value, slice(_MOST_ITEMS))
     if isinstance(value, type | types.ModuleType) or not kind.__dictoffset__:
         return ()
     own: Mapping[str, object] = object.__getattribute__(value, "__dict__")
@@ -46,7 +61,7 @@ def _parts(value: object) -> Iterable[object]:
 
 
 def _may_hold(member: object) -> bool:
-    is_method = isinstance(member, types.FunctionType) and not is_library(member)
+    is_method = type(member) is types.FunctionType and not is_library(member)
     return is_method or is_own_generator(member)
 
 
@@ -61,7 +76,7 @@ def _parts_of_function(fn: types.FunctionType) -> Iterator[object]:
     for code in codes:
         codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
         for found in map(fn.__globals__.get, code.co_names):
-            is_module = isinstance(found, types.ModuleType)
+            is_module = issubclass(type(found), types.ModuleType)
             yield from map(vars(found).get, code.co_names) if is_module else [found]
 
 

@@ -18,6 +18,7 @@ _DENSE_WORD = re.compile(
     r"masks?|seg(map|mentation)?s?|semseg|labels?|labelmap|annotations?|trimap|depth(map)?s?|"
     r"disparity|instances?|semantic|panoptic|segmask"
 )
+_MASK_TYPES = IMAGE_TYPES - {"jpg", "jpeg"}  # which have neither a palette nor 16 bits
 _RANDOM_CLASS = re.compile(r"Rand|Augment|AugMix|Jitter|Elastic|Gaussian")
 _PNG_HEAD = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 
@@ -65,7 +66,7 @@ def check_pictures(slot: Slot, heads: Iterable[bytes]) -> None:
 
 
 def _is_named_like_a_mask(slot: Slot) -> bool:
-    images = [field for field in slot.fields if field_type(field) in IMAGE_TYPES]
+    images = [field for field in slot.fields if field_type(field) in _MASK_TYPES]
     words = re.findall("[a-z]+", " ".join([slot.name, *images]).lower())
     return slot.decoder is None and bool(images) and any(map(_DENSE_WORD.fullmatch, words))
 
