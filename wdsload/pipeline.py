@@ -13,9 +13,9 @@ from wdsload.errors import UsageError
 from wdsload.feeds import RankShare, feed_for
 from wdsload.ops.handlers import is_decoder, without_pickles
 from wdsload.plan.selection import Repeated, Selection
-from wdsload.shards.dataset import Dataset
-from wdsload.shards.opening import check_on_error, open_dataset
-from wdsload.shards.unindexed import Streams, open_streams
+from wdsload.shards.finding import describe as describe_urls
+from wdsload.shards.grouping import check_on_error
+from wdsload.shards.unindexed import open_streams
 from wdsload.spec import blends, choosing, naming, splits, traps
 from wdsload.spec.definition import Batching, Branch, Definition, Shuffle, Size
 from wdsload.spec.stages import Apply, Stage, Tokenize, describe
@@ -24,6 +24,7 @@ from wdsload.storage import Store
 from wdsload.storage.cache import parse_size
 from wdsload.storage.urls import Urls
 from wdsload.table.metadata import Metadata
+from wdsload.table.saved import open_definition
 
 if TYPE_CHECKING:
     import pyarrow
@@ -74,6 +75,15 @@ class Pipeline:
 
         self._definition.branches[0].indexed("table")
         return entry_table(self._definition, columns)
+
+    def save(self, url: str | os.PathLike[str]) -> None:
+        """Store which samples this has, and its joins, in a folder that `wdsload.open` takes.
+
+        No sample is copied. Stages and the shuffle are not stored.
+        """
+        from wdsload.table.saving import save
+
+        save(self._definition, url)
 
     @traps.warns_of_buffer_size
     def shuffle(self, seed: int = 0, *, run: int | None = None) -> Self:
@@ -513,8 +523,12 @@ def open(
     count: int | None = None,
     max_bad_share: float = 0.25,
     group: str | None = None,
+    index_dir: str | os.PathLike[str] | None = None,
+    refresh: bool = False,
 ) -> Pipeline:
     """Open a packed folder, a manifest, a tar, a folder of tars, a glob, a brace pattern or a list.
+
+    A folder that `save` or `wdsload select` wrote opens as that selection.
 
     split: the only one, else "train", unless given.
     storage_options: for the file system, as fsspec takes them.
@@ -524,23 +538,34 @@ def open(
     index: False streams whole shards without indexing them first, and gives up the exact order.
     count: with index=False, the number of samples, where no sidecar file gives it.
     group: where the keys in other programs' tars end: "first_dot", "last_dot" or "folder".
+    index_dir: a writable place where the ranks together store the list of shards and their indexes.
+    refresh: with index_dir, append the shards that have arrived since that list was made.
     """
     check_on_error(on_error)
+    if refresh and index_dir is None:
+        raise UsageError("refresh=True is for index_dir=. Without one, every open lists afresh.")
     if arguments.share("max_bad_share", max_bad_share) > 1:
         raise UsageError(f"max_bad_share must lie between 0 and 1, not {max_bad_share!r}.")
     tolerated = float(max_bad_share) if on_error == "skip" else None
     store = Store(storage_options, cache_dir=cache_dir, cache_size=cache_size)
-    dataset: Dataset | Streams
     if not index:
         count = None if count is None else arguments.whole("count", count, 1)
-        dataset = open_streams(urls, split, store, count, group)
-        call = f"open({dataset.name!r}{'' if split is None else f', split={split!r}'}, index=False)"
+        streams = open_streams(urls, split, store, count, group, index_dir, refresh)
+        definition = Definition((Branch(streams, (), tolerated),), choosing.everything(streams))
+        call = f"open({streams.name!r}{'' if split is None else f', split={split!r}'}, index=False)"
     elif count is None:
-        dataset = open_dataset(urls, split=split, store=store, on_error=on_error, group=group)
-        call = f"open({dataset.name!r}, split={dataset.split!r})"
+        definition = open_definition(
+            urls,
+            store,
+            split=split,
+            tolerated=tolerated,
+            group=group,
+            index_dir=index_dir,
+            refresh=refresh,
+        )
+        call = f"open({describe_urls(urls)!r}, split={definition.branches[0].indexed().split!r})"
     else:
         raise UsageError("count is for index=False; an index knows the count. See select.")
-    definition = Definition((Branch(dataset, (), tolerated),), choosing.everything(dataset))
     return _pipeline(definition, (call,))
 
 

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from wdsload.errors import Advice, DataError, NotFoundError, OutageError, StorageError, UsageError
 from wdsload.shards import manifest, sidecars
@@ -16,6 +17,8 @@ from wdsload.shards.unpacking import looks_like_shard
 from wdsload.storage import Stat, Store, urls
 
 log = logging.getLogger("wdsload")
+
+SELECTION_NAME, SELECTION_PARTS = "selection.json", "selection.parts"  # see table/saved.py
 
 _TAR_NAME = re.compile(r"[^.].*\.(tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz|zst))", re.IGNORECASE | re.S)
 _SIDECAR_NAME = re.compile(r"\..*|.*\.(wdsidx|wdstab|idx|json|parquet|unfinished)|__len__", re.S)
@@ -97,6 +100,20 @@ def choose_shards(tars: Tars, split: str | None) -> tuple[str, list[str]]:
         return manifest.default_split(tars.splits) or "train", tars.shards
     chosen = choose_split(tars, split)
     return chosen, tars.splits[chosen]
+
+
+def common_splits(sources: Sequence[Source]) -> list[str]:
+    return [name for name in sources[0].split_names if all(name in s.split_names for s in sources)]
+
+
+def common_metadata(name: str, sources: Sequence[Source]) -> dict[str, Any]:
+    first, *others = [source.metadata for source in sources if isinstance(source, Manifest)] or [{}]
+    differing = [key for key in first if any(other.get(key) != first[key] for other in others)]
+    if differing:
+        log.warning(
+            "The datasets in %s disagree on the metadata %s; it is left out.", name, differing
+        )
+    return {key: value for key, value in first.items() if key not in differing}
 
 
 def splits_by_name(shards: Sequence[str], root: str | None = None) -> dict[str, list[str]]:
@@ -224,6 +241,15 @@ def _dataset_at(store: Store, url: str) -> Source | None:
     for file in tars.files:
         if urls.basename(file) == manifest.UNFINISHED_NAME:
             _refuse_unfinished(store, urls.parent(file))
+    if not tars.shards and urls.join(url, SELECTION_NAME) in tars.files:
+        raise NotFoundError(
+            f"{urls.redact(url)} is a saved selection, but shards are needed here. Name the "
+            "dataset that it chose from, or open the selection alone and with its index."
+        )
+    if not tars.shards and urls.join(url, SELECTION_PARTS) in map(urls.parent, tars.files):
+        raise NotFoundError(
+            f"{urls.redact(url)} is an unfinished selection. Run the same `wdsload select` again."
+        )
     if not tars.shards:
         raise NotFoundError(
             f"{urls.redact(url)} holds no tar shards and no manifest. Check the path, or make "
