@@ -1,5 +1,6 @@
 """User code: in worker processes, reproducible, and leaving nothing behind."""
 
+import contextlib
 import gc
 import os
 import pickle
@@ -216,3 +217,19 @@ def test_forked_workers_see_the_globals_of_each_pass(data, monkeypatch):
     for value in 1, 2:
         monkeypatch.setitem(globals(), "GLOBAL", value)
         assert next(iter(loader))["n"].tolist() == [value] * 50
+
+
+def test_a_fork_servers_busy_workers_end_with_a_killed_job(folder):
+    script = """
+import os, sys, time, wdsload
+stuck = lambda sample: (print(os.getpid(), flush=True), time.sleep(600))
+list(wdsload.open(sys.argv[1]).map(stuck).batch(4).load(workers=1, start_method="forkserver"))
+"""
+    with subprocess.Popen([sys.executable, "-c", script, folder], stdout=subprocess.PIPE) as job:
+        worker = psutil.Process(int(job.stdout.readline()))
+        job.kill()
+        try:
+            job.communicate(timeout=20)  # the worker holds this pipe too
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()

@@ -11,6 +11,7 @@ import os
 import pickle
 import sys
 import tempfile
+from collections.abc import Callable
 from multiprocessing.reduction import DupFd
 from typing import Any
 
@@ -93,7 +94,8 @@ class Mailbox:
     def close(self) -> None:
         self.restart()
         self._memory = np.empty(0, np.uint8)
-        os.close(self._descriptor)
+        descriptor, self._descriptor = self._descriptor, -1  # its number may go to another file
+        os.close(descriptor)
 
 
 def _shared_array(*reference: Any) -> None:
@@ -128,7 +130,7 @@ def _scripts_class(name: str) -> type:
 
 
 class _Unpacker(pickle.Unpickler):
-    copied: Any
+    copied: Callable[..., np.ndarray]
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)

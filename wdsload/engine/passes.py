@@ -293,6 +293,8 @@ class Pass:
     def _free(self) -> None:
         if (workers := self._workers) is not None:
             self._workers = None
+            if threading.current_thread() in self._threads:  # as by the collector, amid a chunk
+                workers.kill()
             self._pool.take_back(workers)
         self._supply.reader.close()
         for block in self._active:

@@ -36,9 +36,7 @@ from wdsload.ops.progress import Progress, progress_of
 LINES_PER_WORKER = 2
 _PLACE = struct.Struct("<qq")
 _NOTICE = struct.Struct("<Q200s")  # a sample's seed, and the stage
-_REQUEST = struct.Struct(
-    "<qqqqq"
-)  # the chunk's place, then the pass's number and its stages' place
+_REQUEST = struct.Struct("<qqqqq")  # the chunk's place, the pass's number, and its stages' place
 
 
 class Line:
@@ -250,7 +248,8 @@ def _serve(
 
 def _watch(parent: int, notice: Mailbox) -> None:
     """Tell of progress, and end with the parent: one that is killed cannot end its workers."""
-    while os.getppid() == parent:
+    loader = multiprocessing.parent_process()  # a fork server's child has another parent
+    while os.getppid() == parent and loader and loader.is_alive():
         stage, seed = progress_of(threading.main_thread().ident) or ("", 0)
         _NOTICE.pack_into(notice.view(0, _NOTICE.size).data, 0, seed, stage.encode())
         time.sleep(0.25)

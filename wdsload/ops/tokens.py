@@ -69,10 +69,7 @@ class TokenizeTexts(Operation):
         """The library tokenizes a whole text before it cuts it, at 75 bytes for each character."""
         tokenizer, size = self._stage.tokenizer, _LONG_TEXT
         cut = tokenizer.truncation or {}
-        limit, is_left = (
-            cut["max_length"],
-            cut["direction"] == "left",
-        )
+        limit, is_left = cut["max_length"], cut["direction"] == "left"
         while len(text) > size:
             half, part = (text[-n:] if is_left else text[:n] for n in (size // 2, size))
             try:

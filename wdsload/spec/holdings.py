@@ -54,10 +54,16 @@ def _parts(value: object) -> Iterable[object]:
     if isinstance(value, type | types.ModuleType) or not kind.__dictoffset__:
         return ()
     own: Mapping[str, object] = object.__getattribute__(value, "__dict__")
-    if kind.__module__.partition(".")[0] in _SEEDED_ALREADY:
+    if str(kind.__module__).partition(".")[0] in _SEEDED_ALREADY:
         return [own.get("transforms")]
-    inherited = (each for base in kind.__mro__[:-1] for each in vars(base).values())
-    return [*own.values(), *(each for each in inherited if _may_hold(each))]
+    return [*own.values(), *(each for base in kind.__mro__[:-1] for each in _members(base))]
+
+
+def _members(kind: type) -> list[object]:
+    """Those that may hold something. Indexing a pipeline asks each time, so torch's are spared."""
+    if str(kind.__module__).partition(".")[0] in ("torch", "torchvision"):
+        return []
+    return [*filter(_may_hold, vars(kind).values())]
 
 
 def _may_hold(member: object) -> bool:
