@@ -13,9 +13,10 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from wdsload.ops.chains.chain import Transform
+from wdsload.ops.processors import processor_stand_in
 from wdsload.ops.recognise import flatten, is_library_transform
-from wdsload.ops.standins import StandIn
-from wdsload.spec.holdings import held_by, is_library
+from wdsload.ops.standins import StandIn, stand_in
+from wdsload.spec.holdings import held_by, is_library, is_opaque
 
 _MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 2000, 100, 16
 _SEEDING = {"seed", "manual_seed", "set_seed", "seed_everything", "fork_rng"}
@@ -33,7 +34,7 @@ class Rewriter:
         self._depth = 0
 
     def __call__(self, value: Any) -> Any:
-        if value is None or type(value) in (int, float, str, bytes, bool):
+        if value is None or is_opaque(type(value)):
             return value
         if id(value) not in self._done:
             if len(self._done) > _MOST_OBJECTS or self._depth > _DEEPEST:
@@ -63,7 +64,7 @@ class Rewriter:
             return value if new is parts else functools.partial(new[0], *new[1], **new[2])
         if kind is types.MethodType:
             owner = self(value.__self__)
-            is_kept = owner is value.__self__ or type(owner) is StandIn
+            is_kept = owner is value.__self__ or issubclass(type(owner), StandIn)
             return value if is_kept else types.MethodType(value.__func__, owner)
         if kind is types.FunctionType:
             return value if is_library(value) else self._function(value)
@@ -72,8 +73,12 @@ class Rewriter:
         # A Sequential stays one, since code indexes it; its parts get stand-ins of their own.
         is_compose = callable(value) and not hasattr(kind, "__len__") and flatten(value) != [value]
         if is_compose or is_library_transform(value):
-            self.stand_ins.append(stand_in := StandIn(value, self))
-            return stand_in
+            found: StandIn | None = stand_in(value, self)
+        else:
+            found = processor_stand_in(value)
+        if found is not None:
+            self.stand_ins.append(found)
+            return found
         own = object.__getattribute__(value, "__dict__")
         if not (changed := self._changed(own)):
             return value
