@@ -51,6 +51,11 @@ def test_asking_for_an_unknown_name_works_as_before_and_warns_once(data, warned,
     assert "no column 'punsafe'" in message and "'width'" in message
 
 
+def test_an_unknown_name_only_warns_also_where_the_json_is_damaged(tmp_path, warned):
+    data = wdsload.open(datasets.write(tmp_path, [{"__key__": "a", "json": b"{"}]))
+    assert len(data.filter(lambda m: m.get("punsafe", 0) < 0.5)) == len(warned()) == 1
+
+
 def test_expand_and_bucket_warn_of_unknown_names_too(data, warned):
     data.expand(lambda m: [m.get("widht")]).bucket(lambda m: m.get("hieght"), 4)
     first, second = warned()

@@ -86,3 +86,15 @@ def test_stages_on_either_side_are_refused(folders):
         images.decode().join(latents)
     with pytest.raises(wdsload.UsageError, match="decode afterwards"):
         images.join(latents.decode())
+
+
+def test_a_blend_keeps_each_source_s_joins_and_attached_values(folders):
+    images, latents = map(wdsload.open, folders)
+    sources = {"new": images.join(latents), "old": images}
+    blended = wdsload.blend(sources, {"new": 1, "old": 1}).decode(text="txt").attach("cls")
+    with blended.batch(8).load(workers=1) as loader:
+        for batch in loader.steps(8):
+            for source, n, text in zip(
+                batch["__source__"], batch["cls"].tolist(), batch["text"], strict=True
+            ):
+                assert text == (f"new {n}" if source == "new" else "a b " * (n % 5))

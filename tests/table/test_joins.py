@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import wdsload
 from tests.support.datasets import write
@@ -173,6 +174,20 @@ def test_bad_parquet_files_are_named(data, tmp_path):
         joined.table("score")
     with pytest.raises(wdsload.DataError, match=r"side.parquet is no Parquet file, or is damaged"):
         data.join(path)
+
+
+@pytest.mark.parametrize("cell", ["1.200", "1,200", "1 200", "n/a", "#DIV/0!", "(3)"])
+def test_a_doubtful_number_keeps_its_column_text_and_warns(data, tmp_path, warned, cell):
+    path = saved(tmp_path / "t.csv", f"index;w\n0;5\n1;{cell}\n2;7")
+    assert columns(data.select([0, 1, 2]).join(path, on="index"), "w") == {"w": ["5", cell, "7"]}
+    (message,) = warned()
+    assert f"t.csv, row 2 (line 3): 'w' is {cell!r}" in message
+
+
+def test_forked_workers_of_a_dataloader_attach_values_too(data):
+    pipeline = data.join(pa.table(ROWS)).where("votes >= 0").attach("votes", uid="json.uid")
+    (batch,) = DataLoader(pipeline, 6, num_workers=1, multiprocessing_context="fork", timeout=120)
+    assert (batch["votes"].tolist(), batch["uid"][5]) == (EXPECTED["votes"], "u000015")
 
 
 def test_ids_stay_text_in_any_csv_column(data, tmp_path):

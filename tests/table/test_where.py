@@ -68,7 +68,7 @@ def test_a_condition_keeps_the_samples_for_which_it_is_true(data, sql, expected)
         "COLUMNS(*) IS NOT NULL",
         "cls = ?",
         "cls >",
-        "(" * 5000 + "true" + ")" * 5000,
+        "abs(" * 5000 + "1" + ")" * 5000,
         "",
     ],
     ids=lambda sql: sql[:30].replace("\0", ""),

@@ -19,7 +19,7 @@ _ROWS_AT_ONCE = 10_000
 _LONGEST_VALUE = 2**20
 _JOINED_SHARDS = 64  # each costs a table's read
 _MOST_COLUMNS, _MOST_SHOWN = 1000, 60
-_TYPE_NAMES = {str: "text", dict: "object"}
+_TYPE_NAMES: dict[type, str] = {str: "text", dict: "object"}
 
 
 class _Range:

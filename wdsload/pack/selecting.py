@@ -48,7 +48,7 @@ class SelectJob:
     run: bytes = field(default_factory=lambda: os.urandom(8), repr=False)  # workers outlive a run
 
 
-class _Prepared:
+class _SelectState:
     def __init__(self, job: SelectJob) -> None:
         self.store = Store(job.storage_options)
         definition = open_definition(job.urls, self.store, split=job.split, tolerated=job.tolerated)
@@ -59,11 +59,12 @@ class _Prepared:
         self.dataset, self.joins = branches[0].indexed(), branches[0].joins
         self.tallies = [joining.Tally(join.joined) for join in self.joins[earlier:]]
         self.conditions = [Condition(definition, text) for text in job.conditions]
-        tables = [
-            j for j in self.joins if isinstance(j.source, tuple) and not j.joined.is_per_shard
-        ]
-        files = [url for join in tables for url in table_files(self.store, join.source)]
-        partners = (j.source.selection.identity for j, _ in branches[0].partners)
+        files, partners = [], []
+        for join in self.joins:
+            if isinstance(join.source, Definition):
+                partners.append(join.source.selection.identity)
+            elif isinstance(join.source, tuple) and not join.joined.is_per_shard:
+                files += table_files(self.store, join.source)
         made_from = VERSION, definition.selection.identity, repr(job), self.versions(files)
         self.identity = derive(*made_from, *partners)
 
@@ -72,9 +73,9 @@ class _Prepared:
 
 
 @functools.lru_cache(maxsize=1)
-def _prepared(job: SelectJob) -> _Prepared:
+def _prepared(job: SelectJob) -> _SelectState:
     """Once in each process. Forked workers inherit it, with the tables that it has read."""
-    return _Prepared(job)
+    return _SelectState(job)
 
 
 class _SelectTask(NamedTuple):
@@ -93,9 +94,9 @@ def select(job: SelectJob, out: str, workers: int | None, ray: str | None) -> tu
     out = saving.destination(store, out)
     folder, parent = urls.join(out, SELECTION_PARTS), definition.selection
     stored, tasks = _listed(store, folder), []
-    for entries in _stretches(definition):
-        url = urls.join(folder, f"{prepared.identity:016x}-{entries.start}-{entries.stop}.npz")
-        tasks.append(_SelectTask(job, prepared.identity, entries, url, url in stored))
+    for stretch in _stretches(definition):
+        url = urls.join(folder, f"{prepared.identity:016x}-{stretch.start}-{stretch.stop}.npz")
+        tasks.append(_SelectTask(job, prepared.identity, stretch, url, url in stored))
     if done := sum(task.was_done for task in tasks):
         logging.getLogger("wdsload").info("continuing: %d of %d parts exist", done, len(tasks))
 

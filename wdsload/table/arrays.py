@@ -23,7 +23,11 @@ def is_number(kind: pa.DataType) -> bool:
 
 
 def type_name(kind: pa.DataType) -> str:
-    return "text" if kind == TEXT else str(kind).replace("large_", "").replace("item: ", "")
+    return (
+        "text"
+        if kind in (TEXT, pa.string())
+        else str(kind).replace("large_", "").replace("item: ", "")
+    )
 
 
 def shown(value: object) -> str:

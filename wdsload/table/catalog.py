@@ -1,9 +1,10 @@
 """Which column a name means: a built-in one, a joined one, or a stored field, in that order."""
 
+import contextlib
 from collections.abc import Iterator
 
 from wdsload.common.arguments import choices
-from wdsload.errors import UsageError
+from wdsload.errors import DataError, StorageError, UsageError
 from wdsload.shards.probe import JSON_TYPES, field_type
 from wdsload.spec.definition import Branch, Join
 from wdsload.table import stored
@@ -52,7 +53,8 @@ class Catalog:
         for field in self._branch.fields:
             if field_type(field) in JSON_TYPES:
                 documents = self._field(field)[1]
-                yield from documents.paths(stored.spread_shards(documents.dataset, _LISTED_SHARDS))
+                most = _LISTED_SHARDS if documents.is_local else 1
+                yield from documents.paths(stored.spread_shards(documents.dataset, most))
 
     def unknown(self, name: str) -> str:
         if name in self._branch.fields:
@@ -60,7 +62,9 @@ class Catalog:
                 f"The field {name!r} is not a column: only fields of text, JSON or whole numbers "
                 "are. The column 'fields' tells which samples have it."
             )
-        names = [*self.names(), *self.paths()]
+        names = self.names()
+        with contextlib.suppress(DataError, StorageError):  # these only improve the message
+            names += self.paths()
         inside = [each for each in names if each.endswith(f".{name}")]
         hint = f"Did you mean {inside[0]!r}?" if inside else choices(name, names)
         is_path = field_type(name.rpartition(".")[0]) in JSON_TYPES
@@ -90,12 +94,12 @@ class Catalog:
         for field in sorted(filter(stored.is_column, self._branch.fields), key=len, reverse=True):
             is_path = field_type(field) in JSON_TYPES and name.lower().startswith(f"{field}.")
             if name == field or is_path:
-                join, whole = self._field(field)
+                owner, whole = self._field(field)
                 path_column = PathColumn(whole, name[len(field) + 1 :].split("."))
                 if is_path and not path_column.exists():
                     return None
                 column = path_column if is_path else whole
-                return column if join is None else PartnerColumn(column, join.joined)
+                return column if owner is None else PartnerColumn(column, owner.joined)
         return None
 
     def _field(self, field: str) -> tuple[Join | None, FieldColumn]:

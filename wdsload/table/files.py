@@ -1,6 +1,7 @@
 """One file of a side table: Parquet, CSV or JSONL. The storage layer reads its bytes."""
 
 import contextlib
+import functools
 import gzip
 import io
 import itertools
@@ -29,7 +30,7 @@ class TableFile(ABC):
     names: list[str]  # of the columns
     count: int
     nbytes: int  # held in memory
-    is_typed = True  # if not, every cell is text
+    separator: str | None = None  # of a CSV file, whose cells are all text
 
     @abstractmethod
     def column(self, name: str) -> pa.Array: ...
@@ -44,16 +45,22 @@ class TableFile(ABC):
 class HeldTable(TableFile):
     """A table in memory: the user's, or a parsed text file with the line of each row."""
 
-    def __init__(self, name: str, table: pa.Table, lines: np.ndarray | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        table: pa.Table,
+        lines: np.ndarray | None = None,
+        separator: str | None = None,
+    ) -> None:
         self.name, self.names, self.count = name, table.column_names, table.num_rows
-        self._table, self._lines = table, lines
+        self._table, self._lines, self.separator = table, lines, separator
         self.nbytes = table.nbytes + 8 * self.count
         _check_names(name, self.names)
 
     def column(self, name: str) -> pa.Array:
         if name in self.names:
             return arrays.plain(self._table[name])
-        if self.is_typed:  # in JSON, leaving a key out is a way to write null
+        if self.separator is None:  # in JSON, leaving a key out is a way to write null
             return pa.nulls(self.count)
         raise self._lacks(name)
 
@@ -164,24 +171,22 @@ def _read_csv(name: str, text: str, keys: Sequence[str]) -> TableFile:
             parts.append(pa.array(next(cells, [""] * len(rows)), arrays.TEXT))
     values = [pa.chunked_array(columns[at], arrays.TEXT) for at in named]
     table = pa.table(values, list(named.values()))
-    held = HeldTable(name, table, np.array(lines))
-    held.is_typed = False
-    return held
+    return HeldTable(name, table, np.array(lines), header.separator)
 
 
 def _read_jsonl(name: str, text: str) -> TableFile:
-    records, lines = json_objects(name, text, _refuse), []
+    records, lines = json_objects(name, text, _refuse), list[int]()
     columns: dict[str, list[pa.Array]] = {}
 
-    def place(row: int) -> str:
-        return f"{name}, row {row + 1} (line {lines[row]})"
+    def place(row: int, first: int = 0) -> str:
+        return f"{name}, row {first + row + 1} (line {lines[first + row]})"
 
     while lot := list(itertools.islice(records, _ROWS_AT_ONCE)):
         first = len(lines)
         lines += [line for line, _ in lot]
         for key in dict.fromkeys(itertools.chain(columns, *(record for _, record in lot))):
             values = [record.get(key) for _, record in lot]
-            own = arrays.from_values(key, values, lambda row, first=first: place(first + row))
+            own = arrays.from_values(key, values, functools.partial(place, first=first))
             columns.setdefault(key, [pa.nulls(first)]).append(own)
     table = pa.table({key: arrays.concat(key, parts, place) for key, parts in columns.items()})
     return HeldTable(name, table, np.array(lines))

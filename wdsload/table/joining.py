@@ -62,7 +62,7 @@ class Tally:
         is_matched = rows != NONE
         self.seen += len(rows)
         if not is_matched.all():
-            self.unmatched += len(rows) - np.count_nonzero(is_matched)
+            self.unmatched += len(rows) - int(np.count_nonzero(is_matched))
             if self.first_unmatched is None:
                 self.first_unmatched = int(numbers[is_matched.argmin()])
             rows, numbers = rows[is_matched], numbers[is_matched]

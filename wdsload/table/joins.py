@@ -51,6 +51,7 @@ class Joined:
             first.startswith(SHARD) or urls.local_path(first) is not None
         )
         self._names: dict[str, None] | None = None
+        self._warned_of: set[str] = set()
         self._side: Side | None = None
         self._lookups: dict[tuple[str, ...], Lookup] = {}
         self._reading = threading.Lock()  # so that threads do not each read one large table
@@ -101,6 +102,7 @@ class Joined:
                     f"needs one. To join those that exist, pass a glob in place of {SHARD}."
                 ) from error
             side = TableSide(file.name, [file], self._theirs, keeps=False)
+            side.warned_of = self._warned_of
         self._names = (self._names or {}) | dict.fromkeys(side.names)
         return side
 

@@ -1,5 +1,6 @@
 """What is known of a sample before it is read: all that filter, expand and bucket may see."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterator, KeysView, Sequence
 from typing import TYPE_CHECKING, Any
@@ -178,7 +179,7 @@ def field_names(
     packed = np.ascontiguousarray(np.packbits(is_present, axis=1))
     patterns = packed.view(f"S{packed.shape[1]}").reshape(-1)
     _, firsts, which = np.unique(patterns, return_index=True, return_inverse=True)
-    return [tuple(fields[at] for at in np.flatnonzero(is_present[row])) for row in firsts], which
+    return [tuple(itertools.compress(fields, is_present[row])) for row in firsts], which
 
 
 def leaves(name: str, value: object) -> Iterator[tuple[str, object]]:

@@ -24,10 +24,8 @@ def joined_cells(
         cells[:, columns], origins[:, columns] = np.zeros(1, CELL), np.zeros(1, ORIGIN)
         cells["size"][:, columns] = -1
         matched = np.flatnonzero(theirs >= 0)
-        rows, at = (
-            partner.indexed().rows(theirs[matched], readers=readers),
-            np.ix_(matched, columns),
-        )
+        rows = partner.indexed().rows(theirs[matched], readers=readers)
+        at = matched[:, None], columns
         cells[at], origins["source"][at] = rows.cells, source
         origins["shard"][at], origins["number"][at] = rows.shard[:, None], theirs[matched, None]
     return cells, origins

@@ -208,7 +208,7 @@ def _addresses(given: object) -> tuple[str, ...]:
 
 
 def _one(given: urls.Urls) -> str | None:
-    listed = absolute(given)
+    listed = () if isinstance(given, list | tuple) and len(given) > 1 else absolute(given)
     return listed[0] if len(listed) == 1 else None
 
 

@@ -1,5 +1,6 @@
 """The other side of a join: the rows of some files, of a table in memory, or of a pipeline."""
 
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -47,7 +48,8 @@ class TableSide(Side):
         self._starts = np.cumsum([0, *(file.count for file in files)])
         self.count, self.nbytes = int(self._starts[-1]), sum(file.nbytes for file in files)
         self.names = [*dict.fromkeys(name for file in files for name in file.names)]
-        self._is_typed = any(file.is_typed for file in files)
+        self._is_typed = any(file.separator is None for file in files)
+        self.warned_of: set[str] = set()  # columns
         self._keys = {key: self._spelt(key) for key in keys}
 
     def column(self, name: str) -> pa.Array:
@@ -55,7 +57,14 @@ class TableSide(Side):
             return self._kept[name]
         values = self._read(name)
         if not self._is_typed and name not in self._keys.values():
-            values = cells.typed(values)
+            values, odd = cells.typed(values, any(file.separator == ";" for file in self._files))
+            if odd is not None and name not in self.warned_of:
+                self.warned_of.add(name)
+                logging.getLogger("wdsload").warning(
+                    "%s: %r is %s, so that column is text. For numbers, write each without a unit "
+                    "or a separator of thousands, and leave a cell empty where there is none.",
+                    *(self.place(name, odd), name, arrays.shown(values[odd].as_py())),
+                )
         return values if self._kept is None else self._kept.setdefault(name, values)
 
     def key(self, name: str, is_number: bool) -> pa.Array:
@@ -65,7 +74,7 @@ class TableSide(Side):
         values = cells.without_blanks(values)
         if is_number and pc.all(pc.match_substring_regex(values, r"^-?\d{1,18}$")).as_py():
             return values.cast(pa.int64())
-        return cells.typed(values) if is_number else values
+        return cells.typed(values)[0] if is_number else values
 
     def place(self, name: str, row: int) -> str:
         at = int(self._starts.searchsorted(row, "right")) - 1
@@ -107,7 +116,7 @@ class PipelineSide(Side):
 def files_side(store: Store, given: Sequence[str], keys: Sequence[str]) -> TableSide:
     found = list(table_files(store, given))
     files = map_threads(lambda url: open_file(store, url, keys), found, request_threads(found))
-    if len({file.is_typed for file in files}) > 1:
+    if len({file.separator is None for file in files}) > 1:
         raise DataError(
             f"{urls.redact(given[0])} names CSV files and others. Join each kind alone."
         )
