@@ -97,7 +97,8 @@ class Calls(Operation):
         touched = columns if names is None else {n: c for n, c in columns.items() if n in names}
         lists = (column for column in touched.values() if isinstance(column, list))
         images = [column for column in lists if {DeferredImage, Image.Image} & {*map(type, column)}]
-        if not (self.is_user_code or images) and names and len(self._calls) == len(names) == 1:
+        is_plain = not any(DeferredImage in map(type, column) for column in images)
+        if is_plain and not self.is_user_code and names and len(self._calls) == len(names) == 1:
             (name,) = names
             if name in columns:
                 return columns | {name: _each_value(self._calls[0].stage, name, chunk, columns)}

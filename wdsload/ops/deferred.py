@@ -271,7 +271,7 @@ def _packed(image: DeferredImage) -> np.ndarray:
 
 
 def _is_modest(number: object) -> bool:
-    return isinstance(number, int | float | np.integer) and abs(number) < _MOST_PIXELS
+    return isinstance(number, int | float | np.integer) and abs(float(number)) < _MOST_PIXELS
 
 
 def _is_size(*sides: object) -> bool:

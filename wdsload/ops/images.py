@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from wdsload import native
 from wdsload.errors import DataError
@@ -20,6 +21,8 @@ from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.outputs import Outputs, style_of
 from wdsload.ops.sizes import check_equal
 from wdsload.spec.stages import Slot, describe
+
+_SMALL_PIXELS = 128 * 128
 
 
 class ChainedSlot(NamedTuple):
@@ -164,29 +167,44 @@ class RenderImages(ChainOperation):
 class DeferImages(ChainOperation):
     """Hands Python code images that have no pixels yet. `Calls` settles them after that code."""
 
+    def __init__(self, members: Sequence[ChainedSlot], is_for_threads: bool) -> None:
+        """Threads share the GIL, and for them a small image costs less whole than deferred."""
+        super().__init__(members)
+        is_plain = is_for_threads and len(members) == 1 and not members[0].chain.taken
+        self._most_made_at_once = _SMALL_PIXELS if is_plain else 0
+
     def run(self, chunk: Chunk, columns: Columns) -> Columns:
         first, habit = self._members[0], Habit(len(self._members) > 1)
-        sources: list[Source | None] = []
-        causes = {}
-        sizes = chunk.sizes(first.number).tolist(), *first.source_sizes(chunk).tolist()
-        for row, (nbytes, width, height) in enumerate(zip(*sizes, strict=True)):
-            data = first.stored(chunk, row).tobytes() if nbytes > 0 else b""
-            if nbytes >= 0 and not 0 < width * height <= native.MAX_PIXELS:
-                try:
-                    width, height = native.check_image(data)
-                except DataError as error:
-                    causes[row] = str(error)
-            field = chunk.samples.field(row, first.number)
-            sources.append(None if nbytes < 0 else Source(data, (width, height), field, habit))
+        sources: list[Source | Image.Image | None] = []
+        causes, memory, number = {}, chunk.data.data, first.number
+        places = chunk.offsets[number], chunk.sizes(number), *first.source_sizes(chunk)
+        rows = zip(*(each.tolist() for each in places), strict=True)
+        for row, (start, nbytes, width, height) in enumerate(rows):
+            data = memory[start : start + max(nbytes, 0)].tobytes()
+            try:
+                if nbytes < 0:
+                    sources.append(None)
+                elif width * height < self._most_made_at_once:
+                    sources.append(native.open_image(data))
+                else:
+                    is_known = 0 < width * height <= native.MAX_PIXELS
+                    size = (width, height) if is_known else native.check_image(data)
+                    sources.append(Source(data, size, chunk.samples.field(row, number), habit))
+            except DataError as error:
+                causes[row] = str(error)
         if causes:
-            raise chunk.undecodable(first.number, causes)
+            raise chunk.undecodable(number, causes)
         return columns | {each.name: self._images(chunk, each, sources) for each in self._members}
 
-    def _images(self, chunk: Chunk, member: ChainedSlot, sources: list[Source | None]) -> Column:
+    def _images(
+        self, chunk: Chunk, member: ChainedSlot, sources: list[Source | Image.Image | None]
+    ) -> Column:
         absent = None if member.slot.if_absent == "none" else Absent
         looks = Look.of_rows(member.draw(chunk)) if member.chain.taken else None
         return [
-            DeferredImage(each, looks[row] if looks else Look.whole(each.size)) if each else absent
+            DeferredImage(each, looks[row] if looks else Look.whole(each.size))
+            if isinstance(each, Source)
+            else each or absent
             for row, each in enumerate(sources)
         ]
 

@@ -274,6 +274,8 @@ def _to_image(chain: Chain, fn: Any, extend: Extend) -> Chain:
 
 
 def _to_pure_tensor(chain: Chain, fn: Any, extend: Extend) -> Chain:
+    if chain.is_nested:
+        raise Refusal("it changes the type of only some results")
     return chain.finished(is_image=False)
 
 
@@ -282,6 +284,8 @@ def _to_dtype(chain: Chain, fn: Any, extend: Extend) -> Chain:
         raise Refusal("its input is not a tensor")
     dtype = fn.dtype
     if isinstance(dtype, dict):
+        if chain.is_nested:
+            raise Refusal("it changes the type of only some results")
         dtype = dtype[_type_of(chain) if _type_of(chain) in dtype else "others"]
     elif chain.subject == "mask":
         return chain
