@@ -112,8 +112,8 @@ def test_each_operation_of_torchvisions_policies_is_theirs(stored, version, on_t
     torch.manual_seed(0)
     for policy in version.RandAugment(1, 13, fill=50), version.TrivialAugmentWide(2, BILINEAR):
         whole = version.Compose([version.PILToTensor()] * on_tensors + [policy])
-        ours = compiled(stored, whole, 300, "small.png")
-        assert_same_outcomes(ours, [whole(SMALL) for _ in range(300)])
+        ours = compiled(stored, whole, 500, "small.png")
+        assert_same_outcomes(ours, [whole(SMALL) for _ in range(500)])
 
 
 @pytest.mark.parametrize("magnitude", [3, 10, 14])

@@ -179,6 +179,11 @@ def test_views_of_one_field_read_and_decode_it_once(scenes, monkeypatch, own_cod
     assert "one decode for 2 views" in explained(data)
 
 
+def test_a_conversion_within_a_container_reaches_the_mask(scenes):
+    joint = v2.Compose([v2.Resize(9), v2.RandomChoice([v2.ToPureTensor()])])
+    assert type(with_targets(scenes).transform(("image", "mask"), joint)[0]["mask"]) is torch.Tensor
+
+
 def test_a_coloured_mask_is_a_bad_sample(scenes):
     data = scenes.decode(image="png", mask=("ruler.png", decoders.mask))
     with pytest.raises(wdsload.DataError, match=r"'0'.*'ruler.png'.*colours"):
