@@ -191,3 +191,26 @@ def test_commands_and_secrets_are_not_stored(tmp_path):
         with pytest.raises(UsageError, match="cannot be stored") as raised:
             indexed(url, out=tmp_path)
         assert "secret" not in str(raised.value)
+
+
+def test_a_new_tar_is_left_out_by_indexing_the_others_by_name(tmp_path):
+    samples = write_tars(tmp_path, [3])
+    indexed(tmp_path)
+    write_tar(tmp_path / "part-001.tar", numbered(1))
+    with pytest.raises(ChangedError, match="index the others by name"):
+        opened(tmp_path)
+    indexed(tmp_path / "part-000.tar")
+    assert read_all(tmp_path) == samples
+
+
+def test_a_stored_loss_of_scattered_samples_names_its_remedy(tmp_path, warned):
+    samples = write_tars(tmp_path, [3])
+    indexed(tmp_path)
+    path = tmp_path / "shardindex.json"
+    manifest = json.loads(path.read_text())
+    manifest["splits"]["train"]["losses"] = ["part-000.tar, at sample 'a': its fields lie apart"]
+    path.write_text(json.dumps(manifest))
+    opened(tmp_path)
+    assert "run `wdsload index` again" in warned()[-1]
+    indexed(tmp_path)
+    assert read_all(tmp_path) == samples and "lie apart" not in path.read_text()

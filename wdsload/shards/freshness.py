@@ -107,7 +107,7 @@ def find_staleness(store: Store, manifest: Manifest, split: Split) -> str | None
         for other in manifest.splits().values():
             gained -= {locate(manifest.folder, entry.name) for entry in other.table.entries()}
     if gained:
-        return f"{urls.redact(min(gained))} is new"
+        return f"{urls.redact(min(gained))} is new (to leave it out, index the others by name)"
 
     files |= finding.list_crowded_folders(store, entries.keys() - files.keys())
     stats = finding.stat_shards(store, list(entries), files)

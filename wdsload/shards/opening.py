@@ -10,6 +10,7 @@ from wdsload.errors import Advice, ChangedError, OutageError, StorageError, Usag
 from wdsload.shards import finding, foreign, freshness, sidecars
 from wdsload.shards.dataset import Dataset, DatasetPart
 from wdsload.shards.entries import locate
+from wdsload.shards.firstuse import is_needless_loss
 from wdsload.shards.grouping import allowing_dotted_keys, check_on_error
 from wdsload.shards.index_dir import StoredList
 from wdsload.shards.manifest import Manifest, Split
@@ -110,6 +111,8 @@ def _log_losses(losses: list[str]) -> None:
         log.warning("Samples are left out of %s.", loss)
     if len(losses) > _SHOWN_LOSSES:
         log.warning("Samples are left out of %d more shards.", len(losses) - _SHOWN_LOSSES)
+    if any(map(is_needless_loss, losses)):
+        log.warning("Samples whose fields lie apart come back if you run `wdsload index` again.")
 
 
 def _split_of_tars(
