@@ -10,6 +10,7 @@ cases (train and tiny unless given):
                         dino, convert, segmentation
   remote                from a local S3 server, with and without 50 ms added to each request
   shuffle               how well each order trains on data sorted by class, and what it costs on S3
+  blend                 200 sources beside one dataset; a far step; packing sequences
   gil, serial, memory   what the loader costs the training loop; the work that cores cannot share
   scale, planet         a billion samples' first step; a rank among 1,024 on five billion
   pack, sources         packing beside webdataset's writer; the recipes beside plain DataLoaders
@@ -38,7 +39,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT))  # for tests/support's servers, and wdsload if it is not installed
 
-from benchmarks import costs, device, remote, shuffling, simulation, throughput
+from benchmarks import blends, costs, device, remote, shuffling, simulation, throughput
 from benchmarks.contenders import PEERS
 from benchmarks.data import CORES, Settings
 from benchmarks.report import Table
@@ -74,6 +75,7 @@ CASES = {
     "recipes": partial(throughput.run_recipes, [*throughput.RECIPE_TITLES]),
     **{name: partial(throughput.run_recipes, [name]) for name in throughput.RECIPE_TITLES},
     "remote": remote.run,
+    "blend": blends.run,
     "shuffle": shuffling.run,
     "gil": costs.run_gil,
     "serial": costs.run_serial,

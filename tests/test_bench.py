@@ -137,6 +137,7 @@ def test_webdataset_gives_our_floats(kind, chain, device, settings):
         "serial",
         "memory",
         "scale",
+        "blend",
     ],
 )
 def test_a_case_runs(case, bench, settings):

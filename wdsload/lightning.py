@@ -1,6 +1,7 @@
 """A LightningDataModule for any pipeline or recipe, which resumes at the batch where it stopped."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from wdsload.distributed.ranks import core_share
@@ -57,8 +58,9 @@ class DataModule(LightningDataModule):
                 "These pipelines are already batched, so leave out batch_size, global_size and "
                 "drop_last."
             )
+        self._is_endless = train is not None and bool(train._definition.blend)
         try:
-            len(self._pipelines.get("train", ()))
+            len(() if self._is_endless else self._pipelines.get("train", ()))
         except TypeError as error:
             # Lightning would read a batch ahead, which every resume would then skip.
             raise UsageError(f"Lightning needs the length of train. {error}") from error
@@ -66,8 +68,9 @@ class DataModule(LightningDataModule):
         self._loaders: dict[str, Loader] = {}
         self._last_state: dict[str, Any] = {}
 
-    def train_dataloader(self) -> Loader:
-        return self._loader("train")
+    def train_dataloader(self) -> "Loader | _OneLongEpoch":
+        loader = self._loader("train")
+        return _OneLongEpoch(loader) if self._is_endless else loader
 
     def val_dataloader(self) -> Loader | list[Loader]:
         is_optional = self.trainer is not None and self.trainer.state.fn == "fit"
@@ -90,7 +93,7 @@ class DataModule(LightningDataModule):
         # Lightning restores loaders too, but not once estimated_stepping_batches has been read.
         loader = self._loader("train")
         loader.load_state_dict(state_dict["train"])
-        if trainer is not None:
+        if trainer is not None and not self._is_endless:
             trainer.callbacks.append(_AlignProgress(loader))  # type: ignore[attr-defined]
 
     def teardown(self, stage: str | None = None) -> None:
@@ -121,6 +124,19 @@ class DataModule(LightningDataModule):
                 "world_size": sharing.get("num_replicas", 1),
             }
         return options
+
+
+class _OneLongEpoch:
+    """A blend's loader with a length, without which Lightning would read a batch ahead."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return 2**31 - 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._loader)
 
 
 class _AlignProgress(Callback):

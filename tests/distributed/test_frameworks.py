@@ -31,6 +31,12 @@ def run_of(folder, name, job="under_lightning"):
     return ranks[0] | batches
 
 
+def test_lightning_resumes_a_blend_at_its_next_batch(folder):
+    whole, resumed = run_of(folder, "blend"), run_of(folder, "blend/batch-4")
+    assert len(whole["train"]) == 8
+    assert (resumed["train"], resumed["weight"]) == (whole["train"][4:], whole["weight"])
+
+
 def flat(steps):
     return [number for step in steps for number in step]
 

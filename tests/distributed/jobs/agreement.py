@@ -66,6 +66,27 @@ def other_position(rank):
     return steps(loader)
 
 
+def blend_loader(weight, **options):
+    os.environ[agreement.SETTING] = PATIENT
+    data = wdsload.blend({"a": numbers(), "b": numbers("fewer")}, {"a": weight, "b": 1})
+    return data.batch(2).load(workers=0, **options)
+
+
+def other_weights(rank):
+    return steps(blend_loader(3 if rank == 2 else 1).steps(2))
+
+
+def other_step_of_a_blend(rank):
+    loader, alone = blend_loader(1), blend_loader(1, rank=0, world_size=1)
+    steps(alone.steps(3 if rank == 1 else 2))
+    loader.load_state_dict(alone.state_dict())
+    return steps(itertools.islice(loader, 2))
+
+
+def other_total(rank):
+    return steps(loader_of().steps(3 if rank == 1 else 2))
+
+
 def other_epoch(rank):
     loader = loader_of()
     for epoch in range(2):
@@ -216,6 +237,7 @@ def resumed_with_dcp(rank):
 
 
 SCENES = [
+    *(other_weights, other_step_of_a_blend, other_total),
     *(other_data, other_seed, other_size, other_drop_last, other_position, other_epoch),
     *(other_position_behind_a_progress_bar, other_seed_with_explicit_ranks),
     *(other_seed_on_a_late_rank, moved_copy, rank_0_evaluates_first, rank_0_peeks_then_all_resume),

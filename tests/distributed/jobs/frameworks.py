@@ -58,10 +58,15 @@ def trainer_of(*callbacks, **options):
     )
 
 
+def blended():
+    return wdsload.blend({"a": numbers(), "b": numbers().select([0, 1])}, {"a": 3, "b": 1})
+
+
 def fit(*callbacks, val=False, size=4, resume=None, estimates=False, save_as=None, **options):
     torch.manual_seed(0)
+    train = blended() if options.pop("is_blend", False) else numbers().shuffle()
     model, trainer = Recorder(estimates), trainer_of(*callbacks, **options)
-    data = DataModule(numbers().shuffle(), numbers() if val else None, batch_size=size, workers=1)
+    data = DataModule(train, numbers() if val else None, batch_size=size, workers=1)
     trainer.fit(model, datamodule=data, ckpt_path=resume)
     if save_as:
         trainer.save_checkpoint(save_as)
@@ -105,6 +110,8 @@ def under_lightning(rank):
         fit(max_steps=stop, val=True, save_as="stopped.ckpt")
         found[f"stopped-{stop}"] = fit(resume="stopped.ckpt", val=True)
         found[f"stopped-{stop}/by_steps"] = fit(resume="stopped.ckpt", max_steps=12)
+    found["blend"] = fit(savers("blend")[0], is_blend=True, max_steps=8)
+    found["blend/batch-4"] = fit(resume="blend/batch-4.ckpt", is_blend=True, max_steps=8)
     loader = numbers().shuffle().batch(4).load(workers=1)
     evaluation, model = numbers().batch(4).load(workers=1), Recorder(False)
     trainer_of().fit(model, loader, evaluation, ckpt_path="validated/batch-2.ckpt")

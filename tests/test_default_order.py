@@ -1,0 +1,102 @@
+"""The default order above 256 MiB: how well it mixes, what it warns of, and how it reads."""
+
+import numpy as np
+import pytest
+
+import wdsload
+from tests.support import datasets
+from tests.support.promises import check_promises
+from wdsload.plan.schedule import Group, Schedule
+
+MIB = 2**20
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    """8 MiB each, of 200 samples. Listed over and over, they pass 256 MiB."""
+
+    def write(label):
+        samples = (
+            {
+                "__key__": f"k{n}",
+                "bin": bytes(38_000),
+                "cls": label(n),
+                "json": {"n": 1 + n * 7 % 9},
+            }
+            for n in range(200)
+        )
+        return datasets.write(tmp_path_factory.mktemp("shards"), samples) / "train-000000.tar"
+
+    return {
+        "sorted": write(lambda n: n // 100),
+        "short classes": write(lambda n: n // 10),
+        "skewed": write(lambda n: int(n % 97 == 0)),
+    }
+
+
+def large(shard, copies=40, **options):
+    return wdsload.open([str(shard)] * copies, **options)
+
+
+def test_the_promises_hold(shards):
+    data = large(shards["sorted"]).shuffle().decode(label="cls").batch
+    with data(4).load() as loader:
+        assert "order=permuted" in loader.state_dict()["fingerprint"]
+        assert "each permuted" in loader.explain()
+    steps = check_promises(lambda size: data(global_size=size * 150), None)
+    assert len({row["__key__"] for step in steps for row in step}) == 200
+
+
+def test_an_epoch_of_sorted_classes_ends_on_most_of_them():
+    def classes(**order):
+        schedule = Schedule([Group(100_000)], [128], seed=0, run=455, **order)
+        return len(set(schedule.steps(770, 780, 0, 1).entries // 100))
+
+    assert classes(is_permuted=True) > 550 > 200 > classes()
+
+
+@pytest.mark.parametrize(
+    ("kind", "run", "warns"),
+    [
+        ("sorted", None, True),
+        ("sorted", 50, False),
+        ("short classes", None, False),
+        ("skewed", None, False),
+    ],
+)
+def test_a_class_that_outlasts_a_run_is_warned_of_once(shards, caplog, kind, run, warns):
+    loader = large(shards[kind]).shuffle(run=run).decode(label="cls").batch(32).load(workers=0)
+    assert len(list(loader.steps(300))) == 300
+    assert caplog.text.count("stored by class") == warns
+    assert ("run=1" in caplog.text and "Repack" in caplog.text) == warns
+
+
+@pytest.fixture(scope="module")
+def remote(shards, s3):
+    url = f"{s3.upload(shards['short classes'].parent)}/train-000000.tar"
+    return large(url, storage_options=s3.options).decode(stored="bin")
+
+
+KINDS = {
+    "epochs": lambda data: data.shuffle(),
+    "packs": lambda data: data.shuffle().pack_sequences("json.n", 24),
+    "blend": lambda data: wdsload.blend({"a": data, "b": data}, {"a": 0.87, "b": 0.13}),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_reads_stay_long_on_a_rank_among_four(remote, kind):
+    with KINDS[kind](remote).batch(4).load(workers=1, rank=1, world_size=4) as loader:
+        keys = [batch.get("__keys__", batch["__key__"]) for batch in loader.steps(100)]
+        stats = loader.stats()
+    assert stats["bytes"] < 1.5 * 41_000 * sum(len(np.hstack(each)) for each in keys)
+    assert stats["bytes"] / stats["requests"] > MIB / 2
+
+
+def test_a_look_ahead_too_small_for_the_order_says_what_would_do(remote, caplog):
+    batches = remote.shuffle().batch(4)
+    next(iter(batches.load(workers=0, lookahead="4MiB")))
+    enough = caplog.text.partition("lookahead='")[2].partition("'")[0]
+    caplog.clear()
+    next(iter(batches.load(workers=0, lookahead=enough)))
+    assert not caplog.text
