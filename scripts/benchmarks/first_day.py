@@ -9,6 +9,7 @@ import io
 import itertools
 import logging
 import os
+import sys
 import tempfile
 import threading
 import time
@@ -20,7 +21,7 @@ from unittest import mock
 from benchmarks.data import Settings
 from benchmarks.report import Row, Table
 from wdsload.errors import NotFoundError
-from wdsload.shards import index_dir, lots
+from wdsload.shards import index_dir, lots, shared_indexing
 from wdsload.shards.opening import open_dataset
 from wdsload.shards.ustar import TarBuilder
 from wdsload.storage import Store
@@ -130,18 +131,22 @@ def run_job(buckets: MadeUpBuckets, ranks: int, refresh: bool) -> Row:
 
 
 def run(settings: Settings) -> Iterator[Table]:
-    # A 250 MB tar on one of a rank's 8 connections, where 8 ranks share 1 GB/s.
-    shards, ranks, seconds = (64, 4, 0.0) if settings.quick else (40_000, 256, 16.0)
+    # Tars of 250 MB, where 8 ranks share 1 GB/s. One thread a rank stands for its 8 connections.
+    shards, ranks, seconds = (64, 4, 0.0) if settings.quick else (40_000, 256, 2.0)
     buckets, rows = MadeUpBuckets(seconds), []
     jobs = ("first", shards, False), ("next", 0, False), ("refresh", max(shards // 100, 1), True)
     with (
+        contextlib.ExitStack() as stack,
         tempfile.TemporaryDirectory() as cache,
         mock.patch.object(Store, "_backend", lambda store, url: buckets),
         mock.patch.object(Store, "cache_key", lambda store, url: "none"),
+        mock.patch.object(shared_indexing, "scanning_threads", lambda shards: 1),
         mock.patch.dict(os.environ, WORLD_SIZE=str(ranks), WDSLOAD_CACHE=cache),
         mock.patch.object(lots, "SHOW_SECONDS", lots.SHOW_SECONDS * 8),  # as if one in 8 showed it
         mock.patch.object(logging.getLogger("wdsload"), "disabled", True),
     ):
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(0.5)  # or the threads spend their time asking for the GIL
         for name, new, refresh in jobs:
             buckets.add_shards(new)
             rows.append({"job": name} | run_job(buckets, ranks, refresh))

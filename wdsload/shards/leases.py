@@ -1,5 +1,6 @@
 """Let one process at a time do a job, with no more than the files of any storage."""
 
+import functools
 import json
 import os
 import threading
@@ -117,9 +118,12 @@ def read_if_there(store: Store, url: str) -> bytes | None:
         return None
 
 
-def process_name(pid: int | None = None) -> str:
-    """Tells a running process from any other, on any machine. Empty where Linux cannot tell."""
-    pid = pid or os.getpid()
+def process_name() -> str:
+    """Tells this process from any other, on any machine. Empty where Linux cannot tell."""
+    return _own_name(os.getpid())
+
+
+def _name_of(pid: int) -> str:
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         state, *status = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
@@ -127,6 +131,9 @@ def process_name(pid: int | None = None) -> str:
     except OSError:
         return ""
     return "" if state == b"Z" else f"{place} {pid} {int(status[18])}"
+
+
+_own_name = functools.cache(_name_of)
 
 
 def process_age() -> float:
@@ -144,7 +151,7 @@ def _is_alive(data: bytes) -> bool | None:
         place, pid, _ = record["process"].split()
         if record["process"] == own:
             return record["token"] in _in_use
-        if own.startswith(f"{place} ") and process_name(int(pid)) != record["process"]:
+        if own.startswith(f"{place} ") and _name_of(int(pid)) != record["process"]:
             return False
     return None
 

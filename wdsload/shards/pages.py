@@ -17,8 +17,55 @@ from wdsload.shards.index import CELL, PAGE_ROWS
 TABLE_BYTES = 256 * 2**20  # for the indexes that are kept whole
 CACHE_BYTES = 64 * 2**20  # for the pages of all the others
 
-_lock = threading.RLock()
-_everyone: "weakref.WeakSet[HeldPages]" = weakref.WeakSet()
+
+class _Budget:
+    """Shares the two limits among the datasets that are open. Callers hold `lock`."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.everyone: weakref.WeakSet[HeldPages] = weakref.WeakSet()
+        self._counted = self._whole_bytes = 0
+        self._cached_bytes = 0  # at least as many as there are
+
+    def add(self, held: "HeldPages") -> None:
+        self.everyone.add(held)
+        self._counted = 0
+        most = self.most_kept_whole()
+        for other in self.everyone:
+            if other.whole_bytes > most and not isinstance(other.table, _PageCache):
+                other.table = None
+
+    def most_kept_whole(self) -> int:
+        """All indexes are kept whole if they fit together, else those within an even share."""
+        if self._counted != len(self.everyone):
+            sizes = [held.whole_bytes for held in self.everyone]
+            self._counted, self._whole_bytes = len(sizes), sum(sizes)
+        return TABLE_BYTES if self._whole_bytes <= TABLE_BYTES else TABLE_BYTES // self._counted
+
+    def count_cached(self, more: int) -> None:
+        """Past the limit, the largest caches start again. One that is alone limits itself."""
+        self._cached_bytes += more
+        if self._cached_bytes > CACHE_BYTES:
+            sizes = {
+                held: held.table.used * held.page_bytes
+                for held in self.everyone
+                if isinstance(held.table, _PageCache) and held.table.used
+            }
+            while len(sizes) > 1 and sum(sizes.values()) > CACHE_BYTES:
+                largest = max(sizes, key=sizes.__getitem__)
+                largest.table = None
+                del sizes[largest]
+            self._cached_bytes = sum(sizes.values())
+
+    def start_afresh(self) -> None:
+        """A fork may have copied the lock, and a table, while another thread was changing it."""
+        self.lock = threading.RLock()
+        for held in self.everyone:
+            held.table = None
+
+
+_budget = _Budget()
+os.register_at_fork(after_in_child=_budget.start_afresh)
 
 
 class HeldPages:
@@ -27,53 +74,36 @@ class HeldPages:
     def __init__(self, page_count: int, key_width: int, field_count: int) -> None:
         self._shape = page_count, key_width, field_count
         self.page_bytes = PAGE_ROWS * (key_width + CELL.itemsize * field_count)
-        self._whole_bytes = page_count * self.page_bytes
+        self.whole_bytes = page_count * self.page_bytes
         self._most_cached = max(CACHE_BYTES // self.page_bytes, 1)
-        self._table: _PageTable | None = None
-        with _lock:
-            _everyone.add(self)
-            most = _most_kept_whole()
-            for other in list(_everyone):
-                if other._whole_bytes > most and not isinstance(other._table, _PageCache):
-                    other._table = None
+        self.table: _PageTable | None = None
+        with _budget.lock:
+            _budget.add(self)
 
     def __reduce__(self) -> tuple[type, tuple[int, int, int]]:
         return HeldPages, self._shape
 
     def is_kept_whole(self) -> bool:
-        with _lock:
-            return self._whole_bytes <= _most_kept_whole()
+        with _budget.lock:
+            return self.whole_bytes <= _budget.most_kept_whole()
 
     def take(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows' keys, their cells as bytes, and whether each row was there."""
-        with _lock:
-            table = self._table = self._table or _PageCache(self._most_cached, *self._shape[1:])
+        with _budget.lock:
+            table = self.table = self.table or _PageCache(self._most_cached, *self._shape[1:])
             places, found = table.find(positions)
             return table.keys.take(places), table.cells.take(places, axis=0), found
 
     def put(self, pages: np.ndarray, keys: np.ndarray, cells: np.ndarray) -> None:
         """Keep `pages` (ascending), given their keys and their cells as bytes, page by page."""
-        with _lock:
+        with _budget.lock:
             kind = _PageTable if self.is_kept_whole() else _PageCache
-            if self._table is None or type(self._table) is not kind:
+            if self.table is None or type(self.table) is not kind:
                 capacity = self._shape[0] if kind is _PageTable else self._most_cached
-                self._table = kind(capacity, *self._shape[1:])
-            self._table.put(pages, keys, cells)
-            sizes = {
-                held: held._table.used * held.page_bytes
-                for held in _everyone
-                if isinstance(held._table, _PageCache)
-            }
-            while len(sizes) > 1 and sum(sizes.values()) > CACHE_BYTES:
-                largest = max(sizes, key=sizes.__getitem__)
-                largest._table = None
-                del sizes[largest]
-
-
-def _most_kept_whole() -> int:
-    """All indexes are kept whole if they fit together, and otherwise those within an even share."""
-    sizes = [held._whole_bytes for held in _everyone]
-    return TABLE_BYTES if sum(sizes) <= TABLE_BYTES else TABLE_BYTES // len(sizes)
+                self.table = kind(capacity, *self._shape[1:])
+            self.table.put(pages, keys, cells)
+            if kind is _PageCache:
+                _budget.count_cached(len(pages) * self.page_bytes)
 
 
 class _PageTable:
@@ -156,14 +186,3 @@ def _untouched(size: int) -> np.ndarray:
         with suppress(OSError):  # a kernel that has none
             memory.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(memory, np.uint8, size)
-
-
-def _start_afresh() -> None:
-    """A fork may have copied the lock, and a table, while another thread was changing it."""
-    global _lock
-    _lock = threading.RLock()
-    for held in _everyone:
-        held._table = None
-
-
-os.register_at_fork(after_in_child=_start_afresh)
