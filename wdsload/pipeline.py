@@ -3,7 +3,7 @@
 import copy
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -56,7 +56,7 @@ class Pipeline:
     @property
     def fields(self) -> tuple[str, ...]:
         """The names of the stored fields."""
-        return tuple(sorted({f for b in self._definition.branches for f in b.dataset.fields}))
+        return tuple(sorted({f for b in self._definition.branches for f in b.fields}))
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -93,6 +93,32 @@ class Pipeline:
         chosen = choosing.selected(self._selection("select"), indices)
         choosing.warn_if_shuffled(self._definition, chosen)
         return self._choose(f"select({chosen.count:,} samples)", chosen)
+
+    def join(self, table: object, on: str | Sequence[str] | Mapping[str, str] = "key") -> Self:
+        """Add the columns of a table, or the fields of another pipeline's shards.
+
+        `table` is Parquet, CSV or JSONL (a path, URL, glob or "{shard}.parquet"), a pyarrow table
+        or a DataFrame. `on` is a name, ours and theirs, or a dict of several such pairs.
+        """
+        from wdsload.table.joining import join
+
+        self._definition.branches[0].indexed("join")
+        self._check_unbatched("join")
+        source = table._definition if isinstance(table, Pipeline) else table
+        branches, shown = join(self._definition, source, on)
+        return self._with(f"join({shown}, on={on!r})", branches=branches)
+
+    def attach(self, /, *columns: str, **named: str) -> Self:
+        """Put the values of columns into the samples, as in `attach("cls", score="json.score")`."""
+        self._definition.branches[0].indexed("attach")
+        self._check_unbatched("attach")
+        self._check_no_tuples("attach")
+        branches = tuple(
+            b._replace(stages=(*b.stages, naming.attach_stage(b, columns, named)))
+            for b in self._definition.branches
+        )
+        shown = [*map(repr, columns), *(f"{name}={column!r}" for name, column in named.items())]
+        return self._with(f"attach({', '.join(shown)})", branches=branches)
 
     def where(self, sql: str) -> Self:
         """Keep the samples for which an SQL condition on their columns is true."""
@@ -169,18 +195,28 @@ class Pipeline:
         return self._with_stage(f"decode({', '.join(shown)})", stage)
 
     def transform(
-        self, name: str | tuple[str, ...], fn: Callable[..., Any], *, threads: bool = False
+        self,
+        name: str | tuple[str, ...],
+        fn: Callable[..., Any],
+        *,
+        threads: bool = False,
+        record: str | None = None,
     ) -> Self:
         """Apply `fn` to one value, or to several at once. Known transforms run in the C kernel.
 
         Other code runs in worker processes, seeded per sample. `threads=True` promises that `fn`
-        is thread-safe and draws no random numbers, so that it needs neither.
+        is thread-safe and draws no random numbers, so that it needs neither. `record="crop"` adds
+        which part of the stored image the result shows.
         """
         names: tuple[Any, ...] = tuple(name) if isinstance(name, tuple | list) and name else (name,)
         for each in names:
             self._check_name("transform", each)
         arguments.function("The function of transform", fn)
-        return self._with_stage(f"transform({name!r}, {describe(fn)})", Apply(names, fn, threads))
+        stage, shown = Apply(names, fn, threads, record), f"{name!r}, {describe(fn)}"
+        if record is not None:
+            naming.check_record(stage, self._definition)
+            shown += f", record={record!r}"
+        return self._with_stage(f"transform({shown})", stage)
 
     def map(self, fn: Callable[[Any], Any], *, threads: bool = False) -> Self:
         """Apply `fn` to the sample's dict, or after `batch` to the batch. See `transform`."""
@@ -386,7 +422,9 @@ class Pipeline:
         traps.check_stage(stage, earlier)
         if batching is not None and isinstance(stage, Apply):
             return self._with(call, batching=replace(batching, stages=(*batching.stages, stage)))
-        branches = [b._replace(stages=(*b.stages, stage)) for b in self._definition.branches]
+        branches = [
+            b._replace(stages=naming.with_stage(b.stages, stage)) for b in self._definition.branches
+        ]
         return self._with(call, branches=tuple(branches))
 
     def _selection(self, method: str) -> Selection:
@@ -456,7 +494,7 @@ def open(
     storage_options: for the file system, as fsspec takes them.
     cache_dir, cache_size: keep fetched bytes on disk, up to that size (bytes, or like "50GB").
     on_error: "skip" fills a bad sample's place with another, marked by `__valid__`, until more
-        than `max_bad_share` of a rank's epoch (and more than 8 samples) are bad.
+        than `max_bad_share` of the data (and more than 8 samples) are bad.
     index: False streams whole shards without indexing them first, and gives up the exact order.
     count: with index=False, the number of samples, where no sidecar file gives it.
     group: where the keys in other programs' tars end: "first_dot", "last_dot" or "folder".
