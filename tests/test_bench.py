@@ -110,7 +110,10 @@ def test_webdataset_gives_our_floats(kind, chain, device, settings):
 @pytest.mark.usefixtures("in_this_process")
 @pytest.mark.parametrize(
     "case",
-    ["train", "tiled", "eval", "large", "webp", "recipe", "gil", "serial", "memory", "scale"],
+    [
+        *("train", "tiled", "eval", "large", "webp", "recipe", "gil", "serial", "memory", "scale"),
+        "first-day",
+    ],
 )
 def test_a_case_runs(case, bench, settings):
     if case == "tiled" and not bench.native.available():

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from wdsload.errors import Advice, DataError, UsageError
 from wdsload.shards.index import MAX_FIELDS, FieldLimitError
 from wdsload.shards.manifest import Split
-from wdsload.shards.members import Corrupt, Damage, Kind, Member, MemberReader
+from wdsload.shards.members import Corrupt, Kind, Member, MemberReader, TarDamage
 from wdsload.shards.names import split_name
 
 log = logging.getLogger("wdsload")
@@ -94,7 +94,7 @@ class Grouper(Generic[Value]):
         except Corrupt as error:
             self._report(f"{error}, so none of its samples can be trusted")
             self.withdrawn.update(self._seen)
-        except Damage as error:
+        except TarDamage as error:
             self._report(str(error))
             self._is_bad |= is_loading
             yield from self._finish(at_damage=True)

@@ -4,6 +4,7 @@ The work is cut into lots. A process leases a lot, does it and stores the result
 come late or die, and a job that was killed goes on where it stopped.
 """
 
+import itertools
 import json
 import logging
 import os
@@ -99,12 +100,11 @@ class Lots:
         progress: "_Progress",
     ) -> bool:
         held: dict[int, Lease] = {}
-        stop, finished = threading.Event(), []
+        stop, finished = threading.Event(), itertools.count(1)
 
         def do_item(item: Item) -> Item:
             result = function(item, stop)
-            finished.append(None)
-            progress.show(len(finished) / (len(held) * self.length))
+            progress.show(next(finished) / (len(held) * self.length))
             return result
 
         def do_lot(number: int) -> None:

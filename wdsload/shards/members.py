@@ -48,11 +48,11 @@ class Member(NamedTuple):
     detail: str = ""  # a hard link's target, or what is wrong
 
 
-class Damage(Exception):
+class TarDamage(Exception):
     """The tar cannot be read any further. The text is the cause."""
 
 
-class Corrupt(Damage):
+class Corrupt(TarDamage):
     """What was read before cannot be trusted either."""
 
 
@@ -124,7 +124,7 @@ class MemberReader:
     def _read_data(self, size: int) -> bytes:
         data = self._read(size)
         if len(data) < size:
-            raise Damage(
+            raise TarDamage(
                 f"it is cut short at byte {self.position:,}, inside {self._latest!r}, which "
                 f"should end at byte {self._data_end:,}"
             )
@@ -138,7 +138,7 @@ class MemberReader:
         data = self._read(padding + BLOCK)
         self._padding, block = data[:padding], data[padding:]
         if len(block) < BLOCK:
-            raise Damage(
+            raise TarDamage(
                 f"it is cut short at byte {self.position:,}, where a header or the end of the "
                 "archive should follow"
                 if self.position

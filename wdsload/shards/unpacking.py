@@ -11,7 +11,7 @@ from typing import Any
 
 from wdsload.errors import DataError, Error, StorageError
 from wdsload.shards.index import HEAD_BYTES
-from wdsload.shards.members import BLOCK, Corrupt, Damage, is_header
+from wdsload.shards.members import BLOCK, Corrupt, TarDamage, is_header
 from wdsload.storage.backend import ByteStream
 
 MAX_UNPACKED_BYTES = 64 * 2**30
@@ -115,7 +115,7 @@ class PlainTar:
         except Error:
             raise
         except EOFError as error:
-            raise Damage(
+            raise TarDamage(
                 f"its compressed data is cut short at byte {self.stored_size:,}"
             ) from error
         except (OSError, zlib.error, lzma.LZMAError) as error:
