@@ -72,9 +72,13 @@ def test_a_class_that_outlasts_a_run_is_warned_of_once(shards, caplog, kind, run
 
 
 @pytest.fixture(scope="module")
-def remote(shards, s3):
-    url = f"{s3.upload(shards['short classes'].parent)}/train-000000.tar"
-    return large(url, storage_options=s3.options).decode(stored="bin")
+def url(shards, s3):
+    return f"{s3.upload(shards['short classes'].parent)}/train-000000.tar"
+
+
+@pytest.fixture
+def remote(url, proxy):
+    return large(url, storage_options=proxy.options | {"stall_timeout": 60}).decode(stored="bin")
 
 
 KINDS = {
@@ -85,12 +89,14 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_reads_stay_long_on_a_rank_among_four(remote, kind):
-    with KINDS[kind](remote).batch(4).load(workers=1, rank=1, world_size=4) as loader:
-        keys = [batch.get("__keys__", batch["__key__"]) for batch in loader.steps(100)]
-        stats = loader.stats()
-    assert stats["bytes"] < 1.5 * 41_000 * sum(len(np.hstack(each)) for each in keys)
-    assert stats["bytes"] / stats["requests"] > MIB / 2
+def test_reads_stay_long_on_a_rank_among_eight(remote, proxy, kind):
+    with KINDS[kind](remote).batch(1).load(workers=1, rank=1, world_size=8) as loader:
+        proxy.log.clear()
+        batches = loader.steps(1000) if kind == "blend" else loader
+        rows = sum(len(np.hstack(each.get("__keys__", each["__key__"]))) for each in batches)
+    sizes = [request.bytes for request in proxy.log if request.path.endswith(".tar")]
+    assert sum(sizes) < 1.15 * 41_000 * rows
+    assert np.mean(sizes) > MIB / 2
 
 
 def test_a_look_ahead_too_small_for_the_order_says_what_would_do(remote, caplog):
