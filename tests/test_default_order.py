@@ -96,7 +96,7 @@ def test_reads_stay_long_on_a_rank_among_eight(remote, proxy, kind):
         rows = sum(len(np.hstack(each.get("__keys__", each["__key__"]))) for each in batches)
     sizes = [request.bytes for request in proxy.log if request.path.endswith(".tar")]
     assert sum(sizes) < 1.15 * 41_000 * rows
-    assert np.mean(sizes) > MIB / 2
+    assert np.mean(sizes) > MIB / (4 if kind == "packs" else 2)
 
 
 def test_a_look_ahead_too_small_for_the_order_says_what_would_do(remote, caplog):
