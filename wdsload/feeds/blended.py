@@ -23,7 +23,7 @@ from wdsload.shards.dataset import Dataset
 from wdsload.spec.definition import BlendPart, Definition
 
 _MOST_COMPARED = 2**18  # of a source's entries, evenly spaced, to tell whether it has only grown
-_ROWS_A_SOURCE = 128  # in a window, since each source costs some Python
+_ROWS_A_SOURCE = 32  # in a window, since each source costs some Python
 
 
 class _Source(NamedTuple):
