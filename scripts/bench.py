@@ -13,6 +13,7 @@ cases (train and tiny unless given):
   blend                 200 sources beside one dataset; a far step; packing sequences
   gil, serial, memory   what the loader costs the training loop; the work that cores cannot share
   scale, planet         a billion samples' first step; a rank among 1,024 on five billion
+  columns               join and where on 10 million samples; a saved selection of a billion
   pack, sources         packing beside webdataset's writer; the recipes beside plain DataLoaders
   device                what --device runs: delivery on a GPU, and a ResNet-50's waiting
   all                   every case but device
@@ -39,7 +40,17 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT))  # for tests/support's servers, and wdsload if it is not installed
 
-from benchmarks import blends, costs, device, first_day, remote, shuffling, simulation, throughput
+from benchmarks import (
+    blends,
+    columns,
+    costs,
+    device,
+    first_day,
+    remote,
+    shuffling,
+    simulation,
+    throughput,
+)
 from benchmarks.contenders import PEERS
 from benchmarks.data import CORES, Settings
 from benchmarks.report import Table
@@ -81,6 +92,7 @@ CASES = {
     "serial": costs.run_serial,
     "memory": costs.run_memory,
     "scale": simulation.run_scale,
+    "columns": columns.run,
     "planet": simulation.run_planet,
     "first-day": first_day.run,
     "pack": run_pack,

@@ -39,7 +39,7 @@ class Packs:
 
     def identity(self, samples: int | None = None) -> int:
         """Of all the samples' lengths, or of the first so many."""
-        return derive("packs", float(self.limit), digest(self.lengths[:samples].view(np.int64)))
+        return derive("packs", repr(self.limit), digest(self.lengths[:samples].view(np.int64)))
 
     def cut_at(self, cuts: Sequence[int]) -> "Packs":
         """Data that has grown keeps its old packs, if it is cut where it ended before."""

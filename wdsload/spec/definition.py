@@ -23,6 +23,15 @@ if TYPE_CHECKING:
 Size = int | Callable[[Hashable], int]
 
 
+class Opening(NamedTuple):
+    """How a dataset was opened, so that a saved selection can open it again."""
+
+    urls: tuple[str, ...]
+    split: str | None
+    group: str | None
+    index_dir: str | None
+
+
 class Merging(NamedTuple):
     """How the samples of a pack become one entry, and the stages that follow."""
 
@@ -37,6 +46,7 @@ class Branch(NamedTuple):
     stages: tuple[Stage, ...] = ()
     max_bad_share: float | None = None  # None: a bad sample raises
     joins: tuple["Join", ...] = ()
+    opening: Opening | None = None
     source: str | None = None  # its name in a blend
     merging: Merging | None = None  # after pack_sequences
 
