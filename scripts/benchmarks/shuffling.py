@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -71,9 +72,8 @@ def one_epoch(data: wdsload.Pipeline, batch: int) -> Row:
     }
 
 
-def run(settings: Settings) -> Iterator[Table]:
+def measure(settings: Settings, s3: Any) -> Iterator[Table]:
     from tests.support.proxy import ProxyProcess
-    from tests.support.s3 import S3Server
 
     folder = write_sorted(settings)
     local = wdsload.open(folder)
@@ -89,7 +89,7 @@ def run(settings: Settings) -> Iterator[Table]:
     yield Table(f"{title}, {EPOCHS} epochs at batch {BATCH}", rows)
 
     del orders["full"]
-    with S3Server() as s3, ProxyProcess(s3.endpoint, latency=0.05) as proxy:
+    with ProxyProcess(s3.endpoint, latency=0.05) as proxy:
         options = s3.options | {"endpoint_url": proxy.endpoint}
         places = {"S3 + 50 ms": wdsload.open(s3.upload(folder), storage_options=options)}
         places["disk"] = local
@@ -105,3 +105,10 @@ def run(settings: Settings) -> Iterator[Table]:
         for labels, own in epochs.items()
     ]
     yield Table("an epoch of the same data", rows)
+
+
+def run(settings: Settings) -> Iterator[Table]:
+    from tests.support.s3 import S3Server
+
+    with S3Server() as s3:
+        yield from measure(settings, s3)
