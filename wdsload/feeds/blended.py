@@ -14,7 +14,7 @@ from wdsload.plan.blend_state import BatchKind, BlendPosition, BlendSetting, sav
 from wdsload.plan.blending import MOST_STEPS, Contents, SourceRecord
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.order import FULL_SHUFFLE_BYTES, RUN_BYTES
-from wdsload.plan.packs import Packs, ranges
+from wdsload.plan.packs import Packs, default_run, ranges
 from wdsload.plan.rounds import PoolRecord
 from wdsload.plan.schedule import Group, Steps, window_spans
 from wdsload.plan.selection import Everything, digest
@@ -23,7 +23,7 @@ from wdsload.shards.dataset import Dataset
 from wdsload.spec.definition import BlendPart, Definition
 
 _MOST_COMPARED = 2**18  # of a source's entries, evenly spaced, to tell whether it has only grown
-_ROWS_A_SOURCE = 128  # in a window, since each source costs some Python
+_ROWS_A_SOURCE = 32  # in a window, since each source costs some Python
 
 
 class _Source(NamedTuple):
@@ -89,12 +89,12 @@ class BlendedFeed(IndexedFeed):
                 f"Source {part.name!r} of the blend fills no batch of any bucket, so drop_last "
                 "would leave nothing of it. Use a smaller size, or drop_last=False."
             )
+        # A source of less than one run would only be turned, so it is shuffled in full.
         is_small = self.definition.selection.nbytes <= FULL_SHUFFLE_BYTES
-        run = 1 if is_small else max(round(RUN_BYTES / source.entry_bytes), 1)
-        if part.selection.nbytes <= RUN_BYTES:  # as one run, it would only be turned
-            run = 1
-        is_permuted = part.run is None and run > 1
-        return SourceRecord(part.name, part.share, part.run or run, is_permuted, contents, pools)
+        is_small |= part.selection.nbytes <= RUN_BYTES
+        samples = 1 if is_small else max(round(RUN_BYTES / source.sample_bytes), 1)
+        run = default_run(samples, part.packs) if part.run is None else (part.run, False)
+        return SourceRecord(part.name, part.share, *run, contents, pools)
 
     def restored(self, position: Position, state: object) -> BlendPosition:
         saved = saved_blend(state)

@@ -133,5 +133,5 @@ class _Rest:
     def at(self, positions: np.ndarray) -> np.ndarray:
         order: Order = self
         while isinstance(order, _Rest):  # a loop, since a history may be thousands long
-            order, positions = order.earlier, order.place(positions)
+            positions, order = order.place(positions), order.earlier
         return order.at(positions)
