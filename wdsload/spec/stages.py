@@ -106,7 +106,7 @@ def slots_of(stages: Sequence[Stage], fields: tuple[str, ...]) -> tuple[Slot, ..
 def sameness(value: object) -> Hashable:
     """Equal for stages that say the same, with the very same functions and other objects."""
     if isinstance(value, Stage):
-        return type(value), sameness(tuple(vars(value).values()))
+        return type(value).__name__, sameness(tuple(vars(value).values()))
     if isinstance(value, tuple):
         return tuple(map(sameness, value))
     return value if isinstance(value, str | int | None) else (None, id(value))
