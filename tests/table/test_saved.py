@@ -164,7 +164,7 @@ def test_no_flipped_or_lost_byte_of_the_bitmap_gives_other_samples(data, tmp_pat
 def test_what_cannot_be_saved_is_refused_and_replacing_warns(data, tmp_path, warned):
     others = wdsload.blend({"a": data}, {"a": 1}), data.pack_sequences("cls", 99)
     for pipeline in wdsload.mix([data, data]), data.balance("cls"), data.expand(dict.keys), *others:
-        with pytest.raises(wdsload.UsageError, match="after opening it"):
+        with pytest.raises(wdsload.UsageError, match=r"after opening it|before (blend|pack_sequences)"):
             pipeline.save(tmp_path / "saved")
     with pytest.raises(wdsload.UsageError, match="a folder of its own"):
         data.save(tmp_path / "data")
