@@ -121,7 +121,7 @@ def test_unmatched_samples_are_null_and_counted_among_those_chosen(data, warned)
     assert columns(data.join(table), "votes") == {"votes": [None, None, 2, 3, 4, 5]}
     (message,) = warned()
     assert "2 of 6 samples" in message and "'000010'" in message
-    data.select(range(2, 6)).join(table)
+    data.select(range(2, 6)).repeat(2).join(table)
     assert not warned()
 
 

@@ -114,7 +114,7 @@ def select(job: SelectJob, out: str, workers: int | None, ray: str | None) -> tu
                 tally.add(numbers, part[f"rows{at}"])
             bar.update(len(entries))
     for tally in prepared.tallies:
-        joining.report([tally])
+        joining.report(definition, [tally])
     chosen = Kept(parent, kept.finish()) if job.conditions else parent
     warn_if_empty("--where", chosen, parent)
     numbered = kept if job.conditions and isinstance(parent, Everything) else None

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +26,7 @@ def join(definition: Definition, given: object, on: object) -> tuple[tuple[Branc
     tallies = [Tally(joined) for joined in joins]
     for branch, numbers in _samples(definition):
         tallies[branch].add(numbers, tallies[branch].evidence(numbers))
-    report(tallies)
+    report(definition, tallies)
     return branches, repr(joins[0].name)
 
 
@@ -48,8 +48,7 @@ class Tally:
     def __init__(self, joined: Joined) -> None:
         self.joined, self.seen, self.unmatched = joined, 0, 0
         self.first_unmatched: int | None = None
-        self.twins: tuple[int, int] | None = None
-        self._owners: np.ndarray | None = None  # for each row, 1 + the sample that took it
+        self._is_taken: np.ndarray | None = None  # for each row
         is_on_key = [column.name for column in joined.ours] == ["key"]
         self._seeks_twins = is_on_key and not joined.is_per_shard
 
@@ -65,22 +64,29 @@ class Tally:
             self.unmatched += len(rows) - int(np.count_nonzero(is_matched))
             if self.first_unmatched is None:
                 self.first_unmatched = int(numbers[is_matched.argmin()])
-            rows, numbers = rows[is_matched], numbers[is_matched]
-        if self._seeks_twins and not self.twins:
-            self._look_for_twins(rows, numbers + 1)
+        if self._seeks_twins:
+            if self._is_taken is None:
+                self._is_taken = np.zeros(self.joined.side(0).count + 1, bool)
+            self._is_taken[rows] = True  # NONE falls on the spare one
 
-    def _look_for_twins(self, rows: np.ndarray, marks: np.ndarray) -> None:
-        if self._owners is None:
-            kind = np.min_scalar_type(self.joined.dataset.count)
-            self._owners = np.zeros(self.joined.side(0).count, kind)
-        earlier = self._owners.take(rows)
-        self._owners[rows] = marks
-        owners = np.where(earlier > 0, earlier, self._owners.take(rows))
-        if (differs := owners != marks).any():
-            self.twins = int(owners[differs.argmax()]) - 1, int(marks[differs.argmax()]) - 1
+    def twins(self, lots: Iterable[np.ndarray]) -> list[int]:
+        """Two samples with one row. It goes through the samples only if there may be such."""
+        is_taken = self._is_taken
+        if is_taken is None or np.count_nonzero(is_taken[:-1]) == self.seen - self.unmatched:
+            return []
+        owners = np.full(len(is_taken), NONE)
+        for numbers in lots:
+            rows = self.joined.rows(numbers)
+            earlier = owners[rows]
+            owners[rows] = numbers
+            others = np.where(earlier == NONE, owners[rows], earlier)
+            for at in np.flatnonzero((others != numbers) & (rows != NONE))[:1]:
+                return sorted([int(others[at]), int(numbers[at])])
+        return []
 
 
-def report(tallies: Sequence[Tally]) -> None:
+def report(definition: Definition, tallies: Sequence[Tally]) -> None:
+    """`tallies` has one for each branch."""
     seen, unmatched = sum(t.seen for t in tallies), sum(t.unmatched for t in tallies)
     lacking = [(t.joined, t.first_unmatched) for t in tallies if t.first_unmatched is not None]
     for joined, number in lacking[:1]:
@@ -92,11 +98,14 @@ def report(tallies: Sequence[Tally]) -> None:
             *(f"{unmatched:,}", f"{seen:,}", joined.name, sample_place(joined.dataset, number)),
             effect,
         )
-    for joined, twins in [(t.joined, t.twins) for t in tallies if t.twins][:1]:
+    for branch, tally in enumerate(tallies):
+        joined, own = tally.joined, (lot for at, lot in _samples(definition) if at == branch)
+        if not (twins := tally.twins(own)):
+            continue
         log.warning(
             "Keys repeat across shards, so %s and %s get the same row of %s. To tell them apart, "
             'join on="index", or on=("shard", "key").',
-            *(sample_place(joined.dataset, number) for number in sorted(twins)),
+            *(sample_place(joined.dataset, number) for number in twins),
             joined.name,
         )
 

@@ -71,7 +71,7 @@ class Lookup:
                 is_equal &= arrays.is_true(pc.equal(ours, theirs.take(rows)))
             else:  # three times as fast
                 pairs = zip(*map(arrays.words_of, (our_rows, their_rows.take(rows))), strict=True)
-                is_equal &= np.all([a == b for a, b in pairs], axis=0)
+                is_equal &= functools.reduce(np.logical_and, (a == b for a, b in pairs))
         return is_equal
 
     def rows_with(self, values: Sequence[pa.Scalar]) -> np.ndarray:
@@ -86,14 +86,15 @@ class Lookup:
         at = self._buckets.take((hashes >> self._shift).view(np.int64)).astype(np.int64)
         behind = np.flatnonzero(self._words.take(at) < hashes)
         for _ in range(_MOST_STEPS):
-            at[behind] += 1
-            behind = behind[self._words.take(at[behind]) < hashes[behind]]
+            at[behind] = stepped = at.take(behind) + 1
+            behind = behind.compress(self._words.take(stepped) < hashes.take(behind))
         at[behind] = self._words.searchsorted(hashes[behind])
         return at
 
 
 def _has_values(keys: Sequence[pa.Array]) -> np.ndarray:
-    return np.all([arrays.is_true(key.is_valid()) for key in keys], axis=0)
+    flags = [arrays.is_true(key.is_valid()) for key in keys if key.null_count]
+    return functools.reduce(np.logical_and, flags, np.ones(len(keys[0]), bool))
 
 
 def _row_type(count: int) -> type[np.signedinteger]:
