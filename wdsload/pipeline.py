@@ -28,7 +28,9 @@ from wdsload.table.saved import open_definition
 
 if TYPE_CHECKING:
     import pyarrow
+    import torch
 
+    from wdsload.distributed.ranks import RankGroup
     from wdsload.engine.direct import DirectReader
     from wdsload.loader import Loader
 
@@ -349,10 +351,10 @@ class Pipeline:
         self,
         *,
         workers: int | None = None,
-        device: Any = None,
+        device: "torch.device | str | int | None" = None,
         rank: int | None = None,
         world_size: int | None = None,
-        group: Any = None,
+        group: "RankGroup" = None,
         lookahead: int | str | None = None,
         start_method: str | None = None,
         decoder: str = "exact",

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+import wdsload
 from wdsload import native
 from wdsload.cli import arguments, pipelines
 from wdsload.cli.terminal import byte_size, counted, say, say_json, say_table
@@ -127,7 +128,9 @@ def limiting_part(rates: dict[str, float]) -> str:
     return next(part for part, rate in rates.items() if whole >= _KEPT_SHARE * rate)
 
 
-def _time(pipeline: Any, args: argparse.Namespace, device: str | None, first_epoch: int) -> Timing:
+def _time(
+    pipeline: "wdsload.Pipeline", args: argparse.Namespace, device: str | None, first_epoch: int
+) -> Timing:
     """Each part has epochs of its own, so that it does not find the last one's bytes cached."""
     batches = pipelines.batched(pipeline, args.batch_size)
     opened = time.perf_counter()
@@ -153,7 +156,7 @@ def _time(pipeline: Any, args: argparse.Namespace, device: str | None, first_epo
         return Timing(rate, samples, first_batch_seconds, loader.stats(), loader.explain())
 
 
-def _batch_sizes(loader: Any, first_epoch: int) -> Iterator[int]:
+def _batch_sizes(loader: "wdsload.Loader", first_epoch: int) -> Iterator[int]:
     for epoch in itertools.count(first_epoch):
         loader.set_epoch(epoch)
         for batch in loader:

@@ -6,6 +6,7 @@ import math
 import random
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +104,7 @@ def _draw(corners: list[float], chance: random.Random) -> Image.Image:
     return image
 
 
-def _loader(shards: str, split: str) -> Any:
+def _loader(shards: str, split: str) -> "wdsload.Loader":
     import torch
     from torchvision.transforms import v2
 
@@ -132,7 +133,7 @@ def _network() -> Any:
     return nn.Sequential(*layers, *head)
 
 
-def _train(shards: str, epochs: int, tell: Any) -> dict[str, float]:
+def _train(shards: str, epochs: int, tell: Callable[..., object]) -> dict[str, float]:
     import torch
 
     torch.manual_seed(0)

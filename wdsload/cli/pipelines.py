@@ -6,7 +6,7 @@ import inspect
 import os
 import runpy
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import wdsload
@@ -61,11 +61,11 @@ def is_chosen(args: argparse.Namespace) -> bool:
     return bool(args.recipe or args.pipeline or args.transform)
 
 
-def shuffled(args: argparse.Namespace) -> Any:
+def shuffled(args: argparse.Namespace) -> "wdsload.Pipeline":
     return wdsload.open(args.url, split=args.split, **_open_options(args)).shuffle(seed=args.seed)
 
 
-def chosen(args: argparse.Namespace, dataset: Dataset) -> Any:
+def chosen(args: argparse.Namespace, dataset: Dataset) -> "wdsload.Pipeline":
     """The pipeline that the flags name."""
     if args.transform:
         return with_images(shuffled(args), dataset, _import_object(args.transform))
@@ -90,7 +90,9 @@ def image_fields(dataset: Dataset) -> list[str]:
     return [field for field in fields if "." not in field] or fields[:1]
 
 
-def with_images(pipeline: Any, dataset: Dataset, transform: Any) -> Any:
+def with_images(
+    pipeline: "wdsload.Pipeline", dataset: Dataset, transform: Callable[..., object]
+) -> "wdsload.Pipeline":
     """The samples that have an image, with the label and the caption if all have those."""
     if not (fields := image_fields(dataset)):
         raise UsageError(f"There is no image field among {', '.join(dataset.fields)}.")
@@ -99,10 +101,10 @@ def with_images(pipeline: Any, dataset: Dataset, transform: Any) -> Any:
         pipeline = pipeline.filter(lambda sample: any(field in sample.fields for field in fields))
     words = {"label": "cls", "text": "txt"}
     names = {name: field for name, field in words.items() if counts.get(field) == dataset.count}
-    return pipeline.decode(image=";".join(fields), **names).transform("image", transform)
+    return pipeline.decode(image=";".join(fields), allow_pickle=False, **names).transform("image", transform)
 
 
-def batched(pipeline: Any, size: int) -> Any:
+def batched(pipeline: "wdsload.Pipeline", size: int) -> "wdsload.Pipeline":
     try:
         return pipeline.batch(size)
     except UsageError:  # it has its batches already
@@ -122,7 +124,7 @@ def rows_of(batch: Any) -> Iterator[dict[str, Any]]:
         yield {name: column[row] for name, column in columns.items()}
 
 
-def usual_chain(size: int) -> Any:
+def usual_chain(size: int) -> Callable[..., object]:
     import torch
     from torchvision.transforms import v2
 
@@ -141,7 +143,7 @@ def _open_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: vars(args).get(name) for name in ("storage_options", "on_error", "cache_dir")}
 
 
-def _own_pipeline(args: argparse.Namespace) -> Any:
+def _own_pipeline(args: argparse.Namespace) -> "wdsload.Pipeline":
     pipeline = _import_object(args.pipeline)
     if not isinstance(pipeline, wdsload.Pipeline) and callable(pipeline):
         url = args.url[0] if len(args.url) == 1 else args.url

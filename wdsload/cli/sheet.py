@@ -4,11 +4,13 @@ import base64
 import html
 import io
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
 from wdsload.cli.terminal import printable, shortened
+
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 _MARGIN = 10
 _LINE_HEIGHT = 16
@@ -61,7 +63,7 @@ def as_image(title: str, tiles: list[Tile], side: int) -> Image.Image:
     return sheet
 
 
-def _font() -> Any:
+def _font() -> Font:
     for name in "DejaVuSans.ttf", "Arial Unicode.ttf":  # these know more scripts than Pillow's own
         try:
             return ImageFont.truetype(name, 12)
@@ -70,7 +72,7 @@ def _font() -> Any:
     return ImageFont.load_default(13)
 
 
-def _lines(tile: Tile, font: Any, width: int) -> list[tuple[str, str]]:
+def _lines(tile: Tile, font: Font, width: int) -> list[tuple[str, str]]:
     parts = (
         (tile.key, _FAINT, 1),
         (tile.shard.rpartition("/")[2], _FAINT, 1),
@@ -81,7 +83,7 @@ def _lines(tile: Tile, font: Any, width: int) -> list[tuple[str, str]]:
     return [(line, ink) for text, ink, most in parts for line in _wrap(text, font, width, most)]
 
 
-def _wrap(text: str, font: Any, width: int, most: int) -> list[str]:
+def _wrap(text: str, font: Font, width: int, most: int) -> list[str]:
     rest = printable(" ".join(text[:_LONGEST_CAPTION].split()))
     lines: list[str] = []
     while rest and len(lines) < most:

@@ -22,7 +22,7 @@ import torch.distributed as dist
 import xxhash
 from torch.utils.data import get_worker_info
 
-from wdsload.distributed.ranks import NO_LAUNCHER, Placement, process_group
+from wdsload.distributed.ranks import NO_LAUNCHER, Placement, RankGroup, process_group
 from wdsload.errors import StateError, UsageError
 from wdsload.feeds.feed import Feed
 from wdsload.plan.state import Position
@@ -44,7 +44,9 @@ _lives: dict[str, str] = {}  # by group
 class Agreement:
     """One loader's check. Each pass costs a rank a few requests, at any world size."""
 
-    def __init__(self, feed: Feed, placement: Placement, group: Any, name: str | None) -> None:
+    def __init__(
+        self, feed: Feed, placement: Placement, group: RankGroup, name: str | None
+    ) -> None:
         definition, sizes, start = feed.definition, feed.share.sizes, feed.start
         self._placement, self._group, self._owner = placement, process_group(group), os.getpid()
         self._wait = _wait_setting() if placement.world > 1 else None
@@ -124,16 +126,16 @@ class Agreement:
                     dist.get_world_size(),
                 )
 
-    def _sharers(self) -> Any:
+    def _sharers(self) -> "dist.ProcessGroup | None":
         """The process group that shares the data, if it is known."""
         # A forked child must not talk on its parent's connection.
         is_child = os.getpid() != self._owner or get_worker_info() is not None
         if is_child or not (dist.is_available() and dist.is_initialized()):
             return None
-        group: Any = self._group or dist.group.WORLD
-        return group if self._placement[:2] == (group.rank(), group.size()) else None
+        group = self._group or dist.group.WORLD
+        return group if group and self._placement[:2] == (group.rank(), group.size()) else None
 
-    def _attend(self, group: Any, key: str, facts: Facts) -> None:
+    def _attend(self, group: "dist.ProcessGroup", key: str, facts: Facts) -> None:
         if key in self._attended:
             return
         self._attended = {each for each in self._attended if each.endswith("/loader")} | {key}
@@ -196,7 +198,7 @@ class _Meeting:
             _comes_true(lambda: self.store.add(f"{self.key}/told", 0) >= self.size, wait)
 
 
-def _lifetime(group: Any) -> str:
+def _lifetime(group: "dist.ProcessGroup") -> str:
     """A key prefix that no earlier run of these workers used: torchrun's store outlives them.
 
     Its count of restarts will not do, since each node keeps its own. A prefix is an earlier run's

@@ -7,10 +7,16 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from wdsload.common.arguments import whole
 from wdsload.errors import UsageError
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
+RankGroup: TypeAlias = "ProcessGroup | DeviceMesh | None"
 
 NO_LAUNCHER = "no launcher"
 _SHELLS = "sh", "bash", "zsh", "fish", "csh", "tcsh", "ksh", "dash", "xonsh", "nu"
@@ -32,7 +38,7 @@ class Placement(NamedTuple):
     origin: str
 
 
-def find_placement(rank: int | None, world_size: int | None, group: Any) -> Placement:
+def find_placement(rank: int | None, world_size: int | None, group: RankGroup) -> Placement:
     if group is not None and (rank, world_size) != (None, None):
         raise UsageError("Give load() either group, or rank and world_size, not both.")
     found = Placement(0, 1, "arguments")
@@ -57,9 +63,11 @@ def find_placement(rank: int | None, world_size: int | None, group: Any) -> Plac
     return found
 
 
-def process_group(group: Any) -> Any:
+def process_group(group: RankGroup) -> "ProcessGroup | None":
     """The group itself, or that of one dimension of a DeviceMesh."""
-    if not hasattr(group, "get_group"):
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if not isinstance(group, DeviceMesh):
         return group
     if group.ndim != 1:
         raise UsageError(
@@ -68,7 +76,7 @@ def process_group(group: Any) -> Any:
     return group.get_group()
 
 
-def _from_torch(group: Any) -> Placement | None:
+def _from_torch(group: RankGroup) -> Placement | None:
     import torch.distributed as dist
 
     if not (dist.is_available() and dist.is_initialized()):

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from wdsload.feeds.samples import Samples
 from wdsload.ops.columns import Allocate, Columns
@@ -48,7 +49,7 @@ class Block:
         """Hands a chunk its rows of the step's arrays, so that nothing is copied to join them."""
         rows = self.chunks[chunk]
 
-        def own_rows(name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        def own_rows(name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
             with self._lock:
                 if name not in self.whole:
                     self.whole[name] = allocate(name, (len(self.samples), *shape[1:]), dtype)

@@ -7,9 +7,9 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 _SMALLEST_BYTES = 256 * 2**10
 _MOST_IDLE = 8
@@ -25,7 +25,7 @@ class BufferPool:
         # No lock: the garbage collector may return a buffer from inside any other call.
         self._idle: deque[np.ndarray] = deque(maxlen=_MOST_IDLE)
 
-    def allocate(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def allocate(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         if nbytes < _SMALLEST_BYTES:
             return np.empty(shape, dtype)

@@ -18,7 +18,7 @@ from wdsload.ops.recognise import Chain
 _CAPTURE_MODE_THREAD_LOCAL = 1
 
 
-def resolve_device(device: Any) -> torch.device | None:
+def resolve_device(device: torch.device | str | int | None) -> torch.device | None:
     """None for the CPU. A bare "cuda" is the device that is current now."""
     try:
         found = torch.device("cpu" if device is None else device)

@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from wdsload.ops.columns import Allocate, as_array
 
@@ -57,7 +58,7 @@ class Mailbox:
         self.used = offset + nbytes
         return offset, self.view(offset, nbytes)
 
-    def allocate(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def allocate(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         offset, memory = self.reserve(math.prod(shape) * np.dtype(dtype).itemsize)
         self._places[memory.ctypes.data] = offset
         self._arrays.append(memory)

@@ -6,15 +6,16 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torchvision import tv_tensors
 
 # (name, shape, dtype) -> memory for a column; where it can be, that is the batch itself.
-Allocate = Callable[[str, tuple[int, ...], Any], np.ndarray]
+Allocate = Callable[[str, tuple[int, ...], DTypeLike], np.ndarray]
 # numpy has no bfloat16, so such an array holds the bits as uint16.
 Kind = Literal["number", "array", "tensor", "bfloat16", "mask"]
 
 
-def allocate_new(name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def allocate_new(name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return np.empty(shape, dtype)
 
 
