@@ -85,6 +85,51 @@ def test_one_look_before_the_loop_is_harmless_but_a_look_at_every_step_warns(dat
     assert len(warned()) == 1
 
 
+@pytest.mark.parametrize("kind", ["stored", "shuffled", "set_epoch", "steps", "blend"])
+def test_a_look_after_a_resume_takes_nothing_from_the_run(data, warned, kind):
+    data = data if kind == "stored" else data.shuffle(seed=1)
+    data = wdsload.blend({"a": data}, {"a": 1}) if kind == "blend" else data
+    first = data.batch(4).load(workers=0)
+    list(first.steps(3))
+
+    def run(looks):
+        loader, seen = data.batch(4).load(workers=0), []
+        loader.load_state_dict(first.state_dict())
+        for epoch in range(2):
+            if looks and (epoch == 0 or kind == "set_epoch"):
+                next(iter(loader))
+            if kind == "set_epoch":
+                loader.set_epoch(epoch)
+            seen += keys(loader.steps(10 + 10 * epoch) if kind in ("steps", "blend") else loader)
+        return seen, loader.step, loader.state_dict()
+
+    assert run(True) == run(False) and len(run(False)[0]) == 68 and not warned()
+
+
+def test_looks_between_epochs_are_no_steps_and_do_not_warn(data, warned):
+    loader = data.shuffle(seed=1).batch(8).load(workers=0)
+    for _ in range(3):
+        assert next(iter(loader))["__key__"] == keys(loader)[:8]
+    assert loader.step == 15 and not warned()
+
+
+def test_a_look_inside_an_epoch_of_one_step_skips_no_epoch(data):
+    loader = data.shuffle(seed=1).batch(40).load(workers=0)
+    for epoch in range(3):
+        for _ in loader:
+            next(iter(loader))
+            assert loader.state_dict()["epoch"] == epoch
+    next(held := iter(loader))
+    assert keys(loader) != keys(loader) and loader.epoch == 6 and held
+
+
+def test_a_thinned_mix_warns_in_a_dataloader_that_does_not_batch(data, warned):
+    mixed = wdsload.mix([data.select(range(30)), data.select(range(30, 40))], [0.5, 0.5]).batch(8)
+    assert mixed[0] and not warned()
+    list(DataLoader(mixed, batch_size=None))
+    assert "will never come" in warned()[0]
+
+
 def test_a_thinned_mix_in_a_dataloader_warns_and_the_way_out_gives_every_sample(data, warned):
     mixed = wdsload.mix([data.select(range(30)), data.select(range(30, 40))], [0.5, 0.5])
     assert len({*keys(DataLoader(mixed, batch_size=8))}) == 30

@@ -57,7 +57,7 @@ class Loader:
         self._placement, self._agreement = placement, agreement
         self._position, self._epoch = self._feed.start, 0
         self._length = self._feed.steps_left(self._position)
-        self._loaded: Position | None = None  # for the next pass only
+        self._pending: Position | None = None  # the next pass's start, after a load or a look
         self._loops: list[_Loop] = []  # the one that last handed over a batch comes last
         self._repeated_steps = 0
         self._warned: set[str] = set()
@@ -110,8 +110,8 @@ class Loader:
         self._epoch = epoch
         for loop in self._loops:
             loop.is_counted = loop.position.epoch == self._epoch and not loop.position.finished
-        if self._loaded is not None and self._loaded.epoch == self._epoch:
-            self._position = self._loaded
+        if self._pending is not None and self._pending.epoch == self._epoch:
+            self._position = self._pending
         elif not self._is_under_way() or self._position.epoch != self._epoch:
             self._position = self._position.at_start(self._epoch)
 
@@ -124,7 +124,7 @@ class Loader:
         position = self._feed.restored(self._position, state)
         self._engine.end_passes()
         self._loops.clear()
-        self._loaded = position
+        self._pending = position
         self._move_to(position)
 
     def __iter__(self) -> Iterator[Any]:
@@ -138,8 +138,10 @@ class Loader:
         return self._steps(arguments.whole("The total of steps", total, 0))
 
     def _steps(self, total: int) -> Iterator[Any]:
+        if self._pending is not None and self._pending.epoch == self._epoch:
+            self._position = self._pending
         while self.step < total:
-            start, self._loaded = self._position, None
+            start, self._pending = self._position, None
             if start.finished or self._feed.steps_left(start) == 0:
                 start = start.at_start(start.epoch + 1)
             if self._length != 0:
@@ -158,6 +160,7 @@ class Loader:
         if not self._loops:
             self._move_to(start)
         self._loops.insert(0, loop)
+        is_look = False  # whether the caller would leave at the first batch of a plain loop
         try:
             for batch in loop.running if left != 0 else ():
                 before = loop.position
@@ -169,13 +172,15 @@ class Loader:
                 self._record(loop, before.advanced(sizes, 1, finished=left == 0))
                 if is_last:
                     loop.running.close()
+                is_look = taken == 1 and most is None
                 yield batch
+                is_look = False
                 if is_last or (most is not None and not loop.is_counted):
                     return
                 del batch
             self._record(loop, loop.position.advanced(sizes, 0, finished=True))
         finally:
-            self._leave(loop, is_peek=taken <= 1 and not loop.position.finished)
+            self._leave(loop, looked_from=start if is_look else None)
 
     def batch_at(self, step: int) -> Any:
         """This rank's batch at that step of `steps`, augmentation included. Nothing moves."""
@@ -199,17 +204,18 @@ class Loader:
         return self._feed.pick(position, [step])
 
     def _next_start(self) -> Position:
-        loaded, self._loaded, last = self._loaded, None, self._position
+        start, self._pending, last = self._pending, None, self._position
         if self._is_under_way():
             self._warn_once(_SECOND_PASS)
-        if loaded is not None and loaded.epoch == self._epoch:
-            return loaded
+        if start is None or start.epoch != self._epoch or self._feed.definition.blend:
+            start = last.at_start(self._epoch)
         # Stored order is meant to be the same each time, and one look at a batch does no harm.
         if last.epoch == self._epoch and last.seed is not None and not self._loops:
-            self._repeated_steps += last.steps_taken
-            if last.steps_taken and self._repeated_steps > 1:
+            repeated = last.steps_taken - start.steps_taken
+            self._repeated_steps += repeated
+            if repeated and self._repeated_steps > 1:
                 self._warn_once(_SAME_AGAIN)
-        return last.at_start(self._epoch)
+        return start
 
     def _record(self, loop: _Loop, position: Position) -> None:
         steps, loop.position = position.step - loop.position.step, position
@@ -220,17 +226,22 @@ class Loader:
             self._loops.append(loop)
             self._move_to(position)
 
-    def _leave(self, loop: _Loop, is_peek: bool) -> None:
-        """After a look at one batch, the position is again that of the loop around it."""
+    def _leave(self, loop: _Loop, looked_from: Position | None) -> None:
+        """A look at one batch takes nothing from the loop around it, nor from the next one."""
         if loop in self._loops:
             self._loops.remove(loop)
             around = self._loops[-1] if self._loops else None
-            if is_peek and self._position is loop.position and around and around.is_counted:
+            is_look = looked_from is not None and self._position is loop.position
+            if is_look and around and around.is_counted:
                 self._move_to(around.position)
+            elif is_look and not around and not loop.position.finished:
+                self._pending = looked_from
         loop.running.close()
 
     def _move_to(self, position: Position) -> None:
         self._position, self._epoch = position, position.epoch + position.finished
+        if position.finished:  # so the looks before that epoch were only looks
+            self._repeated_steps = 0
 
     def _is_under_way(self) -> bool:
         return not all(loop.running.is_closed for loop in self._loops)

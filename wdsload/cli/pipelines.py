@@ -101,7 +101,9 @@ def with_images(
         pipeline = pipeline.filter(lambda sample: any(field in sample.fields for field in fields))
     words = {"label": "cls", "text": "txt"}
     names = {name: field for name, field in words.items() if counts.get(field) == dataset.count}
-    return pipeline.decode(image=";".join(fields), allow_pickle=False, **names).transform("image", transform)
+    return pipeline.decode(image=";".join(fields), allow_pickle=False, **names).transform(
+        "image", transform
+    )
 
 
 def batched(pipeline: "wdsload.Pipeline", size: int) -> "wdsload.Pipeline":

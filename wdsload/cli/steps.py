@@ -50,7 +50,7 @@ def _places(loader: "wdsload.Loader", step: int) -> Iterator[tuple[str, str]]:
             yield supply.shard_name(planned, row), key
 
 
-def _read_state(args: argparse.Namespace) -> object:
+def _read_state(args: argparse.Namespace) -> dict[str, Any]:
     try:
         return json.loads(Store(args.storage_options).read(args.state))
     except (json.JSONDecodeError, UnicodeError, RecursionError) as error:

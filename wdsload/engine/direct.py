@@ -18,7 +18,7 @@ class DirectReader:
 
     def __init__(self, definition: Definition) -> None:
         self._feed = feed_for(definition, RankShare(definition.global_sizes(1), is_padded=False))
-        self._worker_passes = 0
+        self._worker_passes = self._taken = 0
         self._thinning = definition.selection.thinning  # until it has been warned of
 
     def __iter__(self) -> Iterator[Any]:
@@ -37,6 +37,10 @@ class DirectReader:
         if not steps:
             return []
         engine, salt, worker = Engine(self._feed), 0, get_worker_info()
+        self._taken += len(steps)
+        # With batch_size=None, or through another Dataset, only the count gives a DataLoader away.
+        if self._thinning and self._taken >= (self._feed.steps_left(self._feed.start) or 0) > 1:
+            self._warn_if_thinned(worker.id if worker else 0)
         if is_dataloader or worker is not None:
             self._warn_if_thinned(worker.id if worker else 0)
             # A DataLoader tells no epoch, so augmentation follows torch's generator, as is usual.
