@@ -44,7 +44,7 @@ class Call(NamedTuple):
     pictures: frozenset[str] = frozenset()  # the values that are arrays of pixels, [H, W, ...]
 
 
-class _Prepared(NamedTuple):
+class _ReadyCalls(NamedTuple):
     """The calls as they run: copies with stand-ins, where they hold known transforms."""
 
     calls: list[Apply]
@@ -77,7 +77,7 @@ class Calls(Operation):
         return {name: value for name, value in vars(self).items() if name != "_prepared"}
 
     @functools.cached_property
-    def _prepared(self) -> _Prepared:
+    def _prepared(self) -> _ReadyCalls:
         calls, compiled, kinds = [], [], set()
         for call, _, may_compile, _ in self._calls:
             rewriter = Rewriter()
@@ -90,7 +90,7 @@ class Calls(Operation):
         originals = [call.stage.fn for call in self._calls]
         if any(compiled) and seeds_itself(originals, kinds):
             calls, compiled = [call.stage for call in self._calls], [[] for _ in calls]
-        return _Prepared(calls, compiled, tells_subclasses(originals))
+        return _ReadyCalls(calls, compiled, tells_subclasses(originals))
 
     def run(self, chunk: Chunk, columns: Columns) -> Columns:
         names = self.inputs
