@@ -13,6 +13,7 @@ from wdsload.plan.schedule import Stretch
 STATE_VERSION = 2
 WAY_OUT = "Pass what loader.state_dict() returned, unchanged."
 _READABLE_VERSIONS = 1, 2
+_UNSAID = {"order": "runs", "step": "0", "since": "null"}
 _LARGEST = 2**62
 _STREAMED_WORLD = "streamed_world_size"
 _BUILD_AS_IT_WAS = "Build the loader as it was, or leave the state out and call set_epoch."
@@ -76,9 +77,11 @@ class Position:
         # torch.distributed.checkpoint asks a saved state for exactly the keys of a fresh one. So
         # every version has the same keys, and what version 2 adds follows the fingerprint.
         since = json.dumps(self.origin, separators=(",", ":"))
+        marks = {"order": self.order, "step": str(self.step), "since": since}
+        said = (f"{name}={value}" for name, value in marks.items() if value != _UNSAID[name])
         return {
             "version": STATE_VERSION,
-            "fingerprint": f"{self.fingerprint} order={self.order} step={self.step} since={since}",
+            "fingerprint": " ".join([self.fingerprint, *said]),
             "seed": self.seed,
             "run": self.run,
             "epoch": self.epoch,
@@ -183,9 +186,9 @@ def _parsed(state: Mapping[str, Any], sizes: tuple[int, ...], length: int) -> Po
         bool(state["finished"]),
         whole("world", state[_STREAMED_WORLD], 1) if _STREAMED_WORLD in state else None,
     )
-    if "order" not in marks:
+    if state["version"] == 1:
         return _with_step(saved, sizes, length)
-    origin = None
+    origin, marks = None, _UNSAID | marks
     if (since := json.loads(marks["since"])) is not None:
         step, epoch, history, old = since
         origin = Outset(
