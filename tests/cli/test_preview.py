@@ -1,6 +1,8 @@
 import base64
 import io
 import json
+import re
+import runpy
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -155,3 +157,16 @@ def test_a_step_is_shown_with_its_shards_and_keys(packed, page, tmp_path, capsys
         assert shard in shown.texts
         assert f"{key}.cls".encode() in Path(shard).read_bytes()
     assert len(page(packed, *flags, "--rank", 1).pictures) == 2
+
+
+def test_a_step_of_packs_names_each_pack_s_first_sample(packed, page, tmp_path, capsys):
+    script = tmp_path / "packs.py"
+    script.write_text(
+        "import wdsload\n"
+        "def make(url):\n"
+        "    packs = wdsload.open(url).pack_sequences('frames', 3)\n"
+        "    return wdsload.blend({'a': packs}, {'a': 1}).batch(2)\n"
+    )
+    page(packed, "--pipeline", f"{script}:make", "--step", 7)
+    keys = runpy.run_path(str(script))["make"](packed)[7]["__key__"]
+    assert re.findall("sample '(.*)'", capsys.readouterr().out) == keys

@@ -47,7 +47,8 @@ def _places(loader: "wdsload.Loader", step: int) -> Iterator[tuple[str, str]]:
     supply = loader._pick(step)
     for planned, _ in supply.windows():
         for row, key in enumerate(planned.key_list()):
-            yield supply.shard_name(planned, row), key
+            if not planned.info["continues"][row]:  # a pack goes by its first sample
+                yield supply.shard_name(planned, row), key
 
 
 def _read_state(args: argparse.Namespace) -> dict[str, Any]:
