@@ -59,6 +59,7 @@ class Loader:
         self._length = self._feed.steps_left(self._position)
         self._loaded: Position | None = None  # for the next pass only
         self._loops: list[_Loop] = []  # the one that last handed over a batch comes last
+        self._before_look: Position | None = None  # if the last pass was left after one batch
         self._repeated_steps = 0
         self._warned: set[str] = set()
         self._datasets = [branch.dataset for branch in self._feed.definition.branches]
@@ -107,6 +108,7 @@ class Loader:
         epoch = arguments.whole("The epoch", epoch, 0)
         if self._feed.definition.blend:  # it has no epochs, but frameworks call this regardless
             return
+        self._take_back_look(epoch)
         self._epoch = epoch
         for loop in self._loops:
             loop.is_counted = loop.position.epoch == self._epoch and not loop.position.finished
@@ -124,7 +126,7 @@ class Loader:
         position = self._feed.restored(self._position, state)
         self._engine.end_passes()
         self._loops.clear()
-        self._loaded = position
+        self._loaded, self._before_look = position, None
         self._move_to(position)
 
     def __iter__(self) -> Iterator[Any]:
@@ -138,6 +140,7 @@ class Loader:
         return self._steps(arguments.whole("The total of steps", total, 0))
 
     def _steps(self, total: int) -> Iterator[Any]:
+        self._take_back_look(self._epoch)
         while self.step < total:
             start, self._loaded = self._position, None
             if start.finished or self._feed.steps_left(start) == 0:
@@ -158,6 +161,7 @@ class Loader:
         if not self._loops:
             self._move_to(start)
         self._loops.insert(0, loop)
+        self._before_look, is_peek = None, False
         try:
             for batch in loop.running if left != 0 else ():
                 before = loop.position
@@ -174,8 +178,14 @@ class Loader:
                     return
                 del batch
             self._record(loop, loop.position.advanced(sizes, 0, finished=True))
+        except GeneratorExit:
+            is_peek = taken == 1
+            is_alone = self._loops == [loop] and self._position is loop.position
+            if is_peek and is_alone and most is None and not loop.position.finished:
+                self._before_look = start
+            raise
         finally:
-            self._leave(loop, is_peek=taken <= 1 and not loop.position.finished)
+            self._leave(loop, is_peek or (taken <= 1 and not loop.position.finished))
 
     def batch_at(self, step: int) -> Any:
         """This rank's batch at that step of `steps`, augmentation included. Nothing moves."""
@@ -199,20 +209,36 @@ class Loader:
         return self._feed.pick(position, [step])
 
     def _next_start(self) -> Position:
+        if not self._feed.definition.blend:  # whose passes always go on
+            self._take_back_look(self._epoch)
         loaded, self._loaded, last = self._loaded, None, self._position
         if self._is_under_way():
             self._warn_once(_SECOND_PASS)
         if loaded is not None and loaded.epoch == self._epoch:
             return loaded
-        # Stored order is meant to be the same each time, and one look at a batch does no harm.
-        if last.epoch == self._epoch and last.seed is not None and not self._loops:
-            self._repeated_steps += last.steps_taken
-            if last.steps_taken and self._repeated_steps > 1:
-                self._warn_once(_SAME_AGAIN)
+        if last.epoch == self._epoch and not self._loops:
+            self._count_repeats(last.steps_taken)
         return last.at_start(self._epoch)
+
+    def _take_back_look(self, epoch: int) -> None:
+        """One batch that was only looked at comes again, if the run stays in its epoch."""
+        start, self._before_look = self._before_look, None
+        if start is not None and start.epoch == epoch:
+            self._count_repeats(1)
+            self._loaded = start
+            self._move_to(start)
+
+    def _count_repeats(self, steps: int) -> None:
+        """Stored order is meant to be the same each time, and one look at a batch does no harm."""
+        if steps and self._position.seed is not None:
+            self._repeated_steps += steps
+            if self._repeated_steps > 1:
+                self._warn_once(_SAME_AGAIN)
 
     def _record(self, loop: _Loop, position: Position) -> None:
         steps, loop.position = position.step - loop.position.step, position
+        if position.finished:
+            self._repeated_steps = 0
         if not loop.is_counted:
             self._position = replace(self._position, step=self.step + steps, origin=None)
         elif loop in self._loops:

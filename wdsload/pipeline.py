@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
@@ -418,6 +419,8 @@ class Pipeline:
         return iter(self._reader())
 
     def __getitem__(self, position: int) -> Any:
+        if sys._getframe(1).f_globals.get("__name__") == "torch.utils.data._utils.fetch":
+            self._reader().warn_if_thinned()  # a DataLoader with batch_size=None
         return self._reader().take([self._position(position)], is_dataloader=False)[0]
 
     def __getitems__(self, positions: Sequence[int]) -> list[Any]:

@@ -38,14 +38,15 @@ class DirectReader:
             return []
         engine, salt, worker = Engine(self._feed), 0, get_worker_info()
         if is_dataloader or worker is not None:
-            self._warn_if_thinned(worker.id if worker else 0)
+            self.warn_if_thinned()
             # A DataLoader tells no epoch, so augmentation follows torch's generator, as is usual.
             salt = int(torch.randint(2**62, ())) if engine.compiled.is_random else 0
         with engine.start(self._feed.pick(self._feed.start, steps, salt)) as running:
             return list(running)
 
-    def _warn_if_thinned(self, worker: int) -> None:
-        if self._thinning and worker == 0:
+    def warn_if_thinned(self) -> None:
+        worker = get_worker_info()
+        if self._thinning and (worker is None or worker.id == 0):
             logging.getLogger("wdsload").warning(
                 "%s takes only some of its samples each epoch, but a DataLoader always asks for "
                 "epoch 0, so the rest will never come. Use batch(n).load() in place of the "
