@@ -57,9 +57,8 @@ class Loader:
         self._placement, self._agreement = placement, agreement
         self._position, self._epoch = self._feed.start, 0
         self._length = self._feed.steps_left(self._position)
-        self._loaded: Position | None = None  # for the next pass only
+        self._pending: Position | None = None  # the next pass's start, after a load or a look
         self._loops: list[_Loop] = []  # the one that last handed over a batch comes last
-        self._before_look: Position | None = None  # if the last pass was left after one batch
         self._repeated_steps = 0
         self._warned: set[str] = set()
         self._datasets = [branch.dataset for branch in self._feed.definition.branches]
@@ -108,12 +107,11 @@ class Loader:
         epoch = arguments.whole("The epoch", epoch, 0)
         if self._feed.definition.blend:  # it has no epochs, but frameworks call this regardless
             return
-        self._take_back_look(epoch)
         self._epoch = epoch
         for loop in self._loops:
             loop.is_counted = loop.position.epoch == self._epoch and not loop.position.finished
-        if self._loaded is not None and self._loaded.epoch == self._epoch:
-            self._position = self._loaded
+        if self._pending is not None and self._pending.epoch == self._epoch:
+            self._position = self._pending
         elif not self._is_under_way() or self._position.epoch != self._epoch:
             self._position = self._position.at_start(self._epoch)
 
@@ -126,7 +124,7 @@ class Loader:
         position = self._feed.restored(self._position, state)
         self._engine.end_passes()
         self._loops.clear()
-        self._loaded, self._before_look = position, None
+        self._pending = position
         self._move_to(position)
 
     def __iter__(self) -> Iterator[Any]:
@@ -140,9 +138,10 @@ class Loader:
         return self._steps(arguments.whole("The total of steps", total, 0))
 
     def _steps(self, total: int) -> Iterator[Any]:
-        self._take_back_look(self._epoch)
+        if self._pending is not None and self._pending.epoch == self._epoch:
+            self._position = self._pending
         while self.step < total:
-            start, self._loaded = self._position, None
+            start, self._pending = self._position, None
             if start.finished or self._feed.steps_left(start) == 0:
                 start = start.at_start(start.epoch + 1)
             if self._length != 0:
@@ -161,7 +160,7 @@ class Loader:
         if not self._loops:
             self._move_to(start)
         self._loops.insert(0, loop)
-        self._before_look, is_peek = None, False
+        is_look = False  # whether the caller would leave at the first batch of a plain loop
         try:
             for batch in loop.running if left != 0 else ():
                 before = loop.position
@@ -173,19 +172,15 @@ class Loader:
                 self._record(loop, before.advanced(sizes, 1, finished=left == 0))
                 if is_last:
                     loop.running.close()
+                is_look = taken == 1 and most is None
                 yield batch
+                is_look = False
                 if is_last or (most is not None and not loop.is_counted):
                     return
                 del batch
             self._record(loop, loop.position.advanced(sizes, 0, finished=True))
-        except GeneratorExit:
-            is_peek = taken == 1
-            is_alone = self._loops == [loop] and self._position is loop.position
-            if is_peek and is_alone and most is None and not loop.position.finished:
-                self._before_look = start
-            raise
         finally:
-            self._leave(loop, is_peek or (taken <= 1 and not loop.position.finished))
+            self._leave(loop, looked_from=start if is_look else None)
 
     def batch_at(self, step: int) -> Any:
         """This rank's batch at that step of `steps`, augmentation included. Nothing moves."""
@@ -209,36 +204,21 @@ class Loader:
         return self._feed.pick(position, [step])
 
     def _next_start(self) -> Position:
-        if not self._feed.definition.blend:  # whose passes always go on
-            self._take_back_look(self._epoch)
-        loaded, self._loaded, last = self._loaded, None, self._position
+        start, self._pending, last = self._pending, None, self._position
         if self._is_under_way():
             self._warn_once(_SECOND_PASS)
-        if loaded is not None and loaded.epoch == self._epoch:
-            return loaded
-        if last.epoch == self._epoch and not self._loops:
-            self._count_repeats(last.steps_taken)
-        return last.at_start(self._epoch)
-
-    def _take_back_look(self, epoch: int) -> None:
-        """One batch that was only looked at comes again, if the run stays in its epoch."""
-        start, self._before_look = self._before_look, None
-        if start is not None and start.epoch == epoch:
-            self._count_repeats(1)
-            self._loaded = start
-            self._move_to(start)
-
-    def _count_repeats(self, steps: int) -> None:
-        """Stored order is meant to be the same each time, and one look at a batch does no harm."""
-        if steps and self._position.seed is not None:
-            self._repeated_steps += steps
-            if self._repeated_steps > 1:
+        if start is None or start.epoch != self._epoch or self._feed.definition.blend:
+            start = last.at_start(self._epoch)
+        # Stored order is meant to be the same each time, and one look at a batch does no harm.
+        if last.epoch == self._epoch and last.seed is not None and not self._loops:
+            repeated = last.steps_taken - start.steps_taken
+            self._repeated_steps += repeated
+            if repeated and self._repeated_steps > 1:
                 self._warn_once(_SAME_AGAIN)
+        return start
 
     def _record(self, loop: _Loop, position: Position) -> None:
         steps, loop.position = position.step - loop.position.step, position
-        if position.finished:
-            self._repeated_steps = 0
         if not loop.is_counted:
             self._position = replace(self._position, step=self.step + steps, origin=None)
         elif loop in self._loops:
@@ -246,17 +226,22 @@ class Loader:
             self._loops.append(loop)
             self._move_to(position)
 
-    def _leave(self, loop: _Loop, is_peek: bool) -> None:
-        """After a look at one batch, the position is again that of the loop around it."""
+    def _leave(self, loop: _Loop, looked_from: Position | None) -> None:
+        """A look at one batch takes nothing from the loop around it, nor from the next one."""
         if loop in self._loops:
             self._loops.remove(loop)
             around = self._loops[-1] if self._loops else None
-            if is_peek and self._position is loop.position and around and around.is_counted:
+            is_look = looked_from is not None and self._position is loop.position
+            if is_look and around and around.is_counted:
                 self._move_to(around.position)
+            elif is_look and not around and not loop.position.finished:
+                self._pending = looked_from
         loop.running.close()
 
     def _move_to(self, position: Position) -> None:
         self._position, self._epoch = position, position.epoch + position.finished
+        if position.finished:  # so the looks before that epoch were only looks
+            self._repeated_steps = 0
 
     def _is_under_way(self) -> bool:
         return not all(loop.running.is_closed for loop in self._loops)

@@ -3,7 +3,6 @@
 import copy
 import functools
 import os
-import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
@@ -29,7 +28,9 @@ from wdsload.table.saved import open_definition
 
 if TYPE_CHECKING:
     import pyarrow
+    import torch
 
+    from wdsload.distributed.ranks import RankGroup
     from wdsload.engine.direct import DirectReader
     from wdsload.loader import Loader
 
@@ -350,10 +351,10 @@ class Pipeline:
         self,
         *,
         workers: int | None = None,
-        device: Any = None,
+        device: "torch.device | str | int | None" = None,
         rank: int | None = None,
         world_size: int | None = None,
-        group: Any = None,
+        group: "RankGroup" = None,
         lookahead: int | str | None = None,
         start_method: str | None = None,
         decoder: str = "exact",
@@ -419,8 +420,6 @@ class Pipeline:
         return iter(self._reader())
 
     def __getitem__(self, position: int) -> Any:
-        if sys._getframe(1).f_globals.get("__name__") == "torch.utils.data._utils.fetch":
-            self._reader().warn_if_thinned()  # a DataLoader with batch_size=None
         return self._reader().take([self._position(position)], is_dataloader=False)[0]
 
     def __getitems__(self, positions: Sequence[int]) -> list[Any]:

@@ -18,7 +18,7 @@ class DirectReader:
 
     def __init__(self, definition: Definition) -> None:
         self._feed = feed_for(definition, RankShare(definition.global_sizes(1), is_padded=False))
-        self._worker_passes = 0
+        self._worker_passes = self._taken = 0
         self._thinning = definition.selection.thinning  # until it has been warned of
 
     def __iter__(self) -> Iterator[Any]:
@@ -37,16 +37,19 @@ class DirectReader:
         if not steps:
             return []
         engine, salt, worker = Engine(self._feed), 0, get_worker_info()
+        self._taken += len(steps)
+        # With batch_size=None, or through another Dataset, only the count gives a DataLoader away.
+        if self._thinning and self._taken >= (self._feed.steps_left(self._feed.start) or 0) > 1:
+            self._warn_if_thinned(worker.id if worker else 0)
         if is_dataloader or worker is not None:
-            self.warn_if_thinned()
+            self._warn_if_thinned(worker.id if worker else 0)
             # A DataLoader tells no epoch, so augmentation follows torch's generator, as is usual.
             salt = int(torch.randint(2**62, ())) if engine.compiled.is_random else 0
         with engine.start(self._feed.pick(self._feed.start, steps, salt)) as running:
             return list(running)
 
-    def warn_if_thinned(self) -> None:
-        worker = get_worker_info()
-        if self._thinning and (worker is None or worker.id == 0):
+    def _warn_if_thinned(self, worker: int) -> None:
+        if self._thinning and worker == 0:
             logging.getLogger("wdsload").warning(
                 "%s takes only some of its samples each epoch, but a DataLoader always asks for "
                 "epoch 0, so the rest will never come. Use batch(n).load() in place of the "
