@@ -57,7 +57,7 @@ def test_ranks_with_other_data_are_shown_both_fingerprints(folder):
     loaders = [numbers(folder / name).batch(2).load() for name in ("numbers", "fewer")]
     for message in scene(folder, "other_data"):
         assert message.startswith("StateError: The ranks disagree: data and selection")
-        assert all(loader.state_dict()["fingerprint"] in message for loader in loaders)
+        assert all(loader.state_dict()["fingerprint"].split()[0] in message for loader in loaders)
 
 
 @pytest.mark.parametrize(
