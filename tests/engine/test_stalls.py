@@ -12,6 +12,7 @@ import pytest
 import wdsload
 from tests.support import datasets
 from wdsload.engine import waiting
+from wdsload.engine.workers import Line
 from wdsload.errors import StallError
 
 
@@ -45,6 +46,19 @@ def test_a_function_that_never_returns_is_named_with_its_sample(
     assert seen == list(range(len(seen))) and loader.state_dict()["history"] == [
         [[4], len(seen) // 4]
     ]
+
+
+def test_a_stuck_sample_is_named_though_an_earlier_step_waits_behind_it(folder, never, monkeypatch):
+    call = Line.call
+
+    def overtaken(line, samples, *more):
+        time.sleep(0.5 * (samples.key(0) == "s0000"))
+        return call(line, samples, *more)
+
+    monkeypatch.setattr(Line, "call", overtaken)
+    data = wdsload.open(folder).decode(label="cls").transform("label", never)
+    with pytest.raises(StallError, match=r"sample 's0033', in worker.* its turn after"):
+        list(data.select([*range(8), *range(30, 38)]).batch(8).load(workers=1, timeout=2))
 
 
 def test_a_stopped_worker_is_named(folder):

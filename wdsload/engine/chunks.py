@@ -23,6 +23,7 @@ from wdsload.ops.progress import progress_of
 from wdsload.ops.seeding import like_a_worker
 
 MAX_SUBSTITUTES = 32
+QUEUED = "its turn after"
 _SKIP_ADVICE = Advice(
     "Mend or replace the shard, or use {} to go on without its bad samples. `wdsload verify "
     "--decode` lists them all.",
@@ -59,7 +60,7 @@ class ChunkRunner:
             if found := np.flatnonzero(samples.info["seed"] == progress[1]).tolist():
                 stage, rows = progress[0], found[:1]
             elif line:
-                stage = f"its turn after {progress[0]}"
+                stage = f"{QUEUED} {progress[0]}"
         place = self._supply.where(samples, rows[0])
         if len(rows) > 1:
             place += (

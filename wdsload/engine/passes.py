@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from wdsload.engine.blocks import Block, chunk_limits, cut_blocks
-from wdsload.engine.chunks import ChunkRunner, with_original_type
+from wdsload.engine.chunks import QUEUED, ChunkRunner, with_original_type
 from wdsload.engine.device import DeviceSender
 from wdsload.engine.pool import Pool
 from wdsload.engine.tolerance import Tolerance
@@ -172,9 +172,10 @@ class Pass:
         wait.check()
 
     def _awaited(self) -> str:
-        for block in self._active:
-            if found := [doing for each in self._runners if (doing := each.activity(block))]:
-                return "; and for ".join(sorted(found)[:4])
+        """Later blocks too: the first may only be queued behind one that holds up its worker."""
+        activities = (each.activity(block) for block in self._active for each in self._runners)
+        if found := sorted(filter(None, activities), key=lambda doing: doing.startswith(QUEUED)):
+            return "; and for ".join(found[:4])
         names = dict.fromkeys(branch.dataset.name for branch in self._supply.definition.branches)
         return f"the next steps, which need the indexes or shards of {', '.join([*names][:4])}"
 
