@@ -47,10 +47,11 @@ def _places(loader: "wdsload.Loader", step: int) -> Iterator[tuple[str, str]]:
     supply = loader._pick(step)
     for planned, _ in supply.windows():
         for row, key in enumerate(planned.key_list()):
-            yield supply.shard_name(planned, row), key
+            if not planned.info["continues"][row]:  # a pack goes by its first sample
+                yield supply.shard_name(planned, row), key
 
 
-def _read_state(args: argparse.Namespace) -> object:
+def _read_state(args: argparse.Namespace) -> dict[str, Any]:
     try:
         return json.loads(Store(args.storage_options).read(args.state))
     except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
