@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ import wdsload
 from benchmarks.data import Settings
 from benchmarks.report import Row, Table
 
-CLASSES, FEATURES, NOISE = 1000, 64, 1.6
+CLASSES, FEATURES, NOISE = 1000, 64, 1.35
 SAMPLE_BYTES, BATCH, EPOCHS = 3000, 128, 2
 
 
@@ -45,7 +46,7 @@ def accuracy(data: wdsload.Pipeline, features: np.ndarray, seed: int) -> float:
 
     torch.manual_seed(seed)
     network = nn.Sequential(nn.Linear(FEATURES, 128), nn.ReLU(), nn.Linear(128, CLASSES))
-    optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum=0.9)
+    optimizer = torch.optim.Adam(network.parameters(), 0.001, fused=True)
     with data.decode(label="cls").batch(BATCH).load(workers=0) as loader:
         for batch in loader.steps(EPOCHS * len(loader)):
             inputs = torch.from_numpy(features[[*map(int, batch["__key__"])]])
@@ -71,9 +72,8 @@ def one_epoch(data: wdsload.Pipeline, batch: int) -> Row:
     }
 
 
-def run(settings: Settings) -> Iterator[Table]:
+def measure(settings: Settings, s3: Any) -> Iterator[Table]:
     from tests.support.proxy import ProxyProcess
-    from tests.support.s3 import S3Server
 
     folder = write_sorted(settings)
     local = wdsload.open(folder)
@@ -89,7 +89,7 @@ def run(settings: Settings) -> Iterator[Table]:
     yield Table(f"{title}, {EPOCHS} epochs at batch {BATCH}", rows)
 
     del orders["full"]
-    with S3Server() as s3, ProxyProcess(s3.endpoint, latency=0.05) as proxy:
+    with ProxyProcess(s3.endpoint, latency=0.05) as proxy:
         options = s3.options | {"endpoint_url": proxy.endpoint}
         places = {"S3 + 50 ms": wdsload.open(s3.upload(folder), storage_options=options)}
         places["disk"] = local
@@ -105,3 +105,10 @@ def run(settings: Settings) -> Iterator[Table]:
         for labels, own in epochs.items()
     ]
     yield Table("an epoch of the same data", rows)
+
+
+def run(settings: Settings) -> Iterator[Table]:
+    from tests.support.s3 import S3Server
+
+    with S3Server() as s3:
+        yield from measure(settings, s3)

@@ -34,6 +34,9 @@ def expected(folder, seed=0, epochs=1):
         ("other_size", ["global batch size is", "12 on rank 1", "8 on rank"]),
         ("other_drop_last", ["drop_last is", "True on rank 2", "False on rank"]),
         ("other_position", ["after 2 steps of 8 on rank 0", "the epoch's start on rank"]),
+        ("other_weights", ["the blend is", "{'a': '3/4', 'b': '1/4'} on rank 2"]),
+        ("other_step_of_a_blend", ["position is", "step 3", "step 2"]),
+        ("other_total", ["the length of the loop is", "3 steps on rank 1"]),
         ("other_epoch", ["epoch is"]),
         ("other_position_behind_a_progress_bar", ["2 steps of 8 on rank 0", "1 steps of 8"]),
         ("other_seed_from_other_lines", ["(seed=7, run=1) on rank 0"]),
@@ -54,7 +57,7 @@ def test_ranks_with_other_data_are_shown_both_fingerprints(folder):
     loaders = [numbers(folder / name).batch(2).load() for name in ("numbers", "fewer")]
     for message in scene(folder, "other_data"):
         assert message.startswith("StateError: The ranks disagree: data and selection")
-        assert all(loader.state_dict()["fingerprint"] in message for loader in loaders)
+        assert all(loader.state_dict()["fingerprint"].split()[0] in message for loader in loaders)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import wdsload
 from tests.support.datasets import write
@@ -120,7 +121,7 @@ def test_unmatched_samples_are_null_and_counted_among_those_chosen(data, warned)
     assert columns(data.join(table), "votes") == {"votes": [None, None, 2, 3, 4, 5]}
     (message,) = warned()
     assert "2 of 6 samples" in message and "'000010'" in message
-    data.select(range(2, 6)).join(table)
+    data.select(range(2, 6)).repeat(2).join(table)
     assert not warned()
 
 
@@ -175,6 +176,20 @@ def test_bad_parquet_files_are_named(data, tmp_path):
         data.join(path)
 
 
+@pytest.mark.parametrize("cell", ["1.200", "1,200", "1 200", "n/a", "#DIV/0!", "(3)"])
+def test_a_doubtful_number_keeps_its_column_text_and_warns(data, tmp_path, warned, cell):
+    path = saved(tmp_path / "t.csv", f"index;w\n0;5\n1;{cell}\n2;7")
+    assert columns(data.select([0, 1, 2]).join(path, on="index"), "w") == {"w": ["5", cell, "7"]}
+    (message,) = warned()
+    assert f"t.csv, row 2 (line 3): 'w' is {cell!r}" in message
+
+
+def test_forked_workers_of_a_dataloader_attach_values_too(data):
+    pipeline = data.join(pa.table(ROWS)).where("votes >= 0").attach("votes", uid="json.uid")
+    (batch,) = DataLoader(pipeline, 6, num_workers=1, multiprocessing_context="fork", timeout=120)
+    assert (batch["votes"].tolist(), batch["uid"][5]) == (EXPECTED["votes"], "u000015")
+
+
 def test_ids_stay_text_in_any_csv_column(data, tmp_path):
     path = saved(tmp_path / "t.csv", f"index,id,long\n1,000012,{'9' * 20}\n0,13,1")
     joined = data.select([0, 1]).join(path, on="index")
@@ -183,6 +198,8 @@ def test_ids_stay_text_in_any_csv_column(data, tmp_path):
 
 def test_equal_hashes_do_not_make_a_match(monkeypatch):
     monkeypatch.setattr(lookup.arrays, "hashes", lambda keys: np.full(len(keys), 2**64 - 1))
+    alike = lookup.Lookup([pa.array(["0000000001", "0000000002", "1000000001"], TEXT)])
+    assert alike.find([pa.array(["1000000001", "0000000003"], TEXT)]).tolist() == [2, lookup.NONE]
     theirs = pa.array([*"abcdefghijkl", None, "b"], TEXT)
     found = lookup.Lookup([theirs]).find([pa.array(["l", "b", "z", None, "a"], TEXT)])
     assert found.tolist() == [11, lookup.SEVERAL, lookup.NONE, lookup.NONE, 0]

@@ -11,12 +11,14 @@ import os
 import pickle
 import sys
 import tempfile
+from collections.abc import Callable
 from multiprocessing.reduction import DupFd
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from wdsload.ops.columns import Allocate, as_array
 
@@ -56,7 +58,7 @@ class Mailbox:
         self.used = offset + nbytes
         return offset, self.view(offset, nbytes)
 
-    def allocate(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def allocate(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         offset, memory = self.reserve(math.prod(shape) * np.dtype(dtype).itemsize)
         self._places[memory.ctypes.data] = offset
         self._arrays.append(memory)
@@ -93,7 +95,8 @@ class Mailbox:
     def close(self) -> None:
         self.restart()
         self._memory = np.empty(0, np.uint8)
-        os.close(self._descriptor)
+        descriptor, self._descriptor = self._descriptor, -1  # its number may go to another file
+        os.close(descriptor)
 
 
 def _shared_array(*reference: Any) -> None:
@@ -128,7 +131,7 @@ def _scripts_class(name: str) -> type:
 
 
 class _Unpacker(pickle.Unpickler):
-    copied: Any
+    copied: Callable[..., np.ndarray]
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)

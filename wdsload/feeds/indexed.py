@@ -17,7 +17,7 @@ from wdsload.feeds.sorting import ENOUGH_ROWS, warn_if_sorted
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
-from wdsload.plan.packs import PENDING
+from wdsload.plan.packs import PENDING, default_run
 from wdsload.plan.permutation import Permutation
 from wdsload.plan.schedule import Schedule, Steps
 from wdsload.plan.selection import Resolved, digest
@@ -62,8 +62,9 @@ class IndexedFeed(Feed):
             identity = derive(identity, definition.packs.identity())
         if shuffle is None:
             return Position(f"{identity:016x}", None, 1)
-        run = shuffle.run or max(round(definition.selection.run / self.samples_an_entry), 1)
-        is_permuted = shuffle.run is None and run > 1
+        run, is_permuted = default_run(definition.selection.run, definition.packs)
+        if shuffle.run is not None:
+            run, is_permuted = shuffle.run, False
         return Position(f"{identity:016x}", shuffle.seed, run, is_permuted=is_permuted)
 
     @property
@@ -242,18 +243,21 @@ class _IndexedSupply(Supply):
             yield from reader.whole(looked_up(local_rows), everything, feed.kept_pieces)
         else:
             lanes = feed.lanes(position)
-            yield from reader.ahead(looked_up(self._rows_to_see(lanes)), lanes, self._spread(lanes))
+            permuted = self._permuted_at_once(lanes)
+            windows = looked_up(max(self._rows_to_see(lanes), lanes * permuted))
+            if any(branch.merging for branch in self.definition.branches):
+                permuted = math.ceil((permuted + PENDING) * feed.samples_an_entry)
+            yield from reader.ahead(windows, lanes, permuted)
 
-    def _spread(self, lanes: int) -> int:
-        """How many samples of a lane may come between neighbours that are fetched together."""
-        feed, position, block = self._feed, self._position, 0
-        if position.is_permuted:
-            block = permuted_grain(position.run, position.run, lanes * self.share.world).block
-            if (needed := 2 * lanes * block * feed.entry_bytes(position)) > self.share.lookahead:
-                feed.warn_of_lookahead(needed, position.run)
-        if any(branch.merging for branch in self.definition.branches):
-            return math.ceil((block + PENDING) * feed.samples_an_entry)
-        return block
+    def _permuted_at_once(self, lanes: int) -> int:
+        """The most neighbours that a lane takes out of order: two blocks, at its end."""
+        feed, position = self._feed, self._position
+        if not position.is_permuted:
+            return 0
+        most = 2 * permuted_grain(position.run, position.run, lanes * self.share.world).block
+        if (needed := lanes * most * feed.entry_bytes(position)) > self.share.lookahead:
+            feed.warn_of_lookahead(needed, position.run)
+        return most
 
     def _rows_to_see(self, lanes: int) -> int:
         """Enough that a piece which starts in one window ends within the next."""

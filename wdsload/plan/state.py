@@ -13,12 +13,13 @@ from wdsload.plan.schedule import Stretch
 STATE_VERSION = 2
 WAY_OUT = "Pass what loader.state_dict() returned, unchanged."
 _READABLE_VERSIONS = 1, 2
+_UNSAID = {"order": "runs", "step": "0", "since": "null"}
 _LARGEST = 2**62
 _STREAMED_WORLD = "streamed_world_size"
 _BUILD_AS_IT_WAS = "Build the loader as it was, or leave the state out and call set_epoch."
 
 
-class Origin(NamedTuple):
+class Outset(NamedTuple):
     """The place from which a run has gone straight on, at the same global batch sizes."""
 
     step: int
@@ -40,7 +41,7 @@ class Position:
     streamed_world: int | None = None  # with index=False, steps hold only at this world size
     is_permuted: bool = False  # whether a run's samples are permuted among themselves
     step: int = 0
-    origin: Origin | None = None  # None: here
+    origin: Outset | None = None  # None: here
 
     @property
     def steps_taken(self) -> int:
@@ -66,19 +67,21 @@ class Position:
         step, epoch, history, _ = origin = self._origin(sizes)
         return replace(self, epoch=epoch, history=history, finished=False, step=step, origin=origin)
 
-    def _origin(self, sizes: tuple[int, ...]) -> Origin:
+    def _origin(self, sizes: tuple[int, ...]) -> Outset:
         if self.origin is not None and self.origin.sizes == sizes:
             return self.origin
         history = () if self.finished else self.history
-        return Origin(self.step, self.epoch + self.finished, history, sizes)
+        return Outset(self.step, self.epoch + self.finished, history, sizes)
 
     def to_state(self) -> dict[str, Any]:
         # torch.distributed.checkpoint asks a saved state for exactly the keys of a fresh one. So
         # every version has the same keys, and what version 2 adds follows the fingerprint.
         since = json.dumps(self.origin, separators=(",", ":"))
+        marks = {"order": self.order, "step": str(self.step), "since": since}
+        said = (f"{name}={value}" for name, value in marks.items() if value != _UNSAID[name])
         return {
             "version": STATE_VERSION,
-            "fingerprint": f"{self.fingerprint} order={self.order} step={self.step} since={since}",
+            "fingerprint": " ".join([self.fingerprint, *said]),
             "seed": self.seed,
             "run": self.run,
             "epoch": self.epoch,
@@ -183,12 +186,12 @@ def _parsed(state: Mapping[str, Any], sizes: tuple[int, ...], length: int) -> Po
         bool(state["finished"]),
         whole("world", state[_STREAMED_WORLD], 1) if _STREAMED_WORLD in state else None,
     )
-    if "order" not in marks:
+    if state["version"] == 1:
         return _with_step(saved, sizes, length)
-    origin = None
+    origin, marks = None, _UNSAID | marks
     if (since := json.loads(marks["since"])) is not None:
         step, epoch, history, old = since
-        origin = Origin(
+        origin = Outset(
             whole("since", step, 0), whole("since", epoch), _history(history), _sizes(old)
         )
     is_permuted = {"runs": False, "permuted": True}[marks["order"]]
@@ -199,8 +202,8 @@ def _parsed(state: Mapping[str, Any], sizes: tuple[int, ...], length: int) -> Po
 def _with_step(saved: Position, sizes: tuple[int, ...], length: int) -> Position:
     """Version 1 counts no steps, so its earlier epochs are taken to have been whole."""
     step = saved.epoch * length + saved.steps_taken
-    origin = Origin(0, 0, (), saved.history[0].sizes if saved.history else sizes)
+    origin = Outset(0, 0, (), saved.history[0].sizes if saved.history else sizes)
     if len(saved.history) > 1:
         last = saved.history[-1]
-        origin = Origin(step - last.steps, saved.epoch, saved.history[:-1], last.sizes)
+        origin = Outset(step - last.steps, saved.epoch, saved.history[:-1], last.sizes)
     return replace(saved, step=step, origin=origin)

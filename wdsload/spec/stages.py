@@ -31,7 +31,9 @@ class Slot(NamedTuple):
         names = tuple(f.removesuffix("?") if f in patterns else f for f in self.fields)
         if any("*" in field for field in patterns):
             either = "|".join(".*".join(map(re.escape, name.split("*"))) for name in names)
-            found = [(field,) for field in stored if re.fullmatch(either, field)]
+            found: list[tuple[str, ...]] = [
+                (field,) for field in stored if re.fullmatch(either, field)
+            ]
             return [self._replace(fields=one, if_absent="unlisted") for one in found or [()]]
         return [self if names == self.fields else self._replace(fields=names, if_absent="none")]
 
@@ -104,7 +106,7 @@ def slots_of(stages: Sequence[Stage], fields: tuple[str, ...]) -> tuple[Slot, ..
 def sameness(value: object) -> Hashable:
     """Equal for stages that say the same, with the very same functions and other objects."""
     if isinstance(value, Stage):
-        return type(value), sameness(tuple(vars(value).values()))
+        return type(value).__name__, sameness(tuple(vars(value).values()))
     if isinstance(value, tuple):
         return tuple(map(sameness, value))
     return value if isinstance(value, str | int | None) else (None, id(value))

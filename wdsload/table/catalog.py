@@ -1,15 +1,16 @@
 """Which column a name means: a built-in one, a joined one, or a stored field, in that order."""
 
+import contextlib
 from collections.abc import Iterator
 
 from wdsload.common.arguments import choices
-from wdsload.errors import UsageError
+from wdsload.errors import DataError, StorageError, UsageError
 from wdsload.shards.probe import JSON_TYPES, field_type
 from wdsload.spec.definition import Branch, Join
 from wdsload.table import stored
 from wdsload.table.builtin import BUILT_IN, CELL_COLUMNS, BuiltInColumn
 from wdsload.table.column import TableColumn
-from wdsload.table.fetching import Damage
+from wdsload.table.fetching import BadValues
 from wdsload.table.joined_columns import JoinedColumn, MergedColumn, PartnerColumn
 from wdsload.table.stored import FieldColumn, PathColumn
 
@@ -22,7 +23,7 @@ class Catalog:
 
     def __init__(self, branch: Branch) -> None:
         self.dataset = branch.indexed("A column")
-        self._damage = Damage(self.dataset, skips=branch.max_bad_share is not None)
+        self._damage = BadValues(self.dataset, skips=branch.max_bad_share is not None)
         self._branch = branch
         self._found: dict[str, TableColumn | None] = {}
 
@@ -42,17 +43,18 @@ class Catalog:
     def names(self) -> list[str]:
         """Without the paths into JSON fields, which only reading can tell."""
         fields = filter(stored.is_column, self._branch.fields)
-        return [*dict.fromkeys([*BUILT_IN, *self._joined_names(), *fields])]
+        return [*dict.fromkeys([*BUILT_IN, *self.joined_names(), *fields])]
 
     def default_names(self) -> list[str]:
         """Those that need no sample to be read."""
-        return ["key", "shard", "index", "width", "height", "frames", *self._joined_names(False)]
+        return ["key", "shard", "index", "width", "height", "frames", *self.joined_names(False)]
 
     def paths(self) -> Iterator[str]:
         for field in self._branch.fields:
             if field_type(field) in JSON_TYPES:
                 documents = self._field(field)[1]
-                yield from documents.paths(stored.spread_shards(documents.dataset, _LISTED_SHARDS))
+                most = _LISTED_SHARDS if documents.is_local else 1
+                yield from documents.paths(stored.spread_shards(documents.dataset, most))
 
     def unknown(self, name: str) -> str:
         if name in self._branch.fields:
@@ -60,7 +62,9 @@ class Catalog:
                 f"The field {name!r} is not a column: only fields of text, JSON or whole numbers "
                 "are. The column 'fields' tells which samples have it."
             )
-        names = [*self.names(), *self.paths()]
+        names = self.names()
+        with contextlib.suppress(DataError, StorageError):  # these only improve the message
+            names += self.paths()
         inside = [each for each in names if each.endswith(f".{name}")]
         hint = f"Did you mean {inside[0]!r}?" if inside else choices(name, names)
         is_path = field_type(name.rpartition(".")[0]) in JSON_TYPES
@@ -68,7 +72,7 @@ class Catalog:
             hint += f" Paths are looked for in {stored.SEARCHED_SHARDS} of the shards."
         return f"{self.dataset.name} has no column {name!r}. {hint}"
 
-    def _joined_names(self, with_hidden: bool = True) -> list[str]:
+    def joined_names(self, with_hidden: bool = True) -> list[str]:
         names = dict.fromkeys(name for join in self._branch.joins for name in join.joined.names)
         shown = [_JOINED + name if name in BUILT_IN else name for name in names]
         return [name for name in shown if with_hidden or name in names]
@@ -90,18 +94,18 @@ class Catalog:
         for field in sorted(filter(stored.is_column, self._branch.fields), key=len, reverse=True):
             is_path = field_type(field) in JSON_TYPES and name.lower().startswith(f"{field}.")
             if name == field or is_path:
-                join, whole = self._field(field)
+                owner, whole = self._field(field)
                 path_column = PathColumn(whole, name[len(field) + 1 :].split("."))
                 if is_path and not path_column.exists():
                     return None
                 column = path_column if is_path else whole
-                return column if join is None else PartnerColumn(column, join.joined)
+                return column if owner is None else PartnerColumn(column, owner.joined)
         return None
 
     def _field(self, field: str) -> tuple[Join | None, FieldColumn]:
         """The field in the shards that give it, and the join of those if they are not ours."""
         for join, partner in reversed(self._branch.partners):
             if field in partner.fields:
-                damage = Damage(partner.indexed(), self._damage.skips)
+                damage = BadValues(partner.indexed(), self._damage.skips)
                 return join, FieldColumn(field, partner.indexed(), damage)
         return None, FieldColumn(field, self.dataset, self._damage)

@@ -26,6 +26,7 @@ class Lookup:
 
     def __init__(self, keys: Sequence[pa.Array]) -> None:
         self._keys, count = keys, len(keys[0])
+        self._equal_rows = [*map(arrays.equal_rows, keys)]
         row_bits = max(count.bit_length(), 3)
         self._row_mask, self._shift = np.uint64((1 << row_bits) - 1), np.uint64(66 - row_bits)
         words = np.full(count + 1, 2**64 - 1, np.uint64)  # the last one ends every search
@@ -51,18 +52,27 @@ class Lookup:
             words = self._words.take(at)
             is_alike = ((words ^ hashes) <= self._row_mask) & (at < len(self._words) - 1)
             is_alike &= found[asking] != SEVERAL
+            if not is_alike.any():
+                return found
             if not is_alike.all():
                 asking, hashes, at, words = (a[is_alike] for a in (asking, hashes, at, words))
-            if not len(asking):
-                return found
             rows = (words & self._row_mask).view(np.int64)
-            is_equal = np.ones(len(rows), bool)
-            for ours, theirs in zip(keys, self._keys, strict=True):
-                ours = ours if len(asking) == len(ours) else ours.take(asking)
-                is_equal &= arrays.is_true(pc.equal(ours, theirs.take(rows)))
-            own = asking[is_equal]
-            found[own] = np.where(found[own] == NONE, rows[is_equal], SEVERAL)
+            is_equal = self._are_equal(keys, asking, rows)
+            own, rows = (asking, rows) if is_equal.all() else (asking[is_equal], rows[is_equal])
+            found[own] = np.where(found[own] == NONE, rows, SEVERAL)
             at += 1
+
+    def _are_equal(self, keys: Sequence[pa.Array], own: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        is_equal = np.ones(len(rows), bool)
+        for ours, theirs, their_rows in zip(keys, self._keys, self._equal_rows, strict=True):
+            ours = ours if len(own) == len(ours) else ours.take(own)
+            our_rows = arrays.equal_rows(ours)
+            if our_rows is None or their_rows is None or our_rows.dtype != their_rows.dtype:
+                is_equal &= arrays.is_true(pc.equal(ours, theirs.take(rows)))
+            else:  # three times as fast
+                pairs = zip(*map(arrays.words_of, (our_rows, their_rows.take(rows))), strict=True)
+                is_equal &= functools.reduce(np.logical_and, (a == b for a, b in pairs))
+        return is_equal
 
     def rows_with(self, values: Sequence[pa.Scalar]) -> np.ndarray:
         pairs = zip(self._keys, values, strict=True)
@@ -76,14 +86,15 @@ class Lookup:
         at = self._buckets.take((hashes >> self._shift).view(np.int64)).astype(np.int64)
         behind = np.flatnonzero(self._words.take(at) < hashes)
         for _ in range(_MOST_STEPS):
-            at[behind] += 1
-            behind = behind[self._words.take(at[behind]) < hashes[behind]]
+            at[behind] = stepped = at.take(behind) + 1
+            behind = behind.compress(self._words.take(stepped) < hashes.take(behind))
         at[behind] = self._words.searchsorted(hashes[behind])
         return at
 
 
 def _has_values(keys: Sequence[pa.Array]) -> np.ndarray:
-    return np.all([arrays.is_true(key.is_valid()) for key in keys], axis=0)
+    flags = [arrays.is_true(key.is_valid()) for key in keys if key.null_count]
+    return functools.reduce(np.logical_and, flags, np.ones(len(keys[0]), bool))
 
 
 def _row_type(count: int) -> type[np.signedinteger]:
