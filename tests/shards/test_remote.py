@@ -1,8 +1,10 @@
 import gzip
+import itertools
 
 import numpy as np
 import pytest
 
+import wdsload
 from tests.support.shards import (
     members_of,
     numbered,
@@ -14,7 +16,7 @@ from tests.support.shards import (
 )
 from wdsload.errors import ChangedError, DataError, NotFoundError
 from wdsload.shards.indexing import index_dataset
-from wdsload.storage import Store
+from wdsload.storage import Store, download
 
 
 def test_a_packed_dataset_opens_with_one_request_over_s3_and_http(s3):
@@ -87,3 +89,16 @@ def test_a_folder_without_a_dataset_is_explained(s3):
     store.write(f"{url}/wdsload.unfinished", b"")
     with pytest.raises(DataError, match="unfinished"):
         opened(url, store)
+
+
+def test_the_same_bytes_under_another_etag_are_the_same_shard(s3, monkeypatch):
+    url, store = s3.url(), Store(s3.options)
+    samples = write_packed(url, numbered(14), storage_options=s3.options)
+    etags = itertools.count()
+    monkeypatch.setattr(download, "version_of", lambda answer: f"mirror {next(etags)}")
+    data = wdsload.open(url, storage_options=s3.options)
+    assert [data[n]["txt"] for n in range(14)] == [fields["txt"] for _, fields in samples]
+    shard = f"{url}/train-000000.tar"
+    store.write(shard, store.read(shard).replace(b"text 6", b"edit 6"))
+    with pytest.raises(DataError, match=r"s00006.*checksum"):
+        data[6]

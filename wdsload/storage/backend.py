@@ -26,13 +26,19 @@ class Fetched(NamedTuple):
 
 
 class Pin:
-    """The first version seen of an object. Every later answer must be of the same one."""
+    """The first version seen of an object. Every later answer must be of the same one.
 
-    def __init__(self) -> None:
+    Where the caller `has_checksums`, the same size is enough, as mirrors differ in their versions.
+    """
+
+    def __init__(self, has_checksums: bool = False) -> None:
+        self._has_checksums = has_checksums
         self.stat: Stat | None = None
 
     def check(self, url: str, found: Stat) -> None:
         first = self.stat = self.stat or found
+        if self._has_checksums and first.size == found.size != UNKNOWN_SIZE:
+            return
         if first.version and found.version:
             if first.version == found.version:
                 return

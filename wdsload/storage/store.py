@@ -235,7 +235,7 @@ class Store:
     def _pin(self, url: str, identity: str | None) -> Pin:
         if len(self._pins) >= _MOST_PINS:  # checksums still guard the objects that are forgotten
             self._pins = dict(list(self._pins.copy().items())[_MOST_PINS // 2 :])
-        return self._pins.setdefault(url, {}).setdefault(identity, Pin())
+        return self._pins.setdefault(url, {}).setdefault(identity, Pin(identity is not None))
 
     def _backend(self, url: str) -> Backend:
         if urls.is_pipe(url):
