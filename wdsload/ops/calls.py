@@ -13,7 +13,7 @@ from wdsload.feeds.feed import Explanation
 from wdsload.feeds.samples import BadSamples, CodeFailed
 from wdsload.ops.chains.chain import Transform
 from wdsload.ops.columns import Absent, Columns, from_samples, to_samples, values
-from wdsload.ops.deferred import DeferredImage
+from wdsload.ops.deferred import DeferredImage, Source
 from wdsload.ops.fields import decode_field
 from wdsload.ops.holders import Rewriter, seeds_itself, tells_subclasses
 from wdsload.ops.operation import Chunk, Operation
@@ -24,7 +24,7 @@ from wdsload.ops.standins import StandIn, Turn, current, segments_of
 from wdsload.plan.hashing import derive, scramble
 from wdsload.spec.stages import Apply, Decode, describe, slots_of
 
-_KEPT_BY_MAP = "__key__", "__bucket__", "__valid__"
+_KEPT_BY_MAP = "__key__", "__bucket__", "__valid__", "__source__", "__keys__"
 
 
 def label(call: Apply) -> str:
@@ -107,10 +107,13 @@ class Calls(Operation):
             for row, seed in enumerate(seeds.tolist()):
                 if self.is_user_code:
                     seed_generators(seed)
-                deferred = [column[row] for column in images if type(column[row]) is DeferredImage]
-                turn.begin(row, [image._source for image in deferred])
+                turn.begin(row, _handed_over(images, row))
                 try:
+                    for source in turn.sources if turn.is_eager else ():
+                        source.settle()
                     samples[row] = self._on_row(chunk, turn, samples[row], columns)
+                    for source in turn.sources:
+                        source.settle()
                 except DataError as error:
                     causes[row] = str(error)
         finally:
@@ -123,8 +126,6 @@ class Calls(Operation):
         self, chunk: Chunk, turn: Turn, sample: dict[str, Any], columns: Columns
     ) -> dict[str, Any]:
         row = turn.row
-        for source in turn.sources if turn.is_eager else ():
-            source.settle()
         with underway(lambda: (label(given), int(chunk.seeds[row]))):
             for given, call in zip(self._calls, self._prepared.calls, strict=True):
                 if type(call.fn) is LateDecode and call.fn.options.has_pattern:
@@ -137,8 +138,6 @@ class Calls(Operation):
                     if faults := [source.fault for source in turn.sources if source.fault]:
                         raise DataError(faults[0]) from None
                     raise CodeFailed(row, label(given), error) from None
-        for source in turn.sources:
-            source.settle()
         return sample
 
     def explain(self) -> Explanation:
@@ -153,6 +152,16 @@ class Calls(Operation):
                 text += f"; compiled inside your code, for RGB PIL images: {listed}"
             lines.append(("stage", text))
         return lines
+
+
+def _handed_over(images: list[list[Any]], row: int) -> list[Source]:
+    """Leave a row's deferred images to its sample, so that those which it drops are never made."""
+    sources = []
+    for column in images:
+        if type(column[row]) is DeferredImage:
+            sources.append(column[row]._source)
+            column[row] = None
+    return sources
 
 
 def _sizes(images: list[list[Any]], count: int) -> np.ndarray:
