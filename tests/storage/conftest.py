@@ -10,7 +10,7 @@ from wdsload.storage import Store
 def no_outside_settings(monkeypatch, tmp_path):
     """Keep the developer's own credentials and proxies out of these tests."""
     for name in list(os.environ):
-        if name.startswith("AWS_") or name.lower().endswith("_proxy"):
+        if name.startswith(("AWS_", "HF_", "REQUESTS_CA_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws-config"))

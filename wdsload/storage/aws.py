@@ -21,14 +21,26 @@ WRITE_HEADERS = {
     "SSEKMSKeyId": "x-amz-server-side-encryption-aws-kms-key-id",
     "StorageClass": "x-amz-storage-class",
 }
-_OPTIONS = {
-    *("anon", "key", "secret", "token", "username", "password", "profile"),
-    *("endpoint_url", "region_name", "use_ssl", "verify", "requester_pays"),
-    *("client_kwargs", "config_kwargs", "s3_additional_kwargs"),
-    # These tune s3fs, or belong to HTTP, and mean nothing here.
+CLIENT_OPTIONS = {
+    *("endpoint_url", "region_name", "use_ssl", "verify"),
+    *("aws_access_key_id", "aws_secret_access_key", "aws_session_token"),
+}
+# These tune s3fs or botocore, or belong to HTTP, and have no effect here.
+_UNUSED = {
     *("default_block_size", "default_cache_type", "default_fill_cache", "max_concurrency"),
     *("cache_regions", "skip_instance_cache", "use_listings_cache", "listings_expiry_time"),
     "headers",
+}
+_UNUSED_CONFIG = {
+    *("connect_timeout", "read_timeout", "retries", "max_pool_connections", "tcp_keepalive"),
+    *("request_checksum_calculation", "response_checksum_validation", "parameter_validation"),
+    *("user_agent", "user_agent_extra", "user_agent_appid"),
+}
+_CONFIG = {"signature_version", "s3", "proxies", "region_name", "client_cert", *_UNUSED_CONFIG}
+OPTIONS = {
+    *("anon", "key", "secret", "token", "username", "password", "profile"),
+    *("endpoint_url", "region_name", "use_ssl", "verify", "client_cert", "requester_pays"),
+    *("client_kwargs", "config_kwargs", "s3_additional_kwargs"),
 }
 
 
@@ -43,8 +55,32 @@ class Keys(NamedTuple):
 
 def needs_s3fs(options: dict[str, Any]) -> bool:
     """Whether an option asks for something that only s3fs can do."""
-    extra = options.get("s3_additional_kwargs") or {}
-    return bool(options.keys() - _OPTIONS or extra.keys() - WRITE_HEADERS.keys())
+    config = options.get("config_kwargs") or {}
+    version = config.get("signature_version")
+    return bool(
+        options.keys() - OPTIONS - _UNUSED
+        or (options.get("client_kwargs") or {}).keys() - CLIENT_OPTIONS
+        or (options.get("s3_additional_kwargs") or {}).keys() - WRITE_HEADERS.keys()
+        or config.keys() - _CONFIG
+        or (config.get("s3") or {}).keys() - {"addressing_style", "payload_signing_enabled"}
+        or (isinstance(version, str) and version not in ("s3v4", "v4"))
+    )
+
+
+def for_s3fs(options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, with those that only we take at the top put where s3fs looks for them."""
+    options = dict(options)
+    client, config = (dict(options.get(f"{kind}_kwargs") or {}) for kind in ("client", "config"))
+    for name, place in ("verify", client), ("region_name", client), ("client_cert", config):
+        if name in options:
+            place[name] = options.pop(name)
+    # Some servers send the whole object's checksum with a range.
+    config.setdefault("response_checksum_validation", "when_required")
+    return options | {"client_kwargs": client, "config_kwargs": config}
+
+
+def unused(options: dict[str, Any]) -> set[str]:
+    return options.keys() & _UNUSED | (options.get("config_kwargs") or {}).keys() & _UNUSED_CONFIG
 
 
 def account_for(options: dict[str, Any]) -> "Account":
@@ -78,10 +114,13 @@ class Account:
         )
         s3_config = config.get("s3") or self._session.get_config_variable("s3") or {}
         self._addressing = s3_config.get("addressing_style", "auto")
+        self.is_accelerated = str(s3_config.get("use_accelerate_endpoint")).lower() == "true"
         self.proxies = config.get("proxies")
         self.verify: Any = options.get("verify")
         if self.verify is None:
-            self.verify = self._session.get_config_variable("ca_bundle") or True
+            bundle = self._session.get_config_variable("ca_bundle")
+            self.verify = bundle or os.environ.get("REQUESTS_CA_BUNDLE") or True
+        self.client_cert = options.get("client_cert") or config.get("client_cert")
         self.default_region: str = (
             options.get("region_name")
             or config.get("region_name")

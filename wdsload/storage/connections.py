@@ -261,7 +261,7 @@ def _proxy_headers(proxy: str) -> dict[str, str]:
 
 def _take_idle(route: _Route) -> WatchedSocket | None:
     for socket, own in reversed(_idle.copy().items()):
-        if own == route and _idle.pop(socket, None):
+        if own == route and _idle.pop(socket, None) is not None:
             if socket.is_quiet():
                 return socket
             socket.disconnect()
@@ -276,7 +276,7 @@ def _keep_idle(socket: WatchedSocket, route: _Route) -> None:
 
 def _disconnect(sockets: Iterable[WatchedSocket] | None = None) -> None:
     for socket in _idle.copy() if sockets is None else sockets:
-        if _idle.pop(socket, None):
+        if _idle.pop(socket, None) is not None:
             socket.disconnect()
 
 

@@ -4,11 +4,13 @@ A call into the file system cannot be interrupted, so stalls are left to its own
 """
 
 import contextlib
+import inspect
 import io
 import os
 import re
 import tempfile
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -32,6 +34,7 @@ _VERSION_FIELDS = (
     *("ETag", "etag", "generation", "blob_id", "CRC"),
     *("mtime", "LastModified", "last_modified", "updated", "created"),
 )
+_LOGIN_ERRORS = {"DefaultCredentialsError", "NoCredentialsError", "ClientAuthenticationError"}
 _STREAM_BUFFER = 4 << 20
 T = TypeVar("T")
 
@@ -42,6 +45,7 @@ class FsspecFiles(Backend):
     def __init__(self, policy: Policy, options: dict[str, Any]) -> None:
         self._policy = policy
         self._options = options
+        self._generations = weakref.WeakKeyDictionary[Pin, dict[str, str]]()
 
     def endpoint(self) -> str:
         """The settings that may choose a server, to tell equal paths on two servers apart."""
@@ -49,31 +53,38 @@ class FsspecFiles(Backend):
         return " ".join(sorted(_places(self._options) + _places(variables)))
 
     def stat(self, url: str) -> Stat:
-        return self._call(url, _stat)
+        return _describe(self._call(url, _entry))
 
     def list(self, folder: str, recursive: bool) -> dict[str, Stat]:
         def once(system: Any, path: str) -> dict[str, Stat]:
             system.invalidate_cache()
             entries = system.find(path, maxdepth=None if recursive else 1, detail=True)
             prefix = path.strip("/") + "/" if path.strip("/") else ""
+            names = {
+                name.lstrip("/").removeprefix(prefix): name
+                for name in entries
+                if name.lstrip("/").startswith(prefix) and entries[name]["type"] != "directory"
+            }
             return {
-                urls.join(folder, name.lstrip("/").removeprefix(prefix)): _describe(entry)
-                for name, entry in entries.items()
-                if entry["type"] != "directory" and name.lstrip("/").startswith(prefix)
+                urls.join(folder, inside): _describe(entries[name])
+                for inside, name in names.items()
+                if recursive or "/" not in inside  # adlfs ignores maxdepth
             }
 
         return self._call(folder, once)
 
     def read_range(self, request: RangeRequest) -> Fetched:
-        fetched = self._read(request.url, request.start, request.stop, request.pin, request.cancel)
-        request.keep(request.start, fetched)
+        url, start, stop = request.url, request.start, request.stop
+        is_checked = request.is_checked and not request.refresh
+        fetched = self._read(url, start, stop, request.pin, request.cancel, is_checked)
+        request.keep(start, fetched)
         return fetched
 
     @contextlib.contextmanager
     def open_stream(self, url: str, cancel: Cancel) -> Iterator[ByteStream]:
         pin = Pin()
-        pin.check(url, self._call(url, _stat, cancel))
-        ranges = _Ranges(lambda start, stop: self._read(url, start, stop, pin, cancel))
+        self._call(url, lambda system, path: self._check(url, system, path, pin), cancel)
+        ranges = _Ranges(lambda start, stop: self._read(url, start, stop, pin, cancel, False))
         yield io.BufferedReader(ranges, _STREAM_BUFFER)
 
     @contextlib.contextmanager
@@ -103,17 +114,29 @@ class FsspecFiles(Backend):
         with contextlib.suppress(NotFoundError):
             self._call(url, lambda system, path: system.rm(path))
 
-    def _read(self, url: str, start: int, stop: int, pin: Pin, cancel: Cancel) -> Fetched:
+    def _read(
+        self, url: str, start: int, stop: int, pin: Pin, cancel: Cancel, is_checked: bool
+    ) -> Fetched:
+        """With `is_checked`, the caller's checksums tell if the object has been replaced."""
+
         def once(system: Any, path: str) -> Fetched:
             if pin.stat is None:
-                pin.check(url, _stat(system, path))
+                self._policy.count("requests")
+                self._check(url, system, path, pin)
             assert pin.stat is not None
             size = pin.stat.size
             count = max(0, min(stop, size) - start)
+            options = self._generations.get(pin, {})
+            is_safe, data = is_checked or bool(options), None
+            if urls.scheme(url) == "hf":
+                options = {"cache_type": "none"}  # or it reads 5 MiB more
             try:
-                data = system.cat_file(path, start=start, end=start + count) if count else b""
+                end = start + count
+                data = system.cat_file(path, start=start, end=end, **options) if count else b""
             finally:  # afterwards, so that bytes of a newer version are never returned
-                pin.check(url, _stat(system, path))
+                if data is None or len(data) != count or not is_safe:
+                    self._policy.count("requests")
+                    self._check(url, system, path, pin)
             self._policy.count("bytes", len(data))
             if len(data) == size != count:  # the range was ignored
                 data = data[start : start + count]
@@ -122,6 +145,14 @@ class FsspecFiles(Backend):
             return Fetched(data, size)
 
         return self._call(url, once, cancel)
+
+    def _check(self, url: str, system: Any, path: str, pin: Pin) -> None:
+        entry = _entry(system, path)
+        pin.check(url, _describe(entry))
+        # Google serves one generation by name, but older releases of gcsfs cannot ask for it.
+        is_google = urls.scheme(url) in ("gs", "gcs") and "generation" in entry
+        if is_google and "generation" in inspect.signature(system.url).parameters:
+            self._generations[pin] = {"generation": entry["generation"]}
 
     def _call(self, url: str, action: Callable[[Any, str], T], cancel: Cancel = None) -> T:
         def once() -> T:
@@ -149,8 +180,17 @@ class FsspecFiles(Backend):
             return UsageError(
                 f"{name}: {cause}.", Advice("Check the URL and {}.", "storage_options")
             )
-        if isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403):
+        status = _status(error)
+        if "InvalidObjectState" in str(error.__cause__) or "BlobArchived" in str(error):
+            return StorageError(f"{name} is archived. Restore it, and try again when that is done.")
+        if status in (401, 403):
             return StorageError(f"{name}: access is denied ({cause}). Check the credentials.")
+        if status in (404, 410):
+            return NotFoundError(f"{name} does not exist. Check the URL.")
+        if status == 400:
+            return StorageError(f"{name}: the server refused the request ({cause}). Check the URL.")
+        if status is not None:
+            return Fault(cause)
         # File systems have no common errors. One that has never worked is likely set up wrongly.
         return Unreachable(cause)
 
@@ -187,12 +227,24 @@ class _Ranges(io.RawIOBase):
         return b"".join(iter(lambda: self.read(_STREAM_BUFFER), b""))
 
 
-def _stat(system: Any, path: str) -> Stat:
+def _entry(system: Any, path: str) -> dict[str, Any]:
     system.invalidate_cache(path)
     entry = system.info(path)
     if entry["type"] == "directory":
         raise IsADirectoryError
-    return _describe(entry)
+    return entry
+
+
+def _status(error: Exception) -> int | None:
+    """The HTTP status behind an error, wherever its library puts it."""
+    if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):  # as gcsfs does
+        return 403
+    if type(error).__name__ in _LOGIN_ERRORS:
+        return 401
+    response = getattr(error, "response", None)
+    places = (error, "status"), (error, "status_code"), (error, "code"), (response, "status_code")
+    found = (getattr(owner, name, None) for owner, name in places)
+    return next((each for each in found if isinstance(each, int) and 400 <= each < 600), None)
 
 
 def _describe(entry: dict[str, Any]) -> Stat:

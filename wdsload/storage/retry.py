@@ -28,6 +28,7 @@ _PATIENCE = ((1, 50_000), (2, 6_000), (4, 1_000))
 _SLOWEST_RATE = _PATIENCE[-1][1]
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 3.0
 _WARN_AFTER = 10.0
+_LONGEST_QUOTA_WAIT = 1800.0  # for one operation; the Hub's quotas last five minutes
 
 _jitter = random.SystemRandom()  # leaves the user's generator alone
 log = logging.getLogger("wdsload")
@@ -48,6 +49,10 @@ class TooSlow(Fault):
 
 class Unreachable(Fault):
     """Nothing listens at the address, or the name does not resolve."""
+
+
+class QuotaSpent(Fault):
+    """The server will answer again in `pause` seconds. That wait is no lack of progress."""
 
 
 class Cancelled(StorageError):
@@ -73,14 +78,12 @@ class Policy:
         with self._lock:
             return dict(self._counters)
 
-    def warn_of_outage(self, url: str, fault: Fault) -> None:
+    def warn_now_and_then(self, message: str, *values: object) -> None:
         with self._lock:
             if time.monotonic() - self._warned_at < 3 * _WARN_AFTER:
                 return
             self._warned_at = time.monotonic()
-        log.warning(
-            "%s keeps failing (%s). Trying for up to %g s.", redact(url), fault, self.deadline
-        )
+        log.warning(message, *values)
 
 
 class Watch:
@@ -121,6 +124,7 @@ class Attempts:
     def restart(self) -> None:
         self._since = time.monotonic()
         self._failures = 0
+        self._quota_wait = 0.0
         self._gained = 0
 
     def gained(self, count: int) -> None:
@@ -144,7 +148,23 @@ class Attempts:
                 return action()
             except Fault as caught:
                 fault = caught.with_traceback(None)
-            self._recover(fault)
+            if isinstance(fault, QuotaSpent):
+                self._await_quota(fault)
+            else:
+                self._recover(fault)
+
+    def _await_quota(self, fault: QuotaSpent) -> None:
+        pause = fault.pause + _jitter.uniform(0.5, 1)  # the header gives whole seconds
+        self._quota_wait += pause
+        if self._quota_wait > _LONGEST_QUOTA_WAIT:
+            raise OutageError(
+                f"{redact(self._url)}: {fault}, and waiting would take more than "
+                f"{_LONGEST_QUOTA_WAIT:g} s. Resume later, or log in for a larger quota."
+            )
+        self.policy.warn_now_and_then("%s: %s. Waiting %.0f s.", redact(self._url), fault, pause)
+        self.policy.count("retries")
+        (self.cancel or threading.Event()).wait(pause)
+        self._since += pause
 
     def _recover(self, fault: Fault) -> None:
         policy, waited = self.policy, time.monotonic() - self._since
@@ -165,7 +185,9 @@ class Attempts:
                 'longer with storage_options={"deadline": seconds} or WDSLOAD_DEADLINE.'
             )
         if waited >= _WARN_AFTER:
-            policy.warn_of_outage(self._url, fault)
+            policy.warn_now_and_then(
+                "%s keeps failing (%s). Trying for up to %g s.", redact(self._url), fault, deadline
+            )
         log.debug("%s: %s; trying again", redact(self._url), fault)
         policy.count("retries")
         backoff = min(_FIRST_PAUSE * 2 ** min(self._failures - 1, 10), _LONGEST_PAUSE)

@@ -1,27 +1,29 @@
 """Objects in S3 or a compatible service."""
 
+import base64
 import contextlib
 import hashlib
 import re
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import quote, unquote_plus
+from urllib.parse import quote, unquote_plus, urljoin
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
 from wdsload.errors import Advice, NotFoundError, StorageError, UsageError
 from wdsload.storage import aws
 from wdsload.storage.backend import Buffer, Stat, Writer
-from wdsload.storage.connections import Answer, Connections
+from wdsload.storage.connections import Answer, Connections, parse
 from wdsload.storage.retry import Attempts, Fault, Policy, Watch
 from wdsload.storage.urls import redact
-from wdsload.storage.web import ERROR_BODY_LIMIT, RangedFiles, raise_if_passing
+from wdsload.storage.web import ERROR_BODY_LIMIT, REDIRECTS, RangedFiles, passing_fault
 
 PART_SIZE = 32 << 20
 
 _DOCUMENT_LIMIT = 16 << 20
 _ABORT_SECONDS = 2.0
 _PASSING = {"RequestTimeout", "SlowDown", "InternalError", "IncompleteBody", "OperationAborted"}
+_NO_CHECKSUM = {"InvalidRequest", "MissingContentMD5"}
 _BAD_KEYS = {
     *("InvalidAccessKeyId", "SignatureDoesNotMatch"),
     *("ExpiredToken", "InvalidToken", "TokenRefreshRequired"),
@@ -31,9 +33,12 @@ _BAD_KEYS = {
 class S3Files(RangedFiles):
     """Signs each try anew, in the bucket's own region. No message quotes a credential."""
 
-    def __init__(self, policy: Policy, options: dict[str, Any]) -> None:
-        self._account = account = aws.account_for(options)
-        super().__init__(policy, Connections(policy, account.verify, account.proxies))
+    def __init__(self, policy: Policy, account: aws.Account, options: dict[str, Any]) -> None:
+        connections = Connections(policy, account.verify, account.proxies, account.client_cert)
+        super().__init__(policy, connections)
+        self._account = account
+        self._regionless: set[str] = set()
+        self._wants_md5: set[str] = set()  # as buckets with Object Lock do; it costs 2 s a GB
         self._regions: dict[str, str] = {}
         self._payer = {"x-amz-request-payer": "requester"} if options.get("requester_pays") else {}
         extra = options.get("s3_additional_kwargs") or {}
@@ -135,30 +140,65 @@ class S3Files(RangedFiles):
         public = {name: value for name, value in headers.items() if name == "Range"}
         amazon = {name: value for name, value in headers.items() if name != "Range"} | self._payer
         body_hash = hashlib.sha256(body or b"").hexdigest()
-        for _ in range(3):  # at most one new region and one renewal of the keys
+        moved_to = None
+        for _ in range(5):  # at most one new region, redirect, checksum and renewal of the keys
             region = self._regions.get(bucket, self._account.default_region)
-            address = self._account.bucket_address(bucket, region) + target
+            address = moved_to or self._account.bucket_address(bucket, region) + target
+            is_upload = method == "PUT" and body is not None
+            if is_upload and bucket in self._wants_md5:
+                digest = hashlib.md5(body or b"", usedforsecurity=False).digest()
+                amazon["content-md5"] = base64.b64encode(digest).decode()
             keys = self._account.keys()
             signed = aws.sign(keys, region, method, address, amazon, body_hash) if keys else amazon
             watch.restart()
             answer = self._connections.request(method, address, signed | public, body, watch)
-            if answer.headers.get("x-amz-bucket-region", region) == region:
-                answer = self._follow(answer, method, address, public, {}, watch, body)
             if answer.status < 300 or answer.status == 416:
                 return answer
             error = _parse(answer.read(ERROR_BODY_LIMIT))
             home = answer.headers.get("x-amz-bucket-region") or _text(error, "Region")
+            if answer.status in REDIRECTS and not home:
+                home = self._ask_for_region(bucket, region, watch)
+            location = urljoin(address, answer.headers.get("location", ""))
             if home != region and re.fullmatch(r"[a-z0-9-]+", home):
-                self._regions[bucket] = home
-            elif not (keys and _code(error) in _BAD_KEYS and self._account.renew(keys)):
+                self._regions[bucket], moved_to = home, None
+            elif answer.status in REDIRECTS and location != address:
+                is_presigned = "signature=" in location.lower()
+                if not (moved_to or is_presigned) and _is_same_service(address, location):
+                    moved_to = location
+                    continue
+                answer = self._follow(answer, method, address, public, {}, watch, body)
+                if answer.status < 300 or answer.status == 416:
+                    return answer
+                error = _parse(answer.read(ERROR_BODY_LIMIT))
+                break
+            elif keys and _code(error) in _BAD_KEYS:
+                if not self._account.renew(keys):
+                    break
+            elif is_upload and _code(error) in _NO_CHECKSUM and "content-md5" not in amazon:
+                self._wants_md5.add(bucket)
+            else:
                 break
         raise self._explain(method, url, answer, _code(error))
+
+    def _ask_for_region(self, bucket: str, region: str, watch: Watch) -> str:
+        """A HEAD of the bucket names its region, even when it is refused."""
+        if bucket not in self._regionless:
+            address = self._account.bucket_address(bucket, region)
+            keys, empty = self._account.keys(), hashlib.sha256().hexdigest()
+            headers = aws.sign(keys, region, "HEAD", address, {}, empty) if keys else {}
+            answer = self._connections.request("HEAD", address, headers, None, watch)
+            answer.close()
+            if home := answer.headers.get("x-amz-bucket-region"):
+                return home
+            self._regionless.add(bucket)
+        return ""
 
     def _explain(self, method: str, url: str, answer: Answer, code: str) -> Exception:
         """The server's own message is left out, since it may quote the credentials."""
         name, server = redact(url), redact(self.endpoint())
         status = f"HTTP {answer.status} {code}".strip()
-        raise_if_passing(answer, f"{status} from {server}")
+        if fault := passing_fault(answer, f"{status} from {server}"):
+            return fault
         if code in _PASSING:
             return Fault(f"{status} from {server}")
         if code == "NoSuchBucket":
@@ -176,6 +216,11 @@ class S3Files(RangedFiles):
                     "or {}.",
                     "storage_options",
                 ),
+            )
+        if code == "InvalidObjectState":
+            return StorageError(
+                f"{name} is archived ({status}), as in Glacier. Restore it with "
+                "`aws s3api restore-object`, and try again when that has finished."
             )
         if code == "RequestTimeTooSkewed":
             return StorageError(f"{name}: {server} says that this machine's clock is off. Set it.")
@@ -252,6 +297,13 @@ def _split(url: str) -> tuple[str, str]:
             Advice("Give credentials in {} or the AWS variables.", "storage_options"),
         )
     return bucket, key
+
+
+def _is_same_service(address: str, other: str) -> bool:
+    """Whether a request for `address` may be signed anew for `other`, with its session token."""
+    here, there = parse(address)[0], parse(other)[0]
+    at_amazon = all(re.search(r"\.amazonaws\.com(\.cn)?$", each.host) for each in (here, there))
+    return there.scheme in (here.scheme, "https") and (here.host == there.host or at_amazon)
 
 
 def _quote(text: str, safe: str = "") -> str:

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import logging
 import os
 import re
 import sys
@@ -39,6 +40,9 @@ _SIGNATURE_FIELD = re.compile(
     r"|signature|sig|s[etpvr]|sk[a-z]+|spr|.*token",
     re.IGNORECASE,
 )
+_GROUPS = ("s3", "s3a", "http", "https", "hf")
+
+log = logging.getLogger("wdsload")
 T = TypeVar("T")
 
 
@@ -64,6 +68,7 @@ class Store:
         self.cache_size = DEFAULT_SIZE if cache_size is None else parse_size(cache_size)
         self.cache_dir = None if cache_dir is None else _cache_folder(cache_dir)
         self._pins: dict[str, dict[str | None, Pin]] = {}  # by URL, then identity
+        self.commits: dict[str, str] = {}  # of the Hub's branches, as first seen
         self._by_process = {os.getpid(): _Clients(self, has_answered=False)}
 
     def __repr__(self) -> str:
@@ -254,36 +259,60 @@ class _Clients:
         self.policy.has_answered = has_answered
         self.cache = DiskCache(store.cache_dir, store.cache_size) if store.cache_dir else None
         self.in_use: dict[str, FilesInUse] = {}  # by folder
+        self._commits = store.commits
         self.slots = request_slots()
         self._options = {k: v for k, v in store.options.items() if k not in _OWN_OPTIONS}
         self._backends: dict[str, Backend] = {"file": LocalFiles(), "local": LocalFiles()}
         self._lock = threading.Lock()
 
     def backend(self, url: str) -> Backend:
-        scheme = urls.scheme(url)
-        if scheme not in self._backends:
+        service = urls.service(url)
+        if service not in self._backends:
             with self._lock:
-                if scheme not in self._backends:
-                    self._backends[scheme] = self._build(scheme)
-        return self._backends[scheme]
+                if service not in self._backends:
+                    self._backends[service] = self._build(service, urls.scheme(url))
+        return self._backends[service]
 
     def close(self) -> None:
         for backend in list(self._backends.values()):
             backend.close()
 
-    def _build(self, scheme: str) -> Backend:
+    def _build(self, service: str, scheme: str) -> Backend:
         import fsspec.config
 
-        from wdsload.storage import aws, filesystems, s3, web
+        from wdsload.storage import aws, filesystems, hub, s3, web
 
         # As in fsspec, options may be grouped by protocol, and have defaults in its config.
-        shared = {k: v for k, v in self._options.items() if k not in ("s3", "http", "https")}
-        options = fsspec.config.conf.get(scheme, {}) | shared | self._options.get(scheme, {})
+        common = {k: v for k, v in self._options.items() if k not in _GROUPS}
+        options = fsspec.config.conf.get(scheme, {}) | common | self._options.get(scheme, {})
         if scheme in ("http", "https"):
+            # One dict may serve a list of URLs, so what S3 takes is no mistake here.
+            given = (options.get("client_kwargs") or {}) | options
+            _warn_unused(scheme, given.keys() - web.OPTIONS - aws.OPTIONS - aws.CLIENT_OPTIONS)
+            if service.endswith(" resolver"):
+                return hub.ResolvedFiles(self.policy, options, self._commits)
             return web.WebFiles(self.policy, options)
-        if scheme in ("s3", "s3a") and not aws.needs_s3fs(options):
-            return s3.S3Files(self.policy, options)
+        if service == "hf repository":
+            _warn_unused(scheme, options.keys() - web.OPTIONS - aws.OPTIONS - hub.OPTIONS)
+            return hub.RepositoryFiles(self.policy, options, self._commits)
+        if scheme in ("s3", "s3a"):
+            if service == scheme and not aws.needs_s3fs(options):
+                account = aws.account_for(options)
+                if not account.is_accelerated:
+                    _warn_unused(scheme, aws.unused(options))
+                    return s3.S3Files(self.policy, account, options)
+            return filesystems.FsspecFiles(self.policy, aws.for_s3fs(options))
         return filesystems.FsspecFiles(self.policy, self._options)
+
+
+def _warn_unused(scheme: str, names: set[str]) -> None:
+    if names:
+        log.warning(
+            "These storage_options have no effect on %s:// URLs: %s. wdsload chooses its own "
+            'buffers, connections and retries; set "deadline" and "stall_timeout" for those, and '
+            '"headers", "verify" and "client_cert" for HTTP.',
+            *(scheme, ", ".join(sorted(names))),
+        )
 
 
 @contextmanager

@@ -12,6 +12,16 @@ from wdsload.errors import UsageError
 MAX_URLS = 2_000_000
 _MAX_CHARACTERS = 2**30  # in all of them
 
+# Groups: the revision.
+HUB_RESOLVER = re.compile(r"\w+://[^/]+(?:/[^/?]+){1,4}?/resolve/([^/?]+)(?=/)")
+# Groups: the kind, OWNER/NAME, the revision, and the path inside.
+HUB_REPOSITORY = re.compile(
+    r"hf://(?!buckets/)(?:(datasets|spaces|models)/)?+([^/@]+/[^/@]+)"
+    r"(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?(?:/(.*))?",
+    re.DOTALL,
+)
+# Access points, S3 Express and Outposts, which have their own addresses and signatures.
+_SPECIAL_BUCKET = re.compile(r"\w+://(arn:|[^/]+--(x|xa|op)-s3(/|$))")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _SEPARATOR = re.compile(r"::(?![0-9A-Fa-f:.]*\])")  # but not inside an IPv6 address
 _BRACE_TOKEN = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}|\{\w\.\.\w[-.\d]*\}|\\?.", re.S)
@@ -35,7 +45,7 @@ def expand(urls: Urls) -> list[str]:
     else:
         raise UsageError(f"Expected a URL, a path or a list of them, not {type(urls).__name__}.")
     _check_size([pattern for pattern, has_braces in patterns if has_braces])
-    expanded = []
+    expanded: list[str] = []
     for pattern, has_braces in patterns:
         expanded += map(
             _absolute, filter(None, _expand_braces(pattern) if has_braces else [pattern])
@@ -61,6 +71,18 @@ def scheme(url: str) -> str:
     if "::" in url and _is_chain_link(first := url.partition("::")[0]):
         return first
     return "file"
+
+
+def service(url: str) -> str:
+    """The scheme, and after it a word if such a URL needs a client of another kind."""
+    name = scheme(url)
+    if name in ("http", "https") and "/resolve/" in url and HUB_RESOLVER.match(url):
+        return f"{name} resolver"
+    if name == "hf" and HUB_REPOSITORY.fullmatch(url):
+        return "hf repository"
+    if name in ("s3", "s3a") and _SPECIAL_BUCKET.match(url):
+        return f"{name} special"
+    return name
 
 
 def is_http(url: str) -> bool:

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import io
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -26,11 +27,13 @@ from wdsload.storage.backend import (
 )
 from wdsload.storage.connections import Answer, Connections, basic_auth, parse
 from wdsload.storage.download import Download, RangeIgnored, version_of
-from wdsload.storage.retry import Attempts, Fault, Policy, Watch
+from wdsload.storage.retry import Attempts, Fault, Policy, QuotaSpent, Watch
 from wdsload.storage.sharing import holding
 from wdsload.storage.spool import Spool
 from wdsload.storage.urls import redact
 
+OPTIONS = {"headers", "verify", "ssl", "client_cert"}
+SUCCESSES = (200, 206, 416)
 REDIRECTS = (301, 302, 303, 307, 308)
 ERROR_BODY_LIMIT = 1 << 16
 _MAX_REDIRECTS = 10
@@ -167,7 +170,8 @@ class WebFiles(RangedFiles):
     def __init__(self, policy: Policy, options: dict[str, Any]) -> None:
         options = options.get("client_kwargs", {}) | options
         verify = options.get("verify", options.get("ssl", True))
-        super().__init__(policy, Connections(policy, True if verify is None else verify))
+        verify, certificate = True if verify is None else verify, options.get("client_cert")
+        super().__init__(policy, Connections(policy, verify, client_cert=certificate))
         headers = options.get("headers") or {}
         self._headers = {str(name).title(): str(value) for name, value in headers.items()}
 
@@ -191,29 +195,51 @@ class WebFiles(RangedFiles):
         raise _read_only(url)
 
     def _send(self, method: str, url: str, headers: dict[str, str], watch: Watch) -> Answer:
+        address, private = self._location(url, watch), self._private_headers(url)
+        answer = self._connections.request(method, address, private | headers, None, watch)
+        self._note(url, answer)
+        answer = self._follow(answer, method, address, headers, private, watch)
+        if answer.status not in SUCCESSES:
+            raise self._refusal(url, answer)
+        return answer
+
+    def _location(self, url: str, watch: Watch) -> str:
+        """The address to ask for `url`."""
+        return url
+
+    def _note(self, url: str, answer: Answer) -> None:
+        """Is shown each first answer, before any redirect is followed."""
+
+    def _private_headers(self, url: str) -> dict[str, str]:
         parts = parse(url)[1]
-        private = self._headers | ({"Authorization": basic_auth(parts)} if parts.username else {})
-        answer = self._connections.request(method, url, private | headers, None, watch)
-        answer = self._follow(answer, method, url, headers, private, watch)
-        if answer.status in (200, 206, 416):
-            return answer
+        return self._headers | ({"Authorization": basic_auth(parts)} if parts.username else {})
+
+    def _refusal(self, url: str, answer: Answer) -> Exception:
+        """Close an answer that is no success, and say what it means."""
         answer.read(ERROR_BODY_LIMIT)
         status = f"HTTP {answer.status}"
-        raise_if_passing(answer, status)
+        if fault := passing_fault(answer, status):
+            return fault
         if answer.status in (404, 410):
-            raise NotFoundError(f"{redact(url)} does not exist ({status}). Check the URL.")
+            return NotFoundError(f"{redact(url)} does not exist ({status}). Check the URL.")
         if answer.status in (401, 403):
-            raise StorageError(
+            return StorageError(
                 f"{redact(url)}: access is denied ({status}). Renew a signed URL, or send "
                 'credentials with storage_options={"headers": {"Authorization": ...}}.'
             )
-        raise StorageError(f"{redact(url)}: the server refused the request ({status}).")
+        return StorageError(f"{redact(url)}: the server refused the request ({status}).")
 
 
-def raise_if_passing(answer: Answer, cause: str) -> None:
+def passing_fault(answer: Answer, cause: str) -> Fault | None:
+    spent = re.findall(
+        r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d{1,9})", answer.headers.get("ratelimit", "")
+    )
+    if answer.status == 429 and spent:  # the header is on every answer, so only r=0 is a cause
+        return QuotaSpent(f"{cause}, the quota of requests is spent", pause=max(map(int, spent)))
     if answer.status in (408, 429) or (answer.status >= 500 and answer.status not in (501, 505)):
         pause = answer.headers.get("retry-after", "")
-        raise Fault(cause, pause=min(int(pause), 30) if pause.isdecimal() else 0)
+        return Fault(cause, pause=min(int(pause), 30) if pause.isdecimal() else 0)
+    return None
 
 
 def _read_only(url: str) -> UsageError:

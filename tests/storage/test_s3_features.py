@@ -1,0 +1,191 @@
+"""Parts of S3 that SeaweedFS lacks, on mocks that follow Amazon's documentation."""
+
+import base64
+import hashlib
+import ssl
+import subprocess
+from urllib.parse import urlsplit
+
+import pytest
+
+import wdsload
+from tests.support.scripted import ranged, scripted_server
+from tests.support.shards import members_of, numbered, tar_bytes
+from wdsload.errors import StorageError, UsageError
+from wdsload.storage import Store
+from wdsload.storage import s3 as s3_module
+
+HELLO = 200, {}, b"hello"
+
+
+def refusal(status, code, **headers):
+    return status, headers, f"<Error><Code>{code}</Code></Error>".encode()
+
+
+def store_at(server, **options):
+    return Store({"endpoint_url": server.endpoint, "key": "a", "secret": "b"} | options)
+
+
+@pytest.mark.parametrize("size", [0, 5, 25])
+def test_writes_to_a_bucket_with_object_lock(size, monkeypatch):
+    def answer(request):
+        if request.command == "POST":
+            return 200, {}, b"<Result><UploadId>1</UploadId></Result>"
+        if (
+            request.headers["Content-MD5"]
+            != base64.b64encode(hashlib.md5(request.body).digest()).decode()
+        ):
+            return refusal(400, "InvalidRequest")
+        stored.append(request.body)
+        return 200, {"ETag": '"e"'}, b""
+
+    monkeypatch.setattr(s3_module, "PART_SIZE", 10)
+    stored = []
+    with scripted_server(answer) as server:
+        store_at(server).write("s3://bucket/a", bytes(range(size)))
+    assert stored and b"".join(stored) == bytes(range(size))
+
+
+@pytest.mark.parametrize(
+    ("status", "code"), [(301, "PermanentRedirect"), (307, "TemporaryRedirect")]
+)
+def test_a_redirect_without_a_region_is_settled_by_asking_the_bucket(status, code):
+    def answer(request):
+        if "/eu-west-3/" in request.headers["Authorization"]:
+            return HELLO
+        region = {"x-amz-bucket-region": "eu-west-3"} if request.path == "/bucket" else {}
+        return refusal(status, code, **region)
+
+    with scripted_server(answer) as server:
+        store = store_at(server)
+        assert store.read("s3://bucket/a") == store.read("s3://bucket/b") == b"hello"
+    assert len(server.seen) == 4
+
+
+@pytest.mark.parametrize(
+    ("host", "query", "is_signed"),
+    [("127.0.0.1", "", True), ("127.0.0.1", "?X-Amz-Signature=1", False), ("localhost", "", False)],
+)
+def test_a_temporary_redirect_is_signed_anew_only_for_the_same_service(host, query, is_signed):
+    with scripted_server(lambda request: HELLO) as home:
+        moved = refusal(
+            307, "TemporaryRedirect", Location=f"http://{host}:{home.server_port}/b/a{query}"
+        )
+        with scripted_server(lambda request: moved) as server:
+            assert store_at(server, token="session").read("s3://bucket/a") == b"hello"
+    (seen,) = home.seen
+    assert ("Authorization" in seen) == ("x-amz-security-token" in seen) == is_signed
+
+
+@pytest.mark.parametrize("options", [{}, {"version_aware": False}], ids=["own", "s3fs"])
+def test_an_archived_object_is_named(options):
+    def answer(request):
+        return HELLO if request.command == "HEAD" else refusal(403, "InvalidObjectState")
+
+    with scripted_server(answer) as server, pytest.raises(StorageError, match="is archived"):
+        store_at(server, **options).read("s3://bucket/a")
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    """An authority without keyUsage, as most guides make one, and a certificate that it signed."""
+    folder = tmp_path_factory.mktemp("keys")
+    (folder / "names").write_text("subjectAltName=IP:127.0.0.1\n")
+    new_key = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes"
+    for command in (
+        f"req -x509 {new_key} -keyout ca.key -out ca -subj /CN=ca",
+        f"req {new_key} -keyout key -out request -subj /CN=server",
+        "x509 -req -in request -CA ca -CAkey ca.key -set_serial 1 -extfile names -out certificate",
+    ):
+        subprocess.run(["openssl", *command.split()], cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture
+def tls(keys):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(keys / "certificate", keys / "key")
+    return context
+
+
+def test_a_private_authority_is_taken_from_the_variable_though_python_is_strict(
+    keys, tls, monkeypatch
+):
+    def as_from_python_3_13(**arguments):
+        context = lenient(**arguments)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    lenient = ssl.create_default_context
+    monkeypatch.setattr(ssl, "create_default_context", as_from_python_3_13)
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(keys / "ca"))
+    with scripted_server(lambda request: HELLO, tls) as server:
+        assert store_at(server).read("s3://bucket/a") == b"hello"
+
+
+def test_a_client_certificate_is_shown_and_not_lent_to_another_store(keys, tls):
+    tls.verify_mode = ssl.CERT_REQUIRED
+    tls.load_verify_locations(keys / "ca")
+    pair, trusting = (str(keys / "certificate"), str(keys / "key")), {"verify": str(keys / "ca")}
+    with scripted_server(lambda request: HELLO, tls) as server:
+        for options in {"config_kwargs": {"client_cert": pair}}, {"client_cert": pair}:
+            assert store_at(server, **trusting, **options).read("s3://bucket/a") == b"hello"
+        assert Store(trusting | {"client_cert": pair}).read(f"{server.endpoint}/a") == b"hello"
+        with pytest.raises(StorageError):
+            store_at(server, **trusting, deadline=0.3).read("s3://bucket/a")
+        with pytest.raises(UsageError, match="client certificate"):
+            store_at(server, **trusting, client_cert=pair[0]).read("s3://bucket/a")
+
+
+@pytest.mark.parametrize(
+    ("bucket", "host", "scope"),
+    [
+        (
+            "arn:aws:s3:eu-west-3:123456789012:accesspoint/point",
+            "point-123456789012.",
+            "/eu-west-3/s3/",
+        ),
+        ("fast--use1-az4--x-s3", "fast--use1-az4--x-s3.", "/s3express/"),
+    ],
+)
+def test_access_points_and_express_buckets_go_through_s3fs(bucket, host, scope, monkeypatch):
+    """Their names go into the host's, so the mock stands in as a proxy for `*.localhost`."""
+
+    def answer(request):
+        url = urlsplit(request.path)
+        if url.query.startswith("session"):
+            keys = "<SessionToken>t</SessionToken><SecretAccessKey>s</SecretAccessKey>"
+            keys += "<AccessKeyId>k</AccessKeyId><Expiration>2099-01-01T00:00:00Z</Expiration>"
+            return 200, {}, f"<Result><Credentials>{keys}</Credentials></Result>".encode()
+        if url.path == "/d/a.tar":
+            return ranged(request, shard, ETag='"e"')
+        return (200, {}, b"<Result/>") if url.path == "/" else refusal(404, "NoSuchKey")
+
+    shard = tar_bytes(members_of(numbered(3)))
+    with scripted_server(answer) as server:
+        options = {
+            "endpoint_url": f"http://localhost:{server.server_port}",
+            "config_kwargs": {"proxies": {"http": server.endpoint}},
+            **{"key": "a", "secret": "b", "region_name": "us-east-1", "deadline": 5},
+        }
+        data = wdsload.open(f"s3://{bucket}/d/a.tar", storage_options=options).decode(n="cls")
+        assert next(iter(data.batch(3).load(workers=0)))["n"].tolist() == [0, 1, 2]
+    assert all(s["Host"].startswith(host) and scope in s["Authorization"] for s in server.seen)
+
+
+def test_an_option_that_only_botocore_has_takes_effect():
+    with scripted_server(lambda request: HELLO) as server:
+        store_at(server, config_kwargs={"signature_version": "s3"}).stat("s3://bucket/a")
+    assert server.seen[0]["Authorization"].startswith("AWS a:")
+
+
+def test_an_option_without_effect_is_named_once(caplog):
+    with scripted_server(lambda request: HELLO) as server:
+        store = store_at(server, default_block_size=1, config_kwargs={"read_timeout": 9})
+        assert store.read("s3://bucket/a") == store.read("s3://bucket/b")
+        assert caplog.text.count("default_block_size, read_timeout") == 1
+        caplog.clear()
+        store_at(server).read(f"{server.endpoint}/a")
+        assert not caplog.text
+        Store({"client_kwargs": {"cookies": {}}}).read(f"{server.endpoint}/a")
+        assert "no effect on http:// URLs: cookies" in caplog.text
