@@ -16,7 +16,7 @@ from wdsload.plan.selection import Repeated, Selection
 from wdsload.shards.dataset import Dataset
 from wdsload.shards.opening import check_on_error, open_dataset
 from wdsload.shards.unindexed import Streams, open_streams
-from wdsload.spec import choosing, naming
+from wdsload.spec import choosing, naming, traps
 from wdsload.spec.definition import Batching, Branch, Definition, Shuffle, Size
 from wdsload.spec.stages import Apply, Stage, Tokenize, describe
 from wdsload.storage import Store
@@ -25,6 +25,8 @@ from wdsload.storage.urls import Urls
 from wdsload.table.metadata import Metadata
 
 if TYPE_CHECKING:
+    import pyarrow
+
     from wdsload.engine.direct import DirectReader
     from wdsload.loader import Loader
 
@@ -63,6 +65,14 @@ class Pipeline:
         """A file stored with the dataset, such as `tokenizer.json`."""
         return self._definition.branches[0].dataset.read_file(name)
 
+    def table(self, *columns: str) -> "pyarrow.Table":
+        """These columns, with a row for each entry in stored order."""
+        from wdsload.table.entries import entry_table
+
+        self._definition.branches[0].indexed("table")
+        return entry_table(self._definition, columns)
+
+    @traps.warns_of_buffer_size
     def shuffle(self, seed: int = 0, *, run: int | None = None) -> Self:
         """Give each epoch a new order, and seed the augmentation.
 
@@ -123,6 +133,7 @@ class Pipeline:
         stage = naming.decode_stage(handlers, names, allow_pickle)
         for branch in self._definition.branches:
             naming.check_decode(stage, branch)
+        traps.check_decode(stage, naming.known_names(self._definition.branches[0]) or ())
         shown = [each if isinstance(each, str) else describe(each) for each in handlers]
         shown += [f"{slot.name}={';'.join(slot.fields)!r}" for slot in stage.slots]
         return self._with_stage(f"decode({', '.join(shown)})", stage)
@@ -203,6 +214,7 @@ class Pipeline:
             raise UsageError("batch takes a number; only bucket takes a function for its size.")
         if collate is not None:
             arguments.function("collate", collate)
+            traps.check_generators(collate)
         batching, shown = self._batching("batch", size, global_size, drop_last)
         shown += "" if collate is None else f", collate={describe(collate)}"
         return self._with(f"batch({shown})", batching=replace(batching, collate=collate))
@@ -238,6 +250,7 @@ class Pipeline:
         start_method: str | None = None,
         decoder: str = "exact",
         name: str | None = None,
+        timeout: float | None = None,
     ) -> "Loader":
         """Make this rank's loader.
 
@@ -250,6 +263,7 @@ class Pipeline:
         start_method: of worker processes; multiprocessing's default unless given.
         decoder: "exact"; "scaled" decodes large JPEGs at a reduced size; "nvjpeg" uses the GPU.
         name: loaders of one name are compared among ranks; without it, those made by the same code.
+        timeout: raise StallError after waiting this many seconds for a batch; None waits on.
         """
         from wdsload.distributed.agreement import Agreement
         from wdsload.distributed.ranks import core_share, find_placement
@@ -268,7 +282,7 @@ class Pipeline:
             share = share._replace(lookahead=parse_size(lookahead))
         count = core_share() if workers is None else arguments.whole("workers", workers, 0)
         feed = feed_for(self._definition, share)
-        engine = Engine(feed, count, resolve_device(device), start_method, decoder)
+        engine = Engine(feed, count, resolve_device(device), start_method, decoder, timeout)
         native.warn_if_missing()
         return Loader(engine, repr(self), placement, Agreement(feed, placement, group, name))
 
@@ -316,6 +330,8 @@ class Pipeline:
     def _with_stage(self, call: str, stage: Stage) -> Self:
         self._check_no_tuples(call.partition("(")[0])
         batching = self._definition.batching
+        earlier = batching.stages if batching else self._definition.branches[0].stages
+        traps.check_stage(stage, earlier)
         if batching is not None and isinstance(stage, Apply):
             return self._with(call, batching=replace(batching, stages=(*batching.stages, stage)))
         branches = [b._replace(stages=(*b.stages, stage)) for b in self._definition.branches]
@@ -369,6 +385,7 @@ def open(
     index: bool = True,
     count: int | None = None,
     max_bad_share: float = 0.25,
+    group: str | None = None,
 ) -> Pipeline:
     """Open a packed folder, a manifest, a tar, a folder of tars, a glob, a brace pattern or a list.
 
@@ -379,6 +396,7 @@ def open(
         than `max_bad_share` of a rank's epoch (and more than 8 samples) are bad.
     index: False streams whole shards without indexing them first, and gives up the exact order.
     count: with index=False, the number of samples, where no sidecar file gives it.
+    group: where the keys in other programs' tars end: "first_dot", "last_dot" or "folder".
     """
     check_on_error(on_error)
     if arguments.share("max_bad_share", max_bad_share) > 1:
@@ -388,10 +406,10 @@ def open(
     dataset: Dataset | Streams
     if not index:
         count = None if count is None else arguments.whole("count", count, 1)
-        dataset = open_streams(urls, split, store, count)
+        dataset = open_streams(urls, split, store, count, group)
         call = f"open({dataset.name!r}{'' if split is None else f', split={split!r}'}, index=False)"
     elif count is None:
-        dataset = open_dataset(urls, split=split, store=store, on_error=on_error)
+        dataset = open_dataset(urls, split=split, store=store, on_error=on_error, group=group)
         call = f"open({dataset.name!r}, split={dataset.split!r})"
     else:
         raise UsageError("count is for index=False; an index knows the count. See select.")

@@ -10,10 +10,11 @@ from wdsload.feeds.samples import BadSamples, CodeFailed
 from wdsload.ops.columns import Absent, Columns, from_samples, to_samples, values
 from wdsload.ops.fields import decode_field
 from wdsload.ops.operation import Chunk, Operation
+from wdsload.ops.progress import underway
 from wdsload.ops.seeding import seed_generators
 from wdsload.ops.sizes import check_equal, size_of
 from wdsload.plan.hashing import derive, scramble
-from wdsload.spec.stages import Apply, Decode, describe
+from wdsload.spec.stages import Apply, Decode, describe, slots_of
 
 _KEPT_BY_MAP = "__key__", "__bucket__", "__valid__"
 
@@ -53,21 +54,26 @@ class Calls(Operation):
         if not self.is_user_code and len(self._calls) == 1 and names and len(names) == 1:
             (name,) = names
             if name in columns:
-                return columns | {name: _each_value(self._calls[0], name, values(columns[name]))}
+                return columns | {name: _each_value(self._calls[0], name, chunk, columns)}
         touched = columns if names is None else {n: c for n, c in columns.items() if n in names}
         samples = to_samples({"__key__": columns["__key__"]} | touched)
         causes = {}
-        for row, seed in enumerate(scramble(chunk.seeds, derive("calls", self._number)).tolist()):
-            if self.is_user_code:
-                seed_generators(seed)
-            for call in self._calls:
-                try:
-                    samples[row] = _on_sample(call, samples[row], columns)
-                except DataError as error:
-                    causes[row] = str(error)
-                    break
-                except Exception as error:
-                    raise CodeFailed(row, label(call), error) from None
+        with underway(lambda: (label(call), int(chunk.seeds[row]))):
+            for row, seed in enumerate(
+                scramble(chunk.seeds, derive("calls", self._number)).tolist()
+            ):
+                if self.is_user_code:
+                    seed_generators(seed)
+                for call in self._calls:
+                    if isinstance(call.fn, LateDecode) and call.fn.options.has_pattern:
+                        samples[row] = _in_stored_order(samples[row], chunk, row)
+                    try:
+                        samples[row] = _on_sample(call, samples[row], columns)
+                    except DataError as error:
+                        causes[row] = str(error)
+                        break
+                    except Exception as error:
+                        raise CodeFailed(row, label(call), error) from None
         if causes:
             raise BadSamples(causes)
         return from_samples(samples) if names is None else columns | from_samples(samples)
@@ -81,7 +87,8 @@ class Calls(Operation):
         return lines
 
 
-def _each_value(call: Apply, name: str, column: list[Any]) -> list[Any]:
+def _each_value(call: Apply, name: str, chunk: Chunk, columns: Columns) -> list[Any]:
+    column = values(columns[name])
     results: list[Any] = []
     causes = {}
     pending = iter(column)
@@ -89,7 +96,8 @@ def _each_value(call: Apply, name: str, column: list[Any]) -> list[Any]:
         causes = {row: lacks(name) for row, value in enumerate(column) if value is Absent}
     while not causes:
         try:
-            results.extend(map(call.fn, pending))
+            with underway(lambda: (label(call), int(chunk.seeds[len(results)]))):
+                results.extend(map(call.fn, pending))
         except DataError as error:
             causes[len(results)] = str(error)
         except Exception as error:
@@ -99,6 +107,12 @@ def _each_value(call: Apply, name: str, column: list[Any]) -> list[Any]:
                 raise CodeFailed(len(results), label(call), StopIteration())
             return results
     raise BadSamples(causes)
+
+
+def _in_stored_order(sample: dict[str, Any], chunk: Chunk, row: int) -> dict[str, Any]:
+    offsets = chunk.samples.cells["offset"][row]
+    fields = [chunk.samples.field(row, slot) for slot in offsets.argsort().tolist()]
+    return {field: sample[field] for field in fields if field in sample} | sample
 
 
 def lacks(name: str) -> str:
@@ -148,12 +162,18 @@ class LateDecode:
         if not self.options.slots:
             own = (name for name in sample if name not in decoded)
             return decoded | {name: self._decode(name, sample[name]) for name in own}
-        for slot in self.options.slots:
-            field = next((field for field in slot.fields if field in sample), None)
-            if field is None:
+        stored = tuple(name for name in sample if name not in decoded)
+        for slot in slots_of([self.options], stored):
+            found = [
+                slot.decoder(sample[field]) if slot.decoder else self._decode(field, sample[field])
+                for field in [field for field in slot.fields if field in sample][:1]
+            ]
+            if slot.if_absent == "unlisted":
+                decoded.setdefault(slot.name, []).extend(found)
+            elif found or not slot.required:
+                decoded[slot.name] = found[0] if found else None
+            else:
                 raise DataError(f"it has no field {' or '.join(map(repr, slot.fields))}")
-            value = sample[field]
-            decoded[slot.name] = slot.decoder(value) if slot.decoder else self._decode(field, value)
         return decoded
 
     def _decode(self, field: str, value: Any) -> Any:

@@ -9,18 +9,18 @@ from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError
 from wdsload.pack.checking import check_media
 from wdsload.pack.destination import Destination
-from wdsload.pack.items import FrameFolder, Item, Media, SourceFile
+from wdsload.pack.items import FileSlice, FrameFolder, Item, Media, SourceFile
 from wdsload.pack.layout import PlannedShard, plan_shards, portable_fields
 from wdsload.pack.options import PackOptions
 from wdsload.pack.tasks import run_tasks
-from wdsload.shards.table import ShardEntry
+from wdsload.shards.entries import ShardEntry
 from wdsload.shards.ustar import TarBuilder
 from wdsload.shards.writer import encode_value, write_shard
 from wdsload.storage import urls
 
 __all__ = ["PackOptions", "check_media", "pack"]
 
-_UNREAD = (SourceFile, FrameFolder)
+_UNREAD = (SourceFile, FrameFolder, FileSlice)
 
 
 class _ShardTask(NamedTuple):
