@@ -81,7 +81,8 @@ def azure(cloud):
                 for name, data in cloud.objects.items()
                 if name.startswith(query.get("prefix", [""])[0])
             )
-            page = f"<EnumerationResults><Blobs>{blobs}</Blobs></EnumerationResults>"
+            page = f'<EnumerationResults ContainerName="box"><Blobs>{blobs}</Blobs>'
+            page += "</EnumerationResults>"
             return 200, {"Content-Type": "application/xml"}, page.encode()
         if name not in cloud.objects:
             return 404, {"x-ms-error-code": "BlobNotFound"}, b""
