@@ -24,7 +24,7 @@ class ScatteredReader(RemoteReader):
         self._tickets: dict[int, list[int]] = {}
         self._ticket_numbers = itertools.count()
 
-    def ahead(self, windows: Iterator[Window], lanes: int) -> Iterator[Window]:
+    def ahead(self, windows: Iterator[Window], lanes: int, spread: int = 0) -> Iterator[Window]:
         waiting: deque[Window] = deque()
 
         def by_field(window: Window) -> Window:
@@ -32,7 +32,7 @@ class ScatteredReader(RemoteReader):
             count, slots = window.samples.cells.shape
             return Window(_fields(window.samples, *np.indices((count, slots))), [])
 
-        for planned in super().ahead(map(by_field, windows), 2 * lanes):
+        for planned in super().ahead(map(by_field, windows), 2 * lanes, spread):
             window = waiting.popleft()
             tickets = list(itertools.islice(self._ticket_numbers, len(window.samples)))
             pieces = planned.samples.info["piece"].reshape(window.samples.cells.shape)

@@ -11,13 +11,15 @@ from torchvision.transforms import v2
 from wdsload.errors import StageError, UsageError
 from wdsload.feeds.samples import BadSamples, CodeFailed, Samples
 from wdsload.ops.calls import call_on, label
-from wdsload.ops.collate import collate
+from wdsload.ops.collate import collate, only_rows
 from wdsload.ops.columns import Absent, Allocate, Columns, allocate_new, to_samples, values
 from wdsload.ops.program import Seconds
 from wdsload.ops.seeding import like_a_worker, seed_generators
 from wdsload.plan.hashing import derive
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import Apply, Tokenize, describe
+
+_TUPLES = "collate gets dicts, unless to_tuple is followed by batch(..., tuples=True)"
 
 
 class BatchMaker:
@@ -29,6 +31,7 @@ class BatchMaker:
         self._marks_samples = any(b.max_bad_share is not None for b in definition.branches)
         self._collate = batching.collate if batching else None
         self._stages = batching.stages if batching else ()
+        self._fewest_rows = batching.fewest_rows if batching else None
         self._pad_ids = {
             name: pad_id
             for branch in definition.branches
@@ -75,19 +78,23 @@ class BatchMaker:
             if self.is_user_code:
                 seed_generators(derive("batch", int(samples.info["seed"][start])))
             batches.append(self._batch(own, torch.from_numpy(valid[rows]), start, allocate))
-            if self.on_device:
+            if self.on_device and batches[-1]:
                 batches[-1]["__seed__"] = derive("batch", int(samples.info["seed"][start]))
             start += size
         seconds["user" if self.is_user_code else "decode"] += time.perf_counter() - began
         return batches
 
     def _batch(self, columns: Columns, valid: torch.Tensor, row: int, allocate: Allocate) -> Any:
+        if self._fewest_rows is not None and not valid.all():
+            if not (kept := valid.nonzero()[:, 0].tolist() or [*range(self._fewest_rows)]):
+                return {}
+            columns, valid = only_rows(columns, kept), valid[kept]
         marks = {"__key__": columns["__key__"], "__valid__": valid}
         if "__bucket__" in columns:
             marks["__bucket__"] = values(columns["__bucket__"])[0]
         if self._collate is None:
             batch: Any = collate(columns, self._pad_ids, allocate) | marks
-        stage = f"collate={describe(self._collate)}"
+        stage = f"collate={describe(self._collate)}" + (f" ({_TUPLES})" if self._names else "")
         try:
             if self._collate is not None:
                 samples = to_samples(columns | {"__valid__": valid.tolist()})
@@ -118,12 +125,15 @@ class BatchMaker:
 
     def presented(self, result: Any) -> Any:
         """A sample or batch as the user asked for it. Runs in the caller's thread."""
+        if type(result) is dict and not result:  # a step with no valid row
+            return result
         if self.on_device:
             self._mix(result)
         if self._names is None:
             return result
         if not isinstance(result, Mapping):
-            raise UsageError(f"to_tuple needs a dict, but was given {type(result).__name__}.")
+            hint = f" It picks from what collate returns; {_TUPLES}." if self._collate else ""
+            raise UsageError(f"to_tuple needs a dict, but was given {type(result).__name__}.{hint}")
         found = []
         for name in self._names:
             present = [each for each in (name, *name.split(";")) if each in result]
