@@ -1,5 +1,6 @@
 """The loader's promises through a real S3 server, with faults injected in front of it."""
 
+import gc
 import itertools
 import json
 import random
@@ -8,6 +9,7 @@ import tarfile
 import threading
 import time
 import tracemalloc
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ import wdsload
 from tests.support.images import encode, picture
 from tests.support.proxy import FAULTS, FaultProxy
 from wdsload.errors import OutageError
+from wdsload.feeds import pieces
 from wdsload.storage import Store
 
 MIB = 2**20
@@ -197,6 +200,42 @@ def test_leaving_during_a_fault_waits_for_nothing_and_leaves_no_thread(proxy, sm
             time.sleep(0.01)
         break
     assert {thread.name for thread in set(threading.enumerate()) - before} <= {"proxy"}
+
+
+@pytest.fixture
+def rooms(monkeypatch):
+    """The look-ahead memory that is alive, with the cycle collector off."""
+    alive, make = weakref.WeakValueDictionary(), pieces.Room.__init__
+
+    def note(room, size):
+        make(room, size)
+        alive[object()] = room.memory.obj
+
+    monkeypatch.setattr(pieces.Room, "__init__", note)
+    gc.disable()
+    yield alive
+    gc.enable()
+
+
+def test_each_break_frees_the_look_ahead_at_once(proxy, small, rooms):
+    proxy.only, proxy.rate, proxy.faults = r"\.tar$", 0.1, ("reset", "cut", "503")
+    loader = in_runs(digested(small.url, proxy.options), lookahead=FEW_SAMPLES)
+    for epoch in range(20):
+        loader.set_epoch(epoch)
+        for _ in loader:
+            assert len(rooms) == 1
+            break
+        assert not rooms
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_error_that_is_kept_does_not_keep_the_look_ahead(proxy, small, rooms, workers):
+    loader = digested(small.url, proxy.options | {"deadline": 0.2}).batch(4).load(workers=workers)
+    proxy.only = r"\.tar$"
+    proxy.outage(fault="reset")
+    with pytest.raises(OutageError) as caught:
+        plain(loader)
+    assert caught.value and not rooms
 
 
 def damaged(packed, how):

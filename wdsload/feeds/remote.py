@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+import traceback
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -218,7 +219,8 @@ class RemoteReader(FieldReader):
         except (DataError, NotFoundError) as error:
             piece.fault = str(error).rstrip(".")
         except BaseException as error:
-            piece.error = error
+            traceback.clear_frames(error.__traceback__)  # or whoever keeps it keeps the room too
+            piece.error, into = error, None
 
     def read(self, samples: Samples, arena: Arena) -> ChunkBytes:
         stored = ChunkBytes(samples, arena)
@@ -336,6 +338,9 @@ class RemoteReader(FieldReader):
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
+        # An error's traceback holds the frames that hold its piece, and through them all the rest.
+        for piece in list(self._pieces.values()):
+            piece.data, piece.error, piece.second_copy = b"", None, None
         self._room = None
         self._pieces.clear()
         self._waiting.clear()

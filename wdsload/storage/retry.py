@@ -147,7 +147,8 @@ class Attempts:
             try:
                 return action()
             except Fault as caught:
-                fault = caught.with_traceback(None)
+                # Its frames would keep this one, and so the caller's buffer, in a cycle.
+                fault, caught.__context__ = caught.with_traceback(None), None
             if isinstance(fault, QuotaSpent):
                 self._await_quota(fault)
             else:
