@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from wdsload.common.arguments import choices, function
@@ -15,7 +16,7 @@ from wdsload.ops.handlers import (
 )
 from wdsload.shards.unindexed import Streams
 from wdsload.spec.definition import Branch, Definition
-from wdsload.spec.stages import Apply, Decode, Slot, Tokenize
+from wdsload.spec.stages import Apply, Attach, Decode, Slot, Stage, Tokenize, recorded_names
 
 
 def decode_stage(handlers: Sequence[Any], names: Mapping[str, Any], allow_pickle: bool) -> Decode:
@@ -61,6 +62,9 @@ def check_decode(stage: Decode, branch: Branch) -> None:
 
     if any(isinstance(earlier, Decode) for earlier in branch.stages):
         raise UsageError("decode was called twice. Name all the values in one call.")
+    if _are_attached(branch.stages):
+        _check_not_hidden(stage, branch.stages)
+        branch = branch._replace(stages=())
     present = known_names(branch)
     for slot in stage.slots:
         found = slot.among(present or ())
@@ -75,6 +79,40 @@ def check_decode(stage: Decode, branch: Branch) -> None:
         for field in (field for each in found for field in each.fields):
             if is_pickle(field) and slot.decoder is None and not stage.allow_pickle:
                 raise pickle_refusal(field)
+
+
+def _are_attached(stages: Sequence[Stage]) -> bool:
+    return all(isinstance(stage, Attach) for stage in stages)
+
+
+def with_stage(stages: tuple[Stage, ...], stage: Stage) -> tuple[Stage, ...]:
+    """`decode` goes before `attach`, so that it still picks the fields to read."""
+    goes_first = isinstance(stage, Decode) and _are_attached(stages)
+    return (stage, *stages) if goes_first else (*stages, stage)
+
+
+def _check_not_hidden(stage: Decode, earlier: Sequence[Stage]) -> None:
+    for attach in (each for each in earlier if isinstance(each, Attach)):
+        for name, column in zip(attach.names, attach.columns, strict=True):
+            for slot in stage.slots:
+                if name in slot.fields and name not in (slot.name, column):
+                    raise UsageError(
+                        f"decode({slot.name}={name!r}) would read the stored field, not the "
+                        f"attached value. Write attach({slot.name}={column!r}) in its place."
+                    )
+
+
+def attach_stage(branch: Branch, columns: Sequence[str], named: Mapping[str, str]) -> Attach:
+    from wdsload.table.catalog import Catalog
+
+    catalog, pairs = Catalog(branch), [*zip(columns, columns, strict=True), *named.items()]
+    if not pairs:
+        raise UsageError('attach needs columns, as in attach("cls", score="json.similarity").')
+    for name, column in pairs:
+        catalog[column].check()
+        if name.startswith("__") or (name in named and name in columns):
+            raise UsageError(f"attach: {name!r} is given twice, or is a name of the loader's own.")
+    return Attach(tuple(n for n, _ in pairs), tuple(c for _, c in pairs), len(branch.joins))
 
 
 def check_name(method: str, name: Any, branch: Branch) -> None:
@@ -101,6 +139,25 @@ def check_name(method: str, name: Any, branch: Branch) -> None:
     )
 
 
+def check_record(stage: Apply, definition: Definition) -> None:
+    """`definition` is still without the stage."""
+    from wdsload.ops.program import Program
+
+    record = stage.record
+    if not isinstance(record, str) or not record or record.startswith("__"):
+        raise UsageError(f'record takes a name for the crop, such as "crop", not {record!r}.')
+    if definition.batching is not None:
+        raise UsageError("record works on samples. Call this transform before batch or bucket.")
+    for branch in definition.branches:
+        if taken := set(recorded_names(record)).intersection(known_names(branch) or ()):
+            raise UsageError(f"record={record!r} would replace {min(taken)!r}. Pick another name.")
+        longer = branch._replace(stages=(*branch.stages, stage))
+        fields = branch.dataset.fields
+        if isinstance(branch.dataset, Streams):
+            fields = named_fields(replace(definition, branches=(longer,)))
+        Program(longer.stages, fields)  # refuses a chain that cannot tell
+
+
 def check_padding(branches: Sequence[Branch]) -> None:
     pad_ids: dict[str, int] = {}
     for stage in (stage for branch in branches for stage in branch.stages):
@@ -116,12 +173,16 @@ def known_names(branch: Branch) -> list[str] | None:
     """The names in a sample after the branch's stages; None where that cannot be told."""
     names: list[str] | None = None
     if not isinstance(branch.dataset, Streams):
-        names = list(branch.dataset.fields) or None
+        names = list(branch.fields) or None
     for stage in branch.stages:
         if isinstance(stage, Decode):
             names = [slot.name for slot in stage.slots] or names
         elif isinstance(stage, Apply):
             names = None if stage.names is None else names
+            if names is not None and stage.record is not None:
+                names += recorded_names(stage.record)
+        elif isinstance(stage, Attach):
+            names = names and [*names, *stage.names]
         elif names is not None:
             names += [stage.lengths_name, *stage.pad_ids]
     return names
@@ -145,6 +206,7 @@ def named_fields(definition: Definition) -> tuple[str, ...]:
             break  # a map can make any name
         else:
             wanted |= set(stage.names) - made
+            made |= set(recorded_names(stage.record) if stage.record else ())
     else:
         if not (batching and (batching.collate or batching.stages)):
             wanted |= {each for name in definition.tuple_names or () for each in name.split(";")}

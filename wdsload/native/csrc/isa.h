@@ -66,6 +66,7 @@ typedef struct {
     size_t (*copy_until_ff)(const uint8_t *from, size_t size, uint8_t *to);
 
     void (*look_up)(const uint8_t table[256], size_t count, uint8_t *levels);
+    void (*flip_bits)(uint8_t bits, size_t count, uint8_t *levels);
     /* Multiply each level's distance from `base` by the factor. */
     void (*blend)(const uint8_t *base, float factor, size_t count, uint8_t *levels);
     uint32_t (*sum)(const uint8_t *levels, int count);

@@ -73,6 +73,10 @@ static Walk walk_row(const Grid *grid, const Canvas *source, int y, int64_t reac
     return walk;
 }
 
+INLINE size_t offset_of(Walk walk, size_t stride) {
+    return (walk.y >> PLACE_BITS) * stride + (walk.x >> PLACE_BITS);
+}
+
 static void pick_nearest(const Canvas *source, const Warp *warp, Canvas *canvas) {
     /* Pillow has 16 bits after the point, and that decides ties. */
     Grid grid = grid_of(warp->matrix, warp->as_tensor ? PLACE_BITS : 16);
@@ -83,8 +87,14 @@ static void pick_nearest(const Canvas *source, const Warp *warp, Canvas *canvas)
         int start = 0, stop = canvas->width;
         Walk walk = walk_row(&grid, source, y, 0, &start, &stop);
         uint8_t *to = canvas->levels + (size_t)y * canvas->width + start;
+        if (walk.step_x == ONE && walk.step_y == 0) { /* A shear across only shifts each row. */
+            for (int c = 0; start < stop && c < canvas->planes; c++) {
+                memcpy(to + c * plane, from[c] + offset_of(walk, stride), stop - start);
+            }
+            continue;
+        }
         for (uint8_t *end = to + stop - start; to < end; to++) {
-            size_t at = (walk.y >> PLACE_BITS) * stride + (walk.x >> PLACE_BITS);
+            size_t at = offset_of(walk, stride);
             to[0] = red[at];
             to[plane] = green[at];
             to[2 * plane] = blue[at];
@@ -150,11 +160,20 @@ static void make_texels(const Canvas *source, bool repeat_edge, int16_t *texels,
     }
 }
 
-static void fade_to_fill(uint8_t *pixel, int count, const uint8_t fill[3]) {
-    for (int i = 0; i < count; i++, pixel += RGBX) {
-        for (int c = 0; pixel[3] < 255 && c < 3; c++) {
-            pixel[c] = divide_by_255(pixel[c] * pixel[3] + fill[c] * (255 - pixel[3]));
-        }
+static void fade(uint8_t *pixel, const uint8_t fill[3]) {
+    for (int c = 0; c < 3; c++) {
+        pixel[c] = divide_by_255(pixel[c] * pixel[3] + fill[c] * (255 - pixel[3]));
+    }
+}
+
+/* The source is convex, so what it covers in part lies at the ends of a row. */
+static void fade_to_fill(uint8_t *pixels, int count, const uint8_t fill[3]) {
+    int first = 0;
+    for (; first < count && pixels[first * RGBX + 3] < 255; first++) {
+        fade(pixels + first * RGBX, fill);
+    }
+    for (int last = count - 1; last > first && pixels[last * RGBX + 3] < 255; last--) {
+        fade(pixels + last * RGBX, fill);
     }
 }
 
