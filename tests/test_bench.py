@@ -177,3 +177,12 @@ def test_a_dead_process_is_reported(bench):
 
     with processes.Process() as process, pytest.raises(processes.Failed, match="died"):
         process.call(os._exit, 1)
+
+
+def test_the_first_day_reads_each_tar_once(bench, settings):
+    ((_, rows),) = bench.CASES["first-day"](settings)
+    assert [(row["listing requests"], row["tars read"]) for row in rows] == [
+        (1, 64),
+        (0, 0),
+        (1, 1),
+    ]
