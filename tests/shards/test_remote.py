@@ -30,7 +30,7 @@ def test_a_packed_dataset_opens_with_one_request_over_s3_and_http(s3):
 def test_the_disk_cache_holds_index_pages(s3, tmp_path):
     url = s3.url()
     write_packed(url, numbered(600), storage_options=s3.options)
-    for requests in (3, 1):
+    for requests in (2, 1):
         store = Store(s3.options, cache_dir=tmp_path)
         rows = opened(url, store).rows(np.array([599, 0]), readers=64)
         assert (rows.key_list(), store.counters()["requests"]) == (["s00599", "s00000"], requests)

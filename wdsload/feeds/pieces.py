@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsload.storage.backend import REQUEST_BYTES
+
 MAX_PIECE_BYTES = 4 * 2**20
-MAX_GAP_BYTES = 64 * 2**10  # fetching this much costs less than another request
 _WORTH_A_REQUEST = 256 * 2**10
 
 
@@ -43,7 +44,7 @@ def cut_pieces(
     shards, starts, stops = shards[order], starts[order], stops[order]
     gaps = starts[1:] - stops[:-1]
     # A hard link can point far back, so a span may lie inside its neighbour's.
-    breaks = (shards[1:] != shards[:-1]) | (gaps > MAX_GAP_BYTES) | (stops[1:] < stops[:-1])
+    breaks = (shards[1:] != shards[:-1]) | (gaps > REQUEST_BYTES) | (stops[1:] < stops[:-1])
     if reach is not None:
         # A sample too large for a piece is not held until it is repeated, but fetched again.
         sizes = np.maximum(stops[1:] - starts[1:], 1)

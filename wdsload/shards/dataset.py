@@ -9,7 +9,7 @@ import functools
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from wdsload.shards.manifest import Split
 from wdsload.shards.pages import HeldPages
 from wdsload.shards.parallel import MAX_REQUESTS, map_threads
 from wdsload.storage import Store, urls
+from wdsload.storage.backend import REQUEST_BYTES
 
 LOAD_BYTES = 8 * 2**20  # unpacked at a time
 TINY_INDEX_BYTES = 8 * 2**10
@@ -131,6 +132,7 @@ class Dataset:
         self.count = int(self._starts[-1])
         self._held = HeldPages(int(self._first_pages[-1]), self._key_width, len(self.fields))
         self._page_bytes = self._held.page_bytes
+        self._spent: Counter[int] = Counter()  # on requests for parts of each index
 
     def fingerprint_of(self, shards: int) -> str:
         """Of the contents of the first so many shards."""
@@ -242,11 +244,16 @@ class Dataset:
         for shard, own in itertools.groupby(runs, key=lambda run: run[0]):
             entry, shard_url, part = self._entry(shard)
             url = index.url_of(part.folder, entry, shard_url)
-            # Pages of an index that is not kept whole would be dropped before their turn came.
-            whole = entry.index_size <= TINY_INDEX_BYTES or (
-                is_kept_whole and _is_cheap_whole(entry, url, readers)
-            )
-            for _, first, stop in [(shard, 0, index.page_count(entry.count))] if whole else own:
+            page_count = index.page_count(entry.count)
+            gap = 0 if urls.local_path(url) else REQUEST_BYTES * page_count // entry.index_size
+            wanted = _joined(((first, stop) for _, first, stop in own), gap)
+            whole = entry.index_size <= TINY_INDEX_BYTES
+            if is_kept_whole:  # or its pages would be dropped before their turn came
+                # Taking it all once its parts have cost as much is never twice too dear.
+                whole |= self._spent[shard] >= entry.index_size
+                self._spent[shard] += len(wanted) * REQUEST_BYTES
+                whole |= _is_cheap_whole(entry, url, readers)
+            for first, stop in [(0, page_count)] if whole else wanted:
                 for start in range(first, stop, longest):
                     yield _Span(shard, start, min(start + longest, stop), entry, url)
 
@@ -320,6 +327,14 @@ class Dataset:
             f"{urls.redact(url)}: its index {urls.redact(span.url)} cannot be used, as {cause}. "
             f"Rebuild it with `wdsload index {urls.redact(part.home or part.folder or url)}`."
         )
+
+
+def _joined(spans: Iterable[tuple[int, int]], gap: int) -> list[tuple[int, int]]:
+    joined: list[tuple[int, int]] = []
+    for first, stop in spans:
+        is_near = joined and first - joined[-1][1] <= gap
+        joined.append((joined.pop()[0] if is_near else first, stop))
+    return joined
 
 
 def _is_cheap_whole(entry: ShardEntry, url: str, readers: int) -> bool:

@@ -13,6 +13,7 @@ Buffer = bytes | bytearray | memoryview
 Cancel = threading.Event | None
 
 UNKNOWN_SIZE = -1
+REQUEST_BYTES = 64 * 2**10  # what a request costs: a shorter gap is fetched along
 
 
 class Stat(NamedTuple):

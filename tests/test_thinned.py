@@ -1,0 +1,34 @@
+"""Thinned remote data costs at most twice the requests and bytes that its selection needs."""
+
+import pytest
+
+from tests.support import thinned
+
+SHARDS, SHARD_BYTES = 16, 25_000_000
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return thinned.MadeUpDataset(tmp_path_factory.mktemp("tiny"), 2048, SHARDS, SHARD_BYTES)
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    return thinned.MadeUpDataset(tmp_path_factory.mktemp("photos"), 102_400, SHARDS, SHARD_BYTES)
+
+
+def test_a_full_shuffle_of_a_split_does_not_fetch_its_index_page_by_page(tiny):
+    counts, _ = thinned.selected(tiny, thinned.scattered(tiny, 0.1), run=1)
+    assert counts["samples"] > 2000 and counts["index requests"] <= 3 * SHARDS
+
+
+@pytest.mark.parametrize("share", [0.5, 0.1, 0.01])
+def test_a_random_share_of_large_samples(photos, share):
+    counts, least = thinned.selected(photos, thinned.scattered(photos, share))
+    assert counts["cost"] <= 2 * least
+
+
+@pytest.mark.parametrize("kind", ["tiny", "photos"])
+def test_buckets(kind, request):
+    counts, least = thinned.bucketed(request.getfixturevalue(kind))
+    assert counts["cost"] <= 2 * least and counts["index requests"] <= SHARDS
