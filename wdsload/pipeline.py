@@ -83,6 +83,7 @@ class Pipeline:
         """
         from wdsload.table.saving import save
 
+        blends.check_order("save", self._definition)
         save(self._definition, url)
 
     @traps.warns_of_buffer_size

@@ -17,7 +17,7 @@ from wdsload.feeds.sorting import ENOUGH_ROWS, warn_if_sorted
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
-from wdsload.plan.packs import PENDING
+from wdsload.plan.packs import PENDING, default_run
 from wdsload.plan.permutation import Permutation
 from wdsload.plan.schedule import Schedule, Steps
 from wdsload.plan.selection import Resolved, digest
@@ -62,8 +62,9 @@ class IndexedFeed(Feed):
             identity = derive(identity, definition.packs.identity())
         if shuffle is None:
             return Position(f"{identity:016x}", None, 1)
-        run = shuffle.run or max(round(definition.selection.run / self.samples_an_entry), 1)
-        is_permuted = shuffle.run is None and run > 1
+        run, is_permuted = default_run(definition.selection.run, definition.packs)
+        if shuffle.run is not None:
+            run, is_permuted = shuffle.run, False
         return Position(f"{identity:016x}", shuffle.seed, run, is_permuted=is_permuted)
 
     @property

@@ -58,7 +58,7 @@ class PackMerger:
     def _entry(self, members: list[Sample], samples: Samples, row: int) -> Sample:
         if (merging := self._mergings[samples.info["branch"][row]]) is None:
             return members[0] | {"__keys__": [members[0]["__key__"]]}
-        marks = {name: members[0][name] for name in ("__key__", "__source__") if name in members[0]}
+        marks: Sample = {n: members[0][n] for n in ("__key__", "__source__") if n in members[0]}
         marks["__keys__"] = [member["__key__"] for member in members]
         if merging.merge is None:
             names = dict.fromkeys(name for member in members for name in member)

@@ -9,6 +9,7 @@ from wdsload.plan.hashing import derive
 from wdsload.plan.selection import digest
 
 PENDING = 32  # samples that a pack may choose from
+_SHORTEST_RUN = 16 * PENDING  # in samples
 _STRETCH = 4096  # samples that are packed apart from all others
 _STRETCHES_AT_ONCE = 512
 
@@ -38,7 +39,7 @@ class Packs:
 
     def identity(self, samples: int | None = None) -> int:
         """Of all the samples' lengths, or of the first so many."""
-        return derive("packs", float(self.limit), digest(self.lengths[:samples].view(np.int64)))
+        return derive("packs", repr(self.limit), digest(self.lengths[:samples].view(np.int64)))
 
     def cut_at(self, cuts: Sequence[int]) -> "Packs":
         """Data that has grown keeps its old packs, if it is cut where it ended before."""
@@ -49,6 +50,18 @@ class Packs:
         starts = self._starts.take(packs)
         counts = self._starts.take(packs + 1) - starts
         return counts, self._members.take(ranges(starts, counts))
+
+
+def default_run(samples: int, packs: Packs | None) -> tuple[int, bool]:
+    """For runs of so many samples: how many entries move together, and whether they are permuted.
+
+    The packs at a run's ends share their stretch of the shard with those beyond, so a run of packs
+    must be long. One that is longer than asked for would take too much memory to permute.
+    """
+    if packs is None or samples == 1:
+        return samples, samples > 1
+    run = max(round(max(samples, _SHORTEST_RUN) / packs.mean_samples), 1)
+    return run, run > 1 and samples >= _SHORTEST_RUN
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
