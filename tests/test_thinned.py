@@ -22,6 +22,13 @@ def test_a_full_shuffle_of_a_split_does_not_fetch_its_index_page_by_page(tiny):
     assert counts["samples"] > 2000 and counts["index requests"] <= 3 * SHARDS
 
 
+@pytest.mark.parametrize("kind", ["random", "first"])
+def test_a_tenth_of_small_samples(tiny, kind):
+    numbers = thinned.scattered(tiny, 0.1) if kind == "random" else range(tiny.count // 10)
+    counts, least = thinned.selected(tiny, numbers)
+    assert counts["cost"] <= 2 * least
+
+
 @pytest.mark.parametrize("share", [0.5, 0.1, 0.01])
 def test_a_random_share_of_large_samples(photos, share):
     counts, least = thinned.selected(photos, thinned.scattered(photos, share))

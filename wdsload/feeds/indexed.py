@@ -19,6 +19,7 @@ from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
 from wdsload.plan.packs import PENDING
 from wdsload.plan.permutation import Permutation
+from wdsload.plan.runs import default_run
 from wdsload.plan.schedule import Schedule, Steps
 from wdsload.plan.selection import Resolved, digest
 from wdsload.plan.state import Position
@@ -62,7 +63,9 @@ class IndexedFeed(Feed):
             identity = derive(identity, definition.packs.identity())
         if shuffle is None:
             return Position(f"{identity:016x}", None, 1)
-        run = shuffle.run or max(round(definition.selection.run / self.samples_an_entry), 1)
+        stored = sum(dataset.nbytes for dataset in self.datasets)
+        run = shuffle.run or default_run(definition.selection, stored)
+        run = shuffle.run or max(round(run / self.samples_an_entry), 1)
         is_permuted = shuffle.run is None and run > 1
         return Position(f"{identity:016x}", shuffle.seed, run, is_permuted=is_permuted)
 
