@@ -137,6 +137,8 @@ def test_webdataset_gives_our_floats(kind, chain, device, settings):
         "serial",
         "memory",
         "scale",
+        "blend",
+        "columns",
     ],
 )
 def test_a_case_runs(case, bench, settings):
@@ -186,3 +188,9 @@ def test_the_first_day_reads_each_tar_once(bench, settings):
         (0, 0),
         (1, 1),
     ]
+
+
+def test_the_shuffle_case_compares_the_orders(bench, settings, s3):
+    trained, read = bench.shuffling.measure(settings, s3)
+    assert [row["order"] for row in trained.rows] == ["default", "runs in stored order", "full"]
+    assert all(row["MiB"] > 2 for row in read.rows)

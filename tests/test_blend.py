@@ -194,6 +194,7 @@ def test_a_bad_sample_is_replaced_from_its_own_source(sources, folders, tmp_path
         (lambda s: blend_of({"a": s["a"].batch(2)}, a=1), "already batched"),
         (lambda s: blend_of({"a": blend_of(s, a=1)}, a=1), "in one blend"),
         (lambda s: blend_of(s, a=1).filter(bool), "on each source"),
+        (lambda s: blend_of(s, a=1).save("nowhere"), "on each source"),
         (lambda s: blend_of(s, a=1).shuffle(), "seed="),
         (lambda s: blend_of(s, c=1).bucket(parity, 4, drop_last=True).load(), "fills no batch"),
     ],

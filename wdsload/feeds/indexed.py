@@ -17,9 +17,9 @@ from wdsload.feeds.sorting import ENOUGH_ROWS, warn_if_sorted
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
-from wdsload.plan.packs import PENDING
+from wdsload.plan.packs import PENDING, default_run
 from wdsload.plan.permutation import Permutation
-from wdsload.plan.runs import default_run
+from wdsload.plan.runs import run_of_samples
 from wdsload.plan.schedule import Schedule, Steps
 from wdsload.plan.selection import Resolved, digest
 from wdsload.plan.state import Position
@@ -63,10 +63,10 @@ class IndexedFeed(Feed):
             identity = derive(identity, definition.packs.identity())
         if shuffle is None:
             return Position(f"{identity:016x}", None, 1)
-        stored = sum(dataset.nbytes for dataset in self.datasets)
-        run = shuffle.run or default_run(definition.selection, stored)
-        run = shuffle.run or max(round(run / self.samples_an_entry), 1)
-        is_permuted = shuffle.run is None and run > 1
+        samples = run_of_samples(definition.selection, sum(each.nbytes for each in self.datasets))
+        run, is_permuted = default_run(samples, definition.packs)
+        if shuffle.run is not None:
+            run, is_permuted = shuffle.run, False
         return Position(f"{identity:016x}", shuffle.seed, run, is_permuted=is_permuted)
 
     @property
@@ -245,18 +245,21 @@ class _IndexedSupply(Supply):
             yield from reader.whole(looked_up(local_rows), everything, feed.kept_pieces)
         else:
             lanes = feed.lanes(position)
-            yield from reader.ahead(looked_up(self._rows_to_see(lanes)), lanes, self._spread(lanes))
+            permuted = self._permuted_at_once(lanes)
+            windows = looked_up(max(self._rows_to_see(lanes), lanes * permuted))
+            if any(branch.merging for branch in self.definition.branches):
+                permuted = math.ceil((permuted + PENDING) * feed.samples_an_entry)
+            yield from reader.ahead(windows, lanes, permuted)
 
-    def _spread(self, lanes: int) -> int:
-        """How many samples of a lane may come between neighbours that are fetched together."""
-        feed, position, block = self._feed, self._position, 0
-        if position.is_permuted:
-            block = permuted_grain(position.run, position.run, lanes * self.share.world).block
-            if (needed := 2 * lanes * block * feed.entry_bytes(position)) > self.share.lookahead:
-                feed.warn_of_lookahead(needed, position.run)
-        if any(branch.merging for branch in self.definition.branches):
-            return math.ceil((block + PENDING) * feed.samples_an_entry)
-        return block
+    def _permuted_at_once(self, lanes: int) -> int:
+        """The most neighbours that a lane takes out of order: two blocks, at its end."""
+        feed, position = self._feed, self._position
+        if not position.is_permuted:
+            return 0
+        most = 2 * permuted_grain(position.run, position.run, lanes * self.share.world).block
+        if (needed := lanes * most * feed.entry_bytes(position)) > self.share.lookahead:
+            feed.warn_of_lookahead(needed, position.run)
+        return most
 
     def _rows_to_see(self, lanes: int) -> int:
         """Enough that a piece which starts in one window ends within the next."""

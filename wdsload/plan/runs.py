@@ -9,7 +9,7 @@ _REQUEST_BYTES = 64 * 2**10  # part of the order, so it must not follow the read
 _PAIRS = 64
 
 
-def default_run(selection: Selection, stored_bytes: int) -> int:
+def run_of_samples(selection: Selection, stored_bytes: int) -> int:
     """`stored_bytes` is the size of the datasets that `selection` is taken from.
 
     A small selection of a large dataset is not kept in memory, so a full shuffle pays a request
