@@ -19,6 +19,7 @@ from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
 from wdsload.plan.packs import PENDING, default_run
 from wdsload.plan.permutation import Permutation
+from wdsload.plan.runs import run_of_samples
 from wdsload.plan.schedule import Schedule, Steps
 from wdsload.plan.selection import Resolved, digest
 from wdsload.plan.state import Position
@@ -62,7 +63,8 @@ class IndexedFeed(Feed):
             identity = derive(identity, definition.packs.identity())
         if shuffle is None:
             return Position(f"{identity:016x}", None, 1)
-        run, is_permuted = default_run(definition.selection.run, definition.packs)
+        samples = run_of_samples(definition.selection, sum(each.nbytes for each in self.datasets))
+        run, is_permuted = default_run(samples, definition.packs)
         if shuffle.run is not None:
             run, is_permuted = shuffle.run, False
         return Position(f"{identity:016x}", shuffle.seed, run, is_permuted=is_permuted)
