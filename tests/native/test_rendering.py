@@ -280,16 +280,16 @@ def test_many_views_share_the_smallest_reduction(orientation):
 
 
 @pytest.mark.parametrize("name", ["jpeg-420", "jpeg-grey", "png-photo", "bmp"])
-def test_one_view_as_an_image_from_the_file_or_from_its_pixels(either_path, name):
+def test_a_view_of_opened_pixels_equals_that_of_the_file(either_path, name):
     data = all_cases()[name]
     pixels = native.open_pixels(data)
     assert np.array_equal(pixels, native.open_image(data))
     view = native.View(*random_view(np.random.default_rng(7), *native.check_image(data)))
-    for source in data, pixels:
-        image = native.render_image(source, view, "bicubic")
-        assert np.array_equal(image, render_one(data, view, filter="bicubic"))
+    out = np.empty((view.out_h, view.out_w, 3), np.uint8)
+    native.render_pixels(pixels, view, out, filter="bicubic", planar=False)
+    assert np.array_equal(out, render_one(data, view, filter="bicubic"))
     with pytest.raises(DataError):
-        native.render_image(data[:-99], view)
+        native.open_pixels(data[:-99], native.check_image(data))
 
 
 @needs_kernel

@@ -5,7 +5,6 @@ from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image
 
 from wdsload.errors import DataError, UsageError
 from wdsload.native import extension, reference, reference_rendering
@@ -93,19 +92,6 @@ def render_pixels(
     """`render_arrays` for one image, HW or HWC, into the start of `out`."""
     one = pixels[None, ..., None] if pixels.ndim == 2 else pixels[None]
     render_arrays(one, rendition(view, out, [0], **style))
-
-
-def render_image(
-    source: Bytes, view: View[int], filter: str = "bilinear", *, fast_scale: bool = False
-) -> Image.Image:
-    """One view of a file's bytes, or of `open_pixels`' result, as an RGB image. Or a DataError."""
-    out = np.empty((view.out_h, view.out_w, 3), np.uint8)
-    if isinstance(source, np.ndarray) and source.ndim > 1:
-        render_pixels(source, view, out, filter=filter, planar=False)
-    else:
-        wanted = rendition(view, out, [0], filter=filter, planar=False, fast_scale=fast_scale)
-        _raise(render_many(source, [0], [len(source)], [wanted]))
-    return Image.frombytes("RGB", (view.out_w, view.out_h), out.data)  # type: ignore[arg-type]
 
 
 def open_pixels(data: Bytes, size: tuple[int, int] | None = None) -> np.ndarray:
