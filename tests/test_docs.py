@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import runpy
 import shlex
 import subprocess
 from pathlib import Path
@@ -17,7 +18,7 @@ from tests.support.images import picture
 from tests.support.warm import warm_python
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^( *)```(\S*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 RUN = "python", "bash"
 EXAMPLE = re.compile(r"^\s*(\$ )?(wdsload [a-z]|python3? )|\bwdsload\.\w+[(.]|^import ", re.M)
@@ -178,3 +179,10 @@ def test_the_reference_names_every_public_method_and_argument():
         for name, value in public_members()
     }
     assert wanted - written == set()
+
+
+def test_the_speed_chart_shows_the_figures_of_the_manual():
+    script = runpy.run_path(str(ROOT / "scripts" / "draw_speed.py"))
+    rates = script["read_rates"]((ROOT / "docs" / "performance.md").read_text())
+    assert {"wdsload"} < set(rates)
+    assert script["CHART"].read_text() == script["draw"](rates), "run scripts/draw_speed.py"
