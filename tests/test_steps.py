@@ -162,6 +162,13 @@ def test_a_state_with_more_steps_than_its_epoch_is_refused(data, history):
         loader.load_state_dict(loader.state_dict() | {"history": history})
 
 
+def test_a_state_at_a_step_that_no_run_reaches_is_refused(data):
+    loader = data.batch(6).load()
+    state = loader.state_dict()
+    with pytest.raises(wdsload.StateError, match="damaged"):
+        loader.load_state_dict(state | {"fingerprint": f"{state['fingerprint']} step={10**30}"})
+
+
 def test_a_history_of_1100_sizes_goes_on(folder):
     loader = wdsload.open(folder).repeat(100).shuffle().batch(50).load(workers=0)
     history = [[[1 + at % 2], 1] for at in range(1100)]

@@ -135,6 +135,15 @@ def test_a_killed_job_is_continued(data, mine, scans, machine, monkeypatch):
     assert (read_all(data, index_dir=mine), len(scans)) == (samples, 8)
 
 
+def test_a_killed_job_whose_lots_have_been_removed_is_planned_again(data, mine, monkeypatch):
+    samples = write_tars(data, [3, 4])
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(lots.Lots, "work", lambda *arguments: sys.exit())
+        opened(data, index_dir=mine)
+    next(mine.glob("work-*/todo/*")).unlink()
+    assert read_all(data, index_dir=mine) == samples
+
+
 @pytest.mark.parametrize("change", ["removed", "longer", "edited"])
 def test_a_refresh_refuses_changed_shards_and_its_advice_works(data, mine, change):
     write_tars(data, [3, 4])

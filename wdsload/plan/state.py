@@ -189,14 +189,14 @@ def _parsed(state: Mapping[str, Any], sizes: tuple[int, ...], length: int) -> Po
     if state["version"] == 1:
         return _with_step(saved, sizes, length)
     origin, marks = None, _UNSAID | marks
+    taken = counted("step", int(marks["step"]))
     if (since := json.loads(marks["since"])) is not None:
         step, epoch, history, old = since
         origin = Outset(
-            whole("since", step, 0), whole("since", epoch), _history(history), _sizes(old)
+            whole("since", step, 0), whole("since", epoch, 0), _history(history), _sizes(old)
         )
     is_permuted = {"runs": False, "permuted": True}[marks["order"]]
-    step = whole("step", int(marks["step"]), 0)
-    return replace(saved, is_permuted=is_permuted, step=step, origin=origin)
+    return replace(saved, is_permuted=is_permuted, step=taken, origin=origin)
 
 
 def _with_step(saved: Position, sizes: tuple[int, ...], length: int) -> Position:

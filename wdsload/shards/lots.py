@@ -62,7 +62,10 @@ class Lots:
         threads: int,
         is_wanted: Callable[[], bool],
     ) -> None:
-        """Return when every lot is done, by whomever, or the plan is no longer wanted."""
+        """Return when every lot is done, by whomever, or the plan is no longer wanted.
+
+        Raises NotFoundError if the plan's files have been removed.
+        """
         since, at_once = time.monotonic(), max(threads // self.length, 1)
         with progress_bar(title, sum(self.sizes), "B") as bar:
             progress = _Progress(title, bar, self._bytes_done)
@@ -108,9 +111,8 @@ class Lots:
             return result
 
         def do_lot(number: int) -> None:
-            is_done = read_if_there(self._store, self._url("done", number))
-            if not is_done and (todo := read_if_there(self._store, self._url("todo", number))):
-                results = map_threads(do_item, json.loads(todo), threads, stop)
+            if not read_if_there(self._store, self._url("done", number)):
+                results = map_threads(do_item, self._read("todo", number), threads, stop)
                 if not stop.is_set():
                     self._write("done", number, results)
 
