@@ -238,6 +238,15 @@ def test_an_error_that_is_kept_does_not_keep_the_look_ahead(proxy, small, rooms,
     assert caught.value and not rooms
 
 
+def test_a_look_ahead_that_the_system_refuses_is_an_error_and_no_hang(s3, small, monkeypatch):
+    def refuse(size):
+        raise OSError("Cannot allocate memory")
+
+    monkeypatch.setattr(pieces, "new_bytes", refuse)
+    with pytest.raises(wdsload.UsageError, match="smaller lookahead"):
+        plain(digested(small.url, s3.options).batch(4).load(workers=2, timeout=20))
+
+
 def damaged(packed, how):
     """The last shard's bytes with damage from sample k00350 on."""
     data = bytearray((packed.folder / "train-000003.tar").read_bytes())

@@ -11,6 +11,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import DTypeLike
 
+from wdsload.common.memory import new_bytes
+
 _SMALLEST_BYTES = 256 * 2**10
 _MOST_IDLE = 8
 
@@ -59,5 +61,5 @@ class Scratch:
 
     def __call__(self, nbytes: int) -> np.ndarray:
         if nbytes > len(self._buffer):
-            self._buffer = np.empty(nbytes + nbytes // 2, np.uint8)
+            self._buffer = new_bytes(nbytes + nbytes // 2)
         return self._buffer[:nbytes]

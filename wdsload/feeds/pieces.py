@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsload.common.memory import new_bytes
 from wdsload.storage.backend import REQUEST_BYTES
 
 MAX_PIECE_BYTES = 4 * 2**20
@@ -77,7 +78,7 @@ class Room:
     """
 
     def __init__(self, size: int) -> None:
-        self.memory = np.empty(size, np.uint8).data
+        self.memory = new_bytes(size).data
         self._free = [(0, size)]
 
     def take(self, size: int) -> int | None:

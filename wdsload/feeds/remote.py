@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from wdsload.errors import DataError, NotFoundError, StorageError
+from wdsload.common.memory import new_bytes
+from wdsload.errors import Advice, DataError, NotFoundError, StorageError, UsageError
 from wdsload.feeds.pieces import MAX_PIECE_BYTES, Cut, Room, cut_pieces
 from wdsload.feeds.reading import Arena, ChunkBytes, FieldReader, branch_and_shard, shard_ids
 from wdsload.feeds.samples import BadSamples, Samples, Window
@@ -47,6 +48,17 @@ class Piece:
 def piece_limit(budget: int, lanes: int) -> int:
     """Every lane holds a piece, so pieces shrink until they all fit."""
     return max(min(int(budget * _LANES_SHARE / lanes), MAX_PIECE_BYTES), 1)
+
+
+def _new_room(budget: int) -> Room:
+    size = min(budget, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
+    try:
+        return Room(size)
+    except OSError:  # as under `ulimit -v`
+        raise UsageError(
+            f"This process may not take the {size / 2**20:,.0f} MiB that it would read ahead into.",
+            Advice("Choose a smaller {}.", "lookahead"),
+        ) from None
 
 
 class RemoteReader(FieldReader):
@@ -158,6 +170,8 @@ class RemoteReader(FieldReader):
                     piece.done.set()
                 else:
                     self._waiting.append(piece)
+            if self._waiting and self._room is None:
+                self._room = _new_room(self._budget)
             wanted = min(len(self._threads) + len(self._waiting), CONNECTIONS)
             while len(self._threads) < wanted and not self._cancel.is_set():
                 thread = threading.Thread(target=self._serve, name="wdsload-fetch", daemon=True)
@@ -196,19 +210,18 @@ class RemoteReader(FieldReader):
         return None
 
     def _find_room(self, size: int) -> int | None:
-        if self._room is None:
-            installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            self._room = Room(min(self._budget, installed // 2))
-        return self._room.take(size) if self._held + size <= self._budget else None
+        return self._room.take(size) if self._room and self._held + size <= self._budget else None
 
     def _fetch(self, piece: Piece, refresh: bool = False) -> None:
         branch, number = branch_and_shard(piece.shard_id)
         dataset = self._branches[branch].indexed()
-        into = None
-        if self._room is not None and piece.offset is not None:
-            into = self._room.memory[piece.offset : piece.offset + piece.stop - piece.start]
+        size, into = piece.stop - piece.start, None
         try:
-            if piece.start < piece.stop:
+            if self._room is not None and piece.offset is not None:
+                into = self._room.memory[piece.offset : piece.offset + size]
+            elif size > 0:
+                into = new_bytes(size).data
+            if size > 0:
                 shard = dataset.shard(number)
                 piece.data, piece.shard_size = dataset.store.read_range(
                     *(shard.url, piece.start, piece.stop),

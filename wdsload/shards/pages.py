@@ -4,14 +4,13 @@ Pages are numbered through the whole dataset. A row's position is its page's num
 PAGE_ROWS plus its place in the page. The limits are the process's, however many datasets it opens.
 """
 
-import mmap
 import os
 import threading
 import weakref
-from contextlib import suppress
 
 import numpy as np
 
+from wdsload.common.memory import mapped
 from wdsload.shards.index import CELL, PAGE_ROWS
 
 TABLE_BYTES = 256 * 2**20  # for the indexes that are kept whole
@@ -124,8 +123,8 @@ class _PageTable:
 
     def _allocate(self, capacity: int) -> None:
         rows = capacity * PAGE_ROWS
-        self.keys = _untouched(rows * self._key_width).view(f"S{self._key_width}")
-        self.cells = _untouched(rows * self._cell_bytes).reshape(rows, self._cell_bytes)
+        self.keys = mapped(rows * self._key_width, is_sparse=True).view(f"S{self._key_width}")
+        self.cells = mapped(rows * self._cell_bytes, is_sparse=True).reshape(rows, self._cell_bytes)
         self._filled = np.zeros(capacity, bool)
 
 
@@ -177,12 +176,3 @@ class _PageCache(_PageTable):
             for old, new in zip(before, after, strict=True):
                 count = len(old) // len(before[2]) * filled
                 new[:count] = old[:count]
-
-
-def _untouched(size: int) -> np.ndarray:
-    """Zeros that cost nothing until they are written. numpy's would be filled 2 MiB at a time."""
-    memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
-    if hasattr(mmap, "MADV_NOHUGEPAGE"):
-        with suppress(OSError):  # a kernel that has none
-            memory.madvise(mmap.MADV_NOHUGEPAGE)
-    return np.frombuffer(memory, np.uint8, size)

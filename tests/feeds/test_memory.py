@@ -1,0 +1,32 @@
+"""Each pass has new threads, in whose heaps malloc would keep the buffers of all earlier ones."""
+
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from wdsload.engine.buffers import Scratch
+from wdsload.feeds.pieces import Room
+
+STATM = Path("/proc/self/statm")
+SIZE = 8 * 2**20
+
+
+def resident_pages():
+    return int(STATM.read_text().split()[1])
+
+
+@pytest.mark.skipif(not STATM.exists(), reason="needs Linux")
+@pytest.mark.parametrize("make", [lambda: Room(SIZE).memory, lambda: Scratch()(SIZE)])
+def test_the_buffers_of_a_pass_go_back_to_the_system(make):
+    np.empty(3 * SIZE, np.uint8)  # once that is freed, malloc takes smaller sizes from its heaps
+    held = []
+    empty = resident_pages()
+    thread = threading.Thread(target=lambda: held.append(np.asarray(make())))
+    thread.start()
+    thread.join()
+    held[0].fill(1)
+    full = resident_pages()
+    held.clear()
+    assert full - resident_pages() > max((full - empty) / 2, 64)
