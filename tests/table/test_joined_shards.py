@@ -98,3 +98,12 @@ def test_a_blend_keeps_each_source_s_joins_and_attached_values(folders):
                 batch["__source__"], batch["cls"].tolist(), batch["text"], strict=True
             ):
                 assert text == (f"new {n}" if source == "new" else "a b " * (n % 5))
+
+
+def test_the_error_for_a_missing_partner_names_the_condition_that_helps(folders, tmp_path):
+    data = wdsload.open(folders[0]).join(wdsload.open(write_latents(tmp_path / "few", [1, 2])))
+    data = data.decode(latent="latent.npy")
+    with pytest.raises(wdsload.DataError, match="no partner") as caught:
+        data[0]
+    condition = str(caught.value).split('where("')[1].split('")')[0]
+    assert [sample["latent"][0] for sample in data.where(condition)] == [1, 2]

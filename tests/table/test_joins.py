@@ -271,3 +271,26 @@ def test_a_state_is_refused_only_if_the_table_changed_the_selection(data, tmp_pa
     assert [(b["__key__"], b["caption"]) for b in recaptioned] == [(k, ["new"]) for k in rest]
     with pytest.raises(wdsload.StateError):
         loader(votes=[0, 0, 0, 0, 9, 9]).load_state_dict(state)
+
+
+def test_numbers_as_other_locales_write_them_are_numbers(data, tmp_path):
+    rows = ["key;n;x;ids", "000010;1\u00a0400;\u22120,5;12 345", "000011;\u22127;2\u202f000,25;1"]
+    (tmp_path / "t.csv").write_text("\n".join(rows), "utf-8")
+    expected = {"n": [1400, -7], "x": [-0.5, 2000.25], "ids": ["12 345", "1"]}
+    assert columns(data.select([0, 1]).join(tmp_path / "t.csv"), *expected) == expected
+
+
+@pytest.mark.parametrize("kind", ["uint8", "int16", "int32", "uint32"])
+def test_arithmetic_on_narrow_integers_does_not_overflow(data, kind):
+    joined = data.join(pa.table({"key": KEYS, "n": np.arange(250, 256, dtype=kind)}))
+    assert len(joined.where("n * n * n * n * n > 1e12 AND n - 255 < 0")) == 3
+
+
+def test_a_column_in_the_wrong_place_gets_advice_that_works(data):
+    joined = data.join(pa.table(ROWS))
+    with pytest.raises(wdsload.UsageError, match=r"use attach\(text='caption'\)"):
+        joined.decode(text="caption")
+    assert joined.attach(text="caption")[0]["text"] == EXPECTED["caption"][0]
+    with pytest.raises(wdsload.UsageError, match="For several, pass lambda"):
+        joined.bucket(("ok", "votes"), 2)
+    assert len(joined.bucket(lambda s: (s["ok"], s["votes"]), 2)) == 6

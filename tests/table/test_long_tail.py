@@ -135,3 +135,17 @@ def test_the_promises_hold(data, choose):
     chosen = choose(data.select(range(0, 500, 10)))
     expected = chosen.table("key")["key"].to_pylist()
     check_promises(lambda n: chosen.shuffle().decode(label="cls").batch(global_size=n), expected)
+
+
+def test_splitting_a_part_again_with_its_seed_warns_even_after_saving(data, tmp_path, warned):
+    train = data.split(by="key", train=0.9, test=0.1)["train"]
+    train.save(tmp_path / "train")
+    for seed in range(20):
+        data.repeat(2).split(by="key", seed=seed, a=0.5, b=0.5)
+    assert not warned()
+    for part in train, wdsload.open(tmp_path / "train"):
+        part.split(by="key", train=0.8, val=0.2)
+        (message,) = warned()
+        assert "earlier split" in message and "seed=1" in message
+        val = part.split(by="key", seed=1, train=0.8, val=0.2)["val"]
+        assert 0.16 < len(val) / len(part) < 0.24 and not warned()

@@ -118,12 +118,14 @@ class Supply(ABC):
         if samples.cells.size and samples.cells["size"].min() < 0:
             causes = {}
             for own in np.unique(samples.info["branch"]).tolist():
-                slots = slots_of(self.definition.branches[own].stages, samples.fields[own])
-                for column, slot in enumerate(slots):
+                source = self.definition.branches[own]
+                for column, slot in enumerate(slots_of(source.stages, samples.fields[own])):
                     lacks = (samples.cells["size"][:, column] < 0) & slot.required
                     for row in np.flatnonzero(lacks & (samples.info["branch"] == own)).tolist():
                         present = self.stored_fields(samples, row)
-                        causes[row] = _lacks(slot.fields, present, bool(self.definition.streams))
+                        causes[row] = _lacks(
+                            slot.fields, present, source, bool(self.definition.streams)
+                        )
             if causes:
                 raise BadSamples(causes)
         for number in np.unique(samples.info["branch"]).tolist() if self._unread else ():
@@ -144,9 +146,14 @@ def _look_at_first(branch: Branch, samples: Samples, stored: ChunkBytes, number:
             traps.check_pictures(slot, [stored.data.data[s : s + size] for s, size in spans])
 
 
-def _lacks(wanted: tuple[str, ...], present: list[str], is_streamed: bool) -> str:
+def _lacks(wanted: tuple[str, ...], present: list[str], branch: Branch, is_streamed: bool) -> str:
     cause = f"it has no field {' or '.join(map(repr, wanted))}, only {present}"
-    if dotted := [name for name in present if name.rpartition(".")[2] in wanted]:
+    if joined := [f for f in wanted if any(f in other.fields for _, other in branch.partners)]:
+        cause += (
+            ". It may have no partner in the joined shards: leave such samples out with "
+            f'where("{joined[0]!r} IN fields")'
+        )
+    elif dotted := [name for name in present if name.rpartition(".")[2] in wanted]:
         cause += (
             f". A field's name is all that follows the first dot of its file's name, so name "
             f'{dotted[0]!r} in decode, or open the shards with group="last_dot"'

@@ -116,7 +116,7 @@ class Position:
             raise StateError(
                 f"This state was saved from other data or another selection (its fingerprint is "
                 f"{saved.fingerprint}, this loader's is {self.fingerprint}). Open the same shards "
-                "with the same select, filter, split, repeat, mix and bucket, or leave "
+                "with the same choice of samples (joined tables included) and buckets, or leave "
                 "the state out and call set_epoch."
             )
         if (saved.seed is None) != (self.seed is None):

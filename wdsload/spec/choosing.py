@@ -166,6 +166,11 @@ def buckets(definition: Definition, key: str | Callable[[Metadata], Hashable]) -
     def number(name: Hashable) -> int:
         return numbers.setdefault(_checked_name("A bucket's name", name), len(numbers))
 
+    if isinstance(key, list | tuple):
+        values_shown = ", ".join(f"sample[{name!r}]" for name in key)
+        raise UsageError(
+            f"bucket takes one column. For several, pass lambda sample: ({values_shown})."
+        )
     if isinstance(key, str):
         from wdsload.table.entries import EntryColumn
 

@@ -80,6 +80,8 @@ def check_decode(stage: Decode, branch: Branch) -> None:
             if any(field.rpartition(".")[2] in slot.fields for field in present):
                 problem += " A field's name is all that follows the first dot of its file's name."
                 advice = LAST_DOT_ADVICE
+            elif any(slot.fields[0] in join.joined.names for join in branch.joins):
+                problem += f" For the joined column, use attach({slot.name}={slot.fields[0]!r})."
             if found[0].if_absent != "none":
                 raise UsageError(problem, advice)
             logging.getLogger("wdsload").warning("%s So it is always None.", problem)

@@ -19,6 +19,8 @@ from wdsload.spec.definition import Definition
 
 log = logging.getLogger("wdsload")
 
+_TESTED_DRAWS = 2**16
+
 
 def split(definition: Definition, seed: int, given: Mapping[str, Any]) -> dict[str, Selection]:
     """`by` and `stratify` are among `given`: with a number, they name a part like any other."""
@@ -51,8 +53,9 @@ def split(definition: Definition, seed: int, given: Mapping[str, Any]) -> dict[s
     for name, share, part in zip(fractions, shares, parts, strict=True):
         if share and parent.count and not part.count:
             log.warning(
-                "The part %r of this split gets none of the %s samples. Give it a larger fraction.",
-                *(name, f"{parent.count:,}"),
+                "The part %r of this split gets none of the %s samples. Give it a larger "
+                "fraction%s.",
+                *(name, f"{parent.count:,}", "" if by is None else ", or the split another seed"),
             )
     return dict(zip(fractions, parts, strict=True))
 
@@ -66,13 +69,32 @@ def _by_hash(
     column, parent = EntryColumn(definition, name), definition.selection
     bounds = np.array([float(end / sum(shares)) for end in itertools.accumulate(shares)])
     builders = [BitmapBuilder(parent.count) for _ in shares]
+    seen = np.zeros(0)
     for entries in entry_lots(parent.count):
         values = column.take(entries)
         column.check_groupable("split", values, int(entries[0]))
-        owners = bounds.searchsorted(uniform(hashes(values), "split by", seed), "right")
+        draws = uniform(hashes(values), "split by", seed)
+        if len(seen) < _TESTED_DRAWS:
+            seen = np.union1d(seen, draws)
+        owners = bounds.searchsorted(draws, "right")
         for part, builder in enumerate(builders):
             builder.add(entries[owners == part])
+    if _has_a_gap(seen):
+        log.warning(
+            "split(by=%r) misses its fractions, because these samples are a part of an earlier "
+            "split with the same column and seed. Give this one another seed, such as seed=%s.",
+            *(name, seed + 1),
+        )
     return [Kept(parent, builder.finish()) for builder in builders]
+
+
+def _has_a_gap(draws: np.ndarray) -> bool:
+    """Whether ascending draws avoid a stretch of [0, 1), as chance would once in a million times.
+
+    Unlike a note of the earlier split, that also shows in a part that was saved or written anew.
+    """
+    widest = np.diff(draws, prepend=0, append=1).max()
+    return bool((len(draws) + 1) * (1 - widest) ** len(draws) < 1e-6)
 
 
 def _stratified(

@@ -7,6 +7,9 @@ from wdsload.table import arrays
 
 _WITH_COMMA = r"[-+]?\d+(,\d+)?([eE][-+]?\d+)?"
 _SMALL_OR_THOUSANDS = r"[-+]?\d+|[-+]?[1-9]\d{0,2}[%s]\d{3}"
+_MINUS = "\u2212"
+_SPACE = "[\u00a0\u202f]"  # those that spreadsheets put between thousands
+_TYPESET = rf"^[-+{_MINUS}]?(\d{{1,3}}({_SPACE}\d{{3}})+|\d+)([.,]\d+)?$"
 
 
 def typed(cells: pa.Array, has_semicolons: bool = False) -> tuple[pa.Array, int | None]:
@@ -14,7 +17,7 @@ def typed(cells: pa.Array, has_semicolons: bool = False) -> tuple[pa.Array, int 
 
     Also gives the row that keeps a column of mostly numbers from being numbers, if there is one.
     """
-    trimmed = without_blanks(cells)
+    trimmed = _plain_numbers(without_blanks(cells))
 
     def matching(pattern: str) -> pa.Array:
         return pc.match_substring_regex(trimmed, f"^(?:{pattern})$")
@@ -41,6 +44,15 @@ def typed(cells: pa.Array, has_semicolons: bool = False) -> tuple[pa.Array, int 
     is_number = max(matching(arrays.NUMBER), matching(_WITH_COMMA), key=lambda m: m.true_count)
     is_mostly = is_number.true_count > is_number.false_count
     return cells, pc.index(is_number, False).as_py() if is_mostly else None
+
+
+def _plain_numbers(cells: pa.Array) -> pa.Array:
+    """Without the typographic minus and the spaces between thousands that some locales write."""
+    is_typeset = pc.and_not(pc.match_substring_regex(cells, _TYPESET), pc.string_is_ascii(cells))
+    if not is_typeset.true_count:
+        return cells
+    plain = pc.replace_substring(pc.replace_substring_regex(cells, _SPACE, ""), _MINUS, "-")
+    return pc.if_else(is_typeset, plain, cells)
 
 
 def without_blanks(cells: pa.Array) -> pa.Array:

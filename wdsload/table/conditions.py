@@ -59,7 +59,7 @@ class Condition:
 
     def holds(self, entries: np.ndarray) -> np.ndarray:
         """Those of these entries for which it is true."""
-        values = {n: arrays.without_nan(c.take(entries)) for n, c in self._columns.items()}
+        values = {n: _for_sql(c.take(entries)) for n, c in self._columns.items()}
         try:
             found = query(self._sql, pa.table({"__row": entries, **values}))
         except duckdb.Error as error:
@@ -117,6 +117,13 @@ def where(definition: Definition, text: str) -> Selection:
     for entries in entry_lots(definition.selection.count):
         kept.add(condition.holds(entries))
     return Kept(definition.selection, kept.finish())
+
+
+def _for_sql(values: pa.Array) -> pa.Array:
+    """SQL computes in its operands' type, in which the product of two narrow numbers overflows."""
+    if pa.types.is_integer(values.type) and values.type.bit_width < 64:
+        return values.cast(pa.int64())
+    return arrays.without_nan(values)
 
 
 def _described(column: EntryColumn, values: pa.Array, entries: np.ndarray, error: str) -> str:
