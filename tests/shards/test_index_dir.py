@@ -152,6 +152,33 @@ def test_a_refresh_refuses_changed_shards_and_its_advice_works(data, mine, chang
     assert read_all(data, index_dir=mine) == read_all(data)
 
 
+@pytest.mark.parametrize("then", ["whole", "stays cut", "grows while read"])
+def test_a_half_written_shard_waits_for_a_later_refresh(data, mine, caplog, monkeypatch, then):
+    old, new, path = write_tars(data, [3]), numbered(8, 50), data / "z.tar"
+    opened(data, index_dir=mine)
+    content, scan = write_tar(path, new).read_bytes(), tar.scan
+    path.write_bytes(content[:6200])
+
+    def refreshed():
+        return read_all(data, index_dir=mine, refresh=True, on_error="skip")
+
+    def scan_more(*arguments, **options):
+        path.write_bytes(content[: path.stat().st_size + 100])
+        return scan(*arguments, **options)
+
+    assert refreshed() == old
+    assert "may still be being written" in caplog.text and "z.tar" in caplog.text
+    if then == "grows while read":
+        with monkeypatch.context() as patch:
+            patch.setattr(tar, "scan", scan_more)
+            assert refreshed() == refreshed() == old
+    if then == "stays cut":
+        assert old != refreshed() == read_all(data, on_error="skip")
+    else:
+        path.write_bytes(content)
+        assert read_all(data, index_dir=mine, refresh=True) == old + new
+
+
 def test_the_same_bytes_under_another_version_are_no_change(data, mine):
     samples = write_tars(data, [3, 4])
     opened(data, index_dir=mine)

@@ -23,6 +23,8 @@ from wdsload.storage import Stat, urls
 
 log = logging.getLogger("wdsload")
 
+_GROWING = -1  # the size of a shard that changed while a refresh read it
+
 
 class _Todo(NamedTuple):
     url: str
@@ -175,7 +177,13 @@ class SharedIndexing:
             task = indexing.ShardTask(
                 store, url, stat, index_url, None, self._on_error, False, todo.group
             )
-            entry, _ = indexing.index_shard(task, cancel)
+            try:
+                entry, _ = indexing.index_shard(task, cancel)
+            except ChangedError:
+                if self._on_error != "skip" or self._stored.read() is None:
+                    raise
+                loss = f"{urls.redact(url)}, which changed while it was read"
+                entry = ShardEntry(url, 0, _GROWING, 0, "", loss=loss)
             entry.index = name
         entry.etag = todo.version
         return dataclasses.asdict(entry)
@@ -188,12 +196,30 @@ class SharedIndexing:
                 new.append(entry)
             elif entry.digest != old[entry.name].digest:
                 self._report_change(entry.name, "has changed")
+        arriving = self._arriving(new) if split else {}
+        new = [entry for entry in new if entry.name not in arriving]
         foreign.compare_counts(self._store, {entry.name: entry for entry in new}, {})
         splits = {plan["split"]: split.extended(Split.of(new)) if split else Split.of(new)}
-        extras = {"metadata": plan["metadata"], "listing": plan["listing"]}
+        extras = {"metadata": plan["metadata"], "listing": plan["listing"] | {"arriving": arriving}}
         manifest.write_document(self._store, self._stored.url, splits, extras)
         self._store.remove(self._plan_url)
         lots.clear()
+
+    def _arriving(self, new: list[ShardEntry]) -> dict[str, int]:
+        """The sizes of damaged shards that may only be half written. Once listed, none may grow."""
+        document = self._stored.read()
+        before = document["listing"].get("arriving", {}) if document else {}
+        sizes = {e.name: e.size for e in new if e.loss}
+        sizes = {url: n for url, n in sizes.items() if n == _GROWING or n != before.get(url)}
+        if sizes:
+            log.warning(
+                "Of the new shards, %d may still be being written and are left out, such as %s. "
+                "A later refresh adds each once it is whole, or its good samples if its size stays "
+                "the same.",
+                len(sizes),
+                next(entry.loss for entry in new if entry.name in sizes),
+            )
+        return sizes
 
     def _report_change(self, url: str, how: str) -> None:
         message = (
