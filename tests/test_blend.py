@@ -220,3 +220,19 @@ def test_a_mix_whose_runs_would_starve_a_part_points_to_blend(sources, caplog):
     mixed.shuffle(run=1000).batch(32).load()
     assert "Pipeline 1 of this mix will at times be absent for 1,000 steps" in caplog.text
     assert "wdsload.blend" in caplog.text
+
+
+def test_a_collate_function_s_batch_still_names_its_sources_and_packed_samples(sources):
+    packs = blend_of(sources, a=1, b=1).pack_sequences("cls", 60)
+    plain, own = packs.batch(4)[0], packs.batch(4, collate=lambda samples: {})[0]
+    assert sorted(own["__source__"]) == ["a", "a", "b", "b"]
+    assert (own["__source__"], own["__keys__"]) == (plain["__source__"], plain["__keys__"])
+
+
+def test_a_refused_state_names_the_cause_and_blend(sources):
+    blended = blend_of(sources, a=1)
+    with pytest.raises(wdsload.StateError, match=r"has 50 samples, as when .* other buckets"):
+        blended.bucket(parity, 4).load().load_state_dict(blended.batch(4).load().state_dict())
+    old, new = (wdsload.mix([sources["a"], sources["b"]], [n, 1]).batch(4).load() for n in (1, 2))
+    with pytest.raises(wdsload.StateError, match=r"repeats .* wdsload\.blend"):
+        new.load_state_dict(old.state_dict())

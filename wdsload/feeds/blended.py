@@ -115,14 +115,20 @@ class BlendedFeed(IndexedFeed):
             is_alike = (before.identity, before.digest) == (now.identity, now.digest)
         elif is_alike := is_alike and count <= now.counts[-1]:
             is_alike = source.digest(before.shards, count) == before.digest
+        if not is_alike and is_same_size:
+            raise StateError(
+                f"Source {new.name!r} of the blend has {count:,} samples, as when this state was "
+                "saved, but other shards, another choice of samples, or other buckets or packs. "
+                "Build it as it was, or give it a new name, under which it starts afresh."
+            )
         if not is_alike:
             raise StateError(
                 f"Source {new.name!r} of the blend has changed since this state was saved, and not "
                 f"only by growing: it had {count:,} samples in {sum(before.shards):,} shards, and "
                 f"has {now.counts[-1]:,} in {sum(now.shards):,}. Its old shards, and the samples, "
                 "buckets and lengths taken from them, must be the same and come first; so they are "
-                "not after split without by=, or repeat. Open it as it was, or give it a new name, "
-                "under which it starts afresh."
+                "not after split without by=, repeat, mix, balance or weighted. Open it as it was, "
+                "or give it a new name, under which it starts afresh."
             )
         if source.part.packs is None:
             return new
@@ -220,6 +226,7 @@ class BlendedFeed(IndexedFeed):
         for record in _setting(position).blending.records_at(position.step):
             members, left = (sum(getattr(p, n) for p in record.pools) for n in ("members", "left"))
             runs = "a full shuffle" if record.run == 1 else f"runs of {record.run:,} neighbours"
+            runs += ", each permuted" if record.is_permuted else ""
             progress = f"{members - left:,} of {members:,} entries into round {record.round:,}"
             weight = f"weight {float(record.share):.4g}" if record.share else "left out"
             lines.append(("source", f"{record.name!r}: {weight}, {progress}, {runs}"))

@@ -20,6 +20,7 @@ from wdsload.plan.hashing import derive
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import Apply, Tokenize, describe
 
+_ORIGINS = "__source__", "__keys__"
 _TUPLES = "collate gets dicts, unless to_tuple is followed by batch(..., tuples=True)"
 
 
@@ -97,6 +98,7 @@ class BatchMaker:
                 return {}
             columns, valid = only_rows(columns, kept), valid[kept]
         marks = {"__key__": columns["__key__"], "__valid__": valid}
+        marks |= {name: values(columns[name]) for name in _ORIGINS if name in columns}
         if "__bucket__" in columns:
             marks["__bucket__"] = values(columns["__bucket__"])[0]
         if self._collate is None:

@@ -117,7 +117,8 @@ class Position:
                 f"This state was saved from other data or another selection (its fingerprint is "
                 f"{saved.fingerprint}, this loader's is {self.fingerprint}). Open the same shards "
                 "with the same choice of samples (joined tables included) and buckets, or leave "
-                "the state out and call set_epoch."
+                "the state out and call set_epoch, which repeats what that epoch has given. To "
+                "change weights or add shards within a run, start the run with wdsload.blend."
             )
         if (saved.seed is None) != (self.seed is None):
             was, now = ("without", "with") if saved.seed is None else ("with", "without")
