@@ -60,6 +60,16 @@ def test_an_edit_of_levels_is_pillows_and_close_on_tensors(either_path, kind, fu
             assert_close(found, on_tensor(function)(rgb, value), 1)
 
 
+@pytest.mark.parametrize(
+    "kind, function",
+    [(Edit.TENSOR_CONTRAST, F.adjust_contrast), (Edit.TENSOR_SATURATION, F.adjust_saturation)],
+)
+def test_contrast_and_saturation_of_tensors_at_any_strength(either_path, kind, function):
+    for image, factor in itertools.product(PICTURES + SLIVERS, [0, 0.63, 1, 1.87, 3, 8]):
+        expected = on_tensor(function)(image.convert("RGB"), factor)
+        assert_close(edited(image, (kind, factor)), expected, 0.05)
+
+
 def test_solarize_add_lifts_the_dark_half(either_path):
     for amount in 0, 60, 200:
         found = edited(NOISE, (Edit.SOLARIZE_ADD, amount, 128))

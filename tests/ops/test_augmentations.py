@@ -57,6 +57,8 @@ def fixed(t):
         "brightness": t.ColorJitter(brightness=(1.3, 1.3)),
         "contrast": t.ColorJitter(contrast=(0.6, 0.6)),
         "saturation": t.ColorJitter(saturation=(1.7, 1.7)),
+        "strong contrast": t.ColorJitter(contrast=(5, 5)),
+        "strong saturation": t.ColorJitter(saturation=(6, 6)),
         "hue": t.ColorJitter(hue=(-0.2, -0.2)),
         "grey": t.RandomGrayscale(1),
         "three greys": t.Grayscale(3),

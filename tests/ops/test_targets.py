@@ -91,6 +91,15 @@ def test_fixed_parameters_give_torchvisions_targets(scenes, name, names):
             assert ours.shape == theirs.shape and (ours.float() - theirs).abs().mean() < limit
 
 
+@pytest.mark.parametrize("names", [("image", "mask"), ("image", "mask", "boxes")], ids=len)
+def test_convert_image_dtype_converts_targets_too(scenes, names):
+    joint = v2.Compose([v2.ToImage(), v2.Resize(20), v2.ConvertImageDtype(), MIRROR])
+    plain = with_targets(scenes)
+    for before, after in zip(plain, plain.transform(names, joint), strict=True):
+        for name, expected in zip(names[1:], joint(*map(before.get, names))[1:], strict=True):
+            torch.testing.assert_close(after[name], expected)
+
+
 @pytest.mark.parametrize("name", RANDOM)
 def test_random_crops_keep_image_mask_and_boxes_together(scenes, name):
     """With and without boxes, as those take different ways."""

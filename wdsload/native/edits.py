@@ -42,9 +42,11 @@ class Edit(IntEnum):
     WINDOW = 18  # left, top, width, height, padding, red, green, blue: crops, pads or both
     FLIP = 19  # across, down
     RESIZE = 20  # width, height, filter
-    # These two come after all others wherever they stand, and write values, not levels.
+    # ERASE and NOISE come after all others wherever they stand, and write values, not levels.
     ERASE = 21  # left, top, width, height, and a value for each channel
     NOISE = 22  # left, top, width, height, a seed below 2**32: standard normal values
+    TENSOR_CONTRAST = 23  # factor
+    TENSOR_SATURATION = 24  # factor
 
 
 class Edits:

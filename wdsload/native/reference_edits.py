@@ -1,6 +1,7 @@
 """Each edit by the library that defines it: the path without the kernel."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
@@ -41,11 +42,11 @@ def _hue(image: Image.Image, values: list[float]) -> Image.Image:
     return Image.merge("HSV", (turned, *rest)).convert("RGB")
 
 
-def _tensor_hue(image: Image.Image, values: list[float]) -> Image.Image:
+def _on_tensor(name: str, image: Image.Image, values: list[float]) -> Image.Image:
     from torchvision.transforms.v2 import functional
 
-    turned = functional.adjust_hue(functional.pil_to_tensor(image), values[0])
-    return Image.fromarray(turned.permute(1, 2, 0).numpy())
+    changed = getattr(functional, name)(functional.pil_to_tensor(image), values[0])
+    return Image.fromarray(changed.permute(1, 2, 0).numpy())
 
 
 def _gaussian_blur(image: Image.Image, values: list[float]) -> Image.Image:
@@ -107,7 +108,9 @@ _RULES: dict[Edit, Callable[[Image.Image, list[float]], Image.Image]] = {
     Edit.EQUALIZE: lambda image, _: ImageOps.equalize(image),
     Edit.SATURATION: lambda image, v: ImageEnhance.Color(image).enhance(v[0]),
     Edit.HUE: _hue,
-    Edit.TENSOR_HUE: _tensor_hue,
+    Edit.TENSOR_HUE: partial(_on_tensor, "adjust_hue"),
+    Edit.TENSOR_CONTRAST: partial(_on_tensor, "adjust_contrast"),
+    Edit.TENSOR_SATURATION: partial(_on_tensor, "adjust_saturation"),
     Edit.GREY: lambda image, _: image.convert("L").convert("RGB"),
     Edit.SHARPNESS: lambda image, v: ImageEnhance.Sharpness(image).enhance(v[0]),
     Edit.GAUSSIAN_BLUR: _gaussian_blur,

@@ -28,7 +28,8 @@ def can_follow(others: Sequence[object], images: Sequence[Image.Image]) -> bool:
 
 def converts(fn: Transform) -> bool:
     """Whether it changes a target's type."""
-    return type(fn) is v2.ToPureTensor or isinstance(getattr(fn, "dtype", None), dict)
+    is_for_all = type(fn) in (v2.ToPureTensor, v2.ConvertImageDtype)
+    return is_for_all or isinstance(getattr(fn, "dtype", None), dict)
 
 
 def follow(value: Any, moves: Sequence[Move], row: int, taken: Sequence[Transform]) -> object:

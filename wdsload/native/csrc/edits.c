@@ -70,9 +70,17 @@ bool check_edits(Edits edits, int *width, int *height) {
     return true;
 }
 
+static bool is_look_up(EditKind kind) {
+    return (kind >= BRIGHTNESS && kind <= EQUALIZE) || kind == TENSOR_CONTRAST;
+}
+
+static bool changes_levels(EditKind kind) {
+    return kind != NO_EDIT && kind != ERASE && kind != NOISE;
+}
+
 bool needs_canvas(Edits edits) {
     for (size_t i = 0; i < edits.count; i++) {
-        if (edits.list[i].kind >= BRIGHTNESS && edits.list[i].kind < ERASE) {
+        if (changes_levels((EditKind)edits.list[i].kind)) {
             return true;
         }
     }
@@ -81,17 +89,18 @@ bool needs_canvas(Edits edits) {
 
 static Box box_at(const double *v) { return (Box){(int)v[0], (int)v[1], (int)v[2], (int)v[3]}; }
 
-static Cause make_grey(Canvas *canvas) {
+static Cause make_grey(Canvas *canvas, bool as_tensor) {
     const Canvas old = *canvas;
     TRY(renew_canvas(canvas, old.width, old.height, 1));
-    isa->to_grey(PLANES_OF(&old), (int)area_of(&old), canvas->levels);
+    (as_tensor ? isa->to_tensor_grey : isa->to_grey)(PLANES_OF(&old), (int)area_of(&old),
+                                                     canvas->levels);
     return NULL;
 }
 
-static Cause saturate(Canvas *canvas, float factor) {
+static Cause saturate(Canvas *canvas, float factor, bool as_tensor) {
     Canvas grey = *canvas;
-    TRY(make_grey(&grey));
-    for (int c = 0; c < 3; c++) {
+    TRY(make_grey(&grey, as_tensor));
+    for (int c = 0; c < canvas->planes; c++) {
         isa->blend(grey.levels, factor, area_of(canvas), plane_of(canvas, c));
     }
     return NULL;
@@ -104,7 +113,7 @@ static Cause change_colour(Canvas *canvas, EditKind kind, double value) {
     } else if (kind == TENSOR_HUE) {
         isa->turn_fine_hue(red, green, blue, area_of(canvas), (uint16_t)llrint(value * 65536));
     } else {
-        return kind == TO_GREY ? make_grey(canvas) : saturate(canvas, (float)value);
+        return kind == TO_GREY ? make_grey(canvas, false) : saturate(canvas, (float)value, false);
     }
     return NULL;
 }
@@ -138,6 +147,8 @@ static Cause warp(Canvas *canvas, const double *v, bool as_tensor) {
 
 static Cause apply(Canvas *canvas, EditKind kind, const double *v) {
     switch (kind) {
+    case TENSOR_SATURATION: /* It changes even a grey image. */
+        return saturate(canvas, (float)v[0], true);
     case SHARPNESS:
         return sharpen(canvas, (float)v[0]);
     case GAUSSIAN_BLUR:
@@ -163,9 +174,9 @@ Cause edit_canvas(Canvas *canvas, Edits edits) {
     look_ups.pending = false;
     for (const Edit *edit = edits.list; edit < edits.list + edits.count; edit++) {
         EditKind kind = (EditKind)edit->kind;
-        if (kind >= BRIGHTNESS && kind < SATURATION) {
+        if (is_look_up(kind)) {
             add_look_up(&look_ups, canvas, edit);
-        } else if (kind >= SATURATION && kind < ERASE) {
+        } else if (changes_levels(kind)) {
             finish_look_ups(&look_ups, canvas);
             TRY(apply(canvas, kind, edit->values));
         }

@@ -6,7 +6,7 @@
 
 typedef enum {
     NO_EDIT,
-    BRIGHTNESS, /* From here on, look-ups. */
+    BRIGHTNESS,
     CONTRAST,
     SOLARIZE,
     SOLARIZE_ADD,
@@ -14,7 +14,7 @@ typedef enum {
     INVERT,
     AUTOCONTRAST,
     EQUALIZE,
-    SATURATION, /* From here on, others. */
+    SATURATION,
     HUE,
     TENSOR_HUE,
     TO_GREY,
@@ -26,8 +26,10 @@ typedef enum {
     WINDOW,
     FLIP,
     RESIZE,
-    ERASE, /* From here on, those of the output. */
+    ERASE,
     NOISE,
+    TENSOR_CONTRAST,
+    TENSOR_SATURATION,
     EDIT_KIND_COUNT,
 } EditKind;
 

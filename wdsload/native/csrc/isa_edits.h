@@ -15,6 +15,14 @@ TARGET static void blend(const uint8_t *base, float factor, size_t count,
     }
 }
 
+/* torchvision's on tensors, which rounds down. Its weights add up to just under 1. */
+TARGET static void to_tensor_grey(const uint8_t *const lines[3], int width, uint8_t *restrict to) {
+    const uint8_t *red = lines[0], *green = lines[1], *blue = lines[2];
+    for (ptrdiff_t x = 0; x < width; x++) {
+        to[x] = (int)(red[x] * 0.2989f + green[x] * 0.587f + blue[x] * 0.114f);
+    }
+}
+
 TARGET static void flip_bits(uint8_t bits, size_t count, uint8_t *levels) {
     for (size_t i = 0; i < count; i++) {
         levels[i] ^= bits;
@@ -212,4 +220,4 @@ TARGET static void noise(const float *quantiles, uint32_t counter, int count, fl
     .look_up = look_up, .flip_bits = flip_bits, .blend = blend, .sum = sum, .extremes = extremes, \
     .turn_hue = turn_hue, .turn_fine_hue = turn_fine_hue, .smooth = smooth, .reverse = reverse,   \
     .widen = widen_levels, .narrow = narrow_levels, .convolve = convolve, .sample = sample,       \
-    .noise = noise
+    .noise = noise, .to_tensor_grey = to_tensor_grey

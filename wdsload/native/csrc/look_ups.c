@@ -24,18 +24,26 @@ void finish_look_ups(LookUps *look_ups, Canvas *canvas) {
     look_ups->pending = false;
 }
 
-static int mean_grey(const Canvas *canvas) {
+static double mean_grey(const Canvas *canvas, bool as_tensor) {
     const size_t area = area_of(canvas);
     uint64_t sum = 0;
     uint8_t grey[PIECE];
     for (size_t at = 0; at < area; at += PIECE) {
         const uint8_t *const *planes = PLANES_OF(canvas);
         int count = (int)MIN(PIECE, area - at);
-        isa->to_grey((const uint8_t *[]){planes[0] + at, planes[1] + at, planes[2] + at}, count,
-                     grey);
+        const uint8_t *lines[] = {planes[0] + at, planes[1] + at, planes[2] + at};
+        (as_tensor ? isa->to_tensor_grey : isa->to_grey)(lines, count, grey);
         sum += isa->sum(grey, count);
     }
-    return (int)((2 * sum + area) / (2 * area));
+    return (double)sum / area;
+}
+
+/* Unlike Pillow, torchvision keeps the mean's fraction. */
+static void spread_from(double mean, double factor, uint8_t table[256]) {
+    for (int i = 0; i < 256; i++) {
+        double level = table[i] * factor + mean * (1 - factor);
+        table[i] = (uint8_t)MIN(MAX(level, 0), 255);
+    }
 }
 
 static void stretch(const uint8_t *plane, size_t area, uint8_t table[256]) {
@@ -82,11 +90,13 @@ static void make_identity(uint8_t table[256]) {
 void add_look_up(LookUps *look_ups, Canvas *canvas, const Edit *edit) {
     const EditKind kind = (EditKind)edit->kind;
     const double *values = edit->values;
-    if (kind == CONTRAST || kind == AUTOCONTRAST || kind == EQUALIZE) {
+    const bool is_contrast = kind == CONTRAST || kind == TENSOR_CONTRAST;
+    if (is_contrast || kind == AUTOCONTRAST || kind == EQUALIZE) {
         finish_look_ups(look_ups, canvas); /* These depend on the pixels. */
     }
+    const double mean = is_contrast ? mean_grey(canvas, kind == TENSOR_CONTRAST) : 0;
     uint8_t base[256];
-    memset(base, kind == CONTRAST ? mean_grey(canvas) : 0, sizeof base);
+    memset(base, (int)(mean + 0.5), sizeof base);
     for (int c = 0; c < canvas->planes; c++) {
         uint8_t *table = look_ups->tables[c];
         if (!look_ups->pending) {
@@ -94,6 +104,8 @@ void add_look_up(LookUps *look_ups, Canvas *canvas, const Edit *edit) {
         }
         if (kind == BRIGHTNESS || kind == CONTRAST) {
             isa->blend(base, (float)values[0], 256, table);
+        } else if (kind == TENSOR_CONTRAST) {
+            spread_from(mean, values[0], table);
         } else if (kind == AUTOCONTRAST || kind == EQUALIZE) {
             (kind == EQUALIZE ? equalize : stretch)(plane_of(canvas, c), area_of(canvas), table);
         } else {

@@ -38,6 +38,16 @@ _POLICY_KINDS = {
     "Invert": Edit.INVERT,
 }
 _ENHANCEMENTS = "Brightness", "Color", "Contrast", "Sharpness"
+_ON_TENSORS: dict[int, Edit] = {
+    Edit.CONTRAST: Edit.TENSOR_CONTRAST,
+    Edit.SATURATION: Edit.TENSOR_SATURATION,
+    Edit.HUE: Edit.TENSOR_HUE,
+}
+
+
+def _kind_for(chain: Chain, kind: int) -> int:
+    """torchvision has other arithmetic for the colours of a tensor than for a PIL image's."""
+    return _ON_TENSORS.get(kind, kind) if chain.is_tensor and chain.channels == 3 else kind
 
 
 def _type_of(chain: Chain) -> type:
@@ -149,9 +159,13 @@ def _jitter(chain: Chain, fn: Any, extend: Extend) -> Chain:
         Edit.BRIGHTNESS: fn.brightness,
         Edit.CONTRAST: fn.contrast,
         Edit.SATURATION: fn.saturation,
-        Edit.TENSOR_HUE if chain.is_tensor else Edit.HUE: fn.hue,
+        Edit.HUE: fn.hue,
     }
-    given = {kind: bounds(pair) for kind, pair in ranges.items() if pair is not None}
+    given = {
+        Edit(_kind_for(chain, kind)): bounds(pair)
+        for kind, pair in ranges.items()
+        if pair is not None
+    }
     return rules.recoloured(chain, steps.Jitter((*given,), (*given.values(),))) if given else chain
 
 
@@ -218,9 +232,10 @@ def _policy(chain: Chain, fn: Any, extend: Extend) -> Chain:
         wanted, layers = [(name, 1, range(bins)[fn.magnitude]) for name in space], int(fn.num_ops)
     else:
         wanted, layers = [(name, 1, -1) for name in space], 1
+    kinds = {name: _kind_for(chain, _POLICY_KINDS[name]) for name in space}
     entries = [
         policies.Binned(
-            _POLICY_KINDS[name], p, [*space].index(name), at, space[name][1], name in _ENHANCEMENTS
+            kinds[name], p, [*space].index(name), at, space[name][1], name in _ENHANCEMENTS
         )
         for name, p, at in wanted
     ]
@@ -287,7 +302,7 @@ def _to_dtype(chain: Chain, fn: Any, extend: Extend) -> Chain:
         if chain.is_nested:
             raise Refusal("it changes the type of only some results")
         dtype = dtype[_type_of(chain) if _type_of(chain) in dtype else "others"]
-    elif chain.subject == "mask":
+    elif chain.subject == "mask" and type(fn) is not v2.ConvertImageDtype:
         return chain
     if dtype is None or (dtype is torch.uint8 and chain.finish.dtype == "uint8"):
         return chain
