@@ -161,3 +161,31 @@ def test_real_classes_get_no_such_warning(tmp_path, capsys):
     )
     assert counts(pack("folder", source, tmp_path / "out")) == {"train": 2}
     assert "Instead" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("image", "name", "splits"),
+    [
+        ("{}/a.jpg", "{}/a.png", {"training": "train"}),
+        ("{}/a.jpg", "{}/a.png", {"training": "train", "validation": "validation"}),
+        ("{}/ulm/a_leftImg8bit.png", "{}/ulm/a_gtFine_labelIds.png", {"train": "train"}),
+    ],
+)
+def test_the_layouts_of_ade20k_and_cityscapes(tmp_path, image, name, splits):
+    images = make_tree(tmp_path / "images", [image.format(folder) for folder in splits])
+    masks = make_tree(tmp_path / "gt", {name.format(f): mask(n) for n, f in enumerate(splits)})
+    out = pack("folder", images, tmp_path / "out", "--masks", masks)
+    assert [[*levels(out, split).values()] for split in splits.values()] == [
+        [n] for n in range(len(splits))
+    ]
+    assert "classes" not in read_metadata(out)
+
+
+def test_the_advice_for_a_zipped_table_works_once_it_is_unzipped(tmp_path, capsys):
+    files = {"a.jpg": None, "metadata.jsonl": b'{"file_name": "a.jpg", "text": "a"}'}
+    source = zipped(make_tree(tmp_path / "in", files), tmp_path / "a.zip", "top/")
+    pack("folder", source, tmp_path / "out")
+    found = re.search("unzip it into (.*) and run: wdsload pack (.*)", capsys.readouterr().err)
+    with zipfile.ZipFile(source) as archive:
+        archive.extractall(*shlex.split(found[1]))
+    assert read_samples(pack(*shlex.split(found[2])))["a"]["txt"] == b"a"

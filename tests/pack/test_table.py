@@ -269,3 +269,24 @@ def test_where_sees_the_other_columns(tmp_path, table):
     data = wdsload.open(pack("table", table(TABLE), tmp_path / "out", *KAGGLE))
     kept = data.where("json.Score > 1 OR json.image_id = '008'")
     assert sorted(sample["__key__"] for sample in kept) == ["train_images_008", "train_images_009"]
+
+
+def test_the_advice_for_a_folder_fits_all_its_tables(tmp_path, table, capsys):
+    table(TABLE)
+    table("image_id\na\n", "test.csv")
+    source = make_tree(tmp_path / "in", ["test_images/a.jpg"])
+    said = refusal(capsys, "table", source, tmp_path / "out")
+    flags = shlex.split(re.search(r"Add (.*)\.$", said)[1])
+    assert counts(pack("table", source, tmp_path / "out", *flags)) == {"train": 3, "test": 1}
+
+
+def test_several_class_columns_get_a_warning_with_the_flag(tmp_path, capsys):
+    columns = {"img": [picture(0)], "fine": [1], "coarse": [0]}
+    features = {name: {"_type": "ClassLabel", "names": ["z", name]} for name in ("fine", "coarse")}
+    source = write_parquet(tmp_path / "a.parquet", columns, features | {"img": {"_type": "Image"}})
+    pack("table", source, tmp_path / "out")
+    flags = shlex.split(re.search(r"add: (.*)", capsys.readouterr().err)[1])
+    assert read_metadata(pack("table", source, tmp_path / "out", *flags)) == {
+        "classes": ["z", "fine"]
+    }
+    assert "warning" not in capsys.readouterr().err

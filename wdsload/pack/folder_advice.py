@@ -44,6 +44,8 @@ def warn_of_other_layout(
     tables = [name for name in tables if pictures or _TABLE_NAME.search(Path(name).stem)]
     coco = [name for name in near if _COCO_NAME.search(name)]
     place = source.place
+    if source.archive:  # where its files will be once it is unzipped
+        place = FileTree(os.path.join(os.path.splitext(source.archive)[0], source.root), "").place
     if pictures and masks:
         apart = source.archive is None and os.path.isdir(place(masks[0]))
         images, mask = (
@@ -57,7 +59,7 @@ def warn_of_other_layout(
     elif tables and (pictures or not classes or "metadata." in tables[0]):
         table = min(tables, key=lambda name: ("train" not in name, "submission" in name))
         if Path(table).stem == "metadata":
-            command = shlex.join(["table", source.shown, out])
+            command = shlex.join(["table", os.path.normpath(place("")), out])
         else:
             command = f"{shlex.join(['table', place(table), out])} {_table_flags(place(table))}"
     elif pictures:
@@ -67,7 +69,9 @@ def warn_of_other_layout(
     cause = "the labels beside the images are not packed"
     if pictures:
         cause = f"the folders {some(classes)} are taken as classes, but do not look like any"
-    unzip = "unzip it and " if source.archive and not command.startswith("folder") else ""
+    unzip = ""
+    if source.archive and not command.startswith("folder"):
+        unzip = f"unzip it into {shlex.quote(os.path.splitext(source.archive)[0])} and "
     log.warning("%s. Instead, %srun: wdsload pack %s --overwrite", cause, unzip, command.strip())
 
 

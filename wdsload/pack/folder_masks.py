@@ -18,7 +18,9 @@ from wdsload.shards.probe import IMAGE_TYPES
 
 log = logging.getLogger("wdsload")
 
-_ENDING = re.compile(r"[_-](mask|label|seg|segmentation|gt)$|\.(jpe?g|png|tiff?)$", re.IGNORECASE)
+_ENDING = re.compile(
+    r"[_-](mask|label|seg|segmentation|gt|gtFine_labelIds)$|\.(jpe?g|png|tiff?)$", re.IGNORECASE
+)
 _PNG_MODES = ("1", "L", "LA", "P", "I;16", "I;16B", "RGB", "RGBA")
 
 
@@ -51,7 +53,7 @@ class MaskFolder:
         matches = {image: _matches(image, by_stem) for images in splits for image in images}
         uses = Counter(mask for masks in matches.values() for mask in masks)
         if not uses:
-            every = [name for masks in by_stem.values() for name, _ in masks]
+            every = sorted({name for masks in by_stem.values() for name, _ in masks})
             raise DataError(
                 f"--masks {self._written}: no mask ({some(every[:2])}) has the name and folders "
                 f"of an image ({some(list(matches)[:2])}). That of a.jpg is a.png or a_mask.png."
@@ -103,7 +105,7 @@ def _matches(image: str, by_stem: dict[str, list[tuple[str, set[str]]]]) -> list
     """The masks of its name that share most of its folders, and lie in no other."""
     *folders, name = image.split("/")
     stem = name.rpartition(".")[0]
-    for key in stem, "/" + stem:
+    for key in stem, "/" + stem.removesuffix("_leftImg8bit"):  # as Cityscapes names its images
         if fitting := [(len(own), mask) for mask, own in by_stem.get(key, ()) if own <= {*folders}]:
             return [mask for depth, mask in fitting if depth == max(fitting)[0]]
     return []

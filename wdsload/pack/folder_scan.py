@@ -21,6 +21,7 @@ from wdsload.storage import urls
 log = logging.getLogger("wdsload")
 
 _SPLIT_LIKE = SPLIT_NAMES.keys() | {"training", "testing", "eval", "dev"}
+_LONG_NAMES = {"training": "train", "testing": "test"}
 _NO_IMAGE = "not an image"
 
 
@@ -51,8 +52,10 @@ def scan_folder(
     """
     left_out: dict[str, list[str]] = defaultdict(list)
     images, folders = _find_images(tree, out, problems, left_out, masks)
+    # Without masks these stay classes, since shards have been packed so.
+    aliases = _LONG_NAMES if masks else {}
     # A zip is often made of a folder, and masks lie beside the folder of their images.
-    while (tree.archive or masks) and (top := _only_folder(images)):
+    while (tree.archive or masks) and (top := _only_folder(images, aliases)):
         tree, start = tree.below(top), len(top) + 1
         images = [FoundImage(i.path[start:], i.caption and i.caption[start:]) for i in images]
         folders = [folder[start:] for folder in folders if folder.startswith(top + "/")]
@@ -63,7 +66,7 @@ def scan_folder(
         if not images:
             kinds = "jpg, png, webp, bmp, tif, gif and others"
             raise DataError(f"{tree.shown} holds no images ({kinds}), at any depth.")
-        scan = _arrange(tree, images, folders, classes, left_out)
+        scan = _arrange(tree, images, folders, classes, left_out, aliases)
     finally:
         for reason, names in left_out.items():
             files = "1 file" if len(names) == 1 else f"{len(names):,} files"
@@ -80,10 +83,10 @@ def scan_folder(
     return scan
 
 
-def _only_folder(images: list[FoundImage]) -> str | None:
+def _only_folder(images: list[FoundImage], aliases: dict[str, str]) -> str | None:
     tops = {image.path[: image.path.find("/") + 1] for image in images}
     top = tops.pop()[:-1] if len(tops) == 1 else ""
-    return top if top and top.lower() not in SPLIT_NAMES else None
+    return top if top and top.lower() not in SPLIT_NAMES | aliases else None
 
 
 def _with_masks(scan: FolderScan, masks: MaskFolder, problems: Problems) -> FolderScan:
@@ -177,9 +180,10 @@ def _arrange(
     folders: list[str],
     classes: bool,
     left_out: dict[str, list[str]],
+    aliases: dict[str, str],
 ) -> FolderScan:
     tops = {image.path.partition("/")[0] for image in images if "/" in image.path}
-    split_of = {top: top.lower() for top in tops}
+    split_of = {top: aliases.get(top.lower(), top.lower()) for top in tops}
     names = set(split_of.values())
     has_splits = "train" in names and names <= SPLIT_NAMES.keys() and len(names) == len(tops)
     depth = int(has_splits)

@@ -41,8 +41,13 @@ def _text(cell: Any, digits: int) -> str:
     return text and text.zfill(digits)
 
 
-def suggest_flag(table: Path, columns: Mapping[str, Sequence[Any]]) -> str | None:
-    """An `--image` flag under which the first rows name files below the table's folder."""
+def suggest_flag(
+    table: Path, columns: Mapping[str, Sequence[Any]], split: str | None = None
+) -> str | None:
+    """An `--image` flag under which the first rows name files below the table's folder.
+
+    The name of its `split` becomes `{split}`, so that the flag also fits the tables beside it.
+    """
     best: tuple[tuple[int, bool], str] | None = None
     try:
         for listing in itertools.islice(walk(table.parent), _MOST_FOLDERS_SEARCHED):
@@ -53,7 +58,10 @@ def suggest_flag(table: Path, columns: Mapping[str, Sequence[Any]]) -> str | Non
                 found = cells & images
                 rank = len(found), table.stem.lower() in listing.prefix.lower()
                 if 2 * len(found) > len(cells) and (best is None or rank > best[0]):
-                    best = rank, f"{listing.prefix}{{{column}}}{ending}"
+                    folder = listing.prefix
+                    if split:
+                        folder = re.sub(f"(?<![a-z]){split}(?![a-z])", "{split}", folder)
+                    best = rank, f"{folder}{{{column}}}{ending}"
     except DataError:  # a folder that cannot be listed only costs the suggestion
         pass
     return best and f"--image {shlex.quote(best[1])}"

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import logging
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -94,6 +95,7 @@ def _read_splits(
     """The good samples of each split, and the names of the classes if the tables give them."""
     splits: dict[str, list[_TableSample]] = defaultdict(list)
     names: list[str] | None = None
+    unchosen: dict[str, None] = {}
     for number, (path, split) in enumerate(find_tables(Path(args.src))):
         given = args.image.replace("{split}", split) if args.image and split else args.image
         wanted = pattern_columns(given) if given else ()
@@ -101,8 +103,11 @@ def _read_splits(
         table = read_cells(path, wanted, IMAGE_COLUMNS, own_spool, args.decode, problems, options)
         if not table.numbers:
             continue
+        table = table._replace(split=split)
         usual = list(table.class_names) if len(table.class_names) == 1 else _LABEL_COLUMNS
         label = _column(table, "--label", args.label, usual, split)
+        if not label and not args.label:
+            unchosen |= dict.fromkeys(table.class_names)
         own_names = table.class_names.get(label or "")
         if names and own_names and names != own_names:
             raise DataError(f"{path} names other classes than the table before it.")
@@ -113,6 +118,12 @@ def _read_splits(
         samples = list(_samples(table, files, label, text, flagged, problems))
         for sample, own in zip(samples, _splits_of(samples, split), strict=True):
             splits[own].append(sample)
+    if unchosen:
+        log.warning(
+            "several columns hold classes (%s), so none is stored as cls. To choose one, add: %s",
+            some(list(unchosen)),
+            shlex.join(["--label", next(iter(unchosen)), "--overwrite"]),
+        )
     return splits, names
 
 

@@ -80,6 +80,7 @@ class TableCells(NamedTuple):
     columns: dict[str, list[Any]]
     embedded: Sequence[str] = ()
     class_names: Mapping[str, list[str]] = MappingProxyType({})
+    split: str | None = None  # if it is one of a folder's tables
 
     def origin(self, row: int) -> str:
         unit = "row" if extension(self.path) in PARQUET_TYPES else "line"

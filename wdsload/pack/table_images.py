@@ -47,7 +47,7 @@ def image_pattern(table: TableCells, given: str | None) -> str:
 
 
 def _advice(table: TableCells) -> str:
-    if flag := suggest_flag(table.path, table.columns):
+    if flag := suggest_flag(table.path, table.columns, table.split):
         return f"Add {flag}"
     return (
         "Give --image a column, or a pattern such as 'images/{id}.jpg', that makes a path from "
