@@ -12,6 +12,7 @@ import pytest
 import wdsload
 from tests.support.datasets import keys, write, write_numbers
 from tests.support.packing import run
+from wdsload.common.recent import Recent
 from wdsload.table.conditions import Condition
 
 DIES_IN_THE_FOURTH_SHARD = """
@@ -130,3 +131,31 @@ def test_preview_draws_only_the_chosen_samples(packed, tmp_path, flags):
     assert [row["key"] in page for row in table.to_pylist()] == [
         c == 1 for c in table[1].to_pylist()
     ]
+
+
+def test_verify_and_bench_open_a_saved_selection(pool, tmp_path, report, capsys):
+    extra = write(tmp_path / "extra", ({"__key__": k, "txt": "x"} for k in keys(50)), split="val")
+    wdsload.open(pool).join(wdsload.open(extra)).where("cls % 5 = 0").save(out := tmp_path / "out")
+    found = report("verify", out, "--workers", 0)
+    assert (found["ok"], found["samples"], found["shared_keys"]) == (True, 100, [])
+    assert run("bench", out, "--seconds", 0.01, "--workers", 0) == 0
+    assert f"{out}: 10 samples" in capsys.readouterr().out
+
+    (shard := pool / "train-000001.tar").write_bytes(shard.read_bytes()[:2000])
+    assert run("verify", out, "--workers", 0) == 1
+    assert "train-000001.tar" in "".join(capsys.readouterr())
+
+
+def test_verify_reads_the_whole_bitmap(pool, tmp_path, capsys, monkeypatch):
+    wdsload.open(pool).where("cls % 7 = 3").save(out := tmp_path / "out")
+    (bits,) = out.glob("*.bits")
+    bits.write_bytes(bits.read_bytes()[:-1] + b"?")
+    monkeypatch.setattr("wdsload.plan.bitmap._unpacked", Recent(2**20))  # as in a new process
+    assert run("verify", out, "--workers", 0) == 1
+    assert "is damaged" in capsys.readouterr().err
+
+
+def test_another_programs_selection_json_is_not_taken_for_ours(tmp_path):
+    (tmp_path / "selection.json").write_text("[1, 2]")
+    write_numbers(tmp_path, 5, 5)
+    assert run("inspect", tmp_path) == run("verify", tmp_path, "--workers", 0) == 0

@@ -71,7 +71,13 @@ def test_a_record_keeps_the_bytes_and_the_annotations(out):
     document = json.loads((out.parent / "a.json").read_text())
     expected = document["images"][2] | {"annotations": document["annotations"][1:]}
     assert json.loads(record["json"]) == expected
-    assert read_metadata(out)["classes"] == ["car", "dog"]
+    classes = read_metadata(out)["classes"]
+    assert (classes[3], classes[18], classes[4], len(classes)) == ("car", "dog", "N/A", 19)
+
+
+def test_preview_runs_the_recipe(out, tmp_path, capsys):
+    assert run("preview", out, "--recipe", "--option", "size=32", "-o", tmp_path / "a.png") == 0
+    assert "Wrote 3 samples" in capsys.readouterr().out
 
 
 def test_the_default_fits_the_image_into_a_square(out):

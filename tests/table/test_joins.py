@@ -271,3 +271,27 @@ def test_a_state_is_refused_only_if_the_table_changed_the_selection(data, tmp_pa
     assert [(b["__key__"], b["caption"]) for b in recaptioned] == [(k, ["new"]) for k in rest]
     with pytest.raises(wdsload.StateError):
         loader(votes=[0, 0, 0, 0, 9, 9]).load_state_dict(state)
+
+
+def test_long_ids_match_exactly_or_are_refused(tmp_path):
+    ids = [2**62 + 1, 2**62 + 2, 2**24 + 1]
+    rows = ({"__key__": f"k{n}", "json": {"id": n}} for n in ids)
+    data, on = wdsload.open(write(tmp_path / "data", rows)), ("json.id", "id")
+    (tmp_path / "ids.csv").write_text("id,n\n" + "".join(f"{n},{n % 10}\n" for n in ids[::-1]))
+    assert data.join(tmp_path / "ids.csv", on).table("n")[0].to_pylist() == [n % 10 for n in ids]
+    with pytest.raises(wdsload.DataError, match=r"row 2: 'id' is .* too large"):
+        data.join(pa.table({"id": [2.0**24 + 1, float(ids[0])]}), on)
+
+
+def test_shards_of_one_name_in_two_folders_are_warned_of(tmp_path, caplog):
+    both = wdsload.open([write(tmp_path / part, samples()) for part in "ab"])
+    table = pa.table({"shard": ["train-000000.tar"] * 6, **ROWS})
+    for folder in tmp_path, tmp_path / "a", tmp_path / "b":
+        pq.write_table(table, folder / "train-000000.parquet")
+    both.join(["{shard}.parquet"])
+    assert not caplog.text
+    both.join(tmp_path / "{shard}.parquet")
+    both.join(table, on=("shard", "key"))
+    assert caplog.text.count("have one name") == 2
+    with pytest.raises(wdsload.UsageError, match="a join of its own"):
+        both.join(["{shard}.parquet", "{shard}.csv"])

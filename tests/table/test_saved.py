@@ -11,6 +11,7 @@ import pytest
 
 import wdsload
 from tests.support.datasets import keys, write, write_numbers
+from tests.support.packing import make_photos, run
 from tests.support.promises import check_promises
 from wdsload.errors import ChangedError
 from wdsload.plan import bitmap
@@ -132,6 +133,7 @@ def test_a_command_in_it_is_never_run(data, tmp_path, url, where):
     ("change", "expected"),
     [
         (lambda document: document.update(selection_version=2), "Upgrade wdsload"),
+        (lambda document: document["source"].update(urls=["${HOME}/x"]), "environment variable"),
         (lambda document: document.update(count=7), "claims 7 entries"),
         (lambda document: document.pop("joins"), "'joins' is missing"),
         (lambda document: document["bitmap"].update(file="../x"), "not a file beside it"),
@@ -176,3 +178,11 @@ def test_what_cannot_be_saved_is_refused_and_replacing_warns(data, tmp_path, war
     assert len(warned()) == 1 and len(wdsload.open(tmp_path / "saved")) == 5
     with pytest.raises(FileNotFoundError, match="is a saved selection"):
         wdsload.open(tmp_path / "saved", index=False)
+
+
+def test_shards_are_not_written_over_it(data, tmp_path):
+    data.where("cls < 3").save(tmp_path / "saved")
+    with pytest.raises(wdsload.UsageError, match="holds a saved selection"):
+        write_numbers(tmp_path / "saved", 5, 5)
+    assert run("pack", "folder", make_photos(tmp_path / "photos"), tmp_path / "saved") != 0
+    assert len(wdsload.open(tmp_path / "saved")) == 3

@@ -17,15 +17,16 @@ import numpy as np
 
 import wdsload
 from wdsload import native
-from wdsload.cli import arguments, pipelines
+from wdsload.cli import arguments, conditions, pipelines
 from wdsload.cli.terminal import byte_size, counted, say, say_json, say_table
 from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError
 from wdsload.pack.flags import at_least
 from wdsload.pack.tasks import usable_cores
 from wdsload.shards.dataset import Dataset
-from wdsload.shards.opening import open_dataset
+from wdsload.shards.finding import describe
 from wdsload.storage import Store
+from wdsload.table.saved import open_definition
 
 HELP = "Measure loading on your data, and say whether storage, decoding or your code limits it."
 EXAMPLE = """
@@ -74,9 +75,11 @@ def _duration(text: str) -> float:
 def run(args: argparse.Namespace) -> None:
     has_user_code = pipelines.is_chosen(args)
     store = Store(args.storage_options, cache_dir=args.cache_dir)
-    dataset = open_dataset(args.url, split=args.split, store=store, on_error=args.on_error)
-    if not dataset.count:
-        raise DataError(f"{dataset.name} has no samples to load.")
+    tolerated = conditions.tolerated(args)
+    definition = open_definition(args.url, store, split=args.split, tolerated=tolerated)
+    dataset, selection = definition.branches[0].indexed(), definition.selection
+    if not selection.count:
+        raise DataError(f"{describe(args.url)} has no samples to load.")
     shuffled = pipelines.shuffled(args)
     parts = {"storage": ("read the bytes", shuffled, None)}
     if pipelines.image_fields(dataset):
@@ -96,7 +99,7 @@ def run(args: argparse.Namespace) -> None:
             bar.update()
     limit = limiting_part({part: timing.samples_per_second for part, timing in timings.items()})
     report: dict[str, Any] = {
-        "url": dataset.name,
+        "url": describe(args.url),
         "samples_per_second": timings[list(parts)[-1]].samples_per_second,
         "bytes_per_second": timings["storage"].samples_per_second * dataset.nbytes / dataset.count,
         "limit": limit,
@@ -107,7 +110,7 @@ def run(args: argparse.Namespace) -> None:
         say_json(report)
         return
 
-    say(f"{dataset.name}: {counted(dataset.count, 'sample')}, {byte_size(dataset.nbytes)}")
+    say(f"{report['url']}: {counted(selection.count, 'sample')}, {byte_size(selection.nbytes)}")
     table = [("part", "", "samples/s", "first batch")]
     for part, timing in timings.items():
         rate, wait = f"{timing.samples_per_second:,.0f}", f"{timing.first_batch_seconds:.2f} s"

@@ -22,7 +22,7 @@ from wdsload.shards.dataset import Dataset, Rows
 from wdsload.shards.index import encode_text
 from wdsload.shards.opening import split_names
 from wdsload.storage import Store
-from wdsload.table.saved import find_selection
+from wdsload.table.saved import shards_or_selection
 
 HELP = "Show splits, counts, fields, columns, class balance and image sizes, or one sample."
 EXAMPLE = """
@@ -62,8 +62,8 @@ def run(args: argparse.Namespace) -> int:
     store = Store(args.storage_options)
     if args.key is not None and conditions.are_given(args):
         raise UsageError("--key shows a sample as it is stored. Leave out --where and --join.")
-    is_one = args.split or find_selection(args.url, store)
-    splits = [args.split] if is_one else split_names(args.url, store)
+    found = args.split or shards_or_selection(args.url, store, lambda: split_names(args.url, store))
+    splits = found if isinstance(found, list) else [args.split]
     definitions = [conditions.chosen(args, store, split) for split in splits]
     datasets = [definition.branches[0].indexed() for definition in definitions]
     if args.key is not None:

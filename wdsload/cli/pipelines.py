@@ -17,7 +17,7 @@ from wdsload.pack.flags import at_least
 from wdsload.shards.dataset import Dataset
 from wdsload.shards.probe import IMAGE_TYPES, field_type
 
-RECIPES = ("folder", "captcha", "emnist", "formulas", "kohya", "prompts")
+RECIPES = ("folder", "coco", "captcha", "emnist", "formulas", "kohya", "prompts")
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 USUAL_CHAIN = "RandomResizedCrop(224), flip, Normalize"
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import itertools
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -20,13 +21,19 @@ from wdsload.shards import finding, freshness, index, manifest
 from wdsload.shards.entries import is_plain_name, locate
 from wdsload.shards.manifest import Manifest
 from wdsload.shards.parallel import map_threads
+from wdsload.spec.definition import Branch, Definition
 from wdsload.storage import Store, urls
+from wdsload.table.saved import SavedSelection, open_definition, shards_or_selection
 
 HELP = "Read every byte, and list damaged shards and samples, and keys shared between splits."
 EXAMPLE = """
     wdsload verify shards
     wdsload verify s3://my-bucket/data --decode --json
 """
+
+log = logging.getLogger("wdsload")
+
+_ENTRIES_AT_ONCE = 2**20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,9 +48,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     store = Store(args.storage_options)
-    sources = finding.find_sources(store, args.url)
-    planned = [pair for source in sources for pair in _plan(store, source, args)]
-    several_splits = len({split for split, _ in planned}) > 1
+    found = shards_or_selection(args.url, store, lambda: finding.find_sources(store, args.url))
+    if isinstance(found, SavedSelection):
+        sources = list(_chosen_from(store, _checked_selection(store, args)))
+    else:
+        sources = [(source, args.split) for source in found]
+    planned = [pair for source in sources for pair in _plan(store, *source, args.decode)]
+    # Joined shards share keys on purpose.
+    several_splits = isinstance(found, list) and len({split for split, _ in planned}) > 1
     tasks = [task for _, task in planned]
     if any(urls.is_pipe(task.url) for task in tasks):  # they belong to this process
         results = run_tasks(check_shard, tasks, workers=0)
@@ -62,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
                 keys[split].append(checked.keys)
             bar.update()
     if not problems:
-        problems = [p for source in sources for p in _manifest_problems(store, source, args.split)]
+        problems = [p for source in sources for p in _manifest_problems(store, *source)]
     shared = list(_shared_keys(keys))
     report = {
         "ok": not problems and not shared,
@@ -80,22 +92,43 @@ def run(args: argparse.Namespace) -> int:
     return 0 if report["ok"] else 1
 
 
+def _checked_selection(store: Store, args: argparse.Namespace) -> Branch:
+    """Read all of a saved selection's own files, which raises if one is damaged."""
+    definition = open_definition(args.url, store, split=args.split)
+    (branch,) = definition.branches
+    partners = [join.source for join in branch.joins if isinstance(join.source, Definition)]
+    for selection in (each.selection for each in (definition, *partners)):
+        for first in range(0, selection.count, _ENTRIES_AT_ONCE):
+            selection.resolve(np.arange(first, min(first + _ENTRIES_AT_ONCE, selection.count)), 0)
+    log.info("this is a saved selection: verifying all the shards that it chose from or joins")
+    return branch
+
+
+def _chosen_from(store: Store, branch: Branch) -> Iterator[tuple[finding.Source, str | None]]:
+    for each in (branch, *(partner for _, partner in branch.partners)):
+        assert each.opening is not None
+        for source in finding.find_sources(store, each.opening.urls):
+            is_whole = isinstance(source, finding.Tars) and source.is_named
+            split = each.opening.split
+            yield source, split if is_whole else finding.choose_split(source, split)
+
+
 def _plan(
-    store: Store, source: finding.Source, args: argparse.Namespace
+    store: Store, source: finding.Source, chosen: str | None, decode: bool
 ) -> Iterator[tuple[str, Task]]:
-    for split in _split_names(source, args.split):
+    for split in _split_names(source, chosen):
         if isinstance(source, Manifest):
             for entry in source.split(split).table.entries():
                 url = locate(source.folder, entry.name)
                 index_url = index.url_of(source.folder, entry, url)
-                yield split, Task(store, url, entry, index_url, args.decode)
+                yield split, Task(store, url, entry, index_url, decode)
         else:
             shards = source.splits[split]
             indexes = map_threads(
                 functools.partial(_index_beside, store), shards, finding.request_threads(shards)
             )
             for url, beside in zip(shards, indexes, strict=True):
-                yield split, Task(store, url, None, beside, args.decode)
+                yield split, Task(store, url, None, beside, decode)
 
 
 def _index_beside(store: Store, url: str) -> str | None:

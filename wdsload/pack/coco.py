@@ -32,6 +32,8 @@ INPUTS = {"annotations": "the JSON file", "images": "the folder or zip of its im
 
 log = logging.getLogger("wdsload")
 
+_MOST_CLASSES = 2**16
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -60,7 +62,11 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
     for item, key in zip(items, safe_keys([item.key for item in items]), strict=True):
         item.key = key
     ordered = [categories[number] for number in sorted(categories)]
-    metadata = {"source": "coco", "classes": [c["name"] for c in ordered], "categories": ordered}
+    metadata = {"source": "coco", "categories": ordered}
+    if categories and min(categories) >= 0 and max(categories) < _MOST_CLASSES:
+        # Labels are the file's own ids, which have gaps.
+        names = {number: category["name"] for number, category in categories.items()}
+        metadata["classes"] = [names.get(number, "N/A") for number in range(max(names) + 1)]
     return pack(splits, args.out, options, metadata=metadata)
 
 

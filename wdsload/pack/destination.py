@@ -20,10 +20,11 @@ from wdsload.errors import DataError, NotFoundError, StorageError, UsageError
 from wdsload.pack.layout import PlannedShard
 from wdsload.shards import manifest
 from wdsload.shards.entries import ShardEntry
+from wdsload.shards.finding import SELECTION_NAME
 from wdsload.shards.index import INDEX_SUFFIX
 from wdsload.shards.manifest import MANIFEST_NAME, OWN_MANIFEST_NAME, UNFINISHED_NAME
 from wdsload.shards.parallel import map_threads
-from wdsload.shards.writer import one_folder
+from wdsload.shards.writer import one_folder, refuse_hiding_selection
 from wdsload.storage import Stat, Store, urls
 
 log = logging.getLogger("wdsload")
@@ -86,6 +87,8 @@ class Destination:
     ) -> dict[str, ShardEntry]:
         """Claim the folder and clear the way. Return the shards that an earlier run finished."""
         listing = self._listing()
+        if SELECTION_NAME in listing:
+            refuse_hiding_selection(self.store, self.folder)
         planned = {name for shard in shards for name in _with_index(shard.name)} | set(files)
         owned = self._journal(listing)
         in_the_way = (planned & listing.keys()) - (owned or set())

@@ -176,6 +176,8 @@ class ShardWriter:
         self._claim.take()
         splits, _ = self._published()
         old = splits.get(self._split)
+        if not splits:
+            refuse_hiding_selection(self._store, self._folder)
         if self._append and not splits:
             self._refuse_hiding_tars()
         if not old or self._overwrite or self._append:
@@ -291,6 +293,15 @@ def one_folder(folder: str | os.PathLike[str]) -> str:
             "files in it are named for you."
         )
     return first
+
+
+def refuse_hiding_selection(store: Store, folder: str) -> None:
+    document = read_if_there(store, urls.join(folder, finding.SELECTION_NAME))
+    if b'"selection_version"' in (document or b""):  # another program may use that name
+        raise UsageError(
+            f"{urls.redact(folder)} holds a saved selection, which shards would hide. Write them "
+            "to another folder."
+        )
 
 
 def _encode_fields(key: Any, sample: Mapping[str, Any]) -> dict[str, bytes]:

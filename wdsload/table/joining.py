@@ -99,6 +99,7 @@ def report(definition: Definition, tallies: Sequence[Tally]) -> None:
             effect,
         )
     for branch, tally in enumerate(tallies):
+        _warn_of_namesakes(tally.joined)
         joined, own = tally.joined, (lot for at, lot in _samples(definition) if at == branch)
         if not (twins := tally.twins(own)):
             continue
@@ -108,6 +109,20 @@ def report(definition: Definition, tallies: Sequence[Tally]) -> None:
             *(sample_place(joined.dataset, number) for number in twins),
             joined.name,
         )
+
+
+def _warn_of_namesakes(joined: Joined) -> None:
+    if not joined.goes_by_shard_name:
+        return
+    firsts: dict[str, str] = {}
+    for url in map(joined.dataset.shard_name, range(joined.dataset.shard_count)):
+        if (first := firsts.setdefault(urls.basename(url), url)) != url:
+            log.warning(
+                "%s and %s have one name, so their samples get the same rows of %s. To tell them "
+                'apart, keep each table beside its tar, as in "%s.parquet", or join on="index".',
+                *(first, url, joined.name, SHARD),
+            )
+            return
 
 
 def _samples(definition: Definition) -> Iterator[tuple[int, np.ndarray]]:
@@ -146,7 +161,11 @@ def _source(given: object) -> "tuple[str, ...] | pa.Table | Definition":
         text = os.fspath(given)
         return (table_url(text),) if SHARD in text else tuple(urls.expand(text))
     if isinstance(given, list | tuple):
-        return tuple(urls.expand(given))
+        if not any(SHARD in str(each) for each in given):
+            return tuple(urls.expand(given))
+        if len(given) > 1:
+            raise UsageError(f"A pattern with {SHARD} needs a join of its own, not {given!r}.")
+        return _source(given[0])
     try:
         return pa.table(given)
     except (pa.ArrowException, TypeError, ValueError) as error:

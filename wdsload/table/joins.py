@@ -61,6 +61,14 @@ class Joined:
         return self._template is not None
 
     @property
+    def goes_by_shard_name(self) -> bool:
+        """Whether nothing but a tar's name, without its folder, tells equal keys apart."""
+        ours = {column.name for column in self.ours}
+        if self._template is None:
+            return ours == {"shard", "key"}
+        return ours <= {"shard", "key"} and not self._template.startswith(SHARD)
+
+    @property
     def name(self) -> str:
         return urls.redact(self._template) if self._template else self.side(0).name
 
@@ -181,6 +189,9 @@ class Joined:
                     f"{arrays.type_name(own.type)}, such as {arrays.shown(example)}. Both must be "
                     "text, or both numbers. Keep ids as text, with their leading zeros."
                 )
+            if pa.types.is_integer(own.type) and pa.types.is_floating(theirs.type):
+                _refuse_rounded_ids(side, name, theirs)
+                keys[-1] = theirs.cast(pa.float64())
         return keys
 
     def _ambiguous(self, shard: int, row: int) -> DataError:
@@ -191,6 +202,16 @@ class Joined:
             f"{side.place(name, first)} and {side.place(name, second)} both have {name} "
             f"{arrays.shown(ours[-1][row].as_py())}, so both match {place}. Remove one. Where keys "
             'repeat across shards, join on="index", or on=("shard", "key").'
+        )
+
+
+def _refuse_rounded_ids(side: Side, name: str, ids: pa.Array) -> None:
+    numbers = ids.fill_null(0).to_numpy()
+    for row in np.flatnonzero(abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1))[:1]:
+        raise DataError(
+            f"{side.place(name, int(row))}: {name!r} is {ids[row].as_py()!r}, a float too large "
+            "to hold all of an id's digits. Store ids as whole numbers; in pandas, a column with "
+            'gaps needs dtype="Int64".'
         )
 
 

@@ -3,9 +3,9 @@
 import contextlib
 import io
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import xxhash
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     import pyarrow
 
 VERSION = 1
+Result = TypeVar("Result")
 
 
 def open_definition(
@@ -48,9 +49,8 @@ def open_definition(
     refresh: bool = False,
 ) -> Definition:
     """`tolerated` is the share of bad samples to skip; None raises at the first."""
-    try:
-        if _is_document(given):
-            raise NotFoundError(f"There is no {urls.redact(_one(given) or '')}.")
+
+    def open_shards() -> Definition:
         dataset = open_dataset(
             given,
             split=split,
@@ -60,15 +60,12 @@ def open_definition(
             index_dir=index_dir,
             refresh=refresh,
         )
-    except OutageError:
-        raise
-    except StorageError:  # looking only now costs the usual open no request
-        if (saved := find_selection(given, store)) is None:
-            raise
-    else:
         place = None if index_dir is None else absolute(index_dir)[0]
         branch = Branch(dataset, (), tolerated, (), Opening(absolute(given), split, group, place))
         return Definition((branch,), everything(dataset))
+
+    if isinstance(saved := shards_or_selection(given, store, open_shards), Definition):
+        return saved
     definition = saved.definition(tolerated)
     own = definition.branches[0].indexed().split
     if split not in (None, own) or group or index_dir:
@@ -77,6 +74,22 @@ def open_definition(
             "open that. Leave out split, group and index_dir."
         )
     return definition
+
+
+def shards_or_selection(
+    given: urls.Urls, store: Store, of_shards: Callable[[], Result]
+) -> "Result | SavedSelection":
+    """What `of_shards` gives, or where there are no shards, the selection that is saved there."""
+    try:
+        if _is_document(given):
+            raise NotFoundError(f"There is no {urls.redact(_one(given) or '')}.")
+        return of_shards()
+    except OutageError:
+        raise
+    except StorageError:  # looking only now costs the usual open no request
+        if (saved := find_selection(given, store)) is None:
+            raise
+    return saved
 
 
 def find_selection(given: urls.Urls, store: Store) -> "SavedSelection | None":
@@ -200,7 +213,9 @@ def _addresses(given: object) -> tuple[str, ...]:
     if not isinstance(given, list) or not given:
         raise ValueError(f"{given!r} is not a list of URLs")
     for url in given:
-        # Braces and variables could spell a command too.
+        if "${" in url and not os.path.exists(url):  # it would send a secret to any server
+            raise ValueError("it names an environment variable, and wdsload reads none for a file")
+        # Braces could spell a command too.
         for spelt in urls.expand(url.replace("{shard}", "shard")):
             if any(urls.is_pipe(link.strip()) for link in spelt.split("::")):
                 raise ValueError("it names a command, and wdsload runs none from a file")

@@ -1,5 +1,6 @@
 """The other side of a join: the rows of some files, of a table in memory, or of a pipeline."""
 
+import contextlib
 import logging
 import os
 from abc import ABC, abstractmethod
@@ -72,8 +73,9 @@ class TableSide(Side):
         if self._is_typed:
             return values
         values = cells.without_blanks(values)
-        if is_number and pc.all(pc.match_substring_regex(values, r"^-?\d{1,18}$")).as_py():
-            return values.cast(pa.int64())
+        if is_number and pc.all(pc.match_substring_regex(values, r"^-?\d+$")).as_py():
+            with contextlib.suppress(pa.ArrowInvalid):  # beyond 64 bits
+                return values.cast(pa.int64())
         return cells.typed(values)[0] if is_number else values
 
     def place(self, name: str, row: int) -> str:
