@@ -76,6 +76,8 @@ USES = {
     "close": closed,
     "past the edge": lambda image: image.crop((-5, 30, 50.5, 90)),
     "outside": lambda image: image.crop((100, 100, 104, 103)),
+    "far outside": lambda image: image.crop((5_000_000, 0, 5_000_004, 3)),
+    "wide blur": lambda image: image.filter(ImageFilter.GaussianBlur(400)),
     "empty": lambda image: image.crop((3, 3, 3, 9)).size,
     "grey": lambda image: image.convert("L"),
     "turn": lambda image: image.transpose(Image.Transpose.ROTATE_90),

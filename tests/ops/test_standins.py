@@ -138,6 +138,43 @@ def test_code_that_changes_its_transforms_is_obeyed(photo):
     assert all(each["x"] for each in photo.repeat(9).decode(x="png").transform("x", Growing()))
 
 
+class Stateful:
+    def __init__(self):
+        self.side, self.crop = 0, v1.CenterCrop(20)
+        self.chain = v1.Compose([self.crop, v1.Lambda(lambda image: self.side)])
+
+    def draw(self):
+        self.side = random.randint(1, 99)
+
+    def through_a_lambda(self, image):
+        self.draw()
+        return self.chain(image) == self.side
+
+    def changed_once(self, image):
+        if not self.side:
+            self.crop.size, self.side = (5, 5), 5
+        return self.crop(image).size == (5, 5)
+
+    def note(self, image):
+        self.draw()
+        return self.side
+
+    def recall(self, side):
+        return side == self.side
+
+    def only_reads(self, image):
+        return self.crop(image).size == (20, 20)
+
+
+@pytest.mark.parametrize("names", ["through_a_lambda", "changed_once", "note recall", "only_reads"])
+def test_attributes_that_the_code_assigns_are_seen_by_all_of_it(photo, names):
+    data, mine = photo.repeat(4).decode(x="png"), Stateful()
+    for name in names.split():
+        data = data.transform("x", getattr(mine, name))
+    assert (INSIDE in explained(data)) == (names == "only_reads")
+    assert [sample["x"] for sample in data] == [True] * 4
+
+
 def test_code_that_assigns_a_global_assigns_the_real_one(photo):
     def counting(image):
         global counted

@@ -111,6 +111,16 @@ def test_random_crops_keep_image_mask_and_boxes_together(scenes, name):
                 assert ((inside > (7, 7)) & (inside < (17, 20))).all()
 
 
+def test_a_grey_image_and_its_mask_flip_together(scenes):
+    joint = v2.Compose([v2.RandomPosterize(8), v2.Grayscale(), v2.RandomHorizontalFlip()])
+    first = with_targets(scenes.select([0]).repeat(20), "ruler.png")
+    found = set()
+    for sample in first.transform(("image", "mask"), joint):
+        top_rows = np.asarray(sample["image"])[0], sample["mask"][0]
+        found.add(tuple(bool(row[0] > row[-1]) for row in top_rows))
+    assert found == {(True, True), (False, False)}
+
+
 def test_a_recorded_crop_gives_the_same_image_and_mask(scenes):
     plain = with_targets(scenes.repeat(5))
     data = plain.transform(("image", "mask"), v2.Compose(RANDOM["resized crop"]), record="crop")

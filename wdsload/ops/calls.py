@@ -15,7 +15,7 @@ from wdsload.ops.chains.chain import Transform
 from wdsload.ops.columns import Absent, Columns, from_samples, to_samples, values
 from wdsload.ops.deferred import DeferredImage, Source
 from wdsload.ops.fields import decode_field
-from wdsload.ops.holders import Rewriter, seeds_itself, tells_subclasses
+from wdsload.ops.holders import Rewriter, needs_originals, tells_subclasses
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.progress import underway
 from wdsload.ops.seeding import seed_generators
@@ -88,7 +88,7 @@ class Calls(Operation):
             calls.append(replace(call, fn=fn) if compiled[-1] else call)
             kinds |= rewriter.copied_types
         originals = [call.stage.fn for call in self._calls]
-        if any(compiled) and seeds_itself(originals, kinds):
+        if any(compiled) and needs_originals(originals, kinds):
             calls, compiled = [call.stage for call in self._calls], [[] for _ in calls]
         return _ReadyCalls(calls, compiled, tells_subclasses(originals))
 

@@ -21,7 +21,8 @@ _FLIPS = {
     Image.Transpose.ROTATE_180: (1, 1),
 }
 _MOST_PIXELS = 2**26  # past this, Pillow has warnings of its own to give
-_LARGEST_BLUR = 500
+_FARTHEST = 2**21  # of a crop's corner, within what the kernel's edits take
+_LARGEST_BLUR = 50  # wider, the kernel's 15-bit weights are too coarse
 
 
 @dataclass
@@ -271,7 +272,7 @@ def _packed(image: DeferredImage) -> np.ndarray:
 
 
 def _is_modest(number: object) -> bool:
-    return isinstance(number, int | float | np.integer) and abs(float(number)) < _MOST_PIXELS
+    return isinstance(number, int | float | np.integer) and abs(float(number)) < _FARTHEST
 
 
 def _is_size(*sides: object) -> bool:

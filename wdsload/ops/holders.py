@@ -21,6 +21,7 @@ from wdsload.spec.holdings import held_by, is_library, is_opaque
 _MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 2000, 100, 16
 _SEEDING = {"seed", "manual_seed", "set_seed", "seed_everything", "fork_rng"}
 _SEEDING |= {"set_rng_state", "set_state", "setstate"}
+_CALLED = {"__call__", "forward", "transform", "make_params"}  # by Python, torch and v2
 _IS_HEAP_TYPE, _IS_IMMUTABLE = 1 << 9, 1 << 8
 
 
@@ -154,13 +155,35 @@ def _rebinds(codes: list[types.CodeType]) -> bool:
     )
 
 
-def seeds_itself(fns: Iterable[Transform], kinds: Iterable[type]) -> bool:
-    """Whether the code may seed or rewind a generator, as to give a mask its image's crop."""
-    held = (each for fn in fns for each in held_by(fn))
+def needs_originals(fns: Iterable[Transform], kinds: Iterable[type]) -> bool:
+    """Whether the code could tell a copy with stand-ins, given the `kinds` that were copied.
+
+    It may seed or rewind a generator, as to give a mask its image's crop. Or it assigns attributes,
+    which whatever holds the original, or has compiled it, would not see.
+    """
+    held = [each for fn in fns for each in held_by(fn)]
     own = [each for each in held if type(each) is types.FunctionType and not is_library(each)]
     bases = {base for kind in kinds for base in kind.__mro__ if base.__module__[:6] != "torch."}
     own += [m for base in bases for m in vars(base).values() if type(m) is types.FunctionType]
-    return any(_SEEDING.intersection(code.co_names) for fn in own for code in _codes(fn.__code__))
+    if any(_SEEDING.intersection(code.co_names) for fn in own for code in _codes(fn.__code__)):
+        return True
+    bound = {each.__name__ for each in held if type(each) is types.MethodType}
+    steps = (each for code in _reached(own, bound) for each in dis.get_instructions(code))
+    return any(each.opname in ("STORE_ATTR", "DELETE_ATTR") for each in steps)
+
+
+def _reached(fns: list[types.FunctionType], bound: set[str]) -> list[types.CodeType]:
+    """The code that a call may run. A method that nothing names, such as `set_epoch`, is none."""
+    methods: dict[str, list[types.CodeType]] = {}
+    codes: list[types.CodeType] = []
+    for fn in fns:
+        is_method = not f".<locals>.{fn.__qualname__}".endswith(f".<locals>.{fn.__name__}")
+        (methods.setdefault(fn.__name__, []) if is_method else codes).extend(_codes(fn.__code__))
+    methods.pop("__init__", None)
+    codes += [code for name in _CALLED | bound for code in methods.pop(name, ())]
+    for code in codes:
+        codes += [inner for name in code.co_names for inner in methods.pop(name, ())]
+    return codes
 
 
 def tells_subclasses(fns: Iterable[Transform]) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from wdsload.native import Edit
 from wdsload.ops.chains.drawing import Dice, Drawing, Finish, Step, Stream
 from wdsload.ops.chains.frames import Frame
-from wdsload.ops.chains.steps import FixedEdit, InOrder
+from wdsload.ops.chains.steps import FixedEdit
 
 Transform = Callable[..., object]
 
@@ -98,7 +98,7 @@ class Chain:
         if self.subject == "mask":
             raise Refusal("the kernel resizes a mask once, and then crops or pads it once")
         if self.owes_grey:
-            return replace(self, owes_grey=False).linked(InOrder((FixedEdit(Edit.GREY), step)))
+            return replace(self, owes_grey=False).linked(FixedEdit(Edit.GREY)).linked(step)
         return self.linked(step)
 
     def linked(self, step: Step, is_in_view: bool = False) -> "Chain":
