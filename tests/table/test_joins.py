@@ -271,3 +271,50 @@ def test_a_state_is_refused_only_if_the_table_changed_the_selection(data, tmp_pa
     assert [(b["__key__"], b["caption"]) for b in recaptioned] == [(k, ["new"]) for k in rest]
     with pytest.raises(wdsload.StateError):
         loader(votes=[0, 0, 0, 0, 9, 9]).load_state_dict(state)
+
+
+def test_long_ids_match_exactly_or_are_refused(tmp_path):
+    ids = [2**62 + 1, 2**62 + 2, 2**24 + 1]
+    rows = ({"__key__": f"k{n}", "json": {"id": n}} for n in ids)
+    data, on = wdsload.open(write(tmp_path / "data", rows)), ("json.id", "id")
+    (tmp_path / "ids.csv").write_text("id,n\n" + "".join(f"{n},{n % 10}\n" for n in ids[::-1]))
+    assert data.join(tmp_path / "ids.csv", on).table("n")[0].to_pylist() == [n % 10 for n in ids]
+    with pytest.raises(wdsload.DataError, match=r"row 2: 'id' is .* too large"):
+        data.join(pa.table({"id": [2.0**24 + 1, float(ids[0])]}), on)
+
+
+def test_shards_of_one_name_in_two_folders_are_warned_of(tmp_path, caplog):
+    both = wdsload.open([write(tmp_path / part, samples()) for part in "ab"])
+    table = pa.table({"shard": ["train-000000.tar"] * 6, **ROWS})
+    for folder in tmp_path, tmp_path / "a", tmp_path / "b":
+        pq.write_table(table, folder / "train-000000.parquet")
+    both.join(["{shard}.parquet"])
+    assert not caplog.text
+    both.join(tmp_path / "{shard}.parquet")
+    both.join(table, on=("shard", "key"))
+    assert caplog.text.count("have one name") == 2
+    with pytest.raises(wdsload.UsageError, match="a join of its own"):
+        both.join(["{shard}.parquet", "{shard}.csv"])
+
+
+def test_numbers_as_other_locales_write_them_are_numbers(data, tmp_path):
+    rows = ["key;n;x;ids", "000010;1\u00a0400;\u22120,5;12 345", "000011;\u22127;2\u202f000,25;1"]
+    (tmp_path / "t.csv").write_text("\n".join(rows), "utf-8")
+    expected = {"n": [1400, -7], "x": [-0.5, 2000.25], "ids": ["12 345", "1"]}
+    assert columns(data.select([0, 1]).join(tmp_path / "t.csv"), *expected) == expected
+
+
+@pytest.mark.parametrize("kind", ["uint8", "int16", "int32", "uint32"])
+def test_arithmetic_on_narrow_integers_does_not_overflow(data, kind):
+    joined = data.join(pa.table({"key": KEYS, "n": np.arange(250, 256, dtype=kind)}))
+    assert len(joined.where("n * n * n * n * n > 1e12 AND n - 255 < 0")) == 3
+
+
+def test_a_column_in_the_wrong_place_gets_advice_that_works(data):
+    joined = data.join(pa.table(ROWS))
+    with pytest.raises(wdsload.UsageError, match=r"use attach\(text='caption'\)"):
+        joined.decode(text="caption")
+    assert joined.attach(text="caption")[0]["text"] == EXPECTED["caption"][0]
+    with pytest.raises(wdsload.UsageError, match="For several, pass lambda"):
+        joined.bucket(("ok", "votes"), 2)
+    assert len(joined.bucket(lambda s: (s["ok"], s["votes"]), 2)) == 6
