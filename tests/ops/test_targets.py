@@ -91,6 +91,15 @@ def test_fixed_parameters_give_torchvisions_targets(scenes, name, names):
             assert ours.shape == theirs.shape and (ours.float() - theirs).abs().mean() < limit
 
 
+@pytest.mark.parametrize("names", [("image", "mask"), ("image", "mask", "boxes")], ids=len)
+def test_convert_image_dtype_converts_targets_too(scenes, names):
+    joint = v2.Compose([v2.ToImage(), v2.Resize(20), v2.ConvertImageDtype(), MIRROR])
+    plain = with_targets(scenes)
+    for before, after in zip(plain, plain.transform(names, joint), strict=True):
+        for name, expected in zip(names[1:], joint(*map(before.get, names))[1:], strict=True):
+            torch.testing.assert_close(after[name], expected)
+
+
 @pytest.mark.parametrize("name", RANDOM)
 def test_random_crops_keep_image_mask_and_boxes_together(scenes, name):
     """With and without boxes, as those take different ways."""
@@ -109,6 +118,16 @@ def test_random_crops_keep_image_mask_and_boxes_together(scenes, name):
                 y, x = np.mgrid[: mask.shape[0], : mask.shape[1]] + 0.5
                 inside = places[(left < x) & (x < right) & (top < y) & (y < bottom)]
                 assert ((inside > (7, 7)) & (inside < (17, 20))).all()
+
+
+def test_a_grey_image_and_its_mask_flip_together(scenes):
+    joint = v2.Compose([v2.RandomPosterize(8), v2.Grayscale(), v2.RandomHorizontalFlip()])
+    first = with_targets(scenes.select([0]).repeat(20), "ruler.png")
+    found = set()
+    for sample in first.transform(("image", "mask"), joint):
+        top_rows = np.asarray(sample["image"])[0], sample["mask"][0]
+        found.add(tuple(bool(row[0] > row[-1]) for row in top_rows))
+    assert found == {(True, True), (False, False)}
 
 
 def test_a_recorded_crop_gives_the_same_image_and_mask(scenes):
