@@ -18,6 +18,7 @@ from tests.support.packing import (
     stored_contents,
 )
 from tests.support.raw_sources import counts, pack, refusal, write
+from wdsload.pack.table_labels import class_ids
 from wdsload.storage import Store
 
 KAGGLE = "--image", "train_images/{image_id}.jpg", "--label", "label"
@@ -269,3 +270,16 @@ def test_where_sees_the_other_columns(tmp_path, table):
     data = wdsload.open(pack("table", table(TABLE), tmp_path / "out", *KAGGLE))
     kept = data.where("json.Score > 1 OR json.image_id = '008'")
     assert sorted(sample["__key__"] for sample in kept) == ["train_images_008", "train_images_009"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        ({"cat", "NA"}, "NA counts as a class"),
+        ({"1", "1 2", "3 4"}, "'1 2' look like several numbers"),
+        ({"cat", "none"}, ""),
+    ],
+)
+def test_labels_that_are_unlikely_classes_are_warned_of(labels, expected, caplog):
+    assert class_ids(labels, None)[1] == sorted(labels)
+    assert expected in caplog.text and bool(caplog.text) == bool(expected)

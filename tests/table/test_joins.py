@@ -318,3 +318,11 @@ def test_a_column_in_the_wrong_place_gets_advice_that_works(data):
     with pytest.raises(wdsload.UsageError, match="For several, pass lambda"):
         joined.bucket(("ok", "votes"), 2)
     assert len(joined.bucket(lambda s: (s["ok"], s["votes"]), 2)) == 6
+
+
+def test_equal_keys_in_two_parts_of_a_mix_are_warned_of(data, tmp_path, caplog):
+    wdsload.mix([data, data]).join(pa.table(ROWS))
+    assert not caplog.text
+    other = wdsload.open(write(tmp_path, ({"__key__": key, "txt": "new"} for key in KEYS)))
+    wdsload.mix([data, other]).join(pa.table(ROWS))
+    assert caplog.text.count("have equal keys") == 1

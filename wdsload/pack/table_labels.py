@@ -14,6 +14,8 @@ log = logging.getLogger("wdsload")
 
 _WHOLE = re.compile(r"(-?[0-9]{1,18})(?:\.0*)?")
 _FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+(?:e[-+]?[0-9]+)?")
+_SEVERAL = re.compile(r"\[?[0-9]+(?:[ ,;|]+[0-9]+)*\]?")
+_GAPS = frozenset({"NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null"})
 _TRUTH = {"false": 0, "true": 1}
 
 
@@ -45,9 +47,17 @@ def class_ids(
     if others and not numbers and others <= _TRUTH.keys():
         return {label: _TRUTH[label.lower()] for label in present if label.lower() in _TRUTH}, []
     classes = sorted(present)
-    if len(numbers) > len(others):
+    if others and all(map(_SEVERAL.fullmatch, others)):
+        log.warning(
+            "labels such as %r look like several numbers, but each is one class here. To keep them "
+            "apart, read that column from json: leave out --label",
+            min(others),
+        )
+    elif len(numbers) > len(others):
         odd = some([label for label in classes if label not in numbers])
         log.warning("not all labels are numbers (%s), so all count as names, in sorted order", odd)
+    elif gaps := [label for label in classes if label in _GAPS]:
+        log.warning("%s counts as a class. Where there is no label, leave the cell empty", gaps[0])
     spellings = defaultdict(list)
     for label in classes:
         spellings[unicodedata.normalize("NFKC", label).casefold().rstrip(".")].append(label)

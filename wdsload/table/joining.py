@@ -48,7 +48,7 @@ class Tally:
     def __init__(self, joined: Joined) -> None:
         self.joined, self.seen, self.unmatched = joined, 0, 0
         self.first_unmatched: int | None = None
-        self._is_taken: np.ndarray | None = None  # for each row
+        self.is_taken: np.ndarray | None = None  # for each row
         is_on_key = [column.name for column in joined.ours] == ["key"]
         self._seeks_twins = is_on_key and not joined.is_per_shard
 
@@ -65,13 +65,13 @@ class Tally:
             if self.first_unmatched is None:
                 self.first_unmatched = int(numbers[is_matched.argmin()])
         if self._seeks_twins:
-            if self._is_taken is None:
-                self._is_taken = np.zeros(self.joined.side(0).count + 1, bool)
-            self._is_taken[rows] = True  # NONE falls on the spare one
+            if self.is_taken is None:
+                self.is_taken = np.zeros(self.joined.side(0).count + 1, bool)
+            self.is_taken[rows] = True  # NONE falls on the spare one
 
     def twins(self, lots: Iterable[np.ndarray]) -> list[int]:
         """Two samples with one row. It goes through the samples only if there may be such."""
-        is_taken = self._is_taken
+        is_taken = self.is_taken
         if is_taken is None or np.count_nonzero(is_taken[:-1]) == self.seen - self.unmatched:
             return []
         owners = np.full(len(is_taken), NONE)
@@ -98,6 +98,7 @@ def report(definition: Definition, tallies: Sequence[Tally]) -> None:
             *(f"{unmatched:,}", f"{seen:,}", joined.name, sample_place(joined.dataset, number)),
             effect,
         )
+    _warn_of_twins_in_a_mix(tallies)
     for branch, tally in enumerate(tallies):
         _warn_of_namesakes(tally.joined)
         joined, own = tally.joined, (lot for at, lot in _samples(definition) if at == branch)
@@ -109,6 +110,27 @@ def report(definition: Definition, tallies: Sequence[Tally]) -> None:
             *(sample_place(joined.dataset, number) for number in twins),
             joined.name,
         )
+
+
+def _warn_of_twins_in_a_mix(tallies: Sequence[Tally]) -> None:
+    if len(tallies) == 1:
+        return
+    firsts: dict[str, int] = {}  # a mix may hold one dataset twice
+    owners: np.ndarray | None = None
+    for at, tally in enumerate(tallies):
+        if tally.is_taken is None:
+            continue
+        rows = np.flatnonzero(tally.is_taken[:-1])
+        owners = np.full(len(tally.is_taken), NONE, np.int32) if owners is None else owners
+        own, earlier = firsts.setdefault(tally.joined.dataset.fingerprint, at), owners[rows]
+        for other in earlier[(earlier != NONE) & (earlier != own)][:1].tolist():
+            log.warning(
+                "%s and %s have equal keys, which get the same row of %s. To tell them apart, "
+                "join each with a table of its own before mixing them.",
+                *(tallies[other].joined.dataset.name, tally.joined.dataset.name, tally.joined.name),
+            )
+            return
+        owners[rows] = own
 
 
 def _warn_of_namesakes(joined: Joined) -> None:
