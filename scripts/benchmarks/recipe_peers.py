@@ -29,9 +29,9 @@ def dali_graph(recipe: str, data: Any, mask: Any) -> list[Any]:
     is_linear = recipe in ("convert", "reference", "segmentation")
     resizing = {"interp_type": types.INTERP_LINEAR if is_linear else types.INTERP_CUBIC}
 
-    def finished(image: Any, mirror: Any = 0, **crop: Any) -> Any:
+    def finished(image: Any, mirror: Any = 0) -> Any:
         mean, std = ([255 * each for each in part] for part in (MEAN, STD))
-        return fn.crop_mirror_normalize(image, mean=mean, std=std, mirror=mirror, **crop)
+        return fn.crop_mirror_normalize(image, mean=mean, std=std, mirror=mirror)
 
     def sometimes(probability: float) -> Any:
         return fn.random.coin_flip(probability=probability, dtype=types.BOOL)
@@ -53,8 +53,8 @@ def dali_graph(recipe: str, data: Any, mask: Any) -> list[Any]:
         return finished(image, fn.random.coin_flip())
 
     if recipe == "timm-eval":
-        image = fn.resize(fn.decoders.image(data), resize_shorter=256, **resizing)
-        return [finished(image, crop=(224, 224))]
+        sizes = {"resize_shorter": 256, "crop": (224, 224)}  # it resizes only what it keeps
+        return [finished(fn.resize_crop_mirror(fn.decoders.image(data), **sizes, **resizing))]
     if recipe == "dino":
         whole, views = fn.decoders.image(data), []
         for side, area, blur, solarize in DINO_VIEWS:

@@ -102,6 +102,15 @@ def test_views_differ_follow_the_distribution_and_share_a_decode(photo, monkeypa
             assert ks_2samp(*both).pvalue > 0.001
 
 
+def test_images_of_many_sizes_draw_in_a_chunk_as_they_do_alone(photo):
+    def cut(image):
+        return CROP(image.crop((0, 0, random.randint(9, 48), random.randint(9, 36))))
+
+    data = photo.repeat(24).decode(x="png").transform("x", cut)
+    assert INSIDE in explained(data)
+    assert [sample["x"] for sample in data] == [data[at]["x"] for at in range(24)]
+
+
 def reseeding(image):
     seed = random.randrange(2**31)
     return [(torch.manual_seed(seed), CROP(each))[1] for each in (image, image.convert("L"))]

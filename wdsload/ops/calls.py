@@ -92,6 +92,10 @@ class Calls(Operation):
             calls, compiled = [call.stage for call in self._calls], [[] for _ in calls]
         return _ReadyCalls(calls, compiled, tells_subclasses(originals))
 
+    @property
+    def has_stand_ins(self) -> bool:
+        return any(self._prepared.compiled)
+
     def run(self, chunk: Chunk, columns: Columns) -> Columns:
         names = self.inputs
         touched = columns if names is None else {n: c for n, c in columns.items() if n in names}
@@ -104,22 +108,25 @@ class Calls(Operation):
                 return columns | {name: _each_value(self._calls[0].stage, name, chunk, columns)}
         samples = to_samples({"__key__": columns["__key__"]} | touched)
         seeds = scramble(chunk.seeds, derive("calls", self._number))
-        turn = Turn(seeds, _sizes(images, len(seeds)), self._prepared.is_eager)
+        turn = Turn(
+            seeds, _sizes(images, len(seeds)), self._prepared.is_eager, self._calls[0].stage
+        )
         causes = {}
         outer, current.turn = current.turn, turn
         try:
-            for row, seed in enumerate(seeds.tolist()):
-                if self.is_user_code:
-                    seed_generators(seed)
-                turn.begin(row, _handed_over(images, row))
-                try:
-                    for source in turn.sources if turn.is_eager else ():
-                        source.settle()
-                    samples[row] = self._on_row(chunk, turn, samples[row], columns)
-                    for source in turn.sources:
-                        source.settle()
-                except DataError as error:
-                    causes[row] = str(error)
+            with underway(lambda: (label(turn.stage), int(chunk.seeds[turn.row]))):
+                for row, seed in enumerate(seeds.tolist()):
+                    if self.is_user_code:
+                        seed_generators(seed)
+                    turn.begin(row, _handed_over(images, row))
+                    try:
+                        for source in turn.sources if turn.is_eager else ():
+                            source.settle()
+                        samples[row] = self._on_row(chunk, turn, samples[row], columns)
+                        for source in turn.sources:
+                            source.settle()
+                    except DataError as error:
+                        causes[row] = str(error)
         finally:
             current.turn = outer
         if causes:
@@ -130,18 +137,18 @@ class Calls(Operation):
         self, chunk: Chunk, turn: Turn, sample: dict[str, Any], columns: Columns
     ) -> dict[str, Any]:
         row = turn.row
-        with underway(lambda: (label(given.stage), int(chunk.seeds[row]))):
-            for given, call in zip(self._calls, self._prepared.calls, strict=True):
-                if type(call.fn) is LateDecode and call.fn.options.has_pattern:
-                    sample = _in_stored_order(sample, chunk, row)
-                try:
-                    sample = _on_sample(call, sample, columns, given.pictures)
-                except DataError:
-                    raise
-                except Exception as error:
-                    if faults := [source.fault for source in turn.sources if source.fault]:
-                        raise DataError(faults[0]) from None
-                    raise CodeFailed(row, label(given.stage), error) from None
+        for given, call in zip(self._calls, self._prepared.calls, strict=True):
+            turn.stage = given.stage
+            if type(call.fn) is LateDecode and call.fn.options.has_pattern:
+                sample = _in_stored_order(sample, chunk, row)
+            try:
+                sample = _on_sample(call, sample, columns, given.pictures)
+            except DataError:
+                raise
+            except Exception as error:
+                if faults := [source.fault for source in turn.sources if source.fault]:
+                    raise DataError(faults[0]) from None
+                raise CodeFailed(row, label(given.stage), error) from None
         return sample
 
     def explain(self) -> Explanation:

@@ -12,7 +12,7 @@ from wdsload.errors import DataError
 from wdsload.feeds.feed import Explanation
 from wdsload.feeds.samples import BadSamples, CodeFailed
 from wdsload.ops import nvjpeg
-from wdsload.ops.calls import lacks
+from wdsload.ops.calls import Calls, lacks
 from wdsload.ops.chains.chain import Chain
 from wdsload.ops.chains.drawing import Drawing
 from wdsload.ops.columns import Absent, Allocate, Column, Columns, allocate_new, values
@@ -22,7 +22,7 @@ from wdsload.ops.outputs import Outputs, style_of
 from wdsload.ops.sizes import check_equal
 from wdsload.spec.stages import Slot, describe
 
-_SMALL_PIXELS = 128 * 128
+_SMALL_PIXELS, _TINY_PIXELS = 128 * 128, 40 * 40
 
 
 class ChainedSlot(NamedTuple):
@@ -167,11 +167,13 @@ class RenderImages(ChainOperation):
 class DeferImages(ChainOperation):
     """Hands Python code images that have no pixels yet. `Calls` settles them after that code."""
 
-    def __init__(self, members: Sequence[ChainedSlot], is_for_threads: bool) -> None:
-        """Threads share the GIL, and for them a small image costs less whole than deferred."""
+    def __init__(self, members: Sequence[ChainedSlot], later: Sequence[Operation]) -> None:
+        """Without stand-ins a tiny image costs less whole; under threads' GIL, a small one too."""
         super().__init__(members)
-        is_plain = is_for_threads and len(members) == 1 and not members[0].chain.taken
-        self._most_made_at_once = _SMALL_PIXELS if is_plain else 0
+        is_plain = len(members) == 1 and not members[0].chain.taken
+        is_plain = is_plain and not any(isinstance(op, Calls) and op.has_stand_ins for op in later)
+        most = _TINY_PIXELS if any(op.is_user_code for op in later) else _SMALL_PIXELS
+        self._most_made_at_once = most if is_plain else 0
 
     def run(self, chunk: Chunk, columns: Columns) -> Columns:
         first, habit = self._members[0], Habit(len(self._members) > 1)

@@ -133,7 +133,7 @@ class Program:
     ) -> Operation:
         is_reduced = decoder == "scaled" and any(each.chain.links for each in views)
         if all(map(self._can_defer, views)) and not is_reduced:
-            return DeferImages(views, not any(each.is_user_code for each in self._later))
+            return DeferImages(views, self._later)
         if len(views) > 1 or views[0].chain.taken:
             return RenderImages(views, decoder, on_device)
         return self._plain(views[0].slot, views[0].number)

@@ -21,6 +21,9 @@ from wdsload.ops.deferred import DeferredImage, Look, Source
 from wdsload.ops.outputs import as_result, numpy_type, style_of
 from wdsload.ops.recognise import extended, flatten, jointly_extended
 from wdsload.plan.hashing import derive, scramble
+from wdsload.spec.stages import Apply
+
+_MOST_SHARED_SIZES = 4
 
 
 @dataclass
@@ -30,28 +33,38 @@ class Turn:
     seeds: np.ndarray
     sizes: np.ndarray  # [2, n]: of each sample's image as the code gets it
     is_eager: bool  # whether the code tells a subclass from an Image, and so must get none
+    stage: Apply
     row: int = 0
     torch_seed: int = 0
     calls: int = 0
     is_python: bool = False  # whether the rest of this sample runs the originals
     sources: list[Source] = field(default_factory=list)
-    _drawn: dict[object, tuple[Drawing, list[Look]]] = field(default_factory=dict)
+    _drawn: dict[object, dict[object, tuple[Drawing, list[Look]]]] = field(default_factory=dict)
 
     def begin(self, row: int, sources: list[Source]) -> None:
         self.row, self.sources, self.calls, self.is_python = row, sources, 0, False
         self.torch_seed = torch.default_generator.initial_seed()
 
-    def draw(self, chain: Chain, size: tuple[int, int], uses_view: bool) -> tuple[Drawing, Look]:
-        """For the current call. Any other size is taken for one that all the samples have."""
+    def draw(
+        self, chain: Chain, size: tuple[int, int], uses_view: bool
+    ) -> tuple[Drawing, int, Look]:
+        """For the current call: a drawing, the sample's row in it, and that row's look.
+
+        The first few other sizes are taken for ones that many samples have. After those, the code
+        is one that gives each image a size of its own.
+        """
         is_own = size == tuple(self.sizes[:, self.row].tolist())
-        key = id(chain), self.calls, uses_view, is_own or size
-        if key not in self._drawn:
-            sizes = self.sizes if is_own else np.repeat(np.array(size)[:, None], len(self.seeds), 1)
+        drawn, key = self._drawn.setdefault((id(chain), self.calls, uses_view), {}), is_own or size
+        if key not in drawn:
             seeds = scramble(self.seeds, derive("stand-in", self.calls))
+            sizes = self.sizes if is_own else np.repeat(np.array(size)[:, None], len(seeds), 1)
+            if not is_own and len(drawn) >= _MOST_SHARED_SIZES:
+                drawing = chain.draw(sizes[:, :1], seeds[[self.row]], uses_view=uses_view)
+                return drawing, 0, Look.of_rows(drawing)[0]
             drawing = chain.draw(sizes, seeds, uses_view=uses_view)
-            self._drawn[key] = drawing, Look.of_rows(drawing)
-        drawing, looks = self._drawn[key]
-        return drawing, looks[self.row]
+            drawn[key] = drawing, Look.of_rows(drawing)
+        drawing, looks = drawn[key]
+        return drawing, self.row, looks[self.row]
 
 
 class _Current(threading.local):
@@ -100,8 +113,8 @@ class Segment:
         """None where the originals must run, to raise their own error."""
         chain, image = self.chain, DeferredImage.of(given)
         is_whole = image._look.is_whole
-        drawing, look = turn.draw(chain, image.size, is_whole)
-        if turn.row in drawing.too_small or turn.row in drawing.too_large:
+        drawing, row, look = turn.draw(chain, image.size, is_whole)
+        if row in drawing.too_small or row in drawing.too_large:
             return None
         image = image._showing(look if is_whole else image._look.then(look.edits, look.size))
         if chain.is_tensor or chain.channels == 1 or chain.is_erased or turn.is_eager:
@@ -117,13 +130,13 @@ class Segment:
         others = [leaf for leaf in leaves if not is_rgb(leaf)]
         if not images or not targets.can_follow(others, images):
             return None
-        moves, _ = turn.draw(self.chain, images[0].size, uses_view=False)
-        if turn.row in moves.too_small or turn.row in moves.too_large:
+        moves, row, _ = turn.draw(self.chain, images[0].size, uses_view=False)
+        if row in moves.too_small or row in moves.too_large:
             return None
         results = [
             self.on_image(turn, leaf)
             if is_rgb(leaf)
-            else targets.follow(leaf, moves.moves, turn.row, self.chain.taken)
+            else targets.follow(leaf, moves.moves, row, self.chain.taken)
             for leaf in leaves
         ]
         return tree_unflatten(results, shape)
