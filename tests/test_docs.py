@@ -8,6 +8,7 @@ import re
 import runpy
 import shlex
 import subprocess
+import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -186,3 +187,9 @@ def test_the_speed_chart_shows_the_figures_of_the_manual():
     rates = script["read_rates"]((ROOT / "docs" / "performance.md").read_text())
     assert {"wdsload"} < set(rates)
     assert script["CHART"].read_text() == script["draw"](rates), "run scripts/draw_speed.py"
+
+
+def test_the_extras_that_the_manual_names_exist():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lists = re.findall(r"wdsload\[([\w,-]+)\]", "".join(page.read_text() for page in PAGES))
+    assert set(",".join(lists).split(",")) <= project["optional-dependencies"].keys()
