@@ -125,10 +125,18 @@ def test_a_range_costs_one_call(service):
 
 def test_a_shard_that_is_replaced_during_an_epoch_is_named(service):
     data = wdsload.open(service.folder, storage_options=service.options).decode(text="txt")
-    list(data.batch(4).load(workers=0))
-    service.objects["d/a.tar"], service.version = service.objects["d/a.tar"][::-1], 2
+
+    def texts_after(content):
+        service.objects["d/a.tar"], service.version = content, service.version + 1
+        return [batch["text"] for batch in data.batch(4).load(workers=0)]
+
+    texts = [batch["text"] for batch in data.batch(4).load(workers=0)]
+    content = service.objects["d/a.tar"]
+    assert texts_after(content) == texts
+    with pytest.raises(wdsload.DataError, match=r"a\.tar, sample .* does not match its checksum"):
+        texts_after(content[::-1])
     with pytest.raises(wdsload.DataError, match=r"a\.tar was replaced"):
-        list(data.batch(4).load(workers=0))
+        texts_after(content[::-1] + bytes(512))
 
 
 def test_without_checksums_a_replaced_object_is_never_read(service):
