@@ -127,7 +127,7 @@ def test_a_shard_that_is_replaced_during_an_epoch_is_named(service):
     data = wdsload.open(service.folder, storage_options=service.options).decode(text="txt")
     list(data.batch(4).load(workers=0))
     service.objects["d/a.tar"], service.version = service.objects["d/a.tar"][::-1], 2
-    with pytest.raises(wdsload.DataError, match=r"a\.tar was replaced"):
+    with pytest.raises(wdsload.DataError, match=r"a\.tar, sample .* checksum.* replaced"):
         list(data.batch(4).load(workers=0))
 
 
