@@ -106,3 +106,24 @@ def test_a_look_ahead_too_small_for_the_order_says_what_would_do(remote, caplog)
     caplog.clear()
     next(iter(batches.load(workers=0, lookahead=enough)))
     assert not caplog.text
+
+
+def in_buckets(data, **size):
+    return data.shuffle().bucket("json.n", **size)
+
+
+def test_the_promises_hold_for_buckets_that_share_their_runs(shards):
+    data = large(shards["skewed"]).decode(label="cls")
+    with in_buckets(data, size=4).load() as loader:
+        assert "order=shared" in loader.state_dict()["fingerprint"]
+        assert "shared by the buckets" in loader.explain()
+    check_promises(lambda size: in_buckets(data, global_size=size * 50), None)
+
+
+def test_a_state_keeps_the_order_in_which_each_bucket_has_its_own_runs(shards):
+    loader = in_buckets(large(shards["skewed"]).decode(label="cls"), size=8).load(workers=0)
+    state, shared = loader.state_dict(), loader.batch_at(0)["__key__"]
+    state["fingerprint"] = state["fingerprint"].replace("shared", "permuted")
+    loader.load_state_dict(state)
+    assert next(loader.steps(1))["__key__"] == loader.batch_at(0)["__key__"] != shared
+    assert "order=permuted" in loader.state_dict()["fingerprint"]

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import thinned
+from wdsload.feeds.remote import RemoteReader
 
 SHARDS, SHARD_BYTES = 16, 25_000_000
 
@@ -39,3 +40,17 @@ def test_a_random_share_of_large_samples(photos, share):
 def test_buckets(kind, request):
     counts, least = thinned.bucketed(request.getfixturevalue(kind))
     assert counts["cost"] <= 2 * least and counts["index requests"] <= SHARDS
+    assert counts["requests"] < counts["samples"] / 2
+
+
+def test_buckets_are_held_within_a_small_look_ahead_and_say_what_would_do(
+    tiny, monkeypatch, caplog
+):
+    held, finish = [], RemoteReader._finish
+    monkeypatch.setattr(RemoteReader, "_finish", lambda r, p: (held.append(r._held), finish(r, p)))
+    thinned.bucketed(tiny, lookahead="16MiB")
+    assert max(held) < 1.25 * 16 * 2**20
+    enough = caplog.text.partition("lookahead='")[2].partition("'")[0]
+    caplog.clear()
+    counts, least = thinned.bucketed(tiny, lookahead=enough)
+    assert counts["cost"] <= 2 * least and not caplog.text

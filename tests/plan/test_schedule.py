@@ -13,6 +13,7 @@ orders = st.fixed_dictionaries(
         "seed": st.none() | st.integers(0, 3),
         "run": st.sampled_from([1, 2, 7, 1000]),
         "is_permuted": st.booleans(),
+        "is_shared": st.booleans(),
         "epoch": st.integers(0, 2),
     }
 )
@@ -22,6 +23,11 @@ counts = st.lists(st.integers(0, 3) | st.integers(0, 150), min_size=1, max_size=
 def groups_of(counts):
     starts = np.cumsum([0, *counts])
     return [Group(count, at, np.arange(count) + starts[at]) for at, count in enumerate(counts)]
+
+
+def schedule_of(groups, sizes, is_shared, **options):
+    """If it is shared, the third group keeps to itself."""
+    return Schedule(groups, sizes, sharing=range(min(len(groups), 2) * is_shared), **options)
 
 
 def job(schedule, world, rows=10):
@@ -52,7 +58,7 @@ def entries_of(steps):
 @quick
 @given(counts, st.integers(1, 5), st.integers(1, 8), orders)
 def test_an_epoch_yields_each_entry_once_in_equal_steps(counts, size, world, order):
-    schedule = Schedule(groups_of(counts), [size * world] * len(counts), **order)
+    schedule = schedule_of(groups_of(counts), [size * world] * len(counts), **order)
     assert sorted(entries_of(job(schedule, world))) == list(range(sum(counts)))
     assert len(schedule) == sum(-(-count // (size * world)) for count in counts)
 
@@ -60,7 +66,7 @@ def test_an_epoch_yields_each_entry_once_in_equal_steps(counts, size, world, ord
 @quick
 @given(counts, st.sampled_from([12, 24]), st.integers(1, 90), st.booleans(), orders)
 def test_batches_are_the_same_at_any_world_size(counts, size, rows, drop_last, order):
-    schedule = Schedule(groups_of(counts), [size] * len(counts), drop_last=drop_last, **order)
+    schedule = schedule_of(groups_of(counts), [size] * len(counts), drop_last=drop_last, **order)
     expected = job(schedule, 1)
     assert all(job(schedule, world, rows) == expected for world in (2, 3, 4, 12))
     if drop_last:
@@ -73,14 +79,14 @@ def test_resuming_at_other_sizes_gives_the_rest_once(counts, stops, order):
     groups, history, seen = groups_of(counts), [], []
     for size, share in [*stops, (5, 1)]:
         sizes = tuple(size + at for at in range(len(counts)))
-        steps = job(Schedule(groups, sizes, history=history, **order), 1)
+        steps = job(schedule_of(groups, sizes, history=history, **order), 1)
         taken = int(share * len(steps))
         seen += entries_of(steps[:taken])
         if history and history[-1].sizes == sizes:
             history[-1] = Stretch(sizes, history[-1].steps + taken)
         elif taken:
             history.append(Stretch(sizes, taken))
-        assert job(Schedule(groups, sizes, history=history, **order), 1) == steps[taken:]
+        assert job(schedule_of(groups, sizes, history=history, **order), 1) == steps[taken:]
     assert sorted(seen) == list(range(sum(counts)))
 
 
@@ -102,6 +108,12 @@ def test_runs_keep_neighbours_together_and_move_each_epoch():
         assert (np.diff(order[:1000].reshape(-1, 10)) % 1003 == 1).all()
         starts.add(order[0] % 10)
     assert len(starts) > 1
+
+
+@pytest.mark.parametrize(("count", "run"), [(1, 1), (1003, 10), (1000, 10), (5, 9), (200_003, 2)])
+def test_an_entrys_place_among_runs_is_found(count, run):
+    runs = ShuffledRuns(count, run, 3)
+    assert np.array_equal(runs.place(runs.at(np.arange(count))), np.arange(count))
 
 
 def test_a_batch_of_class_sorted_data_is_as_varied_as_a_full_shuffle():

@@ -96,14 +96,13 @@ def selected(dataset, numbers, run=None):
     return counts, dataset.least_cost(np.asarray(numbers)) / WORLD
 
 
-def bucketed(dataset, run=None):
-    names = np.random.default_rng(0).integers(BUCKETS, size=dataset.count)
-    each = iter(names.tolist())
-    counts = dataset.traffic(lambda data: data.shuffle(run=run).bucket(lambda _: next(each), BATCH))
-    # Each bucket has an order of its own, so neighbours in two buckets go to different ranks.
-    members = [np.flatnonzero(names == name) for name in range(BUCKETS)]
+def bucketed(dataset, **options):
+    names = iter(np.random.default_rng(0).integers(BUCKETS, size=dataset.count).tolist())
+    counts = dataset.traffic(
+        lambda data: data.shuffle().bucket(lambda _: next(names), BATCH), **options
+    )
     indexes = dataset.count // dataset.per_shard * len(dataset.index)  # every rank reads them all
-    return counts, sum(_least_cost(each, dataset.stride) for each in members) / WORLD + indexes
+    return counts, _least_cost(np.arange(dataset.count), dataset.stride) / WORLD + indexes
 
 
 def main():

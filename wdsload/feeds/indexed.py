@@ -2,7 +2,8 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,8 +16,9 @@ from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
 from wdsload.plan.packs import default_run
 from wdsload.plan.runs import run_of_samples
-from wdsload.plan.schedule import Schedule, Steps
+from wdsload.plan.schedule import Schedule, Steps, earlier_and_present
 from wdsload.plan.selection import digest
+from wdsload.plan.shared_lanes import sharing_buckets
 from wdsload.plan.state import Position
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import slots_of
@@ -37,7 +39,7 @@ class IndexedFeed(Feed):
         self.is_local = all(source.indexed().is_local for source in self.sources)
         self.attacher = Attacher(definition.branches)
         self.start = self._first_position()
-        self._newest: tuple[Position, Schedule] | None = None
+        self._newest: tuple[Hashable, Schedule] | None = None
         self.unjudged = set(range(len(self.datasets)) if share.rank == 0 else ())  # as to sorting
         self._has_warned = False
         self.clear()
@@ -56,7 +58,12 @@ class IndexedFeed(Feed):
         run, is_permuted = default_run(samples, definition.packs)
         if shuffle.run is not None:
             run, is_permuted = shuffle.run, False
-        return Position(f"{identity:016x}", shuffle.seed, run, is_permuted=is_permuted)
+        start = Position(f"{identity:016x}", shuffle.seed, run, is_permuted=is_permuted)
+        return replace(start, is_shared=is_permuted and bool(self._sharing(run)))
+
+    def _sharing(self, run: int) -> list[int]:
+        members = [group.members for group in self.definition.groups]
+        return sharing_buckets([each for each in members if each is not None], run)
 
     @property
     def samples_an_entry(self) -> float:
@@ -71,19 +78,22 @@ class IndexedFeed(Feed):
         self.kept_pieces: KeptPieces = {}
 
     def schedule(self, position: Position) -> Schedule:
-        if (newest := self._newest) is None or newest[0] != position:
+        earlier, steps = earlier_and_present(position.history, self.share.sizes)
+        dealing = position.seed, position.run, position.order, position.epoch, earlier
+        if (newest := self._newest) is None or newest[0] != dealing:
             schedule = Schedule(
                 self.definition.groups,
                 self.share.sizes,
                 seed=position.seed,
                 run=position.run,
                 is_permuted=position.is_permuted,
+                sharing=self._sharing(position.run) if position.is_shared else (),
                 epoch=position.epoch,
                 drop_last=self.definition.drop_last,
                 history=position.history,
             )
-            newest = self._newest = position, schedule
-        return newest[1]
+            newest = self._newest = dealing, schedule
+        return newest[1].starting_at(steps)
 
     def steps_left(self, position: Position) -> int | None:
         return len(self.schedule(position))
@@ -141,7 +151,7 @@ class IndexedFeed(Feed):
 
     def lanes(self, position: Position) -> int:
         """From how many places this rank reads at a time."""
-        return sum(self.share.sizes) // self.share.world if position.seed is not None else 1
+        return 1 if position.seed is None else self.schedule(position).lanes // self.share.world
 
     def run_of(self, branch: int, position: Position) -> int:
         """In samples."""
@@ -156,14 +166,16 @@ class IndexedFeed(Feed):
         fits = fits and not self.is_joined
         return is_full_shuffle and fits and (not position.history or is_held)
 
-    def warn_of_lookahead(self, needed: float, run: int) -> None:
+    def warn_of_lookahead(self, needed: float, run: int | None = None) -> None:
         if not self._has_warned:
             self._has_warned = True
             logging.getLogger("wdsload").warning(
                 "This shuffle keeps fetched samples until their turn comes, for which lookahead is "
-                "too small, so it takes many more requests. Pass load(lookahead='%dMiB'), or "
-                "shuffle(run=%d), which takes neighbours in their stored order.",
-                *(needed // 2**20 + 1, run),
+                "too small, so it takes many more requests. Pass load(lookahead='%dMiB')%s.",
+                needed // 2**20 + 1,
+                f", or shuffle(run={run}), which takes neighbours in their stored order"
+                if run
+                else "",
             )
 
     def _order(self, position: Position) -> Explanation:
@@ -171,6 +183,7 @@ class IndexedFeed(Feed):
             return [("order", "stored order")]
         runs = "a full shuffle" if position.run == 1 else f"runs of {position.run:,} neighbours"
         runs += ", each permuted" if position.is_permuted else ""
+        runs += " and shared by the buckets" if position.is_shared else ""
         return [("order", f"{runs}, seed {position.seed}")]
 
     def explain(self, position: Position) -> Explanation:

@@ -21,6 +21,7 @@ from wdsload.plan.schedule import Steps
 from wdsload.plan.selection import Resolved
 from wdsload.plan.state import Position
 from wdsload.shards.parallel import MAX_REQUESTS, map_threads
+from wdsload.storage.backend import REQUEST_BYTES
 from wdsload.table.partners import joined_cells
 
 if TYPE_CHECKING:
@@ -92,11 +93,18 @@ class IndexedSupply(Supply):
 
     def _permuted_at_once(self, lanes: int) -> int:
         """The most neighbours that a lane takes out of order: two blocks, at its end."""
-        feed, position = self._feed, self._position
+        feed, position, budget = self._feed, self._position, self.share.lookahead
         if not position.is_permuted:
             return 0
+        size = feed.entry_bytes(position)
         most = 2 * permuted_grain(position.run, position.run, lanes * self.share.world).block
-        if (needed := lanes * most * feed.entry_bytes(position)) > self.share.lookahead:
+        if position.is_shared and (shared := feed.schedule(position).shared):
+            # Buckets drift further apart. A sample that cannot be held takes a request of its own.
+            needed = lanes * shared.spread * size
+            if (1 - budget / needed) * REQUEST_BYTES > 2 * size:
+                feed.warn_of_lookahead(2 * needed)
+            return max(most, int(shared.spread * min(budget / needed, 1)))
+        if (needed := lanes * most * size) > budget:
             feed.warn_of_lookahead(needed, position.run)
         return most
 

@@ -20,6 +20,16 @@ class Cut(NamedTuple):
     starts: np.ndarray
     stops: np.ndarray
 
+    def first_uses(self) -> np.ndarray:
+        return np.minimum.reduceat(self.order, self.bounds[:-1])
+
+    def most_held(self) -> int:
+        """In bytes, if each piece is held from its first row to its last."""
+        sizes, rows = self.stops - self.starts, len(self.order) + 1
+        ends = np.maximum.reduceat(self.order, self.bounds[:-1]) + 1
+        changes = np.bincount(self.first_uses(), sizes, rows) - np.bincount(ends, sizes, rows)
+        return int(changes.cumsum().max())
+
 
 def cut_pieces(
     shards: np.ndarray,

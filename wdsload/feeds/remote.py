@@ -22,6 +22,7 @@ CONNECTIONS = 32
 _SAMPLE_REFETCHES = 4
 _BAD_CHECKSUM = 2  # a status of native.gather
 _LANES_SHARE = 0.75  # of the budget, for pieces in use; the rest is for those on their way
+_MOST_HELD = 0.9  # of the budget, with the pieces that wait for their last rows
 
 Content = bytes | bytearray | memoryview
 KeptPieces = dict[tuple[int, int, int], tuple[Content, int]]
@@ -134,8 +135,14 @@ class RemoteReader(FieldReader):
         unsettled = int(rows.searchsorted(settled))
         cut = cut_pieces(ids, starts, stops, limit, places=places, unsettled=unsettled)
         if (cut.stops - cut.starts).sum() > self._budget // 2:
-            cut = cut_pieces(ids, starts, stops, limit, 4 * lanes, places, self._spread, unsettled)
-        first_uses = rows[np.minimum.reduceat(cut.order, cut.bounds[:-1])]
+            # A lane that takes neighbours far out of order holds several pieces at a time.
+            for shorter in (limit >> halvings for halvings in range(limit.bit_length())):
+                cut = cut_pieces(
+                    ids, starts, stops, shorter, 4 * lanes, places, self._spread, unsettled
+                )
+                if len(cut.starts) == len(rows) or cut.most_held() <= self._budget * _MOST_HELD:
+                    break
+        first_uses = rows[cut.first_uses()]
         due = np.flatnonzero(first_uses < len(horizon[0]))
         due = due[first_uses[due].argsort()]
         numbers = np.full(len(first_uses), -1)

@@ -4,6 +4,7 @@ Nothing here keeps a position, so every rank computes the same order alone, and 
 lookup.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -43,16 +44,29 @@ class ShuffledRuns:
 
     def __init__(self, count: int, run: int, key: int) -> None:
         self.count = count
-        self._run = max(min(run, count), 1)
-        self._whole_runs = count // self._run
+        self.run = max(min(run, count), 1)
+        self._whole_runs = count // self.run
         self._offset = derive(key, "offset") % max(count, 1)
         self._runs = Permutation(self._whole_runs, key)
 
     def at(self, positions: np.ndarray) -> np.ndarray:
-        runs, within = np.divmod(positions, self._run)
+        runs, within = np.divmod(positions, self.run)
         is_whole = runs < self._whole_runs
         runs[is_whole] = self._runs.at(runs[is_whole])
-        return (runs * self._run + within + self._offset) % max(self.count, 1)
+        return (runs * self.run + within + self._offset) % max(self.count, 1)
+
+    def place(self, entries: np.ndarray) -> np.ndarray:
+        """Where these entries stand: the inverse of `at`."""
+        moved = entries + np.where(entries < self._offset, self.count, 0) - self._offset
+        runs = moved // self.run
+        return moved + (self._run_places.take(runs) - runs) * self.run
+
+    @functools.cached_property
+    def _run_places(self) -> np.ndarray:
+        whole = np.arange(self._whole_runs)
+        places = np.full(self._whole_runs + 1, self._whole_runs)
+        places[self._runs.at(whole)] = whole
+        return places
 
 
 class Deal:

@@ -1,14 +1,17 @@
 """One rank's steps of an epoch, over one group of entries or several buckets."""
 
+import copy
+import functools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from wdsload.plan.hashing import derive, scramble
+from wdsload.plan.hashing import derive, scramble, uniform
 from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.order import Deal, Order, PermutedDeal, ShuffledRuns, StoredOrder
+from wdsload.plan.shared_lanes import Remainder, SharedLanes
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,19 @@ class Stretch(NamedTuple):
 
     sizes: tuple[int, ...]
     steps: int
+
+
+def earlier_and_present(
+    history: Sequence[Stretch], sizes: Sequence[int]
+) -> tuple[Sequence[Stretch], int]:
+    """The stretches before the last change of sizes, and the steps since.
+
+    Those are stepped over, not dealt anew, so that buckets take their turns as they would have
+    without the interruption.
+    """
+    if history and history[-1].sizes == tuple(sizes):
+        return history[:-1], history[-1].steps
+    return history, 0
 
 
 class Steps(NamedTuple):
@@ -61,7 +77,10 @@ class Steps(NamedTuple):
 
 
 class Schedule:
-    """The steps of an epoch that are left after `history`. A `seed` of None keeps stored order."""
+    """The steps of an epoch that are left after `history`. A `seed` of None keeps stored order.
+
+    In a permuted order, the groups whose numbers are in `sharing` walk the same lanes.
+    """
 
     def __init__(
         self,
@@ -71,6 +90,7 @@ class Schedule:
         seed: int | None = None,
         run: int = 1,
         is_permuted: bool = False,
+        sharing: Sequence[int] = (),
         epoch: int = 0,
         drop_last: bool = False,
         history: Sequence[Stretch] = (),
@@ -79,33 +99,48 @@ class Schedule:
         self._key = None if seed is None else derive("order", seed, epoch)
         self._run, self._is_permuted = run, is_permuted and seed is not None
         self._runs = [run] * len(groups)
+        self._sharing = set(sharing if self._is_permuted else ())
+        begun = history[0].sizes if history else sizes
         if self._is_permuted:
-            begun = history[0].sizes if history else sizes
             lengths = (group.count // size for group, size in zip(groups, begun, strict=True))
-            lanes = sum(begun)
+            lanes = self._lanes(begun)
             self._runs = [permuted_grain(run, length, lanes).run for length in lengths]
+        if self._sharing:
+            width = max(begun[number] for number in self._sharing)
+            length = sum(groups[number].count for number in self._sharing) // width
+            self._shared_runs = ShuffledRuns(
+                sum(group.count for group in groups),
+                permuted_grain(run, length, width).run,
+                derive(self._key, "shared"),
+            )
         orders: list[Order] = [
             StoredOrder(group.count)
-            if self._key is None
+            if self._key is None or number in self._sharing
             else ShuffledRuns(group.count, self._runs[number], derive(self._key, number))
             for number, group in enumerate(groups)
         ]
-        # Steps at the present sizes are stepped over, not dealt anew, so that buckets take
-        # their turns as they would have without the interruption.
-        self._first = 0
-        if history and history[-1].sizes == tuple(sizes):
-            *history, (_, self._first) = history
-        self.is_possible = True  # whether the epoch has as many steps as the history says
+        history, self._first = earlier_and_present(history, sizes)
+        self._is_past_possible = True
         for stretch in history:
             self._deal(orders, stretch.sizes)
-            self._check(stretch.steps)
+            self._is_past_possible &= self._has_steps(stretch.steps)
             taken = self._taken(stretch.steps)
             orders = [deal.after(steps) for deal, steps in zip(self._deals, taken, strict=True)]
         self._deal(orders, sizes)
-        self._check(self._first)
 
-    def _check(self, steps: int) -> None:
-        self.is_possible &= steps <= sum(deal.step_count(False) for deal in self._deals)
+    def starting_at(self, steps: int) -> Self:
+        """The same, after so many steps at the present sizes."""
+        moved = copy.copy(self)
+        moved._first = steps
+        return moved
+
+    @property
+    def is_possible(self) -> bool:
+        """Whether the epoch has as many steps as the history says."""
+        return self._is_past_possible and self._has_steps(self._first)
+
+    def _has_steps(self, steps: int) -> bool:
+        return steps <= sum(deal.step_count(False) for deal in self._deals)
 
     def __len__(self) -> int:
         return max(sum(self._step_counts) - self._first, 0)
@@ -119,9 +154,9 @@ class Schedule:
 
     def steps(self, first: int, stop: int, rank: int, world: int) -> Steps:
         first, stop = first + self._first, stop + self._first
-        if self._turns is None:
+        if len(self._deals) == 1:
             return self._group_steps(0, first, stop, rank, world)
-        turns = self._turns[first:stop].tolist()
+        turns = self._turns().groups[first:stop].tolist()
         spans = zip(self._taken(first), self._taken(stop), strict=True)
         pending = {
             group: _each_step(self._group_steps(group, begun, ended, rank, world))
@@ -131,33 +166,35 @@ class Schedule:
         entries, valid = zip(*(next(pending[group]) for group in turns), strict=True)
         return Steps(np.concatenate(entries), np.concatenate(valid), [*map(len, entries)], turns)
 
+    def _lanes(self, sizes: Sequence[int]) -> int:
+        shared = [sizes[number] for number in self._sharing]
+        return sum(sizes) - sum(shared) + max(shared, default=0)
+
     def _deal(self, orders: Sequence[Order], sizes: Sequence[int]) -> None:
+        self.lanes = self._lanes(sizes)  # from how many places all ranks read at a time
+        self.shared = None
+        if self._sharing:
+            buckets = {
+                n: Remainder(self._groups[n].entries, orders[n], sizes[n]) for n in self._sharing
+            }
+            self.shared = SharedLanes(buckets, self._shared_runs, derive(self._key, "times"))
         self._deals: list[Deal] = []
-        lanes = sum(sizes)
-        for order, size, run in zip(orders, sizes, self._runs, strict=True):
-            if self._is_permuted:
-                block = permuted_grain(self._run, run, lanes).block
+        for number, (order, size, run) in enumerate(zip(orders, sizes, self._runs, strict=True)):
+            if self.shared and number in self._sharing:
+                self._deals.append(self.shared.deal(number))
+            elif self._is_permuted:
+                block = permuted_grain(self._run, run, self.lanes).block
                 self._deals.append(PermutedDeal(order, size, block, derive(self._key, "blocks")))
             else:
                 self._deals.append(Deal(order, size, lanes=self._key is not None))
         self._step_counts = [deal.step_count(self._drop_last) for deal in self._deals]
-        self._turns = None
-        if len(self._deals) != 1:
-            self._turns = np.repeat(np.arange(len(orders)), np.array(self._step_counts, np.int64))
-            if self._key is not None:
-                draws = scramble(np.arange(len(self._turns)), derive(self._key, "turns"))
-                self._turns = self._turns[draws.argsort()]
-            # Ascending, so that one search counts a group's turns before any step.
-            by_group = self._turns.argsort(kind="stable")
-            self._turn_ranks = self._turns[by_group] * (len(by_group) + 1) + by_group
+        # Not before a step is asked for, since shared lanes take time for each entry.
+        turns = functools.partial(_Turns, self._step_counts, self._key, self.shared)
+        self._turns = functools.cache(turns)
 
     def _taken(self, steps: int) -> list[int]:
         """How many of the first `steps` steps belong to each group."""
-        if self._turns is None:
-            return [steps]
-        bases = np.arange(len(self._deals)) * (len(self._turns) + 1)
-        stops = self._turn_ranks.searchsorted(bases + min(steps, len(self._turns)))
-        return (stops - self._turn_ranks.searchsorted(bases)).tolist()
+        return [steps] if len(self._deals) == 1 else self._turns().taken(steps)
 
     def _group_steps(self, group: int, first: int, stop: int, rank: int, world: int) -> Steps:
         deal = self._deals[group]
@@ -169,6 +206,28 @@ class Schedule:
             positions, valid = np.append(positions, last), np.append(valid, last_valid)
             sizes.append(len(last))
         return Steps(self._groups[group].entries(positions), valid, sizes, [group] * len(sizes))
+
+
+class _Turns:
+    """Whose turn each step is."""
+
+    def __init__(self, counts: list[int], key: int | None, shared: SharedLanes | None) -> None:
+        groups = np.repeat(np.arange(len(counts)), np.array(counts, np.int64))
+        if key is not None:
+            due = scramble(np.arange(len(groups)), derive(key, "turns"))
+            if shared is not None:  # its buckets must keep pace with each other
+                due, starts = uniform(due), np.cumsum([0, *counts])
+                for number, dealt in shared.dealt.items():
+                    due[starts[number] : starts[number + 1]] = dealt.due[: counts[number]]
+            groups = groups[due.argsort(kind="stable")]
+        self.groups, self._bases = groups, np.arange(len(counts)) * (len(groups) + 1)
+        # Ascending, so that one search counts a group's turns before any step.
+        by_group = groups.argsort(kind="stable")
+        self._ranks = self._bases[groups[by_group]] + by_group
+
+    def taken(self, steps: int) -> list[int]:
+        stops = self._ranks.searchsorted(self._bases + min(steps, len(self.groups)))
+        return (stops - self._ranks.searchsorted(self._bases)).tolist()
 
 
 def window_spans(count: int, steps: int) -> Iterator[tuple[int, int]]:

@@ -14,6 +14,7 @@ STATE_VERSION = 2
 WAY_OUT = "Pass what loader.state_dict() returned, unchanged."
 _READABLE_VERSIONS = 1, 2
 _UNSAID = {"order": "runs", "step": "0", "since": "null"}
+_ORDERS = "runs", "permuted", "shared"
 _LARGEST = 2**62
 _STREAMED_WORLD = "streamed_world_size"
 _BUILD_AS_IT_WAS = "Build the loader as it was, or leave the state out and call set_epoch."
@@ -40,6 +41,7 @@ class Position:
     finished: bool = False
     streamed_world: int | None = None  # with index=False, steps hold only at this world size
     is_permuted: bool = False  # whether a run's samples are permuted among themselves
+    is_shared: bool = False  # whether scattered buckets share their permuted runs
     step: int = 0
     origin: Outset | None = None  # None: here
 
@@ -91,7 +93,7 @@ class Position:
 
     @property
     def order(self) -> str:
-        return "permuted" if self.is_permuted else "runs"
+        return _ORDERS[self.is_permuted + self.is_shared]
 
     def restored(self, state: Any, sizes: tuple[int, ...], length: int | None) -> "Position":
         """The position in `state`, if it belongs to this loader. Its order is adopted.
@@ -196,8 +198,8 @@ def _parsed(state: Mapping[str, Any], sizes: tuple[int, ...], length: int) -> Po
         origin = Outset(
             whole("since", step, 0), whole("since", epoch, 0), _history(history), _sizes(old)
         )
-    is_permuted = {"runs": False, "permuted": True}[marks["order"]]
-    return replace(saved, is_permuted=is_permuted, step=taken, origin=origin)
+    order = _ORDERS.index(marks["order"])
+    return replace(saved, is_permuted=order > 0, is_shared=order > 1, step=taken, origin=origin)
 
 
 def _with_step(saved: Position, sizes: tuple[int, ...], length: int) -> Position:
