@@ -1,12 +1,17 @@
 """Conditions choose by values, and can do nothing else."""
 
+import datetime
+
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import wdsload
 from tests.support.datasets import keys, write
 from wdsload.plan.bitmap import BLOCK, BitmapBuilder, Kept
 from wdsload.plan.selection import Everything, Picked
+
+ODD = [1, 3, 5, 7, 9]
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +39,10 @@ def data(tmp_path_factory):
         ("shard = 'train-000002.tar'", [8, 9]),
         ("list_contains(json.tags, 'odd') AND cls - 1 = 0", [1, 7]),
         ("len(list_filter(json.tags, lambda tag: tag = 'odd')) > 0 AND index < 4", [1, 3]),
+        ("len(list_filter(json.tags, tag -> tag = 'odd' AND index > 6)) > 0", [7, 9]),
+        ("list_transform(json.tags, (key, n) -> n + cls) = [1]", [3, 9]),
+        ("list_reduce([cls, index], (a, b) -> a + b) = 2", [1]),
+        ("len([tag FOR tag IN json.tags IF tag = 'odd']) = 1 AND len(json->'tags') > 2", ODD),
         ("(json->>'score') = '0.2' AND json.score < 1", [2]),
         ('json."Odd name" BETWEEN 4 AND 5', [4, 5]),
         ("year(DATE '2020-01-01') = 2020", list(range(10))),
@@ -102,6 +111,74 @@ def test_the_database_itself_cannot_reach_files(tmp_path):
 def test_a_faulty_condition_names_the_cause(data, sql, expected):
     with pytest.raises(wdsload.UsageError, match=expected):
         data.where(sql)
+
+
+@pytest.fixture(scope="module")
+def coded(data):
+    table = {
+        "key": keys(10),
+        "code": [f"{number:03d}" for number in range(10)],
+        "codes": [[f"{number:03d}"] for number in range(10)],
+        "day": [datetime.date(2020, 1, 1 + number) for number in range(10)],
+        "ok": [number == 3 for number in range(10)],
+        "nothing": [None] * 10,
+    }
+    return data.join(pa.table(table))
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "code = 3",
+        "3.0 != code",
+        "code IN ('001', 3)",
+        "code NOT IN (1, 3)",
+        "3 IN (index, code)",
+        "code BETWEEN 1 AND 3",
+        "code < 3",
+        "code = index + 1",
+        "code IS NOT DISTINCT FROM cls",
+        "CASE code WHEN 3 THEN true END",
+        "nullif(code, 3) IS NULL",
+        "index > 99 AND (code = -3)::INTEGER = 1",
+    ],
+)
+def test_text_is_not_compared_with_a_number(coded, sql):
+    expected = r"text with a number. 'code' is text: the given table, row 1 has '000'.*TRY_CAST"
+    with pytest.raises(wdsload.UsageError, match=expected):
+        coded.where(sql)
+
+
+@pytest.mark.parametrize(
+    ("sql", "warns"),
+    [
+        ("code = '003'", False),
+        ("CAST(code AS INTEGER) = 3 AND TRY_CAST(code AS DOUBLE) IN (3, 4)", False),
+        ("code IN ('003', NULL) OR code = nothing", False),
+        ("day > '2020-01-03' AND day IN ('2020-01-04') AND index = '3'", False),
+        ("ok = 1 AND ok = 'true'", False),
+        ("code[2:3] = 3", True),
+        ("(json->>'Odd name') = 3 AND (json->>'score') = 0.3", True),
+        ("len(list_filter(codes, x -> x = 3)) > 0", True),
+    ],
+)
+def test_casts_and_literals_work_and_computed_text_warns(coded, warned, sql, warns):
+    assert coded.where(sql).table("index")[0].to_pylist() == [3]
+    assert ["so '003' equals 3" in message for message in warned()] == [True] * warns
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%Y", "%d.%m.%y", "%Y/%m/%d", "%d-%b-%Y", "%Y-%m-%d"])
+def test_dates_that_are_compared_as_text_warn(data, tmp_path, warned, form):
+    days = [datetime.date(2024, 1 + number, 28 - number).strftime(form) for number in range(10)]
+    rows = "".join(f"{key},{day}\n" for key, day in zip(keys(10), days, strict=True))
+    (tmp_path / "t.csv").write_text(f"key,day\n{rows}")
+    joined = data.join(tmp_path / "t.csv")
+    for sql in "day > '2024-03-01'", "day != '2024-01-28'", f"day >= '{days[0]}'":
+        joined.where(sql)
+        found = [message for message in warned() if "row 1 (line 2)" in message]
+        assert len(found) == (form != "%Y-%m-%d")
+    assert len(joined.where(f"strptime(day, '{form}') > '2024-03-01' OR day = '{days[0]}'")) == 9
+    assert not warned()
 
 
 @pytest.mark.parametrize("share", [0, 0.00005, 0.3, 1])

@@ -1,9 +1,7 @@
 """SQL conditions. DuckDB parses the text, and only a checked expression on columns is ever run."""
 
 import functools
-import json
-from collections.abc import Iterator
-from typing import Any
+import logging
 
 import duckdb
 import numpy as np
@@ -14,14 +12,14 @@ from wdsload.errors import UsageError
 from wdsload.plan.bitmap import BitmapBuilder, Kept
 from wdsload.plan.selection import Selection
 from wdsload.spec.definition import Definition
-from wdsload.table import arrays
-from wdsload.table.entries import EntryColumn, entry_lots
+from wdsload.table import arrays, syntax
+from wdsload.table.comparisons import ComparedText, compared_texts
+from wdsload.table.entries import EntryColumn, entry_lots, quoted
 from wdsload.table.sql import query
+from wdsload.table.syntax import Node
 
-Node = dict[str, Any]  # of DuckDB's syntax tree, as JSON
-
-_STATEMENT = "SELECT __row FROM samples WHERE "
 _MAX_LENGTH = 2**22
+_EXAMINED_DATES = 100
 _REFUSED = {
     "SUBQUERY": "a query of its own",
     "WINDOW": "a window function",
@@ -30,6 +28,12 @@ _REFUSED = {
     "POSITIONAL_REFERENCE": "a column's position",
 }
 _EXAMPLE = "such as \"width >= 256 AND txt != ''\""
+_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+# Dates whose text sorts otherwise than that of 2024-03-01.
+_LOCAL_DATE = (
+    rf"^\s*(\d\d?[-/.]\d\d?[-/.](\d\d|\d{{4}})|\d{{4}}[/.]\d\d?[/.]\d\d?"
+    rf"|\d\d?[- ]{_MONTH}[- ]\d+|{_MONTH} \d\d?, \d{{4}})($|[ T,])"
+)
 
 
 class Condition:
@@ -42,12 +46,17 @@ class Condition:
         self._call = f"where({arrays.shown(text)})"
         self._columns: dict[str, EntryColumn] = {}  # by their names in the statement
         tree = self._parsed(text)
-        nodes = list(_nodes(tree["statements"][0]["node"]["where_clause"]))
+        self._tree = syntax.condition_of(tree)
+        self._texts: dict[pa.Schema, list[ComparedText]] = {}  # a column of nulls has no type
+        self._warned: set[str] = set()
+        nodes = list(syntax.nodes(self._tree))
         # `x -> x > 0` and `json -> 'a'` parse alike, so a column of that name comes first.
-        lambdas = (node["lhs"] for node in nodes if node.get("class") == "LAMBDA")
-        bound = {name for lhs in lambdas for n in _nodes(lhs) for name in n.get("column_names", ())}
+        lambdas = [node["lhs"] for node in nodes if node.get("class") == "LAMBDA"]
+        bound = {name for node in syntax.nodes(lambdas) for name in node.get("column_names", ())}
         for node in nodes:
             self._check(node)
+            if call := syntax.lambda_call(node):
+                call[1]["syntax_type"] = "LAMBDA_KEYWORD"  # DuckDB 2 refuses the arrow
             if node.get("class") == "COLUMN_REF":
                 try:
                     node["column_names"] = [self._add(definition, ".".join(node["column_names"]))]
@@ -55,13 +64,19 @@ class Condition:
                     if node["column_names"][0] not in bound:
                         hint = " Text goes in 'single quotes'." if '"' in text else ""
                         raise UsageError(f"{self._call}: {error}{hint}") from None
-        self._sql = _scalar("json_deserialize_sql(?::JSON)", json.dumps(tree))
+        self._sql = syntax.printed(tree)
 
     def holds(self, entries: np.ndarray) -> np.ndarray:
         """Those of these entries for which it is true."""
         values = {n: _for_sql(c.take(entries)) for n, c in self._columns.items()}
+        samples = pa.table({"__row": entries, **values})
         try:
-            found = query(self._sql, pa.table({"__row": entries, **values}))
+            if samples.schema not in self._texts:
+                texts = compared_texts(self._tree, samples.schema)
+                self._texts[samples.schema] = [*dict.fromkeys(texts)]
+            for text in self._texts[samples.schema]:
+                self._check_text(text, values[text.column], entries)
+            found = query(self._sql, samples)
         except duckdb.Error as error:
             notes = [
                 _described(self._columns[name], own, entries, str(error))
@@ -77,7 +92,7 @@ class Condition:
                 f"{self._call} is too long. Put a list of ids in a table, and join it."
             )
         try:
-            tree = json.loads(_scalar("json_serialize_sql(?)", _STATEMENT + text))
+            tree = syntax.parsed(text)
         except (RecursionError, duckdb.Error, UnicodeError) as error:
             raise UsageError(f"{self._call} cannot be parsed: {error}") from None
         if tree["error"] and tree.get("error_type") == "parser":
@@ -100,6 +115,37 @@ class Condition:
                 f"{self._call}: {node['function_name']} may give each rank another answer. For a "
                 "random part, use split."
             )
+
+    def _check_text(self, text: ComparedText, values: pa.Array, entries: np.ndarray) -> None:
+        column = self._columns[text.column]
+        if text.meets_number and text.is_column:
+            raise UsageError(
+                f"{self._call} compares text with a number. {_described(column, values, entries)} "
+                "Text goes in 'single quotes'. To compare numbers, write "
+                f"TRY_CAST({quoted(column.name)} AS DOUBLE), which is null for other text."
+            )
+        if text.meets_number:
+            self._warn(
+                column,
+                f"compares text made from {column.name!r} with a number, so '003' equals 3. Put "
+                "the number in 'single quotes', or CAST the text.",
+            )
+        elif text.is_column and text.needs_order and values.type == arrays.TEXT:
+            filled = pc.indices_nonzero(pc.not_equal(values, ""))[:_EXAMINED_DATES]
+            is_date = pc.match_substring_regex(values.take(filled), _LOCAL_DATE)
+            if is_date.true_count > is_date.false_count:
+                at = filled.filter(is_date)[0].as_py()
+                self._warn(
+                    column,
+                    f"compares dates as text, letter by letter: {column.place(int(entries[at]))} "
+                    f"has {arrays.shown(values[at].as_py())}. Give their format, as in "
+                    f"strptime({quoted(column.name)}, '%d/%m/%Y') > '2024-03-01'.",
+                )
+
+    def _warn(self, column: EntryColumn, message: str) -> None:
+        if column.name not in self._warned:
+            self._warned.add(column.name)
+            logging.getLogger("wdsload").warning("%s %s", self._call, message)
 
     def _add(self, definition: Definition, name: str) -> str:
         for alias, column in self._columns.items():
@@ -126,7 +172,7 @@ def _for_sql(values: pa.Array) -> pa.Array:
     return arrays.without_nan(values)
 
 
-def _described(column: EntryColumn, values: pa.Array, entries: np.ndarray, error: str) -> str:
+def _described(column: EntryColumn, values: pa.Array, entries: np.ndarray, error: str = "") -> str:
     """A column's type, and for text the row that most likely is at fault."""
     note = f"{column.name!r} is {arrays.type_name(values.type)}"
     if values.type != arrays.TEXT or values.null_count == len(values):
@@ -136,20 +182,6 @@ def _described(column: EntryColumn, values: pa.Array, entries: np.ndarray, error
     return f"{note}: {column.place(int(entries[at]))} has {arrays.shown(values[at].as_py())}."
 
 
-def _scalar(expression: str, parameter: str) -> str:
-    return query(f"SELECT {expression}", parameters=[parameter])[0][0].as_py()
-
-
-def _nodes(tree: object) -> Iterator[Node]:
-    waiting = [tree]
-    while waiting:
-        if isinstance(value := waiting.pop(), dict):
-            yield value
-            waiting += reversed(value.values())
-        elif isinstance(value, list):
-            waiting += reversed(value)
-
-
 def _frame(tree: Node) -> list[Node]:
     """The statements apart from their conditions."""
     return [statement["node"] | {"where_clause": None} for statement in tree["statements"]]
@@ -157,7 +189,7 @@ def _frame(tree: Node) -> list[Node]:
 
 @functools.cache
 def _usual_frame() -> list[Node]:
-    return _frame(json.loads(_scalar("json_serialize_sql(?)", _STATEMENT + "true")))
+    return _frame(syntax.parsed("true"))
 
 
 @functools.cache
