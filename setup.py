@@ -1,4 +1,4 @@
-"""Build the C kernel. Without a compiler or libjpeg-turbo, install without it."""
+"""The dependencies, and the C kernel, which is left out without a compiler or libjpeg-turbo."""
 
 import os
 import sys
@@ -7,9 +7,31 @@ from glob import glob
 
 from setuptools import Extension, setup
 
+DEPENDENCIES = [
+    "braceexpand",
+    "cloudpickle",
+    "deflate>=0.8,<1",
+    "fsspec",
+    "numpy>=1.26",
+    "pillow>=11.3",
+    "pyarrow>=18",
+    "pycocotools>=2.0.9",
+    "tokenizers>=0.21,<1",
+    "torch>=2.11",
+    "torchvision",
+    "tqdm",
+    "webdataset>=1.0",
+    "xxhash",
+]
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+# DuckDB releases no wheel for free-threaded Python, where pip would compile all of it. No
+# environment marker tells such a Python, so pyproject.toml cannot say this.
+if not FREE_THREADED:
+    DEPENDENCIES.append("duckdb>=1.5")
+
 REQUIRED = os.environ.get("WDSLOAD_REQUIRE_KERNEL", "0") not in ("", "0")
 # Free-threaded Python has no stable ABI, so it gets a build for its own version.
-STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
+STABLE_ABI = not FREE_THREADED
 SOURCES = "wdsload/native/csrc"
 HOMEBREW = ["/opt/homebrew/opt/jpeg-turbo", "/usr/local/opt/jpeg-turbo"]
 PREFIXES = [path for path in HOMEBREW if sys.platform == "darwin" and os.path.isdir(path)]
@@ -35,6 +57,7 @@ kernel = Extension(
 )
 
 setup(
+    install_requires=DEPENDENCIES,
     ext_modules=[kernel],
     exclude_package_data={"": ["*.c", "*.h", ".clang-format"]},
     options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},

@@ -2,9 +2,11 @@
 
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -87,6 +89,8 @@ def test_a_wheel_built_from_the_sdist_passes_twine_and_runs(source, tmp_path):
     names = zipfile.ZipFile(wheel).namelist()
     assert {"wdsload/py.typed", "wdsload/native/_kernel.pyi"} <= set(names)
     assert not [name for name in names if "csrc" in name]
+    [metadata] = [name for name in names if name.endswith("/METADATA")]
+    assert b"Requires-Dist: duckdb" in zipfile.ZipFile(wheel).read(metadata)
 
     install(wheel, tmp_path)
     has_kernel, log = use_installed(tmp_path)
@@ -116,3 +120,12 @@ def test_without_libjpeg_turbo_it_installs_unless_the_kernel_is_required(source,
     install(f"git+{source.as_uri()}", tmp_path, env | {"WDSLOAD_REQUIRE_KERNEL": "0"})
     assert (tmp_path / "site/wdsload/native/reference.py").exists()
     assert not list(tmp_path.glob("site/**/*.so"))
+
+
+@pytest.mark.parametrize("is_free_threaded", [0, 1])
+def test_duckdb_is_required_wherever_it_has_wheels(is_free_threaded, monkeypatch):
+    given = {}
+    monkeypatch.setattr("setuptools.setup", given.update)
+    monkeypatch.setitem(sysconfig.get_config_vars(), "Py_GIL_DISABLED", is_free_threaded)
+    runpy.run_path(str(ROOT / "setup.py"))
+    assert ("duckdb>=1.5" in given["install_requires"]) != is_free_threaded

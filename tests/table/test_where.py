@@ -1,10 +1,14 @@
 """Conditions choose by values, and can do nothing else."""
 
+import sys
+
 import numpy as np
 import pytest
 
 import wdsload
 from tests.support.datasets import keys, write
+from tests.support.packing import run
+from wdsload.pack import selecting
 from wdsload.plan.bitmap import BLOCK, BitmapBuilder, Kept
 from wdsload.plan.selection import Everything, Picked
 
@@ -115,3 +119,24 @@ def test_a_bitmap_is_the_same_selection_as_its_numbers(share):
     assert (kept.count, kept.identity, kept.run) == (picked.count, picked.identity, picked.run)
     entries = noise.permutation(len(numbers))
     assert (kept.resolve(entries, 0).number == numbers[entries]).all()
+
+
+def test_without_duckdb_only_conditions_and_json_ask_for_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(wdsload.pack, "selecting", selecting)  # put back after its second import
+    monkeypatch.setitem(sys.modules, "duckdb", None)
+    for name in "table.sql", "table.conditions", "pack.selecting":
+        monkeypatch.delitem(sys.modules, f"wdsload.{name}", raising=False)
+    samples = ({"__key__": key, "cls": 1, "json": {"a": 1}} for key in keys(2))
+    data, scores = wdsload.open(write(tmp_path / "data", samples)), tmp_path / "scores.csv"
+    scores.write_text("key,score\n" + "".join(f"{key},{n}\n" for n, key in enumerate(keys(2))))
+    for refused in lambda: data.where("cls = 1"), lambda: data.table("json.a"):
+        with pytest.raises(wdsload.UsageError, match=r"need DuckDB\. Run: pip install"):
+            refused()
+    with pytest.raises(wdsload.UsageError, match="no column 'clss'"):
+        data.table("clss")
+    kept = data.join(scores).filter(lambda sample: sample["score"] > 0)
+    assert kept.table("score", "cls").to_pylist() == [{"score": 1, "cls": 1}]
+    command = "select", tmp_path / "data", tmp_path / "kept", "--join", scores
+    assert run(*command, "--where", "score > 0") == 2
+    assert "need DuckDB" in capsys.readouterr().err
+    assert run(*command) == 0

@@ -26,7 +26,6 @@ from wdsload.spec.choosing import warn_if_empty
 from wdsload.spec.definition import Definition
 from wdsload.storage import Store, urls
 from wdsload.table import joining, saving
-from wdsload.table.conditions import Condition
 from wdsload.table.entries import ENTRIES_AT_ONCE
 from wdsload.table.saved import VERSION, open_definition
 from wdsload.table.sides import table_files
@@ -58,7 +57,11 @@ class _SelectState:
         self.definition = definition = replace(definition, branches=branches)
         self.dataset, self.joins = branches[0].indexed(), branches[0].joins
         self.tallies = [joining.Tally(join.joined) for join in self.joins[earlier:]]
-        self.conditions = [Condition(definition, text) for text in job.conditions]
+        self.conditions = []
+        for text in job.conditions:
+            from wdsload.table.conditions import Condition  # which needs DuckDB
+
+            self.conditions.append(Condition(definition, text))
         files, partners = [], []
         for join in self.joins:
             if isinstance(join.source, Definition):

@@ -63,7 +63,7 @@ class Catalog:
                 "are. The column 'fields' tells which samples have it."
             )
         names = self.names()
-        with contextlib.suppress(DataError, StorageError):  # these only improve the message
+        with contextlib.suppress(DataError, StorageError, UsageError):  # paths only add to it
             names += self.paths()
         inside = [each for each in names if each.endswith(f".{name}")]
         hint = f"Did you mean {inside[0]!r}?" if inside else choices(name, names)

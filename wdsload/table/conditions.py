@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,7 +15,7 @@ from wdsload.plan.selection import Selection
 from wdsload.spec.definition import Definition
 from wdsload.table import arrays
 from wdsload.table.entries import EntryColumn, entry_lots
-from wdsload.table.sql import query
+from wdsload.table.sql import Failure, query
 
 Node = dict[str, Any]  # of DuckDB's syntax tree, as JSON
 
@@ -62,7 +61,7 @@ class Condition:
         values = {n: _for_sql(c.take(entries)) for n, c in self._columns.items()}
         try:
             found = query(self._sql, pa.table({"__row": entries, **values}))
-        except duckdb.Error as error:
+        except Failure as error:
             notes = [
                 _described(self._columns[name], own, entries, str(error))
                 for name, own in values.items()
@@ -78,7 +77,7 @@ class Condition:
             )
         try:
             tree = json.loads(_scalar("json_serialize_sql(?)", _STATEMENT + text))
-        except (RecursionError, duckdb.Error, UnicodeError) as error:
+        except (RecursionError, Failure, UnicodeError) as error:
             raise UsageError(f"{self._call} cannot be parsed: {error}") from None
         if tree["error"] and tree.get("error_type") == "parser":
             raise UsageError(f"{self._call} is not an SQL condition: {tree['error_message']}")

@@ -4,8 +4,19 @@ import functools
 import os
 from collections.abc import Sequence
 
-import duckdb
 import pyarrow as pa
+
+from wdsload.errors import UsageError
+
+try:
+    import duckdb
+except ModuleNotFoundError as error:  # it is no dependency on free-threaded Python
+    raise UsageError(
+        "SQL conditions and columns of JSON fields need DuckDB. "
+        "Run: pip install --only-binary duckdb duckdb"
+    ) from error
+
+Failure = duckdb.Error
 
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "enable_external_access": False,
@@ -27,7 +38,7 @@ def _database(process: int) -> duckdb.DuckDBPyConnection:
 def query(
     sql: str, samples: pa.Table | None = None, parameters: Sequence[object] | None = None
 ) -> pa.Table:
-    """Run one statement, which knows `samples` by that name. Raises `duckdb.Error`."""
+    """Run one statement, which knows `samples` by that name. Raises `Failure`."""
     with _database(os.getpid()).cursor() as cursor:
         if samples is not None:
             cursor.register("samples", samples)
