@@ -3,7 +3,6 @@
 import functools
 import logging
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,7 +14,7 @@ from wdsload.spec.definition import Definition
 from wdsload.table import arrays, syntax
 from wdsload.table.comparisons import ComparedText, compared_texts
 from wdsload.table.entries import EntryColumn, entry_lots, quoted
-from wdsload.table.sql import query
+from wdsload.table.sql import Failure, query
 from wdsload.table.syntax import Node
 
 _MAX_LENGTH = 2**22
@@ -77,7 +76,7 @@ class Condition:
             for text in self._texts[samples.schema]:
                 self._check_text(text, values[text.column], entries)
             found = query(self._sql, samples)
-        except duckdb.Error as error:
+        except Failure as error:
             notes = [
                 _described(self._columns[name], own, entries, str(error))
                 for name, own in values.items()
@@ -93,7 +92,7 @@ class Condition:
             )
         try:
             tree = syntax.parsed(text)
-        except (RecursionError, duckdb.Error, UnicodeError) as error:
+        except (RecursionError, Failure, UnicodeError) as error:
             raise UsageError(f"{self._call} cannot be parsed: {error}") from None
         if tree["error"] and tree.get("error_type") == "parser":
             raise UsageError(f"{self._call} is not an SQL condition: {tree['error_message']}")
