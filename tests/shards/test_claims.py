@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.shards import numbered, opened, read_all, write_packed, write_tars
 from wdsload.errors import DataError, StorageError, UsageError
-from wdsload.shards import leases
+from wdsload.shards import claims, leases
 from wdsload.shards.indexing import index_dataset
 from wdsload.shards.writer import ShardWriter
 from wdsload.storage import Store, urls
@@ -159,6 +159,59 @@ def test_a_rerun_is_not_mixed_with_the_job_whose_rank_died(local, order):
     assert local.read() == read_all(f"{local.folder}/*.tar") == numbered(4)
 
 
+@pytest.fixture(params=["torchrun", "restart", "srun", "mpirun", "process group", "job="])
+def launched(request, monkeypatch):
+    """Makes this process a rank of two in a run, and gives the writer's options."""
+    stores = {}
+
+    def become(run, rank):
+        monkeypatch.setattr(claims, "process_name", lambda: f"{run} {rank}")
+        if request.param == "process group":
+            import torch.distributed as dist
+            import torch.testing._internal.distributed.fake_pg  # noqa: F401
+
+            request.addfinalizer(lambda: dist.is_initialized() and dist.destroy_process_group())
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            store = stores.setdefault(run, dist.HashStore())
+            dist.init_process_group("fake", rank=rank, world_size=2, store=store)
+        torchrun = {"RANK": rank, "WORLD_SIZE": 2, "TORCHELASTIC_RUN_ID": "none"}
+        error_file = f"/logs/none_x/attempt_{run}/{rank}/error.json"
+        variables = {
+            "torchrun": torchrun | {"TORCHELASTIC_RUN_ID": run, "TORCHELASTIC_ERROR_FILE": rank},
+            "restart": torchrun | {"LOCAL_WORLD_SIZE": 2, "TORCHELASTIC_ERROR_FILE": error_file},
+            "srun": {"SLURM_PROCID": rank, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_ID": run},
+            "mpirun": {
+                "OMPI_COMM_WORLD_RANK": rank,
+                "OMPI_COMM_WORLD_SIZE": 2,
+                "PMIX_NAMESPACE": run,
+            },
+        }
+        for name, value in variables.get(request.param, {}).items():
+            monkeypatch.setenv(name, str(value))
+        return {"rank": rank, "world_size": 2} | ({"job": run} if request.param == "job=" else {})
+
+    return become
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_rerun_is_not_mixed_with_a_job_whose_rank_died_before_it_wrote(local, launched, order):
+    local.write(numbered(3, 50), max_count=1, **launched("1", 0))
+    for rank in order:
+        with pytest.raises(DataError, match="unfinished"):
+            local.read()
+        local.write(numbered(2, 2 * rank), **launched("2", rank))
+    assert local.read() == read_all(f"{local.folder}/*.tar") == numbered(4)
+
+
+def test_ranks_that_were_launched_apart_still_write_one_split(local, monkeypatch):
+    for rank in range(2):
+        for name, value in {"RANK": 0, "WORLD_SIZE": 1, "TORCHELASTIC_RUN_ID": rank}.items():
+            monkeypatch.setenv(name, str(value))
+        local.write(numbered(2, 2 * rank), rank=rank, world_size=2)
+    assert local.read() == numbered(4)
+
+
 def test_a_job_whose_rank_raised_can_run_again_on_fewer_ranks(local):
     for rank in (0, 2):
         local.write(numbered(2, 50), rank=rank, world_size=3)
@@ -171,8 +224,9 @@ def test_a_job_whose_rank_raised_can_run_again_on_fewer_ranks(local):
 
 def test_a_rank_that_runs_ahead_to_its_next_writer_loses_nothing(local):
     local.write(numbered(2), rank=0, world_size=2, append=True)
-    with pytest.raises(UsageError, match="barrier"):
-        local.writer(rank=0, world_size=2, append=True)
+    for job in None, "next":
+        with pytest.raises(UsageError, match="barrier"):
+            local.writer(rank=0, world_size=2, append=True, job=job)
     local.write(numbered(2, 2), rank=1, world_size=2, append=True)
     assert local.read() == numbered(4)
 

@@ -21,6 +21,7 @@ from wdsload.errors import DataError, NotFoundError, OutageError, StorageError, 
 from wdsload.shards import manifest
 from wdsload.shards.entries import ShardEntry
 from wdsload.shards.index import INDEX_SUFFIX
+from wdsload.shards.launches import run_names
 from wdsload.shards.leases import Lease, process_name, read_if_there
 from wdsload.shards.manifest import Split
 from wdsload.shards.parallel import MAX_REQUESTS, map_threads
@@ -79,22 +80,27 @@ class Receipt:
     entries: list[dict[str, Any]] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
     version: int = _VERSION
+    run: dict[str, str] = field(default_factory=dict)  # its names, by who gave them
 
 
 class Claim:
     """One rank's right to write its part of a split.
 
-    Parts are published together only if they belong to one attempt. A rank that finds its own
-    receipt of the current attempt begins the next, so the parts of a failed job are not mixed with
-    those of its rerun.
+    Parts are published together only if they belong to one attempt, and nothing names their runs
+    differently. A rank that finds its own receipt of the current attempt begins the next. A rank
+    that died before it began left none, and then only a name tells a rerun from a slow start.
     """
 
-    def __init__(self, store: Store, folder: str, split: str, rank: int, world_size: int) -> None:
+    def __init__(
+        self, store: Store, folder: str, split: str, rank: int, world_size: int, job: str | None
+    ) -> None:
         self._store, self._folder, self._split = store, folder, split
         self._rank, self._world_size = rank, world_size
         self._lease = Lease(store, self._url(f"{split}-{rank}.lock"))
         self._attempt_url = self._url(f"{split}.attempt")
         self._receipt = Receipt(world_size, 0, "", 0, process_name())
+        if world_size > 1:
+            self._receipt.run = run_names(rank, world_size) if job is None else {"job": job}
 
     def take(self) -> None:
         if not self._lease.acquire(wait=False):
@@ -126,8 +132,10 @@ class Claim:
             receipt.base = xxhash.xxh3_128_hexdigest(old.table.data)
         receipt.attempt = self._attempt()
         if earlier := self._read(self._rank):
-            if self._world_size > 1 and self._is_of_this_job(earlier):
+            is_repeat = self._world_size > 1 and self._is_of_this_attempt(earlier)
+            if is_repeat:
                 self._refuse_second_part(earlier)
+            if is_repeat and self._is_of_this_job(earlier):  # else its name sets this run apart
                 receipt.attempt += 1
                 self._store.write(self._attempt_url, b"%d" % receipt.attempt)
             self._remove_shards(self._rank, earlier, published)
@@ -227,10 +235,16 @@ class Claim:
             ) from None
         return receipt or None
 
-    def _is_of_this_job(self, other: Receipt) -> bool:
+    def _is_of_this_attempt(self, other: Receipt) -> bool:
         own = self._receipt
         job = own.world_size, own.base, own.attempt
         return (other.world_size, other.base, other.attempt) == job
+
+    def _is_of_this_job(self, other: Receipt) -> bool:
+        names = self._receipt.run.items()
+        return self._is_of_this_attempt(other) and all(
+            other.run.get(giver, name) == name for giver, name in names
+        )
 
     def _refuse_second_part(self, earlier: Receipt) -> None:
         """A process that runs ahead to its next writer is not a job that starts again."""

@@ -55,6 +55,8 @@ class ShardWriter:
         rank, world_size: This process's place among those that write the split together. It
             appears when all of them have closed, with the samples in the order of the ranks.
         append: Add shards after those that the split has, which stay as they are.
+        job: A name that the ranks of this run share, and no earlier run had. By default it comes
+            from their launcher.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class ShardWriter:
         rank: int | None = None,
         world_size: int | None = None,
         append: bool = False,
+        job: str | None = None,
     ) -> None:
         manifest.check_split_name(split)
         for name, limit in (("max_count", max_count), ("max_bytes", max_bytes)):
@@ -83,6 +86,8 @@ class ShardWriter:
             raise UsageError("Give ShardWriter both rank and world_size, or neither.")
         if overwrite and append:
             raise UsageError("Give ShardWriter either overwrite=True or append=True, not both.")
+        if not isinstance(job, str | None):
+            raise UsageError(f"job must be text that names this run, not {job!r}.")
         world_size = 1 if world_size is None else whole("world_size", world_size, 1)
         rank = 0 if rank is None else whole("rank", rank, 0, world_size - 1)
         self._folder = one_folder(folder)
@@ -90,7 +95,7 @@ class ShardWriter:
         self._overwrite, self._append = overwrite, append
         self._reuses_names = overwrite and world_size == 1
         self._store = WriterStore(storage_options)
-        self._claim = Claim(self._store, self._folder, split, rank, world_size)
+        self._claim = Claim(self._store, self._folder, split, rank, world_size, job)
         self._entries: list[ShardEntry] = []
         self._tar: TarBuilder | None = None
         self._file = ExitStack()
