@@ -86,6 +86,7 @@ class Pipeline:
         from wdsload.table.saving import save
 
         blends.check_order("save", self._definition)
+        choosing.warn_of_idle_lists(self._definition)
         save(self._definition, url)
 
     @traps.warns_of_buffer_size
@@ -483,6 +484,7 @@ class Pipeline:
         collate: Callable[[list[dict[str, Any]]], Any] | None,
     ) -> tuple[Batching, str]:
         self._check_unbatched(method)
+        choosing.warn_of_idle_lists(self._definition)
         name, given = ("size", size) if global_size is None else ("global_size", global_size)
         if given is None or (size is not None and global_size is not None):
             raise UsageError(f"{method} needs either size (on each rank) or global_size.")

@@ -124,10 +124,9 @@ def run(settings: Settings) -> Iterator[Table]:
             with processes.Process() as process:
                 process.call(write_pool, folder, shard_count)
         for way in WAYS:
-            if shard_count < 1000 or not way.startswith("filter"):
-                with processes.Process() as process:
-                    row = process.call(choose, way, folder)
-                rows.append({"way": way, "samples": shard_count * SHARD_SAMPLES} | row)
+            with processes.Process() as process:
+                row = process.call(choose, way, folder)
+            rows.append({"way": way, "samples": shard_count * SHARD_SAMPLES} | row)
     yield Table(f"choosing the samples with {CONDITION}, in shards of {SHARD_SAMPLES:,}", rows)
 
     shard_count, rows = 100 if settings.quick else 100_000, []

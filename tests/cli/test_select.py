@@ -84,8 +84,24 @@ def test_a_bucket_is_joined_to_one_table_with_the_warnings_of_join(s3, s3_flags,
     out, join = s3.url(), ["--join", tmp_path / "ids.csv", "--on", "key=id"]
     where = ["--where", "id IS NOT NULL", "--where", "cls > 0"]
     assert run("select", s3.upload(tmp_path / "pool"), out, *join, *where, *s3_flags) == 0
-    assert re.search(r"(?s)2 of 5 samples have no match.*Keys repeat", capsys.readouterr().err)
+    assert "Keys repeat" in (said := capsys.readouterr().err) and "no match" not in said
     assert numbers(out, storage_options=s3.options) == [2, 3]
+    assert run("select", tmp_path / "pool", tmp_path / "all", *join) == 0
+    assert "2 of 5 samples have no match" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("given", ["latents", "latents/*.tar", "latents/val-000000.tar", "saved"])
+def test_other_shards_are_joined_too(pool, tmp_path, report, given):
+    write(tmp_path / "latents", ({"__key__": k, "z.txt": k} for k in keys(50)[7:10]), split="val")
+    wdsload.open(tmp_path / "latents").join(pa.table({"key": keys(50)})).save(tmp_path / "saved")
+    flags = "--join", tmp_path / given, "--where", "'z.txt' IN fields"
+    assert run("select", pool, tmp_path / "out", *flags, "--workers", 1) == 0
+    assert [sample["z.txt"] for sample in wdsload.open(tmp_path / "out").decode()] == keys(10)[7:]
+    assert report("inspect", pool, *flags)["splits"]["train"]["samples"] == 3
+
+
+def test_a_folder_with_parquet_files_is_still_a_table(pool, report):
+    assert report("inspect", pool, "--join", pool, *FLAGS[2:])["splits"]["train"]["samples"] == 25
 
 
 def test_mistakes_are_refused_before_anything_is_written(pool, tmp_path, capsys):

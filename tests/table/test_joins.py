@@ -1,5 +1,6 @@
 """Side tables: every format gives the same columns, and bad ones name their file and row."""
 
+import ast
 import gzip
 import json
 import pickle
@@ -326,3 +327,27 @@ def test_equal_keys_in_two_parts_of_a_mix_are_warned_of(data, tmp_path, caplog):
     other = wdsload.open(write(tmp_path, ({"__key__": key, "txt": "new"} for key in KEYS)))
     wdsload.mix([data, other]).join(pa.table(ROWS))
     assert caplog.text.count("have equal keys") == 1
+
+
+@pytest.mark.parametrize(
+    ("on", "expected"), [("index", "equal indexes"), (("shard", "key"), "have one name")]
+)
+def test_other_ids_that_repeat_in_a_mix_are_warned_of(data, tmp_path, warned, on, expected):
+    table = data.table("index", "shard", "key")
+    wdsload.mix([data, data]).join(table, on)
+    assert not warned()
+    other = write(tmp_path, ({"__key__": key, "txt": "new"} for key in KEYS), max_count=4)
+    wdsload.mix([data, wdsload.open(other)]).join(table, on)
+    (message,) = warned()
+    assert expected in message and "before mixing" in message
+
+
+@pytest.mark.parametrize("name", ["key", "Sample id"])
+def test_a_list_of_ids_warns_only_if_it_is_not_used(data, warned, name):
+    listed = data.join(pa.table({name: KEYS[:2]}), on=("key", name))
+    listed.batch(2), listed.batch(3)
+    (message,) = warned()
+    assert "4 of 6 samples have no match" in message
+    advised = ast.literal_eval(message.rpartition("where")[2])
+    listed = data.join(pa.table({name: KEYS[:2]}), on=("key", name))
+    assert listed.where(advised).batch(6)[0]["__key__"] == KEYS[:2] and not warned()

@@ -74,6 +74,23 @@ def test_joins_of_every_kind_are_kept_from_any_directory(data, tmp_path, monkeyp
     ]
 
 
+@pytest.mark.parametrize("table", ["all.parquet", "{shard}.parquet", "a*.parquet"])
+def test_a_joined_file_that_is_gone_takes_only_its_own_columns(data, tmp_path, table):
+    files = [tmp_path / f"{name}.parquet" for name in ("all", *(f"train-00000{n}" for n in "012"))]
+    for file in files:
+        pq.write_table(pa.table({"key": keys(40), "a": range(40), "txt": ["new"] * 40}), file)
+    data.join(tmp_path / table).where("a > 30").save(tmp_path / "s")
+    for file in files:
+        file.unlink()
+    assert run("select", tmp_path / "s", tmp_path / "less", "--where", "cls < 34") == 0
+    saved = pickle.loads(pickle.dumps(wdsload.open(tmp_path / "less")))
+    assert keys_of(saved.where("cls > 31").filter(lambda m: m.cls != 33)) == ["s0032"]
+    assert run("inspect", tmp_path / "s") == 0
+    for condition in "a > 0", "txt = 'new'":  # never the stored captions in place of the table's
+        with pytest.raises(FileNotFoundError, match=r"\.parquet"):
+            saved.where(condition)
+
+
 def test_only_the_needed_blocks_of_a_large_bitmap_are_fetched(s3):
     store, url, limit = wdsload.storage.Store(s3.options), s3.url(), 400 * bitmap.BLOCK + 5
     numbers = np.flatnonzero(np.random.default_rng(0).random(limit) < 0.3)

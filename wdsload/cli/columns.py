@@ -10,6 +10,7 @@ import numpy as np
 
 from wdsload.cli.reading import read_field, sample_numbers
 from wdsload.cli.terminal import say, say_table, shortened
+from wdsload.errors import NotFoundError
 from wdsload.shards.probe import INTEGER_TYPES, JSON_TYPES, TEXT_TYPES, field_type
 from wdsload.spec.definition import Branch, Definition
 from wdsload.table.metadata import leaves, media_cells
@@ -78,7 +79,10 @@ def _columns(branch: Branch, numbers: np.ndarray) -> Iterator[tuple[str, str, Se
 
         catalog = Catalog(branch)
         for name in catalog.joined_names():
-            yield name, catalog[name].origin, catalog[name].values(numbers)
+            try:
+                yield name, catalog[name].origin, catalog[name].values(numbers)
+            except NotFoundError:  # a saved selection outlives its tables
+                yield name, "a table that is gone", ()
     for at, field in enumerate(rows.fields):
         if (kind := field_type(field)) in INTEGER_TYPES | JSON_TYPES | TEXT_TYPES:
             parse = (

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import replace
 
-from wdsload.spec.choosing import warn_if_empty
+from wdsload.spec.choosing import warn_if_empty, warn_of_idle_lists
 from wdsload.spec.definition import Definition
 from wdsload.storage import Store
 from wdsload.table.saved import open_definition
@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=lambda table: (table, {"key": "key"}),
         metavar="TABLE",
-        help="add the columns of a Parquet, CSV or JSONL file, a glob, or '{shard}.parquet'",
+        help="add the columns of a Parquet, CSV or JSONL file, a glob or '{shard}.parquet', or the "
+        "fields of other shards",
     )
     parser.add_argument(
         "--on",
@@ -63,13 +64,15 @@ def chosen(args: argparse.Namespace, store: Store, split: str | None) -> Definit
     """The dataset or saved selection that the command names, joined and narrowed."""
     definition = open_definition(args.url, store, split=split, tolerated=tolerated(args))
     for table, on in args.joins:
-        from wdsload.table.joining import join
+        from wdsload.table.joining import join, table_or_dataset
 
-        definition = replace(definition, branches=join(definition, table, on)[0])
+        source = table_or_dataset(table, definition.branches[0])
+        definition = replace(definition, branches=join(definition, source, on)[0])
     for text in args.where:
         from wdsload.table.conditions import where
 
         kept = where(definition, text)
         warn_if_empty(f"--where {text!r}", kept, definition.selection)
         definition = replace(definition, selection=kept)
+    warn_of_idle_lists(definition)
     return definition

@@ -22,7 +22,7 @@ from wdsload.plan.hashing import derive
 from wdsload.plan.selection import Everything
 from wdsload.shards.finding import SELECTION_PARTS, request_threads
 from wdsload.shards.parallel import map_threads
-from wdsload.spec.choosing import warn_if_empty
+from wdsload.spec.choosing import warn_if_empty, warn_of_idle_lists
 from wdsload.spec.definition import Definition
 from wdsload.storage import Store, urls
 from wdsload.table import joining, saving
@@ -53,7 +53,8 @@ class _SelectState:
         definition = open_definition(job.urls, self.store, split=job.split, tolerated=job.tolerated)
         branches, earlier = definition.branches, len(definition.branches[0].joins)
         for table, on in job.joins:
-            branches = joining.unchecked_join(branches, table, dict(on))
+            source = joining.table_or_dataset(table, branches[0])
+            branches = joining.unchecked_join(branches, source, dict(on))
         self.definition = definition = replace(definition, branches=branches)
         self.dataset, self.joins = branches[0].indexed(), branches[0].joins
         self.tallies = [joining.Tally(join.joined) for join in self.joins[earlier:]]
@@ -62,14 +63,14 @@ class _SelectState:
             from wdsload.table.conditions import Condition  # which needs DuckDB
 
             self.conditions.append(Condition(definition, text))
-        files, partners = [], []
+        sources = []
         for join in self.joins:
             if isinstance(join.source, Definition):
-                partners.append(join.source.selection.identity)
+                sources.append(join.source.selection.identity)
             elif isinstance(join.source, tuple) and not join.joined.is_per_shard:
-                files += table_files(self.store, join.source)
-        made_from = VERSION, definition.selection.identity, repr(job), self.versions(files)
-        self.identity = derive(*made_from, *partners)
+                with contextlib.suppress(NotFoundError):  # an error only if a column needs it
+                    sources.append(self.versions(table_files(self.store, join.source)))
+        self.identity = derive(VERSION, definition.selection.identity, repr(job), *sources)
 
     def versions(self, files: list[str]) -> int:
         return derive(*map(str, map_threads(self.store.stat, files, request_threads(files))))
@@ -118,6 +119,7 @@ def select(job: SelectJob, out: str, workers: int | None, ray: str | None) -> tu
             bar.update(len(entries))
     for tally in prepared.tallies:
         joining.report(definition, [tally])
+    warn_of_idle_lists(definition)
     chosen = Kept(parent, kept.finish()) if job.conditions else parent
     warn_if_empty("--where", chosen, parent)
     numbered = kept if job.conditions and isinstance(parent, Everything) else None

@@ -1,5 +1,6 @@
 """Make selections and buckets from the arguments of a pipeline's methods."""
 
+import itertools
 import logging
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 
 from wdsload.common import arguments
 from wdsload.errors import UsageError
+from wdsload.plan.bitmap import BLOCK, BitmapBuilder, Kept
 from wdsload.plan.hashing import derive
 from wdsload.plan.schedule import Group
 from wdsload.plan.selection import (
@@ -32,6 +34,7 @@ log = logging.getLogger("wdsload")
 
 MAX_LISTED_ENTRIES = 2**28
 MAX_ENTRIES = 2**62
+_MAX_FILTERED = 2**36  # about a day of calls
 
 
 def everything(dataset: Dataset | Streams) -> Selection:
@@ -88,8 +91,19 @@ def _each(method: str, definition: Definition, fn: Callable[[Metadata], Any]) ->
 
 
 def filtered(definition: Definition, fn: Callable[[Metadata], Any]) -> Selection:
-    kept = np.fromiter(map(bool, _each("filter", definition, fn)), bool)
-    return Picked(definition.selection, np.flatnonzero(kept))
+    arguments.function("The argument of filter", fn)
+    if (parent := definition.selection).count > _MAX_FILTERED:
+        raise UsageError(
+            f"filter calls its function for each entry, and {parent.count:,} are more than its "
+            f"limit of {_MAX_FILTERED:,}. Call it before repeat or mix."
+        )
+    verdicts, kept = map(bool, apply_to_metadata(definition, fn)), BitmapBuilder(parent.count)
+    for first in itertools.count(0, BLOCK):
+        flags = np.fromiter(itertools.islice(verdicts, BLOCK), bool)
+        kept.add(first + np.flatnonzero(flags))
+        if len(flags) < BLOCK:  # so the verdicts have ended, and given their warnings
+            break
+    return Kept(parent, kept.finish())
 
 
 def expanded(definition: Definition, fn: Callable[[Metadata], Iterable[Hashable]]) -> Selection:
@@ -132,6 +146,14 @@ def warn_if_frozen(method: str, selection: Selection) -> None:
 def warn_if_empty(call: str, chosen: Selection, parent: Selection) -> None:
     if parent.count and not chosen.count:
         log.warning("%s keeps none of the %s samples.", call, f"{parent.count:,}")
+
+
+def warn_of_idle_lists(definition: Definition) -> None:
+    """A list of ids drops no sample until a condition uses it."""
+    for join in (join for branch in definition.branches for join in branch.joins):
+        if (joined := vars(join).get("joined")) and joined.idle_warning and not joined.is_used:
+            log.warning("%s", joined.idle_warning)
+            joined.idle_warning = None
 
 
 def warn_if_shuffled(definition: Definition, chosen: Selection) -> None:

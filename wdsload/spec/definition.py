@@ -83,6 +83,7 @@ class Join:
     base: Branch  # with the earlier joins, and no stages
     source: "tuple[str, ...] | pyarrow.Table | Definition"  # URLs, or what was given
     on: tuple[tuple[str, str], ...]  # our column and theirs
+    saved_names: tuple[str, ...] | None = None  # of its columns, when a selection was saved
 
     @functools.cached_property
     def joined(self) -> "Joined":
@@ -92,7 +93,7 @@ class Join:
         return Joined(self)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Join, (self.base, self.source, self.on)
+        return Join, (self.base, self.source, self.on, self.saved_names)
 
 
 class Shuffle(NamedTuple):

@@ -137,13 +137,20 @@ class _RemoteFile(io.RawIOBase):
         return bytes(self._store.read_range(self._url, start, self._at, identity=self._identity)[0])
 
 
+def is_table_name(url: str) -> bool:
+    return _extension(url) in _PARQUET + _CSV + _JSONL
+
+
+def _extension(url: str) -> str:
+    return urls.basename(url).lower().removesuffix(".gz").rpartition(".")[2]
+
+
 def open_file(store: Store, url: str, keys: Sequence[str]) -> TableFile:
     """`keys` are the columns to join on. They show which line of a CSV file is its header."""
-    name, spelt = urls.redact(url), urls.basename(url).lower()
-    extension = spelt.removesuffix(".gz").rpartition(".")[2]
+    name, extension = urls.redact(url), _extension(url)
     if extension in _PARQUET:
         return ParquetTable(store, url)
-    if extension not in _CSV + _JSONL:
+    if not is_table_name(url):
         raise UsageError(
             f"{name}: join reads files named .parquet, .csv, .tsv and .jsonl. Save a workbook as "
             "CSV. To add the fields of other shards, pass wdsload.open(...) of them."
@@ -151,7 +158,8 @@ def open_file(store: Store, url: str, keys: Sequence[str]) -> TableFile:
     store.stat(url)  # which refuses a command
     data = store.read(url)
     try:
-        text = decode_text(gzip.decompress(data) if spelt.endswith(".gz") else data)
+        is_zipped = urls.basename(url).lower().endswith(".gz")
+        text = decode_text(gzip.decompress(data) if is_zipped else data)
     except (DataError, OSError, EOFError, zlib.error) as error:
         raise DataError(f"{name}: {error}.") from error
     del data

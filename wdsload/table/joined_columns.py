@@ -35,6 +35,7 @@ class JoinedColumn(_MatchedColumn):
     def __init__(self, name: str, joined: "Joined", path: Sequence[str]) -> None:
         super().__init__(name, joined)
         self._path, self.origin = path, joined.name
+        joined.is_used = True
 
     def check(self) -> None:
         if not self._joined.is_per_shard:

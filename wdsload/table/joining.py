@@ -1,5 +1,6 @@
 """The call of `join`: check its arguments, match the samples, and say what did not match."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,13 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from wdsload.errors import UsageError
+from wdsload.shards.finding import SELECTION_NAME, is_tar_name
 from wdsload.spec.definition import Branch, Definition, Join
 from wdsload.spec.stages import Attach
 from wdsload.storage import urls
 from wdsload.table.column import sample_place
-from wdsload.table.entries import entry_lots
+from wdsload.table.entries import entry_lots, quoted
+from wdsload.table.files import is_table_name
 from wdsload.table.joins import SHARD, Joined
 from wdsload.table.lookup import NONE
+from wdsload.table.saved import open_definition
 
 log = logging.getLogger("wdsload")
 
@@ -23,7 +27,7 @@ def join(definition: Definition, given: object, on: object) -> tuple[tuple[Branc
     """The branches with the join added, and the name of what was joined."""
     branches = unchecked_join(definition.branches, given, on)
     joins = [branch.joins[-1].joined for branch in branches]
-    tallies = [Tally(joined) for joined in joins]
+    tallies = [Tally(joined, is_mixed=len(joins) > 1) for joined in joins]
     for branch, numbers in _samples(definition):
         tallies[branch].add(numbers, tallies[branch].evidence(numbers))
     report(definition, tallies)
@@ -45,12 +49,13 @@ def unchecked_join(branches: Sequence[Branch], given: object, on: object) -> tup
 class Tally:
     """Counts the samples that have no row, and notices two that have the same key."""
 
-    def __init__(self, joined: Joined) -> None:
+    def __init__(self, joined: Joined, is_mixed: bool = False) -> None:
         self.joined, self.seen, self.unmatched = joined, 0, 0
         self.first_unmatched: int | None = None
         self.is_taken: np.ndarray | None = None  # for each row
-        is_on_key = [column.name for column in joined.ours] == ["key"]
-        self._seeks_twins = is_on_key and not joined.is_per_shard
+        on = [column.name for column in joined.ours]
+        may_repeat = on == ["key"] or (is_mixed and on == ["index"])
+        self._seeks_twins = may_repeat and not joined.is_per_shard
 
     def evidence(self, numbers: np.ndarray) -> np.ndarray:
         """What `add` needs of these samples' rows. Another process may work it out."""
@@ -92,15 +97,19 @@ def report(definition: Definition, tallies: Sequence[Tally]) -> None:
     for joined, number in lacking[:1]:
         if unmatched == seen:
             raise joined.no_match(number)
-        effect = "Their joined columns are null" if joined.names else "They lack its fields"
-        log.warning(
-            "%s of %s samples have no match in %s, the first being %s. %s.",
-            *(f"{unmatched:,}", f"{seen:,}", joined.name, sample_place(joined.dataset, number)),
-            effect,
+        counted = (
+            f"{unmatched:,} of {seen:,} samples have no match in {joined.name}, the first being "
+            f"{sample_place(joined.dataset, number)}."
         )
+        if joined.is_list:  # leaving samples out is what it is for
+            condition = quoted(f"joined.{joined.names[0]}") + " IS NOT NULL"
+            joined.idle_warning = f"{counted} A join keeps them. To drop them: where({condition!r})"
+        else:
+            effect = "Their joined columns are null" if joined.names else "They lack its fields"
+            log.warning("%s %s.", counted, effect)
     _warn_of_twins_in_a_mix(tallies)
+    _warn_of_namesakes([tally.joined for tally in tallies])
     for branch, tally in enumerate(tallies):
-        _warn_of_namesakes(tally.joined)
         joined, own = tally.joined, (lot for at, lot in _samples(definition) if at == branch)
         if not (twins := tally.twins(own)):
             continue
@@ -125,24 +134,28 @@ def _warn_of_twins_in_a_mix(tallies: Sequence[Tally]) -> None:
         own, earlier = firsts.setdefault(tally.joined.dataset.fingerprint, at), owners[rows]
         for other in earlier[(earlier != NONE) & (earlier != own)][:1].tolist():
             log.warning(
-                "%s and %s have equal keys, which get the same row of %s. To tell them apart, "
+                "%s and %s have equal %s, which get the same row of %s. To tell them apart, "
                 "join each with a table of its own before mixing them.",
-                *(tallies[other].joined.dataset.name, tally.joined.dataset.name, tally.joined.name),
+                *(tallies[other].joined.dataset.name, tally.joined.dataset.name),
+                "keys" if tally.joined.ours[0].name == "key" else "indexes, as each counts from 0",
+                tally.joined.name,
             )
             return
         owners[rows] = own
 
 
-def _warn_of_namesakes(joined: Joined) -> None:
-    if not joined.goes_by_shard_name:
+def _warn_of_namesakes(joins: Sequence[Joined]) -> None:
+    if not (joined := joins[0]).goes_by_shard_name:
         return
     firsts: dict[str, str] = {}
-    for url in map(joined.dataset.shard_name, range(joined.dataset.shard_count)):
+    other_way = 'join on="index"' if len(joins) == 1 else "join before mixing"
+    datasets = [each.dataset for each in joins]
+    for url in (own.shard_name(shard) for own in datasets for shard in range(own.shard_count)):
         if (first := firsts.setdefault(urls.basename(url), url)) != url:
             log.warning(
                 "%s and %s have one name, so their samples get the same rows of %s. To tell them "
-                'apart, keep each table beside its tar, as in "%s.parquet", or join on="index".',
-                *(first, url, joined.name, SHARD),
+                'apart, keep each table beside its tar, as in "%s.parquet", or %s.',
+                *(first, url, joined.name, SHARD, other_way),
             )
             return
 
@@ -166,6 +179,25 @@ def table_url(text: str) -> str:
     """So that it means the same in any working directory."""
     path = None if text.startswith(SHARD) else urls.local_path(text)
     return text if path is None else os.path.abspath(os.path.expanduser(path))
+
+
+def table_or_dataset(text: str, ours: Branch) -> str | Definition:
+    """For the command line, which has no `open`. A folder with Parquet files is a table."""
+    dataset, first = ours.indexed(), urls.expand(text.replace(SHARD, "shard"))[0]
+    path = urls.local_path(first) or ""
+    if os.path.isdir(path):
+        names = [name for _, _, files in os.walk(path) for name in files]
+        is_table = SELECTION_NAME not in names and any(n.endswith(".parquet") for n in names)
+    else:
+        is_other_file = urls.is_glob(first) or os.path.isfile(path)
+        is_table = is_table_name(first) or (is_other_file and not is_tar_name(first))
+    if is_table or SHARD in text:
+        return text
+    with contextlib.suppress(UsageError):  # it has no split of that name
+        return open_definition(
+            text, dataset.store, split=dataset.split, tolerated=ours.max_bad_share
+        )
+    return open_definition(text, dataset.store, tolerated=ours.max_bad_share)
 
 
 def _source(given: object) -> "tuple[str, ...] | pa.Table | Definition":

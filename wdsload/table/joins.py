@@ -41,7 +41,9 @@ class Joined:
 
     def __init__(self, join: Join) -> None:
         self.dataset, self._source, self.on = join.base.indexed(), join.source, join.on
-        self.identity = object()
+        self.identity, self._saved_names = object(), join.saved_names
+        self.is_used = False  # whether one of its columns was asked for
+        self.idle_warning: str | None = None  # due if none ever is
         catalog = Catalog(join.base)
         self.ours = [catalog[ours] for ours, _ in join.on]
         self._theirs = [theirs for _, theirs in join.on]
@@ -69,6 +71,11 @@ class Joined:
         return ours <= {"shard", "key"} and not self._template.startswith(SHARD)
 
     @property
+    def is_list(self) -> bool:
+        """Whether the table has nothing but the ids."""
+        return {*map(str.lower, self.names)} == {*map(str.lower, self._theirs)}
+
+    @property
     def name(self) -> str:
         return urls.redact(self._template) if self._template else self.side(0).name
 
@@ -78,7 +85,12 @@ class Joined:
         if isinstance(self._source, Definition):
             return []
         if self._names is None:
-            self.side(next(iter(spread_shards(self.dataset, 1)), 0))
+            try:
+                self.side(next(iter(spread_shards(self.dataset, 1)), 0))
+            except NotFoundError:  # the other columns do not need it
+                if self._saved_names is None:
+                    raise
+                self._names = dict.fromkeys(self._saved_names)
         return list(self._names or ())
 
     def path(self, name: str) -> list[str] | None:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import operator
 from collections.abc import Callable, Iterator, KeysView, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,6 @@ from wdsload.table.partners import joined_rows
 if TYPE_CHECKING:
     from wdsload.table.catalog import Catalog
 
-_NAMES = "key", "width", "height", "frames", "fields", "variant"
 _ROWS_AT_ONCE = 2**16
 _ABSENT = object()
 
@@ -31,6 +31,11 @@ class Metadata(dict[str, Any]):
     __slots__ = ("_lot", "_row")
     _lot: "_Lot"
     _row: int
+    # Python reaches __getattr__ only by way of an exception, which is slow.
+    key, width, height, frames, fields = (
+        property(operator.itemgetter(name))
+        for name in ("key", "width", "height", "frames", "fields")
+    )
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -126,13 +131,15 @@ def apply_to_metadata(definition: Definition, fn: Callable[[Metadata], Any]) -> 
     selection, lookup = definition.selection, _Lookup(definition)
     for first in range(0, selection.count, _ROWS_AT_ONCE):
         entries = np.arange(first, min(first + _ROWS_AT_ONCE, selection.count))
-        for lot, at, row in _described(lookup, selection.resolve(entries, 0)):
-            metadata = Metadata(zip(_NAMES, row, strict=True))
-            metadata._lot, metadata._row = lot, at
+        found = selection.resolve(entries, 0)
+        branches = {at: _described(lookup, found, at) for at in np.unique(found.branch).tolist()}
+        for branch in found.branch.tolist():
+            metadata = next(branches[branch])
+            key = metadata["key"]
             try:
                 yield fn(metadata)
             except Exception as error:
-                error.add_note(f"Raised on the metadata of sample {row[0]!r}.")
+                error.add_note(f"Raised on the metadata of sample {key!r}.")
                 raise
     for name, message in lookup.unknown.items():
         logging.getLogger("wdsload").warning(
@@ -142,18 +149,23 @@ def apply_to_metadata(definition: Definition, fn: Callable[[Metadata], Any]) -> 
         )
 
 
-def _described(lookup: _Lookup, found: Resolved) -> list[tuple[_Lot, int, tuple[Any, ...]]]:
-    described: list[Any] = [None] * len(found.number)
-    for branch in np.unique(found.branch).tolist():
-        own = np.flatnonzero(found.branch == branch)
-        lot = _Lot(lookup, branch, found.number[own])
-        rows = joined_rows(lookup.definition.branches[branch], found.number[own])
-        wrapped = [None] * len(own) if found.variant is None else found.variant[own].tolist()
-        variants = [each and each[0] for each in wrapped]
-        values = zip(*_columns(rows), variants, strict=True)
-        for at, (entry, row) in enumerate(zip(own.tolist(), values, strict=True)):
-            described[entry] = lot, at, row
-    return described
+def _described(lookup: _Lookup, found: Resolved, branch: int) -> Iterator[Metadata]:
+    own = np.flatnonzero(found.branch == branch)
+    lot = _Lot(lookup, branch, found.number[own])
+    rows = joined_rows(lookup.definition.branches[branch], found.number[own])
+    wrapped = [None] * len(own) if found.variant is None else found.variant[own].tolist()
+    values = zip(range(len(own)), *_columns(rows), wrapped, strict=True)
+    for row, key, width, height, frames, fields, variant in values:
+        metadata = Metadata(
+            key=key,
+            width=width,
+            height=height,
+            frames=frames,
+            fields=fields,
+            variant=variant and variant[0],
+        )
+        metadata._lot, metadata._row = lot, row
+        yield metadata
 
 
 def _columns(rows: Rows) -> list[list[Any]]:

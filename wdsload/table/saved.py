@@ -151,7 +151,8 @@ class SavedSelection:
         branch = Branch(dataset, (), tolerated, (), opening)
         for join in described["joins"]:
             on = tuple((str(ours), str(theirs)) for ours, theirs in join["on"])
-            added = Join(branch, self._joined(join, tolerated), on)
+            names = tuple(map(str, join["columns"])) if "columns" in join else None
+            added = Join(branch, self._joined(join, tolerated), on, names)
             branch = branch._replace(joins=(*branch.joins, added))
         definition = Definition((branch,), everything(dataset))
         chosen = self._selection(described, definition.selection, int(dataset.starts[shards]))

@@ -115,6 +115,8 @@ def _joined(join: Join, files: dict[str, bytes]) -> dict[str, Sequence[str] | di
     if isinstance(join.source, Definition):
         return {"pipeline": _described(join.source, files)}
     if isinstance(join.source, tuple):
+        with contextlib.suppress(NotFoundError):
+            return {"urls": join.source, "columns": join.joined.names}
         return {"urls": join.source}
     import pyarrow.parquet
 
