@@ -2,9 +2,10 @@
 
 import base64
 import hashlib
+import socket
 import ssl
 import subprocess
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
@@ -171,6 +172,66 @@ def test_access_points_and_express_buckets_go_through_s3fs(bucket, host, scope, 
         data = wdsload.open(f"s3://{bucket}/d/a.tar", storage_options=options).decode(n="cls")
         assert next(iter(data.batch(3).load(workers=0)))["n"].tolist() == [0, 1, 2]
     assert all(s["Host"].startswith(host) and scope in s["Authorization"] for s in server.seen)
+
+
+MULTI_REGION = "s3://arn:aws:s3::123456789012:accesspoint/mfzwi23gnjvgw.mrap"
+
+
+@pytest.fixture
+def multi_region(monkeypatch):
+    """Botocore takes no endpoint for one, so each signed request is turned to the local server."""
+    from aiobotocore.httpsession import AIOHTTPSession
+
+    async def send(session, request, send=AIOHTTPSession.send):
+        seen.append((request.url, request.headers["Authorization"]))
+        url = urlsplit(request.url)
+        request.url = url._replace(scheme="http", netloc=urlsplit(server.endpoint).netloc).geturl()
+        return await send(session, request)
+
+    def look_up(host, *arguments, look_up=socket.getaddrinfo, **options):
+        assert host == "127.0.0.1"
+        return look_up(host, *arguments, **options)
+
+    def answer(request):
+        url = urlsplit(request.path)
+        if url.path in shards:
+            return ranged(request, shards[url.path], ETag='"e"')
+        if url.path != "/":
+            return refusal(404, "NoSuchKey")
+        entries = (
+            f'<Contents><Key>{path[1:]}</Key><Size>{len(data)}</Size><ETag>"e"</ETag></Contents>'
+            for path, data in shards.items()
+            if path[1:].startswith(parse_qs(url.query)["prefix"][0])
+        )
+        return 200, {}, f"<Result>{''.join(entries)}</Result>".encode()
+
+    seen, shards = [], {f"/d/{n}.tar": tar_bytes(members_of(numbered(2, 2 * n))) for n in (0, 1)}
+    monkeypatch.setattr(AIOHTTPSession, "send", send)
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    with scripted_server(answer) as server:
+        yield {"key": "a", "secret": "b", "deadline": 5, "config_kwargs": {"proxies": {}}}, seen
+
+
+@pytest.mark.parametrize(
+    "path", ["d", "d/{0..1}.tar", "d/*.tar", f"d/0.tar::{MULTI_REGION}/d/1.tar"]
+)
+def test_a_multi_region_access_point_is_signed_for_all_regions(multi_region, path, warned):
+    pytest.importorskip("awscrt")
+    options, seen = multi_region
+    options["endpoint_url"] = "http://127.0.0.1"
+    data = wdsload.open(f"{MULTI_REGION}/{path}", storage_options=options).decode(n="cls")
+    assert next(iter(data.batch(4).load(workers=0)))["n"].tolist() == [0, 1, 2, 3]
+    for url, signature in seen:
+        assert url.startswith("https://mfzwi23gnjvgw.mrap.accesspoint.s3-global.")
+        assert "AWS4-ECDSA-P256-SHA256" in str(signature)
+    assert sum("not endpoint_url" in line for line in warned()) == 1
+
+
+def test_a_multi_region_access_point_names_the_package_that_it_lacks(multi_region, monkeypatch):
+    monkeypatch.setattr("botocore.regions.HAS_CRT", False)
+    monkeypatch.setattr("botocore.regions.AUTH_TYPE_MAPS", {})
+    with pytest.raises(UsageError, match=r"mrap/d.*pip install botocore\[crt\]"):
+        wdsload.open(f"{MULTI_REGION}/d", storage_options=multi_region[0])
 
 
 def test_an_option_that_only_botocore_has_takes_effect():

@@ -158,7 +158,7 @@ class FsspecFiles(Backend):
         def once() -> T:
             self._policy.count("requests")
             try:
-                result = action(*fsspec.core.url_to_fs(url, **self._options))
+                result = action(*self._resolve(url))
             except (Error, Fault):
                 raise
             except Exception as error:
@@ -170,11 +170,16 @@ class FsspecFiles(Backend):
 
         return Attempts(self._policy, url, cancel).run(once)
 
+    def _resolve(self, url: str) -> tuple[Any, str]:
+        if urls.service(url).endswith(" multi-region"):  # fsspec would cut its ARN at the "::"
+            return fsspec.filesystem("s3", **self._options), url.partition("://")[2].rstrip("/")
+        return fsspec.core.url_to_fs(url, **self._options)
+
     def _explain(self, url: str, error: Exception) -> Exception:
         name, cause = urls.redact(url), f"{type(error).__name__}: {self._scrub(url, str(error))}"
         if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError | KeyError):
             return NotFoundError(f"{name} does not exist. Check the URL.")
-        if isinstance(error, ImportError):
+        if isinstance(error, ImportError) or type(error).__name__ == "MissingDependencyException":
             return UsageError(f"{name} needs a package that is not installed ({cause}).")
         if isinstance(error, ValueError | TypeError | NotImplementedError):
             return UsageError(

@@ -285,9 +285,9 @@ class _Clients:
         # As in fsspec, options may be grouped by protocol, and have defaults in its config.
         common = {k: v for k, v in self._options.items() if k not in _GROUPS}
         options = fsspec.config.conf.get(scheme, {}) | common | self._options.get(scheme, {})
+        given = (options.get("client_kwargs") or {}) | options
         if scheme in ("http", "https"):
             # One dict may serve a list of URLs, so what S3 takes is no mistake here.
-            given = (options.get("client_kwargs") or {}) | options
             _warn_unused(scheme, given.keys() - web.OPTIONS - aws.OPTIONS - aws.CLIENT_OPTIONS)
             if service.endswith(" resolver"):
                 return hub.ResolvedFiles(self.policy, options, self._commits)
@@ -301,6 +301,8 @@ class _Clients:
                 if not account.is_accelerated:
                     _warn_unused(scheme, aws.unused(options))
                     return s3.S3Files(self.policy, account, options)
+            if service.endswith(" multi-region") and given.get("endpoint_url"):
+                log.warning("A multi-region access point has its own address, not endpoint_url.")
             return filesystems.FsspecFiles(self.policy, aws.for_s3fs(options))
         return filesystems.FsspecFiles(self.policy, self._options)
 

@@ -23,7 +23,8 @@ HUB_REPOSITORY = re.compile(
 # Access points, S3 Express and Outposts, which have their own addresses and signatures.
 _SPECIAL_BUCKET = re.compile(r"\w+://(arn:|[^/]+--(x|xa|op)-s3(/|$))")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
-_SEPARATOR = re.compile(r"::(?![0-9A-Fa-f:.]*\])")  # but not inside an IPv6 address
+# Not inside an IPv6 address, nor where the ARN of a multi-region access point has no region.
+_SEPARATOR = re.compile(r"::(?![0-9A-Fa-f:.]*\]|\d{12}:accesspoint[/:])")
 _BRACE_TOKEN = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}|\{\w\.\.\w[-.\d]*\}|\\?.", re.S)
 _ARCHIVES = frozenset({"zip", "tar", "libarchive", "dir"})
 _SHARD_WORD = re.compile(r"[^=]*\.(tar|tgz)(\.\w+)?")
@@ -81,7 +82,7 @@ def service(url: str) -> str:
     if name == "hf" and HUB_REPOSITORY.fullmatch(url):
         return "hf repository"
     if name in ("s3", "s3a") and _SPECIAL_BUCKET.match(url):
-        return f"{name} special"
+        return f"{name} multi-region" if "::" in url else f"{name} special"
     return name
 
 
@@ -180,8 +181,8 @@ def _split(url: str) -> tuple[str, str, str]:
     if match[1].lower() in ("http", "https"):
         host, path, tail = re.split(r"(?s)\A([^/?#]*)([^?#]*)", url[start:])[1:]
         return url[:start] + host, path, tail
-    path, separator, inner = url[start:].partition("::")
-    return url[:start], path, separator + inner
+    stop = separator.start() if (separator := _SEPARATOR.search(url, start)) else len(url)
+    return url[:start], url[start:stop], url[stop:]
 
 
 def _has_query_syntax(head: str) -> bool:
