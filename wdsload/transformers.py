@@ -182,11 +182,12 @@ def _saved_in(checkpoint: str) -> dict[str, Any]:
     path = Path(checkpoint, _STATE_FILE)
     try:
         saved = json.loads(path.read_text())
-    except (FileNotFoundError, ValueError) as error:
+        version = saved["version"]
+    except (FileNotFoundError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise StateError(
             f"{path} is missing or damaged, so the place in the data is unknown. Resume from "
             "another checkpoint, or set ignore_data_skip=True to begin that epoch again."
         ) from error
-    if saved["version"] != 1:
-        raise StateError(f"{path} has format version {saved['version']}. Upgrade wdsload.")
+    if version != 1:
+        raise StateError(f"{path} has format version {version}. Upgrade wdsload.")
     return saved

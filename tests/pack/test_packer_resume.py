@@ -76,7 +76,7 @@ def test_no_worker_outlives_a_killed_pack(photos, tmp_path, change):
     assert packed(photos, tmp_path / "out") == packed(photos, tmp_path / "fresh")
 
 
-@pytest.mark.parametrize("change", [None, "source", "seed", "fewer shards", "cut shard"])
+@pytest.mark.parametrize("change", [None, "source", "seed", "fewer shards", "cut shard", "receipt"])
 def test_finished_shards_are_kept_unless_something_changed(photos, tmp_path, change):
     out, witness = tmp_path / "out", tmp_path / "witness"
     assert killed_at(9, pack_command(photos, out, "--workers", 0))
@@ -88,6 +88,8 @@ def test_finished_shards_are_kept_unless_something_changed(photos, tmp_path, cha
             caption.write_text(caption.read_text().upper())
     if change == "cut shard":
         first.write_bytes(first.read_bytes()[:512])
+    for path in out.iterdir() if change == "receipt" else ():
+        path.write_bytes(path.read_bytes().replace(b'"entry"', b'"entsy"'))
     assert packed(photos, out, *flags) == packed(photos, tmp_path / "fresh", *flags)
     assert first.samefile(witness) == (change is None)
 

@@ -40,6 +40,13 @@ def test_the_image_fits_whole_in_the_centre(tmp_path, size, box):
     assert ink_box(image) == box
 
 
+def test_a_damaged_tokenizer_is_named(tmp_path):
+    out = pack("formulas", write_formulas(tmp_path / "in", 1), tmp_path / "out")
+    (tmp_path / "out" / "tokenizer.json").write_text("{")
+    with pytest.raises(wdsload.DataError, match=r"tokenizer\.json is damaged"):
+        recipes.formulas(out)
+
+
 def test_colours_become_inverted_grey(tmp_path):
     out = pack("formulas", write_formulas(tmp_path / "in", 1), tmp_path / "out")
     [image] = column(recipes.formulas(out, width=60, height=24, train=False).batch(1), "image")

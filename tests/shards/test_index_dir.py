@@ -1,12 +1,13 @@
 """The ranks of a job index a bucket together, into a folder of their own."""
 
 import gzip
+import itertools
 import json
 import os
 import subprocess
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,7 +23,7 @@ from tests.support.shards import (
     write_tars,
 )
 from wdsload.errors import ChangedError, DataError, UsageError
-from wdsload.shards import foreign, leases, lots, sidecars, tar
+from wdsload.shards import foreign, index_dir, leases, lots, sidecars, tar
 from wdsload.shards.indexing import index_dataset
 from wdsload.storage import Store
 
@@ -280,3 +281,27 @@ def test_what_cannot_be_stored_or_refreshed_is_refused(data, mine):
         wdsload.open(data, refresh=True)
     with pytest.raises(UsageError, match="cannot be stored"):
         wdsload.open("pipe:cat a.tar", index_dir=mine)
+
+
+@pytest.mark.parametrize("index", [True, False])
+@pytest.mark.parametrize("meanwhile", ["the first rank", "another job"])
+def test_a_late_rank_takes_its_jobs_list_after_a_newer_refresh(
+    data, mine, monkeypatch, meanwhile, index
+):
+    counters = defaultdict(lambda: defaultdict(itertools.count))
+
+    def refreshed(rank, port="1"):
+        monkeypatch.setenv("MASTER_PORT", port)
+        monkeypatch.setattr(index_dir, "_refreshes", counters[rank, port])
+        return len(list(wdsload.open(data, index=index, index_dir=mine, refresh=True)))
+
+    write_tars(data, [2])
+    assert refreshed(0) == 2
+    write_tars(data, [3], "new.tar")
+    assert refreshed(0, "1" if meanwhile == "the first rank" else "2") == 5
+    write_tars(data, [1], "newer.tar")
+    assert refreshed(1) == 2
+    assert refreshed(1) == (5 if meanwhile == "the first rank" else 6)
+    for _ in range(index_dir.KEPT_REFRESHES):
+        refreshed(1)
+    assert len(list(mine.glob("work-*/taken/*"))) == index_dir.KEPT_REFRESHES

@@ -24,6 +24,7 @@ from wdsload.shards.finding import SELECTION_NAME
 from wdsload.shards.index import INDEX_SUFFIX
 from wdsload.shards.manifest import MANIFEST_NAME, OWN_MANIFEST_NAME, UNFINISHED_NAME
 from wdsload.shards.parallel import map_threads
+from wdsload.shards.sealing import read_if_whole, seal
 from wdsload.shards.writer import one_folder, refuse_hiding_selection
 from wdsload.storage import Stat, Store, urls
 
@@ -118,7 +119,7 @@ class Destination:
             "fingerprint": fingerprint,
             "entry": dataclasses.asdict(entry),
         }
-        self.store.write(self.url(_receipt(name)), json.dumps(receipt).encode())
+        self.store.write(self.url(_receipt(name)), seal(receipt))
 
     def publish(self, splits: Splits, metadata: dict[str, Any], files: Mapping[str, bytes]) -> None:
         if lost := _lost_shards(splits, self._listing()):
@@ -173,11 +174,7 @@ class Destination:
             return {}
 
     def _read_json(self, name: str) -> dict[str, Any]:
-        try:
-            content = json.loads(self.store.read(self.url(name)))
-        except (ValueError, RecursionError):
-            return {}
-        return content if isinstance(content, dict) else {}
+        return read_if_whole(self.store, self.url(name)) or {}
 
     def _journal(self, listing: dict[str, Stat]) -> set[str] | None:
         """The files of an unfinished pack, or None if there is no such pack."""

@@ -3,18 +3,30 @@
 import contextlib
 import difflib
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import wdsload
-from wdsload.errors import NotFoundError, UsageError
+from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.pipeline import Pipeline
 from wdsload.shards.manifest import MANIFEST_NAME
 from wdsload.storage import urls
 
+T = TypeVar("T")
 Url = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _OPEN_OPTIONS = ("storage_options", "cache_dir", "cache_size", "on_error")
+
+
+def parsed_file(packed: Pipeline, name: str, parse: Callable[[str], T]) -> T:
+    """A file that the packer stored beside the shards."""
+    data = packed.read_file(name)
+    try:
+        return parse(data.decode())
+    except Exception as error:  # tokenizers raises no narrower kind
+        raise DataError(
+            f"The dataset's {name} is damaged ({error!r:.200}). Copy it again, or pack again."
+        ) from error
 
 
 def open_source(

@@ -13,7 +13,7 @@ from wdsload import native
 from wdsload.common.arguments import whole
 from wdsload.pipeline import Pipeline
 from wdsload.recipes._augment_ink import augment_ink
-from wdsload.recipes._common import Url, open_source
+from wdsload.recipes._common import Url, open_source, parsed_file
 from wdsload.transforms import fit_and_center
 
 
@@ -37,7 +37,7 @@ def formulas(
     width, height = whole("width", width, 1), whole("height", height, 1)
     random_magnitude = whole("random_magnitude", random_magnitude, 0, 30)
     data, packed = open_source(formulas, url, split, open_options, needs="layout")
-    tokenizer = Tokenizer.from_str(packed.read_file("tokenizer.json").decode())
+    tokenizer = parsed_file(packed, "tokenizer.json", Tokenizer.from_str)
     train = split == "train" if train is None else train
     trim = packed.metadata["layout"] != "pairs" if trim is None else trim
     augment = train and random_magnitude > 0

@@ -15,7 +15,7 @@ from wdsload.ops.video import Video
 from wdsload.pack.kohya_rules import CONTROL_SIZES_FILE, STEP, Augmentation, Settings, Size
 from wdsload.pipeline import Pipeline
 from wdsload.recipes._captions import caption_for
-from wdsload.recipes._common import Url, open_source
+from wdsload.recipes._common import Url, open_source, parsed_file
 from wdsload.table.metadata import Metadata
 from wdsload.transforms import cover_and_crop, covering_size
 
@@ -62,7 +62,7 @@ def kohya(
     datasets = [Settings(**fields) for fields in packed.metadata["datasets"]]
     control_sizes = {}
     if CONTROL_SIZES_FILE in packed.metadata.get("files", ()):
-        control_sizes = json.loads(packed.read_file(CONTROL_SIZES_FILE))["sizes"]
+        control_sizes = parsed_file(packed, CONTROL_SIZES_FILE, lambda t: json.loads(t)["sizes"])
     parts = [data.expand(partial(_clips, number, own)) for number, own in enumerate(datasets)]
     repeated = [
         part.repeat(settings.num_repeats if train else 1)

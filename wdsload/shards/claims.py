@@ -6,7 +6,6 @@ Each rank holds a lease and keeps a receipt, both hidden files in the folder. A 
 
 import dataclasses
 import itertools
-import json
 import logging
 import re
 import uuid
@@ -25,6 +24,7 @@ from wdsload.shards.launches import run_names
 from wdsload.shards.leases import Lease, process_name, read_if_there
 from wdsload.shards.manifest import Split
 from wdsload.shards.parallel import MAX_REQUESTS, map_threads
+from wdsload.shards.sealing import seal, unseal
 from wdsload.storage import Stat, Store, urls
 
 log = logging.getLogger("wdsload")
@@ -143,7 +143,7 @@ class Claim:
 
     def record(self, state: str) -> None:
         self._receipt.state = state
-        data = json.dumps(dataclasses.asdict(self._receipt)).encode()
+        data = seal(dataclasses.asdict(self._receipt))
         self._store.write(self._receipt_url(self._rank), data)
 
     def give_up(self) -> None:
@@ -227,7 +227,7 @@ class Claim:
     def _read(self, rank: int) -> Receipt | None:
         data = read_if_there(self._store, url := self._receipt_url(rank))
         try:
-            if (receipt := data and Receipt(**json.loads(data))) and receipt.version != _VERSION:
+            if (receipt := data and Receipt(**unseal(data))) and receipt.version != _VERSION:
                 raise ValueError
         except (ValueError, TypeError):
             raise DataError(

@@ -6,7 +6,6 @@ may be deleted at any time: it is made again. What a store has asked for is not 
 """
 
 import dataclasses
-import json
 import logging
 import os
 import threading
@@ -25,6 +24,7 @@ from wdsload.shards import tar
 from wdsload.shards.entries import ShardEntry
 from wdsload.shards.index import INDEX_SUFFIX
 from wdsload.shards.parallel import map_threads, scanning_threads
+from wdsload.shards.sealing import seal, unseal
 from wdsload.storage import Stat, Store, locks, urls
 
 _RECORD_VERSION = 1
@@ -44,7 +44,7 @@ def cached_entry(
     `since`, or by another process while this one ran, as happens among the ranks of a job.
     """
     try:
-        record = json.loads(_record_path(store, url, stat, group).read_bytes())
+        record = unseal(_record_path(store, url, stat, group).read_bytes())
         if record["version"] != _RECORD_VERSION or is_needless_loss(record["entry"]["loss"]):
             return None
         oldest = since if record["pid"] == os.getpid() else _STARTED
@@ -184,7 +184,7 @@ def _write_record(store: Store, url: str, stat: Stat, entry: ShardEntry) -> None
     stored = dataclasses.asdict(entry)
     del stored["name"], stored["index"]  # a URL may hold a secret
     record = {"version": _RECORD_VERSION, "pid": os.getpid(), "time": time.time(), "entry": stored}
-    path, content = _record_path(store, url, stat, entry.group), json.dumps(record).encode()
+    path, content = _record_path(store, url, stat, entry.group), seal(record)
     _hold(store, entry, path)
     store.write(str(path), content)
     store.in_use.count(len(content))

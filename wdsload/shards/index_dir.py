@@ -4,9 +4,11 @@ import itertools
 import json
 import os
 import random
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import xxhash
@@ -14,12 +16,15 @@ import xxhash
 from wdsload.errors import Advice, DataError, NotFoundError, UsageError
 from wdsload.shards import manifest
 from wdsload.shards.leases import Lease, process_age
+from wdsload.shards.sealing import read_if_whole, seal, unseal
 from wdsload.shards.writer import one_folder
 from wdsload.storage import Stat, Store, urls
 
 VERSION = 1
+KEPT_REFRESHES = 8  # for their late ranks
 
 _LONGEST_PAUSE = 10.0
+_COPY = re.compile(r"/(\d+\.\d+)-(\w+)\.json$")  # its time and its job
 _JOB_VARIABLES = (
     *("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"),
     *("SLURM_JOB_ID", "SLURM_STEP_ID", "OMPI_COMM_WORLD_SIZE"),
@@ -59,6 +64,8 @@ class StoredList:
         turn = next(_refreshes[self.url]) if refresh else None
         self._job = xxhash.xxh3_64_hexdigest(json.dumps([job, turn]).encode()) if any(job) else None
         self._lease = Lease(store, urls.join(self.folder, f"work-{self.key}/lock"))
+        self._taken_folder = urls.join(self.folder, f"work-{self.key}/taken")
+        self._own_copy: Document | None = None
         self._last: tuple[Stat, Document] | None = None
 
     def read(self) -> Document | None:
@@ -66,7 +73,7 @@ class StoredList:
         try:
             stat = self.store.stat(self.url) if self._refresh else Stat(0, "")
             if not (self._last and stat.version and self._last[0] == stat):
-                document = manifest.read_document(self.store, self.url)
+                document = unseal(self.store.read(self.url, limit=manifest.MAX_MANIFEST_BYTES))
                 if (version := document["listing"]["version"]) != VERSION:
                     raise ValueError(f"it has format version {version}")
                 self._last = stat, document
@@ -78,6 +85,8 @@ class StoredList:
 
     def current(self) -> Document | None:
         """The list, unless it is missing or has yet to be refreshed."""
+        if taken := self._taken():
+            return taken
         document = self.read()
         if document is None or not self._refresh:
             return document
@@ -85,6 +94,34 @@ class StoredList:
         is_of_this_job = self._job is not None and listing["job"] == self._job
         oldest = time.time() - process_age() if is_of_this_job else self.began
         return document if listing["time"] >= oldest else None
+
+    def agreed(self, document: Document) -> Document:
+        """What the job's first rank took. A copy is kept, as a newer refresh replaces the list."""
+        if not (self._refresh and self._job):
+            return document
+
+        def keep() -> None:
+            name = f"{time.time():017.6f}-{self._job}.json"
+            self.store.write(urls.join(self._taken_folder, name), seal(document))
+            for url in self._copies()[:-KEPT_REFRESHES]:
+                self.store.remove(url)
+
+        self.once(lambda: not self._taken(), keep)
+        return self._taken() or document
+
+    def _copies(self) -> list[str]:
+        """From the oldest."""
+        with suppress(NotFoundError):
+            return sorted(filter(_COPY.search, self.store.list(self._taken_folder)))
+        return []
+
+    def _taken(self) -> Document | None:
+        if self._refresh and self._job and not self._own_copy:
+            for found in filter(None, map(_COPY.search, self._copies())):
+                # One from before this process began is of an earlier job with the same variables.
+                if found[2] == self._job and float(found[1]) >= time.time() - process_age():
+                    self._own_copy = self._own_copy or read_if_whole(self.store, found.string)
+        return self._own_copy
 
     def stamp(self) -> Document:
         """What a list holds as its `listing`. Take it just before the shards are listed."""

@@ -5,7 +5,6 @@ come late or die, and a job that was killed goes on where it stopped.
 """
 
 import itertools
-import json
 import logging
 import os
 import random
@@ -21,7 +20,8 @@ from wdsload.shards import leases
 from wdsload.shards.index_dir import pause
 from wdsload.shards.leases import Lease, read_if_there
 from wdsload.shards.parallel import map_threads
-from wdsload.storage import Stat, Store
+from wdsload.shards.sealing import read_if_whole, seal
+from wdsload.storage import Stat, Store, urls
 
 log = logging.getLogger("wdsload")
 
@@ -64,7 +64,7 @@ class Lots:
     ) -> None:
         """Return when every lot is done, by whomever, or the plan is no longer wanted.
 
-        Raises NotFoundError if the plan's files have been removed.
+        Raises NotFoundError if the plan's files have been removed or damaged.
         """
         since, at_once = time.monotonic(), max(threads // self.length, 1)
         with progress_bar(title, sum(self.sizes), "B") as bar:
@@ -157,10 +157,12 @@ class Lots:
         return f"{self._folder}/{kind}/{self.name}-{number}"
 
     def _read(self, kind: str, number: int) -> list[Item]:
-        return json.loads(self._store.read(self._url(kind, number)))
+        if not (lot := read_if_whole(self._store, url := self._url(kind, number))):
+            raise NotFoundError(f"{urls.redact(url)} is missing or damaged. Start the job again.")
+        return lot["items"]
 
     def _write(self, kind: str, number: int, items: Sequence[Item]) -> None:
-        self._store.write(self._url(kind, number), json.dumps(items).encode())
+        self._store.write(self._url(kind, number), seal({"items": items}))
 
 
 class _Progress:

@@ -253,7 +253,8 @@ def write_manifest(
         url = urls.join(folder, OWN_MANIFEST_NAME)
     obsolete = previous.side_files() if previous else set()
     if splits:
-        document = write_document(store, url, splits, {"metadata": metadata})
+        document = store_splits(store, urls.parent(url), splits) | {"metadata": metadata}
+        store.write(url, _to_json(document))
         obsolete -= Manifest(store, url, document).side_files()
     else:
         store.remove(url)
@@ -261,14 +262,6 @@ def write_manifest(
         if name.endswith((TABLE_SUFFIX, ".shardlist.json")):
             store.remove(urls.join(folder, name))
     return url
-
-
-def write_document(
-    store: Store, url: str, splits: Mapping[str, Split], extras: dict[str, Any]
-) -> dict[str, Any]:
-    document = _store_splits(store, urls.parent(url), splits) | extras
-    store.write(url, _to_json(document))
-    return document
 
 
 def refuse_unstorable(shards: Iterable[str]) -> None:
@@ -289,7 +282,7 @@ def is_foreign_file(store: Store, url: str) -> bool:
     return bool(data) and b"wdsload_version" not in data
 
 
-def _store_splits(store: Store, folder: str, splits: Mapping[str, Split]) -> dict[str, Any]:
+def store_splits(store: Store, folder: str, splits: Mapping[str, Split]) -> dict[str, Any]:
     default = default_split(splits) or min(splits)
     document: dict[str, Any] = {"wdsload_version": VERSION, **_WIDS, "default_split": default}
     described = {}

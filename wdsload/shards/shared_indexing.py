@@ -14,11 +14,11 @@ from wdsload.shards import finding, foreign, index, indexing, manifest
 from wdsload.shards.entries import ShardEntry, locate
 from wdsload.shards.grouping import LAST_DOT_ADVICE
 from wdsload.shards.index_dir import Document, StoredList
-from wdsload.shards.leases import read_if_there
 from wdsload.shards.lots import Lots
 from wdsload.shards.manifest import Manifest, Split
 from wdsload.shards.names import stored_group
 from wdsload.shards.parallel import scanning_threads
+from wdsload.shards.sealing import read_if_whole, seal
 from wdsload.storage import Stat, urls
 
 log = logging.getLogger("wdsload")
@@ -60,6 +60,7 @@ class SharedIndexing:
             stored.once(lambda: not self._plan() and not stored.current(), self._make_plan)
             if plan := self._plan():
                 self._carry_out(plan)
+        document = stored.agreed(document)
         return document, self._split_of(document)
 
     def _split_of(self, document: Document) -> Split:
@@ -74,8 +75,7 @@ class SharedIndexing:
         return split, {entry.name: entry for entry in split.table.entries()} if split else {}
 
     def _plan(self) -> Document | None:
-        data = read_if_there(self._store, self._plan_url)
-        return json.loads(data) if data else None
+        return read_if_whole(self._store, self._plan_url)
 
     def _make_plan(self) -> None:
         store, listing = self._store, self._stored.stamp()
@@ -119,7 +119,7 @@ class SharedIndexing:
             "metadata": finding.common_metadata(name, sources),
             "listing": listing,
         }
-        store.write(self._plan_url, json.dumps(plan).encode())
+        store.write(self._plan_url, seal(plan))
 
     def _split_name(self, source: finding.Source) -> str:
         if isinstance(source, Manifest):
@@ -201,7 +201,8 @@ class SharedIndexing:
         foreign.compare_counts(self._store, {entry.name: entry for entry in new}, {})
         splits = {plan["split"]: split.extended(Split.of(new)) if split else Split.of(new)}
         extras = {"metadata": plan["metadata"], "listing": plan["listing"] | {"arriving": arriving}}
-        manifest.write_document(self._store, self._stored.url, splits, extras)
+        document = manifest.store_splits(self._store, self._stored.folder, splits) | extras
+        self._store.write(self._stored.url, seal(document))
         self._store.remove(self._plan_url)
         lots.clear()
 

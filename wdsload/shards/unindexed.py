@@ -1,7 +1,6 @@
 """Shards that are opened without an index, to be read from start to end."""
 
 import functools
-import json
 import logging
 import os
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from wdsload.shards.index_dir import StoredList
 from wdsload.shards.manifest import Manifest
 from wdsload.shards.names import check_group, stored_group
 from wdsload.shards.opening import StreamShard, find_streams, open_dataset
+from wdsload.shards.sealing import seal
 from wdsload.storage import Store
 from wdsload.storage.urls import Urls, local_path, redact
 
@@ -87,6 +87,7 @@ def open_streams(
         stored = StoredList(store, index_dir, urls, ("streams", split), refresh)
         while not (document := stored.current()):
             stored.once(lambda: not stored.current(), lambda: _store_list(stored, urls, split))
+        document = stored.agreed(document)
         shards, total = [StreamShard(*row) for row in document["shards"]], document["total"]
     name = finding.describe(urls)
     counts = tuple(shard.count for shard in shards if shard.count is not None)
@@ -107,4 +108,4 @@ def _store_list(stored: StoredList, urls: Urls, split: str | None) -> None:
         places = {url: place for place, (url, *_) in enumerate(old["shards"])}
         shards.sort(key=lambda shard: places.get(shard.url, len(places)))
     document = {"listing": listing, "shards": shards, "total": total}
-    stored.store.write(stored.url, json.dumps(document).encode())
+    stored.store.write(stored.url, seal(document))

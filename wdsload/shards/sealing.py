@@ -1,0 +1,44 @@
+"""JSON objects that only wdsload writes and reads. A checksum spares checking each value."""
+
+import json
+from typing import Any
+
+import xxhash
+
+from wdsload.errors import NotFoundError
+from wdsload.shards.manifest import parse_json
+from wdsload.storage import Store
+
+_MARK = b'{"checksum": "'
+_HEAD = len(_MARK) + 19
+
+
+def seal(document: dict[str, Any]) -> bytes:
+    rest = json.dumps(document).encode()[1:]
+    return _head(rest) + rest
+
+
+def unseal(data: bytes) -> dict[str, Any]:
+    """Raises ValueError if it is damaged. Files of older releases have no checksum."""
+    if data.startswith(_MARK) and data[:_HEAD] != _head(data[_HEAD:]):
+        raise ValueError("it fails its checksum")
+    if not isinstance(document := parse_json(data), dict):
+        raise ValueError("it is not a JSON object")
+    document.pop("checksum", None)
+    return document
+
+
+def read_if_whole(store: Store, url: str) -> dict[str, Any] | None:
+    """For work that can be done again, so that a damaged file is as good as none."""
+    try:
+        data = store.read(url)
+    except NotFoundError:
+        return None
+    try:
+        return unseal(data)
+    except ValueError:
+        return None
+
+
+def _head(rest: bytes) -> bytes:
+    return b'%s%016x", ' % (_MARK, xxhash.xxh3_64_intdigest(rest))
