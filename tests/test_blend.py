@@ -181,6 +181,24 @@ def test_a_bad_sample_is_replaced_from_its_own_source(sources, folders, tmp_path
     assert keys_of(run_job(loaders(data, 2), 3)[0]) == keys_of(run_job(loaders(data, 1), 3)[0])
 
 
+@pytest.mark.parametrize("world", [1, 16])
+@pytest.mark.parametrize(("clean", "weight", "survives"), [(20, 1, True), (2000, 81, False)])
+def test_bad_samples_count_by_their_sources_weight(tmp_path, clean, weight, survives, world):
+    def source(name, count, is_bad):
+        samples = ({"__key__": f"{n}", "cls": b"?" if is_bad(n) else n} for n in range(count))
+        folder = datasets.write(tmp_path / name, samples, max_count=1000)
+        return wdsload.open(folder, on_error="skip").decode(n="cls")
+
+    sources = {"a": source("a", clean, lambda n: False), "b": source("b", 200, lambda n: n % 2)}
+    data = blend_of(sources, a=9, b=weight).batch(global_size=160)  # 5% or 45% of its rows are bad
+    with data.load(workers=0, rank=world - 1, world_size=world) as loader:
+        if survives:
+            assert len(list(loader.steps(30))) == 30
+        else:
+            with pytest.raises(wdsload.DataError, match="drawn by the blend's weights are bad"):
+                list(loader.steps(30))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

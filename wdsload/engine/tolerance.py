@@ -47,13 +47,15 @@ class Tolerance:
     def _test(self, share: float, entries: int) -> str | None:
         """Goes on for as long as chance could explain the difference from the limit."""
         limit, bad, tested = max(share, ALWAYS_TOLERATED / entries), 0, 0
-        while tested < (most := min(entries, _MOST_TESTED)):
+        everything = math.inf if self._supply.is_weighted else entries
+        while tested < (most := int(min(everything, _MOST_TESTED))):
             places = range(tested, min(tested + _TESTED_AT_ONCE, most))
             bad, tested = bad + self._count_bad(self._supply.spot_check(places)), places.stop
             if tested >= _FEWEST_TESTED and abs(bad - limit * tested) > _chance(limit, tested):
                 break
-        is_over = bad - limit * tested > (1e-9 if tested == entries else _chance(limit, tested))
-        return f"{bad:,} of {tested:,} samples tested across the data" if is_over else None
+        is_over = bad - limit * tested > (1e-9 if tested == everything else _chance(limit, tested))
+        how = "tested across the data" if everything == entries else "drawn by the blend's weights"
+        return f"{bad:,} of {tested:,} samples {how}" if is_over else None
 
 
 def _chance(share: float, tested: int) -> float:

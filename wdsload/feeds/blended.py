@@ -8,11 +8,13 @@ import numpy as np
 
 from wdsload.common.arguments import whole
 from wdsload.errors import StateError, UsageError
-from wdsload.feeds.feed import Explanation, RankShare
+from wdsload.feeds.feed import Explanation, RankShare, Supply
 from wdsload.feeds.indexed import IndexedFeed
+from wdsload.feeds.indexed_supply import IndexedSupply
+from wdsload.feeds.samples import Samples
 from wdsload.plan.blend_state import BatchKind, BlendPosition, BlendSetting, saved_blend
 from wdsload.plan.blending import MOST_STEPS, Contents, SourceRecord
-from wdsload.plan.hashing import derive, scramble
+from wdsload.plan.hashing import derive, scramble, uniform
 from wdsload.plan.order import FULL_SHUFFLE_BYTES, RUN_BYTES
 from wdsload.plan.packs import Packs, default_run, ranges
 from wdsload.plan.rounds import PoolRecord
@@ -41,6 +43,12 @@ class _Source(NamedTuple):
     @property
     def entry_bytes(self) -> float:
         return self.sample_bytes * (self.part.packs.mean_samples if self.part.packs else 1)
+
+    def entry(self, pool: Group, draw: int) -> int:
+        """The entry of the blend that a random number picks from one of its pools."""
+        if self.part.packs:
+            return self.first + draw % self.part.selection.count
+        return self.first + int(pool.entries(np.array([draw % pool.count]))[0])
 
     def digest(self, shards: tuple[int, ...], count: int) -> str:
         """Of its first shards, and of what its first entries stand for."""
@@ -146,6 +154,28 @@ class BlendedFeed(IndexedFeed):
     def steps_left(self, position: Position) -> None:
         return None
 
+    def supply(self, position: Position) -> Supply:
+        return BlendedSupply(self, position)
+
+    def onward(self, position: Position, steps: int) -> Supply:
+        return BlendedSupply(self, position, steps)
+
+    def drawn(self, places: range) -> tuple[np.ndarray, np.ndarray]:
+        """Entries as the weights give them, and their groups. They follow from `places` alone."""
+        pools = [(source, *pool) for source in self._sources.values() for pool in source.pools]
+        weights = (
+            _samples_drawn(source.part) * pool.count / sum(each.count for _, each in source.pools)
+            for source, _, pool in pools
+        )
+        ends = np.cumsum([*weights])
+        draws = scramble(np.array(places), derive("spot check"))
+        chosen = ends.searchsorted(uniform(draws, "pool") * ends[-1], "right")
+        entries = [
+            pools[at][0].entry(pools[at][2], draw)
+            for at, draw in zip(chosen, draws.tolist(), strict=True)
+        ]
+        return np.array(entries), np.array([pools[at][1] for at in chosen])
+
     def planned(self, position: Position, rows: int, steps: int | None) -> Iterator[Steps]:
         rows = max(rows, _ROWS_A_SOURCE * len(self._sources))
         each = max(rows * self.share.world // max(self.share.sizes), 1)
@@ -194,13 +224,10 @@ class BlendedFeed(IndexedFeed):
         """Of the same source and bucket, so that the weights hold, unless those are all bad."""
         owner = int(self._firsts.searchsorted(bad["entry"][0], "right")) - 1
         source, group = [*self._sources.values()][owner], int(bad["group"][0])
-        pool = dict(source.pools)[group] if not source.part.packs else None
         if attempt > self.tries_in_a_bucket and self.definition.buckets is not None:
             return super().substitute(position, bad, attempt)
         draw = int(scramble(bad["seed"], derive("substitute", attempt))[0])
-        if pool is None:
-            return source.first + draw % source.part.selection.count, group
-        return source.first + int(pool.entries(np.array([draw % pool.count]))[0]), group
+        return source.entry(dict(source.pools)[group], draw), group
 
     def lanes(self, position: Position) -> int:
         return -(-_setting(position).blending.lanes // self.share.world)
@@ -218,8 +245,7 @@ class BlendedFeed(IndexedFeed):
 
     @property
     def samples_an_entry(self) -> float:
-        parts = (source.part for source in self._sources.values())
-        return sum(float(p.share) * (p.packs.mean_samples if p.packs else 1) for p in parts)
+        return sum(_samples_drawn(source.part) for source in self._sources.values())
 
     def _order(self, position: Position) -> Explanation:
         lines = [("order", f"a blend with seed {position.seed}, at step {position.step:,}")]
@@ -231,6 +257,28 @@ class BlendedFeed(IndexedFeed):
             weight = f"weight {float(record.share):.4g}" if record.share else "left out"
             lines.append(("source", f"{record.name!r}: {weight}, {progress}, {runs}"))
         return lines
+
+
+class BlendedSupply(IndexedSupply):
+    """A blend has no epoch, so bad samples are judged among the rows that its weights draw."""
+
+    _feed: BlendedFeed
+    is_weighted = True
+
+    @property
+    def rows(self) -> int:
+        return max(self._rows_planned, 1)
+
+    def spot_check(self, places: range) -> Samples:
+        entries, groups = self._feed.drawn(places)
+        samples = self._lookup(entries, 0)
+        samples.info["group"] = groups
+        return samples
+
+
+def _samples_drawn(part: BlendPart) -> float:
+    """For each row of the blend."""
+    return float(part.share) * (part.packs.mean_samples if part.packs else 1)
 
 
 def _run(record: SourceRecord) -> int:

@@ -83,6 +83,7 @@ class Supply(ABC):
 
     reader: FieldReader
     entries = 0  # how many `spot_check` can give, over all ranks
+    is_weighted = False  # it draws from them by weight, without end
 
     def __init__(self, feed: Feed) -> None:
         self.definition, self.share = feed.definition, feed.share
