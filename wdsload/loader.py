@@ -81,7 +81,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The steps of a whole epoch, the same on every rank."""
-        if self._feed.definition.blend:
+        if not self._feed.has_epochs:
             raise TypeError(NO_LENGTH)
         if self._length is None:
             raise TypeError("The length is unknown: pass count to open(), or index the shards.")
@@ -105,7 +105,7 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. That of a state just loaded keeps its position."""
         epoch = arguments.whole("The epoch", epoch, 0)
-        if self._feed.definition.blend:  # it has no epochs, but frameworks call this regardless
+        if not self._feed.has_epochs:  # frameworks call this regardless
             return
         self._epoch = epoch
         for loop in self._loops:
@@ -207,7 +207,7 @@ class Loader:
         start, self._pending, last = self._pending, None, self._position
         if self._is_under_way():
             self._warn_once(_SECOND_PASS)
-        if start is None or start.epoch != self._epoch or self._feed.definition.blend:
+        if start is None or start.epoch != self._epoch or not self._feed.has_epochs:
             start = last.at_start(self._epoch)
         # Stored order is meant to be the same each time, and one look at a batch does no harm.
         if last.epoch == self._epoch and last.seed is not None and not self._loops:
@@ -308,14 +308,7 @@ class ValidLoader(Loader):
 
     def __len__(self) -> int:
         """This rank's batches, less any whose samples all turn out to be bad."""
-        steps, definition = super().__len__(), self._feed.definition
-        sizes, rank, world = self._feed.share[:3]
-        if world == 1 or definition.drop_last:
-            return steps
-        if definition.streams:
-            raise TypeError("With index=False and valid_only, a rank's length is unknown.")
-        last = [group.count % size for group, size in zip(definition.groups, sizes, strict=True)]
-        return steps - sum(0 < rows <= rank * -(-rows // world) for rows in last)
+        return super().__len__() - self._feed.padding_steps()
 
     def _pass(self, start: Position, most: int | None) -> Iterator[Any]:
         return (batch for batch in super()._pass(start, most) if type(batch) is not dict or batch)

@@ -36,17 +36,18 @@ class DirectReader:
     def take(self, steps: Sequence[int], is_dataloader: bool) -> list[Any]:
         if not steps:
             return []
-        engine, salt, worker = Engine(self._feed), 0, get_worker_info()
+        engine, worker = Engine(self._feed), get_worker_info()
+        is_dataloader |= worker is not None
         self._taken += len(steps)
         # With batch_size=None, or through another Dataset, only the count gives a DataLoader away.
-        if self._thinning and self._taken >= (self._feed.steps_left(self._feed.start) or 0) > 1:
+        if self._thinning and (is_dataloader or self._has_taken_all()):
             self._warn_if_thinned(worker.id if worker else 0)
-        if is_dataloader or worker is not None:
-            self._warn_if_thinned(worker.id if worker else 0)
-            # A DataLoader tells no epoch, so augmentation follows torch's generator, as is usual.
-            salt = int(torch.randint(2**62, ())) if engine.compiled.is_random else 0
-        with engine.start(self._feed.pick(self._feed.start, steps, salt)) as running:
-            return list(running)
+        # A DataLoader tells no epoch, so augmentation follows torch's generator, as is usual.
+        salt = int(torch.randint(2**62, ())) if is_dataloader and engine.compiled.is_random else 0
+        return engine.take(self._feed.pick(self._feed.start, steps, salt))
+
+    def _has_taken_all(self) -> bool:
+        return self._taken >= (self._feed.steps_left(self._feed.start) or 0) > 1
 
     def _warn_if_thinned(self, worker: int) -> None:
         if self._thinning and worker == 0:

@@ -117,7 +117,8 @@ class Pass:
                 return
             rows = supply.rows // max(self._pool.size, 1)
             limits = chunk_limits(rows, supply.share.lookahead, compiled.runs_user_code, may_split)
-            blocks = [*cut_blocks(*window, limits, compiled.pixels)]
+            written = compiled.pixels if len(window.samples) > 1 else 0  # finding it takes a draw
+            blocks = [*cut_blocks(*window, limits, written)]
             self._stats.busy["plan"] += time.perf_counter() - began
             yield blocks
 

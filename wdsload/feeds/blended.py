@@ -69,6 +69,7 @@ class BlendedFeed(IndexedFeed):
     """The blend's plan gives members of each source's pools. The rest is as for any index."""
 
     start: BlendPosition
+    has_epochs = False
 
     def __init__(self, definition: Definition, share: RankShare) -> None:
         self._sources = {source.part.name: source for source in _sources(definition)}

@@ -37,6 +37,7 @@ class Feed(ABC):
 
     fields: tuple[tuple[str, ...], ...]  # of each branch, as far as they are known before reading
     start: Position  # of epoch 0
+    has_epochs = True
 
     def __init__(self, definition: Definition, share: RankShare) -> None:
         self.definition, self.share = definition, share
@@ -45,6 +46,10 @@ class Feed(ABC):
     @abstractmethod
     def steps_left(self, position: Position) -> int | None:
         """Of the position's epoch. None if that shows only at the end."""
+
+    @abstractmethod
+    def padding_steps(self) -> int:
+        """The steps of an epoch in which this rank has only padding. TypeError if unknown."""
 
     @abstractmethod
     def supply(self, position: Position) -> "Supply":

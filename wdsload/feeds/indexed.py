@@ -98,6 +98,9 @@ class IndexedFeed(Feed):
     def steps_left(self, position: Position) -> int | None:
         return len(self.schedule(position))
 
+    def padding_steps(self) -> int:
+        return self.schedule(self.start).padding_steps(self.share.rank, self.share.world)
+
     def _is_possible(self, position: Position, length: int | None) -> bool:
         return self.schedule(position).is_possible
 

@@ -57,6 +57,11 @@ class StreamedFeed(Feed):
         rows = rows_per_rank(total, size, world, self.definition.drop_last)
         return max(-(-rows // (size // world)) - position.steps_taken, 0)
 
+    def padding_steps(self) -> int:
+        if self.share.world > 1 and not self.definition.drop_last:
+            raise TypeError("With index=False and valid_only, a rank's length is unknown.")
+        return 0
+
     def supply(self, position: Position) -> Supply:
         return _StreamedSupply(self, position)
 

@@ -1,5 +1,6 @@
 """All the work between a chunk's bytes and its batches. It touches no storage and no device."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,9 +47,14 @@ class CompiledPipeline:
         )
         operations = [each for program in self.programs for each in program.operations]
         self.is_random = self.runs_user_code or any(each.is_random for each in operations)
-        self.pixels = sum(each.pixels for each in operations) // len(self.programs)
         if has_device and not self.batches.sees_values:
             self._leave_images_to_device()
+
+    @functools.cached_property
+    def pixels(self) -> int:
+        """About how many the operations write for a sample."""
+        written = sum(each.pixels for program in self.programs for each in program.operations)
+        return written // len(self.programs)
 
     def _program(self, branch: int, fields: tuple[str, ...]) -> Program:
         """The fields of an unindexed stream are known only as it is read."""

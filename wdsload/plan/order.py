@@ -94,9 +94,13 @@ class Deal:
 
     def short_batch(self, rank: int, world: int) -> tuple[np.ndarray, np.ndarray]:
         """A rank's entries of the last batch, and which of them are not padding."""
+        slots, valid = self.short_slots(rank, world)
+        return self.order.at(self._last_positions(slots)), valid
+
+    def short_slots(self, rank: int, world: int) -> tuple[np.ndarray, np.ndarray]:
         share = -(-self._left // world)
         slots = np.arange(rank * share, (rank + 1) * share)
-        return self.order.at(self._last_positions(slots % self._left)), slots < self._left
+        return slots % self._left, slots < self._left
 
     def after(self, steps: int) -> Order:
         """What is left after some steps."""

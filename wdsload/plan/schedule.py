@@ -145,6 +145,11 @@ class Schedule:
     def __len__(self) -> int:
         return max(sum(self._step_counts) - self._first, 0)
 
+    def padding_steps(self, rank: int, world: int) -> int:
+        """The short batches in which a rank has no valid row."""
+        short = (deal for deal in self._deals if deal.step_count(self._drop_last) > deal.full_steps)
+        return sum(not deal.short_slots(rank, world)[1].any() for deal in short)
+
     def windows(self, rank: int, world: int, rows: int, most: int | None = None) -> Iterator[Steps]:
         """All the steps, or the first `most`, about `rows` rows at a time."""
         largest = max((deal.size // world for deal in self._deals), default=1)
