@@ -266,6 +266,13 @@ def test_near_misses_in_labels_and_numbers_are_pointed_out(tmp_path, table, caps
     assert "line 3: '0,5' is no plain number" in numbers and "look alike" in labels
 
 
+@pytest.mark.parametrize(("other", "warns"), [("7", True), ("0.125", False)])
+def test_a_point_that_may_separate_thousands_is_pointed_out(tmp_path, table, capsys, other, warns):
+    source = table(f"image_id;label;votes\n007;a;1\n008;b;1.200\n009;a;{other}\n")
+    pack("table", source, tmp_path / "out", *KAGGLE)
+    assert ("line 3: '1.200' is stored as 1.2" in capsys.readouterr().err) == warns
+
+
 def test_where_sees_the_other_columns(tmp_path, table):
     data = wdsload.open(pack("table", table(TABLE), tmp_path / "out", *KAGGLE))
     kept = data.where("json.Score > 1 OR json.image_id = '008'")

@@ -125,6 +125,8 @@ def test_buckets_take_a_column_and_a_collate_function(data):
     "choose",
     [
         lambda d: d.where("cls > 0"),
+        lambda d: d.filter(lambda sample: sample.cls > 0),
+        lambda d: d.expand(lambda sample: range(sample.cls % 3)),
         lambda d: d.balance("cls", 0.5),
         lambda d: d.weighted("json.weight", size=50),
         lambda d: d.split(by="key", a=0.5, b=0.5)["a"],
@@ -135,6 +137,13 @@ def test_the_promises_hold(data, choose):
     chosen = choose(data.select(range(0, 500, 10)))
     expected = chosen.table("key")["key"].to_pylist()
     check_promises(lambda n: chosen.shuffle().decode(label="cls").batch(global_size=n), expected)
+
+
+def test_the_promises_hold_for_buckets_of_a_column(data):
+    chosen = data.select(range(0, 500, 10)).shuffle().decode(label="cls")
+    expected = chosen.table("key")["key"].to_pylist()
+    steps = check_promises(lambda size: chosen.bucket("cls", global_size=size), expected)
+    assert all(len({row["label"] for row in step}) == 1 for step in steps)
 
 
 def test_splitting_a_part_again_with_its_seed_warns_even_after_saving(data, tmp_path, warned):

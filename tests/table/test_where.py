@@ -108,6 +108,7 @@ def test_the_database_itself_cannot_reach_files(tmp_path):
         ("json.scor > 0", "Did you mean 'json.score'"),
         ('txt = "cat"', "no column 'cat'.*single quotes"),
         ("txt > 3", r"'txt' is text: .*train-000000.tar, sample 's0001' has \"it's 1\""),
+        ("cls = 'cat'", r"'cls' is int64: .*train-000000.tar, sample 's0000' has 0"),
         (lambda metadata: True, "use filter"),
     ],
 )

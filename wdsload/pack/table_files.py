@@ -30,6 +30,7 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none"})
 _MOST_CELL_CHARACTERS = 1 << 24  # a run-length mask passes the csv module's own limit
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}\b")
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,17})")
+_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
 _DECIMAL = re.compile(r"-?((0|[1-9][0-9]*)\.[0-9]+([eE][-+]?[0-9]+)?|[0-9][eE][-+][0-9]+)")
 
 
@@ -81,6 +82,7 @@ class TableCells(NamedTuple):
     embedded: Sequence[str] = ()
     class_names: Mapping[str, list[str]] = MappingProxyType({})
     split: str | None = None  # if it is one of a folder's tables
+    separator: str | None = None
 
     def origin(self, row: int) -> str:
         unit = "row" if extension(self.path) in PARQUET_TYPES else "line"
@@ -102,6 +104,11 @@ class TableCells(NamedTuple):
             log.warning(
                 "%s: %r is no plain number like 1234.5, so the column %r is stored as text",
                 *(self.origin(row), cells[row][:40], name),
+            )
+        elif self.separator == ";" and typed is not cells and (rows := _maybe_thousands(cells)):
+            log.warning(
+                "%s: %r is stored as %r. If the column %r has separators of thousands, remove them",
+                *(self.origin(rows[0]), cells[rows[0]], typed[rows[0]], name),
             )
         return typed
 
@@ -148,7 +155,7 @@ def read_csv_cells(
             raise DataError(f"{path}, line {header.line}: two columns are named {name!r}.")
         if name or any(cells):
             columns[name or f"column_{at + 1}"] = cells
-    return TableCells(path, [line for line, _ in rows], columns)
+    return TableCells(path, [line for line, _ in rows], columns, separator=header.separator)
 
 
 def _typed(cells: list[str]) -> list[Any]:
@@ -174,6 +181,12 @@ def _odd_number(cells: list[str]) -> int | None:
         for c in (cell.strip().lower() for cell in cells)
     )
     return next((row for row, is_plain in enumerate(plain) if not is_plain), None)
+
+
+def _maybe_thousands(cells: list[str]) -> list[int]:
+    """The rows with a point, if all are like 1.200, which is 1200 where files have semicolons."""
+    rows = [row for row, cell in enumerate(cells) if "." in cell]
+    return rows if all(_THOUSANDS.fullmatch(cells[row].strip()) for row in rows) else []
 
 
 def _is_decimal(text: str) -> bool:

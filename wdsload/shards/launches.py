@@ -24,9 +24,10 @@ def run_names(rank: int, world_size: int) -> dict[str, str]:
         if (own_rank, own_size) == (str(rank), str(world_size)) and any(shared):
             names[launcher] = " ".join(shared)
     if "torchrun" in names and os.environ.get("LOCAL_WORLD_SIZE") == str(world_size):
-        # The id outlives a restart, but the folder of one machine's logs does not.
+        # The id may be the same for every run. These are not, but each machine has its own.
         error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
         names["logs"] = os.path.dirname(os.path.dirname(error_file))
+        names["restart"] = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_available() and dist.is_initialized():
         with suppress(RuntimeError):  # the rank that hosts the store may have finished

@@ -172,11 +172,12 @@ def _for_sql(values: pa.Array) -> pa.Array:
 
 
 def _described(column: EntryColumn, values: pa.Array, entries: np.ndarray, error: str = "") -> str:
-    """A column's type, and for text the row that most likely is at fault."""
+    """A column's type, and the row that most likely is at fault."""
     note = f"{column.name!r} is {arrays.type_name(values.type)}"
-    if values.type != arrays.TEXT or values.null_count == len(values):
+    if values.null_count == len(values):
         return f"{note}."
-    at = pc.index(values, error.split("'")[1]).as_py() if "'" in error else -1
+    is_quoted = "'" in error and values.type == arrays.TEXT
+    at = pc.index(values, error.split("'")[1]).as_py() if is_quoted else -1
     at = at if at >= 0 else arrays.first_non_number(values)
     return f"{note}: {column.place(int(entries[at]))} has {arrays.shown(values[at].as_py())}."
 
