@@ -54,3 +54,8 @@ def test_buckets_are_held_within_a_small_look_ahead_and_say_what_would_do(
     caplog.clear()
     counts, least = thinned.bucketed(tiny, lookahead=enough)
     assert counts["cost"] <= 2 * least and not caplog.text
+
+
+def test_a_small_look_ahead_does_not_shorten_the_requests_of_unbucketed_data(tiny):
+    counts = tiny.traffic(lambda data: data.shuffle().batch(thinned.BATCH), lookahead="32MiB")
+    assert counts["requests"] < counts["samples"] / 50

@@ -89,7 +89,7 @@ class IndexedSupply(Supply):
             windows = looked_up(max(self._rows_to_see(lanes), lanes * permuted))
             if any(branch.merging for branch in self.definition.branches):
                 permuted = math.ceil((permuted + PENDING) * feed.samples_an_entry)
-            yield from reader.ahead(windows, lanes, permuted)
+            yield from reader.ahead(windows, lanes, permuted, position.is_shared)
 
     def _permuted_at_once(self, lanes: int) -> int:
         """The most neighbours that a lane takes out of order: two blocks, at its end."""

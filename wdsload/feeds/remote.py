@@ -77,13 +77,17 @@ class RemoteReader(FieldReader):
         self._threads: list[threading.Thread] = []
         self._room: Room | None = None
         self._held = self._spread = 0
+        self._drifts = False
 
-    def ahead(self, windows: Iterator[Window], lanes: int, spread: int = 0) -> Iterator[Window]:
+    def ahead(
+        self, windows: Iterator[Window], lanes: int, spread: int = 0, drifts: bool = False
+    ) -> Iterator[Window]:
         """Pass windows on, each with its fetches scheduled. A piece may reach into the next.
 
-        A lane may take neighbours `spread` turns apart.
+        A lane may take neighbours `spread` turns apart. One that `drifts`, as shared lanes do,
+        holds several pieces at a time, so its pieces are shortened until those fit.
         """
-        self._spread = spread
+        self._spread, self._drifts = spread, drifts
         head = next(windows, None)
         while head is not None:
             try:
@@ -135,12 +139,12 @@ class RemoteReader(FieldReader):
         unsettled = int(rows.searchsorted(settled))
         cut = cut_pieces(ids, starts, stops, limit, places=places, unsettled=unsettled)
         if (cut.stops - cut.starts).sum() > self._budget // 2:
-            # A lane that takes neighbours far out of order holds several pieces at a time.
             for shorter in (limit >> halvings for halvings in range(limit.bit_length())):
                 cut = cut_pieces(
                     ids, starts, stops, shorter, 4 * lanes, places, self._spread, unsettled
                 )
-                if len(cut.starts) == len(rows) or cut.most_held() <= self._budget * _MOST_HELD:
+                may_shrink = self._drifts and len(cut.starts) < len(rows)
+                if not may_shrink or cut.most_held() <= self._budget * _MOST_HELD:
                     break
         first_uses = rows[cut.first_uses()]
         due = np.flatnonzero(first_uses < len(horizon[0]))

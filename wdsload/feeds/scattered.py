@@ -25,7 +25,9 @@ class ScatteredReader(RemoteReader):
         self._tickets: dict[int, list[int]] = {}
         self._ticket_numbers = itertools.count()
 
-    def ahead(self, windows: Iterator[Window], lanes: int, spread: int = 0) -> Iterator[Window]:
+    def ahead(
+        self, windows: Iterator[Window], lanes: int, spread: int = 0, drifts: bool = False
+    ) -> Iterator[Window]:
         waiting: deque[Window] = deque()
 
         def by_field(window: Window) -> Window:
@@ -33,7 +35,7 @@ class ScatteredReader(RemoteReader):
             count, slots = window.samples.cells.shape
             return Window(field_rows(window.samples, *np.indices((count, slots))), [])
 
-        for planned in super().ahead(map(by_field, windows), 2 * lanes, spread):
+        for planned in super().ahead(map(by_field, windows), 2 * lanes, spread, drifts):
             window = waiting.popleft()
             tickets = list(itertools.islice(self._ticket_numbers, len(window.samples)))
             pieces = planned.samples.info["piece"].reshape(window.samples.cells.shape)
