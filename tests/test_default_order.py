@@ -1,5 +1,7 @@
 """The default order above 256 MiB: how well it mixes, what it warns of, and how it reads."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import wdsload
 from tests.support import datasets
 from tests.support.promises import check_promises
 from wdsload.plan.schedule import Group, Schedule
+from wdsload.plan.shared_lanes import SharedLanes
 
 MIB = 2**20
 
@@ -127,3 +130,10 @@ def test_a_state_keeps_the_order_in_which_each_bucket_has_its_own_runs(shards):
     loader.load_state_dict(state)
     assert next(loader.steps(1))["__key__"] == loader.batch_at(0)["__key__"] != shared
     assert "order=permuted" in loader.state_dict()["fingerprint"]
+
+
+def test_batch_at_plans_a_later_epoch_once(shards):
+    loader = in_buckets(large(shards["skewed"]).decode(label="cls"), size=8).load(workers=0)
+    loader.batch_at(len(loader))
+    with mock.patch.object(SharedLanes, "_deal", side_effect=AssertionError):
+        assert loader.batch_at(len(loader) + 1)["__key__"]

@@ -28,6 +28,7 @@ def schedule_of(owners, size, run=100, **options):
     [
         (AT_RANDOM, 1000, range(20)),
         (AT_RANDOM, 20, range(20)),
+        (AT_RANDOM, 10**30, range(20)),
         (AT_RANDOM, 4, []),  # samples so large that a request for each adds little
         (np.sort(AT_RANDOM), 1000, []),
         (np.where(np.arange(COUNT) < COUNT // 4, 0, AT_RANDOM + 1), 1000, range(1, 21)),

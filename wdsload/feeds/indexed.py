@@ -40,6 +40,7 @@ class IndexedFeed(Feed):
         self.attacher = Attacher(definition.branches)
         self.start = self._first_position()
         self._newest: tuple[Hashable, Schedule] | None = None
+        self._lengths: dict[Hashable, int] = {}
         self.unjudged = set(range(len(self.datasets)) if share.rank == 0 else ())  # as to sorting
         self._has_warned = False
         self.clear()
@@ -77,9 +78,13 @@ class IndexedFeed(Feed):
         self.kept_files: KeptFiles = {}
         self.kept_pieces: KeptPieces = {}
 
-    def schedule(self, position: Position) -> Schedule:
+    def _dealing(self, position: Position) -> tuple[Hashable, int]:
+        """What decides the position's schedule, and how many of its steps are taken."""
         earlier, steps = earlier_and_present(position.history, self.share.sizes)
-        dealing = position.seed, position.run, position.order, position.epoch, earlier
+        return (position.seed, position.run, position.order, position.epoch, earlier), steps
+
+    def schedule(self, position: Position) -> Schedule:
+        dealing, steps = self._dealing(position)
         if (newest := self._newest) is None or newest[0] != dealing:
             schedule = Schedule(
                 self.definition.groups,
@@ -96,7 +101,11 @@ class IndexedFeed(Feed):
         return newest[1].starting_at(steps)
 
     def steps_left(self, position: Position) -> int | None:
-        return len(self.schedule(position))
+        """Remembered, or each `batch_at` in a later epoch would drop that epoch's schedule."""
+        dealing, steps = self._dealing(position)
+        if dealing not in self._lengths:
+            self._lengths[dealing] = len(self.schedule(position).starting_at(0))
+        return max(self._lengths[dealing] - steps, 0)
 
     def padding_steps(self) -> int:
         return self.schedule(self.start).padding_steps(self.share.rank, self.share.world)

@@ -34,4 +34,5 @@ def cost_of_gaps(members: np.ndarray, run: int) -> float:
         return 0
     pairs = scramble(np.arange(_MEMBER_PAIRS), 0) % np.uint64(len(members) - 1)
     gaps = members[1:][pairs] - members[pairs] - 1
-    return int(np.minimum(gaps * _REQUESTS_A_RUN, run).sum()) / _REQUESTS_A_RUN / _MEMBER_PAIRS
+    costs = np.minimum(gaps * _REQUESTS_A_RUN, min(run, 2**62))  # a state may say any run
+    return int(costs.sum()) / _REQUESTS_A_RUN / _MEMBER_PAIRS
