@@ -171,6 +171,13 @@ def test_casts_and_literals_work_and_computed_text_warns(coded, warned, sql, war
     assert ["so '003' equals 3" in message for message in warned()] == [True] * warns
 
 
+def test_a_lambda_of_any_function_neither_trips_nor_hides_the_check(coded):
+    pytest.importorskip("duckdb", minversion="2", reason="invoke came with DuckDB 2")
+    assert len(coded.where("invoke(lambda code: code = 3, index)")) == 1
+    with pytest.raises(wdsload.UsageError, match="text with a number"):
+        coded.where("invoke(lambda n: n > 0, index) AND code = 3")
+
+
 @pytest.mark.parametrize("form", ["%d/%m/%Y", "%d.%m.%y", "%Y/%m/%d", "%d-%b-%Y", "%Y-%m-%d"])
 def test_dates_that_are_compared_as_text_warn(data, tmp_path, warned, form):
     days = [datetime.date(2024, 1 + number, 28 - number).strftime(form) for number in range(10)]

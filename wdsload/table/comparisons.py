@@ -52,14 +52,14 @@ def _comparisons(tree: object) -> Iterator[tuple[Node, list[Node]]]:
     for node in syntax.nodes(tree):
         if id(node) in inside:
             continue
-        if call := syntax.lambda_call(node):
+        if node.get("syntax_type") == "LAMBDA_KEYWORD":  # a name in it may be no column
+            inside |= set(map(id, syntax.nodes(node)))
+        elif (call := syntax.lambda_call(node)) and "reduce" not in node["function_name"].lower():
             items, function = call
-            inside |= set(map(id, syntax.nodes(function)))
-            if "reduce" not in node["function_name"].lower():  # whose arguments are others
-                first = "list_transform(items, lambda names: side)[1]"
-                for inner, sides in _comparisons(function["expr"]):
-                    parts = {"items": items, "names": function["lhs"]}
-                    yield inner, [syntax.filled(first, **parts, side=side) for side in sides]
+            first = "list_transform(items, lambda names: side)[1]"
+            for inner, sides in _comparisons(function["expr"]):
+                parts = {"items": items, "names": function["lhs"]}
+                yield inner, [syntax.filled(first, **parts, side=side) for side in sides]
         elif sides := _sides(node):
             yield node, sides
 
