@@ -212,6 +212,25 @@ def test_ranks_that_were_launched_apart_still_write_one_split(local, monkeypatch
     assert local.read() == numbered(4)
 
 
+def test_ranks_whose_launchers_name_their_run_differently_are_told_of_job(
+    local, monkeypatch, caplog
+):
+    for job in None, "second try":
+        for rank in range(2):
+            for name, value in {"RANK": rank, "WORLD_SIZE": 2, "TORCHELASTIC_RUN_ID": rank}.items():
+                monkeypatch.setenv(name, str(value))
+            monkeypatch.setattr(claims, "process_name", f"{job} {rank}".strip)
+            local.write(numbered(2, 2 * rank), rank=rank, world_size=2, job=job)
+        assert "the same job=" in caplog.text
+    assert local.read() == numbered(4)
+
+
+@pytest.mark.parametrize("job", ["", 7])
+def test_a_job_is_named_by_text(local, job):
+    with pytest.raises(UsageError, match="job must be text"):
+        local.writer(rank=0, world_size=2, job=job)
+
+
 def test_a_job_whose_rank_raised_can_run_again_on_fewer_ranks(local):
     for rank in (0, 2):
         local.write(numbered(2, 50), rank=rank, world_size=3)

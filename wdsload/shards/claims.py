@@ -179,7 +179,8 @@ class Claim:
         if stale := [rank for rank in ranks if not self._is_of_this_job(parts[rank])]:
             log.warning(
                 "The split %r of %s is not published yet: %d of its %d parts, from rank %d on, are "
-                "those of an earlier job. It appears when those ranks have written theirs again.",
+                "those of an earlier job. It appears when those ranks have written theirs again. "
+                "If they are of this run, start it again and give all its ranks the same job=.",
                 *(self._split, urls.redact(self._folder), len(stale), len(ranks), stale[0]),
             )
         return None if stale else parts

@@ -86,7 +86,7 @@ class ShardWriter:
             raise UsageError("Give ShardWriter both rank and world_size, or neither.")
         if overwrite and append:
             raise UsageError("Give ShardWriter either overwrite=True or append=True, not both.")
-        if not isinstance(job, str | None):
+        if not isinstance(job, str | None) or job == "":  # as from a variable that is not set
             raise UsageError(f"job must be text that names this run, not {job!r}.")
         world_size = 1 if world_size is None else whole("world_size", world_size, 1)
         rank = 0 if rank is None else whole("rank", rank, 0, world_size - 1)
