@@ -1,6 +1,5 @@
 """The loader's promises through a real S3 server, with faults injected in front of it."""
 
-import gc
 import itertools
 import json
 import random
@@ -19,6 +18,7 @@ import xxhash
 from torchvision.transforms import v2
 
 import wdsload
+from tests.support.budgets import collector_off
 from tests.support.images import encode, picture
 from tests.support.proxy import FAULTS, FaultProxy
 from wdsload.errors import OutageError
@@ -202,6 +202,13 @@ def test_leaving_during_a_fault_waits_for_nothing_and_leaves_no_thread(proxy, sm
     assert {thread.name for thread in set(threading.enumerate()) - before} <= {"proxy"}
 
 
+def test_requests_that_the_budget_makes_short_get_more_connections(s3, small):
+    data = digested(small.url, s3.options).shuffle(run=2).batch(100)
+    for _ in data.load(workers=2, lookahead=FEW_SAMPLES):
+        assert 32 < sum(each.name == "wdsload-fetch" for each in threading.enumerate()) <= 64
+        break
+
+
 @pytest.fixture
 def rooms(monkeypatch):
     """The look-ahead memory that is alive, with the cycle collector off."""
@@ -212,9 +219,8 @@ def rooms(monkeypatch):
         alive[object()] = room.memory.obj
 
     monkeypatch.setattr(pieces.Room, "__init__", note)
-    gc.disable()
-    yield alive
-    gc.enable()
+    with collector_off():
+        yield alive
 
 
 def test_each_break_frees_the_look_ahead_at_once(proxy, small, rooms):

@@ -191,7 +191,7 @@ class IndexedFeed(Feed):
 
     def explain(self, position: Position) -> Explanation:
         ahead = self.share.lookahead / 2**20
-        reading = f"long ranges on {CONNECTIONS} connections, up to {ahead:,.0f} MiB ahead"
+        reading = f"long ranges on {CONNECTIONS} connections or more, up to {ahead:,.0f} MiB ahead"
         if self.is_local:
             reading = "local files"
         elif self.keeps_all(position):

@@ -15,6 +15,7 @@ from wdsload.errors import Advice, DataError, NotFoundError, StorageError, Usage
 from wdsload.feeds.pieces import MAX_PIECE_BYTES, Cut, Room, cut_pieces
 from wdsload.feeds.reading import Arena, ChunkBytes, FieldReader, branch_and_shard, shard_ids
 from wdsload.feeds.samples import BadSamples, Samples, Window
+from wdsload.plan.order import RUN_BYTES
 from wdsload.shards.parallel import map_threads
 from wdsload.spec.definition import Branch
 
@@ -77,6 +78,7 @@ class RemoteReader(FieldReader):
         self._threads: list[threading.Thread] = []
         self._room: Room | None = None
         self._held = self._spread = 0
+        self._connections = CONNECTIONS
 
     def ahead(self, windows: Iterator[Window], lanes: int, spread: int = 0) -> Iterator[Window]:
         """Pass windows on, each with its fetches scheduled. A piece may reach into the next.
@@ -84,6 +86,8 @@ class RemoteReader(FieldReader):
         A lane may take neighbours `spread` turns apart.
         """
         self._spread = spread
+        if piece_limit(self._budget, lanes) < RUN_BYTES:  # each run then takes two requests or more
+            self._connections = 2 * CONNECTIONS
         head = next(windows, None)
         while head is not None:
             try:
@@ -179,7 +183,7 @@ class RemoteReader(FieldReader):
                     self._waiting.append(piece)
             if self._waiting and self._room is None:
                 self._room = _new_room(self._budget)
-            wanted = min(len(self._threads) + len(self._waiting), CONNECTIONS)
+            wanted = min(len(self._threads) + len(self._waiting), self._connections)
             while len(self._threads) < wanted and not self._cancel.is_set():
                 thread = threading.Thread(target=self._serve, name="wdsload-fetch", daemon=True)
                 self._threads.append(thread)
