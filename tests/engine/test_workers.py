@@ -89,7 +89,8 @@ def test_an_exception_brings_key_and_traceback(folder, workers, threads, error):
 
     data = wdsload.open(folder, on_error="skip").decode(label="cls")
     with pytest.raises(wdsload.StageError, match=r"train-000001\.tar, sample 's0033'") as caught:
-        list(data.transform("label", fail_on_33, threads=threads).batch(4).load(workers=workers))
+        data = data.transform("label", fail_on_33, threads=threads).batch(4)
+        list(data.load(workers=workers, start_method="fork"))  # `Odd` cannot be unpickled
     if not (threads and isinstance(error, StopIteration)):
         assert "in fail_on_33" in str(caught.value) and "own" in str(caught.value)
     assert isinstance(caught.value, KeyError) == isinstance(error, KeyError)
@@ -120,7 +121,8 @@ def test_a_killed_worker_raises(data, die, message):
 @pytest.mark.parametrize("ending", ["break", "last batch", "close", "error"])
 def test_nothing_is_left_behind(data, user_code, ending):
     data = data.repeat(1 if ending == "last batch" else 10**6)
-    loader = (data.map(lambda sample: sample) if user_code else data).batch(10).load(workers=2)
+    data = data.map(lambda sample: sample) if user_code else data
+    loader = data.batch(10).load(workers=2, start_method="fork")  # others stay until `close`
     gc.collect()
     before = resources()
     if ending == "break":
