@@ -11,6 +11,7 @@ cases (train and tiny unless given):
   remote                from a local S3 server, with and without 50 ms added to each request
   shuffle               how well each order trains on data sorted by class, and what it costs on S3
   blend                 200 sources beside one dataset; a far step; packing sequences
+  budgets               memory over 100 breaks; 200 datasets at ulimit -n 256; calls to the Hub
   gil, serial, memory   what the loader costs the training loop; the work that cores cannot share
   scale, planet         a billion samples' first step; a rank among 1,024 on five billion
   columns               join and where on 10 million samples; a saved selection of a billion
@@ -81,12 +82,19 @@ def run_sources(settings):
     yield Table("samples/s of each recipe, and of a plain DataLoader on the raw files", rows)
 
 
+def run_budgets(settings):
+    from benchmarks import budgets  # it imports torch, which other cases' processes do without
+
+    return budgets.run(settings)
+
+
 CASES = {
     **{name: partial(throughput.run, name) for name in throughput.RACES},
     "recipes": partial(throughput.run_recipes, [*throughput.RECIPE_TITLES]),
     **{name: partial(throughput.run_recipes, [name]) for name in throughput.RECIPE_TITLES},
     "remote": remote.run,
     "blend": blends.run,
+    "budgets": run_budgets,
     "shuffle": shuffling.run,
     "gil": costs.run_gil,
     "serial": costs.run_serial,

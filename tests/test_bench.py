@@ -165,6 +165,17 @@ def test_the_remote_case_fetches_the_dataset_once(bench, settings, s3):
     assert [row["fetched / dataset"] for row in rows] == pytest.approx([1] * 4, abs=0.1)
 
 
+@pytest.mark.usefixtures("in_this_process")
+def test_the_budgets_case_counts_what_it_uses(bench, settings, s3):
+    from benchmarks import budgets
+
+    breaks, descriptors = budgets.measure(settings, s3)
+    assert all(row["MiB after 4"] > 0 for row in breaks.rows)
+    assert all(row["most descriptors"] > 0 for row in descriptors.rows)
+    moved = [row["moved / dataset"] for row in budgets.measure_hub(settings).rows]
+    assert moved == pytest.approx([1, 1], abs=0.05)
+
+
 def test_a_failing_contender_does_not_stop_the_command(tmp_path):
     flags = ["--quick", "--device=cpu", "--peers=none", f"--json={tmp_path / 'out.json'}"]
     subprocess.run([sys.executable, SCRIPTS / "bench.py", *flags], check=True, capture_output=True)

@@ -68,8 +68,8 @@ def packing(count: int, sigma: float) -> Row:
     return {"sigma": sigma, "% filled": filled, "CPU s": time.process_time() - cpu}
 
 
-def run(settings: Settings) -> Iterator[Table]:
-    count, shards, steps = (3, 2, 2) if settings.quick else (200, 128, 70)
+def many_sources(settings: Settings, steps: int) -> Table:
+    count, shards = (3, 2) if settings.quick else (200, 128)
     rows = []
     for kind, sources in ("one dataset", 1), ("mix", count), ("blend", count):
         folder = manifest_folder(settings, shards * count // sources)
@@ -77,7 +77,12 @@ def run(settings: Settings) -> Iterator[Table]:
             rows.append(
                 {"pipeline": kind} | process.call(first_steps, folder, kind, sources, steps)
             )
-    yield Table(f"{steps} steps of {BATCH} from {count} sources of {shards} shards", rows)
+    return Table(f"{steps} steps of {BATCH} from {count} sources of {shards} shards", rows)
+
+
+def run(settings: Settings) -> Iterator[Table]:
+    for steps in [2] if settings.quick else [70, 400]:
+        yield many_sources(settings, steps)
     count = 1000 if settings.quick else 1_000_000
     rows = [packing(count, sigma) for sigma in (0.5, 1.0, 1.5)]
     yield Table(f"{count:,} log-normal lengths with a median of 300, in packs of {LIMIT:,}", rows)

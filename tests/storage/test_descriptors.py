@@ -2,51 +2,29 @@
 
 import contextlib
 import os
-import resource
 import socket
 
-import psutil
 import pytest
 
-import wdsload
+from tests.support.budgets import at_most, loaders_of_a_mix, local_loaders, side_by_side
 from tests.support.datasets import write_numbers
 from tests.support.proxy import ProxyProcess
 from wdsload.errors import StorageError
 from wdsload.storage import Store
 
 
-@contextlib.contextmanager
-def at_most(descriptors):
-    """What earlier tests have left open does not count."""
-    before = resource.getrlimit(resource.RLIMIT_NOFILE)
-    left_open = max(psutil.Process().num_fds() - 20, 0)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors + left_open, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, before)
-
-
 def test_200_remote_datasets_open_and_feed_four_loaders(s3, tmp_path):
     url = s3.upload(write_numbers(tmp_path, 4, per_shard=2))
     with ProxyProcess(s3.endpoint, latency=0.001) as proxy, at_most(256):
-        options = s3.options | {"endpoint_url": proxy.endpoint}
-        parts = [wdsload.open(url, storage_options=options).decode(n="cls") for _ in range(200)]
-        mixed = wdsload.mix(parts).shuffle(run=2).batch(100)
-        loaders = [mixed.load(workers=2) for _ in range(4)]
-        steps = [[batch["n"].tolist() for batch in step] for step in zip(*loaders, strict=True)]
-    for own in zip(*steps, strict=True):
-        assert sorted(n for batch in own for n in batch) == sorted([0, 1, 2, 3] * 200)
+        loaders = loaders_of_a_mix(url, s3.options | {"endpoint_url": proxy.endpoint}, 200)
+        assert side_by_side(loaders) == [sorted([0, 1, 2, 3] * 200)] * 4
     assert not any(loader.stats()["retries"] for loader in loaders)
 
 
 def test_four_local_loaders_run_side_by_side_over_2000_shards(tmp_path):
-    data = wdsload.open(write_numbers(tmp_path, 2000, per_shard=1)).decode(n="cls")
+    folder = write_numbers(tmp_path, 2000, per_shard=1)
     with at_most(256):
-        loaders = [data.shuffle(seed, run=2).batch(250).load(workers=4) for seed in range(4)]
-        steps = [[batch["n"].tolist() for batch in step] for step in zip(*loaders, strict=True)]
-    for own in zip(*steps, strict=True):
-        assert sorted(n for batch in own for n in batch) == list(range(2000))
+        assert side_by_side(local_loaders(folder)) == [list(range(2000))] * 4
 
 
 def test_stores_use_each_others_connections(proxy, url, monkeypatch):
