@@ -15,6 +15,7 @@ from wdsload.engine.explaining import explain
 from wdsload.engine.passes import Pass
 from wdsload.errors import UsageError
 from wdsload.feeds.feed import Supply
+from wdsload.feeds.joined import source_branches
 from wdsload.plan.state import Position
 from wdsload.spec.blends import NO_LENGTH
 
@@ -61,7 +62,7 @@ class Loader:
         self._loops: list[_Loop] = []  # the one that last handed over a batch comes last
         self._repeated_steps = 0
         self._warned: set[str] = set()
-        self._datasets = [branch.dataset for branch in self._feed.definition.branches]
+        self._datasets = [own.dataset for own in source_branches(self._feed.definition.branches)]
         self._stores = {id(dataset.store): dataset.store for dataset in self._datasets}
         self._traffic_before = self._traffic()
         weakref.finalize(self, engine.close)  # also runs at exit

@@ -107,3 +107,13 @@ def test_the_error_for_a_missing_partner_names_the_condition_that_helps(folders,
         data[0]
     condition = str(caught.value).split('where("')[1].split('")')[0]
     assert [sample["latent"][0] for sample in data.where(condition)] == [1, 2]
+
+
+@pytest.mark.parametrize("are_images_remote", [False, True])
+def test_stats_count_the_traffic_of_joined_shards(folders, s3, are_images_remote):
+    images, latents = (wdsload.open(s3.upload(f), storage_options=s3.options) for f in folders)
+    images = images if are_images_remote else wdsload.open(folders[0])
+    with images.join(latents).decode(latent=("latent.npy", bytes)).batch(23).load() as loader:
+        (batch,) = loader
+        assert loader.stats()["requests"] >= 5
+        assert loader.stats()["bytes"] > sum(map(len, batch["latent"]))

@@ -351,3 +351,16 @@ def test_a_list_of_ids_warns_only_if_it_is_not_used(data, warned, name):
     advised = ast.literal_eval(message.rpartition("where")[2])
     listed = data.join(pa.table({name: KEYS[:2]}), on=("key", name))
     assert listed.where(advised).batch(6)[0]["__key__"] == KEYS[:2] and not warned()
+
+
+def test_some_rows_of_a_data_frame_are_a_list_of_ids_too(data, warned):
+    ids = pandas.DataFrame({"key": KEYS}).iloc[[0, 1, 4]]
+    assert len(data.join(ids).where("joined.key IS NOT NULL")) == 3 and not warned()
+
+
+@pytest.mark.parametrize("kind", [list, set, np.array, pandas.Series])
+def test_bare_ids_get_advice_that_works(data, kind):
+    ids = kind(KEYS[:2])
+    with pytest.raises(wdsload.UsageError, match=r"join\({'key': list\(ids\)}\)"):
+        data.join(ids)
+    assert len(data.join({"key": list(ids)}).where("joined.key IS NOT NULL")) == 2

@@ -203,3 +203,14 @@ def test_shards_are_not_written_over_it(data, tmp_path):
         write_numbers(tmp_path / "saved", 5, 5)
     assert run("pack", "folder", make_photos(tmp_path / "photos"), tmp_path / "saved") != 0
     assert len(wdsload.open(tmp_path / "saved")) == 3
+
+
+def test_joined_shards_that_are_gone_are_named_with_a_way_out(data, tmp_path):
+    more = write(tmp_path / "more", ({"__key__": key, "more.txt": key} for key in keys(40)))
+    data.join(wdsload.open(more)).where("cls > 37").save(tmp_path / "s")
+    more.rename(tmp_path / "elsewhere")
+    with pytest.raises(FileNotFoundError, match=r'The joined shards of .* from "joins"'):
+        wdsload.open(tmp_path / "s")
+    document = tmp_path / "s" / "selection.json"
+    document.write_text(json.dumps(json.loads(document.read_text()) | {"joins": []}))
+    assert keys_of(wdsload.open(tmp_path / "s")) == keys(40)[38:]

@@ -226,3 +226,34 @@ def test_filter_lists_no_numbers_but_is_the_selection_that_select_makes(data, mo
     kept = many.filter(lambda metadata: metadata.cls == 1)._definition.selection
     listed = many.select(np.arange(times, 2 * times))._definition.selection
     assert (kept.count, kept.identity) == (times, listed.identity)
+
+
+@pytest.mark.parametrize(
+    ("habit", "advice", "sql", "count"),
+    [
+        ("min(cls, index) > 1", r"least\(a, b\)", "least(cls, index) > 1", 3),
+        ("(cls = 0) & (index > 3)", "AND, OR and NOT", "cls = 0 AND index > 3", 2),
+        ("(cls < 1) | (index > 8)", "AND, OR and NOT", "cls < 1 OR index > 8", 4),
+        ("txt == None", "IS NULL", "txt IS NULL", 1),
+        ("txt is not None", "IS NOT NULL", "txt IS NOT NULL", 9),
+        ("txt.upper() LIKE 'IT%'", r"as lower\(txt\)", "upper(txt) LIKE 'IT%'", 9),
+    ],
+)
+def test_habits_from_python_get_advice_that_works(data, habit, advice, sql, count):
+    with pytest.raises(wdsload.UsageError, match=advice):
+        data.where(habit)
+    assert len(data.where(sql)) == count
+
+
+@pytest.mark.parametrize(
+    ("habit", "advice", "sql"),
+    [
+        ("(json->>'score') > 0.65", "as in json.score", "json.score > 0.65"),
+        ("key[2:] > 7", "TRY_CAST", "TRY_CAST(key[2:] AS DOUBLE) > 7"),
+    ],
+)
+def test_no_advice_leads_to_ordering_numbers_as_text(data, caplog, habit, advice, sql):
+    with pytest.raises(wdsload.UsageError):
+        data.where(habit)
+    assert advice in caplog.text and "quotes" not in caplog.text
+    assert len(data.where(sql)) == 2

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 from wdsload.errors import UsageError
 from wdsload.plan.bitmap import BitmapBuilder, Kept
 from wdsload.plan.selection import Selection
+from wdsload.shards.probe import JSON_TYPES, field_type
 from wdsload.spec.definition import Definition
 from wdsload.table import arrays, syntax
 from wdsload.table.comparisons import ComparedText, compared_texts
@@ -33,6 +35,13 @@ _LOCAL_DATE = (
     rf"^\s*(\d\d?[-/.]\d\d?[-/.](\d\d|\d{{4}})|\d{{4}}[/.]\d\d?[/.]\d\d?"
     rf"|\d\d?[- ]{_MONTH}[- ]\d+|{_MONTH} \d\d?, \d{{4}})($|[ T,])"
 )
+# What Python and pandas would take: a pattern of the error, one of the condition, and the SQL.
+_HABITS = (
+    ("aggregates", r"(?i)\b(min|max)\s*\(", "For two values, write least(a, b) or greatest(a, b)."),
+    (r"Chained|'[&|~]\(", r"&|~|(?<!\|)\|(?!\|)", "Combine conditions with AND, OR and NOT."),
+    ("None", r"\bNone\b", "For a missing value, write IS NULL or IS NOT NULL."),
+    ("Referenced column", r"\w\.\w+\(", "Call a function as lower(txt), not as txt.lower()."),
+)
 
 
 class Condition:
@@ -42,6 +51,7 @@ class Condition:
         if not isinstance(text, str):
             hint = " For a function, use filter." if callable(text) else ""
             raise UsageError(f"where takes an SQL condition, {_EXAMPLE}, not {text!r}.{hint}")
+        self._text = text
         self._call = f"where({arrays.shown(text)})"
         self._columns: dict[str, EntryColumn] = {}  # by their names in the statement
         tree = self._parsed(text)
@@ -62,6 +72,7 @@ class Condition:
                 except UsageError as error:
                     if node["column_names"][0] not in bound:
                         hint = " Text goes in 'single quotes'." if '"' in text else ""
+                        hint += self._advice(node["column_names"][0])
                         raise UsageError(f"{self._call}: {error}{hint}") from None
         self._sql = syntax.printed(tree)
 
@@ -81,9 +92,17 @@ class Condition:
                 _described(self._columns[name], own, entries, str(error))
                 for name, own in values.items()
             ]
-            cause = str(error).splitlines()[0].rstrip(".")
-            raise UsageError(" ".join([f"{self._call} fails: {cause}.", *notes])) from error
+            cause = str(error).splitlines()[0].rstrip(".!")
+            message = f"{self._call} fails: {cause}.{self._advice(cause)}"
+            raise UsageError(" ".join([message, *notes])) from error
         return found[0].to_numpy()
+
+    def _advice(self, cause: str) -> str:
+        return "".join(
+            f" {advice}"
+            for error, habit, advice in _HABITS
+            if re.search(error, cause) and re.search(habit, self._text)
+        )
 
     def _parsed(self, text: str) -> Node:
         if len(text) > _MAX_LENGTH:
@@ -95,7 +114,8 @@ class Condition:
         except (RecursionError, Failure, UnicodeError) as error:
             raise UsageError(f"{self._call} cannot be parsed: {error}") from None
         if tree["error"] and tree.get("error_type") == "parser":
-            raise UsageError(f"{self._call} is not an SQL condition: {tree['error_message']}")
+            cause = tree["error_message"].rstrip(".")
+            raise UsageError(f"{self._call} is not an SQL condition: {cause}.{self._advice(cause)}")
         if tree["error"] or "\0" in text or _frame(tree) != _usual_frame():
             raise UsageError(
                 f"{self._call} must be one condition, {_EXAMPLE}, with no statement or clause "
@@ -124,10 +144,15 @@ class Condition:
                 f"TRY_CAST({quoted(column.name)} AS DOUBLE), which is null for other text."
             )
         if text.meets_number:
+            way_out = "To compare numbers, write TRY_CAST(... AS DOUBLE) around the text."
+            if field_type(column.name) in JSON_TYPES:
+                way_out = f"A path, as in {column.name}.score, keeps its value's type."
+            elif not text.needs_order:  # as text, '1000' is less than '256'
+                way_out += " To compare text, put the number in 'single quotes'."
             self._warn(
                 column,
-                f"compares text made from {column.name!r} with a number, so '003' equals 3. Put "
-                "the number in 'single quotes', or CAST the text.",
+                f"compares text made from {column.name!r} with a number, so '003' equals 3. "
+                + way_out,
             )
         elif text.is_column and text.needs_order and values.type == arrays.TEXT:
             filled = pc.indices_nonzero(pc.not_equal(values, ""))[:_EXAMINED_DATES]

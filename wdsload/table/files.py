@@ -21,6 +21,7 @@ from wdsload.errors import ChangedError, DataError, Error, UsageError
 from wdsload.storage import Stat, Store, urls
 from wdsload.table import arrays
 
+LIST_HINT = "For a list of ids, give join({'key': list(ids)})."
 _ROWS_AT_ONCE = 2**14
 _PARQUET, _CSV, _JSONL = ("parquet", "pq"), ("csv", "tsv", "txt"), ("jsonl", "ndjson", "json")
 
@@ -153,7 +154,7 @@ def open_file(store: Store, url: str, keys: Sequence[str]) -> TableFile:
     if not is_table_name(url):
         raise UsageError(
             f"{name}: join reads files named .parquet, .csv, .tsv and .jsonl. Save a workbook as "
-            "CSV. To add the fields of other shards, pass wdsload.open(...) of them."
+            f"CSV. To add the fields of other shards, pass wdsload.open(...) of them. {LIST_HINT}"
         )
     store.stat(url)  # which refuses a command
     data = store.read(url)

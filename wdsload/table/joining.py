@@ -15,7 +15,7 @@ from wdsload.spec.stages import Attach
 from wdsload.storage import urls
 from wdsload.table.column import sample_place
 from wdsload.table.entries import entry_lots, quoted
-from wdsload.table.files import is_table_name
+from wdsload.table.files import LIST_HINT, is_table_name
 from wdsload.table.joins import SHARD, Joined
 from wdsload.table.lookup import NONE
 from wdsload.table.saved import open_definition
@@ -225,7 +225,7 @@ def _source(given: object) -> "tuple[str, ...] | pa.Table | Definition":
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise UsageError(
             "join takes a path, a URL, a pyarrow table, a DataFrame or a pipeline. This "
-            f"{type(given).__name__} makes no table: {error}"
+            f"{type(given).__name__} makes no table: {str(error).rstrip('.')}. {LIST_HINT}"
         ) from error
 
 

@@ -72,8 +72,9 @@ class Joined:
 
     @property
     def is_list(self) -> bool:
-        """Whether the table has nothing but the ids."""
-        return {*map(str.lower, self.names)} == {*map(str.lower, self._theirs)}
+        """Whether the table has nothing but the ids, and perhaps pandas' unnamed index."""
+        names = {name.lower() for name in self.names if not name.startswith("__index_level_")}
+        return names == {*map(str.lower, self._theirs)}
 
     @property
     def name(self) -> str:

@@ -124,8 +124,12 @@ class SavedSelection:
         with self._parsing():
             return self._definition(self.document, tolerated)
 
-    def _definition(self, described: Mapping[str, Any], tolerated: float | None) -> Definition:
+    def _definition(
+        self, described: Mapping[str, Any], tolerated: float | None, is_joined: bool = False
+    ) -> Definition:
         source = described["source"]
+        role = "joined shards" if is_joined else "samples"
+        without = ' To do without their fields, delete them from "joins" in that file.' * is_joined
         index_dir = source["index_dir"] and _addresses([source["index_dir"]])[0]
         opening = Opening(_addresses(source["urls"]), source["split"], source["group"], index_dir)
         try:
@@ -139,14 +143,14 @@ class SavedSelection:
             )
         except NotFoundError as error:
             raise NotFoundError(
-                f"The samples of {urls.redact(self.url)} are not where they were: {error} If they "
-                'have moved, correct "urls" in that file.'
+                f"The {role} of {urls.redact(self.url)} are not where they were: {error} If they "
+                f'have moved, correct "urls" in that file.{without}'
             ) from error
         shards = whole("its count of shards", source["shards"], 0)
         if shards > dataset.shard_count or dataset.fingerprint_of(shards) != source["fingerprint"]:
             raise ChangedError(
                 f"{dataset.name} is no longer the data that {urls.redact(self.url)} chose from. "
-                "Restore its shards, or make the selection again."
+                f"Restore its shards, or make the selection again.{without}"
             )
         branch = Branch(dataset, (), tolerated, (), opening)
         for join in described["joins"]:
@@ -180,7 +184,7 @@ class SavedSelection:
         self, join: Mapping[str, Any], tolerated: float | None
     ) -> "tuple[str, ...] | pyarrow.Table | Definition":
         if "pipeline" in join:
-            return self._definition(join["pipeline"], tolerated)
+            return self._definition(join["pipeline"], tolerated, is_joined=True)
         if "urls" in join:
             return _addresses(join["urls"])
         import pyarrow.parquet
