@@ -1,12 +1,13 @@
 """Each pass has new threads, in whose heaps malloc would keep the buffers of all earlier ones."""
 
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from wdsload.engine.buffers import Scratch
+from wdsload.engine.buffers import BufferPool, Scratch
 from wdsload.feeds.pieces import Room
 
 STATM = Path("/proc/self/statm")
@@ -30,3 +31,15 @@ def test_the_buffers_of_a_pass_go_back_to_the_system(make):
     full = resident_pages()
     held.clear()
     assert full - resident_pages() > max((full - empty) / 2, 64)
+
+
+def test_a_batch_that_the_user_keeps_does_not_keep_the_idle_ones_after_close():
+    def new_buffer(size):
+        made.append(weakref.ref(buffer := np.empty(size, np.uint8)))
+        return buffer
+
+    made, pool = [], BufferPool(new_buffer)
+    batches = [pool.allocate("image", (SIZE,), np.uint8) for _ in range(3)]
+    del batches[1:]
+    pool.clear()
+    assert [each() is not None for each in made] == [True, False, False]

@@ -50,6 +50,7 @@ class BufferPool:
         return self._new_buffer(nbytes)
 
     def clear(self) -> None:
+        self._idle.clear()  # a batch that is still in use refers to it
         self._idle = deque(maxlen=_MOST_IDLE)
 
 
