@@ -140,6 +140,8 @@ def coded(data):
         "3 IN (index, code)",
         "code BETWEEN 1 AND 3",
         "code < 3",
+        "(code, index) = (3, 3)",
+        "(index, code) IN ((1, 1), (3, 3))",
         "code = index + 1",
         "code IS NOT DISTINCT FROM cls",
         "CASE code WHEN 3 THEN true END",
@@ -157,6 +159,7 @@ def test_text_is_not_compared_with_a_number(coded, sql):
     ("sql", "warns"),
     [
         ("code = '003'", False),
+        ("(code, index) IN (('003', 3), ('004', 5))", False),
         ("CAST(code AS INTEGER) = 3 AND TRY_CAST(code AS DOUBLE) IN (3, 4)", False),
         ("code IN ('003', NULL) OR code = nothing", False),
         ("day > '2020-01-03' AND day IN ('2020-01-04') AND index = '3'", False),

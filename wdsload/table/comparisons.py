@@ -61,7 +61,16 @@ def _comparisons(tree: object) -> Iterator[tuple[Node, list[Node]]]:
                 parts = {"items": items, "names": function["lhs"]}
                 yield inner, [syntax.filled(first, **parts, side=side) for side in sides]
         elif sides := _sides(node):
-            yield node, sides
+            yield from ((node, own) for own in _by_item(sides))
+
+
+def _by_item(sides: list[Node]) -> Iterator[list[Node]]:
+    """Tuples, as in `(shard, key) = ('a', 3)`, are compared item by item."""
+    if all(side.get("function_name") == "row" for side in sides):
+        for items in zip(*map(syntax.arguments, sides), strict=False):
+            yield from _by_item([*items])
+    else:
+        yield sides
 
 
 def _sides(node: Node) -> list[Node]:
