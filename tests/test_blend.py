@@ -191,12 +191,17 @@ def test_bad_samples_count_by_their_sources_weight(tmp_path, clean, weight, surv
 
     sources = {"a": source("a", clean, lambda n: False), "b": source("b", 200, lambda n: n % 2)}
     data = blend_of(sources, a=9, b=weight).batch(global_size=160)  # 5% or 45% of its rows are bad
-    with data.load(workers=0, rank=world - 1, world_size=world) as loader:
-        if survives:
-            assert len(list(loader.steps(30))) == 30
-        else:
-            with pytest.raises(wdsload.DataError, match="drawn by the blend's weights are bad"):
-                list(loader.steps(30))
+    with data.load(workers=2, rank=world - 1, world_size=world) as loader:
+        for batches in (
+            map(loader.batch_at, range(10)),
+            loader.steps(10),
+            itertools.islice(loader, 10),
+        ):
+            if survives:
+                assert len(list(batches)) == 10
+            else:
+                with pytest.raises(wdsload.DataError, match="by the blend's weights are bad"):
+                    list(batches)
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,7 @@ class Pass:
             start = 0
             for size in sizes:
                 self._check_open()
+                self._tolerance.rows_reached += size
                 if block.skipped:
                     self._report_skipped(block, range(start, start + size))
                 start += size

@@ -22,12 +22,14 @@ class Tolerance:
 
     def __init__(self, supply: Supply, count_bad: Callable[[Samples], int]) -> None:
         self._supply, self._count_bad = supply, count_bad
-        self._skipped = 0
+        self._skipped = self.rows_reached = 0
         self._passed: set[float] = set()  # the shares that the data was found to be within
 
     def count(self, share: float, message: str) -> None:
         self._skipped += 1
-        rows, entries = self._supply.rows, self._supply.entries
+        supply, entries = self._supply, self._supply.entries
+        # With no epoch to compare with, the rows so far are all that grows alike on any rank.
+        rows = self.rows_reached if supply.is_weighted else supply.rows
         if self._skipped <= share * rows or share in self._passed:
             return
         if share and entries:

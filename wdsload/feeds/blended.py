@@ -1,7 +1,7 @@
 """The feed for a blend: its plan is endless, and its sources may change from state to state."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -161,6 +161,9 @@ class BlendedFeed(IndexedFeed):
     def onward(self, position: Position, steps: int) -> Supply:
         return BlendedSupply(self, position, steps)
 
+    def pick(self, position: Position, steps: Sequence[int], salt: int = 0) -> Supply:
+        return BlendedSupply(self, position, picked=steps, salt=salt)
+
     def drawn(self, places: range) -> tuple[np.ndarray, np.ndarray]:
         """Entries as the weights give them, and their groups. They follow from `places` alone."""
         pools = [(source, *pool) for source in self._sources.values() for pool in source.pools]
@@ -265,10 +268,6 @@ class BlendedSupply(IndexedSupply):
 
     _feed: BlendedFeed
     is_weighted = True
-
-    @property
-    def rows(self) -> int:
-        return max(self._rows_planned, 1)
 
     def spot_check(self, places: range) -> Samples:
         entries, groups = self._feed.drawn(places)
