@@ -181,6 +181,21 @@ def test_a_bad_sample_is_replaced_from_its_own_source(sources, folders, tmp_path
     assert keys_of(run_job(loaders(data, 2), 3)[0]) == keys_of(run_job(loaders(data, 1), 3)[0])
 
 
+@pytest.mark.parametrize("buckets", [False, True])
+def test_a_light_source_that_is_all_bad_is_skipped_however_large_it_is(tmp_path, buckets):
+    def source(name, count, label):
+        samples = ({"__key__": f"{name}{n}", "cls": label} for n in range(count))
+        folder = datasets.write(tmp_path / name, samples, max_count=1000)
+        return wdsload.open(folder, on_error="skip").decode(n="cls")
+
+    blend = blend_of({"a": source("a", 20, 1), "b": source("b", 2000, b"?")}, a=9, b=1)
+    data = blend.bucket(lambda _: 0, global_size=10) if buckets else blend.batch(global_size=10)
+    batches = list(data.load(workers=0).steps(10))
+    assert {source for batch in batches for source in batch["__source__"]} == {"a"}
+    assert sum(batch["__valid__"].sum() for batch in batches) == 90
+    assert keys_of(run_job(loaders(data, 2), 3)[0]) == keys_of(run_job(loaders(data, 1), 3)[0])
+
+
 @pytest.mark.parametrize("world", [1, 16])
 @pytest.mark.parametrize(("clean", "weight", "survives"), [(20, 1, True), (2000, 81, False)])
 def test_bad_samples_count_by_their_sources_weight(tmp_path, clean, weight, survives, world):

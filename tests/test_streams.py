@@ -1,5 +1,6 @@
 """`open(..., index=False)`."""
 
+import gc
 import gzip
 import json
 import logging
@@ -19,12 +20,14 @@ from hypothesis import strategies as st
 from torchvision.transforms import v2
 
 import wdsload
+from tests.support.budgets import collector_off
 from tests.support.images import encode, picture
 from tests.support.promises import keys_of, loaders, run_job
 from tests.support.shards import numbered, write_packed, write_tar, write_tars
 from wdsload.feeds import shard_streams as feeds
 from wdsload.feeds import stream_steps
 from wdsload.plan import portions
+from wdsload.shards.unpacking import PlainTar
 
 COUNTS = [13, 1, 0, 22, 7, 18]
 TOTAL = sum(COUNTS)
@@ -495,3 +498,17 @@ def test_explain_says_which_promises_are_lacking(counted, bare):
     assert all(word in lacks(bare) for word in ("world size", "resuming", "checksums"))
     assert "exactly once" in lacks(bare, count=TOTAL)
     assert "exactly once" not in lacks(counted)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_break_frees_the_samples_and_buffers_without_the_collector(tmp_path, workers):
+    def held():
+        return sum(type(each) in (feeds.Streamed, PlainTar) for each in gc.get_objects())
+
+    write_tars(tmp_path, [400] * 3)
+    loader = streamed(tmp_path).batch(4).load(workers=workers, lookahead="16KiB")
+    with collector_off():
+        before = held()
+        for _ in range(5):
+            next(iter(loader))
+        assert held() <= before

@@ -371,7 +371,7 @@ class Pipeline:
         rank, world_size: from torch.distributed, else the launcher, unless given.
         group: the data-parallel process group, under tensor or pipeline parallelism.
         lookahead: the most remote bytes to hold ahead of use; 1 GiB unless given.
-        start_method: of worker processes; multiprocessing's default unless given.
+        start_method: of worker processes; multiprocessing's, but an unguarded script is forked.
         decoder: "exact"; "scaled" decodes large JPEGs at a reduced size; "nvjpeg" uses the GPU.
         name: loaders of one name are compared among ranks; without it, those made by the same code.
         timeout: raise StallError after waiting this many seconds for a batch; None waits on.

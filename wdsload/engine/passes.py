@@ -139,6 +139,7 @@ class Pass:
                         break
                 self._blame(block, time.perf_counter() - began)
                 yield block
+            self._check_open()  # before the closed supply is asked for more
 
     def _threaded(self) -> Iterator[Block]:
         if self._compiled.runs_user_code:
@@ -215,14 +216,17 @@ class Pass:
         return False
 
     def _plan(self) -> None:
-        end: _End = True
         try:
             for blocks in self._windows():
                 self._planned.put(blocks)
                 if self._supply.cancel.is_set():
                     return
         except BaseException as error:
-            end = error
+            self._end_plan(error)  # a name that outlived this block would form a cycle
+        else:
+            self._end_plan(True)
+
+    def _end_plan(self, end: _End) -> None:
         if not self._supply.cancel.is_set():
             self._planned.put(end)
 

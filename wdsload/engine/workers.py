@@ -37,6 +37,7 @@ LINES_PER_WORKER = 2
 _PLACE = struct.Struct("<qq")
 _NOTICE = struct.Struct("<Q200s")  # a sample's seed, and the stage
 _REQUEST = struct.Struct("<qqqqq")  # the chunk's place, the pass's number, and its stages' place
+_GUARD_ADVICE = 'A script that spawns workers needs `if __name__ == "__main__":`.'
 
 
 class Line:
@@ -93,7 +94,7 @@ class Line:
             how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
             advice = "It may have run out of memory." if -code == signal.SIGKILL else advice
         elif type(self.process).__name__ != "ForkProcess":
-            advice += ' A script that spawns workers needs `if __name__ == "__main__":`.'
+            advice += f" {_GUARD_ADVICE}"
         return WorkerError(
             f"Worker process {self.process.pid} {how} before it finished the samples from "
             f"{samples.key(0)!r} to {samples.key(len(samples) - 1)!r}. {advice} Run with "
@@ -108,8 +109,7 @@ class Workers:
     """
 
     def __init__(self, start_method: str | None) -> None:
-        method = start_method or multiprocessing.get_start_method(allow_none=True)
-        self._method = method or multiprocessing.get_all_start_methods()[0]
+        self._method = start_method or _default_method()
         self.lines: list[Line] = []
         self._processes: list[BaseProcess] = []
         # As a large argument, the stages would make each start() wait for that worker's imports.
@@ -153,7 +153,13 @@ class Workers:
             )
             self.lines += [Line(process, *pair, notice) for pair in zip(ours, boxes, strict=True)]
             self._free.append(self.lines[-LINES_PER_WORKER:])
-            process.start()
+            try:
+                process.start()
+            except (ConnectionError, EOFError) as error:
+                raise WorkerError(
+                    "The fork server ended before it started a worker. See its output above. "
+                    f"{_GUARD_ADVICE}"
+                ) from error
             self._processes.append(process)
             for connection in theirs:
                 connection.close()
@@ -195,6 +201,22 @@ class Workers:
         if self._parcel:
             self._parcel.close()
         self.lines, self._processes, self._parcel = [], [], None
+
+
+def _default_method() -> str:
+    """A fork server, the default from Python 3.14 on, would run an unguarded script once more."""
+    method = multiprocessing.get_start_method(allow_none=True)
+    method = method or multiprocessing.get_all_start_methods()[0]
+    return "fork" if method == "forkserver" and _is_in_unguarded_script() else method
+
+
+def _is_in_unguarded_script() -> bool:
+    names = vars(sys.modules["__main__"])
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    codes = [
+        frame.f_code for frame, _ in traceback.walk_stack(innermost) if frame.f_globals is names
+    ]
+    return "__file__" in names and bool(codes) and "__main__" not in codes[-1].co_consts
 
 
 def _pickled(compiled: CompiledPipeline) -> bytes:

@@ -228,8 +228,13 @@ class BlendedFeed(IndexedFeed):
         """Of the same source and bucket, so that the weights hold, unless those are all bad."""
         owner = int(self._firsts.searchsorted(bad["entry"][0], "right")) - 1
         source, group = [*self._sources.values()][owner], int(bad["group"][0])
-        if attempt > self.tries_in_a_bucket and self.definition.buckets is not None:
-            return super().substitute(position, bad, attempt)
+        # A pack is merged as its first row's source says, so that row must stay of its source.
+        if attempt > self.tries_in_a_bucket and source.part.packs is None:
+            # A bucket's rows all take one sample, so their sizes agree.
+            own = bad["seed" if self.definition.buckets is None else "group"]
+            place = int(scramble(own, derive("any source", attempt))[0]) >> 2
+            entries, groups = self.drawn(range(place, place + 1))
+            return int(entries[0]), int(groups[0])
         draw = int(scramble(bad["seed"], derive("substitute", attempt))[0])
         return source.entry(dict(source.pools)[group], draw), group
 

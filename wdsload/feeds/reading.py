@@ -177,6 +177,10 @@ class _OpenFiles:
                 del fullest[next(iter(fullest))]
             files[shard_id] = file
 
+    def forget(self, files: dict[int, _File], shard_id: int) -> None:
+        with self._lock:
+            files.pop(shard_id, None)
+
     def drop(self, files: dict[int, _File]) -> None:
         self._readers.pop(id(files), None)  # takes no lock, as a finaliser may call it
 
@@ -193,6 +197,20 @@ class LocalReader(FieldReader):
         self._files: dict[int, _File] = {}
 
     def read(self, samples: Samples, arena: Arena) -> ChunkBytes:
+        try:
+            return self._read(samples, arena)
+        except BadSamples as bad:  # the damage may be in the cache's copy of a compressed shard
+            if not sum(map(self._renew, set(shard_ids(samples)[[*bad.causes]].tolist()))):
+                raise
+        return self._read(samples, arena)
+
+    def _renew(self, shard_id: int) -> bool:
+        branch, number = branch_and_shard(shard_id)
+        if is_copy := self._branches[branch].indexed().renew_copy(number):
+            self._open.forget(self._files, shard_id)
+        return is_copy
+
+    def _read(self, samples: Samples, arena: Arena) -> ChunkBytes:
         stored = ChunkBytes(samples, arena)
         ids = shard_ids(samples)
         distinct = sorted(set(ids.tolist()))

@@ -237,6 +237,8 @@ class RemoteReader(FieldReader):
             elif size > 0:
                 into = new_bytes(size).data
             if size > 0:
+                if refresh:
+                    dataset.renew_copy(number)
                 shard = dataset.shard(number)
                 piece.data, piece.shard_size = dataset.store.read_range(
                     *(shard.url, piece.start, piece.stop),

@@ -73,7 +73,7 @@ class ShardThreads:
     def close(self) -> None:
         self.stop()
         for reading in list(self._open):
-            reading.join()
+            reading.close()
         self._open.clear()
 
     def _drained(self, reading: "_ShardThread") -> Iterator[Streamed]:
@@ -166,8 +166,11 @@ class _ShardThread:
                 self._freed.put(taken)
                 taken = 0
             yield item
-        if item is not None:
-            raise item
+        try:
+            if item is not None:
+                raise item
+        finally:
+            del item  # or it and its traceback would keep each other, and the buffered samples
 
     def wake(self) -> None:
         self._ready.put(_cancelled())
@@ -176,6 +179,12 @@ class _ShardThread:
     def join(self) -> None:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
+
+    def close(self) -> None:
+        self.join()
+        while not self._ready.empty():  # an error in the queue leads back to it, by its traceback
+            self._ready.get_nowait()
+        self.wake()
 
     def _fill(self) -> None:
         held = 0

@@ -133,6 +133,7 @@ class Dataset:
         self._held = HeldPages(int(self._first_pages[-1]), self._key_width, len(self.fields))
         self._page_bytes = self._held.page_bytes
         self._spent: Counter[int] = Counter()  # on requests for parts of each index
+        self._renewed: set[int] = set()  # the shards whose unpacked copy was made again
 
     def fingerprint_of(self, shards: int) -> str:
         """Of the contents of the first so many shards."""
@@ -149,6 +150,16 @@ class Dataset:
             return Shard(name, url, entry.size, entry.count, entry.digest)
         path = firstuse.unpacked_copy(self.store, url, entry)
         return Shard(name, path, entry.tar_size, entry.count, entry.digest)
+
+    def renew_copy(self, number: int) -> bool:
+        """After a wrong checksum: unpack the shard afresh, once. False if it is read in place."""
+        entry, url, _ = self._entry(int(number))
+        if entry.tar_size is None:
+            return False
+        if number not in self._renewed:
+            firstuse.restore(self.store, url, entry, lambda: number in self._renewed)
+            self._renewed.add(number)
+        return True
 
     @property
     def starts(self) -> np.ndarray:

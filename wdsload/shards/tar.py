@@ -38,8 +38,10 @@ def scan(
 ) -> tuple[ShardEntry, bytes]:
     """Index a tar. If it cannot seek, `open_copy` gives a function to write its plain bytes to."""
     name = urls.redact(url)
-    with store.open_stream(url, cancel=cancel) as stream:
-        tar = PlainTar(stream, name, cancel, progress)
+    with (
+        store.open_stream(url, cancel=cancel) as stream,
+        closing(PlainTar(stream, name, cancel, progress)) as tar,
+    ):
         can_seek = not (tar.is_compressed or urls.is_pipe(url))
         if open_copy and not can_seek:
             tar.copy = open_copy()
@@ -116,8 +118,10 @@ def stream_runs(
         data = store.read_range(url, span[0], sum(span), cancel=cancel).data if span[1] else b""
         return bytes(data) if len(data) == span[1] else None
 
-    with store.open_stream(url, cancel=cancel) as stream:
-        tar = PlainTar(stream, name, cancel)
+    with (
+        store.open_stream(url, cancel=cancel) as stream,
+        closing(PlainTar(stream, name, cancel)) as tar,
+    ):
         reader = MemberReader(tar.file, name)
         samples = Grouper(reader, name, load, skip=on_error == "skip", group=group, joins=joins)
         yield from samples

@@ -79,6 +79,13 @@ class PlainTar:
         while self._read_stored(_READ_BYTES):
             pass
 
+    def close(self) -> None:
+        """Free the buffers now. They lead back here, so only the cycle collector would."""
+        self.file.close()
+        if self._unpacker:
+            self._unpacker.close()
+        del self.file, self._unpacker
+
     def _fetch(self, size: int) -> bytes:
         data = self._stream.read(size)
         self.stored_size += len(data)

@@ -226,6 +226,7 @@ class S3Files(RangedFiles):
             return StorageError(f"{name}: {server} says that this machine's clock is off. Set it.")
         if answer.status in (401, 403):
             action = "read and list" if method in ("GET", "HEAD") else "write to"
+            action = "delete from" if method == "DELETE" else action
             return StorageError(
                 f"{name}: access is denied by {server} ({status}). "
                 f"Use credentials that may {action} this bucket."

@@ -97,6 +97,8 @@ def _sources(
     """Lots of: what to copy from, and for some rows their source, its offset and the rows."""
     if not len(rows):
         return
+    if refresh:
+        dataset.renew_copy(number)
     shard = dataset.shard(number)
     if (path := urls.local_path(shard.url)) is not None:
         dataset.store.stat(shard.url)  # for its error
