@@ -23,7 +23,7 @@ from tests.support.shards import (
     write_tars,
 )
 from wdsload.errors import ChangedError, DataError, UsageError
-from wdsload.shards import foreign, index_dir, leases, lots, sidecars, tar
+from wdsload.shards import foreign, index_dir, leases, lots, manifest, sidecars, tar
 from wdsload.shards.indexing import index_dataset
 from wdsload.storage import Store
 
@@ -305,3 +305,23 @@ def test_a_late_rank_takes_its_jobs_list_after_a_newer_refresh(
     for _ in range(index_dir.KEPT_REFRESHES):
         refreshed(1)
     assert len(list(mine.glob("work-*/taken/*"))) == index_dir.KEPT_REFRESHES
+
+
+@pytest.mark.parametrize("job", ["", "1"])
+def test_refreshes_keep_only_the_shard_tables_that_are_still_wanted(data, mine, monkeypatch, job):
+    def opened(url=data, **options):
+        return len(wdsload.open(url, index_dir=mine, **options))
+
+    monkeypatch.setattr(manifest, "MAX_INLINE_SHARDS", 0)
+    monkeypatch.setattr(index_dir, "KEPT_REFRESHES", 3)
+    monkeypatch.setenv("MASTER_PORT", job)
+    write_tars(data, [1])
+    assert opened(data / "*.tar") == 1  # another list, whose table has the same bytes as the first
+    for count in range(1, 8):
+        assert opened(refresh=True) == count
+        write_tars(data, [1], f"new-{count}.tar")
+    kept = 4 if job else 2
+    assert len([*mine.glob("*.wdstab")]) == len([*mine.glob("*.shardlist.json")]) == kept + 1
+    assert opened(data / "*.tar") == 1
+    monkeypatch.setattr(index_dir, "_refreshes", defaultdict(lambda: itertools.count(4)))
+    assert opened(refresh=True) == (5 if job else 8)  # a rank that is three refreshes behind

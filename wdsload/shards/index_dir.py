@@ -95,6 +95,24 @@ class StoredList:
         oldest = time.time() - process_age() if is_of_this_job else self.began
         return document if listing["time"] >= oldest else None
 
+    def replace(self, splits: dict[str, manifest.Split], extras: Document) -> None:
+        """Store a manifest, and remove the shard tables that no rank can still be about to read."""
+        store, prefix, previous = self.store, f"{self.key}-", self.read()
+        document = manifest.store_splits(store, self.folder, splits, prefix) | extras
+        store.write(self.url, seal(document))
+        if not (previous and self._side_files(previous)):
+            return
+        lists = [document, previous, *(read_if_whole(store, url) for url in self._copies())]
+        wanted = {name for each in lists if each for name in self._side_files(each)}
+        for url in store.list(self.folder):
+            name = urls.basename(url)
+            is_own = name.startswith(prefix) and name.endswith(manifest.SIDE_SUFFIXES)
+            if is_own and name not in wanted:
+                store.remove(url)
+
+    def _side_files(self, document: Document) -> set[str]:
+        return manifest.Manifest(self.store, self.url, document).side_files()
+
     def agreed(self, document: Document) -> Document:
         """What the job's first rank took. A copy is kept, as a newer refresh replaces the list."""
         if not (self._refresh and self._job):

@@ -28,6 +28,7 @@ log = logging.getLogger("wdsload")
 MAX_LOTS = 512  # so that one request lists them, with their leases
 SHOW_SECONDS = 5.0
 
+_VERSION = 1
 _SHOWINGS_PER_LINE = 6
 _SPARE_TRIES = 2
 _FEW_ITEMS = 8
@@ -157,12 +158,13 @@ class Lots:
         return f"{self._folder}/{kind}/{self.name}-{number}"
 
     def _read(self, kind: str, number: int) -> list[Item]:
-        if not (lot := read_if_whole(self._store, url := self._url(kind, number))):
+        lot = read_if_whole(self._store, url := self._url(kind, number))
+        if not lot or lot.get("version") != _VERSION:
             raise NotFoundError(f"{urls.redact(url)} is missing or damaged. Start the job again.")
         return lot["items"]
 
     def _write(self, kind: str, number: int, items: Sequence[Item]) -> None:
-        self._store.write(self._url(kind, number), seal({"items": items}))
+        self._store.write(self._url(kind, number), seal({"version": _VERSION, "items": items}))
 
 
 class _Progress:

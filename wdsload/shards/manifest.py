@@ -29,6 +29,7 @@ MANIFEST_NAME = "shardindex.json"
 OWN_MANIFEST_NAME = "wdsload.json"  # used where MANIFEST_NAME is another program's
 UNFINISHED_NAME = "wdsload.unfinished"
 VERSION = 1
+SIDE_SUFFIXES = TABLE_SUFFIX, ".shardlist.json"
 MAX_INLINE_SHARDS = 20_000
 MAX_MANIFEST_BYTES = 256 * 2**20
 
@@ -259,7 +260,7 @@ def write_manifest(
     else:
         store.remove(url)
     for name in obsolete:
-        if name.endswith((TABLE_SUFFIX, ".shardlist.json")):
+        if name.endswith(SIDE_SUFFIXES):
             store.remove(urls.join(folder, name))
     return url
 
@@ -282,7 +283,10 @@ def is_foreign_file(store: Store, url: str) -> bool:
     return bool(data) and b"wdsload_version" not in data
 
 
-def store_splits(store: Store, folder: str, splits: Mapping[str, Split]) -> dict[str, Any]:
+def store_splits(
+    store: Store, folder: str, splits: Mapping[str, Split], prefix: str = ""
+) -> dict[str, Any]:
+    """Returns the manifest. The names of the files that large splits need begin with `prefix`."""
     default = default_split(splits) or min(splits)
     document: dict[str, Any] = {"wdsload_version": VERSION, **_WIDS, "default_split": default}
     described = {}
@@ -300,7 +304,7 @@ def store_splits(store: Store, folder: str, splits: Mapping[str, Split]) -> dict
         else:
             # Named by content, so that the manifest alone switches from one list to the next.
             digest = xxhash.xxh3_128_hexdigest(split.table.data)
-            table, wids_list = f"{digest[:16]}{TABLE_SUFFIX}", f"{digest[:16]}.shardlist.json"
+            table, wids_list = (f"{prefix}{digest[:16]}{suffix}" for suffix in SIDE_SUFFIXES)
             brief = [{key: r[key] for key in ("url", "nsamples", "filesize")} for r in records]
             store.write(urls.join(folder, table), split.table.data)
             store.write(urls.join(folder, wids_list), _to_json(_WIDS | {"shardlist": brief}, None))

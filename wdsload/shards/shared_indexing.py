@@ -201,8 +201,7 @@ class SharedIndexing:
         foreign.compare_counts(self._store, {entry.name: entry for entry in new}, {})
         splits = {plan["split"]: split.extended(Split.of(new)) if split else Split.of(new)}
         extras = {"metadata": plan["metadata"], "listing": plan["listing"] | {"arriving": arriving}}
-        document = manifest.store_splits(self._store, self._stored.folder, splits) | extras
-        self._store.write(self._stored.url, seal(document))
+        self._stored.replace(splits, extras)
         self._store.remove(self._plan_url)
         lots.clear()
 
