@@ -11,7 +11,7 @@ cases (train and tiny unless given):
   remote                from a local S3 server, with and without 50 ms added to each request
   shuffle               how well each order trains on data sorted by class, and what it costs on S3
   blend                 200 sources beside one dataset; a far step; packing sequences
-  budgets               memory over 100 breaks; 200 datasets at ulimit -n 256; calls to the Hub
+  budgets               memory of 40 datasets and over 100 breaks; ulimit -n 256; the Hub's calls
   gil, serial, memory   what the loader costs the training loop; the work that cores cannot share
   scale, planet         a billion samples' first step; a rank among 1,024 on five billion
   columns               join and where on 10 million samples; a saved selection of a billion

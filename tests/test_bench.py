@@ -172,6 +172,7 @@ def test_the_budgets_case_counts_what_it_uses(bench, settings, s3):
     breaks, descriptors = budgets.measure(settings, s3)
     assert all(row["MiB after 4"] > 0 for row in breaks.rows)
     assert all(row["most descriptors"] > 0 for row in descriptors.rows)
+    assert [row["MiB by step 2"] >= 0 for row in budgets.measure_local(settings).rows] == [True] * 3
     moved = [row["moved / dataset"] for row in budgets.measure_hub(settings).rows]
     assert moved == pytest.approx([1, 1], abs=0.05)
 

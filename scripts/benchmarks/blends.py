@@ -36,6 +36,12 @@ class FarFiles(MadeUpFiles):
         return super().read_range(request)
 
 
+def combined(sources: dict[str, "wdsload.Pipeline"], kind: str) -> "wdsload.Pipeline":
+    if kind == "blend":
+        return wdsload.blend(sources, dict.fromkeys(sources, 1))
+    return (wdsload.mix([*sources.values()]) if kind == "mix" else sources["0"]).shuffle()
+
+
 def first_steps(folder: Path, kind: str, count: int, steps: int) -> Row:
     """Times are from `load` on, since the caller opens the sources one after another."""
     for module in "torch", "torchvision", "wdsload.pipeline", "wdsload.loader":
@@ -44,11 +50,8 @@ def first_steps(folder: Path, kind: str, count: int, steps: int) -> Row:
     with mock.patch.object(Store, "_backend", lambda store, url: files):
         sources = {str(number): wdsload.open(f"{URL}/{number}") for number in range(count)}
         began, cpu = time.perf_counter(), time.process_time()
-        if kind == "blend":
-            data = wdsload.blend(sources, dict.fromkeys(sources, 1))
-        else:
-            data = (wdsload.mix([*sources.values()]) if kind == "mix" else sources["0"]).shuffle()
-        with data.decode(image=("jpg", bytes)).batch(BATCH).load(workers=1) as loader:
+        data = combined(sources, kind).decode(image=("jpg", bytes))
+        with data.batch(BATCH).load(workers=1) as loader:
             arrivals = [time.perf_counter() - began for _ in loader.steps(steps)]
             row: Row = {"first batch s": arrivals[0], "last batch s": arrivals[-1]}
             row |= {"CPU s": time.process_time() - cpu, "memory MiB": peak_growth(before)}

@@ -1,6 +1,8 @@
 """What a process must not run out of: memory, descriptors, and its quota at the Hub."""
 
 import ctypes
+import importlib
+import itertools
 import tempfile
 import threading
 import time
@@ -13,15 +15,19 @@ import psutil
 
 import wdsload
 from benchmarks import processes
+from benchmarks.blends import combined
 from benchmarks.contenders import our_loader
 from benchmarks.data import Settings
 from benchmarks.jobs import Job
 from benchmarks.report import Row, Table
+from benchmarks.simulation import BATCH, peak_growth
 from tests.support import budgets
 from tests.support.datasets import write_numbers
 from tests.support.hub import mock_hub
 from tests.support.proxy import ProxyProcess
 from tests.support.s3 import S3Server
+from wdsload.shards import index, manifest
+from wdsload.storage import Store
 
 DESCRIPTORS = 256
 
@@ -63,6 +69,45 @@ def four_loaders(make: Callable[..., list[Any]], *arguments: Any) -> Row:
         done.set()
     row = {"samples": samples, "s": time.perf_counter() - began, "most descriptors": max(seen)}
     return row | {"retries": sum(loader.stats()["retries"] for loader in loaders)}
+
+
+def link_datasets(folder: Path, count: int, shard_count: int, shard_samples: int) -> None:
+    """Every shard and index is a link to one real one, under a name of its own."""
+    first = write_numbers(folder / "first", shard_samples, per_shard=shard_samples)
+    [stored] = first.glob(f"*{index.INDEX_SUFFIX}")
+    entry = index.describe(stored.stem, stored.read_bytes())
+    for number in range(count):
+        (own := folder / str(number)).mkdir()
+        entries = [replace(entry, name=f"train-{n:06d}.tar") for n in range(shard_count)]
+        for each, suffix in itertools.product(entries, ["", index.INDEX_SUFFIX]):
+            (own / f"{each.name}{suffix}").symlink_to(first / f"{entry.name}{suffix}")
+        manifest.publish(Store(), str(own), {"train": entries}, {})
+
+
+def local_steps(folder: Path, kind: str, count: int, steps: int) -> Row:
+    for module in "torch", "torchvision", "wdsload.pipeline", "wdsload.loader":
+        importlib.import_module(module)
+    before, cpu = psutil.Process().memory_info().rss, time.process_time()
+    sources = {str(number): wdsload.open(folder / str(number)) for number in range(count)}
+    with combined(sources, kind).decode(label="cls").batch(BATCH).load(workers=1) as loader:
+        row: Row = {}
+        for step, _ in enumerate(loader.steps(steps), 1):
+            if step in (min(70, steps), steps):
+                row[f"MiB by step {step:,}"] = peak_growth(before)
+    return row | {"CPU s": time.process_time() - cpu}
+
+
+def measure_local(settings: Settings) -> Table:
+    count, shards, samples, steps = (3, 2, 100, 2) if settings.quick else (40, 100, 10_000, 4000)
+    rows = []
+    for kind, sources in ("one dataset", 1), ("mix", count), ("blend", count):
+        with tempfile.TemporaryDirectory() as name:
+            link_datasets(Path(name), sources, shards * count // sources, samples)
+            with processes.Process() as process:
+                row = process.call(local_steps, Path(name), kind, sources, steps)
+        rows.append({"pipeline": kind} | row)
+    title = f"peak memory from open on, for {count} local sources of {shards * samples:,} samples"
+    return Table(f"{title}, in steps of {BATCH}", rows)
 
 
 def measure(settings: Settings, s3: S3Server) -> Iterator[Table]:
@@ -109,6 +154,7 @@ def measure_hub(settings: Settings) -> Table:
 
 
 def run(settings: Settings) -> Iterator[Table]:
+    yield measure_local(settings)
     with S3Server() as s3:
         yield from measure(settings, s3)
     yield measure_hub(settings)

@@ -67,8 +67,7 @@ def write_manifest(folder: Path, shard_count: int) -> None:
 def manifest_folder(settings: Settings, shard_count: int) -> Path:
     folder = settings.work / f"manifest-{shard_count}"
     if not (folder / manifest.MANIFEST_NAME).exists():
-        with processes.Process() as process:  # a child would inherit this one's peak memory
-            process.call(write_manifest, folder, shard_count)
+        write_manifest(folder, shard_count)
     return folder
 
 
@@ -132,8 +131,11 @@ class Start(NamedTuple):
 
 
 def peak_growth(before: int) -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit - before) / 2**20
+    if sys.platform == "darwin":
+        return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**20
+    # Linux starts ru_maxrss at the parent's peak, which earlier cases may have raised.
+    kibibytes = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return (int(kibibytes) * 1024 - before) / 2**20
 
 
 @contextlib.contextmanager
