@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from wdsload.feeds.indexed import IndexedFeed
 
 _WINDOW_ROWS = 4096
+_ROWS_A_DATASET = 1024
+_MOST_LOCAL_ROWS = 2**15
 _MAX_WINDOW_ROWS = 2**18
 _WINDOW_BYTES = 128 * 2**20
 
@@ -72,7 +74,9 @@ class IndexedSupply(Supply):
             entries = min(rows, math.ceil(_MAX_WINDOW_ROWS / feed.samples_an_entry))
             return map(self._window, feed.planned(position, entries, self._steps))
 
-        local_rows = math.ceil(_WINDOW_ROWS / feed.samples_an_entry)
+        # Each dataset costs a window some Python, however few of its rows there are.
+        samples = min(max(_WINDOW_ROWS, _ROWS_A_DATASET * len(feed.datasets)), _MOST_LOCAL_ROWS)
+        local_rows = math.ceil(samples / feed.samples_an_entry)
 
         if self._picked is not None:
             steps = [feed.planned_at(position, at) for at in self._picked]
