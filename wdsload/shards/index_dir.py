@@ -161,7 +161,8 @@ class StoredList:
     def unusable(self) -> DataError:
         return DataError(
             f"The list of shards {urls.redact(self.url)} is damaged, or of a newer wdsload. Delete "
-            "it, and the shards are listed again. Their indexes are kept."
+            "it, and the shards are listed again. Their indexes are kept. If a refresh had added "
+            "shards, they may then come in another order, which older loader states do not fit."
         )
 
 
