@@ -3,7 +3,6 @@
 The storage is that of `simulation`, with 50 ms added to each request.
 """
 
-import importlib
 import re
 import time
 from collections.abc import Iterator
@@ -17,7 +16,14 @@ import wdsload
 from benchmarks import processes
 from benchmarks.data import Settings
 from benchmarks.report import Row, Table
-from benchmarks.simulation import BATCH, URL, MadeUpFiles, manifest_folder, peak_growth
+from benchmarks.simulation import (
+    BATCH,
+    URL,
+    MadeUpFiles,
+    import_loader,
+    manifest_folder,
+    peak_growth,
+)
 from wdsload.plan.packs import Packs
 from wdsload.storage import Store
 from wdsload.storage.backend import Fetched, RangeRequest
@@ -44,8 +50,7 @@ def combined(sources: dict[str, "wdsload.Pipeline"], kind: str) -> "wdsload.Pipe
 
 def first_steps(folder: Path, kind: str, count: int, steps: int) -> Row:
     """Times are from `load` on, since the caller opens the sources one after another."""
-    for module in "torch", "torchvision", "wdsload.pipeline", "wdsload.loader":
-        importlib.import_module(module)
+    import_loader()
     files, before = FarFiles(folder), psutil.Process().memory_info().rss
     with mock.patch.object(Store, "_backend", lambda store, url: files):
         sources = {str(number): wdsload.open(f"{URL}/{number}") for number in range(count)}

@@ -1,7 +1,6 @@
 """What a process must not run out of: memory, descriptors, and its quota at the Hub."""
 
 import ctypes
-import importlib
 import itertools
 import tempfile
 import threading
@@ -20,7 +19,7 @@ from benchmarks.contenders import our_loader
 from benchmarks.data import Settings
 from benchmarks.jobs import Job
 from benchmarks.report import Row, Table
-from benchmarks.simulation import BATCH, peak_growth
+from benchmarks.simulation import BATCH, import_loader, peak_growth
 from tests.support import budgets
 from tests.support.datasets import write_numbers
 from tests.support.hub import mock_hub
@@ -85,8 +84,7 @@ def link_datasets(folder: Path, count: int, shard_count: int, shard_samples: int
 
 
 def local_steps(folder: Path, kind: str, count: int, steps: int) -> Row:
-    for module in "torch", "torchvision", "wdsload.pipeline", "wdsload.loader":
-        importlib.import_module(module)
+    import_loader()
     before, cpu = psutil.Process().memory_info().rss, time.process_time()
     sources = {str(number): wdsload.open(folder / str(number)) for number in range(count)}
     with combined(sources, kind).decode(label="cls").batch(BATCH).load(workers=1) as loader:

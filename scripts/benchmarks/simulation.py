@@ -130,6 +130,12 @@ class Start(NamedTuple):
     row: Row
 
 
+def import_loader() -> None:
+    """Before a measurement begins, so that it does not count the imports."""
+    for module in "torch", "torchvision", "wdsload.pipeline", "wdsload.loader":
+        importlib.import_module(module)
+
+
 def peak_growth(before: int) -> float:
     if sys.platform == "darwin":
         return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**20
@@ -141,8 +147,7 @@ def peak_growth(before: int) -> float:
 @contextlib.contextmanager
 def started(rank: Rank, fields: list[str], state: Any = None, url: str = URL) -> Iterator[Start]:
     """Open the dataset and take the first batch. Imports are not counted."""
-    for module in "torch", "torchvision", "wdsload.pipeline", "wdsload.loader":
-        importlib.import_module(module)
+    import_loader()
     files = MadeUpFiles(rank.folder)
     before, began, cpu = (
         psutil.Process().memory_info().rss,

@@ -29,7 +29,7 @@ class Tolerance:
         self._skipped += 1
         supply, entries = self._supply, self._supply.entries
         # With no epoch to compare with, the rows so far are all that grows alike on any rank.
-        rows = self.rows_reached if supply.is_weighted else supply.rows
+        rows = supply.rows if supply.has_epochs else self.rows_reached
         if self._skipped <= share * rows or share in self._passed:
             return
         if share and entries:
@@ -49,7 +49,7 @@ class Tolerance:
     def _test(self, share: float, entries: int) -> str | None:
         """Goes on for as long as chance could explain the difference from the limit."""
         limit, bad, tested = max(share, ALWAYS_TOLERATED / entries), 0, 0
-        everything = math.inf if self._supply.is_weighted else entries
+        everything = entries if self._supply.has_epochs else math.inf
         while tested < (most := int(min(everything, _MOST_TESTED))):
             places = range(tested, min(tested + _TESTED_AT_ONCE, most))
             bad, tested = bad + self._count_bad(self._supply.spot_check(places)), places.stop

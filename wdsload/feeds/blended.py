@@ -1,17 +1,16 @@
 """The feed for a blend: its plan is endless, and its sources may change from state to state."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from wdsload.common.arguments import whole
 from wdsload.errors import StateError, UsageError
-from wdsload.feeds.feed import Explanation, RankShare, Supply
-from wdsload.feeds.indexed import IndexedFeed
-from wdsload.feeds.indexed_supply import IndexedSupply
-from wdsload.feeds.samples import Samples
+from wdsload.feeds.feed import Explanation, RankShare
+from wdsload.feeds.indexed import IndexedFeed, describe_runs
 from wdsload.plan.blend_state import BatchKind, BlendPosition, BlendSetting, saved_blend
 from wdsload.plan.blending import MOST_STEPS, Contents, SourceRecord
 from wdsload.plan.hashing import derive, scramble, uniform
@@ -155,23 +154,9 @@ class BlendedFeed(IndexedFeed):
     def steps_left(self, position: Position) -> None:
         return None
 
-    def supply(self, position: Position) -> Supply:
-        return BlendedSupply(self, position)
-
-    def onward(self, position: Position, steps: int) -> Supply:
-        return BlendedSupply(self, position, steps)
-
-    def pick(self, position: Position, steps: Sequence[int], salt: int = 0) -> Supply:
-        return BlendedSupply(self, position, picked=steps, salt=salt)
-
     def drawn(self, places: range) -> tuple[np.ndarray, np.ndarray]:
-        """Entries as the weights give them, and their groups. They follow from `places` alone."""
-        pools = [(source, *pool) for source in self._sources.values() for pool in source.pools]
-        weights = (
-            _samples_drawn(source.part) * pool.count / sum(each.count for _, each in source.pools)
-            for source, _, pool in pools
-        )
-        ends = np.cumsum([*weights])
+        """As the weights give them, without end."""
+        pools, ends = self._weighted_pools
         draws = scramble(np.array(places), derive("spot check"))
         chosen = ends.searchsorted(uniform(draws, "pool") * ends[-1], "right")
         entries = [
@@ -179,6 +164,16 @@ class BlendedFeed(IndexedFeed):
             for at, draw in zip(chosen, draws.tolist(), strict=True)
         ]
         return np.array(entries), np.array([pools[at][1] for at in chosen])
+
+    @functools.cached_property
+    def _weighted_pools(self) -> tuple[list[tuple[_Source, int, Group]], np.ndarray]:
+        """Every pool with its source and bucket, and the running sum of their weights."""
+        pools = [(source, *pool) for source in self._sources.values() for pool in source.pools]
+        weights = (
+            _samples_drawn(source.part) * pool.count / sum(each.count for _, each in source.pools)
+            for source, _, pool in pools
+        )
+        return pools, np.cumsum([*weights])
 
     def planned(self, position: Position, rows: int, steps: int | None) -> Iterator[Steps]:
         rows = max(rows, _ROWS_A_SOURCE * len(self._sources))
@@ -260,25 +255,11 @@ class BlendedFeed(IndexedFeed):
         lines = [("order", f"a blend with seed {position.seed}, at step {position.step:,}")]
         for record in _setting(position).blending.records_at(position.step):
             members, left = (sum(getattr(p, n) for p in record.pools) for n in ("members", "left"))
-            runs = "a full shuffle" if record.run == 1 else f"runs of {record.run:,} neighbours"
-            runs += ", each permuted" if record.is_permuted else ""
+            runs = describe_runs(record.run, record.is_permuted)
             progress = f"{members - left:,} of {members:,} entries into round {record.round:,}"
             weight = f"weight {float(record.share):.4g}" if record.share else "left out"
             lines.append(("source", f"{record.name!r}: {weight}, {progress}, {runs}"))
         return lines
-
-
-class BlendedSupply(IndexedSupply):
-    """A blend has no epoch, so bad samples are judged among the rows that its weights draw."""
-
-    _feed: BlendedFeed
-    is_weighted = True
-
-    def spot_check(self, places: range) -> Samples:
-        entries, groups = self._feed.drawn(places)
-        samples = self._lookup(entries, 0)
-        samples.info["group"] = groups
-        return samples
 
 
 def _samples_drawn(part: BlendPart) -> float:

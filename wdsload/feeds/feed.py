@@ -88,11 +88,11 @@ class Supply(ABC):
 
     reader: FieldReader
     entries = 0  # how many `spot_check` can give, over all ranks
-    is_weighted = False  # it draws from them by weight, without end
 
     def __init__(self, feed: Feed) -> None:
         self.definition, self.share = feed.definition, feed.share
         self.cancel, self._unread = threading.Event(), feed.unread
+        self.has_epochs = feed.has_epochs  # if not, `spot_check` draws by weight, without end
 
     @property
     @abstractmethod

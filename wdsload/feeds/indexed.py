@@ -15,6 +15,7 @@ from wdsload.feeds.remote import CONNECTIONS, KeptPieces
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
 from wdsload.plan.packs import default_run
+from wdsload.plan.permutation import Permutation
 from wdsload.plan.runs import run_of_samples
 from wdsload.plan.schedule import Schedule, Steps, earlier_and_present
 from wdsload.plan.selection import digest
@@ -161,6 +162,15 @@ class IndexedFeed(Feed):
             group = (draw >> 32) % len(groups)
         return int(groups[group].entries(np.array([draw % groups[group].count]))[0]), group
 
+    def drawn(self, places: range) -> tuple[np.ndarray, np.ndarray]:
+        """Entries for a spot check, and their groups. They follow from `places` alone."""
+        groups, count = self.definition.sample_groups, self.definition.selection.count
+        drawn = Permutation(count, derive("spot check")).at(np.array(places))
+        starts = np.cumsum([0, *(group.count for group in groups)])
+        owners = starts.searchsorted(drawn, "right") - 1
+        pairs = zip(owners, (drawn - starts[owners])[:, None], strict=True)
+        return np.concatenate([groups[at].entries(own) for at, own in pairs]), owners
+
     def lanes(self, position: Position) -> int:
         """From how many places this rank reads at a time."""
         return 1 if position.seed is None else self.schedule(position).lanes // self.share.world
@@ -193,8 +203,7 @@ class IndexedFeed(Feed):
     def _order(self, position: Position) -> Explanation:
         if position.seed is None:
             return [("order", "stored order")]
-        runs = "a full shuffle" if position.run == 1 else f"runs of {position.run:,} neighbours"
-        runs += ", each permuted" if position.is_permuted else ""
+        runs = describe_runs(position.run, position.is_permuted)
         runs += " and shared by the buckets" if position.is_shared else ""
         return [("order", f"{runs}, seed {position.seed}")]
 
@@ -206,3 +215,8 @@ class IndexedFeed(Feed):
         elif self.keeps_all(position):
             reading = "fetched whole and kept in memory, since the data is small"
         return [*self._order(position), ("read", f"{reading}; every field's checksum is verified")]
+
+
+def describe_runs(run: int, is_permuted: bool) -> str:
+    runs = "a full shuffle" if run == 1 else f"runs of {run:,} neighbours"
+    return f"{runs}, each permuted" if is_permuted else runs

@@ -13,10 +13,8 @@ from wdsload.feeds.remote import RemoteReader, piece_limit
 from wdsload.feeds.samples import INFO, Samples, Window, fill_slots, scatter
 from wdsload.feeds.scattered import ScatteredReader
 from wdsload.feeds.sorting import ENOUGH_ROWS, warn_if_sorted
-from wdsload.plan.hashing import derive
 from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.packs import PENDING
-from wdsload.plan.permutation import Permutation
 from wdsload.plan.schedule import Steps
 from wdsload.plan.selection import Resolved
 from wdsload.plan.state import Position
@@ -190,13 +188,9 @@ class IndexedSupply(Supply):
         return samples
 
     def spot_check(self, places: range) -> Samples:
-        groups = self.definition.sample_groups
-        drawn = Permutation(self.entries, derive("spot check")).at(np.array(places))
-        starts = np.cumsum([0, *(group.count for group in groups)])
-        owners = starts.searchsorted(drawn, "right") - 1
-        pairs = zip(owners, (drawn - starts[owners])[:, None], strict=True)
-        samples = self._lookup(np.concatenate([groups[at].entries(own) for at, own in pairs]), 0)
-        samples.info["group"] = owners
+        entries, groups = self._feed.drawn(places)
+        samples = self._lookup(entries, 0)
+        samples.info["group"] = groups
         return samples
 
     def shard_name(self, samples: Samples, row: int) -> str:

@@ -60,8 +60,8 @@ class SharedLanes:
         self._count = sum(self._counts.values())
         self._lanes = min(max(each.size for each in buckets.values()), _MOST_LANES)
         self._length = max(self._count // self._lanes, 1)
-        self._block = permuted_grain(runs.run, runs.run, self._lanes).block
-        self._blocks = max(self._length // self._block, 1)
+        block = permuted_grain(runs.run, runs.run, self._lanes).block
+        self._blocks = max(self._length // block, 1)
         self._eras = max(self._length // (_ERA_RUNS * runs.run), 1)
 
     @property

@@ -5,7 +5,7 @@ from typing import Any
 
 import xxhash
 
-from wdsload.errors import NotFoundError
+from wdsload.shards.leases import read_if_there
 from wdsload.shards.manifest import parse_json
 from wdsload.storage import Store
 
@@ -30,12 +30,9 @@ def unseal(data: bytes) -> dict[str, Any]:
 
 def read_if_whole(store: Store, url: str) -> dict[str, Any] | None:
     """For work that can be done again, so that a damaged file is as good as none."""
+    data = read_if_there(store, url)
     try:
-        data = store.read(url)
-    except NotFoundError:
-        return None
-    try:
-        return unseal(data)
+        return None if data is None else unseal(data)
     except ValueError:
         return None
 
