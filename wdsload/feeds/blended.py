@@ -11,19 +11,20 @@ from wdsload.common.arguments import whole
 from wdsload.errors import StateError, UsageError
 from wdsload.feeds.feed import Explanation, RankShare
 from wdsload.feeds.indexed import IndexedFeed, describe_runs
-from wdsload.plan.blend_state import BatchKind, BlendPosition, BlendSetting, saved_blend
+from wdsload.plan.blend_state import BatchKind, BlendPosition, BlendSetting, has_debts, saved_blend
 from wdsload.plan.blending import MOST_STEPS, Contents, SourceRecord
 from wdsload.plan.hashing import derive, scramble, uniform
 from wdsload.plan.order import FULL_SHUFFLE_BYTES, RUN_BYTES
 from wdsload.plan.packs import Packs, default_run, ranges
 from wdsload.plan.rounds import PoolRecord
 from wdsload.plan.schedule import Group, Steps, window_spans
-from wdsload.plan.selection import Everything, digest
+from wdsload.plan.selection import Everything, Resolved, digest
 from wdsload.plan.state import Position
 from wdsload.shards.dataset import Dataset
 from wdsload.spec.definition import BlendPart, Definition
 
 _MOST_COMPARED = 2**18  # of a source's entries, evenly spaced, to tell whether it has only grown
+_JUDGED_SHARE = 1 / 16  # a lighter source cannot make whole batches alike
 _ROWS_A_SOURCE = 32  # in a window, since each source costs some Python
 
 
@@ -51,12 +52,27 @@ class _Source(NamedTuple):
 
     def digest(self, shards: tuple[int, ...], count: int) -> str:
         """Of its first shards, and of what its first entries stand for."""
-        selection, packs = self.part.selection, self.part.packs
-        pairs = zip(self.datasets, shards, strict=True)
+        is_whole = isinstance(self.part.selection, Everything)
+        return self._digest(shards, count, None if is_whole else self._compared(count)[1])
+
+    def begins_with(self, before: Contents) -> bool:
+        """A choice that keeps every sample, such as a saved one, is like no choice."""
+        shards, count = before.shards, before.counts[-1]
+        if self.digest(shards, count) == before.digest:
+            return True
+        entries, found = self._compared(count)
+        is_whole = not found.branch.any() and np.array_equal(found.number, entries)
+        digests = (self._digest(shards, count, each) for each in (None, found))
+        return is_whole and before.digest in digests
+
+    def _compared(self, count: int) -> tuple[np.ndarray, Resolved]:
+        entries = np.arange(count - 1, -1, -(count // _MOST_COMPARED + 1))
+        return entries, self.part.selection.resolve(entries, 0)
+
+    def _digest(self, shards: tuple[int, ...], count: int, found: Resolved | None) -> str:
+        pairs, packs = zip(self.datasets, shards, strict=True), self.part.packs
         parts: list[int | str] = [dataset.fingerprint_of(first) for dataset, first in pairs]
-        if not isinstance(selection, Everything):
-            entries = np.arange(count - 1, -1, -(count // _MOST_COMPARED + 1))
-            found = selection.resolve(entries, 0)
+        if found is not None:
             parts += [digest(found.branch), digest(found.number)]
         for members in (group.members for _, group in self.pools):
             if members is not None and members[0] < count:
@@ -75,6 +91,7 @@ class BlendedFeed(IndexedFeed):
         self._firsts = np.array([source.first for source in self._sources.values()])
         self._name_keys = np.array([*map(derive, self._sources)], np.uint64)
         self._packs: dict[tuple[str, tuple[int, ...]], Packs] = {}
+        self._shortened: set[str] = set()  # the sources whose run is not that of their size
         self._kind: BatchKind = "rows"
         if definition.buckets is not None:
             self._kind = "whole-buckets" if definition.drop_last else "buckets"
@@ -101,18 +118,36 @@ class BlendedFeed(IndexedFeed):
         is_small = self.definition.selection.nbytes <= FULL_SHUFFLE_BYTES
         is_small |= part.selection.nbytes <= RUN_BYTES
         samples = 1 if is_small else max(round(RUN_BYTES / source.sample_bytes), 1)
-        run = default_run(samples, part.packs) if part.run is None else (part.run, False)
-        return SourceRecord(part.name, part.share, *run, contents, pools)
+        run, is_permuted = default_run(samples, part.packs)
+        if part.run is not None:
+            run, is_permuted = part.run, False
+        elif part.share >= _JUDGED_SHARE:
+            varied = self._varied_run(run, part.selection, part.packs, source.datasets, part.name)
+            if varied != run:
+                run = varied
+                self._shortened.add(part.name)
+        return SourceRecord(part.name, part.share, run, is_permuted, contents, pools)
 
     def restored(self, position: Position, state: object) -> BlendPosition:
         saved = saved_blend(state)
         known = {record.name: record for record in saved.setting.sources}
         wanted = [
-            self._grown(known[record.name], record) if record.name in known else record
+            self._resumed(known[record.name], record, saved.step)
+            if record.name in known
+            else record
             for record in self.start.setting.sources
             if record.share
         ]
-        return saved.setting.changed(saved.step, wanted, self._kind).position(saved.step)
+        changed = saved.setting.changed(saved.step, wanted, self._kind, has_debts(state))
+        return changed.position(saved.step)
+
+    def _resumed(self, old: SourceRecord, new: SourceRecord, step: int) -> SourceRecord:
+        """A state's run wins over a shortened one."""
+        new = self._grown(old, new)
+        if new.name not in self._shortened or not (step or old.run != new.run):
+            return new
+        self.refusals.pop(new.name, None)
+        return new._replace(run=old.run, is_permuted=old.is_permuted)
 
     def _grown(self, old: SourceRecord, new: SourceRecord) -> SourceRecord:
         """`new`, if it begins with all that `old` had."""
@@ -120,9 +155,11 @@ class BlendedFeed(IndexedFeed):
         count, is_alike = before.counts[-1], len(before.shards) == len(now.shards)
         is_same_size = (count, before.shards) == (now.counts[-1], now.shards)
         if is_same_size:
-            is_alike = (before.identity, before.digest) == (now.identity, now.digest)
-        elif is_alike := is_alike and count <= now.counts[-1]:
-            is_alike = source.digest(before.shards, count) == before.digest
+            is_alike = before.identity == now.identity and (
+                before.digest == now.digest or source.begins_with(before)
+            )
+        else:
+            is_alike = is_alike and count <= now.counts[-1] and source.begins_with(before)
         if not is_alike and is_same_size:
             raise StateError(
                 f"Source {new.name!r} of the blend has {count:,} samples, as when this state was "
@@ -235,12 +272,6 @@ class BlendedFeed(IndexedFeed):
 
     def lanes(self, position: Position) -> int:
         return -(-_setting(position).blending.lanes // self.share.world)
-
-    def run_of(self, branch: int, position: Position) -> int:
-        name = self.definition.branches[branch].source
-        record = next(each for each in _setting(position).sources if each.name == name)
-        packs = self._sources[record.name].part.packs
-        return round(record.run * (packs.mean_samples if packs else 1)) * record.is_permuted
 
     def entry_bytes(self, position: Position) -> float:
         """Of the source whose runs are the longest, since a window must see one to its end."""

@@ -42,6 +42,9 @@ class Feed(ABC):
     def __init__(self, definition: Definition, share: RankShare) -> None:
         self.definition, self.share = definition, share
         self.unread = dict(enumerate(definition.branches))  # those of which nothing was read yet
+        # Why a default run will not do, by source of a blend. A state may yet bring its own run,
+        # so these wait for the first pass.
+        self.refusals: dict[str, str] = {}
 
     @abstractmethod
     def steps_left(self, position: Position) -> int | None:

@@ -7,20 +7,23 @@ from dataclasses import replace
 
 import numpy as np
 
+from wdsload.errors import UsageError
 from wdsload.feeds.feed import Explanation, Feed, RankShare, Supply
 from wdsload.feeds.indexed_supply import IndexedSupply, rows_by_value
 from wdsload.feeds.joined import Attacher, source_branches
 from wdsload.feeds.reading import KeptFiles
 from wdsload.feeds.remote import CONNECTIONS, KeptPieces
+from wdsload.feeds.sorting import limit_of_classes
+from wdsload.plan import runs
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
-from wdsload.plan.packs import default_run
+from wdsload.plan.packs import Packs, default_run
 from wdsload.plan.permutation import Permutation
-from wdsload.plan.runs import run_of_samples
 from wdsload.plan.schedule import Schedule, Steps, earlier_and_present
-from wdsload.plan.selection import digest
+from wdsload.plan.selection import Selection, digest
 from wdsload.plan.shared_lanes import sharing_buckets
 from wdsload.plan.state import Position
+from wdsload.shards.dataset import Dataset
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import slots_of
 
@@ -42,7 +45,6 @@ class IndexedFeed(Feed):
         self.start = self._first_position()
         self._newest: tuple[Hashable, Schedule] | None = None
         self._lengths: dict[Hashable, int] = {}
-        self.unjudged = set(range(len(self.datasets)) if share.rank == 0 else ())  # as to sorting
         self._has_warned = False
         self.clear()
 
@@ -56,12 +58,48 @@ class IndexedFeed(Feed):
             identity = derive(identity, definition.packs.identity())
         if shuffle is None:
             return Position(f"{identity:016x}", None, 1)
-        samples = run_of_samples(definition.selection, sum(each.nbytes for each in self.datasets))
+        stored_bytes = sum(each.nbytes for each in self.datasets)
+        samples = runs.run_of_samples(definition.selection, stored_bytes)
         run, is_permuted = default_run(samples, definition.packs)
         if shuffle.run is not None:
             run, is_permuted = shuffle.run, False
+        else:
+            run = self._varied_run(run, definition.selection, definition.packs, self.datasets)
         start = Position(f"{identity:016x}", shuffle.seed, run, is_permuted=is_permuted)
         return replace(start, is_shared=is_permuted and bool(self._sharing(run)))
+
+    def _varied_run(
+        self,
+        run: int,
+        selection: Selection,
+        packs: Packs | None,
+        datasets: Sequence[Dataset],
+        source: str = "",
+    ) -> int:
+        """`run`, or a shorter one if many batches would keep their classes or lack a part."""
+        lanes = max(sum(self.share.sizes), 1)
+        held = min(run, (packs or selection).count // lanes)  # no run is longer than a lane
+        if self.definition.batching is None or not runs.may_be_too_long(held):
+            return run
+        limits = [runs.part_limit(selection, lanes)]
+        if packs is None:
+            limits.append(limit_of_classes(selection, datasets, held, lanes))
+        limit = min(filter(None, limits), default=None)
+        if limit is None or limit.run >= held:
+            return run
+        if refusal := runs.refusal(limit, held, selection):
+            self.refusals[source] = refusal
+        return limit.run
+
+    def restored(self, position: Position, state: object) -> Position:
+        saved = super().restored(position, state)
+        if saved.step or saved.run != self.start.run:  # else it may be this loader's own
+            self.refusals.clear()
+        return saved
+
+    def _check_runs(self) -> None:
+        for source, refusal in self.refusals.items():
+            raise UsageError(f"In source {source!r} of the blend: {refusal}" if source else refusal)
 
     def _sharing(self, run: int) -> list[int]:
         members = [group.members for group in self.definition.groups]
@@ -115,9 +153,11 @@ class IndexedFeed(Feed):
         return self.schedule(position).is_possible
 
     def supply(self, position: Position) -> Supply:
+        self._check_runs()
         return IndexedSupply(self, position)
 
     def onward(self, position: Position, steps: int) -> Supply:
+        self._check_runs()
         return IndexedSupply(self, position, steps)
 
     def pick(self, position: Position, steps: Sequence[int], salt: int = 0) -> Supply:
@@ -175,10 +215,6 @@ class IndexedFeed(Feed):
         """From how many places this rank reads at a time."""
         return 1 if position.seed is None else self.schedule(position).lanes // self.share.world
 
-    def run_of(self, branch: int, position: Position) -> int:
-        """In samples."""
-        return round(position.run * self.samples_an_entry)
-
     def keeps_all(self, position: Position) -> bool:
         """A full shuffle of small data would otherwise cost a request or a system call a sample."""
         nbytes = sum(dataset.nbytes for dataset in self.datasets)
@@ -203,9 +239,9 @@ class IndexedFeed(Feed):
     def _order(self, position: Position) -> Explanation:
         if position.seed is None:
             return [("order", "stored order")]
-        runs = describe_runs(position.run, position.is_permuted)
-        runs += " and shared by the buckets" if position.is_shared else ""
-        return [("order", f"{runs}, seed {position.seed}")]
+        order = describe_runs(position.run, position.is_permuted)
+        order += " and shared by the buckets" if position.is_shared else ""
+        return [("order", f"{order}, seed {position.seed}")]
 
     def explain(self, position: Position) -> Explanation:
         ahead = self.share.lookahead / 2**20
@@ -218,5 +254,5 @@ class IndexedFeed(Feed):
 
 
 def describe_runs(run: int, is_permuted: bool) -> str:
-    runs = "a full shuffle" if run == 1 else f"runs of {run:,} neighbours"
-    return f"{runs}, each permuted" if is_permuted else runs
+    order = "a full shuffle" if run == 1 else f"runs of {run:,} neighbours"
+    return f"{order}, each permuted" if is_permuted else order

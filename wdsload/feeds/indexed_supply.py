@@ -12,7 +12,6 @@ from wdsload.feeds.reading import LocalReader
 from wdsload.feeds.remote import RemoteReader, piece_limit
 from wdsload.feeds.samples import INFO, Samples, Window, fill_slots, scatter
 from wdsload.feeds.scattered import ScatteredReader
-from wdsload.feeds.sorting import ENOUGH_ROWS, warn_if_sorted
 from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.packs import PENDING
 from wdsload.plan.schedule import Steps
@@ -122,18 +121,7 @@ class IndexedSupply(Supply):
         samples.info["valid"], samples.info["continues"] = steps.valid, steps.continues
         samples.info["group"] = np.repeat(steps.groups, steps.sizes)
         self._rows_planned += len(samples)
-        if self._feed.unjudged and self._position.is_permuted and len(steps.sizes) > 1:
-            self._judge(samples)
         return Window(samples, steps.sizes)
-
-    def _judge(self, samples: Samples) -> None:
-        feed = self._feed
-        counts = np.bincount(samples.info["branch"])
-        for branch in feed.unjudged.intersection(np.flatnonzero(counts >= ENOUGH_ROWS).tolist()):
-            feed.unjudged.discard(branch)
-            warn_if_sorted(
-                samples, branch, feed.datasets[branch].name, feed.run_of(branch, self._position)
-            )
 
     def _lookup(self, entries: np.ndarray, epochs: np.ndarray | int) -> Samples:
         found = self._resolve(entries, epochs)

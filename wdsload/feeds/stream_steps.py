@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from wdsload.errors import DataError
+from wdsload.errors import DataError, UsageError
 from wdsload.feeds.feed import RankShare
 from wdsload.feeds.shard_streams import ShardThreads, Streamed
 from wdsload.plan import portions
@@ -78,6 +78,8 @@ class StreamSteps:
             self._recent.extend(rows)
             if left is None:
                 if valid < (size if self._drop_last else 1):
+                    if share.is_padded and self.seen == valid:
+                        raise self._no_batch()
                     return
             else:
                 if valid < size:
@@ -87,6 +89,12 @@ class StreamSteps:
                 if not left:  # now, since the pass is closed once its last step is handed over
                     self._check_rest(samples, max((self.due or 0) - planned, 0))
             yield StreamStep(rows, valid, [*first, *self._recent] if self._needs_spares else ())
+
+    def _no_batch(self) -> UsageError:
+        way_out = "Use a smaller size, or drop_last=False" if self.seen else "Check the URL"
+        return UsageError(
+            f"{self._streams.name} has {self.seen:,} samples, which give no batch. {way_out}."
+        )
 
     def _own(self) -> Iterator[Streamed]:
         streams, rank, world = self._streams, self._share.rank, self._share.world
@@ -163,13 +171,18 @@ class StreamSteps:
             deque(samples, maxlen=0)
             return
         deque(itertools.islice(samples, dropped), maxlen=0)
-        if cut := len(_take(samples, _COUNTED_CUT_SAMPLES, _COUNTED_CUT_BYTES)):
-            log.warning(
-                "%s has more than its %s samples in epoch %d. To keep the steps equal, the rest "
-                "is cut: %s%s samples. %s",
-                *(self._who(), f"{self.due:,}", self._epoch),
-                *("" if next(samples, None) is None else "over ", f"{cut:,}", self._advice()),
+        if not (cut := len(_take(samples, _COUNTED_CUT_SAMPLES, _COUNTED_CUT_BYTES))):
+            return
+        excess = f"{self._who()} has more than its {self.due:,} samples in epoch {self._epoch}."
+        rest = f"{'' if next(samples, None) is None else 'over '}{cut:,} samples"
+        if self._key is None and not self._needs_spares:  # a shuffle cuts others each epoch
+            raise DataError(
+                f"{excess} The steps must be equal, so the same {rest} would never come. "
+                f"{self._advice()}"
             )
+        log.warning(
+            "%s To keep the steps equal, the rest is cut: %s. %s", excess, rest, self._advice()
+        )
 
     def _who(self) -> str:
         share, name = self._share, self._streams.name

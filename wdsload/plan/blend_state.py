@@ -57,12 +57,16 @@ class BlendSetting:
             setting=self,
         )
 
-    def changed(self, step: int, wanted: Sequence[SourceRecord], kind: BatchKind) -> "BlendSetting":
+    def changed(
+        self, step: int, wanted: Sequence[SourceRecord], kind: BatchKind, keeps_debts: bool = True
+    ) -> "BlendSetting":
         """What holds from `step` on. Sources of `wanted` that are known have at most grown."""
         drawn = [_choices(source) for source in self.sources if source.share]
         if kind == self.kind and drawn == [_choices(source) for source in wanted if source.share]:
             return self
         known = self.blending.records_at(step)
+        if not keeps_debts:
+            known = [s._replace(pools=tuple(p._replace(owed=0) for p in s.pools)) for s in known]
         records = {source.name: source._replace(share=Fraction()) for source in known}
         for source in wanted:
             old = records.get(source.name)
@@ -92,6 +96,7 @@ class BlendPosition(Position):
     def to_state(self) -> dict[str, Any]:
         setting = self.setting
         marks = f"order=blend step={self.step} since={setting.origin} batches={setting.kind}"
+        marks += "" if setting.kind == "rows" else " debts=1"
         return super().to_state() | {
             "version": STATE_VERSION,
             "fingerprint": f"{self.fingerprint} {marks}",
@@ -108,6 +113,11 @@ def saved_blend(state: Any) -> BlendPosition:
         )
     with reading_state():
         return _parsed(state, marks)
+
+
+def has_debts(state: Any) -> bool:
+    """Whether a change carries over what is owed. A state without the mark has other batches."""
+    return "debts" in marks_of(state)
 
 
 def _parsed(state: Mapping[str, Any], marks: dict[str, str]) -> BlendPosition:
@@ -133,17 +143,19 @@ def _continued(old: SourceRecord, new: SourceRecord) -> SourceRecord:
         legs = before.legs
         if legs and (added := now.members - before.members):
             legs = (*legs, Added(added, new.run))
-        pools[at] = now._replace(legs=legs)
+        pools[at] = now._replace(legs=legs, owed=before.owed)
     return new._replace(pools=tuple(pools), round=old.round)
 
 
 def _listed(source: SourceRecord) -> list[object]:
     # Lists alone: torch.distributed.checkpoint would make keys of what is inside a dict.
-    pools = [
-        [*pool[:2], [[*leg.span, *leg[1:]] if isinstance(leg, Drawn) else leg for leg in pool.legs]]
-        for pool in source.pools
-    ]
+    pools = [*map(_listed_pool, source.pools)]
     return [source.name, str(source.share), *source[2:4], source.contents, source.round, pools]
+
+
+def _listed_pool(pool: PoolRecord) -> list[object]:
+    legs = [[*leg.span, *leg[1:]] if isinstance(leg, Drawn) else leg for leg in pool.legs]
+    return [pool.members, pool.size, legs, *([pool.owed] if pool.owed else [])]
 
 
 def _source(
@@ -157,9 +169,13 @@ def _source(
         run,
         is_permuted,
         Contents(identity, digest, tuple(shards), tuple(counts)),
-        tuple(PoolRecord(members, size, tuple(map(_leg, legs))) for members, size, legs in pools),
+        tuple(_pool(*each) for each in pools),
         number,
     )
+
+
+def _pool(members: int, size: int, legs: Any, owed: int = 0) -> PoolRecord:
+    return PoolRecord(members, size, tuple(map(_leg, legs)), owed)
 
 
 def _leg(numbers: Sequence[int]) -> Leg:

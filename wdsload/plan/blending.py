@@ -14,6 +14,7 @@ from wdsload.plan.lanes import Grain, permuted_grain
 from wdsload.plan.rounds import PoolRecord, Rounds
 
 MOST_STEPS = 2**40
+_MILLION = 10**6
 
 
 class Contents(NamedTuple):
@@ -130,6 +131,7 @@ class _Timetable(NamedTuple):
     members: tuple[int, int]  # that it gives in the round under way, and in each later one
     seconds: tuple[float, float]  # that those rounds of its source last
     phase: float  # how much of a batch is owed before it comes
+    owed: float  # members that it is behind when the clock starts; negative if it is ahead
 
     def batches(self, later: int) -> int:
         return -(-self.members[later > 0] // self.size)
@@ -146,12 +148,16 @@ class _Timetable(NamedTuple):
             return np.inf
         later, within = self.place(batch)
         members, before = self.members[later > 0], within * self.size
-        done = (before + self.phase * min(self.size, members - before)) / members
-        return (
-            self.seconds[0] + (later - 1 + done) * self.seconds[1]
-            if later
-            else done * self.seconds[0]
-        )
+        due = before + self.phase * min(self.size, members - before)
+        if later:
+            return self.seconds[0] + (later - 1 + due / members) * self.seconds[1]
+        return (due - self.owed) / (members - self.owed) * self.seconds[0]
+
+    def earned(self, later: int, time: float) -> float:
+        """How many members of that round its share comes to by then."""
+        if later:
+            return ((time - self.seconds[0]) / self.seconds[1] - later + 1) * self.members[1]
+        return self.owed + time / self.seconds[0] * (self.members[0] - self.owed)
 
     def due_before(self, time: float) -> int:
         later, done = 0, time / self.seconds[0] if self.seconds[0] else 0.0
@@ -170,7 +176,8 @@ class _Timetable(NamedTuple):
 class BlendedBuckets(Blending):
     """Each step is one source's batch of one bucket, and they come in the order that they are due.
 
-    All buckets of a source end their round together, each with a short batch.
+    All buckets of a source end their round together, each with a short batch. The clock starts
+    again at each change, so the records say how far each pool was from its next batch.
     """
 
     def __init__(
@@ -189,10 +196,18 @@ class BlendedBuckets(Blending):
                 [count - count % pool.size * drop_last for count in (pool.left, pool.members)]
                 for pool in pools
             ]
-            now, later = (float(sum(counts) / share) for counts in zip(*given, strict=True))
-            for at, (pool, counts) in enumerate(zip(pools, given, strict=True)):
-                members = counts[0], counts[1]
-                self._tables[number, at] = _Timetable(pool.size, members, (now, later), phase)
+            # With drop_last, a new size can leave less of the round than was owed.
+            debts = [
+                Fraction(pool.owed, _MILLION) if pool.owed < left * _MILLION else Fraction()
+                for pool, (left, _) in zip(pools, given, strict=True)
+            ]
+            now, later = map(sum, zip(*given, strict=True))
+            seconds = float((now - sum(debts)) / share), float(later / share)
+            for at, (pool, (left, members), owed) in enumerate(
+                zip(pools, given, debts, strict=True)
+            ):
+                table = _Timetable(pool.size, (left, members), seconds, phase, float(owed))
+                self._tables[number, at] = table
 
     def _spans(self) -> Iterator[tuple[tuple[int, int], Span]]:
         for number, source in enumerate(self._sources):
@@ -246,6 +261,8 @@ class BlendedBuckets(Blending):
 
     def records_at(self, step: int) -> list[SourceRecord]:
         records, (taken, _) = list(self._sources), self._batches(step)
+        latest = (self._tables[place].time(count - 1) for place, count in taken.items() if count)
+        time = max([0.0, *latest])
         for number, group in itertools.groupby(self._tables, lambda place: place[0]):
             places = list(group)
             tables = [self._tables[place] for place in places]
@@ -255,7 +272,8 @@ class BlendedBuckets(Blending):
             for place, table in zip(places, tables, strict=True):
                 earlier = table.batches(0) + (later - 1) * table.batches(1) if later else 0
                 given = min((taken[place] - earlier) * table.size, table.members[later > 0])
-                pools.append(self._rounds[place].after(later, 0, given))
+                owed = round((table.earned(later, time) - given) * _MILLION)
+                pools.append(self._rounds[place].after(later, 0, given)._replace(owed=owed))
             records[number] = records[number]._replace(
                 pools=tuple(pools), round=records[number].round + later
             )

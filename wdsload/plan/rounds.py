@@ -38,6 +38,7 @@ class PoolRecord(NamedTuple):
     members: int
     size: int  # of its global batches
     legs: tuple[Leg, ...] = ()  # none: the round has not begun
+    owed: int = 0  # with buckets: how far it is behind its share, in millionths of an entry
 
     @property
     def left(self) -> int:

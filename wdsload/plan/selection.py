@@ -134,7 +134,7 @@ class Mixed(Selection):
         self.identity = derive("mix", *(part.identity for part in parts), *counts)
         used = [part for part, count in zip(parts, counts, strict=True) if count]
         pairs = list(zip(parts, counts, strict=True))
-        self.thinning = next((part.thinning for part in parts if part.thinning), None)
+        self.thinning = next((part.thinning for part in used if part.thinning), None)
         if not self.thinning and any(0 < count < part.count for part, count in pairs):
             self.thinning = Thinning("mix", full_size)
         self.moves = any(count and (part.moves or count % part.count) for part, count in pairs)
@@ -209,7 +209,8 @@ class Weighted(Selection):
 
 def apportion(total: int, shares: Sequence[Fraction]) -> list[int]:
     """Whole numbers in proportion to `shares` that add up to `total`, by largest remainder."""
-    exact = [total * share / sum(shares) for share in shares]
+    unit = total / sum(shares, Fraction())
+    exact = [share * unit for share in shares]
     counts = [int(amount) for amount in exact]
     by_remainder = sorted(range(len(shares)), key=lambda at: counts[at] - exact[at])
     for at in by_remainder[: total - sum(counts)]:

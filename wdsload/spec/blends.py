@@ -1,7 +1,5 @@
 """Make a blend's definition from the arguments of `blend`, and packs from `pack_sequences`'s."""
 
-import logging
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,8 +15,6 @@ from wdsload.spec.definition import BlendPart, Branch, Definition, Merging, Shuf
 from wdsload.spec.stages import Stage
 
 NO_LENGTH = "A blend is endless, so it has no length. Loop over loader.steps(total)."
-_RARELY = 0.01
-_MANY_MISSED = 8
 
 
 def check_order(method: str, definition: Definition) -> None:
@@ -113,21 +109,3 @@ def _frozen(selection: Selection) -> Selection:
 
 def _joined(parts: Sequence[BlendPart]) -> Selection:
     return Mixed([part.selection for part in parts], [part.selection.count for part in parts])
-
-
-def warn_if_starved(definition: Definition, lanes: int) -> None:
-    """A row of a shuffled mix keeps to one part for a whole run, so a part can be long absent."""
-    selection, shuffle = definition.selection, definition.shuffle
-    if definition.blend or not shuffle or not isinstance(selection, Mixed):
-        return
-    steps = min(shuffle.run or selection.run, selection.count // max(lanes, 1))
-    for number, count in enumerate(selection.counts):
-        share = count / max(selection.count, 1)
-        if math.exp(-share * lanes) > _RARELY and share * lanes * steps > _MANY_MISSED < steps:
-            logging.getLogger("wdsload").warning(
-                "Pipeline %d of this mix will at times be absent for %s steps or more, since each "
-                "row of a batch keeps to a run of neighbours for that long. To hold the weights at "
-                "every step, use wdsload.blend in place of mix.",
-                *(number, f"{steps:,}"),
-            )
-            return

@@ -45,14 +45,34 @@ def everything(dataset: Dataset | Streams) -> Selection:
     return Everything(dataset.total or 0, 0, f"streams {fingerprint}")
 
 
-def selected(parent: Selection, indices: Any) -> Selection:
-    count = parent.count
+def selected(definition: Definition, indices: Any) -> Selection:
+    parent = definition.selection
+    chosen = _numbers(indices, parent.count)
+    if definition.shuffle and 0 < len(chosen) < parent.count and _is_stretch(indices, chosen):
+        raise UsageError(
+            f"select counts in stored order, also after shuffle, so these {len(chosen):,} samples "
+            "would be stored neighbours, not a random subset. For a random one, write select("
+            f"random.Random(0).sample(range({parent.count}), {len(chosen)})), or use split. For "
+            "the neighbours, call select before shuffle, or give it one bool for each sample."
+        )
+    return Picked(parent, chosen)
+
+
+def _is_stretch(given: Any, chosen: np.ndarray | range) -> bool:
+    """Whether the numbers only say how many. Others come from `table`, which is in stored order."""
+    if isinstance(chosen, range):
+        return abs(chosen.step) == 1
+    is_first = len(chosen) > 1 and np.array_equal(chosen, np.arange(len(chosen)))
+    return is_first and np.asarray(given).dtype != bool
+
+
+def _numbers(indices: Any, count: int) -> np.ndarray | range:
     if isinstance(indices, slice) and indices.step != 0:
-        return Picked(parent, range(count)[indices])
+        return range(count)[indices]
     if isinstance(indices, range) and (not indices or min(indices[0], indices[-1]) >= 0):
         if indices and (largest := max(indices[0], indices[-1])) >= count:
             raise _outside(largest, count)
-        return Picked(parent, indices)
+        return indices
     if not isinstance(indices, Iterable):
         example = f"range({indices})" if isinstance(indices, int) else "range(100)"
         advice = " To choose by a function, use filter." if callable(indices) else ""
@@ -68,7 +88,7 @@ def selected(parent: Selection, indices: Any) -> Selection:
         raise UsageError(f"select takes whole numbers, or one bool for each of {count:,} samples.")
     if len(wrong := chosen[(chosen < -count) | (chosen >= count)]):
         raise _outside(int(wrong[0]), count)
-    return Picked(parent, chosen.astype(np.int64) % max(count, 1))
+    return chosen.astype(np.int64) % max(count, 1)
 
 
 def _outside(number: int, count: int) -> UsageError:
@@ -133,19 +153,16 @@ def _checked_name(what: str, name: Any) -> Hashable:
     return name
 
 
-def warn_if_frozen(method: str, selection: Selection) -> None:
+def check_not_thinned(method: str, selection: Selection) -> None:
     if thinning := selection.thinning:
-        earlier = "" if method in ("bucket", "pack_sequences") else f", or call {method} before it"
-        log.warning(
-            "%s fixes the samples of epoch 0, but %s takes only some of them each epoch, so the "
-            "rest will never come. Pass size=%d to %s, which then takes them all%s.",
-            *(method, thinning.method, thinning.size, thinning.method, earlier),
+        other = f"Call {method} before {thinning.method}"
+        if method in ("bucket", "pack_sequences"):
+            other = "Weigh whole sources with wdsload.blend"
+        raise UsageError(
+            f"{method} would fix the samples of epoch 0, but {thinning.method} takes only some of "
+            f"them each epoch, so the rest would never come. {other}, or pass "
+            f"size={thinning.size} to {thinning.method}, which then takes them all."
         )
-
-
-def warn_if_empty(call: str, chosen: Selection, parent: Selection) -> None:
-    if parent.count and not chosen.count:
-        log.warning("%s keeps none of the %s samples.", call, f"{parent.count:,}")
 
 
 def warn_of_idle_lists(definition: Definition) -> None:
@@ -156,28 +173,19 @@ def warn_of_idle_lists(definition: Definition) -> None:
             joined.idle_warning = None
 
 
-def warn_if_shuffled(definition: Definition, chosen: Selection) -> None:
-    if definition.shuffle and 0 < chosen.count != definition.selection.count:
-        log.warning(
-            "select counts samples in stored order, not in the order of the shuffle before it. "
-            "Take the numbers or the mask from the unshuffled pipeline, and call select before "
-            "shuffle. For a random part, use split."
+def check_has_batch(definition: Definition, world: int) -> None:
+    if definition.count == 0:
+        raise UsageError(
+            "This pipeline has no samples, so its loader would give no batch. Print the pipeline, "
+            "and correct the choice that keeps none. If it may be empty, write `if len(pipeline):` "
+            "before load."
         )
-
-
-def warn_if_no_batch(definition: Definition, world: int) -> None:
-    """Said when batching, for one rank, or else when loading for more."""
-
-    def has_batch(ranks: int) -> bool:
-        pairs = zip(definition.groups, definition.global_sizes(ranks), strict=True)
-        return any(group.count >= size for group, size in pairs)
-
-    is_counted = definition.drop_last and definition.count
-    if is_counted and not has_batch(world) and (world == 1 or has_batch(1)):
-        log.warning(
-            "drop_last leaves no batch: the %s samples fill no global batch of %s. Use a smaller "
-            "size, or drop_last=False.",
-            *(f"{definition.count:,}", f"{min(definition.global_sizes(world)):,}"),
+    sizes = definition.global_sizes(world)
+    pairs = zip(definition.groups, sizes, strict=True)
+    if definition.drop_last and definition.count and all(own.count < size for own, size in pairs):
+        raise UsageError(
+            f"drop_last leaves no batch: the {definition.count:,} samples fill no global batch of "
+            f"{min(sizes):,}. Use a smaller size, or drop_last=False."
         )
 
 
@@ -252,7 +260,7 @@ def mixed(parts: Sequence[Selection], weights: Iterable[Any] | None, size: int |
     shares = [
         arguments.share("A weight", each) for each in (lengths if weights is None else weights)
     ]
-    if len(shares) != len(parts) or not sum(shares):
+    if len(shares) != len(parts) or not (whole := sum(shares)):
         raise UsageError(
             f"mix was given {len(parts)} pipelines and {len(shares)} weights. It needs one weight "
             "for each, not all of them 0."
@@ -262,12 +270,12 @@ def mixed(parts: Sequence[Selection], weights: Iterable[Any] | None, size: int |
             raise UsageError(f"Pipeline {number} of the mix is empty, so its weight cannot be met.")
     counts = apportion(total, shares)
     pairs = zip(lengths, shares, strict=True)
-    full_size = max(math.ceil(length * sum(shares) / share) for length, share in pairs if share)
+    full_size = max(math.ceil(length * whole / share) for length, share in pairs if share)
     for number, (count, weight) in enumerate(zip(counts, shares, strict=True)):
-        if weight and not count:
-            log.warning(
-                "Pipeline %d of the mix gets none of its %s entries, so it will never come. Give "
-                "it more weight, or pass size=%d or more.",
-                *(number, f"{total:,}", math.ceil(sum(shares) / weight)),
+        if weight and total and not count:
+            raise UsageError(
+                f"Pipeline {number} of the mix gets none of its {total:,} entries, so it would "
+                "never come. Give it more weight, or pass "
+                f"size={math.ceil(whole / weight)} or more."
             )
     return Mixed(parts, counts, full_size)

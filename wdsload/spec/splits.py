@@ -1,7 +1,6 @@
 """Divide a pipeline's entries into parts: at random, by a column's hash, or stratified."""
 
 import itertools
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -17,9 +16,8 @@ from wdsload.plan.selection import Picked, Selection, apportion
 from wdsload.spec.choosing import check_listable
 from wdsload.spec.definition import Definition
 
-log = logging.getLogger("wdsload")
-
 _TESTED_DRAWS = 2**16
+_TOLERATED_MISS = 0.1  # of a part's fraction
 
 
 def split(definition: Definition, seed: int, given: Mapping[str, Any]) -> dict[str, Selection]:
@@ -49,14 +47,7 @@ def split(definition: Definition, seed: int, given: Mapping[str, Any]) -> dict[s
         else:
             chosen = _stratified(definition, stratify, order, shares)
         parts = [Picked(parent, np.sort(own)) for own in chosen]
-        _warn_if_shared(definition, parts)
-    for name, share, part in zip(fractions, shares, parts, strict=True):
-        if share and parent.count and not part.count:
-            log.warning(
-                "The part %r of this split gets none of the %s samples. Give it a larger "
-                "fraction%s.",
-                *(name, f"{parent.count:,}", "" if by is None else ", or the split another seed"),
-            )
+        _check_disjoint(definition, parts)
     return dict(zip(fractions, parts, strict=True))
 
 
@@ -79,22 +70,27 @@ def _by_hash(
         owners = bounds.searchsorted(draws, "right")
         for part, builder in enumerate(builders):
             builder.add(entries[owners == part])
-    if _has_a_gap(seen):
-        log.warning(
-            "split(by=%r) misses its fractions, because these samples are a part of an earlier "
-            "split with the same column and seed. Give this one another seed, such as seed=%s.",
-            *(name, seed + 1),
+    if _misses_fractions(seen, bounds):
+        raise UsageError(
+            f"split(by={name!r}) would miss its fractions, because these samples are a part of an "
+            "earlier split with the same column and seed. Give this one another seed, such as "
+            f"seed={seed + 1}."
         )
     return [Kept(parent, builder.finish()) for builder in builders]
 
 
-def _has_a_gap(draws: np.ndarray) -> bool:
-    """Whether ascending draws avoid a stretch of [0, 1), as chance would once in a million times.
+def _misses_fractions(draws: np.ndarray, bounds: np.ndarray) -> bool:
+    """Whether ascending draws avoid a stretch of [0, 1), as chance would once in a million times,
+    and the parts that end at `bounds` suffer from it.
 
     Unlike a note of the earlier split, that also shows in a part that was saved or written anew.
     """
-    widest = np.diff(draws, prepend=0, append=1).max()
-    return bool((len(draws) + 1) * (1 - widest) ** len(draws) < 1e-6)
+    gaps = np.diff(draws, prepend=0, append=1)
+    if not len(draws) or (len(draws) + 1) * (1 - gaps.max()) ** len(draws) >= 1e-6:
+        return False
+    wanted = np.diff(bounds, prepend=0)
+    found = np.diff(draws.searchsorted(bounds), prepend=0) / len(draws)
+    return bool((abs(found - wanted) > _TOLERATED_MISS * wanted).any())
 
 
 def _stratified(
@@ -129,7 +125,7 @@ def _each_class_apportioned(sizes: Sequence[int], shares: Sequence[Fraction]) ->
     return counts
 
 
-def _warn_if_shared(definition: Definition, parts: Sequence[Selection]) -> None:
+def _check_disjoint(definition: Definition, parts: Sequence[Selection]) -> None:
     if definition.selection.is_ascending:
         return
     # A mix may hold one dataset twice.
@@ -139,8 +135,8 @@ def _warn_if_shared(definition: Definition, parts: Sequence[Selection]) -> None:
     found = [part.resolve(np.arange(part.count), 0) for part in parts]
     held = np.concatenate([np.unique(firsts[own.branch] + own.number) for own in found])
     if shared := np.count_nonzero(np.unique(held, return_counts=True)[1] > 1):
-        log.warning(
-            "split puts %s samples in more than one part, because an earlier call made several "
-            'entries of each. Split before that call, or pass by="key" to keep them together.',
-            f"{shared:,}",
+        raise UsageError(
+            f"split would put {shared:,} samples in more than one part, because an earlier call "
+            'made several entries of each. Split before that call, or pass by="key" to keep them '
+            "together."
         )
