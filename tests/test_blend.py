@@ -250,14 +250,29 @@ def test_a_blend_has_no_length(sources):
             len(endless)
 
 
-def test_a_mix_whose_runs_would_starve_a_part_points_to_blend(sources, caplog):
-    mixed = wdsload.mix([sources["a"], sources["b"]], [0.9, 0.1], size=10**6)
-    for run, size in (1, 8), (1000, 256):
-        mixed.shuffle(run=run).batch(size).load()
-    assert not caplog.text
-    mixed.shuffle(run=1000).batch(32).load()
-    assert "Pipeline 1 of this mix will at times be absent for 1,000 steps" in caplog.text
-    assert "wdsload.blend" in caplog.text
+def test_a_light_source_keeps_its_turn_among_buckets_through_changes(sources):
+    state, seen = None, Counter()
+    for resume in range(40):
+        data = blend_of(sources, a=19, b=1 + resume / 1000).bucket(parity, 2)
+        loader = data.load(workers=0)
+        if state:
+            loader.load_state_dict(state)
+        seen.update(name for b in loader.steps(loader.step + 5) for name in b["__source__"])
+        state = loader.state_dict()
+    assert abs(seen["b"] - seen.total() / 20) <= 4
+
+
+def test_a_choice_of_every_sample_is_the_same_source_as_its_saved_form(folders, tmp_path):
+    whole = wdsload.open(folders["b"])
+    whole.save(tmp_path / "saved")
+    both = [
+        blend_of({"b": each}, b=1).batch(4) for each in (whole, wdsload.open(tmp_path / "saved"))
+    ]
+    for first, second in both, both[::-1]:
+        old, new = first.load(workers=0), second.load(workers=0)
+        list(old.steps(2))
+        new.load_state_dict(old.state_dict())
+        assert [b["__key__"] for b in new.steps(9)] == [b["__key__"] for b in old.steps(9)]
 
 
 def test_a_collate_function_s_batch_still_names_its_sources_and_packed_samples(sources):

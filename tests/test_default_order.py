@@ -1,4 +1,4 @@
-"""The default order above 256 MiB: how well it mixes, what it warns of, and how it reads."""
+"""The default order above 256 MiB: how well it mixes, and how it reads."""
 
 from unittest import mock
 
@@ -58,20 +58,10 @@ def test_an_epoch_of_sorted_classes_ends_on_most_of_them():
     assert classes(is_permuted=True) > 550 > 200 > classes()
 
 
-@pytest.mark.parametrize(
-    ("kind", "run", "warns"),
-    [
-        ("sorted", None, True),
-        ("sorted", 50, False),
-        ("short classes", None, False),
-        ("skewed", None, False),
-    ],
-)
-def test_a_class_that_outlasts_a_run_is_warned_of_once(shards, caplog, kind, run, warns):
-    loader = large(shards[kind]).shuffle(run=run).decode(label="cls").batch(32).load(workers=0)
-    assert len(list(loader.steps(300))) == 300
-    assert caplog.text.count("stored by class") == warns
-    assert ("run=1" in caplog.text and "Repack" in caplog.text) == warns
+@pytest.mark.parametrize(("kind", "size"), [("sorted", 32), ("short classes", 1), ("skewed", 1)])
+def test_few_short_or_skewed_classes_keep_the_run(shards, kind, size):
+    loader = large(shards[kind]).shuffle().decode(label="cls").batch(size).load(workers=0)
+    assert next(iter(loader)) and loader.state_dict()["run"] > 45
 
 
 @pytest.fixture(scope="module")

@@ -289,10 +289,9 @@ def test_the_batches_before_a_fault_are_handed_over(tmp_path, workers):
     assert seen == keys(148) and loader.state_dict()["history"] == [[[4], 37]]
 
 
-def test_buckets_of_a_weighted_mix_hold_in_every_epoch(numbers, caplog):
-    mixed = wdsload.mix([numbers[61], numbers[5]], [1, 1]).shuffle().decode(label="cls")
+def test_buckets_of_a_weighted_mix_hold_in_every_epoch(numbers):
+    mixed = wdsload.mix([numbers[61], numbers[5]], [1, 1], size=125).shuffle().decode(label="cls")
     loader = mixed.bucket(lambda sample: int(sample.key[1:]) % 2, 4).load()
-    assert "will never come" in caplog.text
     for _ in range(3):
         assert all((batch["label"] % 2 == batch["__bucket__"]).all() for batch in loader)
 

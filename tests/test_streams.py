@@ -146,8 +146,31 @@ def test_drop_last_gives_only_full_batches(request, source, caplog):
     assert not warnings(caplog)
 
 
-def test_with_a_total_uneven_ranks_are_padded_or_cut_and_say_so(bare, caplog):
-    ranks = loaders(streamed(bare, count=TOTAL).batch(4), 2)
+@pytest.mark.parametrize(("shuffled", "count"), [(False, TOTAL - 1), (True, TOTAL - 9)])
+def test_a_cut_that_is_large_or_always_the_same_raises(bare, shuffled, count):
+    pipeline = streamed(bare, count=count)
+    with pytest.raises(wdsload.DataError, match=r"would be lost.*`wdsload index`.*skip"):
+        list((pipeline.shuffle() if shuffled else pipeline).batch(4).load(workers=0))
+
+
+def test_a_true_total_does_not_hide_that_uneven_ranks_lose_samples(bare):
+    with pytest.raises(wdsload.DataError, match=r"Rank 1 of 2.* 16 samples.*differ in length"):
+        run_job(loaders(streamed(bare, count=TOTAL).batch(4), 2))
+
+
+def test_a_shuffle_may_cut_a_few_other_samples_each_epoch(bare, caplog):
+    loader = streamed(bare, count=TOTAL - 2).shuffle().batch(4).load(workers=0)
+    assert sorted({key for _ in range(3) for batch in loader for key in batch["__key__"]}) == KEYS
+    assert "is cut: 2 samples" in warnings(caplog)
+
+
+def test_a_stream_that_ends_before_its_first_batch_raises(bare):
+    with pytest.raises(wdsload.UsageError, match=r"61 samples, which give no batch.*drop_last"):
+        list(streamed(bare).batch(TOTAL + 1, drop_last=True).load(workers=0))
+
+
+def test_with_skip_uneven_ranks_are_padded_or_cut_and_say_so(bare, caplog):
+    ranks = loaders(streamed(bare, count=TOTAL, on_error="skip").batch(4), 2)
     steps, _ = run_job(ranks)
     assert len(steps) == len(ranks[0]) == 8
     assert sorted(keys_of(steps)) == KEYS[: 14 + 31]
@@ -165,7 +188,8 @@ def test_with_a_total_ranks_share_fewer_shards_exactly(tmp_path, caplog):
 @pytest.mark.parametrize("count", [1, TOTAL - 1, TOTAL + 1, 5 * TOTAL])
 @pytest.mark.parametrize("world", [1, 3])
 def test_a_wrong_total_keeps_the_steps_and_is_logged(bare, count, world, caplog):
-    ranks = loaders(streamed(bare, count=count).shuffle().batch(4), world, workers=1)
+    pipeline = streamed(bare, count=count, on_error="skip")
+    ranks = loaders(pipeline.shuffle().batch(4), world, workers=1)
     steps, _ = run_job(ranks)
     assert len(steps) == len(ranks[0])
     assert len(set(keys_of(steps))) == len(keys_of(steps))

@@ -115,6 +115,28 @@ def test_with_buckets_running_shares_hold_to_a_batch_for_each(weights, kind):
     assert errors[0] <= (8 + 16 + 24) * (1 if len(weights) < 10 else 1.5)
 
 
+@settings(quick, max_examples=20)
+@given(
+    st.lists(stints, min_size=2, max_size=4),
+    st.sampled_from(["buckets", "whole-buckets"]),
+    st.sampled_from([30, 3000]),
+)
+def test_with_buckets_shares_hold_through_any_changes(cycle, kind, count):
+    pools = {name: [count, count + 7, 2 * count] for name in "abc"}
+    setting, step, owed = None, 0, defaultdict(float)
+    for weights, _, steps, growth in cycle * 10:
+        for name in growth.keys() & weights.keys():
+            pools[name] = [pools[name][0] + growth[name], *pools[name][1:]]
+        wanted, steps = records(pools, weights, 2), steps // 4 + 1
+        setting = setting.changed(step, wanted, kind) if setting else BlendSetting(wanted, 3, kind)
+        names = [name for rows in job(setting, step, step + steps) for name, *_ in rows]
+        for source in wanted:
+            owed[source.name] += len(names) * source.share - names.count(source.name)
+        step += steps
+        setting = saved_blend(json.loads(json.dumps(setting.position(step).to_state()))).setting
+    assert max(map(abs, owed.values())) <= 1.5 * (2 + 4 + 6)
+
+
 def test_each_rank_has_its_share_of_each_source_and_reads_whole_runs():
     sources = records({"a": [10**7], "b": [10**7]}, {"a": 9, "b": 1}, 128, 100)
     drawn = BlendSetting(sources, 0, "rows").blending.steps(0, 1000, 3, 4)

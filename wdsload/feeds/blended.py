@@ -109,7 +109,8 @@ class BlendedFeed(IndexedFeed):
         identity = f"{part.selection.identity:016x}"
         contents = Contents(identity, source.digest(shards, count), shards, (count,))
         pools = tuple(PoolRecord(group.count, self.share.sizes[at]) for at, group in source.pools)
-        if self._kind == "whole-buckets" and part.share and all(n < size for n, size, _ in pools):
+        fills_none = all(pool.members < pool.size for pool in pools)
+        if self._kind == "whole-buckets" and part.share and fills_none:
             raise UsageError(
                 f"Source {part.name!r} of the blend fills no batch of any bucket, so drop_last "
                 "would leave nothing of it. Use a smaller size, or drop_last=False."

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from wdsload.errors import DataError, UsageError
+from wdsload.errors import Advice, DataError, UsageError
 from wdsload.feeds.feed import RankShare
 from wdsload.feeds.shard_streams import ShardThreads, Streamed
 from wdsload.plan import portions
@@ -28,6 +28,7 @@ _FIRST_SAMPLES, _FIRST_BYTES = 1_000, 16 * 2**20
 _SPARE_SAMPLES, _SPARE_BYTES = 64, 32 * 2**20
 
 _COUNTED_CUT_SAMPLES, _COUNTED_CUT_BYTES = 10_000, 64 * 2**20
+_TOLERATED_CUT = 0.1  # of a rank's samples, where a shuffle cuts others each epoch
 _WAY_OUT = "`wdsload index` stores each shard's count; then every sample comes exactly once."
 
 
@@ -175,10 +176,11 @@ class StreamSteps:
             return
         excess = f"{self._who()} has more than its {self.due:,} samples in epoch {self._epoch}."
         rest = f"{'' if next(samples, None) is None else 'over '}{cut:,} samples"
-        if self._key is None and not self._needs_spares:  # a shuffle cuts others each epoch
+        tolerated = 0 if self._key is None else _TOLERATED_CUT * (self.due or 0)
+        if cut > tolerated and not self._needs_spares:
             raise DataError(
-                f"{excess} The steps must be equal, so the same {rest} would never come. "
-                f"{self._advice()}"
+                f"{excess} To keep the steps equal, {rest} would be lost. {self._advice()}",
+                Advice("To train without them, open with {}.", "on_error", "skip"),
             )
         log.warning(
             "%s To keep the steps equal, the rest is cut: %s. %s", excess, rest, self._advice()

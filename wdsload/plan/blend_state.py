@@ -66,7 +66,7 @@ class BlendSetting:
             return self
         known = self.blending.records_at(step)
         if not keeps_debts:
-            known = [s._replace(pools=tuple(p._replace(owed=0) for p in s.pools)) for s in known]
+            known = [*map(_without_debts, known)]
         records = {source.name: source._replace(share=Fraction()) for source in known}
         for source in wanted:
             old = records.get(source.name)
@@ -136,6 +136,10 @@ def _choices(source: SourceRecord) -> object:
     return *source[:4], source.contents.counts, pools
 
 
+def _without_debts(source: SourceRecord) -> SourceRecord:
+    return source._replace(pools=tuple(pool._replace(owed=0) for pool in source.pools), owed=0)
+
+
 def _continued(old: SourceRecord, new: SourceRecord) -> SourceRecord:
     """New members join the round under way."""
     pools = list(new.pools)
@@ -144,13 +148,14 @@ def _continued(old: SourceRecord, new: SourceRecord) -> SourceRecord:
         if legs and (added := now.members - before.members):
             legs = (*legs, Added(added, new.run))
         pools[at] = now._replace(legs=legs, owed=before.owed)
-    return new._replace(pools=tuple(pools), round=old.round)
+    return new._replace(pools=tuple(pools), round=old.round, owed=old.owed)
 
 
 def _listed(source: SourceRecord) -> list[object]:
     # Lists alone: torch.distributed.checkpoint would make keys of what is inside a dict.
     pools = [*map(_listed_pool, source.pools)]
-    return [source.name, str(source.share), *source[2:4], source.contents, source.round, pools]
+    listed = [source.name, str(source.share), *source[2:4], source.contents, source.round, pools]
+    return [*listed, source.owed] if source.owed else listed
 
 
 def _listed_pool(pool: PoolRecord) -> list[object]:
@@ -159,7 +164,14 @@ def _listed_pool(pool: PoolRecord) -> list[object]:
 
 
 def _source(
-    name: str, share: str, run: int, is_permuted: bool, contents: Any, number: int, pools: Any
+    name: str,
+    share: str,
+    run: int,
+    is_permuted: bool,
+    contents: Any,
+    number: int,
+    pools: Any,
+    owed: int = 0,
 ) -> SourceRecord:
     identity, digest, shards, counts = contents
     numerator, _, denominator = str(share).partition("/")
@@ -171,6 +183,7 @@ def _source(
         Contents(identity, digest, tuple(shards), tuple(counts)),
         tuple(_pool(*each) for each in pools),
         number,
+        owed,
     )
 
 

@@ -34,6 +34,7 @@ class SourceRecord(NamedTuple):
     contents: Contents
     pools: tuple[PoolRecord, ...]
     round: int = 0
+    owed: int = 0  # with buckets: what it is owed beyond its pools' debts, in the same unit
 
 
 class BlendSteps(NamedTuple):
@@ -132,6 +133,7 @@ class _Timetable(NamedTuple):
     seconds: tuple[float, float]  # that those rounds of its source last
     phase: float  # how much of a batch is owed before it comes
     owed: float  # members that it is behind when the clock starts; negative if it is ahead
+    lead: float  # seconds by which all of its source's batches are due earlier
 
     def batches(self, later: int) -> int:
         return -(-self.members[later > 0] // self.size)
@@ -150,19 +152,28 @@ class _Timetable(NamedTuple):
         members, before = self.members[later > 0], within * self.size
         due = before + self.phase * min(self.size, members - before)
         if later:
-            return self.seconds[0] + (later - 1 + due / members) * self.seconds[1]
-        return (due - self.owed) / (members - self.owed) * self.seconds[0]
+            return self.seconds[0] + (later - 1 + due / members) * self.seconds[1] - self.lead
+        return (due - self.owed) / (members - self.owed) * self.seconds[0] - self.lead
+
+    def given(self, batches: int) -> int:
+        """The members in so many batches."""
+        if batches <= self.batches(0):
+            return min(batches * self.size, self.members[0])
+        later, within = self.place(batches)
+        return self.members[0] + (later - 1) * self.members[1] + within * self.size
 
     def earned(self, later: int, time: float) -> float:
         """How many members of that round its share comes to by then."""
+        time += self.lead
         if later:
             return ((time - self.seconds[0]) / self.seconds[1] - later + 1) * self.members[1]
         return self.owed + time / self.seconds[0] * (self.members[0] - self.owed)
 
     def due_before(self, time: float) -> int:
-        later, done = 0, time / self.seconds[0] if self.seconds[0] else 0.0
-        if time >= self.seconds[0]:
-            whole, done = divmod((time - self.seconds[0]) / self.seconds[1], 1)
+        own = max(time + self.lead, 0)
+        later, done = 0, own / self.seconds[0] if self.seconds[0] else 0.0
+        if own >= self.seconds[0]:
+            whole, done = divmod((own - self.seconds[0]) / self.seconds[1], 1)
             later = int(whole) + 1
         batch = self.batches(0) + (later - 1) * self.batches(1) if later else 0
         batch += int(done * self.members[later > 0] / self.size)
@@ -203,11 +214,11 @@ class BlendedBuckets(Blending):
             ]
             now, later = map(sum, zip(*given, strict=True))
             seconds = float((now - sum(debts)) / share), float(later / share)
-            for at, (pool, (left, members), owed) in enumerate(
-                zip(pools, given, debts, strict=True)
-            ):
-                table = _Timetable(pool.size, (left, members), seconds, phase, float(owed))
-                self._tables[number, at] = table
+            lead = float(sources[number].owed / share / _MILLION)
+            for at, (pool, (left, members)) in enumerate(zip(pools, given, strict=True)):
+                self._tables[number, at] = _Timetable(
+                    pool.size, (left, members), seconds, phase, float(debts[at]), lead
+                )
 
     def _spans(self) -> Iterator[tuple[tuple[int, int], Span]]:
         for number, source in enumerate(self._sources):
@@ -261,8 +272,11 @@ class BlendedBuckets(Blending):
 
     def records_at(self, step: int) -> list[SourceRecord]:
         records, (taken, _) = list(self._sources), self._batches(step)
-        latest = (self._tables[place].time(count - 1) for place, count in taken.items() if count)
-        time = max([0.0, *latest])
+        # The pools' debts are as of the last batch's time. The samples given are a little off that.
+        counts = [(self._tables[place], count) for place, count in taken.items()]
+        outset = min(0, *(table.time(0) for table, _ in counts))
+        time = max((table.time(count - 1) for table, count in counts if count), default=outset)
+        lag = sum(table.given(count) for table, count in counts) - time
         for number, group in itertools.groupby(self._tables, lambda place: place[0]):
             places = list(group)
             tables = [self._tables[place] for place in places]
@@ -274,7 +288,10 @@ class BlendedBuckets(Blending):
                 given = min((taken[place] - earlier) * table.size, table.members[later > 0])
                 owed = round((table.earned(later, time) - given) * _MILLION)
                 pools.append(self._rounds[place].after(later, 0, given)._replace(owed=owed))
-            records[number] = records[number]._replace(
-                pools=tuple(pools), round=records[number].round + later
+            source = records[number]
+            records[number] = source._replace(
+                pools=tuple(pools),
+                round=source.round + later,
+                owed=round(source.share * lag * _MILLION),
             )
         return records

@@ -153,6 +153,12 @@ def _checked_name(what: str, name: Any) -> Hashable:
     return name
 
 
+def warn_if_empty(call: str, chosen: Selection, parent: Selection) -> None:
+    """For commands, in which no loader follows that would refuse."""
+    if parent.count and not chosen.count:
+        log.warning("%s keeps none of the %s samples.", call, f"{parent.count:,}")
+
+
 def check_not_thinned(method: str, selection: Selection) -> None:
     if thinning := selection.thinning:
         other = f"Call {method} before {thinning.method}"
