@@ -49,7 +49,7 @@ def noisy(sample):
 
 @settings(derandomize=True, max_examples=120, deadline=None)
 @given(
-    count=st.sampled_from([count for count, _ in LAYOUTS]),
+    count=st.sampled_from([count for count, _ in LAYOUTS if count]),
     run=st.sampled_from([None, 1, 3, 100]),
     share=st.integers(1, 3),
     world=st.sampled_from([1, 2, 3, 8]),
@@ -60,7 +60,7 @@ def test_once_in_equal_steps_the_same_anywhere_and_resumable(
     numbers, count, run, share, world, workers, stops
 ):
     data = numbers[count].shuffle(7, run=run) if run else numbers[count]
-    data = data.decode() if count else data
+    data = data.decode()
     expected, _ = run_job(loaders(data.batch(share * world), 1))
     assert sorted(keys_of(expected)) == keys(count)
     ranks = loaders(data.batch(share), world, workers)

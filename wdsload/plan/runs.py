@@ -18,7 +18,7 @@ _FEW_STEPS = 8  # so many alike in a row do no harm
 _MANY_STEPS = 100  # in so many, a class or a part should come
 _DRAWS_OF_A_CLASS = math.log(10)  # so many are expected when nine classes in ten come
 _DRAWS_OF_A_PART = math.log(100)
-_PART_PROBES = 2**14
+_PROBES = 2**14
 _MOST_REQUESTS = 4  # times those of the run that the size of the data gives
 
 
@@ -40,13 +40,13 @@ def run_of_samples(selection: Selection, stored_bytes: int) -> int:
     if selection.run > 1 or is_cheap or selection.count < 2:
         return selection.run
     size = selection.nbytes / selection.distinct
-    in_runs = size + np.clip(_gap_bytes(selection), 0, _REQUEST_BYTES).mean()
+    in_runs = size + np.clip(_gap_bytes(selection, _PAIRS), 0, _REQUEST_BYTES).mean()
     return round(RUN_BYTES / in_runs) if 2 * in_runs < size + _REQUEST_BYTES else 1
 
 
-def _gap_bytes(selection: Selection) -> np.ndarray:
+def _gap_bytes(selection: Selection, pairs: int) -> np.ndarray:
     """About what is stored between some entries and the next."""
-    entries = np.linspace(0, selection.count - 2, _PAIRS).astype(np.int64)
+    entries = np.linspace(0, selection.count - 2, pairs).astype(np.int64)
     steps = selection.resolve(entries + 1, 0).number - selection.resolve(entries, 0).number
     return (abs(steps) - 1) * (selection.nbytes / selection.distinct)
 
@@ -67,8 +67,8 @@ def part_limit(selection: Selection, lanes: int) -> RunLimit | None:
     """For the lightest part of a mix that a full shuffle would not leave out for long either."""
     if selection.branches == 1:
         return None
-    entries = np.linspace(0, selection.count - 1, _PART_PROBES, endpoint=False).astype(np.int64)
-    rows = np.bincount(selection.resolve(entries, 0).branch) * (lanes / _PART_PROBES)
+    entries = np.linspace(0, selection.count - 1, _PROBES, endpoint=False).astype(np.int64)
+    rows = np.bincount(selection.resolve(entries, 0).branch) * (lanes / _PROBES)
     rows[rows * _MANY_STEPS < _DRAWS_OF_A_PART] = np.inf
     if (run := _longest(rows.min(), _DRAWS_OF_A_PART)) is None:
         return None
@@ -86,7 +86,8 @@ def _longest(rows: float, draws: float) -> int | None:
 
 def refusal(limit: RunLimit, run: int, selection: Selection) -> str | None:
     """Why `run` cannot be shortened to the limit unasked, if so."""
-    apart = (_gap_bytes(selection) > _REQUEST_BYTES).mean()  # these take a request in any order
+    # These take a request in any order.
+    apart = (_gap_bytes(selection, _PROBES) > _REQUEST_BYTES).mean()
     times = (apart + (1 - apart) / limit.run) / (apart + (1 - apart) / run)
     if times <= _MOST_REQUESTS:
         return None
