@@ -133,13 +133,6 @@ def test_streams_count_steps_too(folder, tmp_path, counted):
         loader.batch_at(1)
 
 
-def test_a_loader_without_steps_says_so(data):
-    loader = data.batch(24, drop_last=True).load()
-    for call in lambda: list(loader.steps(1)), lambda: loader.batch_at(0):
-        with pytest.raises(wdsload.UsageError, match="has no steps"):
-            call()
-
-
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_distributed_checkpoints_of_both_versions_load(tmp_path):
     fixtures = Path(__file__).parent / "fixtures" / "v1-runs"

@@ -89,12 +89,12 @@ class Pipeline:
         choosing.warn_of_idle_lists(self._definition)
         save(self._definition, url)
 
-    @traps.warns_of_buffer_size
     def shuffle(self, seed: int = 0, *, run: int | None = None) -> Self:
         """Give each epoch a new order, and seed the augmentation.
 
         Neighbours move in runs of `run`, so that reads are long. The default is 1, a full
-        shuffle, up to 256 MiB of data, and above that about 2 MiB of samples.
+        shuffle, up to 256 MiB of data, and above that about 2 MiB of samples, or fewer where
+        many batches in a row would keep their classes or lack a part of a mix.
         """
         seed = arguments.whole("seed", seed)
         if self._definition.blend:
@@ -107,8 +107,8 @@ class Pipeline:
 
     def select(self, indices: Iterable[int] | slice) -> Self:
         """Keep these samples, numbered in stored order."""
-        chosen = choosing.selected(self._selection("select"), indices)
-        choosing.warn_if_shuffled(self._definition, chosen)
+        self._selection("select")
+        chosen = choosing.selected(self._definition, indices)
         return self._choose(f"select({chosen.count:,} samples)", chosen)
 
     def join(self, table: object, on: str | Sequence[str] | Mapping[str, str] = "key") -> Self:
@@ -321,9 +321,7 @@ class Pipeline:
         if tuples:
             batching = replace(batching, collate=TupleCollate(collate, names))
             names, shown = None, f"{shown}, tuples=True"
-        batched = self._with(f"batch({shown})", batching=batching, tuple_names=names)
-        choosing.warn_if_no_batch(batched._definition, 1)
-        return batched
+        return self._with(f"batch({shown})", batching=batching, tuple_names=names)
 
     def bucket(
         self,
@@ -345,7 +343,6 @@ class Pipeline:
         named = repr(key) if isinstance(key, str) else describe(key)
         bucketed = self._with(f"bucket({named}, {shown})", batching=batching)
         bucketed._definition.global_sizes(1)
-        choosing.warn_if_no_batch(bucketed._definition, 1)
         return bucketed
 
     def load(
@@ -390,10 +387,7 @@ class Pipeline:
             )
         placement = find_placement(rank, world_size, group)
         share = RankShare(self._definition.global_sizes(placement.world), *placement[:2])
-        if placement.world > 1:
-            choosing.warn_if_no_batch(self._definition, placement.world)
-        if placement.rank == 0:
-            blends.warn_if_starved(self._definition, sum(share.sizes))
+        choosing.check_has_batch(self._definition, placement.world)
         if lookahead is not None:
             share = share._replace(lookahead=parse_size(lookahead))
         count = core_share() if workers is None else arguments.whole("workers", workers, 0)
@@ -454,7 +448,6 @@ class Pipeline:
         return type(self)(replace(self._definition, batching=batching), self._calls)
 
     def _choose(self, call: str, chosen: Selection) -> Self:
-        choosing.warn_if_empty(call, chosen, self._definition.selection)
         return self._with(call, selection=chosen)
 
     def _with_stage(self, call: str, stage: Stage) -> Self:
@@ -472,7 +465,7 @@ class Pipeline:
         self._check_unbatched(method)
         blends.check_order(method, self._definition)
         if method not in ("repeat", "mix"):
-            choosing.warn_if_frozen(method, self._definition.selection)
+            choosing.check_not_thinned(method, self._definition.selection)
         return self._definition.selection
 
     def _batching(

@@ -271,7 +271,7 @@ def test_a_state_is_refused_only_if_the_table_changed_the_selection(data, tmp_pa
     recaptioned.load_state_dict(state)
     assert [(b["__key__"], b["caption"]) for b in recaptioned] == [(k, ["new"]) for k in rest]
     with pytest.raises(wdsload.StateError):
-        loader(votes=[0, 0, 0, 0, 9, 9]).load_state_dict(state)
+        loader(votes=[0, 0, 7, 8, 9, 9]).load_state_dict(state)
 
 
 def test_long_ids_match_exactly_or_are_refused(tmp_path):

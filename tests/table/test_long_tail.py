@@ -146,15 +146,14 @@ def test_the_promises_hold_for_buckets_of_a_column(data):
     assert all(len({row["label"] for row in step}) == 1 for step in steps)
 
 
-def test_splitting_a_part_again_with_its_seed_warns_even_after_saving(data, tmp_path, warned):
+def test_splitting_a_part_again_with_its_seed_is_refused_even_after_saving(data, tmp_path, warned):
     train = data.split(by="key", train=0.9, test=0.1)["train"]
     train.save(tmp_path / "train")
     for seed in range(20):
         data.repeat(2).split(by="key", seed=seed, a=0.5, b=0.5)
     assert not warned()
     for part in train, wdsload.open(tmp_path / "train"):
-        part.split(by="key", train=0.8, val=0.2)
-        (message,) = warned()
-        assert "earlier split" in message and "seed=1" in message
+        with pytest.raises(wdsload.UsageError, match=r"earlier split.*seed=1"):
+            part.split(by="key", train=0.8, val=0.2)
         val = part.split(by="key", seed=1, train=0.8, val=0.2)["val"]
         assert 0.16 < len(val) / len(part) < 0.24 and not warned()

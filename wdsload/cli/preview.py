@@ -195,6 +195,7 @@ def _pipeline_tiles(dataset: Dataset, args: argparse.Namespace) -> Iterator[Tile
 def _samples(pipeline: Any) -> Iterator[Mapping[str, Any]]:
     """The pipeline's samples one by one, whether or not it batches them."""
     with pipelines.batched(pipeline, 1).load(workers=0, rank=0, world_size=1) as loader:
+        loader._feed.refusals.clear()  # nothing is trained, so any run will do
         for batch in loader:
             yield from (row for row in pipelines.rows_of(batch) if row.get("__valid__", True))
 

@@ -1,12 +1,10 @@
 """Warn of calls that work, but probably not as their author meant."""
 
-import functools
 import io
 import logging
 import re
 import types
-from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
+from collections.abc import Sequence
 
 from wdsload.shards.probe import IMAGE_TYPES, field_type
 from wdsload.spec.holdings import held_by, is_library, is_own_generator
@@ -23,26 +21,6 @@ _MASK_TYPES = IMAGE_TYPES - {"jpg", "jpeg"}  # which have neither a palette nor 
 _RANDOM_CLASS = re.compile(r"Rand|Augment|AugMix|Jitter|Elastic|Gaussian")
 _PNG_HEAD = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _TIFF_AND_PGM_HEADS = b"II*\0", b"MM\0*", b"P5\n"
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-
-def warns_of_buffer_size(shuffle: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """A round number without its name is probably a line of webdataset code."""
-
-    @functools.wraps(shuffle)
-    def checked(*given: Arguments.args, **named: Arguments.kwargs) -> Result:
-        seed = given[1] if len(given) > 1 and isinstance(given[1], int) else 0
-        if seed > 0 and (seed % 100 == 0 or (seed >= 512 and seed.bit_count() == 1)):
-            log.warning(
-                "shuffle(%d) takes that number as the seed, not as a buffer size as webdataset "
-                "does. No buffer is needed. Write shuffle(seed=%d).",
-                *(seed, seed),
-            )
-        return shuffle(*given, **named)
-
-    return checked
 
 
 def check_decode(stage: Decode, fields: Sequence[str]) -> None:
