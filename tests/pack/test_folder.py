@@ -235,20 +235,6 @@ def test_tile_jpeg_without_the_kernel_says_so_at_once(src, out, monkeypatch, cap
     assert "kernel" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("folders", "warns"),
-    [
-        (["train/a", "val/a", "extra/a"], True),
-        (["Training/a", "Testing/a"], True),
-        (["val", "test"], True),
-        (["train", "bus/red"], False),
-    ],
-)
-def test_splits_that_become_classes_are_pointed_out(src, out, capsys, folders, warns):
-    assert run("pack", "folder", make_tree(src, [f"{name}/1.jpg" for name in folders]), out) == 0
-    assert ("taken as classes" in capsys.readouterr().err) == warns
-
-
 def test_a_split_without_class_folders_is_packed_without_labels(src, out, capsys):
     make_tree(src, ["train/a/1.jpg", "train/b/1.jpg", "test/1.jpg", "test/2.jpg", "test/3.jpg"])
     assert run("pack", "folder", src, out) == 0

@@ -1,9 +1,6 @@
-"""Zips, masks, and folders whose subfolders are no classes."""
+"""Zips and masks."""
 
 import io
-import json
-import re
-import shlex
 import zipfile
 
 import numpy as np
@@ -14,12 +11,10 @@ from tests.support.packing import (
     contents,
     make_photos,
     make_tree,
-    picture,
     read_metadata,
     read_samples,
-    run,
 )
-from tests.support.raw_sources import counts, pack, refusal
+from tests.support.raw_sources import pack, refusal
 
 
 def zipped(folder, path, top="", separator="/", method=zipfile.ZIP_DEFLATED):
@@ -116,53 +111,6 @@ def test_faulty_masks_are_named_together(tmp_path, capsys):
     assert "no folder" in refusal(capsys, "folder", images, tmp_path / "other", "--masks", "gone")
 
 
-COCO = {
-    "images": [{"id": 1, "file_name": "a.jpg"}],
-    "annotations": [{"image_id": 1, "category_id": 1, "bbox": [0, 0, 2, 2]}],
-    "categories": [{"id": 1, "name": "cat"}],
-}
-SEGMENTED = {"images/a.jpg": None, "masks/a.png": picture(kind="PNG")}
-
-
-@pytest.mark.parametrize(
-    ("files", "fields"),
-    [
-        (
-            {
-                "train_images/a.jpg": None,
-                "test_images/b.jpg": None,
-                "train.csv": "id,breed\na,pug\n",
-            },
-            {"jpg", "cls", "json"},
-        ),
-        (
-            {"train/a.jpg": None, "train/metadata.jsonl": '{"file_name": "a.jpg", "text": "a"}'},
-            {"jpg", "txt", "json"},
-        ),
-        (SEGMENTED, {"jpg", "mask.png"}),
-        ({f"train/{name}": data for name, data in SEGMENTED.items()}, {"jpg", "mask.png"}),
-        (
-            {"train2017/a.jpg": None, "annotations/instances_train.json": json.dumps(COCO)},
-            {"jpg", "json"},
-        ),
-        ({"images/a.jpg": None}, {"jpg"}),
-    ],
-)
-def test_folders_that_are_no_classes_get_a_command_that_works(tmp_path, capsys, files, fields):
-    out = pack("folder", make_tree(tmp_path / "my data", files), tmp_path / "out")
-    assert run(*shlex.split(re.search(r"run: wdsload (.*)", capsys.readouterr().err)[1])) == 0
-    assert [sample.keys() for sample in read_samples(out).values()] == [fields]
-    assert "Instead" not in capsys.readouterr().err
-
-
-def test_real_classes_get_no_such_warning(tmp_path, capsys):
-    source = make_tree(
-        tmp_path / "in", {"mask/a.jpg": None, "no_mask/a.jpg": None, "labels.csv": "a"}
-    )
-    assert counts(pack("folder", source, tmp_path / "out")) == {"train": 2}
-    assert "Instead" not in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("image", "name", "splits"),
     [
@@ -179,13 +127,3 @@ def test_the_layouts_of_ade20k_and_cityscapes(tmp_path, image, name, splits):
         [n] for n in range(len(splits))
     ]
     assert "classes" not in read_metadata(out)
-
-
-def test_the_advice_for_a_zipped_table_works_once_it_is_unzipped(tmp_path, capsys):
-    files = {"a.jpg": None, "metadata.jsonl": b'{"file_name": "a.jpg", "text": "a"}'}
-    source = zipped(make_tree(tmp_path / "in", files), tmp_path / "a.zip", "top/")
-    pack("folder", source, tmp_path / "out")
-    found = re.search("unzip it into (.*) and run: wdsload pack (.*)", capsys.readouterr().err)
-    with zipfile.ZipFile(source) as archive:
-        archive.extractall(*shlex.split(found[1]))
-    assert read_samples(pack(*shlex.split(found[2])))["a"]["txt"] == b"a"

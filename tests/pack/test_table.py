@@ -18,7 +18,6 @@ from tests.support.packing import (
     stored_contents,
 )
 from tests.support.raw_sources import counts, pack, refusal, write
-from wdsload.pack.table_labels import class_ids
 from wdsload.storage import Store
 
 KAGGLE = "--image", "train_images/{image_id}.jpg", "--label", "label"
@@ -109,8 +108,9 @@ def test_a_competition_folder_gives_train_and_an_unlabelled_test(tmp_path, table
     [
         (["10", "2", "0"], [b"10", b"2", b"0"], None),
         (["10.0", "NA", " 2"], [b"10", None, b"2"], None),
+        (["1.000E+01", "2.0e+00", "0"], [b"10", b"2", b"0"], None),
         (["True", "false", ""], [b"1", b"0", None], None),
-        (["none", "mild", "NA"], [b"2", b"1", b"0"], ["NA", "mild", "none"]),
+        (["none", "mild", "NA"], [b"1", b"0", None], ["mild", "none"]),
     ],
 )
 def test_labels(tmp_path, table, labels, ids, classes):
@@ -258,14 +258,6 @@ def test_several_configs_are_not_merged(tmp_path, capsys):
     assert "several tables" in refusal(capsys, "table", tmp_path / "in", tmp_path / "out")
 
 
-def test_near_misses_in_labels_and_numbers_are_pointed_out(tmp_path, table, capsys):
-    source = table("image_id;label;score\n007;caf\u00e9;1\n008;cafe\u0301;0,5\n009;Caf\u00e9.;2\n")
-    out = pack("table", source, tmp_path / "out", *KAGGLE)
-    assert read_metadata(out)["classes"] == ["Caf\u00e9.", "caf\u00e9"]
-    numbers, labels = capsys.readouterr().err.splitlines()
-    assert "line 3: '0,5' is no plain number" in numbers and "look alike" in labels
-
-
 @pytest.mark.parametrize(("other", "warns"), [("7", True), ("0.125", False)])
 def test_a_point_that_may_separate_thousands_is_pointed_out(tmp_path, table, capsys, other, warns):
     source = table(f"image_id;label;votes\n007;a;1\n008;b;1.200\n009;a;{other}\n")
@@ -277,19 +269,6 @@ def test_where_sees_the_other_columns(tmp_path, table):
     data = wdsload.open(pack("table", table(TABLE), tmp_path / "out", *KAGGLE))
     kept = data.where("json.Score > 1 OR json.image_id = '008'")
     assert sorted(sample["__key__"] for sample in kept) == ["train_images_008", "train_images_009"]
-
-
-@pytest.mark.parametrize(
-    ("labels", "expected"),
-    [
-        ({"cat", "NA"}, "NA counts as a class"),
-        ({"1", "1 2", "3 4"}, "'1 2' look like several numbers"),
-        ({"cat", "none"}, ""),
-    ],
-)
-def test_labels_that_are_unlikely_classes_are_warned_of(labels, expected, caplog):
-    assert class_ids(labels, None)[1] == sorted(labels)
-    assert expected in caplog.text and bool(caplog.text) == bool(expected)
 
 
 def test_the_advice_for_a_folder_fits_all_its_tables(tmp_path, table, capsys):

@@ -11,11 +11,13 @@ import numpy as np
 from wdsload import native
 from wdsload.errors import DataError, UsageError
 from wdsload.pack.checking import add_decode_flag, check_each, measure
+from wdsload.pack.folder_layout import SplitFolder
 from wdsload.pack.folder_masks import MaskFolder, as_png
 from wdsload.pack.folder_scan import FoundImage, scan_folder
 from wdsload.pack.items import Item, media_field, safe_keys
 from wdsload.pack.packer import PackOptions, pack
 from wdsload.pack.problems import Problems
+from wdsload.pack.split_names import VALID_SPLIT
 from wdsload.pack.text import decode_text, report_empty
 from wdsload.pack.trees import FileTree
 
@@ -24,6 +26,7 @@ EXAMPLE = """
     wdsload pack folder photos shards
     wdsload pack folder photos shards --decode --on-error skip
     wdsload pack folder images shards --masks masks
+    wdsload pack folder data shards --split train=learn --split val=holdout
     wdsload pack folder imagenet s3://my-bucket/imagenet --tile-jpeg --ray
 """
 DEFAULT_SEED = 0
@@ -37,11 +40,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="rewrite JPEGs losslessly so that a crop decodes faster; implies --decode",
     )
     parser.add_argument(
-        "--no-classes", action="store_true", help="take images at any depth, and store no cls"
+        "--classes",
+        action=argparse.BooleanOptionalAction,
+        help="the folders are classes, whatever their names; or store no cls, at any depth",
+    )
+    parser.add_argument(
+        "--split",
+        action="append",
+        type=_split_folder,
+        metavar="NAME=FOLDER",
+        help="a folder in SRC that is a split, such as val=holdout or 'val=*/val'; repeat it",
     )
     parser.add_argument(
         "--masks", metavar="DIR", help="store the file of each image's name in DIR as its mask.png"
     )
+
+
+def _split_folder(text: str) -> SplitFolder:
+    name, _, folder = text.partition("=")
+    if not folder or not VALID_SPLIT.fullmatch(name):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not NAME=FOLDER with a lower-case name, such as val=holdout"
+        )
+    return SplitFolder(name, f"{os.path.normpath(folder)}/".removeprefix("./"))
 
 
 def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
@@ -51,7 +72,8 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
         options,
         decode=args.decode,
         tile_jpeg=args.tile_jpeg,
-        classes=not args.no_classes,
+        classes=args.classes,
+        split_folders=args.split or (),
         masks=args.masks,
     )
 
@@ -63,7 +85,8 @@ def pack_folder(
     *,
     decode: bool = False,
     tile_jpeg: bool = False,
-    classes: bool = True,
+    classes: bool | None = None,
+    split_folders: Sequence[SplitFolder] = (),
     masks: str | None = None,
 ) -> dict[str, int]:
     """Pack the images under `src`, and return each split's count."""
@@ -72,7 +95,18 @@ def pack_folder(
     tree = FileTree.at(os.fspath(src))
     mask_folder = MaskFolder(tree, masks) if masks else None
     problems = Problems()
-    scan = scan_folder(tree, os.fspath(out), problems, classes=classes, masks=mask_folder)
+    if len({folder for _, folder in split_folders}) < len(set(split_folders)):
+        raise UsageError("--split gives one folder to two splits. Give each its own.")
+    flags = ["--no-classes"] * (classes is False) + (["--masks", masks] if masks else [])
+    scan = scan_folder(
+        tree,
+        os.fspath(out),
+        problems,
+        classes=classes,
+        splits=split_folders,
+        masks=mask_folder,
+        flags=flags,
+    )
     trees = _Trees(scan.tree, mask_folder.tree if mask_folder else tree)
     splits = {
         split: _check(trees, found, problems, options, decode=decode, tile_jpeg=tile_jpeg)

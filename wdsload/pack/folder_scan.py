@@ -3,15 +3,24 @@
 import logging
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from wdsload.errors import DataError
-from wdsload.pack.folder_advice import warn_of_other_layout
+from wdsload.errors import DataError, UsageError
+from wdsload.pack.folder_advice import LayoutCheck
+from wdsload.pack.folder_layout import (
+    ONE_SPLIT,
+    Placement,
+    SplitFolder,
+    known_splits,
+    place_folders,
+    subfolders,
+)
 from wdsload.pack.folder_masks import MaskFolder
 from wdsload.pack.items import Listing, media_field
 from wdsload.pack.problems import Problems
-from wdsload.pack.splitting import SPLIT_NAMES
+from wdsload.pack.split_names import split_called
 from wdsload.pack.text import some
 from wdsload.pack.trees import FileTree
 from wdsload.shards.manifest import MANIFEST_NAME, UNFINISHED_NAME
@@ -20,8 +29,6 @@ from wdsload.storage import urls
 
 log = logging.getLogger("wdsload")
 
-_SPLIT_LIKE = SPLIT_NAMES.keys() | {"training", "testing", "eval", "dev"}
-_LONG_NAMES = {"training": "train", "testing": "test"}
 _NO_IMAGE = "not an image"
 
 
@@ -44,49 +51,84 @@ class FolderScan:
 
 
 def scan_folder(
-    tree: FileTree, out: str, problems: Problems, *, classes: bool, masks: MaskFolder | None
+    tree: FileTree,
+    out: str,
+    problems: Problems,
+    *,
+    classes: bool | None,
+    splits: Sequence[SplitFolder],
+    masks: MaskFolder | None,
+    flags: list[str],
 ) -> FolderScan:
     """Sort what `tree` holds. Whatever is neither an image nor its caption is counted in a warning.
 
-    `out` and earlier packs may lie inside it: they change nothing.
+    What `classes` and `splits` leave open is taken from the folders, or refused with a command
+    that has the user's `flags`. `out` and earlier packs may lie inside: they change nothing.
     """
+    src = tree.shown
     left_out: dict[str, list[str]] = defaultdict(list)
     images, folders = _find_images(tree, out, problems, left_out, masks)
-    # Without masks these stay classes, since shards have been packed so.
-    aliases = _LONG_NAMES if masks else {}
+    others = left_out[_NO_IMAGE]
     # A zip is often made of a folder, and masks lie beside the folder of their images.
-    while (tree.archive or masks) and (top := _only_folder(images, aliases)):
+    while (tree.archive or masks) and (top := _only_folder(images, splits)):
         tree, start = tree.below(top), len(top) + 1
         images = [FoundImage(i.path[start:], i.caption and i.caption[start:]) for i in images]
         folders = [folder[start:] for folder in folders if folder.startswith(top + "/")]
-        others = left_out.get(_NO_IMAGE, [])
         others[:] = [name.removeprefix(top + "/") for name in others]
-    folders = [folder for folder in folders if folder.count("/") < 2]
     try:
         if not images:
             kinds = "jpg, png, webp, bmp, tif, gif and others"
             raise DataError(f"{tree.shown} holds no images ({kinds}), at any depth.")
-        scan = _arrange(tree, images, folders, classes, left_out, aliases)
+        filled = dict.fromkeys(_folder_of(image) for image in images).keys()
+        chosen = splits or known_splits(filled)
+        placed = place_folders(filled, chosen)
+        for split, folder in splits:
+            if not place_folders(filled, [SplitFolder(split, folder)]):
+                raise UsageError(
+                    f"--split {split}={folder[:-1]}: {tree.shown} has no such folder of images. "
+                    f"It has: {some(sorted(subfolders(filled))) or 'no folders'}."
+                )
+        if classes and not splits and not any(place.inner for place in placed.values()):
+            chosen, placed = ONE_SPLIT, place_folders(filled, ONE_SPLIT)
+
+        check = LayoutCheck(src, out, flags, tree, chosen, placed, others)
+        if classes is None and not masks:
+            check.refuse_masks([image.path for image in images])
+        if not classes and not splits:
+            check.refuse_missed_splits()
+        if classes is None and not masks:
+            check.refuse_false_classes()
+            check.report_labels_beside()
+
+        names = []
+        if classes is not False and any(place.inner for place in placed.values()):
+            every = place_folders((f"{folder}/" for folder in folders), chosen)
+            names = sorted({place.class_name for place in every.values()} - {""})
+        by_split = _arrange(tree.shown, images, placed, names, left_out, classes or bool(splits))
     finally:
-        for reason, names in left_out.items():
-            files = "1 file" if len(names) == 1 else f"{len(names):,} files"
-            log.warning("left out %s (%s): %s", files, reason, some(names))
-    kept = [image for found in scan.splits.values() for image in found]
+        for reason, paths in left_out.items():
+            if paths:
+                files = "1 file" if len(paths) == 1 else f"{len(paths):,} files"
+                log.warning("left out %s (%s): %s", files, reason, some(paths))
+    if chosen != ONE_SPLIT and not splits:
+        log.info("the folders %s are taken as splits", ", ".join(sorted(subfolders(filled))))
+    kept = [image for found in by_split.values() for image in found]
     bare = [image.path for image in kept if image.caption is None]
     if 0 < len(bare) < len(kept):
         log.warning("no caption for %s of the images: %s", f"{len(bare):,}", some(bare))
-    if masks:
-        return _with_masks(scan, masks, problems)
-    if classes:
-        parents = list(dict.fromkeys(image.path.rpartition("/")[0] for image in kept))
-        warn_of_other_layout(tree, out, scan.classes, parents, left_out.get(_NO_IMAGE, []))
-    return scan
+    scan = FolderScan(by_split, names, tree)
+    return _with_masks(scan, masks, problems) if masks else scan
 
 
-def _only_folder(images: list[FoundImage], aliases: dict[str, str]) -> str | None:
+def _folder_of(image: FoundImage) -> str:
+    return image.path[: image.path.rfind("/") + 1]
+
+
+def _only_folder(images: list[FoundImage], splits: Sequence[SplitFolder]) -> str | None:
     tops = {image.path[: image.path.find("/") + 1] for image in images}
     top = tops.pop()[:-1] if len(tops) == 1 else ""
-    return top if top and top.lower() not in SPLIT_NAMES | aliases else None
+    is_split = split_called(top) or top in subfolders(folder for _, folder in splits)
+    return top if top and not is_split else None
 
 
 def _with_masks(scan: FolderScan, masks: MaskFolder, problems: Problems) -> FolderScan:
@@ -175,74 +217,44 @@ def _pair_files(
 
 
 def _arrange(
-    tree: FileTree,
+    src: str,
     images: list[FoundImage],
-    folders: list[str],
-    classes: bool,
+    placed: dict[str, Placement],
+    classes: list[str],
     left_out: dict[str, list[str]],
-    aliases: dict[str, str],
-) -> FolderScan:
-    tops = {image.path.partition("/")[0] for image in images if "/" in image.path}
-    split_of = {top: aliases.get(top.lower(), top.lower()) for top in tops}
-    names = set(split_of.values())
-    has_splits = "train" in names and names <= SPLIT_NAMES.keys() and len(names) == len(tops)
-    depth = int(has_splits)
-    if has_splits:
-        log.info("the folders %s are taken as splits", ", ".join(sorted(tops)))
-        images = _at_depth(tree.shown, images, 1, "split", left_out)
-        folders = [f.partition("/")[2] for f in folders if f.partition("/")[0] in tops and "/" in f]
-
-    class_names: list[str] = []
-    labelled = {image.path.partition("/")[0] for image in images if image.path.count("/") > depth}
-    if classes and labelled:
-        bare = sorted(tops - labelled)  # splits, such as a competition's test set
-        if bare:
-            log.warning("these splits have no class folders, and so no cls: %s", some(bare))
-        if not has_splits:
-            _warn_of_missed_splits(images, tops)
-        unlabelled = [image for image in images if image.path.partition("/")[0] in bare]
-        images = [image for image in images if image.path.partition("/")[0] not in bare]
-        images = _at_depth(tree.shown, images, depth + 1, "class", left_out)
-        class_names = sorted({folder for folder in folders if "/" not in folder})
-        label_of = {name: label for label, name in enumerate(class_names)}
-        images = [
-            FoundImage(path, text, label_of[path.split("/")[depth]]) for path, text, *_ in images
-        ]
-        used = {image.label for image in images}
-        if empty := [name for name, label in label_of.items() if label not in used]:
-            log.warning("these class folders hold no images but keep their ids: %s", some(empty))
-        images += unlabelled
-
+    is_confirmed: bool,
+) -> dict[str, list[FoundImage]]:
+    """Label the images. Strays above the split or class folders are left out, if they are few."""
+    label_of = {name: label for label, name in enumerate(classes)}
+    labelled = {place.split for place in placed.values() if place.class_name in label_of}
+    targets = {
+        folder: (place.split, label_of.get(place.class_name))
+        for folder, place in placed.items()
+        if place.inner or place.split not in labelled
+    }
     splits = defaultdict(list)
+    strays = []
     for image in images:
-        splits[split_of[image.path.partition("/")[0]] if has_splits else "train"].append(image)
-    return FolderScan(dict(splits), class_names, tree)
-
-
-def _warn_of_missed_splits(images: list[FoundImage], tops: set[str]) -> None:
-    """One folder of images named "train" may well be a class of trains; more than that is not."""
-    alike = {top for top in tops if top.lower() in _SPLIT_LIKE}
-    nested = (image.path.partition("/")[0] for image in images if image.path.count("/") > 1)
-    if len(alike) > 1 or (alike and not alike.isdisjoint(nested)):
-        log.warning(
-            "the folders %s are taken as classes of one split. To be splits they must be train "
-            "and any of val, valid, validation and test, with no other folder of images beside",
-            some(sorted(tops)),
-        )
-
-
-def _at_depth(
-    src: str, images: list[FoundImage], depth: int, kind: str, left_out: dict[str, list[str]]
-) -> list[FoundImage]:
-    """Leave out the strays that lie above the split or class folders, as ImageFolder does."""
-    inside = [image for image in images if image.path.count("/") >= depth]
-    strays = [image.path for image in images if image.path.count("/") < depth]
-    if len(strays) > len(inside):
-        advice = ", or pack them all without labels: --no-classes" if kind == "class" else ""
+        if target := targets.get(folder := _folder_of(image)):
+            splits[target[0]].append(FoundImage(image.path, image.caption, target[1]))
+        else:
+            strays.append((image.path, "class" if folder in placed else "split"))
+    kept = len(images) - len(strays)
+    if len(strays) > min(kept, max(10, kept // 20)) and not is_confirmed:
+        paths, kind = [path for path, _ in strays], strays[0][1]
+        advice = "pack all without labels: --no-classes"
+        if kind == "split":
+            advice = "name the splits, as in --split train=FOLDER"
         raise DataError(
-            f"{src}: {len(inside):,} of its images are in {kind} folders, but {len(strays):,} "
-            f"are not ({some(strays)}). Move those into {kind} folders{advice}."
+            f"{src}: {kept:,} of its images are in {kind} folders, but {len(paths):,} are not "
+            f"({some(paths)}). Move those into {kind} folders, or {advice}."
+            + " --classes leaves them out."
+            * bool(classes)
         )
-    if strays:
-        left_out[f"not in a {kind} folder"] += strays
-    return inside
+    for path, kind in strays:
+        left_out[f"not in a {kind} folder"].append(path)
+    if classes and (bare := sorted(splits.keys() - labelled)):  # a competition's test set
+        log.warning("these splits have no class folders, and so no cls: %s", some(bare))
+    if empty := sorted(label_of.keys() - {place.class_name for place in placed.values()}):
+        log.warning("these class folders hold no images but keep their ids: %s", some(empty))
+    return dict(splits)

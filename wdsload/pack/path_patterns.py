@@ -1,19 +1,24 @@
 """Patterns such as `train_images/{image_id}.jpg`, which make a file's path from a row's cells."""
 
+import contextlib
 import itertools
 import re
-import shlex
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from wdsload.errors import DataError
 from wdsload.pack.items import media_field, walk
+from wdsload.pack.split_names import split_in
 from wdsload.shards.probe import IMAGE_TYPES
 
+LABEL_NAMES = ("label", "labels", "class", "target")
+
+_FILE_COLUMN = re.compile(r"(image|img|photo|file)[ _]?(id|name|path|file)?|path", re.IGNORECASE)
 _PLACEHOLDER = re.compile(r"\{([^{}]+?)(?::0(\d\d?)d?)?\}")
 _MOST_FOLDERS_SEARCHED = 1000
-_EXAMPLE_ROWS = 5
+_EXAMPLE_ROWS = 20
 
 
 def pattern_columns(pattern: str) -> list[str]:
@@ -41,27 +46,70 @@ def _text(cell: Any, digits: int) -> str:
     return text and text.zfill(digits)
 
 
-def suggest_flag(
+def fitting_patterns(
     table: Path, columns: Mapping[str, Sequence[Any]], split: str | None = None
-) -> str | None:
-    """An `--image` flag under which the first rows name files below the table's folder.
+) -> list[str]:
+    """The patterns under which most rows name a file below the table's folder.
 
-    The name of its `split` becomes `{split}`, so that the flag also fits the tables beside it.
+    Files that exist prove no pairing, since row numbers fit numbered files too. So a column that
+    is meant for files rules out the others, and the user chooses where several patterns remain.
+    The name of the `split` becomes `{split}`, so that a pattern also fits the tables beside it.
     """
-    best: tuple[tuple[int, bool], str] | None = None
-    try:
-        for listing in itertools.islice(walk(table.parent), _MOST_FOLDERS_SEARCHED):
-            images = {name for name in listing.files if media_field(name) in IMAGE_TYPES}
-            endings = ["", *sorted({f".{name.rpartition('.')[2]}" for name in images})]
-            for column, ending in itertools.product(columns if images else (), endings):
-                cells = {_text(cell, 0) + ending for cell in columns[column][:_EXAMPLE_ROWS]}
-                found = cells & images
-                rank = len(found), table.stem.lower() in listing.prefix.lower()
-                if 2 * len(found) > len(cells) and (best is None or rank > best[0]):
-                    folder = listing.prefix
-                    if split:
-                        folder = re.sub(f"(?<![a-z]){split}(?![a-z])", "{split}", folder)
-                    best = rank, f"{folder}{{{column}}}{ending}"
-    except DataError:  # a folder that cannot be listed only costs the suggestion
-        pass
-    return best and f"--image {shlex.quote(best[1])}"
+    count = max(map(len, columns.values()), default=0)
+    rows = [
+        {name: _text(cells[row], 0) for name, cells in columns.items()}
+        for row in range(0, count, count // _EXAMPLE_ROWS + 1)
+    ]
+    names = [name for name in columns if _names_files(name, [row[name] for row in rows])]
+    names = names or [name for name in columns if name.lower() not in LABEL_NAMES]
+    files = _files_called(table.parent, {r[n].rpartition("/")[2] for r in rows for n in names})
+    own = split_in(split or table.stem)
+
+    def rank(pattern: str, fits: int) -> tuple[int, int, int]:
+        other = split_in(_PLACEHOLDER.sub("", pattern))
+        agrees = (1 if own[0] == other[0] else -1) if own and other else 0
+        return agrees, pattern.count("{"), fits
+
+    patterns = []
+    for name in {tuple(row[name] for row in rows): name for name in reversed(names)}.values():
+        fits = Counter(pattern for row in rows for pattern in _row_patterns(row, name, files))
+        ranks = {pattern: rank(pattern, n) for pattern, n in fits.items() if 2 * n > len(rows)}
+        best = max(ranks.values(), default=(0,))
+        patterns += [pattern for pattern in ranks if ranks[pattern] == best and best[0] >= 0]
+    if split:
+        word = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])(?![^{{]*\}})")
+        patterns = [word.sub("{split}", pattern) for pattern in patterns]
+    return sorted(patterns)
+
+
+def _names_files(column: str, cells: list[str]) -> bool:
+    if any("://" in cell for cell in cells):
+        return False
+    return bool(_FILE_COLUMN.fullmatch(column)) or any(media_field(c) in IMAGE_TYPES for c in cells)
+
+
+def _files_called(folder: Path, names: set[str]) -> dict[str, list[tuple[str, str]]]:
+    """For each name, the folder of each image that has it, and the extension that it lacks."""
+    found = defaultdict(list)
+    with contextlib.suppress(DataError):  # a folder that cannot be listed only costs the advice
+        for listing in itertools.islice(walk(folder), _MOST_FOLDERS_SEARCHED):
+            for file in listing.files:
+                for name in file, file.rpartition(".")[0]:
+                    if name in names and media_field(file) in IMAGE_TYPES:
+                        found[name].append((listing.prefix, file[len(name) :]))
+    return found
+
+
+def _row_patterns(
+    row: dict[str, str], column: str, files: dict[str, list[tuple[str, str]]]
+) -> set[str]:
+    """A folder that is named by another of the row's cells, as a class's is, stands for it."""
+    written, slash, name = row[column].rpartition("/")
+    cells = {cell: f"{{{other}}}" for other, cell in row.items() if cell and other != column}
+    patterns = set()
+    for folder, ending in files.get(name, ()):
+        if f"/{folder}".endswith(f"/{written}{slash}"):
+            above = folder.removesuffix(written + slash)
+            general = "/".join(cells.get(part, part) for part in above.split("/"))
+            patterns.add(f"{general}{{{column}}}{ending}")
+    return patterns

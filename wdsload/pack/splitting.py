@@ -10,14 +10,18 @@ T = TypeVar("T")
 
 # What people call a split in the name of a folder or file, and our name for it.
 SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+SPLIT_NAMES |= {"training": "train", "testing": "test"}
+
+
+def dealing_order(count: int, seed: int) -> np.ndarray:
+    # RandomState's stream is frozen, so a split survives an upgrade of numpy.
+    digest = hashlib.sha256(f"split {seed}".encode()).digest()
+    return np.random.RandomState(np.frombuffer(digest, "<u4")).permutation(count)
 
 
 def split_rows(count: int, seed: int, **sizes: int) -> dict[str, np.ndarray]:
     """Deal the numbers below `count` to the named splits, and the rest to `train`."""
-    # RandomState's stream is frozen, so a split survives an upgrade of numpy.
-    digest = hashlib.sha256(f"split {seed}".encode()).digest()
-    order = np.random.RandomState(np.frombuffer(digest, "<u4")).permutation(count)
-    *held_out, train = np.split(order, np.cumsum(list(sizes.values())))
+    *held_out, train = np.split(dealing_order(count, seed), np.cumsum(list(sizes.values())))
     named = {"train": train, **dict(zip(sizes, held_out, strict=True))}
     return {name: np.sort(rows) for name, rows in named.items()}
 

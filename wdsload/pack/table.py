@@ -5,24 +5,31 @@ import contextlib
 import functools
 import json
 import logging
+import os
 import shlex
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from wdsload.common.arguments import choices
 from wdsload.errors import DataError, UsageError
 from wdsload.pack.checking import add_decode_flag
-from wdsload.pack.items import Item, safe_keys
+from wdsload.pack.items import Item, SourceFile, safe_keys
 from wdsload.pack.packer import PackOptions, pack
 from wdsload.pack.path_patterns import pattern_columns
 from wdsload.pack.problems import Problems
-from wdsload.pack.splitting import SPLIT_NAMES
 from wdsload.pack.spool import spool_folder
 from wdsload.pack.table_files import TableCells, find_tables, read_cells
 from wdsload.pack.table_images import IMAGE_COLUMNS, StoredFile, checked_files, image_pattern
-from wdsload.pack.table_labels import class_ids, label_text
+from wdsload.pack.table_labels import ClassIds, as_names, class_ids, label_text
+from wdsload.pack.table_splits import (
+    leaked_images,
+    named_split,
+    split_column,
+    splits_in_column,
+    splits_in_paths,
+)
 from wdsload.pack.text import report_empty, some
 
 HELP = "A CSV, JSONL or Parquet table with a row for each image, or a folder of such tables."
@@ -47,6 +54,8 @@ class _TableSample(NamedTuple):
     label: str | None
     text: bytes | None
     details: bytes | None
+    row: int
+    origin: Callable[[int], str]  # of a row
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,6 +66,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--label", metavar="COLUMN", help="the column of the class, stored as cls")
     parser.add_argument("--text", metavar="COLUMN", help="the column of the caption, stored as txt")
+    parser.add_argument(
+        "--classes",
+        action="store_true",
+        help="each label is the name of one class, even NA, '7' or 'cat dog'",
+    )
+    splits = parser.add_mutually_exclusive_group()
+    splits.add_argument("--split", metavar="COLUMN", help="the column of each row's split")
+    splits.add_argument(
+        "--no-split", action="store_true", help="make no splits from a column or from the paths"
+    )
     add_decode_flag(parser)
     parser.add_argument(
         "--scratch",
@@ -75,11 +94,17 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
 
         problems = Problems()
         splits, names = _read_splits(args, spool, problems, options)
+        labels = Counter(sample.label for samples in splits.values() for sample in samples)
+        ids, classes, odd = _classes(labels, names, args)
+        splits = _without_faults(splits, odd, problems)
         everything = [sample for samples in splits.values() for sample in samples]
         problems.settle(options.on_error, len(everything))
         if not everything:
             raise DataError(f"{args.src} has no usable rows, so there is nothing to pack.")
-        ids, classes = _classes(everything, names, args.label)
+        if (ids or args.label) and (bare := [s.name for s in everything if s.label not in ids]):
+            log.warning(
+                "no label, and so no cls, for %s of the images: %s", f"{len(bare):,}", some(bare)
+            )
         _report_texts(everything)
         keys = iter(safe_keys([sample.name for sample in everything]))
         items = {
@@ -104,20 +129,31 @@ def _read_splits(
         if not table.numbers:
             continue
         table = table._replace(split=split)
+        by_column = None
+        if not args.no_split:
+            by_column = _column(table, "--split", args.split, ()) or split_column(table)
         usual = list(table.class_names) if len(table.class_names) == 1 else _LABEL_COLUMNS
-        label = _column(table, "--label", args.label, usual, split)
+        label = _column(table, "--label", args.label, usual)
         if not label and not args.label:
             unchosen |= dict.fromkeys(table.class_names)
         own_names = table.class_names.get(label or "")
         if names and own_names and names != own_names:
             raise DataError(f"{path} names other classes than the table before it.")
         names = names or own_names
-        text = _column(table, "--text", args.text, _TEXT_COLUMNS, split)
+        text = _column(table, "--text", args.text, _TEXT_COLUMNS)
         files = checked_files(table, image_pattern(table, given), args.decode, problems, options)
         flagged = [name for name, flag in ((label, args.label), (text, args.text)) if flag]
         samples = list(_samples(table, files, label, text, flagged, problems))
-        for sample, own in zip(samples, _splits_of(samples, split), strict=True):
-            splits[own].append(sample)
+        own: Sequence[str | None] | None = None
+        if by_column:
+            of_row = splits_in_column(table, by_column, problems)
+            own = [of_row[sample.row] for sample in samples]
+        elif not args.no_split:
+            own = splits_in_paths(table, [sample.name for sample in samples])
+        own = own or [named_split(table) or "train"] * len(samples)
+        for sample, name in zip(samples, own, strict=True):
+            if name:
+                splits[name].append(sample)
     if unchosen:
         log.warning(
             "several columns hold classes (%s), so none is stored as cls. To choose one, add: %s",
@@ -127,16 +163,15 @@ def _read_splits(
     return splits, names
 
 
-def _column(
-    table: TableCells, flag: str, given: str | None, usual: Sequence[str], split: str | None
-) -> str | None:
+def _column(table: TableCells, flag: str, given: str | None, usual: Sequence[str]) -> str | None:
     """The column that a flag names, or else one with a usual name."""
     found = next(filter(None, map(table.column_named, [given] if given else usual)), None)
     if found in table.embedded:
         if given:
             raise UsageError(f"{flag} {given}: that column holds files, which are packed anyway.")
         return None
-    if given and not found and split in (None, "train"):  # a competition's test set has no labels
+    # A competition's test set has no labels.
+    if given and not found and named_split(table) in (None, "train"):
         raise UsageError(f"{flag}: {table.path} has no {given!r}. {choices(given, table.columns)}")
     return found
 
@@ -152,6 +187,7 @@ def _samples(
     if text and text not in flagged and list in map(type, table.columns[text]):
         text = None  # several captions each: they are in json
     others = {name: table.values(name) for name in table.columns if name not in flagged}
+    origin = table._replace(columns={}).origin  # which keeps no cells alive
     for row, name, stored in files:
         caption = table.columns[text][row] if text else None
         try:
@@ -163,6 +199,8 @@ def _samples(
                 label_text(table.columns[label][row]) if label else "",
                 ("" if caption is None else str(caption)).encode() if text else None,
                 _encoded({key: cells[row] for key, cells in others.items()}) if others else None,
+                row,
+                origin,
             )
         except UnicodeEncodeError:
             problems.add(table.origin(row), "its text holds half of a surrogate pair")
@@ -178,30 +216,55 @@ def _encoded(details: dict[str, Any]) -> bytes:
         return _to_json(plain).encode()
 
 
-def _splits_of(samples: list[_TableSample], split: str | None) -> list[str]:
-    """One table may list the images of train/ and test/ together."""
-    tops = [sample.name.partition("/")[0].lower() for sample in samples]
-    if split is None and "train" in tops and SPLIT_NAMES.keys() >= set(tops):
-        return tops
-    return [split or "train"] * len(samples)
-
-
 def _classes(
-    samples: list[_TableSample], names: list[str] | None, flag: str | None
-) -> tuple[dict[str, int], list[str]]:
-    found = class_ids({sample.label for sample in samples}, names)
-    if found is None and flag:
+    labels: Counter[str | None], names: list[str] | None, args: argparse.Namespace
+) -> ClassIds:
+    if args.classes and not names and None not in labels:
+        return as_names(labels)
+    if found := class_ids(labels, names):
+        return found
+    cause, advice = "the labels are lists", ""
+    if None not in labels:
+        example = max(filter(None, labels), key=len)
+        cause = f"labels such as {example[:80]!r} are fractions or several classes"
+        advice = " If each really is the name of one class, add --classes."
+    if args.label:
         raise UsageError(
-            f"--label {flag}: a class is one name or whole number, but this column has lists or "
-            "fractions. Leave out --label, and the column goes into json."
+            f"--label {args.label}: a class is one name or whole number, but {cause}. "
+            f"Leave out --label, and the column goes into json.{advice}"
         )
-    ids, classes = found or ({}, [])
-    bare = [sample.name for sample in samples if sample.label not in ids]
-    if bare and (ids or flag):
-        log.warning(
-            "no label, and so no cls, for %s of the images: %s", f"{len(bare):,}", some(bare)
-        )
-    return ids, classes
+    log.warning("%s, so they are in json, and there is no cls.%s", cause, advice)
+    return ClassIds({}, [])
+
+
+def _without_faults(
+    splits: dict[str, list[_TableSample]], odd: Collection[str], problems: Problems
+) -> dict[str, list[_TableSample]]:
+    """Hand to `problems` the rows that are wrong only in the light of all the others."""
+    leaked = {}
+    if len(splits) > 1:
+        leaked = leaked_images({s: [*filter(None, map(_path, own))] for s, own in splits.items()})
+    if not odd and not leaked:
+        return splits
+    good = defaultdict(list)
+    for split, samples in splits.items():
+        for sample in samples:
+            if sample.label in odd:
+                cause = f"its label {sample.label!r} is no whole number, as the others are"
+                cure = "Empty such cells or, if all labels are names, add --classes"
+                problems.add(sample.origin(sample.row), cause, cure=cure)
+            elif other := leaked.get((split, _path(sample))):
+                cause = f"it is in {split}, but {other} has its image too"
+                problems.add(sample.origin(sample.row), cause)
+            else:
+                good[split].append(sample)
+    return good
+
+
+def _path(sample: _TableSample) -> str:
+    """That of its image, or "" for an embedded one."""
+    content = sample.files[0][1]
+    return os.path.normpath(content.path) if isinstance(content, SourceFile) else ""
 
 
 def _report_texts(samples: list[_TableSample]) -> None:
@@ -220,7 +283,7 @@ class _TableItems(Sequence[Item]):
         return len(self._samples)
 
     def __getitem__(self, row: Any) -> Any:
-        name, files, label, text, details = self._samples[row]
+        name, files, label, text, details, *_ = self._samples[row]
         item = Item(self._keys[row], {}, name)
         for field, content, media in files:
             item.fields[field] = content

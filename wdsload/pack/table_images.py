@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,10 +14,10 @@ from wdsload.pack.checking import check_each, image_type, measure
 from wdsload.pack.items import FileSlice, Media, SourceFile, media_field, read_file
 from wdsload.pack.options import PackOptions
 from wdsload.pack.parquet_rows import EmbeddedFile
-from wdsload.pack.path_patterns import fill_pattern, pattern_columns, suggest_flag
+from wdsload.pack.path_patterns import fill_pattern, fitting_patterns, pattern_columns
 from wdsload.pack.problems import Problems
 from wdsload.pack.table_files import TableCells
-from wdsload.pack.text import find_path
+from wdsload.pack.text import find_path, some
 from wdsload.shards.probe import IMAGE_TYPES
 
 log = logging.getLogger("wdsload")
@@ -47,8 +48,12 @@ def image_pattern(table: TableCells, given: str | None) -> str:
 
 
 def _advice(table: TableCells) -> str:
-    if flag := suggest_flag(table.path, table.columns, table.split):
-        return f"Add {flag}"
+    patterns = fitting_patterns(table.path, table.columns, table.split)
+    flags = [shlex.join(["--image", pattern]) for pattern in patterns]
+    if len(flags) == 1:
+        return f"Add {flags[0]}"
+    if flags:
+        return f"Several patterns find files. Choose that of each row's own image: {some(flags)}"
     return (
         "Give --image a column, or a pattern such as 'images/{id}.jpg', that makes a path from "
         f"{table.path.parent.absolute()}"

@@ -1,22 +1,31 @@
 """Turn a table's labels into class ids."""
 
-import logging
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from decimal import Decimal
+from typing import Any, NamedTuple
 
-from wdsload.pack.table_files import MISSING
+from wdsload.errors import DataError
 from wdsload.pack.text import some
 
-log = logging.getLogger("wdsload")
-
-_WHOLE = re.compile(r"(-?[0-9]{1,18})(?:\.0*)?")
-_FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+(?:e[-+]?[0-9]+)?")
+_NUMBER = re.compile(r"-?[0-9]{1,18}(?:\.[0-9]*)?(?:[eE][-+][0-9]{1,2})?")
+_FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+(?:[eE][-+]?[0-9]+)?")
 _SEVERAL = re.compile(r"\[?[0-9]+(?:[ ,;|]+[0-9]+)*\]?")
-_GAPS = frozenset({"NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null"})
+_LIST = re.compile(r"""[\[({](['"].*['"],?)?[\])}]""")
+# "none" and "na" may well be the names of classes, but not among numbers.
+_GAPS = frozenset({"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"})
+_NUMBER_GAPS = frozenset({"na", "none", *map(str.lower, _GAPS)})
 _TRUTH = {"false": 0, "true": 1}
+
+
+class ClassIds(NamedTuple):
+    """A label with no id is a gap, unless it is among the `odd` ones, which are mistakes."""
+
+    ids: dict[str, int]
+    names: list[str]
+    odd: Collection[str] = ()
 
 
 def label_text(cell: Any) -> str | None:
@@ -26,41 +35,70 @@ def label_text(cell: Any) -> str | None:
     return "" if cell is None else unicodedata.normalize("NFC", str(cell).strip())
 
 
-def class_ids(
-    labels: set[str | None], names: Sequence[str] | None
-) -> tuple[dict[str, int], list[str]] | None:
-    """The id of each label and the names of the classes, or None if the labels are no classes.
+def class_ids(labels: Counter[str | None], names: Sequence[str] | None) -> ClassIds | None:
+    """Number the labels, given the rows that have each. None if they are scores or lists.
 
     Whole numbers are their own ids. Anything else is a name, and names count in sorted order.
     """
     if None in labels:
         return None
-    present = {label for label in labels if label}
-    numbers = {label: int(match[1]) for label in present if (match := _WHOLE.fullmatch(label))}
-    others = {label.lower() for label in present - numbers.keys()} - MISSING
+    present = {label for label in labels if label is not None and label not in _GAPS}
+    values = {label: Decimal(label) for label in present if _NUMBER.fullmatch(label)}
+    numbers = {label: int(value) for label, value in values.items() if value == int(value)}
+    others = {label for label in present - numbers.keys() if label.lower() not in _NUMBER_GAPS}
     if not others and (numbers or names):
         if names:  # Hugging Face writes -1 for a withheld label
             numbers = {label: number for label, number in numbers.items() if number >= 0}
-        return numbers, list(names or ())
-    if others and all(map(_FRACTION.fullmatch, others)):
+        return ClassIds(numbers, list(names or ()))
+    if others and not numbers and {label.lower() for label in others} <= _TRUTH.keys():
+        return ClassIds({label: _TRUTH[label.lower()] for label in others}, [])
+    no_names = sum(any(form.fullmatch(n) for form in (_FRACTION, _SEVERAL, _LIST)) for n in others)
+    if (others and 2 * no_names >= len(others)) or _are_combinations(present):
         return None
-    if others and not numbers and others <= _TRUTH.keys():
-        return {label: _TRUTH[label.lower()] for label in present if label.lower() in _TRUTH}, []
-    classes = sorted(present)
-    if others and all(map(_SEVERAL.fullmatch, others)):
-        log.warning(
-            "labels such as %r look like several numbers, but each is one class here. To keep them "
-            "apart, read that column from json: leave out --label",
-            min(others),
+    numbered_rows, other_rows = (sum(map(labels.__getitem__, own)) for own in (numbers, others))
+    if numbers and (len(numbers) >= len(others) or numbered_rows >= 9 * other_rows):
+        return ClassIds(numbers, [], others)
+    _refuse_twins(present)
+    return as_names(present)
+
+
+def as_names(labels: Collection[str | None]) -> ClassIds:
+    names = sorted(filter(None, labels))
+    return ClassIds({name: number for number, name in enumerate(names)}, names)
+
+
+def _are_combinations(labels: set[str]) -> bool:
+    """Whether cells list several labels, as "scab rust" does beside "scab" and "rust".
+
+    Names such as "hot dog" and "ace of spades" share words too, but are not built of each other.
+    """
+    for separator in "[|;]", ",", r"[\s,]":
+        sets = {frozenset(filter(None, map(str.strip, re.split(separator, n)))) for n in labels}
+        uses = Counter(part for parts in sets for part in parts)
+        several = [parts for parts in sets if len(parts) > 1]
+        shorter = {parts - {part} for parts in several for part in parts} & sets
+        built = sum(
+            (separator == "[|;]" and any(uses[part] > 1 for part in parts))
+            or all(frozenset([part]) in sets for part in parts)
+            or (
+                len(uses) < len(sets)
+                and not shorter.isdisjoint([parts, *(parts - {p} for p in parts)])
+            )
+            for parts in several
         )
-    elif len(numbers) > len(others):
-        odd = some([label for label in classes if label not in numbers])
-        log.warning("not all labels are numbers (%s), so all count as names, in sorted order", odd)
-    elif gaps := [label for label in classes if label in _GAPS]:
-        log.warning("%s counts as a class. Where there is no label, leave the cell empty", gaps[0])
+        if several and 2 * built >= len(several):
+            return True
+    return False
+
+
+def _refuse_twins(labels: set[str]) -> None:
+    """`Cat` beside `cat` is a slip, but `A` beside `a` is an alphabet."""
     spellings = defaultdict(list)
-    for label in classes:
-        spellings[unicodedata.normalize("NFKC", label).casefold().rstrip(".")].append(label)
-    if alike := [labels for labels in spellings.values() if len(labels) > 1]:
-        log.warning("these labels look alike, but each is a class of its own: %s", some(alike))
-    return {name: number for number, name in enumerate(classes)}, classes
+    for label in sorted(labels):
+        if len(label) > 1:
+            spellings[unicodedata.normalize("NFKC", label).casefold().rstrip(".")].append(label)
+    if twins := [alike for alike in spellings.values() if len(alike) > 1]:
+        raise DataError(
+            f"These labels look alike: {some(twins)}. Spell each class one way or, if they really "
+            "are different classes, add --classes."
+        )
