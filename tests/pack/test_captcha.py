@@ -119,6 +119,25 @@ def test_bad_samples_are_reported_together_or_left_out_before_the_split(tmp_path
     assert "left out 2" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("held_out", "expected"),
+    [("test", {"train": 18, "val": 2, "test": 5}), ("Validation", {"train": 20, "val": 5})],
+)
+def test_folders_of_splits_are_kept_apart(tmp_path, held_out, expected):
+    write_captchas(tmp_path / "in" / "train", 20)
+    write_captchas(tmp_path / "in" / held_out, 5)
+    out = pack("captcha", tmp_path / "in", tmp_path / "out")
+    assert counts(out) == expected
+    assert all(source.startswith("train/") for source in texts(out))
+
+
+def test_an_empty_val_dir_is_refused(tmp_path, capsys):
+    source = write_captchas(tmp_path / "in", 2)
+    (source / "none").mkdir()
+    said = refusal(capsys, "captcha", source, tmp_path / "out", "--val-dir", source / "none")
+    assert "--val-fraction 0" in said
+
+
 def test_no_samples_is_an_error(tmp_path, capsys):
     assert "no samples" in refusal(capsys, "captcha", tmp_path, tmp_path / "out")
 

@@ -61,7 +61,7 @@ def test_the_tokenizer_learns_from_train_alone(tmp_path):
     source = write_formulas(tmp_path / "in", 20)
     for number in range(20):
         write(source / f"f{number}.tex", f"\\[ {chr(65 + number)} \\]")
-    out = pack("formulas", source, tmp_path / "out")
+    out = pack("formulas", source, tmp_path / "out", "--tokenizer", "whitespace")
     tokenizer = Tokenizer.from_file(str(out / "tokenizer.json"))
     assert [tokenizer.id_to_token(n) for n in range(5)] == [
         *("[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]")
@@ -77,19 +77,22 @@ def test_the_tokenizer_learns_from_train_alone(tmp_path):
     assert texts(pack("formulas", source, tmp_path / "b", "--seed", 1), "val") != texts(out, "val")
 
 
-@pytest.mark.parametrize("limit", [8, 20, 25])
+@pytest.mark.parametrize("limit", [25, 28])
 def test_the_vocabulary_keeps_to_its_limit_and_is_repeatable(limit):
     equations = [r"\alpha + \beta = \gamma_{ij}", r"\frac{\alpha}{\beta}"]
-    saved = train_tokenizer(equations, limit)
+    saved = train_tokenizer(equations, limit, "whitespace")
     assert Tokenizer.from_str(saved.decode()).get_vocab_size() == limit
-    assert train_tokenizer(equations, limit) == saved
+    assert train_tokenizer(equations, limit, "whitespace") == saved
 
 
 def test_the_vocab_size_option(tmp_path, capsys):
     source = write_formulas(tmp_path / "in", 19)
-    out = pack("formulas", source, tmp_path / "out", "--vocab-size", 21)
-    assert Tokenizer.from_file(str(out / "tokenizer.json")).get_vocab_size() == 21
-    assert "--vocab-size" in refusal(capsys, "formulas", source, tmp_path / "b", "--vocab-size", 5)
+    flags = "--tokenizer", "whitespace", "--vocab-size"
+    assert "at least --vocab-size 19" in refusal(
+        capsys, "formulas", source, tmp_path / "out", *flags, 8
+    )
+    out = pack("formulas", source, tmp_path / "out", *flags, 19)
+    assert Tokenizer.from_file(str(out / "tokenizer.json")).get_vocab_size() == 19
 
 
 def test_bad_pairs_are_reported_together(tmp_path, capsys):
@@ -176,8 +179,15 @@ def test_pix2tex_keeps_the_splits_of_its_folders(tmp_path, capsys, folders):
     assert found == [["a"], ["b"], ["c"]]
     assert "warning" not in capsys.readouterr().err
     write_image(source / "test" / "0.png")
-    pack("formulas", source, tmp_path / "leaky")
-    assert "1 formula(s) are in several splits: 0.png" in capsys.readouterr().err
+    said = refusal(capsys, "formulas", source, tmp_path / "leaky")
+    assert "1 formula(s) are in several splits: 0.png" in said
+
+
+def test_pix2tex_images_beside_split_folders_are_refused(tmp_path, capsys):
+    write(tmp_path / "math.txt", "a\nb\n")
+    write_image(tmp_path / "images" / "0.png")
+    write_image(tmp_path / "val" / "1.png")
+    assert "both images/ and val/" in refusal(capsys, "formulas", tmp_path, tmp_path / "out")
 
 
 EQUATIONS = [r"\alpha + \pi e", r"\frac{\alpha}{\pie} [PAD] [PAD]"]
@@ -193,16 +203,14 @@ def test_the_lossless_tokenizer_gives_any_text_back(text):
     assert (encoded.ids[0], encoded.ids[-1], 0 in encoded.ids) == (1, 3, False)
 
 
-def test_the_lossless_tokenizer_is_recommended_and_keeps_the_special_ids(tmp_path, capsys):
+def test_the_lossless_tokenizer_is_the_default_and_keeps_the_special_ids(tmp_path, capsys):
     source = write_formulas(tmp_path / "in", 1)
     write(source / "f0.tex", r"\[\alpha + \pi e\]")
-    pack("formulas", source, tmp_path / "default")
-    assert "--tokenizer lossless" in capsys.readouterr().err
-    out = pack("formulas", source, tmp_path / "out", "--tokenizer", "lossless")
+    out = pack("formulas", source, tmp_path / "out")
     encoded = Tokenizer.from_file(str(out / "tokenizer.json")).encode(r"\alpha")
     assert (encoded.tokens, encoded.ids[::2]) == (["[CLS]", r"\alpha", "[SEP]"], [1, 2])
     assert train_tokenizer(EQUATIONS, 270, "lossless") == train_tokenizer(
         EQUATIONS, 270, "lossless"
     )
-    flags = "--tokenizer", "lossless", "--vocab-size", 260
+    flags = "--vocab-size", 260
     assert "at least 261" in refusal(capsys, "formulas", source, tmp_path / "small", *flags)

@@ -240,12 +240,15 @@ def test_bad_jsonl_lines_are_named_together(root, capsys):
     assert counts(pack("kohya", config, root / "out", "--on-error", "skip")) == {"train": 1}
 
 
-def test_jsonl_keys_match_in_any_case_and_a_near_miss_is_pointed_out(root, capsys):
+def test_jsonl_keys_match_in_any_case_and_a_misnamed_control_is_refused(root, capsys):
     line = {"Image_Path": "stills/a.png", "CAPTION": "A cat", "control_paths": "stills/a.png"}
     jsonl(root / "a.jsonl", line)
     config = write_config(root / "c.toml", {"image_jsonl_file": "a.jsonl"})
+    assert "line 1: the file under 'control_paths'" in refusal(
+        capsys, "kohya", config, root / "out"
+    )
+    jsonl(root / "a.jsonl", line | {"control_paths": None, "control_type": "depth"})
     assert texts(pack("kohya", config, root / "out")) == {"stills/a.png": "A cat"}
-    assert "nothing is packed for the key(s) control_paths" in capsys.readouterr().err
     jsonl(root / "a.jsonl", line | {"caption": "A dog"})
     assert "differ only in letter case" in refusal(capsys, "kohya", config, root / "other")
 
@@ -295,6 +298,12 @@ def test_framepack_keys_are_kept_and_layers_are_refused_by_name(root, capsys):
     assert [dataset.get("kept") for dataset in read_metadata(out)["datasets"]] == [kept, None]
     config = write_config(root / "c.toml", STILLS | {"multiple_target": True})
     assert "cannot honour 'multiple_target'" in refusal(capsys, "kohya", config, root / "other")
+
+
+def test_a_directory_with_images_only_in_subfolders_is_refused(root, capsys):
+    captioned(write_image(root / "deep" / "10_cats" / "a.png"))
+    config = write_config(root / "c.toml", STILLS, {"image_directory": "deep"})
+    assert "deep/10_cats" in refusal(capsys, "kohya", config, root / "out")
 
 
 def test_empty_captions_are_packed_with_a_warning(root, capsys):

@@ -38,6 +38,7 @@ def rows(out):
         TABLE.replace("\n", "\r"),
         TABLE.encode("utf-16"),
         TABLE.rstrip(),
+        TABLE.replace("nprompt", "Negative_Prompt"),
         TABLE.replace("image,prompt", "IMAGE ,Prompt"),
         "My prompts; March,,\n\n" + TABLE,
         TABLE.replace("b.png", "\n,,\n  \nb.png") + "\n\n",
@@ -70,6 +71,15 @@ def test_the_split_follows_the_seed_and_not_the_row_order(tmp_path):
     header, *lines = source.read_text().splitlines()
     write(source, "\n".join([header, *reversed(lines)]))
     assert read_samples(pack("prompts", source, tmp_path / "c"), "val") == first
+
+
+@pytest.mark.parametrize(("images", "val"), [(10, 6), (2, 15), (1, 0)])
+def test_the_rows_of_one_image_stay_in_one_split(tmp_path, images, val):
+    source = write_prompts(tmp_path / "in", images)
+    write(source, "image,prompt\n" + "".join(f"{n % images}.png,{n}\n" for n in range(30)))
+    out = pack("prompts", source, tmp_path / "out")
+    assert (len(read_samples(out)), len(read_samples(out, "val"))) == (30 - val, val)
+    assert not texts(out).keys() & texts(out, "val").keys()
 
 
 def test_only_x_skips_a_row_and_its_image_is_not_read(tmp_path, table, capsys):
@@ -131,11 +141,12 @@ def test_val_max_is_at_least_one(tmp_path, table, capsys):
 
 
 @pytest.mark.parametrize(
-    ("column", "meant"), [("Negative_Prompt", "nprompt"), ("skipped", "skip"), ("seed", None)]
+    ("column", "meant"), [("n_prompt", "nprompt"), ("skipped", "skip"), ("seed", None)]
 )
 def test_a_column_that_resembles_an_optional_one_is_pointed_out(tmp_path, capsys, column, meant):
     write_image(tmp_path / "a.png")
-    table = write(tmp_path / "a.csv", f"image,prompt,{column}\na.png,a,x\na.png,b,x\n")
+    write_image(tmp_path / "b.png")
+    table = write(tmp_path / "a.csv", f"image,prompt,{column}\na.png,a,x\nb.png,b,x\n")
     pack("prompts", table, tmp_path / "out")
     said = capsys.readouterr().err
     assert f"Did you mean {meant!r}?" in said if meant else not said

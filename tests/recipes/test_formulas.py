@@ -54,8 +54,9 @@ def test_colours_become_inverted_grey(tmp_path):
     assert np.abs(image[0].numpy() * 255 - ImageOps.invert(resized.convert("L"))).mean() < 1
 
 
-def test_tokens_are_padded_with_3_and_masked(tmp_path):
-    out = pack("formulas", write_formulas(tmp_path / "in", 2), tmp_path / "out")
+@pytest.mark.parametrize("flags", [(), ("--tokenizer", "whitespace")])
+def test_tokens_are_padded_with_3_and_masked(tmp_path, flags):
+    out = pack("formulas", write_formulas(tmp_path / "in", 2), tmp_path / "out", *flags)
     [batch] = batches(recipes.formulas(out).batch(2))
     assert batch.keys() == {
         *("__key__", "__valid__", "image", "text", "tokens", "lengths", "attention_mask")

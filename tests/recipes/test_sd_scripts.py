@@ -117,12 +117,25 @@ def test_validation_split(tmp_path):
     assert len(column(recipes.kohya(out, "val"), "text")) == 3
 
 
-def test_keys_are_kept_and_those_that_we_cannot_honour_are_named(tmp_path, capsys):
+def test_datasets_that_share_a_folder_must_hold_out_the_same_images(tmp_path, capsys):
+    subset = images(tmp_path, "in", 10, "a")
+    first = config(tmp_path, subset, validation_split=0.3).read_text()
+    source = config(tmp_path, subset, resolution=64)
+    write(source, f"{first}\n{source.read_text()}")
+    assert "3 image(s) would be in both" in refusal(capsys, "kohya", source, tmp_path / "out")
+    write(source, f"{first}\n{first}")
+    assert counts(pack("kohya", source, tmp_path / "out")) == {"train": 14, "val": 6}
+
+
+def test_keys_are_kept_and_those_that_we_cannot_honour_are_refused(tmp_path, capsys):
     subset = images(tmp_path, "in", 1, "a") | {"alpha_mask": False, "color_aug": True}
-    out = pack("kohya", config(tmp_path, subset, network_multiplier=0.5), tmp_path / "out")
-    [said] = capsys.readouterr().err.splitlines()
+    source = config(tmp_path, subset, network_multiplier=0.5)
+    said = refusal(capsys, "kohya", source, tmp_path / "out")
     assert "line 7, datasets[0].subsets[0]: wdsload cannot honour 'color_aug'" in said
-    kept = {"network_multiplier": 0.5, "alpha_mask": False, "color_aug": True}
+    out = pack(
+        "kohya", write(source, source.read_text().replace("color_aug = true", "")), tmp_path / "out"
+    )
+    kept = {"network_multiplier": 0.5, "alpha_mask": False}
     assert read_metadata(out)["datasets"][0]["kept"] == kept
 
 

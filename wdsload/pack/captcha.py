@@ -1,7 +1,6 @@
 """Captchas: images whose file name is the answer."""
 
 import argparse
-import logging
 import math
 import os
 import unicodedata
@@ -14,7 +13,7 @@ from wdsload.pack.flags import share
 from wdsload.pack.items import Item, safe_keys, visible_files
 from wdsload.pack.packer import PackOptions, check_media, pack
 from wdsload.pack.problems import Problems
-from wdsload.pack.splitting import split_items
+from wdsload.pack.splitting import SPLIT_NAMES, split_items
 from wdsload.pack.text import extension, report_ignored
 from wdsload.transforms import character_tokenizer
 
@@ -30,8 +29,6 @@ SPECIAL_SYMBOLS = (" ", "<s>", "</s>")
 _OTHER_ALPHABET = (
     "Add --alphabet auto to take the characters from the names, or list them with --alphabet CHARS"
 )
-
-log = logging.getLogger("wdsload")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,7 +55,8 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
     train, val = _find_images(Path(args.src), args.val_dir)
     found = [*train, *val]
     keys = safe_keys([os.path.splitext(source)[0] for _, source in found])
-    val_keys = set(keys[len(train) :])
+    places = [*_splits_of([source for _, source in train]), *["val"] * len(val)]
+    split_of = dict(zip(keys, places, strict=True))
 
     problems = Problems()
     items = []
@@ -79,13 +77,12 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
     items = check_media(items, problems, options)
     problems.settle(options.on_error, len(items))
 
-    if args.val_dir is None:
-        splits = split_items(items, options.seed, val=math.floor(args.val_fraction * len(items)))
-    else:
-        splits = {
-            "train": [item for item in items if item.key not in val_keys],
-            "val": [item for item in items if item.key in val_keys],
-        }
+    splits: dict[str, list[Item]] = {"train": [], "val": [], "test": []}
+    for item in items:
+        splits[split_of[item.key]].append(item)
+    if "val" not in places:
+        count = math.floor(args.val_fraction * len(splits["train"]))
+        splits |= split_items(splits["train"], options.seed, val=count)
     if characters == "auto":
         characters = sorted({letter for item in items for letter in item.fields["txt"]} - {" "})
     vocabulary = [*SPECIAL_SYMBOLS, *characters]
@@ -97,6 +94,12 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
         metadata={"source": "captcha", "vocabulary": vocabulary},
         files={"tokenizer.json": tokenizer.to_str().encode()},
     )
+
+
+def _splits_of(sources: list[str]) -> list[str]:
+    """Beside train/, the folders val/ and test/ are held out. All else is train."""
+    tops = [SPLIT_NAMES.get(source.partition("/")[0].lower()) for source in sources]
+    return [top or "train" for top in tops] if "train" in tops else ["train"] * len(tops)
 
 
 def _find_images(
@@ -112,7 +115,10 @@ def _find_images(
         in_val = {p for p in {path.parent for path, _ in train} if p.resolve() in val_parents}
         train = [(path, source) for path, source in train if path.parent not in in_val]
         if not val:
-            log.warning("%s has no PNG or JPEG files, so there is no val split", val_folder)
+            raise DataError(
+                f"--val-dir {val_folder} has no PNG or JPEG files. For no val split, give "
+                "--val-fraction 0 in its place."
+            )
     if not train and not val:
         raise DataError(f"{folder} has no PNG or JPEG files, so there are no samples to pack.")
     return train, val

@@ -1,11 +1,12 @@
 """Train the BPE tokenizer that is stored with a set of formulas."""
 
 import json
-import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+
+from wdsload.errors import UsageError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -17,10 +18,8 @@ LEAST_VOCAB_SIZE = {"whitespace": len(SPECIAL_TOKENS) + 1, "lossless": len(SPECI
 # No token reaches across a command, a word or a symbol, and so none can spell a special token.
 _PIECE = r" ?\\?[A-Za-z]+| ?\\?\S"
 
-log = logging.getLogger("wdsload")
 
-
-def train_tokenizer(equations: Sequence[str], vocab_size: int, kind: str = "whitespace") -> bytes:
+def train_tokenizer(equations: Sequence[str], vocab_size: int, kind: str) -> bytes:
     """Return the JSON of a BPE tokenizer with at most `vocab_size` ids."""
     from tokenizers import processors
 
@@ -35,19 +34,13 @@ def train_tokenizer(equations: Sequence[str], vocab_size: int, kind: str = "whit
 def _by_whitespace(equations: Sequence[str], vocab_size: int) -> "Tokenizer":
     from tokenizers import pre_tokenizers
 
-    # The trainer keeps every character whatever the limit, and drops ties in no fixed order.
     uses = Counter("".join("".join(equations).split()))
-    room = vocab_size - len(SPECIAL_TOKENS)
-    limits: dict[str, Any] = {}
-    if len(uses) > room:
-        commonest = sorted(uses, key=lambda letter: (-uses[letter], letter))[:room]
-        limits = {"initial_alphabet": commonest, "limit_alphabet": room}
-        log.warning(
-            "--vocab-size %d leaves %d rare characters as [UNK]; %d would hold them all",
-            *(vocab_size, len(uses) - room, len(uses) + len(SPECIAL_TOKENS)),
+    if (least := len(uses) + len(SPECIAL_TOKENS)) > vocab_size:
+        raise UsageError(
+            f"--vocab-size {vocab_size} has no room for all {len(uses)} characters of the "
+            f"formulas. Give at least --vocab-size {least}."
         )
-    most = sum(uses.values()) + len(uses) + len(SPECIAL_TOKENS)
-    return _trained(equations, pre_tokenizers.Whitespace(), min(vocab_size, most), **limits)
+    return _trained(equations, pre_tokenizers.Whitespace(), min(vocab_size, uses.total() + least))
 
 
 def _lossless(equations: Sequence[str], vocab_size: int) -> "Tokenizer":

@@ -27,7 +27,7 @@ from wdsload.pack.text import (
 
 HELP = "Pack formula images with their LaTeX, and train a BPE tokenizer on it."
 EXAMPLE = """
-    wdsload pack formulas pairs shards --tokenizer lossless
+    wdsload pack formulas pairs shards
     wdsload pack formulas im2latex-100k shards --vocab-size 8000
 """
 DEFAULT_SEED = 0
@@ -48,12 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tokenizer",
         choices=tuple(LEAST_VOCAB_SIZE),
-        help="lossless (recommended) decodes to the very text; whitespace (default) loses spaces",
+        default="lossless",
+        help="lossless (default) decodes to the very text; whitespace loses spaces",
     )
 
 
 def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
-    kind = args.tokenizer or "whitespace"
+    kind = args.tokenizer
     if args.vocab_size < (least := LEAST_VOCAB_SIZE[kind]):
         raise UsageError(f"--vocab-size must be at least {least} for the {kind} tokenizer.")
     folder = Path(args.src)
@@ -84,8 +85,6 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
         raise DataError(f"{folder} has no samples for train, which the tokenizer is trained on.")
     equations = [item.fields["txt"] for item in splits["train"]]
     tokenizer = train_tokenizer(equations, args.vocab_size, kind)
-    if args.tokenizer is None:
-        log.info("the default tokenizer cannot give LaTeX back; --tokenizer lossless can")
     metadata = {"source": "formulas", "layout": layout}
     return pack(splits, args.out, options, metadata=metadata, files={"tokenizer.json": tokenizer})
 
@@ -222,8 +221,15 @@ def _pix2tex_folders(folder: Path) -> list[tuple[Path, str | None]]:
     """The folders of images, each with the split that its name gives."""
     images = _subfolder(folder, "images")
     if images and any(map(_is_png, visible_files(images, recursive=False))):
-        if beside := [name for name in next(walk(folder)).folders if name.lower() in SPLIT_NAMES]:
-            report_left_out(folder, f"folder(s) beside {images.name}", beside)
+        for name in next(walk(folder)).folders:
+            files = (
+                visible_files(folder / name, recursive=False) if name.lower() in SPLIT_NAMES else []
+            )
+            if any(map(_is_png, files)):
+                raise DataError(
+                    f"{folder} has images in both {images.name}/ and {name}/. Move one of the two "
+                    f"away: {images.name}/ is split at random, and folders of splits are kept."
+                )
         return [(images, None)]
     return [
         (parent / name, SPLIT_NAMES[name.lower()])
@@ -258,9 +264,9 @@ def _read_pix2tex(
                 listed[_source(items[-1])] = split
         report_ignored(image_folder, "that are not PNG", [p for p in files if not _is_png(p)])
     if shared := [f"{number}.png" for number, splits in splits_of.items() if len(splits) > 1]:
-        log.warning(
-            "%s formula(s) are in several splits: %s. Every folder counts the lines of the one %s",
-            *(f"{len(shared):,}", some(shared), formulas.name),
+        raise DataError(
+            f"{len(shared):,} formula(s) are in several splits: {some(shared)}. Every folder "
+            f"counts the lines of the one {formulas}, so keep each number in one folder."
         )
     unpictured = [
         f"line {number + 1} ({number}.png)"

@@ -18,7 +18,7 @@ from wdsload.pack.kohya_rules import CONTROL_SIZES_FILE, STEP, Settings, Size
 from wdsload.pack.packer import PackOptions, check_media, pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.splitting import split_items
-from wdsload.pack.text import extension, report_empty
+from wdsload.pack.text import extension, report_empty, some
 
 HELP = "Pack the images and videos of a musubi-tuner or sd-scripts config (.toml or .json)."
 EXAMPLE = """
@@ -73,10 +73,26 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
         seed = options.seed if config.validation_seed is None else config.validation_seed
         for name, chosen in split_items(own, seed, val=val).items():
             splits[name] += chosen
+    _refuse_leak(splits)
     metadata = {"source": "kohya", "datasets": [settings.stored() for settings in datasets]}
     stored_sizes = json.dumps({"version": 1, "sizes": control_sizes}).encode()
     files = {CONTROL_SIZES_FILE: stored_sizes} if control_sizes else None
     return pack(splits, args.out, options, metadata=metadata, files=files)
+
+
+def _refuse_leak(splits: dict[str, list[Item]]) -> None:
+    """Datasets may share a folder, as for two resolutions, but must hold out the same images."""
+    if not splits["val"]:
+        return
+    train, val = (
+        {os.path.realpath(next(iter(item.fields.values()))) for item in splits[name]}
+        for name in ("train", "val")
+    )
+    if shared := sorted(train & val):
+        raise DataError(
+            f"{len(shared):,} image(s) would be in both train and val: {some(shared)}. Give the "
+            "datasets that share them the same validation_split and validation_seed."
+        )
 
 
 def _find(config: DatasetConfig, problems: Problems) -> list[CaptionedMedia]:

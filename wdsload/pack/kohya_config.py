@@ -198,11 +198,10 @@ class _ConfigReader:
                 self._add(table, key, f"{key!r} is for {rule.kind} datasets only")
             elif not rule.accepts(value):
                 self._add(table, key, f"{key!r} must be {rule.expected}, not {value!r}")
+            elif rule.use is KeyUse.UNHONOURED and value:
+                self._add(table, key, f"wdsload cannot honour {key!r}. Remove it to train without")
             else:
                 valid[keys.FORMER_NAMES.get(key, key)] = value
-                if rule.use is KeyUse.UNHONOURED and value:
-                    place = self._place(table, key)
-                    log.warning("%s: wdsload cannot honour %r, and loads without it", place, key)
         return valid
 
     def _foreign(self, key: str, table: _ConfigTable) -> str:

@@ -1,5 +1,6 @@
 """Find the media, captions and controls of one kohya dataset."""
 
+import difflib
 import logging
 import re
 from collections import defaultdict
@@ -20,8 +21,6 @@ from wdsload.pack.text import (
     read_text,
     report_ignored,
     report_left_out,
-    report_misspelt,
-    some,
 )
 
 log = logging.getLogger("wdsload")
@@ -77,6 +76,12 @@ def _read_directory(
     unused = [path for path in files if path not in used]
     report_ignored(folder, f"that are no {kind} or its {ending} caption", unused)
     if folders := next(walk(folder)).folders:
+        below = () if media else visible_files(folder, recursive=True)
+        if found := next((p for p in below if extension(p) in EXTENSIONS[kind]), None):
+            raise DataError(
+                f"{config.name}: {folder} has {kind}s only in its subfolders, which are not read. "
+                f"Name each of those in the config, such as {found.parent}."
+            )
         log.warning("%s: ignored %d folder(s), as a directory is flat", folder, len(folders))
 
 
@@ -120,12 +125,7 @@ def _read_list(path: Path, kind: str, problems: Problems) -> Iterator[CaptionedM
             problems.add(f"{path}, line {number}", "two of its keys differ only in letter case")
         else:
             entries[number] = lowered
-    keys = dict.fromkeys(key for entry in entries.values() for key in entry)
-    others = [key for key in keys if key != f"{kind}_path" and not _CONTROL_KEY.fullmatch(key)]
-    if unused := [key for key in others if key.startswith(("control", f"{kind}_path"))]:
-        advice = "Controls are control_path, or control_path_0, control_path_1 and so on"
-        log.warning("%s: nothing is packed for the key(s) %s. %s", path, some(unused), advice)
-    report_misspelt(path, [key for key in others if key not in unused], ["control_path"])
+    _refuse_unread_files(path, kind, entries)
     with_control = next((number for number, e in entries.items() if _control_keys(e)), None)
     folders = [path.parent, Path()]
     for number, entry in entries.items():
@@ -142,6 +142,24 @@ def _read_list(path: Path, kind: str, problems: Problems) -> Iterator[CaptionedM
             problems.add(origin, error)
         else:
             yield CaptionedMedia(source, caption, media, controls, f"{origin}, {source}")
+
+
+def _refuse_unread_files(path: Path, kind: str, entries: dict[int, dict[str, Any]]) -> None:
+    """Other keys are allowed, but not one that names a control or a layer in another way."""
+    keys = dict.fromkeys(key for entry in entries.values() for key in entry)
+    for key in keys:
+        if key == f"{kind}_path" or _CONTROL_KEY.fullmatch(key):
+            continue
+        is_misspelt = difflib.get_close_matches(key, ["control_path"], cutoff=0.8)
+        if not (is_misspelt or key.startswith(("control", f"{kind}_path"))):
+            continue
+        for number, entry in entries.items():
+            values = entry[key] if isinstance(entry.get(key), list) else [entry.get(key)]
+            if any(extension(str(value)) in EXTENSIONS[kind] for value in values):
+                raise DataError(
+                    f"{path}, line {number}: the file under {key!r} would not be packed. Remove "
+                    "that key, or name it control_path (several: control_path_0, control_path_1)."
+                )
 
 
 def _control_keys(entry: dict[str, Any]) -> list[str]:

@@ -16,7 +16,7 @@ class KeyUse(enum.Enum):
     HONOURED = enum.auto()  # a field of Settings or of Augmentation
     FILES = enum.auto()  # says which files and captions are packed
     KEPT = enum.auto()  # the trainer's own business
-    UNHONOURED = enum.auto()  # would change the samples, in a way that the recipe does not
+    UNHONOURED = enum.auto()  # changes samples as the recipe cannot, so it must be off
 
 
 class KeyRule(NamedTuple):

@@ -1,7 +1,9 @@
 """Prompts: a CSV file of image paths, prompt templates and negative prompts."""
 
 import argparse
+import logging
 import os
+from collections import Counter
 from pathlib import Path
 
 from wdsload.errors import DataError
@@ -10,7 +12,7 @@ from wdsload.pack.flags import at_least
 from wdsload.pack.items import Item, safe_keys
 from wdsload.pack.packer import PackOptions, check_media, pack
 from wdsload.pack.problems import Problems
-from wdsload.pack.splitting import split_items
+from wdsload.pack.splitting import dealing_order
 from wdsload.pack.text import extension, find_path, report_empty, report_left_out
 from wdsload.shards.probe import IMAGE_TYPES
 
@@ -20,6 +22,8 @@ EXAMPLE = """
     wdsload pack prompts data.csv shards --val-max 10
 """
 DEFAULT_SEED = 0
+
+log = logging.getLogger("wdsload")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,9 +51,29 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
     names = [os.path.splitext(item.fields["json"]["source"])[0] for item in items]
     for item, key in zip(items, safe_keys(names), strict=True):
         item.key = key
-    val = max(1, min(len(items) // 5, args.val_max or len(items)))
-    splits = split_items(items, options.seed, val=val)
+    splits = _split_by_image(items, options.seed, args.val_max or len(items))
     return pack(splits, args.out, options, metadata={"source": "prompts"})
+
+
+def _split_by_image(items: list[Item], seed: int, most: int) -> dict[str, list[Item]]:
+    """Val gets a fifth of the rows, as far as whole images allow: none is in both splits."""
+    images = [os.path.realpath(next(iter(item.fields.values()))) for item in items]
+    rows = Counter(images[row] for row in dealing_order(len(items), seed))
+    room = max(1, min(len(items) // 5, most))
+    if len(rows) > 1:
+        room = min(most, max(room, min(rows.values())))
+    held_out = set()
+    for image, count in rows.items():
+        if count <= room:
+            held_out.add(image)
+            room -= count
+    if not held_out:
+        cause = "all rows have one image" if len(rows) == 1 else "no image's rows fit --val-max"
+        log.warning("%s, so there is no val split", cause)
+    splits: dict[str, list[Item]] = {"train": [], "val": []}
+    for item, image in zip(items, images, strict=True):
+        splits["val" if image in held_out else "train"].append(item)
+    return splits
 
 
 def _content(item: Item) -> tuple[str, str, str]:
@@ -58,7 +82,8 @@ def _content(item: Item) -> tuple[str, str, str]:
 
 def _read_items(table: Path, problems: Problems) -> list[Item]:
     items, marked = [], []
-    for line, cells in read_table(table, ("image", "prompt"), ("nprompt", "skip"), problems):
+    optional = "nprompt", "negative_prompt", "skip"
+    for line, cells in read_table(table, ("image", "prompt"), optional, problems):
         if cells["skip"].strip().lower() == "x":
             marked.append(f"line {line}")
             continue
@@ -74,7 +99,7 @@ def _read_items(table: Path, problems: Problems) -> list[Item]:
         elif extension(path) not in IMAGE_TYPES:
             problems.add(origin, "the name does not end in an image's extension, such as .jpg")
         else:
-            details = {"source": written, "nprompt": cells["nprompt"]}
+            details = {"source": written, "nprompt": cells["nprompt"] or cells["negative_prompt"]}
             fields = {extension(path): path, "txt": cells["prompt"], "json": details}
             items.append(Item("", fields, origin))
     report_left_out(table, "row(s) marked x in the skip column", marked)
