@@ -247,7 +247,7 @@ def prompts(data: Path, work: Path, train: bool = True) -> Workload:
     with (work / "data.csv").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([("image", "prompt"), *pairs.items()])
     out = pack("prompts", work / "data.csv", work / "out", "--val-max=1")
-    tokenizer = Tokenizer.from_str(train_tokenizer(texts, 1000).decode())
+    tokenizer = Tokenizer.from_str(train_tokenizer(texts, 1000, "whitespace").decode())
     ours = recipes.prompts(out, tokenizer=tokenizer, repeats=8, train=train)
 
     tokenizer = Tokenizer.from_str(tokenizer.to_str())
