@@ -1,6 +1,11 @@
 """Every error that wdsload raises. A message gives the place, the cause and the way out."""
 
+import logging
 from typing import NamedTuple
+
+from wdsload.common.redaction import scrub, scrub_record
+
+logging.getLogger("wdsload").addFilter(scrub_record)  # warnings show no more than errors do
 
 
 class Advice(NamedTuple):
@@ -24,8 +29,8 @@ class Error(Exception):
     advice: Advice | None = None
 
     def __init__(self, problem: object = "", advice: Advice | None = None) -> None:
-        super().__init__(problem if advice is None else f"{problem} {advice}")
-        self.problem, self.advice = str(problem), advice
+        self.problem, self.advice = scrub(str(problem)), advice
+        super().__init__(self.problem if advice is None else f"{self.problem} {advice}")
 
 
 class UsageError(Error, ValueError):

@@ -122,6 +122,9 @@ def test_a_query_is_not_a_glob():
         ("https://host:80/name@2x/a.tar", "https://host:80/name@2x/a.tar"),
         ("hf://datasets/me/set@main/a.tar", "hf://datasets/me/set@main/a.tar"),
         ("pipe:curl -H 'Key: SECRET' 'https://h/a.tar?s=SECRET'", "pipe:curl ... https://h/a.tar"),
+        ("https://me:SEC?R#ET@host/a.tar", "https://host/a.tar"),
+        ("https://host:8?sig=a@SECRET", "https://host:8"),
+        ("pipe:curl me:SECRET@host/a.tar", "pipe:curl host/a.tar"),
         ("pipe:KEY=SECRET cat /x/a.tar", "pipe:... /x/a.tar"),
     ],
 )

@@ -6,10 +6,12 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from wdsload import __version__
 from wdsload.cli.arguments import add_command
 from wdsload.cli.terminal import printable
+from wdsload.common.redaction import scrub
 from wdsload.errors import Error, UsageError
 
 __all__ = ["main"]
@@ -46,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("wdsload: interrupted", file=sys.stderr)
         return 130
     except (Error, OSError) as error:
-        message = printable(_worded(error, args), keep_lines=True)
+        message = printable(scrub(_worded(error, args)), keep_lines=True)
         print(f"wdsload: error: {message}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     finally:
@@ -55,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _DiscreetParser(
         prog="wdsload",
         description="Pack, look into and measure webdataset tar shards.",
         epilog=_EPILOG,
@@ -87,6 +89,11 @@ def _run(argv: Sequence[str] | None, args: argparse.Namespace) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     return int(args.run(args) or 0)
+
+
+class _DiscreetParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(scrub(message))  # it quotes the words that it did not understand
 
 
 class _PlainFormatter(logging.Formatter):

@@ -7,6 +7,8 @@ from urllib.parse import quote, unquote
 
 import braceexpand
 
+from wdsload.common.redaction import SCHEME, SEPARATOR
+from wdsload.common.redaction import redact as redact
 from wdsload.errors import UsageError
 
 MAX_URLS = 2_000_000
@@ -22,12 +24,8 @@ HUB_REPOSITORY = re.compile(
 )
 # Access points, S3 Express and Outposts, which have their own addresses and signatures.
 _SPECIAL_BUCKET = re.compile(r"\w+://(arn:|[^/]+--(x|xa|op)-s3(/|$))")
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
-# Not inside an IPv6 address, nor where the ARN of a multi-region access point has no region.
-_SEPARATOR = re.compile(r"::(?![0-9A-Fa-f:.]*\]|\d{12}:accesspoint[/:])")
 _BRACE_TOKEN = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}|\{\w\.\.\w[-.\d]*\}|\\?.", re.S)
 _ARCHIVES = frozenset({"zip", "tar", "libarchive", "dir"})
-_SHARD_WORD = re.compile(r"[^=]*\.(tar|tgz)(\.\w+)?")
 
 Urls = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -67,7 +65,7 @@ def scheme(url: str) -> str:
         return "file"
     if is_pipe(url):
         return "pipe"
-    if match := _SCHEME.match(url):
+    if match := SCHEME.match(url):
         return match[1].lower()
     if "::" in url and _is_chain_link(first := url.partition("::")[0]):
         return first
@@ -96,7 +94,7 @@ def local_path(url: str) -> str | None:
         return url
     if scheme(url) not in ("file", "local"):
         return None
-    if match := _SCHEME.match(url):
+    if match := SCHEME.match(url):
         path = url[match.end() :]
         return path.removeprefix("localhost") if path.startswith("localhost/") else path
     return url
@@ -136,52 +134,16 @@ def basename(url: str) -> str:
     return unquote(name, errors="surrogateescape") if _has_query_syntax(head) else name
 
 
-def redact(url: str) -> str:
-    """`url` without passwords, query strings or a command's options: safe to show."""
-    if url.startswith("pipe:"):
-        return "pipe:" + _redact_command(url.removeprefix("pipe:"))
-    if "://" not in url:
-        return url
-    return "::".join(map(_redact_link, _SEPARATOR.split(url)))
-
-
-def _redact_link(link: str) -> str:
-    match = _SCHEME.match(link)
-    if match is None:
-        return link
-    rest = link[match.end() :]
-    if match[1].lower() in ("http", "https"):
-        rest = re.split(r"[?#]", rest, maxsplit=1)[0]
-    else:
-        rest = re.sub(r"\?[^/?]*=.*", "", rest)
-    # A password may hold a slash, as AWS secret keys do.
-    return match[0] + re.sub(r"^(?:[^/]*@|[^/:@\[]*:(?!\d+/)[^@]*@)", "", rest)
-
-
-def _redact_command(command: str) -> str:
-    """Keep the program and the words that name a shard. Any other word may be a secret."""
-    shown: list[str] = []
-    for position, word in enumerate(command.split()):
-        word = word.strip("'\"")
-        if _SCHEME.match(word):
-            shown.append(_redact_link(word))
-        elif (position == 0 and "=" not in word) or _SHARD_WORD.fullmatch(word):
-            shown.append(word)
-        elif shown[-1:] != ["..."]:
-            shown.append("...")
-    return " ".join(shown)
-
-
 def _split(url: str) -> tuple[str, str, str]:
     """Cut `url` into what precedes its path, the path, and what follows it."""
-    match = _SCHEME.search(url) if "://" in url else None  # the search is slow where it fails
+    match = SCHEME.search(url) if "://" in url else None  # the search is slow where it fails
     if match is None or (match.start() and scheme(url) == "file"):
         return "", url, ""
     start = match.end()
     if match[1].lower() in ("http", "https"):
         host, path, tail = re.split(r"(?s)\A([^/?#]*)([^?#]*)", url[start:])[1:]
         return url[:start] + host, path, tail
-    stop = separator.start() if (separator := _SEPARATOR.search(url, start)) else len(url)
+    stop = separator.start() if (separator := SEPARATOR.search(url, start)) else len(url)
     return url[:start], url[start:stop], url[stop:]
 
 
@@ -191,7 +153,7 @@ def _has_query_syntax(head: str) -> bool:
 
 def _is_chain_link(part: str) -> bool:
     """Whether `part::` wraps the URL after it, as fsspec reads it, or is a URL of its own."""
-    if match := _SCHEME.match(part):
+    if match := SCHEME.match(part):
         return match[1] in _ARCHIVES
     if not part.isalnum() or os.path.lexists(part):
         return False
@@ -207,7 +169,7 @@ def _patterns(text: str) -> list[tuple[str, bool]]:
     if text != "-" and os.path.lexists(text):
         return [(os.path.abspath(text), False)]
     patterns = [""]
-    *leading, last = _SEPARATOR.split(text)
+    *leading, last = SEPARATOR.split(text)
     for part in leading:
         if _is_chain_link(part):
             patterns[-1] += part + "::"
