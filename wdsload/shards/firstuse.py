@@ -26,8 +26,9 @@ from wdsload.shards.index import INDEX_SUFFIX
 from wdsload.shards.parallel import map_threads, scanning_threads
 from wdsload.shards.sealing import seal, unseal
 from wdsload.storage import Stat, Store, locks, urls
+from wdsload.storage.space import make_cache_folder
 
-_RECORD_VERSION = 1
+_RECORD_VERSION = 2  # a record of version 1 may take a zeroed end for padding
 _POLL_SECONDS = 0.05
 _WARN_SECONDS = 30.0
 _STARTED = time.time()
@@ -45,7 +46,7 @@ def cached_entry(
     """
     try:
         record = unseal(_record_path(store, url, stat, group).read_bytes())
-        if record["version"] != _RECORD_VERSION or is_needless_loss(record["entry"]["loss"]):
+        if record["version"] != _RECORD_VERSION:
             return None
         oldest = since if record["pid"] == os.getpid() else _STARTED
         if urls.is_pipe(url) and record["time"] < oldest:
@@ -172,10 +173,10 @@ def _scan_into_cache(
         _hold(store, entry)
         if copies:
             copies[0].close()
-            _copy_path(store, entry).parent.mkdir(exist_ok=True)
+            make_cache_folder(store.cache_folder, "unpacked")
             scratch.replace(_copy_path(store, entry))
     entry.index = str(_index_path(store, entry))
-    store.write(entry.index, index)
+    _write(store, entry.index, index)
     store.in_use.count(len(index) + (entry.tar_size or 0))
     return entry
 
@@ -186,8 +187,14 @@ def _write_record(store: Store, url: str, stat: Stat, entry: ShardEntry) -> None
     record = {"version": _RECORD_VERSION, "pid": os.getpid(), "time": time.time(), "entry": stored}
     path, content = _record_path(store, url, stat, entry.group), seal(record)
     _hold(store, entry, path)
-    store.write(str(path), content)
+    _write(store, str(path), content)
     store.in_use.count(len(content))
+
+
+def _write(store: Store, path: str, content: bytes) -> None:
+    with _explained(store):
+        make_cache_folder(store.cache_folder, "indexes")
+    store.write(path, content)
 
 
 def _hold(store: Store, entry: ShardEntry, *more: Path) -> None:
@@ -219,9 +226,9 @@ def _locked(
     store: Store, url: str, wait: bool, cancel: threading.Event | None
 ) -> Iterator[Path | None]:
     """Take the shard's lock, and give the path of a scratch file; None if it is not to be had."""
-    path = store.cache_folder / "indexes" / f"{_key(store, url)}.lock"
+    name = f"{_key(store, url)}.lock"
     with _explained(store):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path = make_cache_folder(store.cache_folder, "indexes") / name
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     # One name per shard, so that the next holder replaces what a killed one left.
     scratch: Path | None = path.with_suffix(".partial")

@@ -36,6 +36,18 @@ def space_of(folder: str, limit: int) -> "CacheSpace":
     return shared(("cache", folder, limit), lambda: CacheSpace(folder, limit))
 
 
+def make_cache_folder(cache: Path, name: str) -> Path:
+    """A folder of the cache. Call this before each write, as the cache may be deleted at any time.
+
+    A cache that is made here is its user's alone. One that exists keeps the rights it was given.
+    """
+    folder = cache / name
+    if not folder.is_dir():
+        cache.mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(exist_ok=True)
+    return folder
+
+
 def on_disk(size: int) -> int:
     return -(-size // BLOCK) * BLOCK + 128  # and its entry in the folder
 
@@ -56,8 +68,7 @@ class CacheSpace:
     def turn(self, cancel: Cancel = None) -> Iterator[int]:
         """Hold the writers' lock, and give the total's descriptor. Or raise `TimeoutError`."""
         with self._writing:
-            path = self._folder / RANGES / "total"
-            os.makedirs(path.parent, exist_ok=True)
+            path = make_cache_folder(self._folder, RANGES) / "total"
             ledger = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
             try:
                 give_up = time.monotonic() + (0 if self._is_held_up else _LOCK_WAIT)
@@ -103,8 +114,7 @@ class CacheSpace:
         """A file that this process keeps locked, to show that its lists still hold."""
         with self._marking:
             if self._mark is None or not self._mark.exists():
-                path = self._folder / "in-use" / os.urandom(16).hex()
-                os.makedirs(path.parent, exist_ok=True)
+                path = make_cache_folder(self._folder, "in-use") / os.urandom(16).hex()
                 descriptor = os.open(f"{path}-new", os.O_RDWR | os.O_CREAT, 0o666)
                 weakref.finalize(self, os.close, descriptor)
                 weakref.finalize(self, _remove_own, path, os.getpid())
