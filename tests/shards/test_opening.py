@@ -8,11 +8,15 @@ import sys
 
 import pytest
 
+import wdsload
+from tests.support.packing import run
 from tests.support.shards import (
+    members_of,
     numbered,
     opened,
     read_all,
     samples_of,
+    tar_bytes,
     write_packed,
     write_tar,
     write_tars,
@@ -65,7 +69,8 @@ def test_every_form_of_url_gives_the_same_dataset(tmp_path, monkeypatch, scans):
     (tmp_path / "notes.txt").write_bytes(b"junk")
     shards = sorted(tmp_path.glob("part*"))
     wids = {"wids_version": 1, "shardlist": [{"url": "part-000.tar", "nsamples": 3}]}
-    wids["datasets"] = [{"shardlist": [{"url": str(s), "nsamples": 4} for s in shards[1:]]}]
+    wids["datasets"] = [{"shardlist": [{"url": str(shards[1]), "nsamples": 0}]}]
+    wids["datasets"] += [{"shardlist": [{"url": str(shards[2]), "nsamples": 4}]}]
     (tmp_path / "list.json").write_text(json.dumps(wids))
     monkeypatch.setenv("WDS_DATA", str(tmp_path))
     forms = [tmp_path, f"file://{tmp_path}/", tmp_path / "*", tmp_path / "list.json", shards]
@@ -160,11 +165,16 @@ def test_indexes_beside_shards_are_used_while_they_match(tmp_path, scans, caplog
     samples = write_packed(tmp_path, numbered(14), max_count=7)
     pattern = tmp_path / "train-{000000..000001}.tar"
     assert (read_all(pattern), scans) == (samples, [])
-    write_tar(tmp_path / "train-000000.tar", samples[:2])
+    write_tar(tmp_path / "train-000000.tar", numbered(9, 50))
     path = tmp_path / "train-000001.tar"
     path.write_bytes(path.read_bytes().replace(b"text 13", b"edit 13"))
+    with pytest.raises(ChangedError, match=rf"damaged or was edited.*delete {path}\.wdsidx"):
+        opened(pattern)
+    with wdsload.open(pattern, on_error="skip").batch(16).load(workers=0) as loader:
+        assert next(iter(loader))["__valid__"].tolist() == [True] * 15 + [False]
+    os.remove(f"{path}.wdsidx")
     assert read_all(pattern)[-1][1]["txt"].startswith(b"edit")
-    assert caplog.text.count("is not used") == 2
+    assert "train-000000.tar is not used" in caplog.text
 
 
 def test_a_deleted_or_damaged_cache_is_filled_again(tmp_path, cache, scans):
@@ -272,14 +282,44 @@ def write_files(folder, files):
 
 @pytest.mark.parametrize("peer", SIDECARS)
 @pytest.mark.parametrize("name", ["", "part-{000..001}.tar"])
-def test_sidecars_give_counts_and_are_checked_when_indexing(tmp_path, peer, name, caplog, scans):
+def test_sidecars_give_counts_and_a_shard_with_fewer_is_refused(
+    tmp_path, peer, name, caplog, scans
+):
     samples = write_tars(tmp_path, [2, 3])
     write_files(tmp_path, SIDECARS[peer])
     streams, total = find_streams(tmp_path / name, store=Store())
     assert ([stream.count for stream in streams], total, scans) == ([2, 4], 6, [])
-    assert read_all(tmp_path / name) == samples
+    for _ in range(2):  # the second time, the index is in the cache
+        with pytest.raises(DataError, match=r"part-001\.tar, which has 3 samples .* says 4.*skip"):
+            opened(tmp_path / name)
+    assert read_all(tmp_path / name, on_error="skip") == samples
     [warning] = caplog.messages
-    assert "part-001.tar has 3 samples" in warning and "says 4" in warning
+    assert "left out of" in warning and "says 4" in warning
+
+
+def test_a_short_shard_is_refused_by_every_way_in_until_its_count_is_right(tmp_path, capsys):
+    folder = tmp_path / "tars"
+    samples = write_tars(folder, [2, 3])
+    write_files(folder, SIDECARS["open_clip"])
+    with pytest.raises(DataError, match="says 4"):
+        opened(folder, index_dir=tmp_path / "strict")
+    assert read_all(folder, index_dir=tmp_path / "lenient", on_error="skip") == samples
+    assert [run("index", folder), run("index", folder), run("verify", folder)] == [1, 1, 1]
+    assert "".join(capsys.readouterr()).count("says 4") == 3
+    with pytest.raises(DataError, match="says 4"):
+        opened(folder)
+    write_files(folder, {"sizes.json": {NAMES[0]: 2, NAMES[1]: 3}})
+    assert read_all(folder) == read_all(folder, index_dir=tmp_path / "strict") == samples
+    assert [run("verify", folder), run("index", folder)] == [0, 0]
+
+
+def test_a_count_that_shows_no_loss_does_not_stop_a_shard(tmp_path, caplog):
+    samples = write_tars(tmp_path, [3])
+    apart = sorted(members_of(samples), key=lambda member: member[0].endswith(".cls"))
+    (tmp_path / NAMES[1]).write_bytes(tar_bytes(apart))
+    write_files(tmp_path, {"sizes.json": {NAMES[0]: 2, NAMES[1]: 6}})  # as webdataset counts
+    assert read_all(tmp_path) == samples * 2
+    assert not caplog.records
 
 
 def test_real_img2dataset_counts_are_the_successes(shared_data):

@@ -57,6 +57,9 @@ def test_many_named_shards_are_listed_rather_than_asked_for(s3, tmp_path):
     opened(pattern, Store(s3.options))
     store = Store(s3.options)
     assert (opened(pattern, store).count, store.counters()["requests"]) == (70, 1)
+    store.write(pattern.replace("part-{000..069}.tar", "sizes.json"), b'{"part-000.tar": 2}')
+    with pytest.raises(DataError, match="says 2"):
+        opened(pattern, store)
 
 
 @pytest.mark.parametrize("elsewhere", [False, True])

@@ -155,6 +155,43 @@ def test_half_an_end_marker_shows_that_no_file_is_lost(shard, caplog):
     assert "inside its end marker" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("blocks", "data"),
+    [(blocks, b"x" * 700) for blocks in (1, 8, 20, 40, 64, 100, 126, 128, 512, 2048)]
+    + [(blocks, bytes(700)) for blocks in (1, 20, 126, 128)],
+    ids=lambda value: value if isinstance(value, int) else str(value[0]),
+)
+def test_the_padding_of_any_usual_record_size_is_no_damage(tmp_path, caplog, blocks, data):
+    (tmp_path / "a.bin").write_bytes(data)
+    subprocess.run(["tar", f"-b{blocks}", "-cf", "a.tar", "a.bin"], cwd=tmp_path, check=True)
+    assert both_ways(tmp_path / "a.tar") == [("a", {"bin": data})]
+    assert not caplog.records
+
+
+LONG = [(f"{n:03d}", {"txt": b"x" * 3000}) for n in range(60)]
+LONG_TAR = tar_bytes(members_of(LONG), tarfile.USTAR_FORMAT)
+
+
+def test_an_end_of_zeros_is_refused_and_skipping_keeps_only_whole_samples(shard):
+    for cut in [*range(0, 53 * 3584, 3584), *range(1024, 53 * 3584, 3584), 9999]:
+        path = shard(LONG_TAR[:cut].ljust(len(LONG_TAR), b"\0"))
+        for read in (scanned, lambda path: list(stream_samples(Store(), path))):
+            with pytest.raises(DataError, match=r"shard\.tar.*zero bytes.*skip"):
+                read(path)
+        if (whole := cut // 3584) != 1:  # a first sample has none before it to be compared with
+            assert scanned(path, "skip") == LONG[:whole]
+
+
+@pytest.mark.parametrize("start", [3584, 3584 + 1024, 8 * 3584 - 4096])
+def test_zeros_up_to_a_later_header_are_not_taken_for_joined_tars(shard, start):
+    stop = 8 * 3584
+    path = shard(LONG_TAR[:start].ljust(stop, b"\0") + LONG_TAR[stop:])
+    with pytest.raises(DataError, match="zero bytes"):
+        scanned(path)
+    kept = scanned(path, "skip")
+    assert kept[-50:] == LONG[-50:] and all(sample in LONG for sample in kept)
+
+
 def test_concatenated_tars_are_read_whole(shard, caplog):
     last = tar_bytes(members_of(SAMPLES[-1:]))
     path = shard(PLAIN + last + PLAIN)

@@ -17,7 +17,7 @@ from wdsload.cli.terminal import counted, say, say_json
 from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError
 from wdsload.pack.tasks import run_tasks
-from wdsload.shards import finding, freshness, index, manifest
+from wdsload.shards import finding, foreign, freshness, index, manifest, sidecars
 from wdsload.shards.entries import is_plain_name, locate
 from wdsload.shards.manifest import Manifest
 from wdsload.shards.parallel import map_threads
@@ -64,10 +64,12 @@ def run(args: argparse.Namespace) -> int:
 
     problems: list[Problem] = []
     keys: dict[str, list[np.ndarray]] = defaultdict(list)
+    counts: dict[str, int] = {}  # by shard
     samples = unindexed = 0
     with progress_bar("verifying", len(tasks), "shard") as bar:
-        for checked, (split, _) in zip(results, planned, strict=True):
+        for checked, (split, task) in zip(results, planned, strict=True):
             samples += len(checked.keys)
+            counts[task.url] = len(checked.keys)
             unindexed += not checked.had_checksums
             problems += checked.problems
             if several_splits:
@@ -75,6 +77,7 @@ def run(args: argparse.Namespace) -> int:
             bar.update()
     if not problems:
         problems = [p for source in sources for p in _manifest_problems(store, *source)]
+        problems += [p for source, _ in sources for p in _count_problems(store, source, counts)]
     shared = list(_shared_keys(keys))
     report = {
         "ok": not problems and not shared,
@@ -160,6 +163,20 @@ def _manifest_problems(store: Store, source: finding.Source, chosen: str | None)
         if is_plain_name(file) and not manifest.exists(store, urls.join(source.folder, file)):
             causes.append(f"its file {file} is missing")
     return [Problem(urls.redact(source.url), None, cause) for cause in dict.fromkeys(causes)]
+
+
+def _count_problems(store: Store, source: finding.Source, found: dict[str, int]) -> list[Problem]:
+    """Tars with fewer samples than the files beside them say."""
+    if isinstance(source, Manifest):
+        return []
+    shards = [url for url in source.shards if url in found]
+    counts = source.counts or sidecars.read_counts(store, shards, foreign_only=True)
+    short = [url for url in shards if url in counts and found[url] < counts[url].samples]
+    try:  # only an index tells whether the two were counted alike
+        foreign.find_entries(store, source, short, source.folder, "raise", None)
+    except DataError as error:
+        return [Problem(urls.redact(source.folder), None, error.problem)]
+    return []
 
 
 def _shared_keys(keys: dict[str, list[np.ndarray]]) -> Iterator[dict[str, Any]]:

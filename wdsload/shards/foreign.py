@@ -1,9 +1,9 @@
 """Get an index for each tar that has no manifest: from beside it, from the cache, or by reading."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
-from wdsload.errors import DataError, NotFoundError, UsageError
+from wdsload.errors import Advice, ChangedError, DataError, NotFoundError, UsageError
 from wdsload.shards import finding, firstuse, freshness, index, sidecars
 from wdsload.shards.entries import ShardEntry
 from wdsload.shards.grouping import SKIP_ADVICE
@@ -16,7 +16,10 @@ log = logging.getLogger("wdsload")
 MAX_UNINDEXED_REMOTE_BYTES = 32 * 2**30
 
 _LOT = 256  # shards looked at before the limit is checked again
-_SHOWN_WARNINGS = 5
+_COUNT_ADVICE = Advice(
+    "Copy the shard again, correct the count, or use {} to take the samples that are there.",
+    *("on_error", "skip"),
+)
 
 
 def find_entries(
@@ -63,8 +66,7 @@ def find_entries(
     }
     for url, current in freshness.recheck(store, doubtful, group).items():
         if current.digest != entries[url].digest:
-            _warn_of_index(url, "the shard has changed or been damaged since")
-            entries[url] = current
+            _report_change(url, on_error)
 
     if pipes := [url for url in unindexed if urls.is_pipe(url)]:
         # A command's size is known only once it has run, so the first stands for the rest.
@@ -72,7 +74,10 @@ def find_entries(
         _check_size(name, remote_bytes + entries[pipes[0]].size * (len(pipes) - 1))
     rest = {url: stat for url, stat in unindexed.items() if url not in entries}
     entries |= firstuse.index_shards(store, rest, on_error, group)
-    compare_counts(store, {url: entries[url] for url in unindexed}, tars.counts)
+    # Whoever stored indexes and then a manifest has compared them, and a manifest can be huge.
+    are_stored = not any(entry.index for entry in entries.values())
+    if tars.counts or not (are_stored and sidecars.has_manifest(store, tars.folder)):
+        compare_counts(store, entries, tars.counts, on_error, files)
 
     for entry in entries.values():
         if entry.loss and on_error != "skip":
@@ -89,21 +94,25 @@ def require_all(shards: Iterable[str], stats: Mapping[str, Stat]) -> None:
 
 
 def compare_counts(
-    store: Store, entries: Mapping[str, ShardEntry], counts: Mapping[str, Count]
+    store: Store,
+    entries: Mapping[str, ShardEntry],
+    counts: Mapping[str, Count],
+    on_error: str = "raise",
+    listed: Container[str] = (),
 ) -> None:
-    """Warn of shards whose sidecars claim another number of samples than was found."""
-    counts = counts or sidecars.read_counts(store, list(entries), foreign_only=True)
-    differing = [u for u in entries if u in counts and counts[u].samples != entries[u].count]
-    for url in differing[:_SHOWN_WARNINGS]:
-        log.warning(
-            "%s has %d samples, but %s says %d. The shard's own count is used.",
-            urls.redact(url),
-            entries[url].count,
-            urls.redact(counts[url].source),
-            counts[url].samples,
-        )
-    if len(differing) > _SHOWN_WARNINGS:
-        log.warning("%d more shards differ from their counts.", len(differing) - _SHOWN_WARNINGS)
+    """Refuse a shard with fewer samples than its sidecar says. With "skip", note it as a loss."""
+    counts = counts or sidecars.read_counts(store, list(entries), foreign_only=True, listed=listed)
+    for url, entry in entries.items():
+        # Other programs count each run of files up to a first dot, and so find more in these.
+        is_comparable = url in counts and not (entry.group or entry.scattered or entry.loss)
+        if is_comparable and entry.count < counts[url].samples:
+            loss = (
+                f"{urls.redact(url)}, which has {entry.count:,} samples where "
+                f"{urls.redact(counts[url].source)} says {counts[url].samples:,}"
+            )
+            if on_error != "skip":
+                raise DataError(f"Samples are missing from {loss}.", _COUNT_ADVICE)
+            entry.loss = loss
 
 
 def stored_entry(
@@ -123,6 +132,17 @@ def stored_entry(
     if not header.partial and urls.basename(url).endswith(".tar"):
         _warn_of_index(url, "it is stale: the shard has changed since")
     return None
+
+
+def _report_change(url: str, on_error: str) -> None:
+    message = (
+        f"{urls.redact(url)} has the size and the start that its index records, but other "
+        f"contents, so it is damaged or was edited. Restore it, or delete "
+        f"{urls.redact(index.url_beside(url))} to take it as it is."
+    )
+    if on_error != "skip":
+        raise ChangedError(message)
+    log.warning("%s Until then, the samples that differ count as bad ones.", message)
 
 
 def _warn_of_index(url: str, cause: str) -> None:

@@ -18,9 +18,11 @@ log = logging.getLogger("wdsload")
 
 BLOCK = 512
 MAX_EXTENDED_HEADER_BYTES = 16 * 2**20
-MAX_END_PADDING_BYTES = 2**20 + 2 * BLOCK
 
-_RECORD = 20 * BLOCK
+_RECORD = 20 * BLOCK  # tar fills its last record with zeros
+_LONG_RECORDS = [  # what people choose with `tar -b`
+    blocks * BLOCK for blocks in (40, 126, *range(100, 2001, 100), *(2**n for n in range(5, 12)))
+]
 _CHUNK_BYTES = 16 * 2**20
 _ZERO_BLOCK = bytes(BLOCK)
 _ADLER_MODULUS = 65521
@@ -84,6 +86,7 @@ class MemberReader:
         self._data_end = self._next_header = self._archive_start = 0
         self._latest = ""
         self._padding = b""
+        self._ends_in_zero = False  # the latest member's data
         self._global: dict[bytes, bytes] = {}
 
     def chunks(self) -> Iterator[bytes]:
@@ -99,7 +102,7 @@ class MemberReader:
                     yield event
                 if not block:
                     return
-                if event and event.kind is Kind.GAP:
+                if event and event.kind is not Kind.JOIN:
                     block = self._resynchronise(block)
             else:
                 try:
@@ -128,6 +131,7 @@ class MemberReader:
                 f"it is cut short at byte {self.position:,}, inside {self._latest!r}, which "
                 f"should end at byte {self._data_end:,}"
             )
+        self._ends_in_zero = data.endswith(b"\0")
         return data
 
     def _next_block(self) -> bytes:
@@ -150,6 +154,7 @@ class MemberReader:
     def _expect_data(self, name: str, size: int) -> None:
         self._latest, self._data_end = name, self.position + size
         self._next_header = self._data_end + -size % BLOCK
+        self._ends_in_zero = False
 
     def _read_member(self, block: bytes) -> Member | None:
         """Parse a member's headers. None for a folder or anything else that holds no file."""
@@ -225,20 +230,27 @@ class MemberReader:
             block = b""
             if zeros < 2 * BLOCK:
                 log.warning("%s is cut short inside its end marker. No file is lost.", self._name)
-        if zeros > MAX_END_PADDING_BYTES or (block and (zeros == BLOCK or not is_header(block))):
+        is_padding = self._is_padding(start, zeros, is_last=not block)
+        if not is_padding or (block and not is_header(block)):
+            kind = Kind.SHIFT if self._ends_in_zero and not is_padding else Kind.GAP
             cause = f"it has {zeros:,} zero bytes at byte {start:,}, where a header should be"
-            if len(block) % BLOCK or (block and (start + zeros) % _RECORD == 0):
+            if len(block) % BLOCK or (block and is_padding and (start + zeros) % _RECORD == 0):
                 cause = f"what follows the end of the archive at byte {start + zeros:,} is no tar"
-            return block, Member(Kind.GAP, detail=cause)
-        is_whole_records = (start + zeros - self._archive_start) % _RECORD == 0
-        if zeros > _RECORD + BLOCK or (block and zeros > 2 * BLOCK and not is_whole_records):
-            log.warning(
-                "%s has %d zero bytes at byte %d, which is unusual for the end of an archive. "
-                "They are taken as padding; if samples stood there, they are lost.",
-                *(self._name, zeros, start),
-            )
+            elif not block:
+                cause += ", as after a copy that stopped"
+            return block, Member(kind, detail=cause)
         self._archive_start, self._global = start + zeros, {}
         return block, Member(Kind.JOIN) if block else None
+
+    def _is_padding(self, start: int, zeros: int, *, is_last: bool) -> bool:
+        """Whether a tar program would end an archive so: two blocks, and the rest of a record."""
+        length, filling = start + zeros - self._archive_start, zeros - 2 * BLOCK
+        if filling < _RECORD and (is_last or length % _RECORD == 0 or not filling):
+            return is_last or filling >= 0
+        # Damage can end on a long record by chance, but it seldom begins just where a file ends.
+        is_doubtful = self._ends_in_zero and (not is_last or length % _RECORD == 0)
+        fits = any(0 <= filling < record and length % record == 0 for record in _LONG_RECORDS)
+        return fits and start > 0 and not is_doubtful
 
     def _resynchronise(self, block: bytes) -> bytes:
         """The next header from `block` on, or nothing at the end of the data."""

@@ -1,12 +1,12 @@
 """Sample counts and splits that other programs store beside their shards.
 
-These are hints. One that cannot be read is reported and passed over.
+One that cannot be read is reported and passed over.
 """
 
 import functools
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from wdsload.errors import DataError, OutageError, StorageError
@@ -33,11 +33,17 @@ class Count(NamedTuple):
 
 
 def read_counts(
-    store: Store, shards: Sequence[str], *, foreign_only: bool = False, is_shared: bool = False
+    store: Store,
+    shards: Sequence[str],
+    *,
+    foreign_only: bool = False,
+    is_shared: bool = False,
+    listed: Container[str] = (),
 ) -> dict[str, Count]:
     """The counts that are known. The kind of sidecar is the one that the first shard has.
 
     `is_shared`: one process reads them for a whole job, so there may be any number.
+    `listed`: the files of folders that were listed, which spares requests for absent ones.
     """
     shards = [url for url in shards if not urls.is_pipe(url)]
     if not shards:
@@ -46,16 +52,23 @@ def read_counts(
     threads, cheap = (1, MAX_SIDECARS) if is_local else (MAX_REQUESTS, MAX_SIDECAR_REQUESTS)
     folders = list(dict.fromkeys(map(urls.parent, shards)))
 
+    searched = set() if is_local else {urls.parent(url) for url in shards if url in listed}
+    parsers = _FOLDER_SIDECARS | ({manifest.MANIFEST_NAME: _from_wids} if foreign_only else {})
+
+    def read_in(folder: str, url: str, parse: Callable[[Store, str], Result]) -> Result | None:
+        is_absent = folder in searched and url not in listed
+        return None if is_absent else _attempt(url, lambda: parse(store, url))
+
     def in_folder(name: str, folder: str) -> dict[str, Count]:
-        url, parse = urls.join(folder, name), _FOLDER_SIDECARS[name]
-        found = _attempt(url, lambda: parse(store, url)) or {}
+        url = urls.join(folder, name)
+        found = read_in(folder, url, parsers[name]) or {}
         return {shard: Count(count, url) for shard, count in found.items()}
 
     def beside(kind: str, shard: str) -> dict[str, Count]:
         name = urls.basename(shard)
         stem = re.sub(r"\.(tar|tgz)(\.\w+)?$", "", name)
         url = urls.join(urls.parent(shard), kind.format(name=name, stem=stem))
-        found = _attempt(url, lambda: _SHARD_SIDECARS[kind](store, url))
+        found = read_in(urls.parent(shard), url, _SHARD_SIDECARS[kind])
         return {} if found is None else {shard: Count(found, url)}
 
     def try_first(kind: str) -> dict[str, Count]:
@@ -82,6 +95,11 @@ def read_counts(
                 counts |= more
             return {shard: counts[shard] for shard in shards if shard in counts}
     return {}
+
+
+def has_manifest(store: Store, folder: str) -> bool:
+    url = urls.join(folder, manifest.MANIFEST_NAME)
+    return _attempt(url, lambda: store.stat(url)) is not None
 
 
 def read_total(store: Store, folder: str) -> int | None:
@@ -165,10 +183,16 @@ def _by_url(folder: str, counts: Any) -> dict[str, int]:
     return {locate(folder, name.removeprefix("./")): _whole_number(n) for name, n in counts}
 
 
+def _from_wids(store: Store, url: str, document: dict[str, Any] | None = None) -> dict[str, int]:
+    document = document or manifest.read_document(store, url)
+    shards = [] if manifest.is_ours(document) else wids_shards(store, url, document)
+    return {shard: count.samples for shard, count in shards}
+
+
 def _from_manifest(store: Store, url: str) -> dict[str, int]:
     document = manifest.read_document(store, url)
     if not manifest.is_ours(document):
-        return {shard: count.samples for shard, count in wids_shards(store, url, document)}
+        return _from_wids(store, url, document)
     splits = manifest.Manifest(store, url, document).splits().values()
     entries = [entry for split in splits for entry in split.table.entries()]
     return _by_url(urls.parent(url), [(entry.name, entry.count) for entry in entries])
