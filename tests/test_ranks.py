@@ -121,10 +121,9 @@ def test_a_machines_ranks_share_its_cores(
 
 
 @pytest.mark.parametrize("name", ["RANK", "PMIX_RANK", "PALS_RANKID"])
-def test_a_rank_without_a_world_size_warns(launch, warned, name):
-    ranks._warn_of_missing_size.cache_clear()
+def test_a_rank_without_a_world_size_is_refused(launch, name):
     launch({name: "3"})
-    assert ranks.find_placement(3, 4, None)[:2] == (3, 4) and not warned()
-    assert ranks.find_placement(None, None, None)[:2] == (0, 1)
-    (message,) = warned()
-    assert f"${name} names a rank" in message
+    with pytest.raises(UsageError, match=rf"\${name} names a rank.*rank=0, world_size=1"):
+        ranks.find_placement(None, None, None)
+    for place in (3, 4), (0, 1):
+        assert ranks.find_placement(*place, None)[:2] == place

@@ -1,12 +1,13 @@
 import os
+import re
 import shutil
 import subprocess
 
 import pytest
 
 import wdsload
-from tests.support.counting import joined, numbers, steps_alone, write_numbers
-from tests.support.ranks import ROOT, LoopbackStore, results, run_job
+from tests.support.counting import COUNT, joined, numbers, steps_alone, write_numbers
+from tests.support.ranks import HOST, ROOT, LoopbackStore, kill_trees, results, run_job
 from tests.support.warm import warm_python
 
 
@@ -68,6 +69,7 @@ def test_ranks_with_other_data_are_shown_both_fingerprints(folder):
         ("rank_0_peeks_then_all_resume", 1, 2),
         ("rank_0_evaluates_every_epoch", 3, 0),
         ("named_and_peeked_at", 2, 0),
+        ("same_data_from_other_lines", 2, 0),
         ("restarted_on_the_same_store", 1, 2),
     ],
 )
@@ -75,15 +77,33 @@ def test_no_false_alarm_and_no_hang(folder, name, epochs, done):
     assert joined(scene(folder, name)) == expected(folder, epochs=epochs)[done:]
 
 
-def test_a_rank_that_waited_alone_says_so_once(folder):
-    (message,), *others = scene(folder, "rank_0_loads_alone")
-    assert "Only 1 of 4 ranks" in message and "load(rank=0, world_size=1)" in message
-    assert others == [[]] * 3
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("rank_0_loads_alone", 1),
+        ("rank_0_loads_one_batch_alone", 1),
+        ("rank_0_steps_through_an_epoch_alone", 1),
+        ("rank_0_goes_on_alone", 1),
+        ("half_of_the_ranks_load", 2),
+    ],
+)
+def test_a_whole_pass_that_other_ranks_stay_out_of_is_refused(folder, name, count):
+    found = scene(folder, name)
+    for message in found[:count]:
+        assert re.match(r"UsageError: Only [12] of 4 ranks.*rank=0, world_size=1.*name=", message)
+    assert all(isinstance(other, int) for other in found[count:])
 
 
-def test_a_loader_made_before_the_process_group_says_so_once(folder):
-    for (message,) in scene(folder, "unaware", "two"):
-        assert "before init_process_group" in message
+def test_a_look_a_break_a_few_steps_and_an_explicit_rank_are_not_refused(folder):
+    assert scene(folder, "rank_0_takes_no_whole_pass")[0] == [1, 6, 2, 6]
+
+
+def test_a_loader_made_before_the_process_group_is_right_or_refused(folder):
+    for message in scene(folder, "unaware", "two"):
+        assert message.startswith("UsageError: This loader was made before init_process_group")
+    from_launcher, by_hand = zip(*scene(folder, "early", "two"), strict=True)
+    assert joined(from_launcher) == expected(folder)
+    assert by_hand[0] == by_hand[1] and sum(map(len, by_hand[0])) == COUNT
 
 
 def test_ranks_are_still_compared_after_torchrun_restarts_them(tmp_path):
@@ -103,6 +123,22 @@ def test_ranks_are_still_compared_after_torchrun_restarts_them(tmp_path):
             ]
             said = [each.communicate(timeout=300)[0] for each in ranks]
     assert all("The ranks disagree: shuffle" in text for text in said)
+
+
+def test_under_torchrun_rank_0_alone_is_refused_and_the_way_out_reads_everything(tmp_path):
+    write_numbers(tmp_path / "numbers")
+    with LoopbackStore() as store:
+        command = [warm_python(), "-m", "torch.distributed.run", "--nproc-per-node=2"]
+        command += [f"--master-addr={HOST}", f"--master-port={store.port}"]
+        command += ["-m", "tests.distributed.jobs.evaluating_alone"]
+        env = os.environ | store.env | {"PYTHONPATH": str(ROOT), "WDSLOAD_RANK_CHECK": "0.2"}
+        agent = subprocess.Popen(command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True)
+        try:
+            refusal, count = agent.communicate(timeout=300)[0].splitlines()
+        finally:
+            kill_trees([agent])
+    assert refusal.startswith("Only 1 of 2 ranks") and "load(rank=0, world_size=1)" in refusal
+    assert (int(count), agent.returncode) == (COUNT, 0)
 
 
 def torchrun_variables(rank, restarts):

@@ -6,6 +6,7 @@ together, except a name or that the same code made them: so a meeting's key come
 """
 
 import contextlib
+import functools
 import inspect
 import json
 import logging
@@ -22,7 +23,7 @@ import torch.distributed as dist
 import xxhash
 from torch.utils.data import get_worker_info
 
-from wdsload.distributed.ranks import NO_LAUNCHER, Placement, RankGroup, process_group
+from wdsload.distributed.ranks import FROM_ARGUMENTS, Placement, RankGroup, process_group
 from wdsload.errors import StateError, UsageError
 from wdsload.feeds.feed import Feed
 from wdsload.plan.state import Position
@@ -30,7 +31,8 @@ from wdsload.plan.state import Position
 log = logging.getLogger("wdsload")
 
 SETTING = "WDSLOAD_RANK_CHECK"
-DEFAULT_WAIT = 5.0
+START_WAIT = 5.0  # at most, since the pass may be one rank's look at a batch
+END_WAIT = 300.0
 _AGREED = "agreed"
 _IMPORTED = time.monotonic()
 
@@ -39,6 +41,7 @@ Facts = dict[str, Any]
 _loads: Counter[str] = Counter()  # by call site
 _lonely: set[tuple[str, str]] = set()  # sites at which the others once did not come
 _lives: dict[str, str] = {}  # by group
+_endings: Counter[str] = Counter()  # of whole passes, by what they read
 
 
 class Agreement:
@@ -51,7 +54,9 @@ class Agreement:
         self._placement, self._group, self._owner = placement, process_group(group), os.getpid()
         self._wait = _wait_setting() if placement.world > 1 else None
         self._meetings: list[_Meeting] = []  # those with no verdict yet
-        self._may_predate_group = placement.origin == NO_LAUNCHER
+        self._is_placed_by_hand = placement.origin == FROM_ARGUMENTS
+        self._predates_group = not self._is_placed_by_hand and not _has_group()
+        self._steps_left = feed.steps_left
         if not isinstance(name, str | None):
             raise UsageError(f'name must be a str, such as "train", not {name!r}.')
         if self._wait is None:
@@ -71,11 +76,16 @@ class Agreement:
             "drop_last": definition.drop_last,
         }
 
-    def begin(self, start: Position, is_nested: bool, steps: int | None = None) -> None:
-        """Say where this pass starts, and wait a bounded time for the others to say the same."""
-        self._warn_if_made_too_early()
+    def begin(
+        self, start: Position, is_nested: bool, steps: int | None = None
+    ) -> Callable[[], None]:
+        """Say where this pass starts, and wait a short time for the others to say the same.
+
+        Returns what to call if the caller's loop runs to its end.
+        """
+        self._require_its_world()
         if self._wait is None or (group := self._sharers()) is None:
-            return
+            return lambda: None
         # The position has a meeting of its own, so that a peek elsewhere is not compared with it.
         is_by_name = self._is_named and not is_nested
         site = "pass" if is_by_name else _call_site()
@@ -90,11 +100,14 @@ class Agreement:
             kept = f"{room}/loader", f"{room}/{site}.{turn}"
             self._meetings = [each for each in self._meetings if each.key in kept]
             self._attend(group, kept[0], self._facts)
-            self._attend(group, kept[1], _position_facts(start, steps))
-            wait = 0 if is_nested or (self._site, site) in _lonely else self._wait
+            position = _position_facts(start, steps)
+            self._attend(group, kept[1], position)
+            wait = 0 if is_nested or (self._site, site) in _lonely else min(self._wait, START_WAIT)
             if not _comes_true(self._is_settled, wait) and wait:
                 _lonely.add((self._site, site))
-                self._warn_of_absence(self._meetings[-1])
+            if steps is None or steps >= (self._steps_left(start) or math.inf):
+                return functools.partial(self._end, kept[1], self._facts | position)
+        return lambda: None
 
     def look(self, step: int, is_last: bool) -> None:
         """At steps 1, 2, 4 and so on, see whether a rank that came late has objected."""
@@ -105,32 +118,53 @@ class Agreement:
             with self._store_may_go():
                 self._is_settled()
 
-    def _warn_of_absence(self, meeting: "_Meeting") -> None:
-        if meeting.is_first:
-            rank, world, _ = self._placement
-            log.warning(
-                "Only %d of %d ranks began this pass within %g s, and rank %d loads only its own "
-                "share of each batch. To read all the data on one rank, use load(rank=0, "
-                "world_size=1). If the others load the same data from other lines of code, give "
-                "all the same load(name=...). If they are only late, raise $%s.",
-                *(meeting.count(), world, self._wait, rank, SETTING),
+    def _end(self, key: str, facts: Facts) -> None:
+        """Refuse a whole pass that other ranks stayed out of, since nobody read their shares.
+
+        They have joined it if they began the same loop, or read the same from any other line.
+        """
+        if self._wait is None or self._is_placed_by_hand or (group := self._sharers()) is None:
+            return
+        read = f"{_lifetime(group)}/ended/{xxhash.xxh64_hexdigest(ascii(facts).encode())}"
+        _endings[read] += 1
+        if key in self._attended and all(each.key != key for each in self._meetings):
+            return  # all came, and the store may be gone by now
+        store, ended = group.get_group_store(), f"{read}.{_endings[read]}"
+
+        def joined() -> int:
+            self._is_settled()  # raises if one came and disagreed
+            return max(store.add(f"{key}/came", 0), store.add(ended, 0))
+
+        rank, world, _ = self._placement
+        with self._store_may_go():
+            store.add(ended, 1)
+            if _comes_true(lambda: joined() >= world, self._wait):
+                return
+            count = joined()
+            store.add(ended, -1)  # the program may catch this and go on with the others
+            _endings[read] -= 1
+            raise UsageError(
+                f"Only {count} of {world} ranks joined this pass within {self._wait:g} s of its "
+                f"end, so rank {rank} read just its own share of the data. To read it all on one "
+                "rank, use load(rank=0, world_size=1); to share it among some, load(group=...). "
+                "If the others load it from other lines of code, give all the same "
+                f"load(name=...). If they come later, raise ${SETTING}."
             )
 
-    def _warn_if_made_too_early(self) -> None:
-        if self._may_predate_group and dist.is_available() and dist.is_initialized():
-            self._may_predate_group = False
-            if dist.get_world_size() > 1:
-                log.warning(
-                    "This loader was made before init_process_group, so each of the %d ranks reads "
-                    "all the data. Call load() after it, or pass load(rank=0, world_size=1).",
-                    dist.get_world_size(),
-                )
+    def _require_its_world(self) -> None:
+        rank, world, _ = self._placement
+        if self._predates_group and _has_group() and dist.get_world_size() > world:
+            raise UsageError(
+                f"This loader was made before init_process_group, as rank {rank} of {world}, so "
+                f"the job's {dist.get_world_size()} ranks would read the same samples. Call load() "
+                "after it. To read all the data on this rank, use load(rank=0, world_size=1)."
+            )
 
     def _sharers(self) -> "dist.ProcessGroup | None":
         """The process group that shares the data, if it is known."""
         # A forked child must not talk on its parent's connection.
         is_child = os.getpid() != self._owner or get_worker_info() is not None
-        if is_child or not (dist.is_available() and dist.is_initialized()):
+        if is_child or not _has_group():
             return None
         group = self._group or dist.group.WORLD
         return group if group and self._placement[:2] == (group.rank(), group.size()) else None
@@ -149,7 +183,7 @@ class Agreement:
             if verdict == _AGREED:
                 self._meetings.remove(meeting)
             elif verdict is not None:
-                meeting.leave(self._wait or 0)
+                meeting.leave(min(self._wait or 0, START_WAIT))
                 raise StateError(verdict)
         return not self._meetings
 
@@ -170,19 +204,14 @@ class _Meeting:
     store: "dist.Store"
     key: str
     size: int
-    is_first: bool = False
 
     def attend(self, rank: int, facts: Facts) -> None:
         said = json.dumps([rank, facts])
         first, its_facts = json.loads(self.store.compare_set(f"{self.key}/facts", "", said))
-        self.is_first = first == rank
         if its_facts != facts:
             self._rule(_conflict(first, its_facts, rank, facts))
         elif self.store.add(f"{self.key}/came", 1) == self.size:
             self._rule(_AGREED)
-
-    def count(self) -> int:
-        return int(self.store.add(f"{self.key}/came", 0))
 
     def _rule(self, verdict: str) -> None:
         self.store.compare_set(f"{self.key}/verdict", "", verdict)
@@ -196,6 +225,10 @@ class _Meeting:
         with contextlib.suppress(dist.DistError):
             self.store.add(f"{self.key}/told", 1)
             _comes_true(lambda: self.store.add(f"{self.key}/told", 0) >= self.size, wait)
+
+
+def _has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def _lifetime(group: "dist.ProcessGroup") -> str:
@@ -284,7 +317,7 @@ def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
 
 
 def _wait_setting() -> float | None:
-    text = os.environ.get(SETTING) or str(DEFAULT_WAIT)
+    text = os.environ.get(SETTING) or str(END_WAIT)
     if text.lower() == "off":
         return None
     with contextlib.suppress(ValueError):

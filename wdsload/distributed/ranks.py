@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 RankGroup: TypeAlias = "ProcessGroup | DeviceMesh | None"
 
-NO_LAUNCHER = "no launcher"
+FROM_ARGUMENTS = "arguments"
 _SHELLS = "sh", "bash", "zsh", "fish", "csh", "tcsh", "ksh", "dash", "xonsh", "nu"
 _SALLOC_SHELL_STEP = str(0xFFFFFFFA)  # SLURM_INTERACTIVE_STEP
 _RANKS_WITHOUT_SIZE = "RANK", "PMIX_RANK", "PMI_RANK", "PALS_RANKID"
@@ -41,7 +41,7 @@ class Placement(NamedTuple):
 def find_placement(rank: int | None, world_size: int | None, group: RankGroup) -> Placement:
     if group is not None and (rank, world_size) != (None, None):
         raise UsageError("Give load() either group, or rank and world_size, not both.")
-    found = Placement(0, 1, "arguments")
+    found = Placement(0, 1, FROM_ARGUMENTS)
     if world_size is None or (rank is None and world_size != 1):
         found = _from_torch(group) or _from_environment()
     if rank is None and world_size not in (None, 1, found.world):
@@ -53,7 +53,7 @@ def find_placement(rank: int | None, world_size: int | None, group: RankGroup) -
         found = Placement(
             found.rank if rank is None else whole("rank", rank, 0),
             found.world if world_size is None else whole("world_size", world_size, 1),
-            "arguments",
+            FROM_ARGUMENTS,
         )
     if not 0 <= found.rank < found.world:
         raise UsageError(
@@ -106,8 +106,12 @@ def _from_environment() -> Placement:
     elif names := [
         name for name in _RANKS_WITHOUT_SIZE if os.environ.get(name, "") not in ("", "0")
     ]:
-        _warn_of_missing_size(names[0])
-    return Placement(0, 1, NO_LAUNCHER)
+        raise UsageError(
+            f"${names[0]} names a rank, but nothing gives the world size, so every rank would read "
+            "all the data. Pass rank and world_size to load(), or call init_process_group first. "
+            "If this process is to read it all, use load(rank=0, world_size=1)."
+        )
+    return Placement(0, 1, "no launcher")
 
 
 def _launchers() -> Iterator[_Launcher]:
@@ -160,15 +164,6 @@ def _warn_of_shell(tasks: str) -> None:
         "reads all the data by itself. If it is one of several ranks, pass rank and world_size to "
         "load(), or call torch.distributed.init_process_group first.",
         tasks,
-    )
-
-
-@functools.cache
-def _warn_of_missing_size(name: str) -> None:
-    logging.getLogger("wdsload").warning(
-        "$%s names a rank, but nothing gives the world size, so every rank reads all the data. "
-        "Pass rank and world_size to load(), or call torch.distributed.init_process_group first.",
-        name,
     )
 
 

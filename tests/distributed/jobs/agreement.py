@@ -1,9 +1,7 @@
 """Four ranks that disagree, act alone, form subgroups and save a distributed checkpoint."""
 
 import itertools
-import logging.handlers
 import os
-import time
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -16,6 +14,7 @@ from tests.support.ranks import fork_ranks
 from wdsload.distributed import agreement
 
 PATIENT, HASTY = "120", "0.2"
+agreement.START_WAIT = float(PATIENT)  # the machine may be busy
 
 
 def loader_of(folder="numbers", seed=0, size=2, drop_last=False, wait=PATIENT, **options):
@@ -124,7 +123,7 @@ def moved_copy(rank):
 
 def rank_0_evaluates_first(rank):
     if rank == 0:
-        steps(loader_of("fewer", seed=5, size=7, wait=HASTY))
+        next(iter(loader_of("fewer", seed=5, size=7, wait=HASTY)))
         steps(loader_of("fewer", rank=0, world_size=1))
     return steps(loader_of())
 
@@ -139,28 +138,61 @@ def rank_0_peeks_then_all_resume(rank):
 
 
 def rank_0_evaluates_every_epoch(rank):
-    loader, seen, waits = loader_of(), [], []
+    loader, seen = loader_of(), []
     for _ in range(3):
         seen += steps(loader)
         if rank == 0:
-            evaluation = loader_of("fewer", wait=HASTY if not waits else PATIENT)
-            began = time.monotonic()
-            steps(evaluation)
-            waits.append(time.monotonic() - began)
-    assert sum(waits) < float(PATIENT)
+            steps(loader_of("fewer", rank=0, world_size=1))
     return seen
 
 
-def warnings_of(function):
-    handler = logging.handlers.BufferingHandler(100)
-    logging.getLogger("wdsload").addHandler(handler)
-    function()
-    logging.getLogger("wdsload").removeHandler(handler)
-    return [record.getMessage() for record in handler.buffer]
+def alone(rank, loop, **options):
+    return rank or len(loop(loader_of(wait=HASTY, **options)))
 
 
 def rank_0_loads_alone(rank):
-    return warnings_of(lambda: rank or [steps(loader_of(wait=HASTY)) for _ in range(2)])
+    return alone(rank, steps)
+
+
+def rank_0_loads_one_batch_alone(rank):
+    return alone(rank, steps, size=50)
+
+
+def rank_0_steps_through_an_epoch_alone(rank):
+    return alone(rank, lambda loader: steps(loader.steps(7)))
+
+
+def rank_0_goes_on_alone(rank):
+    loader = loader_of(wait=HASTY)
+    for _ in range(1 if rank else 2):
+        for step, _ in enumerate(loader):
+            if step == 0 and loader.epoch == 0:
+                dist.barrier()
+    return rank
+
+
+def half_of_the_ranks_load(rank):
+    return alone(rank // 2, steps)
+
+
+def rank_0_takes_no_whole_pass(rank):
+    return [
+        alone(rank, lambda loader: steps([next(iter(loader))]), size=50),
+        alone(rank, lambda loader: steps(itertools.islice(loader, len(loader)))),
+        alone(rank, lambda loader: steps(loader.steps(2))),
+        rank or len(steps(loader_of(wait=HASTY, rank=0, world_size=4))),
+    ]
+
+
+def same_data_from_other_lines(rank):
+    loader = loader_of()
+    patience, agreement.START_WAIT = agreement.START_WAIT, 0.1
+    try:
+        if rank == 0:
+            return steps(loader) + steps(loader)
+        return steps(loader) + steps(loader)
+    finally:
+        agreement.START_WAIT = patience
 
 
 def other_seed_from_other_lines(rank):
@@ -244,7 +276,9 @@ SCENES = [
     *(rank_0_evaluates_every_epoch, check_is_off, restarted_on_the_same_store),
     *(subgroups, other_seed_in_one_subgroup, mesh_dimension, foreign_group),
     *(rank_0_loads_alone, other_seed_from_other_lines, other_epoch_from_other_lines),
-    named_and_peeked_at,
+    *(named_and_peeked_at, same_data_from_other_lines, rank_0_takes_no_whole_pass),
+    *(rank_0_loads_one_batch_alone, rank_0_steps_through_an_epoch_alone, rank_0_goes_on_alone),
+    half_of_the_ranks_load,
     *(saved_with_dcp, resumed_with_dcp),
 ]
 
@@ -258,12 +292,13 @@ def four(rank):
 
 def two(rank):
     before = loader_of(size=4)  # from the launcher's variables
-    found = {"before_init": steps(before)}
+    found, early = {"before_init": steps(before)}, loader_of(size=4)
     launcher = {name: os.environ.pop(name) for name in ("RANK", "WORLD_SIZE")}
-    unaware = loader_of()
+    unaware, by_hand = loader_of(), loader_of(rank=0, world_size=1)
     os.environ.update(launcher)
     dist.init_process_group("gloo")
-    found["unaware"] = warnings_of(lambda: [steps(unaware) for _ in range(2)])
+    found["unaware"] = outcome(steps, unaware)
+    found["early"] = [steps(early), steps(by_hand)]
     found["resumed_with_dcp"] = outcome(resumed_with_dcp, rank)
     dist.destroy_process_group()
     return found | {"after_destroy": steps(before)}
