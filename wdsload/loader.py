@@ -154,7 +154,7 @@ class Loader:
         """The rest of an epoch, or at most so many steps."""
         feed, sizes, taken = self._feed, self._feed.share.sizes, 0
         self._engine.compile()
-        self._agreement.begin(start, is_nested=bool(self._loops), steps=most)
+        check_whole_pass = self._agreement.begin(start, is_nested=bool(self._loops), steps=most)
         left = 0 if start.finished else feed.steps_left(start)
         supply = feed.supply(start) if most is None else feed.onward(start, most)
         loop = _Loop(self._engine.start(supply), start)
@@ -177,9 +177,10 @@ class Loader:
                 yield batch
                 is_look = False
                 if is_last or (most is not None and not loop.is_counted):
-                    return
+                    return check_whole_pass()
                 del batch
             self._record(loop, loop.position.advanced(sizes, 0, finished=True))
+            check_whole_pass()
         finally:
             self._leave(loop, looked_from=start if is_look else None)
 

@@ -116,7 +116,8 @@ def index_dataset(
 
     results = allowing_dotted_keys(finding.describe(urls), group, index_all, splits_of)
     scanned = {url: entry for url, (entry, was_read) in results.items() if was_read}
-    foreign.compare_counts(store, scanned, _known_counts(sources))
+    entries = {url: entry for url, (entry, _) in results.items() if url not in packed}
+    foreign.compare_counts(store, entries, _known_counts(sources), on_error)
     for url, (entry, _) in results.items():
         entry.name = _relative(folder, url)
         entry.index = None if entry.name != url else index_names[url]

@@ -198,7 +198,9 @@ class SharedIndexing:
                 self._report_change(entry.name, "has changed")
         arriving = self._arriving(new) if split else {}
         new = [entry for entry in new if entry.name not in arriving]
-        foreign.compare_counts(self._store, {entry.name: entry for entry in new}, {})
+        foreign.compare_counts(
+            self._store, {entry.name: entry for entry in new}, {}, self._on_error
+        )
         splits = {plan["split"]: split.extended(Split.of(new)) if split else Split.of(new)}
         extras = {"metadata": plan["metadata"], "listing": plan["listing"] | {"arriving": arriving}}
         self._stored.replace(splits, extras)

@@ -17,6 +17,7 @@ from wdsload.shards.index import encode_text
 from wdsload.shards.parallel import map_threads
 from wdsload.storage import urls
 from wdsload.storage.backend import Buffer
+from wdsload.storage.space import make_cache_folder
 from wdsload.table.builtin import shard_cells
 from wdsload.table.column import sample_place
 
@@ -60,6 +61,7 @@ def cached(
         sink = pa.BufferOutputStream()
         pq.write_table(pa.table({"value": values}), sink, write_page_checksum=True)
         with contextlib.suppress(OSError):  # without a cache, it is read again next time
+            make_cache_folder(dataset.store.cache_folder, "columns")
             dataset.store.write(str(path), memoryview(sink.getvalue()))
     return values
 
