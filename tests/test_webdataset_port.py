@@ -238,3 +238,15 @@ def test_handlers_cannot_unpickle_under_another_name(tmp_path, index):
     assert not trace.exists()
     list(pipeline.decode(handler, allow_pickle=True))
     assert trace.exists()
+
+
+def test_the_option_only_is_not_taken_for_a_name(tmp_path, index):
+    with wdsload.ShardWriter(tmp_path) as writer:
+        writer.write({"__key__": "a", "cls": 3, "txt": "three"})
+    data = wdsload.open(tmp_path, index=index)
+    for handlers, only in (["pil"], "cls"), ([], ["cls"]):
+        with pytest.raises(wdsload.UsageError, match=r"wds.Decoder\(handlers, only="):
+            data.decode(*handlers, only=only)
+    (sample,) = data.decode(wds.Decoder([], only="cls"))
+    assert (sample["cls"], sample["txt"]) == (3, b"three")
+    assert [*data.decode(pre="cls", post="txt")] == [{"__key__": "a", "pre": 3, "post": "three"}]

@@ -1,3 +1,5 @@
+import traceback
+
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
@@ -56,3 +58,69 @@ def test_faults_are_named(data):
         data.tokenize("text", words(), max_length=1)
     with pytest.raises(wdsload.StageError, match="needs a str, not int"):
         data.transform("text", len).tokenize("text", words())[0]
+
+
+TEXTS = ["b", "a b b a", ""]
+
+
+@pytest.mark.parametrize("direction", ["left", "right"])
+@pytest.mark.parametrize(
+    "widths", [{}, {"length": 9}, {"pad_to_multiple_of": 4}, {"length": 9, "pad_to_multiple_of": 4}]
+)
+def test_a_batch_is_what_the_tokenizer_makes_of_its_texts(data, direction, widths):
+    tokenizer = words()
+    tokenizer.enable_padding(direction=direction, pad_id=4, **widths)
+    tokenizer.enable_truncation(5, direction=direction)
+    tokenized = data.tokenize("text", tokenizer, mask="mask")
+    batch, expected = tokenized.batch(3)[0], tokenizer.encode_batch(TEXTS)
+    assert batch["tokens"].tolist() == [each.ids for each in expected]
+    assert batch["mask"].tolist() == [each.attention_mask for each in expected]
+    assert tokenized[0]["tokens"].tolist() == [2, 1, 3]
+
+
+def test_arguments_replace_the_tokenizers_widths_but_not_its_side(data):
+    tokenizer = words()
+    tokenizer.enable_padding(direction="left", pad_id=4, length=128)
+    assert data.tokenize("text", tokenizer, max_length=9).batch(3)[0]["tokens"].shape == (3, 6)
+    sample = data.tokenize("text", tokenizer, max_length=5, pad_to_max=True, mask="mask")[0]
+    assert (sample["tokens"].tolist(), sample["mask"].tolist()) == (
+        [4, 4, 2, 1, 3],
+        [0, 0, 1, 1, 1],
+    )
+
+
+def test_a_transformers_tokenizer_keeps_its_sides_and_not_its_last_calls_width(data, tmp_path):
+    from transformers import PreTrainedTokenizerFast
+
+    sides = {"padding_side": "left", "truncation_side": "left"}
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=words(), pad_token="[PAD]", **sides)
+    expected = wrapped(TEXTS, padding=True, truncation=True, max_length=5)["input_ids"]
+    wrapped(TEXTS, padding="max_length", max_length=20, pad_to_multiple_of=4)
+    wrapped.save_pretrained(tmp_path / "saved")
+    for given in wrapped, tmp_path / "saved":
+        batch = data.tokenize("text", given, max_length=5).batch(3)[0]
+        assert batch["tokens"].tolist() == expected
+
+
+def test_parts_that_pad_on_different_sides_are_not_mixed(data):
+    left = words()
+    left.enable_padding(direction="left", pad_id=4)
+    with pytest.raises(wdsload.UsageError, match="on different sides"):
+        wdsload.mix([data.tokenize("text", left), data.tokenize("text", words())])
+
+
+def test_a_tokenizer_file_is_utf8_or_refused(data, tmp_path):
+    path, text = tmp_path / "tokenizer.json", words().to_str().replace("</s>", "é")
+    path.write_text(text, "utf-8-sig")
+    assert data.tokenize("text", path)[0]["tokens"].tolist() == [2, 1, 3]
+    path.write_text(text, "latin-1")
+    with pytest.raises(wdsload.UsageError, match=r"tokenizer\.json.* is not UTF-8"):
+        data.tokenize("text", path)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.json?sig=HIDDEN", "a?sig=HIDDEN"])
+def test_a_url_is_refused_without_its_secrets(data, name):
+    url = f"http://me:HIDDEN@127.0.0.1:1/{name}"
+    with pytest.raises(wdsload.UsageError, match="takes no URL") as caught:
+        data.tokenize("text", url)
+    assert "HIDDEN" not in "".join(traceback.format_exception(caught.value))

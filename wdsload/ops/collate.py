@@ -19,6 +19,7 @@ from wdsload.ops.columns import (
     stacked,
     values,
 )
+from wdsload.spec.stages import Padding
 
 
 def join(parts: Sequence[Columns], whole: Mapping[str, np.ndarray]) -> Columns:
@@ -47,7 +48,9 @@ def _length(columns: Columns) -> int:
     return len(values(columns["__key__"]))
 
 
-def collate(columns: Columns, pad_ids: Mapping[str, int], allocate: Allocate) -> dict[str, Any]:
+def collate(
+    columns: Columns, paddings: Mapping[str, Padding], allocate: Allocate
+) -> dict[str, Any]:
     """Arrays, tensors and numbers become tensors, tokens are padded, and the rest are lists."""
     batch: dict[str, Any] = {}
     for name, column in columns.items():
@@ -57,8 +60,10 @@ def collate(columns: Columns, pad_ids: Mapping[str, int], allocate: Allocate) ->
             batch[name] = column
         elif isinstance(column, list) and all(value is Absent for value in column):
             continue  # only another step of the block has it
-        elif name in pad_ids and all(map(_is_ids, _sequences(column))):
-            batch[name] = _padded(_sequences(column), pad_ids[name])
+        elif name in paddings and all(map(_is_ids, _sequences(column))):
+            lists = [ids if isinstance(ids, list) else ids.tolist() for ids in _sequences(column)]
+            width = paddings[name].width(max(map(len, lists)))
+            batch[name] = torch.from_numpy(padded(lists, paddings[name], width))
         else:
             batch[name] = _collated(name, values(column), values(columns["__key__"]), allocate)
     return batch
@@ -74,13 +79,12 @@ def _is_ids(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(each, int) for each in value[:1])
 
 
-def _padded(sequences: list[Any], pad_id: int) -> torch.Tensor:
-    lists = [ids if isinstance(ids, list) else ids.tolist() for ids in sequences]
+def padded(lists: list[list[int]], padding: Padding, width: int) -> np.ndarray:
     lengths = np.fromiter(map(len, lists), np.int64, len(lists))
-    padded = np.full((len(lists), lengths.max()), pad_id, np.int64)
-    is_real = np.arange(padded.shape[1]) < lengths[:, None]
-    padded[is_real] = np.fromiter(itertools.chain.from_iterable(lists), np.int64)
-    return torch.from_numpy(padded)
+    rows = np.full((len(lists), width), padding.value, np.int64)
+    is_real = np.arange(width)[:: -1 if padding.is_left else 1] < lengths[:, None]
+    rows[is_real] = np.fromiter(itertools.chain.from_iterable(lists), np.int64)
+    return rows
 
 
 def _collated(name: str, column: list[Any], keys: list[str], allocate: Allocate) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 from wdsload.errors import UsageError
 from wdsload.feeds.feed import Explanation
 from wdsload.feeds.samples import BadSamples, CodeFailed
+from wdsload.ops.collate import padded
 from wdsload.ops.columns import Absent, Columns, Ragged, Stacked, values
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.spec.stages import Tokenize
@@ -20,7 +21,7 @@ class TokenizeTexts(Operation):
     def __init__(self, stage: Tokenize) -> None:
         self._stage, self._label = stage, f"tokenize({stage.name!r})"
         self.inputs = frozenset([stage.name])
-        self.outputs = frozenset([stage.lengths_name, *stage.pad_ids])
+        self.outputs = frozenset([stage.lengths_name, *stage.paddings])
 
     def run(self, chunk: Chunk, columns: Columns) -> Columns:
         stage = self._stage
@@ -29,9 +30,9 @@ class TokenizeTexts(Operation):
             raise CodeFailed(0, self._label, absent)
         lists = self._encode(values(columns[stage.name]))
         columns[stage.lengths_name] = Stacked(np.array([*map(len, lists)], np.int64), "number")
-        columns[stage.into] = self._padded(lists, stage.pad_id)
+        columns[stage.into] = self._padded(lists, stage.into)
         if stage.mask:
-            columns[stage.mask] = self._padded([[1] * len(ids) for ids in lists], 0)
+            columns[stage.mask] = self._padded([[1] * len(ids) for ids in lists], stage.mask)
         return columns
 
     def explain(self) -> Explanation:
@@ -86,8 +87,7 @@ class TokenizeTexts(Operation):
                 raise BadSamples({row: cause})
         return text
 
-    def _padded(self, lists: list[list[int]], pad_id: int) -> Ragged | Stacked:
-        if self._stage.width is None:
+    def _padded(self, lists: list[list[int]], name: str) -> Ragged | Stacked:
+        if (width := self._stage.width) is None:
             return Ragged(lists)
-        rows = [ids + [pad_id] * (self._stage.width - len(ids)) for ids in lists]
-        return Stacked(np.array(rows, np.int64), "tensor")
+        return Stacked(padded(lists, self._stage.paddings[name], width), "tensor")

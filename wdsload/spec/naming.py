@@ -17,11 +17,26 @@ from wdsload.ops.handlers import (
 from wdsload.shards.grouping import LAST_DOT_ADVICE
 from wdsload.shards.unindexed import Streams
 from wdsload.spec.definition import Branch, Definition
-from wdsload.spec.stages import Apply, Attach, Decode, Slot, Stage, Tokenize, recorded_names
-from wdsload.spec.traps import WEBDATASET_KEYWORDS
+from wdsload.spec.stages import (
+    Apply,
+    Attach,
+    Decode,
+    Padding,
+    Slot,
+    Stage,
+    Tokenize,
+    recorded_names,
+)
+
+_WEBDATASET_KEYWORDS = "only", "pre", "post", "partial", "handler"
 
 
 def decode_stage(handlers: Sequence[Any], names: Mapping[str, Any], allow_pickle: bool) -> Decode:
+    if handlers and isinstance(names.get("only"), str):
+        raise UsageError(
+            "decode(only=...) would make a value named 'only'. For webdataset's option, write "
+            "decode(wds.Decoder(handlers, only=...)); for a value, choose another name."
+        )
     slots = tuple(_slot(name, wanted) for name, wanted in names.items())
     if not allow_pickle:
         for given in (*handlers, *(slot.decoder for slot in slots)):
@@ -36,12 +51,12 @@ def _slot(name: str, wanted: Any) -> Slot:
         hint = f" For webdataset's option, write decode(wds.Decoder(handlers, {name}=...))."
         raise UsageError(
             f'decode({name}=...) takes field names such as "jpg;png", or those and a function of '
-            f"the bytes, not {wanted!r}.{hint if name in WEBDATASET_KEYWORDS else ''}"
+            f"the bytes, not {wanted!r}.{hint if name in _WEBDATASET_KEYWORDS else ''}"
         )
     if name.startswith("__"):
         raise UsageError(f"decode({name}=...): names that start with __ are the loader's own.")
     spelt = (field.strip().lower().removeprefix(".") for field in fields.split(";"))
-    return Slot(name, tuple(spelt), decoder)
+    return Slot(name, tuple(spelt), decoder, role=getattr(decoder, "slot_role", None))
 
 
 def _handler(given: Any) -> Any:
@@ -168,14 +183,19 @@ def check_record(stage: Apply, definition: Definition) -> None:
 
 
 def check_padding(branches: Sequence[Branch]) -> None:
-    pad_ids: dict[str, int] = {}
+    paddings: dict[str, Padding] = {}
     for stage in (stage for branch in branches for stage in branch.stages):
-        for name, pad_id in stage.pad_ids.items() if isinstance(stage, Tokenize) else ():
-            if pad_ids.setdefault(name, pad_id) != pad_id:
-                raise UsageError(
-                    f"The parts of this mix pad {name!r} with different ids ({pad_ids[name]} and "
-                    f"{pad_id}). Use one tokenizer, or give each its own name with into=."
-                )
+        for name, own in stage.paddings.items() if isinstance(stage, Tokenize) else ():
+            if (first := paddings.setdefault(name, own)).value != own.value:
+                how = f"with different ids ({first.value} and {own.value})"
+            elif first.is_left != own.is_left:
+                how = "on different sides"
+            else:
+                continue
+            raise UsageError(
+                f"The parts of this mix pad {name!r} {how}. Use one tokenizer, or give each its "
+                "own name with into=."
+            )
 
 
 def known_names(branch: Branch) -> list[str] | None:
@@ -193,7 +213,7 @@ def known_names(branch: Branch) -> list[str] | None:
         elif isinstance(stage, Attach):
             names = names and [*names, *stage.names]
         elif names is not None:
-            names += [stage.lengths_name, *stage.pad_ids]
+            names += [stage.lengths_name, *stage.paddings]
     return names
 
 
@@ -210,7 +230,7 @@ def named_fields(definition: Definition) -> tuple[str, ...]:
                 break
         elif isinstance(stage, Tokenize):
             wanted |= {stage.name} - made
-            made |= {stage.lengths_name, *stage.pad_ids}
+            made |= {stage.lengths_name, *stage.paddings}
         elif stage.names is None:
             break  # a map can make any name
         else:

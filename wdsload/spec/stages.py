@@ -17,6 +17,8 @@ class Slot(NamedTuple):
     decoder: Callable[[bytes], Any] | None = None  # None: by the field's type
     # If absent: a bad sample; no such value; None; or no item in the list of this name's slots.
     if_absent: Literal["bad", "omitted", "none", "unlisted"] = "bad"
+    # What one of `wdsload.decoders` says of an image field.
+    role: Literal["upright", "unturned", "mask", "raw"] | None = None
 
     def __str__(self) -> str:
         return f"{self.name!r} from {';'.join(self.fields)}"
@@ -24,6 +26,11 @@ class Slot(NamedTuple):
     @property
     def required(self) -> bool:
         return self.if_absent == "bad"
+
+    @property
+    def is_target(self) -> bool:
+        """Whether its pixels are numbers, such as classes or depths, and no colours."""
+        return self.role in ("mask", "raw")
 
     def among(self, stored: Sequence[str]) -> list["Slot"]:
         """With "txt?" and "*.png" spelt out. A stored field of exactly such a name wins."""
@@ -43,6 +50,7 @@ class Decode:
     slots: tuple[Slot, ...] = ()  # none: every field, under its own name
     handlers: tuple[Callable[[str, bytes], Any], ...] = ()
     allow_pickle: bool = False
+    packed_masks: tuple[str, ...] = ()  # the fields that a packer fitted to their upright photos
 
     @property
     def has_pattern(self) -> bool:
@@ -63,23 +71,36 @@ def recorded_names(record: str) -> tuple[str, str, str, str]:
     return record, f"{record}_source", f"{record}_flipped", f"{record}_upside_down"
 
 
+class Padding(NamedTuple):
+    """How sequences are filled up to one width."""
+
+    value: int
+    is_left: bool = False
+    least: int = 0
+    multiple: int = 1
+
+    def width(self, longest: int) -> int:
+        return -(-max(longest, self.least) // self.multiple) * self.multiple
+
+
 @dataclass(frozen=True)
 class Tokenize:
     name: str
     tokenizer: "Tokenizer"  # a private copy that truncates and never pads
     splits_special: bool  # its `encode_special_tokens`, which a pickle loses
-    pad_id: int
+    padding: Padding
     into: str
     mask: str | None
-    width: int | None  # pad to this, not to the batch's longest
+    width: int | None  # pad each sample to this, not only the batch
 
     @property
     def lengths_name(self) -> str:
         return "lengths" if self.into == "tokens" else f"{self.into}_lengths"
 
     @property
-    def pad_ids(self) -> dict[str, int]:
-        return {self.into: self.pad_id} | ({self.mask: 0} if self.mask else {})
+    def paddings(self) -> dict[str, Padding]:
+        masks = {self.mask: self.padding._replace(value=0)} if self.mask else {}
+        return {self.into: self.padding} | masks
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from wdsload.errors import StorageError, UsageError
+from wdsload.spec.stages import Padding, Tokenize
+from wdsload.storage.urls import redact
 
 log = logging.getLogger("wdsload")
 
@@ -23,10 +25,17 @@ _SETTINGS = (
 Config = dict[str, Any]  # as in transformers' tokenizer_config.json
 
 
-def private_tokenizer(
-    given: Any, max_length: int | str | None, pad_to_max: bool, read_stored: Callable[[str], bytes]
-) -> tuple[Tokenizer, int, int | None]:
-    """A copy that truncates and never pads, its pad id, and the length that it truncates to."""
+def tokenize_stage(
+    name: str,
+    given: Any,
+    read_stored: Callable[[str], bytes],
+    *,
+    max_length: int | str | None,
+    pad_to_max: bool,
+    into: str,
+    mask: str | None,
+) -> Tokenize:
+    """The stage has a copy of the tokenizer, with its settings where no argument replaces them."""
     content, config = _load(given, read_stored)
     try:
         tokenizer = Tokenizer.from_str(content.decode("utf-8-sig"))
@@ -37,10 +46,9 @@ def private_tokenizer(
         ) from error
     except Exception as error:
         raise UsageError(f"{given!r} is not a tokenizer.json file: {error}") from error
-    pad_id = _pad_id(tokenizer, config)
-    if hasattr(given, "backend_tokenizer"):  # these were left there by whatever call came last
+    padding = _padding(tokenizer, config, max_length, pad_to_max)
+    if hasattr(given, "backend_tokenizer"):  # it was left there by whatever call came last
         tokenizer.no_truncation()
-        tokenizer.no_padding()
     truncation = tokenizer.truncation or {}
     own = truncation.get("max_length")
     if max_length == "model":
@@ -49,62 +57,36 @@ def private_tokenizer(
     limit = own if max_length is None else int(max_length)
     if pad_to_max and limit is None:
         raise UsageError("pad_to_max needs a max_length.")
-    _warn_of_overrides(tokenizer, config, limit if pad_to_max else None)
+    if getattr(tokenizer.model, "dropout", None):
+        log.warning("This tokenizer has dropout, which no seed governs, so its tokens vary by run.")
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
+    tokenizer.encode_special_tokens = splits_special = bool(config.get("split_special_tokens"))
     if limit is not None:
         if limit < (special := tokenizer.num_special_tokens_to_add(False)):
             raise UsageError(f"max_length={limit} is less than the {special} special tokens.")
         side = config.get("truncation_side") or truncation.get("direction", "right")
         tokenizer.enable_truncation(limit, direction=side)
-    return tokenizer, pad_id, limit
+    width = limit if pad_to_max else None
+    return Tokenize(name, tokenizer, splits_special, padding, into, mask, width)
 
 
-def _warn_of_overrides(tokenizer: Tokenizer, config: Config, width: int | None) -> None:
-    padding, way_out = tokenizer.padding or {}, "To keep that, call the tokenizer in collate="
-    lost = []
-    if "left" in (padding.get("direction"), config.get("padding_side")):
-        lost.append(f"pads on the left, but tokenize pads on the right. {way_out}")
-    if (multiple := padding.get("pad_to_multiple_of")) and (not width or width % multiple):
-        lost.append(
-            f"pads to a multiple of {multiple} (pad_to_multiple_of), but tokenize does not. Pass "
-            "such a max_length, and pad_to_max=True"
-        )
-    if (length := padding.get("length")) and width is None:
-        lost.append(
-            f"pads to {length} tokens, but tokenize pads to the batch's longest. Pass "
-            f"max_length={length} and pad_to_max=True"
-        )
-    if (tokenizer.truncation or {}).get("stride"):
-        lost.append("has a stride, but tokenize keeps no overflowing tokens. See expand()")
-    if getattr(tokenizer.model, "dropout", None):
-        lost.append("has dropout, which no seed governs. For the same batches anywhere, unset it")
-    added = tokenizer.encode("").tokens
-    for kind in ("bos", "eos"):
-        wanted, token = config.get(f"add_{kind}_token"), _token(config, kind)
-        if wanted is not None and token and not (wanted == (token in added) or _is_both(config)):
-            lost.append(
-                f"has add_{kind}_token={wanted} in its tokenizer_config.json, but tokenize follows "
-                "its tokenizer.json. Pass transformers.AutoTokenizer.from_pretrained(...) instead"
-            )
-    for setting in lost:
-        log.warning("This tokenizer %s.", setting)
-
-
-def _is_both(config: Config) -> bool:
-    """Whether one token both begins and ends a text, so that its presence tells nothing."""
-    is_wanted = config.get("add_bos_token") or config.get("add_eos_token")
-    return bool(is_wanted) and _token(config, "bos") == _token(config, "eos")
-
-
-def _token(config: Config, kind: str) -> str | None:
-    named = config.get(f"{kind}_token")
-    return named.get("content") if isinstance(named, dict) else named
+def _padding(
+    tokenizer: Tokenizer, config: Config, max_length: int | str | None, pad_to_max: bool
+) -> Padding:
+    own = tokenizer.padding or {}
+    side = config.get("padding_side") or own.get("direction")
+    padding = Padding(_pad_id(tokenizer, config), side == "left")
+    # transformers takes widths from each call, and leaves those of the last one in the tokenizer.
+    if pad_to_max or config.keys() & {"tokenizer_class", "padding_side"}:
+        return padding
+    least = own.get("length") if max_length is None else None
+    return padding._replace(least=least or 0, multiple=own.get("pad_to_multiple_of") or 1)
 
 
 def _pad_id(tokenizer: Tokenizer, config: Config) -> int:
-    named = _token(config, "pad")
+    named = config.get("pad_token")
+    named = named.get("content") if isinstance(named, dict) else named
     if named is None and tokenizer.padding:
         return int(tokenizer.padding["pad_id"])
     ids = (tokenizer.token_to_id(token) for token in (named, "[PAD]", "<pad>") if token)
@@ -124,6 +106,11 @@ def _load(given: Any, read_stored: Callable[[str], bytes]) -> tuple[bytes, Confi
             f"tokenizer that is backed by one (use_fast=True), not {type(given).__name__}."
         )
     name = os.fspath(given)
+    if "://" in name or name.startswith("pipe:"):
+        raise UsageError(
+            f"tokenize takes no URL, such as {redact(name)}. Download the file, store it with the "
+            "dataset, or give its Hugging Face hub name."
+        )
     path = Path(name).expanduser()
     if path.is_dir() and (path / "tokenizer.json").is_file():
         return _read_files(path / "tokenizer.json", path / "tokenizer_config.json")
