@@ -23,7 +23,7 @@ import transformers  # noqa: E402
 from transformers.trainer_utils import has_length  # noqa: E402
 
 from wdsload.trainers.gathering import StepGather  # noqa: E402
-from wdsload.trainers.inputs import DictCollate, EndlessInputs, ModelInputs  # noqa: E402
+from wdsload.trainers.inputs import EndlessInputs, ModelCollate, ModelInputs  # noqa: E402
 
 __all__ = ["Trainer"]
 
@@ -66,7 +66,7 @@ class Trainer(transformers.Trainer):
         assert batching is not None
         collate = batching.collate or self.data_collator
         if is_collated := collate is not transformers.default_data_collator:
-            collate = DictCollate(collate, columns, is_own=batching.collate is not None)
+            collate = ModelCollate(collate, columns, is_own=batching.collate is not None)
             data = data._with(
                 "collated for the Trainer", batching=replace(batching, collate=collate)
             )

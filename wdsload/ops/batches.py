@@ -1,7 +1,8 @@
 """Turn the columns of whole steps into what the user gets: batches, samples or tuples."""
 
+import copy
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,12 +35,12 @@ class BatchMaker:
         self._collate = batching.collate if batching else None
         self._stages = batching.stages if batching else ()
         self._fewest_rows = batching.fewest_rows if batching else None
-        self._pad_ids = {
-            name: pad_id
+        self._paddings = {
+            name: padding
             for branch in definition.branches
             for stage in (*branch.stages, *(branch.merging.stages if branch.merging else ()))
             if isinstance(stage, Tokenize)
-            for name, pad_id in stage.pad_ids.items()
+            for name, padding in stage.paddings.items()
         }
         is_packed = any(branch.merging for branch in definition.branches)
         self._merger = PackMerger(definition.branches) if is_packed else None
@@ -102,7 +103,7 @@ class BatchMaker:
         if "__bucket__" in columns:
             marks["__bucket__"] = values(columns["__bucket__"])[0]
         if self._collate is None:
-            batch: Any = collate(columns, self._pad_ids, allocate) | marks
+            batch: Any = collate(columns, self._paddings, allocate) | marks
         stage = f"collate={describe(self._collate)}" + (f" ({_TUPLES})" if self._names else "")
         try:
             if self._collate is not None:
@@ -111,7 +112,7 @@ class BatchMaker:
             for call in self._stages:
                 stage = f"{label(call)} on the batch"
                 if call.names is None:
-                    if type(batch) is dict:  # an earlier stage may have changed them
+                    if isinstance(batch, Mapping):  # an earlier stage may have changed them
                         marks |= {name: batch[name] for name in KEPT_BY_MAP if name in batch}
                     batch = _marked(call.fn(batch), marks)
                 else:
@@ -167,7 +168,15 @@ def _is_mixing(call: Apply) -> bool:
 
 
 def _marked(batch: Any, marks: Mapping[str, Any]) -> Any:
-    return {**marks, **batch} if type(batch) is dict else batch
+    """A mapping keeps its class if it can take more keys, as Hugging Face's BatchFeature can."""
+    if not isinstance(batch, Mapping):
+        return batch
+    if type(batch) is dict or not isinstance(batch, MutableMapping):
+        return {**marks, **batch}
+    marked = copy.copy(batch)
+    for name in (name for name in marks if name not in batch):
+        marked[name] = marks[name]
+    return marked
 
 
 def _first_present(name: str, columns: list[Any], batch: Mapping[str, Any]) -> Any:

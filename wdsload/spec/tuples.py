@@ -1,9 +1,33 @@
-"""Hand a collate function the tuples of `to_tuple`."""
+"""The tuples of `to_tuple`: those that a collate function gets, and the marks that they lack."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from wdsload.errors import UsageError
+from wdsload.spec.definition import Definition
+
+
+def check_padding_shows(definition: Definition, world: int, batches: Iterable[Any]) -> None:
+    """Data in stored order is for evaluation, where a repeated sample falsifies the result.
+
+    `batches` are the pipeline's own, and are looked at only to see what `collate` returns.
+    """
+    batching, names = definition.batching, definition.tuple_names
+    assert batching is not None
+    if definition.shuffle or batching.drop_last or batching.fewest_rows is not None:
+        return
+    if names is None and isinstance(batching.collate, TupleCollate):
+        names = batching.collate.names
+    repeats = sum(-group.count % world for group in definition.groups)
+    if not repeats or names is None or "__valid__" in names:
+        return
+    if definition.tuple_names is None and isinstance(next(iter(batches)), Mapping):
+        return
+    raise UsageError(
+        f"To give {world} ranks equal batches, {repeats:,} row(s) would repeat a sample, and these "
+        "tuples could not tell which. Leave those rows out with load(valid_only=True), drop the "
+        'short batch with drop_last=True, or add "__valid__" to to_tuple.'
+    )
 
 
 class TupleCollate:
@@ -17,10 +41,10 @@ class TupleCollate:
                 "tuples=True hands the tuples of to_tuple to collate, so it needs both, as in "
                 'to_tuple("image", "label").batch(8, collate=fn, tuples=True).'
             )
-        self.func, self._names = func, names
+        self.func, self.names = func, names
 
     def __call__(self, samples: list[dict[str, Any]]) -> Any:
-        return self.func([tuple(_value(each, name) for name in self._names) for each in samples])
+        return self.func([tuple(_value(each, name) for name in self.names) for each in samples])
 
 
 def _value(sample: dict[str, Any], name: str) -> Any:

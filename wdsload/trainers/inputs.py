@@ -18,8 +18,8 @@ def _taken(values: Mapping[str, Any], columns: Collection[str] | None) -> Inputs
     return {name: value for name, value in values.items() if name in columns}
 
 
-class DictCollate:
-    """Runs a transformers collator, and makes its result a plain dict, which gets the marks.
+class ModelCollate:
+    """Runs a transformers collator on the values that the model takes.
 
     With `is_own`, it is the pipeline's function, which sees whole samples.
     """
@@ -30,8 +30,7 @@ class DictCollate:
         self.func, self._columns, self._is_own = func, columns, is_own
 
     def __call__(self, samples: list[Inputs]) -> Any:
-        batch = self.func(samples if self._is_own else [_taken(s, self._columns) for s in samples])
-        return dict(batch) if isinstance(batch, Mapping) else batch
+        return self.func(samples if self._is_own else [_taken(s, self._columns) for s in samples])
 
 
 class ModelInputs:
@@ -65,7 +64,7 @@ class ModelInputs:
         return iter(self.loader)
 
     def _inputs(self, batch: Any) -> Inputs:
-        if type(batch) is not dict:
+        if not isinstance(batch, Mapping):
             raise UsageError(
                 f"The Trainer needs each batch as a dict of the model's arguments, but this is a "
                 f"{type(batch).__name__}. Leave out to_tuple, and have collate return a dict."
