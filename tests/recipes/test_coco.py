@@ -6,11 +6,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from pycocotools import mask as reference
 from torchvision.ops import masks_to_boxes
 from torchvision.transforms import v2
 
+import wdsload
+from tests.support.images import exif
 from tests.support.packing import read_metadata, read_samples, run
 from tests.support.promises import check_promises
 from tests.support.raw_sources import write
@@ -128,15 +130,96 @@ def test_masks_are_those_of_pycocotools():
         assert (mask_of({"segmentation": run_lengths(pixels)}, WIDTH, HEIGHT) == pixels).all()
 
 
-def test_annotations_of_a_photo_as_stored_ignore_its_orientation(tmp_path):
-    document = make_coco(tmp_path, 2)
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.open(tmp_path / "images" / "1.png").copy().save(tmp_path / "images" / "1.png", exif=exif)
+def pack_turned(root, photos, *flags):
+    """Each photo is its orientation, what its box was drawn on, and what its entry's size is of."""
+    document = {"images": [], "annotations": [], "categories": [{"id": 1, "name": "patch"}]}
+    for number, (orientation, drawn_on, sized) in enumerate(photos):
+        stored = Image.fromarray(255 * filled((50, 4, 12, 10)))
+        stored.save(path := write(root / "images" / f"{number}.png", ""), exif=exif(orientation))
+        views = {"stored": stored, "upright": ImageOps.exif_transpose(Image.open(path))}
+        left, top, right, bottom = views[drawn_on].getbbox()
+        box = {"bbox": [left, top, right - left, bottom - top], "category_id": 1}
+        document["annotations"].append(box | {"image_id": number})
+        sides = zip(("width", "height"), views[sized].size, strict=True) if sized else ()
+        document["images"].append({"id": number, "file_name": path.name, **dict(sides)})
+    return pack_coco(root, document, *flags)
+
+
+def boxes_fit(out):
+    for sample in recipes.coco(out, size=WIDTH, train=False):
+        corners = masks_to_boxes(sample["image"][:1] > 0) + torch.tensor([0, 0, 1, 1])
+        yield torch.equal(sample["target"]["boxes"], corners)
+
+
+@pytest.mark.parametrize("way", ["stored", "upright"])
+@pytest.mark.parametrize("has_sizes", [True, False])
+def test_sideways_photos_show_how_the_others_were_annotated(tmp_path, way, has_sizes):
+    assert pack_turned(tmp_path, [(n, way, has_sizes and way) for n in range(1, 9)]) == 0
+    assert list(boxes_fit(tmp_path / "out")) == [True] * 8
+
+
+def test_boxes_outweigh_a_size_that_is_the_stored_one(tmp_path):
+    assert pack_turned(tmp_path, [(n, "upright", "stored") for n in (3, 6, 8)]) == 0
+    assert list(boxes_fit(tmp_path / "out")) == [True] * 3
+
+
+@pytest.mark.parametrize("way", ["stored", "upright"])
+@pytest.mark.parametrize("others", [[], [(6, "stored", "stored"), (6, "upright", "upright")]])
+def test_an_upside_down_photo_that_nothing_explains_needs_the_flag(tmp_path, capsys, way, others):
+    photos = [(3, way, way), *others]
+    assert pack_turned(tmp_path, photos) == 1
+    assert "--drawn-on upright" in capsys.readouterr().err
+    assert pack_turned(tmp_path, photos, "--drawn-on", way) == 0
+    assert all(boxes_fit(tmp_path / "out"))
+
+
+def labels_of(out, **options):
+    data = recipes.coco(out, **{"size": 16, "train": False} | options)
+    return sorted(label for sample in data for label in sample["target"]["labels"].tolist())
+
+
+def test_numbers_written_as_text_lose_no_object(tmp_path):
+    document = make_coco(tmp_path)
+    for entry in document["images"]:
+        entry |= {"width": str(WIDTH), "height": float(HEIGHT)}
+    for each in document["annotations"]:
+        each |= {name: str(each.get(name, 0)) for name in ("image_id", "category_id", "iscrowd")}
     assert pack_coco(tmp_path, document) == 0
-    data = recipes.coco(tmp_path / "out", size=WIDTH, train=False)
-    [sample] = [sample for sample in data if sample["__key__"] == "1"]
-    assert torch.equal(sample["target"]["masks"][0].bool(), sample["image"][0] > 0)
+    assert labels_of(tmp_path / "out") == [3, 3, 18]
+
+
+def test_small_objects_and_masks_with_an_empty_box_stay(tmp_path):
+    document = make_coco(tmp_path)
+    document["annotations"][0]["bbox"] = [0, 0, 0, 0]
+    document["annotations"][1]["bbox"] = [5, 5, 2, 2]
+    assert pack_coco(tmp_path, document) == 0
+    assert labels_of(tmp_path / "out") == [3, 3, 18]
+
+
+@pytest.mark.parametrize("plain", [0, 1])
+def test_crowds_are_objects_if_all_are_and_must_be_asked_for_if_most_are(tmp_path, plain):
+    document = make_coco(tmp_path)
+    for each in document["annotations"][plain:]:
+        each["iscrowd"] = 1
+    assert pack_coco(tmp_path, document) == 0
+    out = tmp_path / "out"
+    assert [len(labels_of(out, crowd=crowd)) for crowd in (True, False)] == [4, plain]
+    if plain:
+        with pytest.raises(wdsload.UsageError, match="crowd=True"):
+            recipes.coco(out)
+    else:
+        assert len(labels_of(out)) == 4
+
+
+def test_files_with_other_categories_are_not_mixed(out, tmp_path):
+    document = make_coco(tmp_path)
+    document["categories"][0]["name"] = "fox"
+    assert pack_coco(tmp_path, document) == 0
+    mixed = wdsload.mix([recipes.coco(each, size=16) for each in (out, tmp_path / "out")])
+    for data in mixed, recipes.coco([out, tmp_path / "out"], size=16):
+        with pytest.raises(wdsload.UsageError, match=r"class 18 is 'dog' .* but 'fox'"):
+            data[0]
+    assert len(list(mixed.map(dict))) == 6
 
 
 def test_a_zip_of_images_and_a_val_split(tmp_path):
@@ -154,6 +237,7 @@ def test_a_zip_of_images_and_a_val_split(tmp_path):
         ("images", {"width": 128}, "it is 64x48, but its annotations are for 128x48"),
         ("images", {"file_name": "gone.png"}, "gone.png: it is not in"),
         ("annotations", {"category_id": 4}, "no category has the id 4"),
+        ("annotations", {"bbox": [70, 2, 3, 4]}, "lies wholly outside"),
         ("annotations", {"bbox": [1, 2, 3]}, "bbox must be"),
         ("annotations", {"bbox": [1, 2, float("nan"), 4]}, "bbox must be"),
         ("annotations", {"segmentation": [[0, 0, 1e9, 0, 5, 5]]}, "polygons must be"),
@@ -165,7 +249,9 @@ def test_a_bad_sample_is_named_or_left_out(tmp_path, capsys, table, change, caus
     document = make_coco(tmp_path)
     document[table][1] |= change
     assert pack_coco(tmp_path, document) == 1
-    assert cause in capsys.readouterr().err and not (tmp_path / "out").exists()
+    said = capsys.readouterr().err
+    assert "gone" in cause or "does not list" not in said
+    assert cause in said and not (tmp_path / "out").exists()
     assert pack_coco(tmp_path, document, "--on-error", "skip") == 0
     assert len(read_samples(tmp_path / "out")) == 2
 
@@ -173,9 +259,11 @@ def test_a_bad_sample_is_named_or_left_out(tmp_path, capsys, table, change, caus
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
+        ({"annotations": [{"image_id": 1, "segments_info": []}]}, "is a panoptic file"),
+        ({"annotations": [{"image_id": 1, "bbox": [0.1, 0.1, 0.5, 1]}]}, "shares of the image"),
         ({"categories": None}, "no COCO file of boxes or masks"),
         ({"images": [{"id": 1}, {"id": 1}]}, "two of its images have the id 1"),
-        ({"images": [{"id": "1", "file_name": "1.png"}]}, "no image has the id of any annotation"),
+        ({"images": [{"id": "x", "file_name": "1.png"}]}, "no image has the id of any annotation"),
         ({"images": [{"id": 1, "file_name": "a.png"}]}, "holds none of the images"),
     ],
 )

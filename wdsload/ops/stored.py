@@ -24,6 +24,9 @@ def mask(data: bytes) -> tv_tensors.Mask:
     return tv_tensors.Mask(native.open_mask(data))
 
 
+raw.slot_role, mask.slot_role = "raw", "mask"  # type: ignore[attr-defined]
+
+
 def image(upright: bool = True) -> Callable[[bytes], Image.Image]:
     """The default decoder of images, for a field of any name. `upright=False` ignores EXIF."""
     if not isinstance(upright, bool):
@@ -34,6 +37,10 @@ def image(upright: bool = True) -> Callable[[bytes], Image.Image]:
 @dataclass(frozen=True)
 class ImageDecoder:
     upright: bool
+
+    @property
+    def slot_role(self) -> str:
+        return "upright" if self.upright else "unturned"
 
     def __call__(self, data: bytes) -> Image.Image:
         return native.open_image(data, upright=self.upright)

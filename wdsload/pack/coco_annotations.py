@@ -9,6 +9,10 @@ from wdsload.errors import DataError
 _NUMBERS = frozenset({int, float})
 
 
+def is_crowd(annotation: dict[str, Any]) -> bool:
+    return str(annotation.get("iscrowd")).lower() in ("1", "1.0", "true")
+
+
 def check_annotation(annotation: dict[str, Any], width: int, height: int) -> None:
     """Refuse what would be misread, and anything that pycocotools must not be given."""
     box, outline = annotation.get("bbox"), annotation.get("segmentation")
@@ -53,8 +57,9 @@ def _runs(counts: Any) -> list[int]:
 
 
 def box_of(annotation: dict[str, Any], width: int, height: int) -> list[float]:
-    """Left, top, right and bottom. An annotation with no box takes its mask's."""
-    if box := annotation.get("bbox"):
+    """Left, top, right and bottom. An annotation with no box, or an empty one, takes its mask's."""
+    box = annotation.get("bbox")
+    if box and (min(box[2:]) > 0 or not annotation.get("segmentation")):
         return [box[0], box[1], box[0] + box[2], box[1] + box[3]]
     rows, columns = np.nonzero(mask_of(annotation, width, height))
     return [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1] if len(rows) else [0] * 4

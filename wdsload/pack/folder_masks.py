@@ -1,12 +1,9 @@
 """Pair the images of a folder with the masks of the same name."""
 
-import io
 import logging
 import os
 import re
 from collections import Counter, defaultdict
-
-from PIL import Image
 
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.pack.items import media_field
@@ -21,7 +18,6 @@ log = logging.getLogger("wdsload")
 _ENDING = re.compile(
     r"[_-](mask|label|seg|segmentation|gt|gtFine_labelIds)$|\.(jpe?g|png|tiff?)$", re.IGNORECASE
 )
-_PNG_MODES = ("1", "L", "LA", "P", "I;16", "I;16B", "RGB", "RGBA")
 
 
 class MaskFolder:
@@ -109,14 +105,3 @@ def _matches(image: str, by_stem: dict[str, list[tuple[str, set[str]]]]) -> list
         if fitting := [(len(own), mask) for mask, own in by_stem.get(key, ()) if own <= {*folders}]:
             return [mask for depth, mask in fitting if depth == max(fitting)[0]]
     return []
-
-
-def as_png(data: bytes) -> bytes:
-    """A PNG keeps its bytes. Another format keeps its values and its palette."""
-    if data.startswith(b"\x89PNG"):
-        return data
-    with Image.open(io.BytesIO(data)) as image:
-        if image.mode not in _PNG_MODES:
-            raise DataError(f"a PNG cannot hold its values (Pillow's mode {image.mode})")
-        image.save(file := io.BytesIO(), "PNG", exif=image.getexif())
-    return file.getvalue()

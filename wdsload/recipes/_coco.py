@@ -13,10 +13,12 @@ from torchvision.transforms import v2
 
 from wdsload import decoders
 from wdsload.common.arguments import function, whole
-from wdsload.pack.coco_annotations import box_of, check_annotation, mask_of
+from wdsload.errors import UsageError
+from wdsload.pack.coco_annotations import box_of, check_annotation, is_crowd, mask_of
 from wdsload.pipeline import Pipeline
 from wdsload.recipes._common import Url, open_source
 from wdsload.shards.probe import IMAGE_TYPES
+from wdsload.spec.labels import COCO_TARGET
 
 Target = dict[str, Any]
 Transform = Callable[[Any, Target], tuple[Any, Target]]
@@ -29,7 +31,7 @@ def coco(
     size: int = 640,
     transform: Transform | None = None,
     masks: bool = True,
-    crowd: bool = False,
+    crowd: bool | None = None,
     seed: int = 0,
     train: bool | None = None,
     **open_options: Any,
@@ -38,10 +40,12 @@ def coco(
 
     `transform(image, target)` returns both. By default the image is fitted into the top left of a
     float32 square of `size`, from 0 to 1, and mirrored half the time in training. Objects that
-    leave the picture are dropped, and so are crowds unless `crowd` is set.
+    leave the picture are dropped, and so are crowds, unless `crowd` is set or all objects are.
     """
     size = whole("size", size, 1)
     data, _ = open_source(coco, url, split, open_options)
+    crowd = _are_crowds_objects(data.metadata) if crowd is None else crowd
+    stored_labels = [COCO_TARGET] if transform is None else []
     train = split == "train" if train is None else train
     if transform is None:
         flip = [v2.RandomHorizontalFlip()] if train else []
@@ -51,7 +55,19 @@ def coco(
         data = data.shuffle(seed=seed)
     image_fields = ";".join(sorted(IMAGE_TYPES.intersection(data.fields)))
     data = data.decode(image=(image_fields, bytes), entry=("json", json.loads))
-    return data.map(partial(_sample, transform, masks, crowd))
+    make = partial(_sample, transform, masks, crowd)
+    vars(make)["stored_labels"] = stored_labels
+    return data.map(make)
+
+
+def _are_crowds_objects(metadata: dict[str, Any]) -> bool:
+    """Real crowds are few, but CVAT marks every mask that was drawn with a brush as one."""
+    if metadata.get("crowds") == "most":
+        raise UsageError(
+            "Most of these annotations are marked iscrowd, as some tools mark "
+            "ordinary masks. Pass crowd=True to keep them as objects, or crowd=False to drop them."
+        )
+    return metadata.get("crowds") == "all"
 
 
 def _sample(
@@ -60,7 +76,7 @@ def _sample(
     entry = sample.pop("entry")
     image = decoders.image(upright=not entry.get("ignore_exif"))(sample["image"])
     width, height = image.size
-    objects = [each for each in entry["annotations"] if crowd or not each.get("iscrowd")]
+    objects = [each for each in entry["annotations"] if crowd or not is_crowd(each)]
     for each in objects:
         check_annotation(each, width, height)
     corners = torch.tensor([box_of(each, width, height) for each in objects], dtype=torch.float32)
@@ -77,7 +93,8 @@ def _sample(
             layer[:] = mask_of(each, width, height)
         target["masks"] = tv_tensors.Mask(layers)
     sample["image"], target = transform(image, target)
-    _, visible = v2.functional.sanitize_bounding_boxes(target["boxes"])
+    # An object that shrinks below a pixel is still in the picture.
+    _, visible = v2.functional.sanitize_bounding_boxes(target["boxes"], min_size=1e-3, min_area=0)
     for name in target.keys() & {"boxes", "labels", "masks"}:
         target[name] = target[name].as_subclass(torch.Tensor)[visible]
     return sample | {"target": target | {"image_id": entry["id"], "source_size": (height, width)}}
