@@ -24,7 +24,8 @@ class DataModule(LightningDataModule):
     """Loads each pipeline on every data-parallel rank of the Trainer.
 
     Pipelines that are not yet batched get `batch_size` on each rank, or `global_size` over all.
-    `drop_last` applies to `train` alone. Other options go to `Pipeline.load`.
+    `drop_last` applies to `train` alone. Other options go to `Pipeline.load`. Validation, test and
+    prediction get valid rows alone, unless `valid_only=False` asks for the padded batches.
     """
 
     def __init__(
@@ -108,8 +109,23 @@ class DataModule(LightningDataModule):
         if split not in self._pipelines:
             raise UsageError(f"This DataModule has no {split} pipeline. Pass {split}= to it.")
         if split not in self._loaders:
-            self._loaders[split] = self._pipelines[split].load(**self._options())
+            self._loaders[split] = self._load(self._pipelines[split], split == "train")
         return self._loaders[split]
+
+    def _load(self, data: Pipeline, is_training: bool) -> Loader:
+        options = self._options()
+        if is_training or not options.pop("valid_only", True):
+            return data.load(**options)
+        if self.trainer is None:
+            return data.load(**options, valid_only=True)
+        from wdsload.trainers.uneven_steps import allow_uneven_steps  # once the version is checked
+
+        loader, definition = data._valid_rows(0).load(**options), data._definition
+        may_skip = any(branch.max_bad_share is not None for branch in definition.branches)
+        is_irregular = may_skip or definition.buckets or definition.streams or definition.blend
+        last = 0 if is_irregular else len(loader) - 1
+        allow_uneven_steps(self.trainer, loader, last)
+        return loader
 
     def _options(self) -> dict[str, Any]:
         options = dict(self._load_options)

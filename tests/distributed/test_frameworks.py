@@ -110,6 +110,28 @@ def test_lightning_predicts_each_sample_once(folder):
     assert flat(joined(ranks)) == list(range(COUNT))
 
 
+@pytest.mark.parametrize("stage", ["fit", "validate", "test", "predict"])
+@pytest.mark.parametrize(
+    ("name", "count"), [("first 1", 1), ("first 9", 9), ("first 11", 11), ("buckets", 11)]
+)
+def test_lightning_evaluates_each_sample_once_though_a_rank_has_none(folder, stage, name, count):
+    ranks = [found[f"{name}/{stage}"] for found in results(folder, "evaluating")]
+    expected = [*range(1, count + 1)]
+    passes = 2 if stage == "fit" else 1
+    assert sorted(flat(rank["seen"] for rank in ranks)) == sorted(expected * passes)
+    mean = sum(expected) / count
+    exact = {"total": sum(expected), "mean": mean, "both_epoch": mean, "least": 1}
+    for rank in ranks if stage != "predict" else ():
+        assert {key: rank["logged"][key] for key in exact} == pytest.approx(exact)
+        assert 1 <= rank["logged"]["own"] <= count
+
+
+def test_a_step_that_would_wait_for_an_idle_rank_is_refused_with_a_way_out(folder):
+    ranks = results(folder, "evaluating")
+    assert "calls all_gather" in ranks[0]["refusal"] and "valid_only=False" in ranks[0]["refusal"]
+    assert [found["padded"] for found in ranks] == [5, 5]
+
+
 def test_the_data_module_names_a_wrong_argument(folder):
     messages = results(folder, "misused")[0]
     assert "train is not batched" in messages[0]

@@ -1,1 +1,1 @@
-"""The parts behind `wdsload.transformers`."""
+"""The parts behind `wdsload.transformers` and `wdsload.lightning`."""

@@ -11,6 +11,7 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
+import torchmetrics
 from accelerate import Accelerator
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 
@@ -121,6 +122,68 @@ def under_lightning(rank):
     return found
 
 
+class Scorer(lightning.LightningModule):
+    """It knows nothing of __valid__, and has buffers, which DDP broadcasts in a forward."""
+
+    def __init__(self, gathers=False):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1))
+        self.total, self.seen, self.gathers = torchmetrics.SumMetric(), [], gathers
+
+    def training_step(self, batch, batch_idx):
+        return self.layers(batch["number"][:, None].float()).sum()
+
+    def validation_step(self, batch, batch_idx):
+        values = batch[0].float()
+        self.seen += batch[0].tolist()
+        self.total(values)
+        self.log("total", self.total)
+        self.log("mean", values.mean(), sync_dist=True)
+        self.log("both", values.mean(), sync_dist=True, on_step=True)
+        self.log("least", values.min(), sync_dist=True, reduce_fx="min")
+        self.log("own", values.mean())
+        if self.gathers:
+            self.all_gather(values)
+
+    test_step = validation_step
+
+    def predict_step(self, batch, batch_idx):
+        return batch[0].tolist()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def evaluating(rank):
+    warnings.simplefilter("ignore")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    first = {count: numbers().select(range(1, count + 1)) for count in (1, 9, 11)}
+    batched = {f"first {count}": data.batch(4) for count, data in first.items()}
+    batched["buckets"] = first[11].bucket(lambda each: min(each.key, "n003"), 4)
+    found = {}
+    for name, data in batched.items():
+        data = data.to_tuple("number")
+        module = DataModule(numbers().batch(4), data, data, data, workers=0)
+        for stage in "fit", "validate", "test", "predict":
+            model, trainer = Scorer(), trainer_of(limit_train_batches=1)
+            options = {"verbose": False} if stage in ("validate", "test") else {}
+            predicted = getattr(trainer, stage)(model, datamodule=module, **options)
+            seen = [n for step in predicted for n in step] if stage == "predict" else model.seen
+            logged = {key: value.item() for key, value in trainer.callback_metrics.items()}
+            found[f"{name}/{stage}"] = {"seen": seen, "logged": logged}
+    padded = DataModule(
+        val=first[9].to_tuple("number", "__valid__"), batch_size=4, valid_only=False
+    )
+    trainer_of().validate(model := Scorer(gathers=True), datamodule=padded, verbose=False)
+    found["padded"] = len(model.seen)
+    try:
+        module = DataModule(val=first[1].to_tuple("number"), batch_size=4, workers=0)
+        trainer_of().validate(Scorer(gathers=True), datamodule=module, verbose=False)
+    except (wdsload.UsageError, RuntimeError) as error:  # the other rank's, once this one has left
+        found["refusal"] = str(error)
+    return found
+
+
 def under_accelerate(rank):
     def train(stop=None, resume=False):
         torch.manual_seed(0)
@@ -169,5 +232,6 @@ def misused(rank):
 
 if __name__ == "__main__":
     fork_ranks(under_lightning, 2)
+    fork_ranks(evaluating, 2)
     fork_ranks(under_accelerate, 2)
     fork_ranks(misused, 1)
