@@ -196,19 +196,19 @@ def test_small_objects_and_masks_with_an_empty_box_stay(tmp_path):
     assert labels_of(tmp_path / "out") == [3, 3, 18]
 
 
-@pytest.mark.parametrize("plain", [0, 1])
-def test_crowds_are_objects_if_all_are_and_must_be_asked_for_if_most_are(tmp_path, plain):
+@pytest.mark.parametrize(
+    ("plain", "meaning", "count"),
+    [(0, None, 4), (0, "crowds", 0), (1, "objects", 4), (1, "crowds", 1)],
+)
+def test_marks_of_crowds_on_most_objects(tmp_path, capsys, plain, meaning, count):
     document = make_coco(tmp_path)
     for each in document["annotations"][plain:]:
         each["iscrowd"] = 1
-    assert pack_coco(tmp_path, document) == 0
-    out = tmp_path / "out"
-    assert [len(labels_of(out, crowd=crowd)) for crowd in (True, False)] == [4, plain]
     if plain:
-        with pytest.raises(wdsload.UsageError, match="crowd=True"):
-            recipes.coco(out)
-    else:
-        assert len(labels_of(out)) == 4
+        assert pack_coco(tmp_path, document) == 1
+        assert "--iscrowd objects" in capsys.readouterr().err
+    assert pack_coco(tmp_path, document, *(["--iscrowd", meaning] if meaning else [])) == 0
+    assert len(labels_of(tmp_path / "out")) == count
 
 
 def test_files_with_other_categories_are_not_mixed(out, tmp_path):

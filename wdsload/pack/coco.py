@@ -43,6 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_decode_flag(parser)
     add_drawn_on_flag(parser)
+    parser.add_argument(
+        "--iscrowd",
+        choices=("crowds", "objects"),
+        help="what the annotations so marked are (default: crowds if few are, objects if all are)",
+    )
 
 
 def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
@@ -71,13 +76,24 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
         item.key = key
     ordered = [categories[number] for number in sorted(categories)]
     metadata = {"source": "coco", "categories": ordered}
-    if crowds > objects / 2:
-        metadata["crowds"] = "all" if crowds == objects else "most"
+    if (args.iscrowd or _meaning_of_iscrowd(args.annotations, crowds, objects)) == "objects":
+        metadata["iscrowd"] = "objects"
     if categories and min(categories) >= 0 and max(categories) < _MOST_CLASSES:
         # Labels are the file's own ids, which have gaps.
         names = {number: category["name"] for number, category in categories.items()}
         metadata["classes"] = [names.get(number, UNUSED) for number in range(max(names) + 1)]
     return pack(splits, args.out, options, metadata=metadata)
+
+
+def _meaning_of_iscrowd(path: str, marked: int, total: int) -> str:
+    """Real crowds are few, but CVAT marks every mask that was drawn with a brush as one."""
+    if total / 2 < marked < total:
+        raise DataError(
+            f"{path}: {marked:,} of the {total:,} annotations are marked iscrowd, as some tools "
+            "mark ordinary masks. Pass --iscrowd objects to train on them, or --iscrowd crowds if "
+            "recipes.coco should leave them out."
+        )
+    return "objects" if 0 < marked == total else "crowds"
 
 
 def _listed(path: Path, document: dict[str, Any], key: str) -> list[dict[str, Any]]:

@@ -13,7 +13,6 @@ from torchvision.transforms import v2
 
 from wdsload import decoders
 from wdsload.common.arguments import function, whole
-from wdsload.errors import UsageError
 from wdsload.pack.coco_annotations import box_of, check_annotation, is_crowd, mask_of
 from wdsload.pipeline import Pipeline
 from wdsload.recipes._common import Url, open_source
@@ -31,7 +30,7 @@ def coco(
     size: int = 640,
     transform: Transform | None = None,
     masks: bool = True,
-    crowd: bool | None = None,
+    crowd: bool = False,
     seed: int = 0,
     train: bool | None = None,
     **open_options: Any,
@@ -40,12 +39,12 @@ def coco(
 
     `transform(image, target)` returns both. By default the image is fitted into the top left of a
     float32 square of `size`, from 0 to 1, and mirrored half the time in training. Objects that
-    leave the picture are dropped, and so are crowds, unless `crowd` is set or all objects are.
+    leave the picture are dropped, and so are crowds unless `crowd` is set.
     """
     size = whole("size", size, 1)
     data, _ = open_source(coco, url, split, open_options)
-    crowd = _are_crowds_objects(data.metadata) if crowd is None else crowd
-    stored_labels = [COCO_TARGET] if transform is None else []
+    crowd = crowd or data.metadata.get("iscrowd") == "objects"
+    stored_labels = [COCO_TARGET] if transform is None else []  # the user's own may renumber
     train = split == "train" if train is None else train
     if transform is None:
         flip = [v2.RandomHorizontalFlip()] if train else []
@@ -58,16 +57,6 @@ def coco(
     make = partial(_sample, transform, masks, crowd)
     vars(make)["stored_labels"] = stored_labels
     return data.map(make)
-
-
-def _are_crowds_objects(metadata: dict[str, Any]) -> bool:
-    """Real crowds are few, but CVAT marks every mask that was drawn with a brush as one."""
-    if metadata.get("crowds") == "most":
-        raise UsageError(
-            "Most of these annotations are marked iscrowd, as some tools mark "
-            "ordinary masks. Pass crowd=True to keep them as objects, or crowd=False to drop them."
-        )
-    return metadata.get("crowds") == "all"
 
 
 def _sample(
