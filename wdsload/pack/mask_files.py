@@ -38,7 +38,7 @@ def settled_turns(possible: np.ndarray, names: Sequence[str], given: Way | None)
     """The orientation by which to turn each mask, from rows of `possible_turns`."""
     turns, stored, upright = possible[:, 0], possible[:, 1] > 0, possible[:, 2] > 0
     shown: list[Way] = ["stored" if each else "upright" for each in {*stored[stored != upright]}]
-    unclear = [names[at] for at in np.flatnonzero((turns != 1) & stored & upright)]
+    unclear = [names[at] for at in np.flatnonzero((turns != 1) & stored & upright).tolist()]
     is_stored = settle(given, shown, unclear, "masks") == "stored"
     return np.where(stored & (is_stored | ~upright), turns, 1)
 
