@@ -16,10 +16,10 @@ from wdsload.plan.selection import Repeated, Selection
 from wdsload.shards.finding import describe as describe_urls
 from wdsload.shards.grouping import check_on_error
 from wdsload.shards.unindexed import open_streams
-from wdsload.spec import blends, choosing, naming, splits, traps
+from wdsload.spec import blends, choosing, labels, masks, naming, splits
 from wdsload.spec.definition import Batching, Branch, Definition, Shuffle, Size
-from wdsload.spec.stages import Apply, Stage, Tokenize, describe
-from wdsload.spec.tuples import TupleCollate
+from wdsload.spec.stages import Apply, Stage, describe
+from wdsload.spec.tuples import TupleCollate, check_padding_shows
 from wdsload.storage import Store
 from wdsload.storage.cache import parse_size
 from wdsload.storage.urls import Urls
@@ -89,7 +89,6 @@ class Pipeline:
         choosing.warn_of_idle_lists(self._definition)
         save(self._definition, url)
 
-    @traps.warns_of_buffer_size
     def shuffle(self, seed: int = 0, *, run: int | None = None) -> Self:
         """Give each epoch a new order, and seed the augmentation.
 
@@ -225,7 +224,6 @@ class Pipeline:
         stage = naming.decode_stage(handlers, names, allow_pickle)
         for branch in self._definition.branches:
             naming.check_decode(stage, branch)
-        traps.check_decode(stage, naming.known_names(self._definition.branches[0]) or ())
         shown = [each if isinstance(each, str) else describe(each) for each in handlers]
         shown += [f"{slot.name}={';'.join(slot.fields)!r}" for slot in stage.slots]
         return self._with_stage(f"decode({', '.join(shown)})", stage)
@@ -270,22 +268,29 @@ class Pipeline:
         pad_to_max: bool = False,
         mask: str | None = None,
     ) -> Self:
-        """Add int64 ids as `into`, padded on the right, and their `lengths`. The text stays.
+        """Add int64 ids as `into`, and their `lengths`. The text stays.
 
         `tokenizer` is a `tokenizers.Tokenizer`, a transformers tokenizer, a file (here, else
         stored with the dataset) or a hub name. `max_length="model"` is its own limit, or 77.
-        Batches are padded to their longest, or with `pad_to_max` to `max_length`. `mask` names an
-        attention mask to add.
+        Batches are padded as the tokenizer pads, or with `pad_to_max` to `max_length`. `mask` names
+        an attention mask to add.
         """
-        from wdsload.spec.tokenizers import private_tokenizer
+        from wdsload.spec.tokenizers import tokenize_stage
 
         self._check_unbatched("tokenize")
         self._check_name("tokenize", name)
         if max_length not in (None, "model"):
             arguments.whole("max_length", max_length, 1)
-        own, pad_id, limit = private_tokenizer(tokenizer, max_length, pad_to_max, self.read_file)
-        width = limit if pad_to_max else None
-        stage = Tokenize(name, own, own.encode_special_tokens, pad_id, into, mask, width)
+        stage = tokenize_stage(
+            name,
+            tokenizer,
+            self.read_file,
+            max_length=max_length,
+            pad_to_max=pad_to_max,
+            into=into,
+            mask=mask,
+        )
+        limit = (stage.tokenizer.truncation or {}).get("max_length")
         return self._with_stage(f"tokenize({name!r}, max_length={limit}, into={into!r})", stage)
 
     def to_tuple(self, *names: str) -> Self:
@@ -390,6 +395,9 @@ class Pipeline:
             )
         placement = find_placement(rank, world_size, group)
         share = RankShare(self._definition.global_sizes(placement.world), *placement[:2])
+        labels.check_numbering(self._definition)
+        if not valid_only:
+            check_padding_shows(self._definition, placement.world, self)
         if placement.world > 1:
             choosing.warn_if_no_batch(self._definition, placement.world)
         if placement.rank == 0:
@@ -442,6 +450,7 @@ class Pipeline:
         from wdsload.engine.direct import DirectReader
 
         if os.getpid() not in self._readers:
+            labels.check_numbering(self._definition)
             self._readers = {os.getpid(): DirectReader(self._definition)}
         return self._readers[os.getpid()]
 
@@ -460,11 +469,11 @@ class Pipeline:
     def _with_stage(self, call: str, stage: Stage) -> Self:
         self._check_no_tuples(call.partition("(")[0])
         batching = self._definition.batching
-        earlier = batching.stages if batching else self._definition.branches[0].stages
-        traps.check_stage(stage, earlier)
         if batching is not None and isinstance(stage, Apply):
             return self._with(call, batching=replace(batching, stages=(*batching.stages, stage)))
-        branches = [blends.with_stage(branch, stage) for branch in self._definition.branches]
+        branches = [
+            blends.with_stage(b, masks.stage_for(b, stage)) for b in self._definition.branches
+        ]
         return self._with(call, branches=tuple(branches))
 
     def _selection(self, method: str) -> Selection:
@@ -493,7 +502,6 @@ class Pipeline:
         shown += ", drop_last=True" if drop_last else ""
         if collate is not None:
             arguments.function("collate", collate)
-            traps.check_generators(collate)
             shown += f", collate={describe(collate)}"
         return Batching(given, global_size is not None, bool(drop_last), collate), shown
 

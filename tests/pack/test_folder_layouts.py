@@ -79,7 +79,7 @@ def test_masks_are_paired_within_their_split(tmp_path, source, image, masks, nam
     )
     [train], [val], [test] = (read_samples(out, s).values() for s in ("train", "val", "test"))
     assert (train["mask.png"], val["mask.png"], test.keys()) == (mask(1), mask(2), {"jpg"})
-    assert (train.keys(), read_metadata(out)) == ({"jpg", "mask.png"}, {})
+    assert (train.keys(), read_metadata(out)) == ({"jpg", "mask.png"}, {"masks": ["mask.png"]})
 
 
 def test_masks_of_other_formats_keep_their_values_and_may_be_zipped(tmp_path):

@@ -101,9 +101,10 @@ def with_images(
         pipeline = pipeline.filter(lambda sample: any(field in sample.fields for field in fields))
     words = {"label": "cls", "text": "txt"}
     names = {name: field for name, field in words.items() if counts.get(field) == dataset.count}
-    return pipeline.decode(image=";".join(fields), allow_pickle=False, **names).transform(
-        "image", transform
-    )
+    from wdsload import decoders
+
+    image = ";".join(fields), decoders.image()
+    return pipeline.decode(image=image, allow_pickle=False, **names).transform("image", transform)
 
 
 def batched(pipeline: "wdsload.Pipeline", size: int) -> "wdsload.Pipeline":

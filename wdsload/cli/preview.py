@@ -174,7 +174,7 @@ def _pipeline_tiles(dataset: Dataset, args: argparse.Namespace) -> Iterator[Tile
     if pipelines.is_chosen(args):
         pipeline = pipelines.chosen(args, dataset)
     else:
-        pipeline = pipelines.shuffled(args).decode()
+        pipeline = pipelines.shuffled(args).decode(_as_picture)
     samples = _samples(pipeline) if args.step is None else steps.samples(pipeline, args)
     for sample in itertools.islice(samples, args.count if args.step is None else None):
         values = [
@@ -190,6 +190,11 @@ def _pipeline_tiles(dataset: Dataset, args: argparse.Namespace) -> Iterator[Tile
             next((text for text in texts if isinstance(text, str)), ""),
             shard=sample.get("__shard__", ""),
         )
+
+
+def _as_picture(field: str, data: bytes) -> Image.Image | None:
+    """Masks too, which are only to be looked at here."""
+    return native.open_image(data) if field_type(field) in IMAGE_TYPES else None
 
 
 def _samples(pipeline: Any) -> Iterator[Mapping[str, Any]]:

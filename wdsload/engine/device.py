@@ -146,6 +146,8 @@ def _map_tensors(value: Any, fn: Callable[[torch.Tensor], Any]) -> Any:
         mapped = copy.copy(value)
         mapped.update({name: _map_tensors(each, fn) for name, each in value.items()})
         return mapped
+    if isinstance(value, Mapping):
+        return {name: _map_tensors(each, fn) for name, each in value.items()}
     if not isinstance(value, list | tuple) or set(map(type, value)) <= {str, int, float}:
         return value
     parts = [_map_tensors(each, fn) for each in value]

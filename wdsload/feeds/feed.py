@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsload.errors import StateError
+from wdsload.feeds.pictures import PictureChecks
 from wdsload.feeds.reading import Arena, ChunkBytes, FieldReader
 from wdsload.feeds.samples import BadSamples, Samples, Window
 from wdsload.plan.state import WAY_OUT, Position
-from wdsload.spec import traps
 from wdsload.spec.definition import Branch, Definition
-from wdsload.spec.stages import Decode, slots_of
+from wdsload.spec.stages import slots_of
 
 LOOKAHEAD_BYTES = 2**30
 Explanation = list[tuple[str, str]]  # topic and text
@@ -41,7 +41,7 @@ class Feed(ABC):
 
     def __init__(self, definition: Definition, share: RankShare) -> None:
         self.definition, self.share = definition, share
-        self.unread = dict(enumerate(definition.branches))  # those of which nothing was read yet
+        self.pictures = PictureChecks(definition)
 
     @abstractmethod
     def steps_left(self, position: Position) -> int | None:
@@ -91,7 +91,7 @@ class Supply(ABC):
 
     def __init__(self, feed: Feed) -> None:
         self.definition, self.share = feed.definition, feed.share
-        self.cancel, self._unread = threading.Event(), feed.unread
+        self.cancel, self._pictures = threading.Event(), feed.pictures
         self.has_epochs = feed.has_epochs  # if not, `spot_check` draws by weight, without end
 
     @property
@@ -134,22 +134,8 @@ class Supply(ABC):
                         )
             if causes:
                 raise BadSamples(causes)
-        for number in np.unique(samples.info["branch"]).tolist() if self._unread else ():
-            if branch := self._unread.pop(number, None):
-                _look_at_first(branch, samples, stored, number)
+        self._pictures.check(self, samples, stored)
         return stored
-
-
-def _look_at_first(branch: Branch, samples: Samples, stored: ChunkBytes, number: int) -> None:
-    """Only the files themselves show that a picture may really be a mask."""
-    first = branch.stages[0] if branch.stages else None
-    if isinstance(first, Decode) and not first.handlers:
-        is_own = samples.info["branch"] == number
-        for at, slot in enumerate(slots_of(branch.stages, samples.fields[number])):
-            sizes = samples.cells["size"][:, at]
-            rows = np.flatnonzero(is_own & (sizes >= 26))[:64]
-            spans = zip(stored.offsets[at, rows].tolist(), sizes[rows].tolist(), strict=True)
-            traps.check_pictures(slot, [stored.data.data[s : s + size] for s, size in spans])
 
 
 def _lacks(wanted: tuple[str, ...], present: list[str], branch: Branch, is_streamed: bool) -> str:

@@ -11,9 +11,11 @@ import numpy as np
 from wdsload import native
 from wdsload.errors import DataError, UsageError
 from wdsload.pack.checking import add_decode_flag, check_each, measure
-from wdsload.pack.folder_masks import MaskFolder, as_png
+from wdsload.pack.drawn_on import Way, add_drawn_on_flag
+from wdsload.pack.folder_masks import MaskFolder
 from wdsload.pack.folder_scan import FoundImage, scan_folder
 from wdsload.pack.items import Item, media_field, safe_keys
+from wdsload.pack.mask_files import converter, possible_turns, settled_turns
 from wdsload.pack.packer import PackOptions, pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.text import decode_text, report_empty
@@ -42,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--masks", metavar="DIR", help="store the file of each image's name in DIR as its mask.png"
     )
+    add_drawn_on_flag(parser)
 
 
 def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
@@ -53,6 +56,7 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
         tile_jpeg=args.tile_jpeg,
         classes=not args.no_classes,
         masks=args.masks,
+        drawn_on=args.drawn_on,
     )
 
 
@@ -65,6 +69,7 @@ def pack_folder(
     tile_jpeg: bool = False,
     classes: bool = True,
     masks: str | None = None,
+    drawn_on: Way | None = None,
 ) -> dict[str, int]:
     """Pack the images under `src`, and return each split's count."""
     if tile_jpeg and not native.available():
@@ -75,13 +80,14 @@ def pack_folder(
     scan = scan_folder(tree, os.fspath(out), problems, classes=classes, masks=mask_folder)
     trees = _Trees(scan.tree, mask_folder.tree if mask_folder else tree)
     splits = {
-        split: _check(trees, found, problems, options, decode=decode, tile_jpeg=tile_jpeg)
+        split: _check(trees, found, problems, options, drawn_on, decode=decode, tile_jpeg=tile_jpeg)
         for split, found in scan.splits.items()
     }
     problems.settle(options.on_error, sum(map(len, splits.values())))
     if not any(splits.values()):
         raise DataError(f"{src}: none of its images can be read, so there is nothing to pack.")
-    return pack(splits, out, options, metadata={"classes": scan.classes} if scan.classes else {})
+    metadata = {"classes": scan.classes, "masks": masks and ["mask.png"]}
+    return pack(splits, out, options, metadata={k: v for k, v in metadata.items() if v})
 
 
 def clean_caption(data: bytes) -> bytes:
@@ -120,7 +126,8 @@ class _FolderItems(Sequence[Item]):
         if caption is not None:
             fields["txt"] = tree.source(caption, others[0], others[1], clean_caption)
         if mask is not None:
-            fields["mask.png"] = self._trees.masks.source(mask, others[2], others[3], as_png)
+            convert = converter(others[4])
+            fields["mask.png"] = self._trees.masks.source(mask, others[2], others[3], convert)
             media["mask.png"] = media[field]
         return Item(self._keys[row], fields, name, media)
 
@@ -130,6 +137,7 @@ def _check(
     found: list[FoundImage],
     problems: Problems,
     options: PackOptions,
+    drawn_on: Way | None,
     *,
     decode: bool,
     tile_jpeg: bool,
@@ -138,7 +146,7 @@ def _check(
     results = check_each(check, map(tuple, found), len(found), options)
     good: list[FoundImage] = []
     blank: list[str] = []
-    facts = np.empty((len(found), 8), np.int64)
+    facts = np.empty((len(found), 11), np.int64)
     for result, image in zip(results, found, strict=True):
         if isinstance(result, str):
             problems.add(trees.images.place(image.path), result)
@@ -148,11 +156,13 @@ def _check(
         if has_blank_caption:
             blank.append(image.path)
     report_empty("caption", blank, len(good))
+    turns = facts[: len(good), 8:]
+    turns[:, 0] = settled_turns(turns, [image.path for image in good], drawn_on)
     return _FolderItems(trees, good, facts, tile_jpeg)
 
 
 def _examine(trees: _Trees, decode: bool, found: FoundImage) -> tuple[int, ...]:
-    """Width and height, the size and stamp of all three files, and whether the caption is blank."""
+    """Width, height, each file's size and stamp, the mask's turns, and if the caption is blank."""
     image, caption, _, mask = found
     causes = []
     width = height = 0
@@ -168,21 +178,14 @@ def _examine(trees: _Trees, decode: bool, found: FoundImage) -> tuple[int, ...]:
             is_blank = not clean_caption(text)
         except DataError as error:
             causes.append(f"its caption {os.path.basename(caption)}: {error}")
-    ids, ids_stamp = b"", 0
+    ids, ids_stamp, turns = b"", 0, (1, True, True)
     if mask is not None and width:
         try:
             ids, ids_stamp = trees.masks.read(mask)
-            _check_mask(ids, (width, height), decode)
+            turns = possible_turns(ids, data, (width, height), decode)
         except DataError as error:
             causes.append(f"its mask {os.path.basename(mask)}: {error}")
     if causes:
         raise DataError("; ".join(causes))
-    return width, height, len(data), stamp, len(text), text_stamp, len(ids), ids_stamp, is_blank
-
-
-def _check_mask(data: bytes, size: tuple[int, int], decode: bool) -> None:
-    own = measure("png", data, decode=decode or not data.startswith(b"\x89PNG"))[:2]
-    if own != size:
-        turned = ". One of them may have an EXIF orientation" if own == size[::-1] else ""
-        raise DataError(f"it is {own[0]}x{own[1]}, but the image is {size[0]}x{size[1]}{turned}")
-    as_png(data)
+    files = len(data), stamp, len(text), text_stamp, len(ids), ids_stamp
+    return width, height, *files, *turns, is_blank

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wdsload.errors import Advice, DataError, NotFoundError, OutageError, StorageError, UsageError
-from wdsload.shards import manifest, sidecars
+from wdsload.shards import class_lists, manifest, sidecars
 from wdsload.shards.manifest import Manifest
 from wdsload.shards.members import BLOCK
 from wdsload.shards.parallel import MAX_REQUESTS, map_threads
@@ -107,7 +107,8 @@ def common_splits(sources: Sequence[Source]) -> list[str]:
 
 
 def common_metadata(name: str, sources: Sequence[Source]) -> dict[str, Any]:
-    first, *others = [source.metadata for source in sources if isinstance(source, Manifest)] or [{}]
+    manifests = [source for source in sources if isinstance(source, Manifest)]
+    first, *others = class_lists.reconciled(manifests) or [{}]
     differing = [key for key in first if any(other.get(key) != first[key] for other in others)]
     if differing:
         log.warning(
