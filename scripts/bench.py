@@ -7,7 +7,7 @@ cases (train and tiny unless given):
   tiny                  28x28 PNGs
   lambda, recipe        Python transforms; TrivialAugment or ColorJitter, erasing and captions
   recipes               whole recipes, also one by one: clip, timm, timm-eval, reference, simclr,
-                        dino, convert, segmentation
+                        dino, dino-compiled, convert, segmentation
   remote                from a local S3 server, with and without 50 ms added to each request
   shuffle               how well each order trains on data sorted by class, and what it costs on S3
   blend                 200 sources beside one dataset; a far step; packing sequences

@@ -21,7 +21,7 @@ import wdsload
 from benchmarks import jobs, recipe_peers
 from benchmarks.data import CORES
 from benchmarks.jobs import MEAN, SIDE, STD, Feed, Job
-from benchmarks.recipes import RECIPES
+from benchmarks.recipes import FOR_PEERS, RECIPES
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the network for its version
 
@@ -55,7 +55,7 @@ def our_loader(job: Job, workers: int | None = None, decoder: str = "exact") -> 
     if job.has_captions:
         tokenizer = jobs.caption_tokenizer()
         pipeline = pipeline.tokenize("text", tokenizer, max_length=jobs.MAX_TOKENS, pad_to_max=True)
-    pipeline = pipeline.batch(job.batch, collate=default_collate if job.chain == "dino" else None)
+    pipeline = pipeline.batch(job.batch, collate=default_collate if "dino" in job.chain else None)
     pipeline = pipeline.to_tuple(*names, *["tokens"] * job.has_captions)
     return pipeline.load(workers=workers, device=job.device, decoder=decoder)
 
@@ -83,7 +83,8 @@ def webdataset_loader(job: Job, workers: int, *, repeat: bool = True, prepare: A
     if job.endpoint:
         urls = [f"{job.endpoint}/{job.remote_folder}/{Path(tar).name}" for tar in urls]
     names = [job.shards.field, job.target]
-    functions = [jobs.pillow_chain(job.chain, as_bytes=job.device is not None), None]
+    chain = FOR_PEERS.get(job.chain, job.chain)
+    functions = [jobs.pillow_chain(chain, as_bytes=job.device is not None), None]
     if job.has_captions:
         tokenizer = jobs.caption_tokenizer()
         tokenizer.enable_truncation(jobs.MAX_TOKENS)

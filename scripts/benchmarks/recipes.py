@@ -101,6 +101,14 @@ class MultiCrop:
         return [chain(image) for chain in self.chains]
 
 
+def compiled_multi_crop() -> MultiCrop:
+    import wdsload
+
+    crops = MultiCrop()
+    crops.chains = [*map(wdsload.compile, crops.chains)]
+    return crops
+
+
 def convert() -> Any:
     from torchvision import transforms as v1
 
@@ -127,6 +135,8 @@ def segmentation() -> Any:
     )
 
 
+# Peers do not get wdsload's help, so they run another case's recipe.
+FOR_PEERS = {"dino-compiled": "dino"}
 RECIPES: dict[str, Callable[[], Any]] = {
     "timm": timm_train,
     "timm-eval": timm_eval,
@@ -134,6 +144,7 @@ RECIPES: dict[str, Callable[[], Any]] = {
     "reference": reference,
     "simclr": simclr,
     "dino": MultiCrop,
+    "dino-compiled": compiled_multi_crop,
     "convert": convert,
     "segmentation": segmentation,
 }

@@ -45,6 +45,7 @@ RECIPE_TITLES = {
     "reference": "torchvision's reference: crop 176, TrivialAugmentWide and RandomErasing",
     "simclr": "SimCLR's: a bicubic crop, ColorJitter, grey, blur and solarize",
     "dino": "DINO's own class, for 2 large and 8 small views",
+    "dino-compiled": "DINO's class, in which wdsload has wdsload.compile around each view",
     "convert": 'a Lambda of convert("RGB"), then crop, flip and floats',
     "segmentation": "an image and its mask: crop 512, flip, floats and int64 labels",
 }
@@ -71,7 +72,7 @@ def run_recipes(names: list[str], settings: Settings) -> Iterator[Table]:
     can_run = {"dali": IN_DALI, "albumentations": IN_ALBUMENTATIONS}
     with entrants([*_PAIR, *can_run], settings) as everyone:
         for name in names:
-            is_large = name in ("dino", "segmentation")
+            is_large = name in ("dino", "dino-compiled", "segmentation")
             batch = 2 if settings.quick else 16 if is_large else 64
             job = Job(settings.shards("photos", masks=name == "segmentation"), name, batch)
             able = [each for each in everyone if name in can_run.get(each.name, names)]

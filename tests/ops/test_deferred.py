@@ -15,11 +15,10 @@ from torchvision.transforms import v2
 
 import wdsload
 from tests.support import datasets
-from tests.support.chains import explained
 from tests.support.images import encode, exif, picture
 from tests.support.promises import check_promises
 from wdsload import native
-from wdsload.ops.deferred import DeferredImage
+from wdsload.ops.deferred import pending_pixels
 
 JPEG = encode(picture(61, 40), exif=exif(6))
 
@@ -85,9 +84,12 @@ USES = {
     "equality": lambda image: [image.copy() == saved(image), saved(image) == image.copy()],
     "chops": lambda image: ImageChops.difference(image, ImageOps.mirror(image)),
     "enhance": lambda image: ImageEnhance.Contrast(image).enhance(2),
+    "core": lambda image: [*image.im.size, *image.im.getpixel((3, 4))],
+    "thumbnail": changed(lambda image: image.thumbnail((20, 20))),
+    "table": lambda image: image.point([0.6 * level for level in range(256)] * 3),
     "exif": ImageOps.exif_transpose,
     "facts": lambda image: [*image.size, len(image.getbands()), image.format is None],
-    "fill by type": v2.Compose([v2.Lambda(copy.copy), v2.Pad(2, {Image.Image: 9, "others": 0})]),
+    "fill by type": v2.Pad(2, {Image.Image: 9, "others": 0}),
 }
 
 
@@ -120,7 +122,7 @@ def noted_at_random(seed, image):
 def test_any_run_of_noted_operations_gives_pillows_result(photo):
     def views(image):
         made = [noted_at_random(seed, image) for seed in range(300)]
-        assert not any(type(each) is Image.Image for each in made)
+        assert all(map(pending_pixels, made))
         return made
 
     for seed, found in enumerate(photo.transform("x", views)[0]["x"]):
@@ -161,28 +163,6 @@ def test_a_damaged_file_is_a_bad_sample_whatever_the_code_does(tmp_path, use, da
         list(wdsload.open(folder).decode(x="jpg").transform("x", use))
     skipping = wdsload.open(folder, on_error="skip").decode(x="jpg").transform("x", use)
     assert skipping.batch(2)[0]["__valid__"].tolist() == [True, False]
-
-
-@pytest.mark.parametrize("backend", ["", "Pil"])
-@pytest.mark.parametrize("model", ["ViT", "CLIP"])
-def test_hugging_faces_processors_get_it_and_are_compiled(photo, model, backend, monkeypatch):
-    import transformers
-
-    sizes = {"size": {"shortest_edge": 30}, "crop_size": 27} if model == "CLIP" else {}
-    processor = getattr(transformers, f"{model}ImageProcessor{backend}")(**sizes)
-    expected = processor(native.open_image(JPEG), return_tensors="pt").pixel_values
-
-    def found(prepare):
-        data = photo.transform("x", prepare)
-        assert "deferred image" in explained(data)
-        pixels = data[0]["x"]
-        assert (pixels.shape, pixels.dtype) == (expected.shape, expected.dtype)
-        return (pixels - expected).abs().mean()
-
-    assert found(lambda im: processor.preprocess(im, return_tensors="pt").pixel_values) == 0
-    for name in "load", "tobytes":
-        monkeypatch.setattr(DeferredImage, name, None)
-    assert found(lambda im: processor(images=[im], return_tensors="pt").pixel_values) < 1 / 128
 
 
 def test_the_promises_hold(tmp_path):

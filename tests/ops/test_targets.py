@@ -76,9 +76,7 @@ def with_targets(scenes, image="png"):
 def test_fixed_parameters_give_torchvisions_targets(scenes, name, names):
     joint, plain = v2.Compose(FIXED[name]), with_targets(scenes)
     data = plain.transform(names, joint)
-    assert ("compiled inside" if "boxes" in names else "'mask' from mask.png with") in explained(
-        data
-    )
+    assert ("a deferred" if "boxes" in names else "'mask' from mask.png with") in explained(data)
     assert "boxes" in names or "stage" not in explained(data)
     for before, after in zip(plain, data, strict=True):
         for each, expected in zip(names, joint(*map(before.get, names)), strict=True):
@@ -201,6 +199,68 @@ def test_views_of_one_field_read_and_decode_it_once(scenes, monkeypatch, own_cod
 def test_a_conversion_within_a_container_reaches_the_mask(scenes):
     joint = v2.Compose([v2.Resize(9), v2.RandomChoice([v2.ToPureTensor()])])
     assert type(with_targets(scenes).transform(("image", "mask"), joint)[0]["mask"]) is torch.Tensor
+
+
+LAYERS = {
+    "uint16": lambda mask: mask.numpy().astype(">u2"),
+    "bool": lambda mask: mask.numpy() % 2 == 1,
+    "channels last": lambda mask: np.dstack([mask.numpy() / 3] * 2),
+    "channels first": lambda mask: np.stack([mask.numpy() / 3] * 2),
+    "tensor": lambda mask: mask.as_subclass(torch.Tensor).float()[None],
+}
+
+
+@pytest.mark.parametrize("way", ["transform", "map"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_an_array_of_the_images_size_moves_as_its_mask_does(scenes, name, way):
+    def add(sample):
+        return sample | {
+            "depth": LAYERS[name](sample["mask"]),
+            "vector": np.arange(6).reshape(2, 3),
+        }
+
+    turn = v2.RandomApply([v2.RandomRotation(30), v2.RandomInvert(1)])
+    joint = v2.Compose([*RANDOM["resized crop"], turn, v2.Pad(2)])
+    data = with_targets(scenes.repeat(3)).map(add)
+    names = "depth", "image", "mask", "vector"
+    for sample in data.map(joint) if way == "map" else data.transform(names, joint):
+        expected, depth = LAYERS[name](sample["mask"]), sample["depth"]
+        assert (type(depth), depth.dtype) == (type(expected), expected.dtype)
+        assert np.allclose(depth, expected) and sample["vector"].shape == (2, 3)
+
+
+def test_a_stored_depth_map_is_flipped_before_or_after_it_becomes_a_tensor(scenes):
+    data = scenes.decode(image="png", depth=("mask.png", decoders.raw))
+    for steps in [MIRROR, v2.ToImage()], [v2.ToImage(), MIRROR]:
+        depth = data.transform(("image", "depth"), v2.Compose(steps))[1]["depth"]
+        assert np.array_equal(depth[0], data[1]["depth"][:, ::-1])
+
+
+def test_a_batchs_masks_move_with_its_images(scenes):
+    joint = v2.Compose([v2.Resize((8, 9)), v2.PILToTensor()])
+    data = with_targets(scenes.select([1, 2])).transform(("image", "mask"), joint).batch(2)
+    flipped = data.transform(("image", "mask"), MIRROR)[0]
+    assert all(torch.equal(flipped[name], data[0][name].flip(-1)) for name in ("image", "mask"))
+
+
+def test_sizes_may_differ_for_a_function_but_not_for_one_draw(tmp_path):
+    sizes = {"lr.png": (16, 12), "hr.png": (64, 48), "tall.png": (48, 64)}
+    sample = {name: picture(*size).convert("L") for name, size in sizes.items()}
+    data = wdsload.open(datasets.write(tmp_path, [{"__key__": "a", **sample}]))
+
+    def run(fn, other):
+        return data.decode(a="hr.png", b=other).transform(("a", "b"), fn)[0]
+
+    def shrink(a, b):
+        return a.resize(b.size), b
+
+    for other in "lr.png", "tall.png":
+        assert run(v2.Compose([shrink, MIRROR]), other)["a"].size == sizes[other]
+    assert run(lambda a, b: (a, b), ("lr.png", decoders.mask))["b"].shape == (12, 16)
+    with pytest.raises(wdsload.DataError, match="'a' is 64x48, 'b' is 16x12"):
+        run(MIRROR, ("lr.png", decoders.raw))
+    with pytest.raises(wdsload.DataError, match="on its side"):
+        run(lambda a, b: (a, b), ("tall.png", decoders.mask))
 
 
 def test_a_coloured_mask_is_a_bad_sample(scenes):

@@ -1,26 +1,25 @@
 """Call Python functions on each sample of a chunk."""
 
-import functools
-from collections.abc import Callable, Mapping, MutableMapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 from PIL import Image
 
 from wdsload.errors import DataError, UsageError
 from wdsload.feeds.feed import Explanation
 from wdsload.feeds.samples import BadSamples, CodeFailed
-from wdsload.ops.chains.chain import Transform
 from wdsload.ops.columns import Absent, Columns, from_samples, to_samples, values
-from wdsload.ops.deferred import DeferredImage, Source
+from wdsload.ops.deferred import StoredImage, pending_pixels
 from wdsload.ops.fields import decode_field
-from wdsload.ops.holders import Rewriter, needs_originals, tells_subclasses
+from wdsload.ops.functionals import noting_functionals
+from wdsload.ops.fused import Fused
 from wdsload.ops.operation import Chunk, Operation
+from wdsload.ops.processors import CompiledProcessor
 from wdsload.ops.progress import underway
 from wdsload.ops.seeding import seed_generators
-from wdsload.ops.sizes import check_equal, size_of
-from wdsload.ops.standins import StandIn, Turn, current, segments_of
+from wdsload.ops.sizes import check_equal, check_upright, size_of
+from wdsload.ops.targets import called_jointly, is_image, moves_pixels
 from wdsload.plan.hashing import derive, scramble
 from wdsload.spec.stages import Apply, Decode, describe, slots_of
 
@@ -40,16 +39,16 @@ def label(call: Apply) -> str:
 class Call(NamedTuple):
     stage: Apply
     refusal: str | None = None  # why no chain took it
-    may_compile: bool = False  # whether the transforms that it holds may get stand-ins
     pictures: frozenset[str] = frozenset()  # the values that are arrays of pixels, [H, W, ...]
 
 
-class _ReadyCalls(NamedTuple):
-    """The calls as they run: copies with stand-ins, where they hold known transforms."""
+@dataclass
+class _Turn:
+    """Where a thread is within its chunk."""
 
-    calls: list[Apply]
-    compiled: list[list[Transform]]  # of each call
-    is_eager: bool  # whether they must get plain images
+    stage: Apply
+    row: int = 0
+    files: Sequence[StoredImage] = ()
 
 
 class Calls(Operation):
@@ -73,112 +72,69 @@ class Calls(Operation):
         else:
             self.inputs = self.outputs = self.inputs.union(call.names)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_prepared"}
-
-    @functools.cached_property
-    def _prepared(self) -> _ReadyCalls:
-        calls, compiled, kinds = [], [], set()
-        for call, _, may_compile, _ in self._calls:
-            rewriter = Rewriter()
-            fn = rewriter(call.fn) if may_compile else call.fn
-            is_joint = type(fn) is StandIn and len(call.names or ()) > 1
-            found = (each for one in rewriter.stand_ins for each in segments_of(one, is_joint))
-            compiled.append([t for each in found for t in each.chain.taken if fn is not call.fn])
-            calls.append(replace(call, fn=fn) if compiled[-1] else call)
-            kinds |= rewriter.copied_types
-        originals = [call.stage.fn for call in self._calls]
-        if any(compiled) and needs_originals(originals, kinds):
-            calls, compiled = [call.stage for call in self._calls], [[] for _ in calls]
-        return _ReadyCalls(calls, compiled, tells_subclasses(originals))
-
-    @property
-    def has_stand_ins(self) -> bool:
-        return any(self._prepared.compiled)
-
     def run(self, chunk: Chunk, columns: Columns) -> Columns:
         names = self.inputs
         touched = columns if names is None else {n: c for n, c in columns.items() if n in names}
         lists = (column for column in touched.values() if isinstance(column, list))
-        images = [column for column in lists if {DeferredImage, Image.Image} & {*map(type, column)}]
-        is_plain = not any(DeferredImage in map(type, column) for column in images)
-        if is_plain and not self.is_user_code and names and len(self._calls) == len(names) == 1:
+        images = [c for c in lists if Image.Image in map(type, c) and any(map(pending_pixels, c))]
+        if not (images or self.is_user_code) and names and len(self._calls) == len(names) == 1:
             (name,) = names
             if name in columns:
                 return columns | {name: _each_value(self._calls[0].stage, name, chunk, columns)}
         samples = to_samples({"__key__": columns["__key__"]} | touched)
         seeds = scramble(chunk.seeds, derive("calls", self._number))
-        turn = Turn(
-            seeds, _sizes(images, len(seeds)), self._prepared.is_eager, self._calls[0].stage
-        )
-        causes = {}
-        outer, current.turn = current.turn, turn
-        try:
-            with underway(lambda: (label(turn.stage), int(chunk.seeds[turn.row]))):
-                for row, seed in enumerate(seeds.tolist()):
-                    if self.is_user_code:
-                        seed_generators(seed)
-                    turn.begin(row, _handed_over(images, row))
-                    try:
-                        for source in turn.sources if turn.is_eager else ():
-                            source.settle()
-                        samples[row] = self._on_row(chunk, turn, samples[row], columns)
-                        for source in turn.sources:
-                            source.settle()
-                    except DataError as error:
-                        causes[row] = str(error)
-        finally:
-            current.turn = outer
+        turn, causes = _Turn(self._calls[0].stage), {}
+        with noting_functionals, underway(lambda: (label(turn.stage), int(chunk.seeds[turn.row]))):
+            for row, seed in enumerate(seeds.tolist()):
+                if self.is_user_code:
+                    seed_generators(seed)
+                turn.row, turn.files = row, _handed_over(images, row)
+                try:
+                    samples[row] = self._on_row(chunk, turn, samples[row], columns)
+                    for file in turn.files:
+                        file.settle()
+                except DataError as error:
+                    causes[row] = str(error)
         if causes:
             raise BadSamples(causes)
         return from_samples(samples) if names is None else columns | from_samples(samples)
 
     def _on_row(
-        self, chunk: Chunk, turn: Turn, sample: dict[str, Any], columns: Columns
+        self, chunk: Chunk, turn: _Turn, sample: dict[str, Any], columns: Columns
     ) -> dict[str, Any]:
-        row = turn.row
-        for given, call in zip(self._calls, self._prepared.calls, strict=True):
-            turn.stage = given.stage
-            if type(call.fn) is LateDecode and call.fn.options.has_pattern:
-                sample = _in_stored_order(sample, chunk, row)
+        for call in self._calls:
+            turn.stage = stage = call.stage
+            if type(stage.fn) is LateDecode and stage.fn.options.has_pattern:
+                sample = _in_stored_order(sample, chunk, turn.row)
             try:
-                sample = _on_sample(call, sample, columns, given.pictures)
+                sample = _on_sample(call, sample, columns)
             except DataError:
                 raise
             except Exception as error:
-                if faults := [source.fault for source in turn.sources if source.fault]:
+                if faults := [file.fault for file in turn.files if file.fault]:
                     raise DataError(faults[0]) from None
-                raise CodeFailed(row, label(given.stage), error) from None
+                raise CodeFailed(turn.row, label(stage), error) from None
         return sample
 
     def explain(self) -> Explanation:
         lines = []
-        compiled = self._prepared.compiled
-        for (call, refusal, *_), taken in zip(self._calls, compiled, strict=True):
-            why = "threads=True" if call.threads else "seeded per sample"
+        for stage, refusal, *_ in self._calls:
+            why = "threads=True" if stage.threads else "seeded per sample"
             why += f"; not recognised, as {refusal}" if refusal else ""
-            text = f"{label(call)}: Python ({why})"
-            if taken:
-                listed = ", ".join(dict.fromkeys(map(describe, taken)))
-                text += f"; compiled inside your code, for RGB PIL images: {listed}"
-            lines.append(("stage", text))
+            way = "one call of the kernel for an RGB image" if type(stage.fn) is Fused else why
+            lines.append(("stage", f"{label(stage)}: Python ({way})"))
         return lines
 
 
-def _handed_over(images: list[list[Any]], row: int) -> list[Source]:
+def _handed_over(images: list[list[Any]], row: int) -> list[StoredImage]:
     """Leave a row's deferred images to its sample, so that those which it drops are never made."""
-    sources = []
+    files = []
     for column in images:
-        if type(column[row]) is DeferredImage:
-            sources.append(column[row]._source)
+        pending = pending_pixels(column[row])
+        if pending and isinstance(file := pending.sight.source, StoredImage):
+            files.append(file)
             column[row] = None
-    return sources
-
-
-def _sizes(images: list[list[Any]], count: int) -> np.ndarray:
-    """[2, n], of each row's first image."""
-    first = images[0] if images else [None] * count
-    return np.array([each.size if isinstance(each, Image.Image) else (1, 1) for each in first]).T
+    return files
 
 
 def _each_value(call: Apply, name: str, chunk: Chunk, columns: Columns) -> list[Any]:
@@ -213,12 +169,11 @@ def lacks(name: str) -> str:
     return f"it has no {name!r} to transform"
 
 
-def _on_sample(
-    call: Apply, sample: dict[str, Any], columns: Columns, pictures: frozenset[str]
-) -> dict[str, Any]:
+def _on_sample(given: Call, sample: dict[str, Any], columns: Columns) -> dict[str, Any]:
+    call = given.stage
     if call.names is None:
         marks = {name: sample[name] for name in KEPT_BY_MAP if name in sample}
-        result = call.fn(sample)
+        result = called_jointly(call.fn, sample)
         if not isinstance(result, Mapping):
             raise UsageError(
                 f"it returned {type(result).__name__}, not the sample's dict. To drop samples use "
@@ -231,7 +186,11 @@ def _on_sample(
                 raise DataError(lacks(name))
             raise UsageError(f"the sample has no {name!r}; it has {sorted({*columns, *sample})}")
     if len(call.names) > 1:
-        check_equal({name: size_of(sample[name], name in pictures) for name in call.names})
+        sizes = {name: size_of(sample[name], name in given.pictures) for name in call.names}
+        if moves_pixels(call.fn):
+            check_equal(sizes)
+        else:
+            check_upright(sizes, {name for name in sizes if not is_image(sample[name])})
     call_on(call.fn, call.names, sample)
     return sample
 
@@ -239,9 +198,10 @@ def _on_sample(
 def call_on(fn: Callable[..., Any], names: tuple[str, ...], held: MutableMapping[str, Any]) -> None:
     """Replace the named values of a sample or batch by what `fn` makes of them."""
     if len(names) == 1:
+        fn = fn.to_tensors if type(fn) is CompiledProcessor else fn
         held[names[0]] = fn(held[names[0]])
         return
-    results = fn(*(held[name] for name in names))
+    results = called_jointly(fn, *(held[name] for name in names))
     if not isinstance(results, tuple | list) or len(results) != len(names):
         raise UsageError(f"it must return a tuple of {len(names)} values, one for each of {names}")
     held.update(zip(names, results, strict=True))

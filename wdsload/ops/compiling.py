@@ -1,16 +1,17 @@
 """Share a branch's stages out: chains for the kernel, and operations for the rest."""
 
 from collections.abc import Mapping, Sequence
-
-from torchvision.transforms import v2
+from dataclasses import replace
 
 from wdsload.errors import UsageError
 from wdsload.ops.attached import AddAttached
 from wdsload.ops.calls import Call, Calls, LateDecode
 from wdsload.ops.chains.chain import Chain, Refusal, Transform
+from wdsload.ops.fused import fused
 from wdsload.ops.operation import Operation
-from wdsload.ops.recognise import extended, flatten, jointly_extended
-from wdsload.ops.standins import Segment, segments
+from wdsload.ops.processors import CompiledProcessor, as_features
+from wdsload.ops.recognise import extended, flatten, is_library_transform, jointly_extended
+from wdsload.ops.targets import moves_pixels
 from wdsload.ops.tokens import TokenizeTexts
 from wdsload.spec.stages import Apply, Attach, Decode, Stage, Tokenize, describe
 
@@ -60,9 +61,23 @@ class Compilation:
             self._add_record(stage.record, names, rest, refusal)
         if len(names) > 1 and len(rest) < len(flatten(stage.fn, is_joint=True)):
             self.together.append(names)
-        for fn in self._grouped(names, rest, stage.threads):
-            self._add_call(Apply(names, fn, stage.threads), refusal)
+        for fn in fused(rest, is_joint=len(names) > 1):
+            if type(fn) is CompiledProcessor and len(names) == 1:
+                self._add_processor(fn, *names)
+            else:
+                self._add_call(Apply(names, fn, stage.threads), refusal)
             refusal = None
+
+    def _add_processor(self, processor: CompiledProcessor, name: str) -> None:
+        """Processors draw no numbers, so threads may run them."""
+        try:
+            chain = processor.chain()
+        except Refusal as refused:
+            return self._add_call(Apply((name,), processor.to_tensors, threads=True), str(refused))
+        if name in self._open and self.chains[name] == Chain(name):
+            self.chains[name] = replace(chain, name=name)
+            return self._add_call(Apply((name,), as_features, threads=True))
+        return self._add_call(Apply((name,), processor.to_tensors, threads=True))
 
     def _extended(self, names: tuple[str, ...], fn: Transform, number: int) -> list[Chain]:
         chains = [self.chains[name] for name in names]
@@ -72,28 +87,14 @@ class Compilation:
             raise Refusal("a mask is compiled together with its image only")
         return [extended(chains[0], fn)]
 
-    def _grouped(
-        self, names: tuple[str, ...], rest: list[Transform], threads: bool
-    ) -> list[Transform]:
-        """Each call of several values is checked for equal sizes, so those make one call."""
-        if len(names) > 1:
-            return [v2.Compose(rest)] if len(rest) > 1 else rest
-        if threads or not self._may_be_pil(names):
-            return rest
-        runs = [p.chain.taken if isinstance(p, Segment) else [p] for p in segments(rest, False)]
-        return [run[0] if len(run) == 1 else v2.Compose(run) for run in runs]
-
-    def _may_be_pil(self, names: tuple[str, ...] | None) -> bool:
-        chains = [self.chains.get(name) for name in names or ()]
-        return not chains or any(not c or not (c.is_tensor or c.subject == "array") for c in chains)
-
     def _add_call(self, call: Apply, refusal: str | None = None) -> None:
         self._open.difference_update(call.names or list(self._open))
         last = self.later[-1] if self.later else None
         if not isinstance(last, Calls) or (call.threads and not last.is_user_code):
             self.later.append(last := Calls(len(self.later)))
-        last.add(Call(call, refusal, not call.threads and self._may_be_pil(call.names), self._raw))
-        self._raw = self._raw.difference(call.names or self._raw)
+        last.add(Call(call, refusal, self._raw))
+        if not (moves_pixels(call.fn) or is_library_transform(call.fn)):
+            self._raw = self._raw.difference(call.names or self._raw)
 
     def _add_record(
         self, record: str, names: tuple[str, ...], rest: list[Transform], refusal: str | None

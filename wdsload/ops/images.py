@@ -12,11 +12,12 @@ from wdsload.errors import DataError
 from wdsload.feeds.feed import Explanation
 from wdsload.feeds.samples import BadSamples, CodeFailed
 from wdsload.ops import nvjpeg
-from wdsload.ops.calls import Calls, lacks
+from wdsload.ops.calls import lacks
 from wdsload.ops.chains.chain import Chain
 from wdsload.ops.chains.drawing import Drawing
 from wdsload.ops.columns import Absent, Allocate, Column, Columns, allocate_new, values
-from wdsload.ops.deferred import DeferredImage, Habit, Look, Source
+from wdsload.ops.deferred import Habit, StoredImage
+from wdsload.ops.looks import Look
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.outputs import Outputs, style_of
 from wdsload.ops.sizes import check_equal
@@ -168,16 +169,15 @@ class DeferImages(ChainOperation):
     """Hands Python code images that have no pixels yet. `Calls` settles them after that code."""
 
     def __init__(self, members: Sequence[ChainedSlot], later: Sequence[Operation]) -> None:
-        """Without stand-ins a tiny image costs less whole; under threads' GIL, a small one too."""
+        """A tiny image costs less whole; under threads' GIL, a small one too."""
         super().__init__(members)
         is_plain = len(members) == 1 and not members[0].chain.taken
-        is_plain = is_plain and not any(isinstance(op, Calls) and op.has_stand_ins for op in later)
         most = _TINY_PIXELS if any(op.is_user_code for op in later) else _SMALL_PIXELS
         self._most_made_at_once = most if is_plain else 0
 
     def run(self, chunk: Chunk, columns: Columns) -> Columns:
         first, habit = self._members[0], Habit(len(self._members) > 1)
-        sources: list[Source | Image.Image | None] = []
+        sources: list[StoredImage | Image.Image | None] = []
         causes, memory, number = {}, chunk.data.data, first.number
         places = chunk.offsets[number], chunk.sizes(number), *first.source_sizes(chunk)
         rows = zip(*(each.tolist() for each in places), strict=True)
@@ -191,7 +191,7 @@ class DeferImages(ChainOperation):
                 else:
                     is_known = 0 < width * height <= native.MAX_PIXELS
                     size = (width, height) if is_known else native.check_image(data)
-                    sources.append(Source(data, size, chunk.samples.field(row, number), habit))
+                    sources.append(StoredImage(data, size, chunk.samples.field(row, number), habit))
             except DataError as error:
                 causes[row] = str(error)
         if causes:
@@ -199,13 +199,13 @@ class DeferImages(ChainOperation):
         return columns | {each.name: self._images(chunk, each, sources) for each in self._members}
 
     def _images(
-        self, chunk: Chunk, member: ChainedSlot, sources: list[Source | Image.Image | None]
+        self, chunk: Chunk, member: ChainedSlot, sources: list[StoredImage | Image.Image | None]
     ) -> Column:
         absent = None if member.slot.if_absent == "none" else Absent
         looks = Look.of_rows(member.draw(chunk)) if member.chain.taken else None
         return [
-            DeferredImage(each, looks[row] if looks else Look.whole(each.size))
-            if isinstance(each, Source)
+            each.showing(looks[row] if looks else Look.whole(each.size))
+            if isinstance(each, StoredImage)
             else each or absent
             for row, each in enumerate(sources)
         ]

@@ -6,7 +6,7 @@ Only the exact classes of known versions count: a subclass or a patched class ma
 import re
 import sys
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -26,11 +26,33 @@ KNOWN_VERSIONS = {
     "transformers": ((5, 27), (5, 27)),
 }
 _UNKNOWN = "it is none of the transforms that are built in"
+_CONTAINERS = {
+    getattr(version, name)
+    for version in (v1, v2)
+    for name in ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
+}
+
+
+class Wrapper:
+    """Does what its one transform does, so the compiler looks through it."""
+
+    transforms: tuple[Transform]
+
+
+def parts_within(fn: Transform) -> Iterator[Transform]:
+    """A transform, and all that torchvision's containers hold within it."""
+    yield fn
+    is_container = type(fn) in _CONTAINERS or isinstance(fn, Wrapper)
+    parts = fn.transforms if is_container else fn if type(fn) is torch.nn.Sequential else ()  # type: ignore[attr-defined]
+    for part in parts:
+        yield from parts_within(part)
 
 
 def flatten(fn: Transform, *, is_joint: bool = False) -> list[Transform]:
     """Only v2's Compose passes several values on."""
     parts: Iterable[Transform]
+    if isinstance(fn, Wrapper):
+        return flatten(fn.transforms[0], is_joint=is_joint)
     if type(fn) is v2.Compose or (type(fn) is v1.Compose and not is_joint):
         parts = fn.transforms  # type: ignore[attr-defined]
     elif type(fn) is torch.nn.Sequential and not is_joint:
@@ -46,7 +68,7 @@ def extended(chain: Chain, fn: Transform) -> Chain:
     """The chain followed by `fn`, or a Refusal."""
     rule = _rule(chain, fn)
     try:
-        return replace(rule(replace(chain, reading=fn), fn, _nested), taken=(*chain.taken, fn))
+        return replace(rule(chain, fn, _nested), taken=(*chain.taken, fn))
     except (AttributeError, TypeError, ValueError, LookupError, ArithmeticError) as error:
         raise Refusal(f"its settings are unusual ({error})") from None
 

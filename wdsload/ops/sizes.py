@@ -1,6 +1,6 @@
 """Check that the values which one draw serves lie on one canvas."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 from PIL import Image
@@ -24,12 +24,20 @@ def size_of(value: object, is_picture: bool = False) -> Size | None:
     return None
 
 
+def check_upright(sizes: Mapping[str, Size | None], targets: Container[str]) -> None:
+    """The user's code may take values of any sizes, but no target is its image on its side."""
+    for target in filter(targets.__contains__, sizes):
+        for name, size in sizes.items():
+            if size and name not in targets and size[::-1] == sizes[target]:
+                check_equal({name: size, target: sizes[target]})
+
+
 def check_equal(sizes: Mapping[str, Size | None]) -> None:
     known = {name: size for name, size in sizes.items() if size is not None}
     if len(distinct := set(known.values())) < 2:
         return
     listed = ", ".join(f"{name!r} is {width}x{height}" for name, (width, height) in known.items())
-    advice = "Give them one size first, or use map() for values that are meant to differ"
+    advice = "Give them one size first, or use a function of your own if they are meant to differ"
     if len({frozenset(size) for size in distinct}) == 1:
         advice = (
             "One is the other on its side: each file is turned upright by its own EXIF tag, and "

@@ -38,7 +38,6 @@ class Chain:
     links: tuple[Link, ...] = ()
     finish: Finish = field(default_factory=Finish)
     shared_stream: Stream | None = None  # of the next step, if other values take it too
-    reading: Transform | None = None  # the transform whose steps are being added
     geometry: tuple[Stream, ...] = ()  # the streams of the steps that move pixels
     may_turn_over: bool = False
     is_nested: bool = False  # whether the next step is within another
@@ -104,11 +103,10 @@ class Chain:
     def linked(self, step: Step, is_in_view: bool = False) -> "Chain":
         return replace(self, links=(*self.links, Link(step, self.next_stream, is_in_view)))
 
-    def draw(self, sizes: np.ndarray, seeds: np.ndarray, *, uses_view: bool = True) -> Drawing:
-        """Without `uses_view` every step is an edit, which can follow any earlier ones."""
+    def draw(self, sizes: np.ndarray, seeds: np.ndarray) -> Drawing:
         drawing, rows = Drawing(sizes, self.finish), np.arange(len(seeds))
         for step, stream, is_in_view in self.links:
-            if is_in_view and uses_view and isinstance(step, Frame):
+            if is_in_view and isinstance(step, Frame):
                 step.apply_to_view(drawing, Dice(seeds, rows, stream))
             else:
                 step.apply(drawing, Dice(seeds, rows, stream))

@@ -73,7 +73,6 @@ class Finish:
 class Move:
     """What one crop, resize or flip did to some rows."""
 
-    transform: object
     rows: np.ndarray
     views: Views  # of those rows
 
@@ -101,7 +100,7 @@ class Drawing:
     def shown(self) -> tuple[np.ndarray, np.ndarray]:
         """The source's coordinates of each result's first and last corner, [2, n] each."""
         start, pitch = np.zeros(self.size.shape), np.ones(self.size.shape)
-        for move in Move(None, np.arange(self.size.shape[1]), self.views), *self.moves:
+        for move in Move(np.arange(self.size.shape[1]), self.views), *self.moves:
             rows, views = move.rows, move.views
             step = views.crop / views.resized
             corner = views.crop_at + (views.window_at + views.flip * views.out) * step

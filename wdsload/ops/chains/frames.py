@@ -15,7 +15,6 @@ _FILTER_NUMBER = 100  # past those that a crop's attempts take
 @dataclass(frozen=True)
 class Frame:
     operation: geometry.Framing
-    transform: object  # the one that it was read from
     filters: tuple[str, ...] = ()  # of a resize; each image takes one of them
     fill: Colour = (0, 0, 0)
     padding: str = "constant"
@@ -43,7 +42,7 @@ class Frame:
         rows, add = dice.rows, drawing.edits.add
         views = geometry.Views(*drawing.size[:, rows])
         self._draw(drawing, views, dice)
-        drawing.moves.append(Move(self.transform, rows, views))
+        drawing.moves.append(Move(rows, views))
         if self.is_flip:
             is_flipped = views.flip.any(0)
             add(Edit.FLIP, *views.flip[:, is_flipped], rows=rows[is_flipped])

@@ -76,7 +76,7 @@ def resized(
         names = [f"tensor-{name}" if "nearest" in name else name for name in names]
     else:
         names = [name.removesuffix("-exact") for name in names]
-    return chain.moved_by(Frame(operation, chain.reading, tuple(names)))
+    return chain.moved_by(Frame(operation, tuple(names)))
 
 
 def windowed(
@@ -84,7 +84,7 @@ def windowed(
 ) -> Chain:
     if chain.is_normalised:
         raise Refusal("the kernel crops and pads before Normalize")
-    return chain.moved_by(Frame(operation, chain.reading, (), colour(chain, fill), padding))
+    return chain.moved_by(Frame(operation, (), colour(chain, fill), padding))
 
 
 def recoloured(chain: Chain, step: Step, probability: float = 1) -> Chain:

@@ -57,15 +57,15 @@ def _type_of(chain: Chain) -> type:
     return tv_tensors.Mask if chain.subject == "mask" else tv_tensors.Image
 
 
-def fill_for(fn: Any, kind: type) -> Fill:
+def _fill(chain: Chain, fn: Any) -> Fill:
     if not isinstance(fn, v2.Transform):
         return fn.fill
-    return fn._fill.get(kind, fn._fill.get("others"))
+    return fn._fill.get(_type_of(chain), fn._fill.get("others"))
 
 
 def _flip(chain: Chain, fn: Any, extend: Extend) -> Chain:
     is_vertical = "Vertical" in type(fn).__name__
-    flipped = chain.moved_by(Frame(geometry.Flip(int(is_vertical), float(fn.p)), fn))
+    flipped = chain.moved_by(Frame(geometry.Flip(int(is_vertical), float(fn.p))))
     return replace(flipped, may_turn_over=chain.may_turn_over or is_vertical)
 
 
@@ -118,14 +118,14 @@ def _random_crop(chain: Chain, fn: Any, extend: Extend) -> Chain:
     )
     if fn.padding_mode != "constant" and (fn.pad_if_needed or min(left, top, right, bottom) < 0):
         raise Refusal("the kernel mirrors or repeats an edge once only")
-    return rules.windowed(chain, crop, fill_for(fn, _type_of(chain)), fn.padding_mode)
+    return rules.windowed(chain, crop, _fill(chain, fn), fn.padding_mode)
 
 
 def _pad(chain: Chain, fn: Any, extend: Extend) -> Chain:
     if min(margins := _margins(fn.padding)) < 0:
         raise Refusal("its padding is negative")
     pad = geometry.Pad(margins[:2], margins[2:])
-    return rules.windowed(chain, pad, fill_for(fn, _type_of(chain)), fn.padding_mode)
+    return rules.windowed(chain, pad, _fill(chain, fn), fn.padding_mode)
 
 
 def _grey(chain: Chain, fn: Any, extend: Extend) -> Chain:
@@ -177,7 +177,7 @@ def _blur(chain: Chain, fn: Any, extend: Extend) -> Chain:
 
 
 def _sampling(chain: Chain, fn: Any) -> warps.Sampling:
-    return rules.sampling(chain, fn.interpolation, fill_for(fn, _type_of(chain)))
+    return rules.sampling(chain, fn.interpolation, _fill(chain, fn))
 
 
 def _rotate(chain: Chain, fn: Any, extend: Extend) -> Chain:
