@@ -202,6 +202,15 @@ def test_each_view_is_one_call_of_the_kernel_and_they_share_a_decode(photo, vers
     assert sorted(calls) == ["open_pixels"] * 8 + ["render"] + ["render_pixels"] * 31
 
 
+def test_a_library_transform_uses_the_kernel_on_an_image_from_your_decoder(photo, monkeypatch):
+    data = photo.decode(x=("jpg", lambda data: IMAGE)).transform("x", v2.ColorJitter((0.5, 0.5)))
+    expected = ImageEnhance.Brightness(IMAGE).enhance(0.5)
+    assert data[0]["x"] == expected
+    if native.available():
+        monkeypatch.delattr(Image, "blend")
+    assert vars(found := data[0]["x"]).keys() == vars(IMAGE).keys() and found == expected
+
+
 def test_work_that_many_views_share_is_done_once(photo, monkeypatch):
     def tiles(image):
         blurred = image.filter(ImageFilter.GaussianBlur(2))

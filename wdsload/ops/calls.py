@@ -10,7 +10,7 @@ from wdsload.errors import DataError, UsageError
 from wdsload.feeds.feed import Explanation
 from wdsload.feeds.samples import BadSamples, CodeFailed
 from wdsload.ops.columns import Absent, Columns, from_samples, to_samples, values
-from wdsload.ops.deferred import StoredImage, pending_pixels
+from wdsload.ops.deferred import Family, StoredImage, deferred, make_images, pending_pixels
 from wdsload.ops.fields import decode_field
 from wdsload.ops.functionals import noting_functionals
 from wdsload.ops.fused import Fused
@@ -40,6 +40,7 @@ class Call(NamedTuple):
     stage: Apply
     refusal: str | None = None  # why no chain took it
     pictures: frozenset[str] = frozenset()  # the values that are arrays of pixels, [H, W, ...]
+    defers: bool = False  # whether it is a library's, and so may get a deferred copy of an image
 
 
 @dataclass
@@ -47,6 +48,7 @@ class _Turn:
     """Where a thread is within its chunk."""
 
     stage: Apply
+    copies: Family
     row: int = 0
     files: Sequence[StoredImage] = ()
 
@@ -83,7 +85,7 @@ class Calls(Operation):
                 return columns | {name: _each_value(self._calls[0].stage, name, chunk, columns)}
         samples = to_samples({"__key__": columns["__key__"]} | touched)
         seeds = scramble(chunk.seeds, derive("calls", self._number))
-        turn, causes = _Turn(self._calls[0].stage), {}
+        turn, causes = _Turn(self._calls[0].stage, []), {}
         with noting_functionals, underway(lambda: (label(turn.stage), int(chunk.seeds[turn.row]))):
             for row, seed in enumerate(seeds.tolist()):
                 if self.is_user_code:
@@ -91,6 +93,7 @@ class Calls(Operation):
                 turn.row, turn.files = row, _handed_over(images, row)
                 try:
                     samples[row] = self._on_row(chunk, turn, samples[row], columns)
+                    make_images(turn.copies)
                     for file in turn.files:
                         file.settle()
                 except DataError as error:
@@ -106,6 +109,8 @@ class Calls(Operation):
             turn.stage = stage = call.stage
             if type(stage.fn) is LateDecode and stage.fn.options.has_pattern:
                 sample = _in_stored_order(sample, chunk, turn.row)
+            for name in sample.keys() & (stage.names or ()) if call.defers else ():
+                sample[name] = deferred(sample[name], turn.copies)
             try:
                 sample = _on_sample(call, sample, columns)
             except DataError:

@@ -4,10 +4,11 @@ Its random parts are the transform's own, run on a deferred image. So it draws t
 an image as for a mask or a tensor, which the kernel could not take.
 """
 
-import functools
 import random
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +17,9 @@ from torchvision import transforms as v1
 
 from wdsload.common import arguments
 from wdsload.ops.chains.chain import Transform
-from wdsload.ops.deferred import Family, deferred, is_rgb, make_images
+from wdsload.ops.deferred import Family, deferred, make_images
 from wdsload.ops.functionals import noting_functionals
-from wdsload.ops.fused import Fused, Settings, fused
+from wdsload.ops.fused import AttributeSnapshot, Fused, fused
 from wdsload.ops.processors import CompiledProcessor, is_processor
 from wdsload.ops.recognise import Wrapper, flatten, is_library_transform, parts_within
 
@@ -35,15 +36,36 @@ def compile(transform: Callable[..., Any]) -> Callable[..., Any]:
     return (CompiledProcessor if is_processor(transform) else CompiledTransform)(transform)
 
 
-class _Part(NamedTuple):
-    fn: Transform
-    defers: bool  # whether it is known to treat a copy of its image like the image
+class _Plan:
+    """A transform's parts as they are called, for one value or for several."""
+
+    def __init__(self, transform: Transform, is_joint: bool) -> None:
+        self._is_joint = is_joint
+        parts = fused(flatten(transform, is_joint=is_joint), is_joint)
+        # Only a part that is known may get a copy in place of the caller's image.
+        self._parts = [(fn, is_library_transform(fn)) for fn in parts]
+        self.draws_elsewhere = any(_draws_elsewhere(p) for fn in parts for p in parts_within(fn))
+        read = [each for fn in parts if isinstance(fn, Fused) for each in fn.transforms]
+        read += [each for each in parts_within(transform) if flatten(each) != [each]]
+        self.settings = AttributeSnapshot(read)
+
+    def run(self, inputs: Any) -> Any:
+        family: Family = []
+        defer = partial(deferred, family=family)
+        is_several = len(inputs) > 1
+        with noting_functionals:
+            for fn, is_known in self._parts:
+                if is_known:
+                    inputs = tree_map(defer, inputs) if self._is_joint else (defer(inputs[0]),)
+                inputs = fn(*inputs) if is_several else (fn(*inputs),)
+        make_images(family)
+        return inputs if is_several else inputs[0]
 
 
 class CompiledTransform(Wrapper):
     def __init__(self, transform: Transform) -> None:
         self.transforms = (transform,)
-        self._plans: dict[bool, tuple[Settings, list[_Part]]] = {}
+        self._plans: dict[bool, _Plan] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledTransform, self.transforms
@@ -55,54 +77,26 @@ class CompiledTransform(Wrapper):
         if options or not inputs:
             return self.transforms[0](*inputs, **options)
         is_joint = len(inputs) > 1 or isinstance(inputs[0], dict | list | tuple)
-        family: Family = []
-        with noting_functionals:
-            for fn, defers in self._parts(is_joint):
-                if defers:
-                    inputs = _deferred_all(inputs, family, is_joint)
-                result: Any = fn(*inputs)
-                inputs = result if len(inputs) > 1 else (result,)
-            make_images(family)
-        return result
-
-    def _parts(self, is_joint: bool) -> list[_Part]:
-        settings, parts = self._plans.get(is_joint, (None, []))
-        if settings is None or settings.have_changed():
-            (transform,) = self.transforms
-            fns = fused(flatten(transform, is_joint=is_joint), is_joint) or [transform]
-            parts = [_Part(_by_torch(fn), _is_known(fn)) for fn in fns]
-            read = [each for fn in fns if isinstance(fn, Fused) for each in fn.transforms]
-            read += [each for each in parts_within(transform) if flatten(each) != [each]]
-            self._plans[is_joint] = Settings(read), parts
-        return parts
+        plan = self._plans.get(is_joint)
+        if plan is None or plan.settings.have_changed():
+            plan = self._plans[is_joint] = _Plan(self.transforms[0], is_joint)
+        with _seeded_by_torch() if plan.draws_elsewhere else nullcontext():
+            return plan.run(inputs)
 
 
-def _deferred_all(inputs: tuple[Any, ...], family: Family, is_joint: bool) -> tuple[Any, ...]:
-    def defer(value: Any) -> Any:
-        return deferred(value, family) if is_rgb(value) else value
-
-    return tree_map(defer, inputs) if is_joint else (defer(inputs[0]),)
-
-
-def _is_known(fn: Transform) -> bool:
-    return all(map(is_library_transform, parts_within(fn)))
-
-
-def _by_torch(fn: Transform) -> Transform:
+def _draws_elsewhere(fn: Transform) -> bool:
     """timm, open_clip and two of v1's containers draw from Python's and numpy's generators."""
-    for kind in map(type, parts_within(fn)):
-        is_foreign = kind.__module__.startswith(("timm.", "open_clip."))
-        if is_foreign or kind in (v1.RandomChoice, v1.RandomOrder):
-            return functools.partial(_seeded_by_torch, fn)
-    return fn
+    is_foreign = type(fn).__module__.startswith(("timm.", "open_clip."))
+    return is_foreign or type(fn) in (v1.RandomChoice, v1.RandomOrder)
 
 
-def _seeded_by_torch(fn: Transform, *inputs: Any) -> Any:
-    saved, seed = (random.getstate(), np.random.get_state()), int(torch.randint(2**32, ()))
-    random.seed(seed)
+@contextmanager
+def _seeded_by_torch() -> Iterator[None]:
+    saved = random.getstate(), np.random.get_state()
+    random.seed(int(torch.randint(2**62, ())))
     np.random.seed(random.getrandbits(32))
     try:
-        return fn(*inputs)
+        yield
     finally:
         random.setstate(saved[0])
         np.random.set_state(saved[1])

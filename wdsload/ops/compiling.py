@@ -92,8 +92,9 @@ class Compilation:
         last = self.later[-1] if self.later else None
         if not isinstance(last, Calls) or (call.threads and not last.is_user_code):
             self.later.append(last := Calls(len(self.later)))
-        last.add(Call(call, refusal, self._raw))
-        if not (moves_pixels(call.fn) or is_library_transform(call.fn)):
+        is_known = is_library_transform(call.fn)
+        last.add(Call(call, refusal, self._raw, is_known and not call.threads))
+        if not (is_known or moves_pixels(call.fn)):
             self._raw = self._raw.difference(call.names or self._raw)
 
     def _add_record(

@@ -214,11 +214,11 @@ def is_rgb(value: object) -> bool:
     return isinstance(value, Image.Image) and value.mode == "RGB" and min(value.size) > 0
 
 
-def deferred(image: Image.Image, family: Family) -> Image.Image:
-    """An RGB image as it is now. If it has pixels, a copy of it starts `family`."""
-    if pending_pixels(image):
-        return image
-    return _new_image(Sight.of(np.asarray(image)), family, image.info.copy())
+def deferred(value: Any, family: Family) -> Any:
+    """For an RGB image that has pixels, a deferred copy in `family`. Any other value as it is."""
+    if pending_pixels(value) or not is_rgb(value):
+        return value
+    return _new_image(Sight.of(np.asarray(value)), family, value.info.copy())
 
 
 def make_images(family: Family) -> None:

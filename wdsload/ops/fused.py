@@ -28,7 +28,7 @@ def in_order(parts: Sequence[Transform], inputs: tuple[Any, ...]) -> Any:
     return inputs if len(inputs) > 1 else inputs[0]
 
 
-class Settings:
+class AttributeSnapshot:
     """The attributes of some transforms when they were read, to tell when they must be again."""
 
     def __init__(self, transforms: Sequence[object]) -> None:

@@ -15,7 +15,7 @@ from wdsload.errors import UsageError
 from wdsload.ops.chains import geometry, rules
 from wdsload.ops.chains.chain import Chain, Refusal, Transform
 from wdsload.ops.deferred import is_rgb
-from wdsload.ops.fused import Fused, Settings
+from wdsload.ops.fused import AttributeSnapshot, Fused
 from wdsload.ops.recognise import check_known, parts_within
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import Apply
@@ -38,7 +38,7 @@ class CompiledProcessor:
 
     def __init__(self, processor: Any) -> None:
         self.processor, self.__name__ = processor, f"compile({type(processor).__name__})"
-        self._plan: tuple[Settings, Fused | None] | None = None
+        self._plan: tuple[AttributeSnapshot, Fused | None] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledProcessor, (self.processor,)
@@ -72,9 +72,9 @@ class CompiledProcessor:
     def _fused(self) -> Fused | None:
         if self._plan is None or self._plan[0].have_changed():
             try:
-                self._plan = Settings([self.processor]), Fused(self.chain())
+                self._plan = AttributeSnapshot([self.processor]), Fused(self.chain())
             except Refusal:
-                self._plan = Settings([self.processor]), None
+                self._plan = AttributeSnapshot([self.processor]), None
         return self._plan[1]
 
 

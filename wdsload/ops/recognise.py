@@ -91,9 +91,10 @@ def jointly_extended(
 
 
 def is_library_transform(fn: Transform) -> bool:
-    """Whether there is a rule for its class, whatever its settings."""
+    """Whether there is a rule for its class and for all that it holds, whatever their settings."""
+    parts = (part for part in parts_within(fn) if flatten(part) == [part])
     try:
-        return bool(_rule(Chain(), fn))
+        return all(_rule(Chain(), part) for part in parts)
     except Refusal:
         return False
 
