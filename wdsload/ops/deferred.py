@@ -90,8 +90,11 @@ class Sight(NamedTuple):
 
     def render(self, out: np.ndarray, **style: Unpack[Style]) -> None:
         source, look = self
-        style |= {"filter": native.FILTERS[look.filter], "fill": look.fill}
-        style["edits"] = look.edit_table
+        style |= {
+            "filter": native.FILTERS[look.filter],
+            "fill": look.fill,
+            "edits": look.edit_table,
+        }
         if isinstance(source, StoredImage):
             source.render(look.view, out, **style)
         else:

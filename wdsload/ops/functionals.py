@@ -19,11 +19,15 @@ from torchvision.transforms.v2 import functional as v2
 
 from wdsload.native import Edit
 from wdsload.ops.deferred import PendingPixels, deferred, pending_pixels
-from wdsload.ops.image_methods import is_modest
+from wdsload.ops.image_methods import NOTED_METHODS, is_modest
 from wdsload.ops.looks import Look
 
 Note = Callable[..., object]  # gives the result, or None to leave the call to the original
 _WIDEST_BLUR = 1023
+_RESAMPLINGS = {
+    v1.InterpolationMode.BILINEAR: Image.Resampling.BILINEAR,
+    v1.InterpolationMode.BICUBIC: Image.Resampling.BICUBIC,
+}
 # torchvision makes these results of new images or of arrays, which have no `info`.
 _FORGETTING = Edit.BRIGHTNESS, Edit.CONTRAST, Edit.HUE, Edit.GREY, Edit.GAUSSIAN_BLUR
 
@@ -61,6 +65,20 @@ def _blur(pending: PendingPixels, sides: Any, sigmas: Any) -> object:
     return _edited(pending, Edit.GAUSSIAN_BLUR, *sides, *sigmas)
 
 
+def _resized_crop(pending: PendingPixels, *values: Any) -> object:
+    """Pillow's methods would note it too, but it starts most views, and this is quicker."""
+    top, left, height, width, size, mode, antialias = values
+    is_whole = all(type(each) is int for each in values[:4])
+    if not (is_whole and antialias and isinstance(size, list | tuple) and mode in _RESAMPLINGS):
+        return None
+
+    def note(look: Look) -> Look | None:
+        cropped = NOTED_METHODS["crop"](look, (left, top, left + width, top + height))
+        return cropped and NOTED_METHODS["resize"](cropped, size[::-1], _RESAMPLINGS[mode])
+
+    return pending.noted(note)
+
+
 def _to_tensor(pending: PendingPixels) -> object:
     sight = pending.shared()
     sight.render(planes := np.empty((3, *sight.look.size[::-1]), np.uint8))
@@ -78,6 +96,11 @@ _NOTES: dict[str, tuple[Note, dict[str, Any]]] = {
     "equalize": (_always(Edit.EQUALIZE), {}),
     "rgb_to_grayscale": (_grey, {"num_output_channels": 3}),
     "gaussian_blur": (_blur, {"kernel_size": [3, 5], "sigma": [0.7, 2]}),
+    "resized_crop": (
+        _resized_crop,
+        {"top": 1, "left": 2, "height": 15, "width": 20, "size": (9, 11)}
+        | {"interpolation": v1.InterpolationMode.BICUBIC, "antialias": True},
+    ),
     "to_tensor": (_to_tensor, {}),
 }
 

@@ -24,6 +24,7 @@ _FLIPS: dict[int, tuple[int, int]] = {
 _MOST_PIXELS = 2**26  # past this, Pillow has warnings of its own to give
 _LARGEST_VALUE = 2**21  # within what the kernel's edits take
 _LARGEST_BLUR = 50  # wider, the kernel's 15-bit weights are too coarse
+_WHOLE, _REAL, _LISTS = (int, np.integer), (int, float, np.integer), (tuple, list)
 _LEVELS = bytes(range(256))
 # The tables of ImageOps.solarize, invert and posterize.
 _TABLES = {_LEVELS[:at] + _LEVELS[::-1][at:]: (Edit.SOLARIZE, at) for at in range(257)} | {
@@ -31,22 +32,22 @@ _TABLES = {_LEVELS[:at] + _LEVELS[::-1][at:]: (Edit.SOLARIZE, at) for at in rang
 }
 
 
-def is_modest(number: object) -> bool:
-    return isinstance(number, int | float | np.integer) and abs(float(number)) < _LARGEST_VALUE
+def is_modest(number: Any) -> bool:
+    return isinstance(number, _REAL) and abs(float(number)) < _LARGEST_VALUE
 
 
-def _are_modest(numbers: object, count: int) -> bool:
-    is_listed = isinstance(numbers, tuple | list) and len(numbers) == count
-    return is_listed and all(map(is_modest, numbers))  # type: ignore[call-overload]
+def _are_modest(numbers: Any, count: int) -> bool:
+    return isinstance(numbers, _LISTS) and len(numbers) == count and all(map(is_modest, numbers))
 
 
-def _as_size(given: object) -> tuple[int, int] | None:
-    if not (isinstance(given, tuple | list) and len(given) == 2):
+def _as_size(given: Any) -> tuple[int, int] | None:
+    if not (isinstance(given, _LISTS) and len(given) == 2):
         return None
-    if not all(isinstance(side, int | np.integer) and 0 < side < 2**16 for side in given):
+    if not (isinstance(given[0], _WHOLE) and isinstance(given[1], _WHOLE)):
         return None
-    width, height = map(int, given)
-    return (width, height) if width * height <= _MOST_PIXELS else None
+    width, height = int(given[0]), int(given[1])
+    fits = 0 < width < 2**16 and 0 < height < 2**16 and width * height <= _MOST_PIXELS
+    return (width, height) if fits else None
 
 
 def _copy(look: Look) -> Look:
@@ -69,7 +70,7 @@ def _resize(
     look: Look, size: Any, resample: Any = None, *others: Any, **options: Any
 ) -> Look | None:
     chosen = Image.Resampling.BICUBIC if resample is None else resample
-    is_plain = all(each is None for each in (*others, *options.values()))
+    is_plain = not (others or options) or all(v is None for v in (*others, *options.values()))
     if is_plain and isinstance(chosen, int) and chosen in _FILTERS and (size := _as_size(size)):
         return look.resized(size, _FILTERS[chosen])
     return None
