@@ -133,6 +133,7 @@ def test_webdataset_gives_our_floats(kind, chain, device, settings):
         "webp",
         "recipe",
         "dino",
+        "dino-compiled",
         "gil",
         "serial",
         "memory",

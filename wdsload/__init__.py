@@ -20,6 +20,7 @@ from wdsload.errors import (
 if TYPE_CHECKING:
     from wdsload import decoders, recipes, transforms
     from wdsload.loader import Loader
+    from wdsload.ops.compiled_transform import compile
     from wdsload.pipeline import Pipeline, blend, mix, open
     from wdsload.shards.writer import ShardWriter
 
@@ -37,6 +38,7 @@ __all__ = [
     "UsageError",
     "WorkerError",
     "blend",
+    "compile",
     "decoders",
     "mix",
     "open",
@@ -49,6 +51,7 @@ _HOMES = {
     "Pipeline": "pipeline",
     "ShardWriter": "shards.writer",
     "blend": "pipeline",
+    "compile": "ops.compiled_transform",
     "mix": "pipeline",
     "open": "pipeline",
 }

@@ -14,6 +14,7 @@ from wdsload.ops.calls import KEPT_BY_MAP, call_on, label
 from wdsload.ops.collate import collate, only_rows
 from wdsload.ops.columns import Absent, Allocate, Columns, allocate_new, to_samples, values
 from wdsload.ops.packs import PackMerger
+from wdsload.ops.processors import joined_features, processed_names
 from wdsload.ops.program import Seconds
 from wdsload.ops.seeding import like_a_worker, seed_generators
 from wdsload.plan.hashing import derive
@@ -41,6 +42,7 @@ class BatchMaker:
             if isinstance(stage, Tokenize)
             for name, pad_id in stage.pad_ids.items()
         }
+        self._processed = processed_names(definition)
         is_packed = any(branch.merging for branch in definition.branches)
         self._merger = PackMerger(definition.branches) if is_packed else None
         self._has_code = bool(self._collate or self._stages or self._merger)
@@ -103,6 +105,7 @@ class BatchMaker:
             marks["__bucket__"] = values(columns["__bucket__"])[0]
         if self._collate is None:
             batch: Any = collate(columns, self._pad_ids, allocate) | marks
+            batch |= {n: joined_features(n, batch[n]) for n in self._processed if n in batch}
         stage = f"collate={describe(self._collate)}" + (f" ({_TUPLES})" if self._names else "")
         try:
             if self._collate is not None:
