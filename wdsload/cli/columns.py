@@ -10,10 +10,11 @@ import numpy as np
 
 from wdsload.cli.reading import read_field, sample_numbers
 from wdsload.cli.terminal import say, say_table, shortened
+from wdsload.common.text import leaves
 from wdsload.errors import NotFoundError
 from wdsload.shards.probe import INTEGER_TYPES, JSON_TYPES, TEXT_TYPES, field_type
 from wdsload.spec.definition import Branch, Definition
-from wdsload.table.metadata import leaves, media_cells
+from wdsload.table.index_cells import media_cells
 
 _LOCAL_SAMPLE, _REMOTE_SAMPLE = 20_000, 2_000
 _ROWS_AT_ONCE = 10_000

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import replace
 
-from wdsload.spec.choosing import warn_if_empty, warn_of_idle_lists
+from wdsload.spec.choosing import refuse_idle_lists, warn_if_empty
 from wdsload.spec.definition import Definition
 from wdsload.storage import Store
 from wdsload.table.saved import open_definition
@@ -74,5 +74,5 @@ def chosen(args: argparse.Namespace, store: Store, split: str | None) -> Definit
         kept = where(definition, text)
         warn_if_empty(f"--where {text!r}", kept, definition.selection)
         definition = replace(definition, selection=kept)
-    warn_of_idle_lists(definition)
+    refuse_idle_lists(definition)
     return definition

@@ -14,8 +14,13 @@ from wdsload.errors import DataError
 
 log = logging.getLogger("wdsload")
 
+# How spreadsheets, pandas and R write a missing number.
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none"})
+
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
+_MOST_CELL_CHARACTERS = 1 << 24  # a run-length mask passes the csv module's own limit
+_QUOTED = re.compile(r' *"[^"]*(?:""[^"]*)*"')
 
 
 class CsvHeader(NamedTuple):
@@ -34,6 +39,7 @@ def csv_records(
     The header is the first line that has every required column, in any letter case. If none is
     required, it is the first that has a `usual` one, or else the first of all.
     """
+    csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARACTERS))
     lines = io.StringIO(text).readlines()
     header = _find_header(path, lines, required, usual)
     return header, _whole_rows(path, lines, header, required, report)
@@ -44,8 +50,8 @@ def _whole_rows(
 ) -> Iterator[tuple[int, list[str]]]:
     width, last = len(header.names), max(map(header.names.index, required), default=0)
     for line, cells in _records(path, lines, header, report):
-        if not "".join(cells).strip():
-            continue
+        if not "".join(cells).strip() or (width > 1 and cells == header.written):
+            continue  # files that were joined end to end repeat the header
         if len(cells) > width and "".join(cells[width:]).strip():
             report(
                 f"{path}, line {line}",
@@ -101,16 +107,21 @@ def _records(
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield each record below the header, with the number of its first line."""
     start = header.line  # lines already read
+    is_tsv = header.separator == "\t"
+    quoting = csv.QUOTE_NONE if is_tsv and _is_unquoted(lines, header) else csv.QUOTE_MINIMAL
     while start < len(lines):
         reader = csv.reader(
             (lines[at] for at in range(start, len(lines))),
             delimiter=header.separator,
             skipinitialspace=header.spaced,
+            quoting=quoting,
             strict=True,
         )
         read = 0
         try:
             for cells in reader:
+                if is_tsv and reader.line_num > read + 1:
+                    _check_swallowed(lines[start + read + 1 : start + reader.line_num], header)
                 yield start + read + 1, cells
                 read = reader.line_num
             return
@@ -121,3 +132,31 @@ def _records(
                 f"cannot read the row ({error}). A cell that starts with a quote must end with "
                 'one, and a quote inside it is written ""',
             )
+
+
+def _is_unquoted(lines: list[str], header: CsvHeader) -> bool:
+    """Whether the quotes in a file with tabs are only text, as most programs write them.
+
+    A program that quotes leaves a stray quote only where a cell holds a tab or a line break, and
+    then that line has another count of cells than the header.
+    """
+    has_strays = False
+    for line in (line for line in lines[header.line - 1 :] if '"' in line):
+        cells = line.rstrip("\n").split("\t")
+        quoted = [cell for cell in cells if _QUOTED.fullmatch(cell)]
+        if any('""' in cell[1:-1] for cell in quoted) or (
+            quoted and line == lines[header.line - 1]
+        ):
+            return False
+        if len(quoted) < sum('"' in cell for cell in cells):
+            if len(cells) != len(header.names):
+                return False
+            has_strays = True
+    return has_strays
+
+
+def _check_swallowed(lines: list[str], header: CsvHeader) -> None:
+    """`lines` are those over which a quoted cell runs on."""
+    tabs = len(header.names) - 1
+    if all(line.count("\t") == tabs and line[0] != "\t" for line in lines if line.strip()):
+        raise csv.Error("its quote closes only in a later row")

@@ -2,8 +2,11 @@
 
 import codecs
 import json
+import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from typing import Any
 
 from wdsload.errors import DataError
@@ -17,6 +20,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "UTF-16"),
     (codecs.BOM_UTF16_BE, "UTF-16"),
 )
+_SPACE = re.compile(r"\s*")
 
 
 class NotUtf8Error(DataError):
@@ -73,3 +77,61 @@ def json_objects(name: object, text: str, report: Report) -> Iterator[tuple[int,
             report(f"{name}, line {number}", f"a line must be one JSON object: {cause}")
         else:
             yield number, entry
+
+
+def json_records(name: object, text: str, report: Report) -> Iterator[tuple[int, dict[str, Any]]]:
+    """`json_objects`, for a table that may also be written as one list of them."""
+    if not re.match(r"\s*\[\s*[]{]", text):
+        yield from json_objects(name, text, report)
+        return
+    try:
+        entries = parse_json(text)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{name} is not valid JSON: {error}.") from error
+    line, counted, at = 1, 0, text.index("[") + 1
+    for entry in entries:
+        at = _after_space(text, at)
+        line, counted = line + text.count("\n", counted, at), at
+        if isinstance(entry, dict):
+            yield line, entry
+        else:
+            report(f"{name}, line {line}", "each item of the list must be a JSON object")
+        at = _after_space(text, _JSON.raw_decode(text, at)[1]) + 1
+
+
+def _after_space(text: str, at: int) -> int:
+    return match.end() if (match := _SPACE.match(text, at)) else at
+
+
+def _spelt(value: object) -> str:
+    if isinstance(value, Decimal):
+        raise TypeError("it is no text")
+    return str(value)
+
+
+_to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_spelt).encode
+
+
+def json_text(value: Any) -> str:
+    """Strict JSON, in which a decimal keeps all its digits and NaN is null."""
+    try:
+        return _to_json(value)
+    except (TypeError, ValueError):
+        pass
+    if isinstance(value, dict):
+        pairs = (f"{_to_json(str(key))}: {json_text(each)}" for key, each in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(json_text, value))}]"
+    if isinstance(value, float):  # JSON has no word for infinity, but this reads back as it
+        return "null" if math.isnan(value) else "1e999" if value > 0 else "-1e999"
+    return f"{value:f}"
+
+
+def leaves(name: str, value: object) -> Iterator[tuple[str, object]]:
+    """The values in a JSON document, each with the name of its column."""
+    if isinstance(value, dict) and value:
+        for key, inner in value.items():
+            yield from leaves(f"{name}.{key}", inner)
+    else:
+        yield name, value

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from wdsload.common.csv_text import CsvHeader, csv_records
+from wdsload.common.csv_text import csv_records
 from wdsload.errors import DataError
 from wdsload.pack.problems import Problems
 from wdsload.pack.text import read_document, report_misspelt
@@ -18,8 +18,8 @@ class CsvRow(NamedTuple):
 def read_table(
     path: Path, required: Sequence[str], optional: Sequence[str], problems: Problems
 ) -> list[CsvRow]:
-    """Return the named columns of each row of `read_csv`."""
-    header, rows = read_csv(path, required, problems)
+    """Return the named columns of each row. Bad rows go to `problems`."""
+    header, rows = csv_records(path, read_document(path), required, problems.add)
     for name in (*required, *optional):
         if header.names.count(name) > 1:
             raise DataError(f"{path}, line {header.line}: two columns are named {name!r}.")
@@ -31,11 +31,3 @@ def read_table(
         CsvRow(line, absent | {name: cells[at] for name, at in columns.items() if at < len(cells)})
         for line, cells in rows
     ]
-
-
-def read_csv(
-    path: Path, required: Sequence[str], problems: Problems, usual: Sequence[str] = ()
-) -> tuple[CsvHeader, list[tuple[int, list[str]]]]:
-    """Return the header, and each row of `csv_records` with its line. Bad rows go to `problems`."""
-    header, rows = csv_records(path, read_document(path), required, problems.add, usual)
-    return header, list(rows)

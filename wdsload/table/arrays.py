@@ -1,6 +1,8 @@
 """Make, join and hash Arrow arrays. An error names the value that does not fit."""
 
+import json
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,7 @@ from wdsload.plan.hashing import scramble
 
 Place = Callable[[int], str]  # a row's number -> its file and row, or its shard and key
 TEXT = pa.large_string()  # a whole column of captions can pass 2 GiB
+LONG_WHOLE = pa.decimal128(38, 0)  # for whole numbers beyond 64 bits
 
 NUMBER = r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:nan|inf|infinity))"
 
@@ -18,16 +21,52 @@ _WORD_MASKS = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _HASHED_AT_ONCE = 2**15  # so that the work stays in the processor's cache
 
 
+class _Document(pa.ExtensionScalar):
+    def as_py(self, **_: object) -> Any:
+        return None if self.value is None else json.loads(self.value.as_py())
+
+
+class _DocumentType(pa.ExtensionType):
+    """JSON text, which reaches Python as the value that it spells."""
+
+    def __init__(self) -> None:
+        super().__init__(TEXT, "wdsload.json")
+
+    def __arrow_ext_serialize__(self) -> bytes:
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, *_: object) -> "_DocumentType":
+        return cls()
+
+    def __arrow_ext_scalar_class__(self) -> type:
+        return _Document
+
+
+DOCUMENTS = _DocumentType()
+
+
+def documents(values: Sequence[object]) -> pa.Array:
+    texts = [None if value is None else json.dumps(value, default=str) for value in values]
+    return DOCUMENTS.wrap_array(pa.array(texts, TEXT))
+
+
 def is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind)
+    return is_whole(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def is_whole(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or (pa.types.is_decimal(kind) and kind.scale <= 0)
+
+
+def is_nested(kind: pa.DataType) -> bool:
+    return pa.types.is_nested(kind) or kind == DOCUMENTS
 
 
 def type_name(kind: pa.DataType) -> str:
-    return (
-        "text"
-        if kind in (TEXT, pa.string())
-        else str(kind).replace("large_", "").replace("item: ", "")
-    )
+    if kind in (TEXT, pa.string(), DOCUMENTS):
+        return "JSON" if kind == DOCUMENTS else "text"
+    return str(kind).replace("large_", "").replace("item: ", "")
 
 
 def shown(value: object) -> str:
@@ -45,36 +84,26 @@ def plain(values: pa.Array | pa.ChunkedArray) -> pa.Array:
         kind = pa.large_binary()
     elif kind == pa.float16():
         kind = pa.float32()
-    elif pa.types.is_decimal(kind):
-        kind = pa.float64()
+    elif pa.types.is_decimal(kind) and kind.precision <= 38:
+        kind = pa.decimal128(kind.precision, kind.scale)
     values = values.cast(kind)
     return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 
 
-def from_values(name: str, values: Sequence[object], place: Place) -> pa.Array:
-    """Parsed JSON values as one column."""
+def as_floats(values: pa.Array) -> pa.Array:
+    """The nearest to each number. Arrow's own cast makes 0.5700000000000001 of a decimal 0.57."""
+    values = values.cast(TEXT) if pa.types.is_decimal(values.type) else values
+    return values.cast(pa.float64(), safe=False)
 
-    def convert(stop: int) -> pa.Array | None:
-        try:
-            array = pa.array(values[:stop])
-        except (pa.ArrowException, OverflowError, UnicodeError):
-            return None
-        # Arrow would read true as 1.0 among fractions.
-        has_bools = is_number(array.type) and bool in map(type, values[:stop])
-        return None if has_bools else array
 
-    if (array := convert(len(values))) is not None:
-        return plain(array)
-    fitting, failing = 0, len(values)
-    while failing - fitting > 1:
-        middle = (fitting + failing) // 2
-        fitting, failing = (fitting, middle) if convert(middle) is None else (middle, failing)
-    kind = pa.array(values[:fitting]).type
-    cause = "no column can hold" if kind == pa.null() else f"is not {type_name(kind)}, as before it"
-    raise DataError(
-        f"{place(fitting)}: {name!r} is {shown(values[fitting])}, which {cause}. Give a column one "
-        "type, and write null where there is no value."
-    )
+def python_values(values: pa.Array) -> list[Any]:
+    """A decimal becomes an int or a float, which a tensor can hold and a literal can equal."""
+    if values.type == DOCUMENTS:
+        return json.loads(f"[{','.join(values.storage.fill_null('null').to_pylist())}]")
+    if not pa.types.is_decimal(values.type):
+        return values.to_pylist()
+    convert = int if is_whole(values.type) else float
+    return [None if value is None else convert(value) for value in values.to_pylist()]
 
 
 def concat(name: str, parts: Sequence[pa.Array], place: Place) -> pa.Array:
@@ -84,25 +113,60 @@ def concat(name: str, parts: Sequence[pa.Array], place: Place) -> pa.Array:
 
 
 def unified(name: str, parts: Sequence[pa.Array], place: Place) -> list[pa.Array]:
-    kind, row = pa.null(), 0
-    for part in parts:
+    kind, starts = pa.null(), np.cumsum([0, *map(len, parts)]).tolist()
+    has_documents = any(part.type == DOCUMENTS for part in parts)
+    for first, part in zip(starts, parts, strict=False):
         if part.type != kind and part.null_count < len(part):
-            schemas = [pa.schema([("value", each)]) for each in (kind, part.type)]
-            try:
-                kind = pa.unify_schemas(schemas, promote_options="permissive")[0].type
-            except pa.ArrowException:
+            if (wider := DOCUMENTS if has_documents else common_type(kind, part.type)) is None:
                 at = pc.index(part.is_valid(), True).as_py()
-                raise DataError(
-                    f"{place(row + at)}: {name!r} is {shown(part[at].as_py())}, of type "
-                    f"{type_name(part.type)}, but before it the column is {type_name(kind)}. Give "
-                    "it one type everywhere."
-                ) from None
-        row += len(part)
+                raise misfit(name, part[at].as_py(), kind, place(first + at))
+            kind = wider
     kind = parts[0].type if kind == pa.null() else kind
     return [
-        pa.nulls(len(part), kind) if part.null_count == len(part) else part.cast(kind, safe=False)
-        for part in parts
+        part if part.type == kind else _widened(name, part, kind, place, first)
+        for first, part in zip(starts, parts, strict=False)
     ]
+
+
+def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    if DOCUMENTS in (one, other):
+        return DOCUMENTS
+    if one != other and pa.uint64() in (one, other) and is_whole(one) and is_whole(other):
+        return LONG_WHOLE
+    schemas = [pa.schema([("value", each)]) for each in (one, other)]
+    try:
+        return pa.unify_schemas(schemas, promote_options="permissive")[0].type
+    except pa.ArrowException:
+        return None
+
+
+def _widened(name: str, part: pa.Array, kind: pa.DataType, place: Place, first: int) -> pa.Array:
+    if kind == DOCUMENTS:
+        return documents(python_values(part))
+    if part.null_count == len(part):
+        return pa.nulls(len(part), kind)
+    if not (pa.types.is_floating(kind) and is_number(part.type)):
+        return part.cast(kind, safe=False)
+    floats = as_floats(part).cast(kind, safe=False)
+    if is_whole(part.type):
+        limit = 2.0 ** (np.finfo(kind.to_pandas_dtype()).nmant + 1)
+        for at in np.flatnonzero(abs(floats.fill_null(0).to_numpy()) >= limit).tolist():
+            if (value := int(part[at].as_py())) != floats[at].as_py():
+                raise DataError(
+                    f"{place(first + at)}: {name!r} is {value}, but elsewhere the column has "
+                    "floats, which would round that. Store it as whole numbers everywhere; in "
+                    'pandas, a column with gaps needs dtype="Int64".'
+                )
+    return floats
+
+
+def misfit(name: str, value: object, before: pa.DataType, place: str) -> DataError:
+    cause = f"but elsewhere the column is {type_name(before)}"
+    return DataError(
+        f"{place}: {name!r} is {shown(value)}, "
+        f"{'which no column can hold' if before == pa.null() else cause}. Give a column one type, "
+        "and write null where there is no value."
+    )
 
 
 def take(values: pa.Array, rows: np.ndarray) -> pa.Array:
@@ -127,9 +191,24 @@ def first_non_number(values: pa.Array | pa.ChunkedArray) -> int:
 
 def without_nan(values: pa.Array) -> pa.Array:
     """With null for NaN, which is how pandas writes it, and which SQL ranks above all numbers."""
-    if pa.types.is_floating(values.type) and pc.any(is_nan := pc.is_nan(values)).as_py():
-        return pc.if_else(is_nan, None, values)
-    return values
+    kind = values.type
+    if pa.types.is_floating(kind):
+        is_nan = pc.is_nan(values)
+        return pc.if_else(is_nan, None, values) if is_nan.true_count else values
+    if not _holds_floats(kind):
+        return values
+    values = pa.concat_arrays([values])  # the parts of a slice would not begin at its first row
+    if pa.types.is_struct(kind):
+        parts = [values.field(at) for at in range(kind.num_fields)]
+    else:
+        parts = [values.values]
+    own = values.buffers()[: kind.num_buffers]
+    return pa.Array.from_buffers(kind, len(values), own, children=[*map(without_nan, parts)])
+
+
+def _holds_floats(kind: pa.DataType) -> bool:
+    parts = [kind.field(at).type for at in range(kind.num_fields)]
+    return any(map(_holds_floats, parts)) or kind in (pa.float32(), pa.float64())
 
 
 def hashes(values: pa.Array) -> np.ndarray:
@@ -137,12 +216,12 @@ def hashes(values: pa.Array) -> np.ndarray:
     kind = values.type
     if pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind):
         return scramble(values.cast(pa.int64(), safe=False).fill_null(0).to_numpy(), 0)
-    if pa.types.is_floating(kind):
+    if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
         numbers = values.cast(pa.float64()).fill_null(0).to_numpy() + 0.0
         # 3.0 is 3, since one fraction among whole numbers changes the type of them all.
-        is_whole = (abs(numbers) < 2**63) & (numbers == np.trunc(numbers))
-        whole = np.where(is_whole, numbers, 0).astype(np.int64)
-        return scramble(np.where(is_whole, whole, numbers.view(np.int64)), 0)
+        is_round = (abs(numbers) < 2**63) & (numbers == np.trunc(numbers))
+        whole = np.where(is_round, numbers, 0).astype(np.int64)
+        return scramble(np.where(is_round, whole, numbers.view(np.int64)), 0)
     is_bytes = pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind)
     values = values.cast(pa.large_binary() if is_bytes else TEXT)
     result = np.empty(len(values), np.uint64)

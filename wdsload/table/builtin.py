@@ -12,7 +12,7 @@ from wdsload.shards.index import Pages
 from wdsload.storage import urls
 from wdsload.table.arrays import TEXT
 from wdsload.table.column import TableColumn
-from wdsload.table.metadata import field_names, media_cells
+from wdsload.table.index_cells import field_names, media_cells
 
 _indexes: Recent[Pages] = Recent(64 * 2**20)
 
@@ -60,20 +60,14 @@ def _from_cells(name: str, dataset: Dataset, shard: int) -> pa.Array:
     return cell_column(name, shard_cells(dataset, shard), dataset.fields)
 
 
-def _durations(dataset: Dataset, shard: int) -> pa.Array:
-    from wdsload.table.durations import durations
-
-    return durations(dataset, shard)
-
-
 CELL_COLUMNS = "width", "height", "frames", "fields"
 BUILT_IN: dict[str, Callable[[Dataset, int], pa.Array]] = {
     "key": _keys,
     "shard": _shard_names,
     "index": _numbers,
     **{name: functools.partial(_from_cells, name) for name in CELL_COLUMNS},
-    "duration": _durations,
 }
+BUILT_IN_NAMES = (*BUILT_IN, "duration")
 
 
 class BuiltInColumn(TableColumn):

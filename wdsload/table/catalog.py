@@ -8,7 +8,7 @@ from wdsload.errors import DataError, StorageError, UsageError
 from wdsload.shards.probe import JSON_TYPES, field_type
 from wdsload.spec.definition import Branch, Join
 from wdsload.table import stored
-from wdsload.table.builtin import BUILT_IN, CELL_COLUMNS, BuiltInColumn
+from wdsload.table.builtin import BUILT_IN, BUILT_IN_NAMES, CELL_COLUMNS, BuiltInColumn
 from wdsload.table.column import TableColumn
 from wdsload.table.fetching import BadValues
 from wdsload.table.joined_columns import JoinedColumn, MergedColumn, PartnerColumn
@@ -43,7 +43,7 @@ class Catalog:
     def names(self) -> list[str]:
         """Without the paths into JSON fields, which only reading can tell."""
         fields = filter(stored.is_column, self._branch.fields)
-        return [*dict.fromkeys([*BUILT_IN, *self.joined_names(), *fields])]
+        return [*dict.fromkeys([*BUILT_IN_NAMES, *self.joined_names(), *fields])]
 
     def default_names(self) -> list[str]:
         """Those that need no sample to be read."""
@@ -74,7 +74,7 @@ class Catalog:
 
     def joined_names(self, with_hidden: bool = True) -> list[str]:
         names = dict.fromkeys(name for join in self._branch.joins for name in join.joined.names)
-        shown = [_JOINED + name if name in BUILT_IN else name for name in names]
+        shown = [_JOINED + name if name in BUILT_IN_NAMES else name for name in names]
         return [name for name in shown if with_hidden or name in names]
 
     def _in_another_case(self, name: str) -> TableColumn | None:
@@ -82,6 +82,10 @@ class Catalog:
         return self._exactly(alike[0]) if alike else None
 
     def _exactly(self, name: str) -> TableColumn | None:
+        if name == "duration":
+            from wdsload.table.durations import DurationColumn  # which brings the decoders
+
+            return DurationColumn(self.dataset, self._damage)
         if name in BUILT_IN:
             is_merged = name in CELL_COLUMNS and self._branch.partners
             return (

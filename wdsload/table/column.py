@@ -53,7 +53,7 @@ class TableColumn(ABC):
     def values(self, numbers: np.ndarray) -> list[Any]:
         """As Python objects. A sample's value does not depend on which others are asked for."""
         parts, order = self._parts(numbers)
-        found = [value for part in parts for value in part.to_pylist()]
+        found = [value for part in parts for value in arrays.python_values(part)]
         if self.is_json:
             found = [text and json.loads(text) for text in found]
         return found if order is None else [found[at] for at in _inverse(order).tolist()]

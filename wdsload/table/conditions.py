@@ -1,7 +1,6 @@
 """SQL conditions. DuckDB parses the text, and only a checked expression on columns is ever run."""
 
 import functools
-import logging
 import re
 
 import numpy as np
@@ -11,16 +10,16 @@ import pyarrow.compute as pc
 from wdsload.errors import UsageError
 from wdsload.plan.bitmap import BitmapBuilder, Kept
 from wdsload.plan.selection import Selection
-from wdsload.shards.probe import JSON_TYPES, field_type
 from wdsload.spec.definition import Definition
-from wdsload.table import arrays, syntax
-from wdsload.table.comparisons import ComparedText, compared_texts
+from wdsload.table import arrays, json_values, syntax
+from wdsload.table.comparisons import ComparedText, mended
+from wdsload.table.dates import misleading_date
 from wdsload.table.entries import EntryColumn, entry_lots, quoted
 from wdsload.table.sql import Failure, query
 from wdsload.table.syntax import Node
 
 _MAX_LENGTH = 2**22
-_EXAMINED_DATES = 100
+_COMPUTED_DATES = 1000  # the rows for which computed text is looked at
 _REFUSED = {
     "SUBQUERY": "a query of its own",
     "WINDOW": "a window function",
@@ -29,18 +28,14 @@ _REFUSED = {
     "POSITIONAL_REFERENCE": "a column's position",
 }
 _EXAMPLE = "such as \"width >= 256 AND txt != ''\""
-_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-# Dates whose text sorts otherwise than that of 2024-03-01.
-_LOCAL_DATE = (
-    rf"^\s*(\d\d?[-/.]\d\d?[-/.](\d\d|\d{{4}})|\d{{4}}[/.]\d\d?[/.]\d\d?"
-    rf"|\d\d?[- ]{_MONTH}[- ]\d+|{_MONTH} \d\d?, \d{{4}})($|[ T,])"
-)
+_TAKES_JSON = re.compile(r"(?i)json_\w+|to_json|->>")
 # What Python and pandas would take: a pattern of the error, one of the condition, and the SQL.
 _HABITS = (
     ("aggregates", r"(?i)\b(min|max)\s*\(", "For two values, write least(a, b) or greatest(a, b)."),
     (r"Chained|'[&|~]\(", r"&|~|(?<!\|)\|(?!\|)", "Combine conditions with AND, OR and NOT."),
     ("None", r"\bNone\b", "For a missing value, write IS NULL or IS NOT NULL."),
     ("Referenced column", r"\w\.\w+\(", "Call a function as lower(txt), not as txt.lower()."),
+    (r"Overflow.*DECIMAL|cast value.*DECIMAL", "", "For more room, write CAST(... AS DOUBLE)."),
 )
 
 
@@ -54,11 +49,11 @@ class Condition:
         self._text = text
         self._call = f"where({arrays.shown(text)})"
         self._columns: dict[str, EntryColumn] = {}  # by their names in the statement
-        tree = self._parsed(text)
-        self._tree = syntax.condition_of(tree)
-        self._texts: dict[pa.Schema, list[ComparedText]] = {}  # a column of nulls has no type
-        self._warned: set[str] = set()
-        nodes = list(syntax.nodes(self._tree))
+        self._tree = self._parsed(text)
+        # By the columns' types, which differ where some entries have only nulls.
+        self._statements: dict[pa.Schema, tuple[str, list[ComparedText]]] = {}
+        nodes = list(syntax.nodes(syntax.condition_of(self._tree)))
+        self._takes_json = any(_TAKES_JSON.fullmatch(n.get("function_name", "")) for n in nodes)
         # `x -> x > 0` and `json -> 'a'` parse alike, so a column of that name comes first.
         lambdas = [node["lhs"] for node in nodes if node.get("class") == "LAMBDA"]
         bound = {name for node in syntax.nodes(lambdas) for name in node.get("column_names", ())}
@@ -74,28 +69,39 @@ class Condition:
                         hint = " Text goes in 'single quotes'." if '"' in text else ""
                         hint += self._advice(node["column_names"][0])
                         raise UsageError(f"{self._call}: {error}{hint}") from None
-        self._sql = syntax.printed(tree)
 
     def holds(self, entries: np.ndarray) -> np.ndarray:
         """Those of these entries for which it is true."""
-        values = {n: _for_sql(c.take(entries)) for n, c in self._columns.items()}
+        values = {name: self._for_sql(own.take(entries)) for name, own in self._columns.items()}
         samples = pa.table({"__row": entries, **values})
         try:
-            if samples.schema not in self._texts:
-                texts = compared_texts(self._tree, samples.schema)
-                self._texts[samples.schema] = [*dict.fromkeys(texts)]
-            for text in self._texts[samples.schema]:
-                self._check_text(text, values[text.column], entries)
-            found = query(self._sql, samples)
+            if samples.schema not in self._statements:
+                self._statements[samples.schema] = mended(self._tree, samples.schema)
+            sql, texts = self._statements[samples.schema]
+            for text in texts:
+                self._check_text(text, samples, entries)
+            found = query(sql, samples)
         except Failure as error:
             notes = [
                 _described(self._columns[name], own, entries, str(error))
                 for name, own in values.items()
             ]
-            cause = str(error).splitlines()[0].rstrip(".!")
+            line = str(error).splitlines()[0].rstrip(".!")  # which may quote a sample's text
+            cause = "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
             message = f"{self._call} fails: {cause}.{self._advice(cause)}"
             raise UsageError(" ".join([message, *notes])) from error
         return found[0].to_numpy()
+
+    def _for_sql(self, values: pa.Array) -> pa.Array:
+        # SQL computes in its operands' type, in which the product of two narrow numbers overflows.
+        if pa.types.is_integer(values.type) and values.type.bit_width < 64:
+            return values.cast(pa.int64())
+        if pa.types.is_decimal256(values.type):  # which DuckDB lacks
+            return arrays.as_floats(values)
+        values = values if self._takes_json else json_values.as_structs(values, is_exact=False)
+        if values.type == arrays.DOCUMENTS:
+            return pa.json_(arrays.TEXT).wrap_array(values.storage)
+        return arrays.without_nan(values)
 
     def _advice(self, cause: str) -> str:
         return "".join(
@@ -135,41 +141,29 @@ class Condition:
                 "random part, use split."
             )
 
-    def _check_text(self, text: ComparedText, values: pa.Array, entries: np.ndarray) -> None:
-        column = self._columns[text.column]
-        if text.meets_number and text.is_column:
+    def _check_text(self, text: ComparedText, samples: pa.Table, entries: np.ndarray) -> None:
+        column, values = self._columns[text.column], samples[text.column].chunk(0)
+        if text.meets_number:
+            are_whole = pc.all(pc.match_substring_regex(values, r"^\s*\d*\s*$")).as_py()
             raise UsageError(
                 f"{self._call} compares text with a number. {_described(column, values, entries)} "
-                "Text goes in 'single quotes'. To compare numbers, write "
-                f"TRY_CAST({quoted(column.name)} AS DOUBLE), which is null for other text."
+                "Text goes in 'single quotes'. To compare numbers, write TRY_CAST("
+                f"{quoted(column.name)} AS {'HUGEINT' if are_whole else 'DOUBLE'}), which is null "
+                "for other text."
             )
-        if text.meets_number:
-            way_out = "To compare numbers, write TRY_CAST(... AS DOUBLE) around the text."
-            if field_type(column.name) in JSON_TYPES:
-                way_out = f"A path, as in {column.name}.score, keeps its value's type."
-            elif not text.needs_order:  # as text, '1000' is less than '256'
-                way_out += " To compare text, put the number in 'single quotes'."
-            self._warn(
-                column,
-                f"compares text made from {column.name!r} with a number, so '003' equals 3. "
-                + way_out,
+        if not text.is_ordered and not text.meets_iso_date:
+            return
+        if text.computed:
+            try:
+                values = query(text.computed, samples[:_COMPUTED_DATES])[0].combine_chunks()
+            except Failure:  # the condition may guard it
+                return
+        if (at := misleading_date(values, text.meets_iso_date)) is not None:
+            raise UsageError(
+                f"{self._call} would compare dates as text, letter by letter: "
+                f"{column.place(int(entries[at]))} has {arrays.shown(values[at].as_py())}. Give "
+                f"their format, as in strptime({quoted(column.name)}, '%d/%m/%Y') > '2024-03-01'."
             )
-        elif text.is_column and text.needs_order and values.type == arrays.TEXT:
-            filled = pc.indices_nonzero(pc.not_equal(values, ""))[:_EXAMINED_DATES]
-            is_date = pc.match_substring_regex(values.take(filled), _LOCAL_DATE)
-            if is_date.true_count > is_date.false_count:
-                at = filled.filter(is_date)[0].as_py()
-                self._warn(
-                    column,
-                    f"compares dates as text, letter by letter: {column.place(int(entries[at]))} "
-                    f"has {arrays.shown(values[at].as_py())}. Give their format, as in "
-                    f"strptime({quoted(column.name)}, '%d/%m/%Y') > '2024-03-01'.",
-                )
-
-    def _warn(self, column: EntryColumn, message: str) -> None:
-        if column.name not in self._warned:
-            self._warned.add(column.name)
-            logging.getLogger("wdsload").warning("%s %s", self._call, message)
 
     def _add(self, definition: Definition, name: str) -> str:
         for alias, column in self._columns.items():
@@ -187,13 +181,6 @@ def where(definition: Definition, text: str) -> Selection:
     for entries in entry_lots(definition.selection.count):
         kept.add(condition.holds(entries))
     return Kept(definition.selection, kept.finish())
-
-
-def _for_sql(values: pa.Array) -> pa.Array:
-    """SQL computes in its operands' type, in which the product of two narrow numbers overflows."""
-    if pa.types.is_integer(values.type) and values.type.bit_width < 64:
-        return values.cast(pa.int64())
-    return arrays.without_nan(values)
 
 
 def _described(column: EntryColumn, values: pa.Array, entries: np.ndarray, error: str = "") -> str:

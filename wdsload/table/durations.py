@@ -6,50 +6,77 @@ from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from wdsload.errors import Error
 from wdsload.ops.containers import import_av, open_media
 from wdsload.shards.dataset import Dataset
+from wdsload.shards.index import HEAD_BYTES
 from wdsload.shards.parallel import map_threads
 from wdsload.shards.probe import AUDIO_TYPES, VIDEO_TYPES, field_type
 from wdsload.storage import urls
 from wdsload.storage.backend import Buffer
-from wdsload.table.builtin import shard_cells
-from wdsload.table.fetching import cached
+from wdsload.table.builtin import shard_cells, shard_index
+from wdsload.table.column import TableColumn
+from wdsload.table.fetching import BadValues, cached
 
 # Short clips share a block, and of a long one only the blocks with its headers are read.
 _LOCAL_BLOCK, _REMOTE_BLOCK = 64 * 2**10, 512 * 2**10
 _REQUESTS_FOR_A_SHARD = 8
 
 
-def durations(dataset: Dataset, shard: int) -> pa.Array:
-    # "mp4" is the clip itself, "control.mp4" something that goes with it.
-    fields = sorted(dataset.fields, key=lambda field: "." in field)
-    timed = [dataset.fields.index(f) for f in fields if field_type(f) in AUDIO_TYPES | VIDEO_TYPES]
-    if not timed:
-        return pa.array(np.zeros(dataset.starts[shard + 1] - dataset.starts[shard]))
-    return cached(dataset, shard, "the duration", lambda: _probed(dataset, shard, timed))
+class DurationColumn(TableColumn):
+    origin = "built in"
 
+    def __init__(self, dataset: Dataset, damage: BadValues) -> None:
+        super().__init__("duration", dataset, ("duration", dataset.fingerprint, damage.skips))
+        self._damage = damage
+        # "mp4" is the clip itself, "control.mp4" something that goes with it.
+        fields = sorted(dataset.fields, key=lambda field: "." in field)
+        kinds = AUDIO_TYPES | VIDEO_TYPES
+        self._timed = [dataset.fields.index(f) for f in fields if field_type(f) in kinds]
 
-def _probed(dataset: Dataset, shard: int, timed: list[int]) -> tuple[pa.Array, bool]:
-    """The column, and whether every clip opened: one that did not may yet be mended."""
-    cells = shard_cells(dataset, shard)[:, timed]
-    cells = cells[np.arange(len(cells)), (cells["size"] >= 0).argmax(1)]
-    url = dataset.shard(shard).url
-    is_local = urls.local_path(url) is not None
-    block = _LOCAL_BLOCK if is_local else _REMOTE_BLOCK
+    def of_shard(self, shard: int) -> pa.Array:
+        dataset = self.dataset
+        if not self._timed:
+            return pa.array(np.zeros(dataset.starts[shard + 1] - dataset.starts[shard]))
+        # A long clip is not read whole, so no checksum covers what is cached. It is kept for this
+        # one version of the file.
+        size, version = dataset.store.stat(dataset.shard_url(shard))
+        return cached(dataset, shard, f"the duration {size} {version}", lambda: self._probed(shard))
 
-    def probe(own: np.ndarray) -> list[float]:
-        @lru_cache(4)
-        def read(start: int) -> Buffer:
-            return dataset.store.read_range(url, start, start + block).data
+    def _probed(self, shard: int) -> tuple[pa.Array, bool]:
+        """The column, and whether every clip opened: one that did not may yet be mended."""
+        dataset, cells = self.dataset, shard_cells(self.dataset, shard)[:, self._timed]
+        cells = cells[np.arange(len(cells)), (cells["size"] >= 0).argmax(1)]
+        url = dataset.shard(shard).url
+        is_local = urls.local_path(url) is not None
+        block = _LOCAL_BLOCK if is_local else _REMOTE_BLOCK
+        head = dataset.store.read_range(url, 0, HEAD_BYTES).data
+        is_same = xxhash.xxh64_intdigest(head) == shard_index(dataset, shard).header.head_checksum
 
-        places = zip(own["offset"].tolist(), own["size"].tolist(), strict=True)
-        return [_seconds(_Member(read, block, *place)) if place[1] > 0 else 0 for place in places]
+        def probe(rows: np.ndarray) -> list[float]:
+            @lru_cache(4)
+            def read(start: int) -> Buffer:
+                return dataset.store.read_range(url, start, start + block).data
 
-    threads = 1 if is_local else _REQUESTS_FOR_A_SHARD
-    seconds = np.concatenate(map_threads(probe, np.array_split(cells, threads), threads))
-    return pa.array(seconds, pa.float64()), bool(seconds[cells["size"] > 0].all())
+            found = []
+            places = cells[rows][["offset", "size", "checksum"]].tolist()
+            for row, (offset, size, checksum) in zip(rows.tolist(), places, strict=True):
+                member, is_good = _Member(read, block, offset, size), size > 0
+                if is_good and (size <= block or not is_same) and member.checksum() != checksum:
+                    cause = (
+                        "its clip does not match its checksum, so the shard is damaged or changed"
+                    )
+                    self._damage.report(shard, row, cause, taken_as="0")
+                    is_good = False
+                found.append(_seconds(member) if is_good else 0)
+            return found
+
+        threads = 1 if is_local else _REQUESTS_FOR_A_SHARD
+        lots = np.array_split(np.arange(len(cells)), threads)
+        seconds = np.concatenate(map_threads(probe, lots, threads))
+        return pa.array(seconds, pa.float64()), bool(seconds[cells["size"] > 0].all())
 
 
 def _seconds(member: "_Member") -> float:
@@ -80,6 +107,15 @@ class _Member(io.RawIOBase):
         self._read, self._block, self._offset, self._size = read, block, offset, size
         self._position = 0
         self.error: Error | None = None
+
+    def checksum(self) -> int:
+        digest = xxhash.xxh64()
+        while data := self.read():
+            digest.update(data)
+        if self.error is not None:
+            raise self.error
+        self.seek(0)
+        return digest.intdigest()
 
     def readable(self) -> bool:
         return True

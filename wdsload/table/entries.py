@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from wdsload.errors import DataError, UsageError
 from wdsload.spec.definition import Definition
-from wdsload.table import arrays
+from wdsload.table import arrays, json_values
 from wdsload.table.catalog import Catalog
 
 ENTRIES_AT_ONCE = 2**18
@@ -60,7 +60,7 @@ class EntryColumn:
         return encoded.indices.fill_null(0).to_numpy(), encoded.dictionary
 
     def _check_flat(self, kind: pa.DataType) -> None:
-        if pa.types.is_nested(kind):
+        if arrays.is_nested(kind):
             raise UsageError(
                 f"{self.name!r} holds values of type {arrays.type_name(kind)}, which cannot name "
                 "groups. Use a column of numbers or text."
@@ -111,6 +111,8 @@ def entry_table(definition: Definition, names: Sequence[str]) -> pa.Table:
 
 
 def _usual(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    """With Arrow's everyday type of text, where that can hold it."""
+    """With Arrow's everyday type of text, and with structs, where those can hold it."""
+    if values.type == arrays.DOCUMENTS:
+        return pa.chunked_array([json_values.as_structs(values.combine_chunks(), is_exact=True)])
     fits = values.type == arrays.TEXT and all(chunk.nbytes < 2**31 for chunk in values.chunks)
     return values.cast(pa.string()) if fits else values

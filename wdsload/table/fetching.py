@@ -26,7 +26,6 @@ _MAX_RANGE_BYTES = 2 * 2**20
 _REQUESTS_FOR_A_SHARD = 8  # several shards are read at once, too
 _RANGES_AT_ONCE = 256
 _BYTES_AT_ONCE = 8 * 2**20
-_SKIP = Advice("To take such values as null, pass {}.", "on_error", "skip")
 
 
 class BadValues:
@@ -35,13 +34,16 @@ class BadValues:
     def __init__(self, dataset: Dataset, skips: bool) -> None:
         self._dataset, self.skips, self._has_warned = dataset, skips, False
 
-    def report(self, shard: int, row: int, cause: str) -> None:
+    def report(self, shard: int, row: int, cause: str, taken_as: str = "null") -> None:
         place = sample_place(self._dataset, int(self._dataset.starts[shard]) + row)
         if not self.skips:
-            raise DataError(f"{place}: {cause}.", _SKIP)
+            advice = Advice(f"To take such values as {taken_as}, pass {{}}.", "on_error", "skip")
+            raise DataError(f"{place}: {cause}.", advice)
         if not self._has_warned:
             self._has_warned = True
-            logging.getLogger("wdsload").warning("%s: %s. Such values are null.", place, cause)
+            logging.getLogger("wdsload").warning(
+                "%s: %s. Such values are %s.", place, cause, taken_as
+            )
 
 
 def cached(

@@ -1,4 +1,4 @@
-"""One file of a side table: Parquet, CSV or JSONL. The storage layer reads its bytes."""
+"""One file of a table, as Arrow arrays: Parquet, CSV, TSV, JSON or JSONL."""
 
 import contextlib
 import functools
@@ -13,22 +13,27 @@ from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from wdsload.common.csv_text import csv_records
-from wdsload.common.text import decode_text, json_objects
+from wdsload.common.text import Report, decode_text, json_records
 from wdsload.errors import ChangedError, DataError, Error, UsageError
 from wdsload.storage import Stat, Store, urls
-from wdsload.table import arrays
+from wdsload.table import arrays, json_values
 
 LIST_HINT = "For a list of ids, give join({'key': list(ids)})."
 _ROWS_AT_ONCE = 2**14
-_PARQUET, _CSV, _JSONL = ("parquet", "pq"), ("csv", "tsv", "txt"), ("jsonl", "ndjson", "json")
+_FORMATS = {
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("csv", "tsv", "txt"), "csv"),
+    **dict.fromkeys(("jsonl", "ndjson", "json"), "json"),
+}
 
 
 class TableFile(ABC):
     name: str
-    names: list[str]  # of the columns
+    names: dict[str, None]  # of the columns
     count: int
     nbytes: int  # held in memory
     separator: str | None = None  # of a CSV file, whose cells are all text
@@ -53,10 +58,9 @@ class HeldTable(TableFile):
         lines: np.ndarray | None = None,
         separator: str | None = None,
     ) -> None:
-        self.name, self.names, self.count = name, table.column_names, table.num_rows
-        self._table, self._lines, self.separator = table, lines, separator
+        self.name, self.names, self.count = name, _distinct(name, table.column_names), len(table)
+        self._table, self.lines, self.separator = table, lines, separator
         self.nbytes = table.nbytes + 8 * self.count
-        _check_names(name, self.names)
 
     def column(self, name: str) -> pa.Array:
         if name in self.names:
@@ -66,7 +70,7 @@ class HeldTable(TableFile):
         raise self._lacks(name)
 
     def place(self, row: int) -> str:
-        return super().place(row) + ("" if self._lines is None else f" (line {self._lines[row]})")
+        return super().place(row) + ("" if self.lines is None else f" (line {self.lines[row]})")
 
 
 class ParquetTable(TableFile):
@@ -78,9 +82,9 @@ class ParquetTable(TableFile):
         self.name, self._store, self._url = urls.redact(url), store, url
         self._stat, self._footer = store.stat(url), None
         with self._opened() as file:
-            self._footer, self.names = file.metadata, file.schema_arrow.names
+            self._footer, names = file.metadata, file.schema_arrow.names
             self.count = file.metadata.num_rows
-        _check_names(self.name, self.names)
+        self.names = _distinct(self.name, names)
 
     def column(self, name: str) -> pa.Array:
         if name not in self.names:
@@ -138,38 +142,46 @@ class _RemoteFile(io.RawIOBase):
         return bytes(self._store.read_range(self._url, start, self._at, identity=self._identity)[0])
 
 
-def is_table_name(url: str) -> bool:
-    return _extension(url) in _PARQUET + _CSV + _JSONL
-
-
-def _extension(url: str) -> str:
-    return urls.basename(url).lower().removesuffix(".gz").rpartition(".")[2]
+def table_format(url: str) -> str | None:
+    """By the file's name: parquet, csv or json."""
+    return _FORMATS.get(urls.basename(url).lower().removesuffix(".gz").rpartition(".")[2])
 
 
 def open_file(store: Store, url: str, keys: Sequence[str]) -> TableFile:
     """`keys` are the columns to join on. They show which line of a CSV file is its header."""
-    name, extension = urls.redact(url), _extension(url)
-    if extension in _PARQUET:
+    name, kind = urls.redact(url), table_format(url)
+    if kind == "parquet":
         return ParquetTable(store, url)
-    if not is_table_name(url):
+    if kind is None:
         raise UsageError(
-            f"{name}: join reads files named .parquet, .csv, .tsv and .jsonl. Save a workbook as "
-            f"CSV. To add the fields of other shards, pass wdsload.open(...) of them. {LIST_HINT}"
+            f"{name}: join reads files named .parquet, .csv, .tsv, .json and .jsonl. Save a "
+            "workbook as CSV. To add the fields of other shards, pass wdsload.open(...) of them. "
+            + LIST_HINT
         )
     store.stat(url)  # which refuses a command
     data = store.read(url)
     try:
-        is_zipped = urls.basename(url).lower().endswith(".gz")
-        text = decode_text(gzip.decompress(data) if is_zipped else data)
-    except (DataError, OSError, EOFError, zlib.error) as error:
+        text = unpacked_text(url, data)
+    except DataError as error:
         raise DataError(f"{name}: {error}.") from error
     del data
-    return _read_csv(name, text, keys) if extension in _CSV else _read_jsonl(name, text)
+    return read_csv(name, text, keys, _refuse) if kind == "csv" else _read_json(name, text)
 
 
-def _read_csv(name: str, text: str, keys: Sequence[str]) -> TableFile:
-    header, records = csv_records(name, text, [key.lower() for key in keys], _refuse)
-    named = {at: written for at, written in enumerate(header.written) if written}
+def unpacked_text(url: str, data: bytes) -> str:
+    """An error gives only the cause."""
+    try:
+        is_zipped = urls.basename(url).lower().endswith(".gz")
+        return decode_text(gzip.decompress(data) if is_zipped else data)
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(error) from error
+
+
+def read_csv(
+    name: str, text: str, required: Sequence[str], report: Report, usual: Sequence[str] = ()
+) -> HeldTable:
+    """Every cell is text. A column with cells but no name is named by its position."""
+    header, records = csv_records(name, text, [each.lower() for each in required], report, usual)
     columns: list[list[pa.Array]] = [[] for _ in header.written]
     lines: list[int] = []
     while lot := list(itertools.islice(records, _ROWS_AT_ONCE)):
@@ -178,13 +190,16 @@ def _read_csv(name: str, text: str, keys: Sequence[str]) -> TableFile:
         cells = itertools.zip_longest(*rows, fillvalue="")
         for parts in columns:
             parts.append(pa.array(next(cells, [""] * len(rows)), arrays.TEXT))
-    values = [pa.chunked_array(columns[at], arrays.TEXT) for at in named]
-    table = pa.table(values, list(named.values()))
-    return HeldTable(name, table, np.array(lines), header.separator)
+    values, names = [], []
+    for number, (written, parts) in enumerate(zip(header.written, columns, strict=True), 1):
+        if written or any(pc.not_equal(part, "").true_count for part in parts):
+            values.append(pa.chunked_array(parts, arrays.TEXT))
+            names.append(written or f"column_{number}")
+    return HeldTable(name, pa.table(values, names), np.array(lines), header.separator)
 
 
-def _read_jsonl(name: str, text: str) -> TableFile:
-    records, lines = json_objects(name, text, _refuse), list[int]()
+def _read_json(name: str, text: str) -> TableFile:
+    records, lines = json_records(name, text, _refuse), list[int]()
     columns: dict[str, list[pa.Array]] = {}
 
     def place(row: int, first: int = 0) -> str:
@@ -195,7 +210,7 @@ def _read_jsonl(name: str, text: str) -> TableFile:
         lines += [line for line, _ in lot]
         for key in dict.fromkeys(itertools.chain(columns, *(record for _, record in lot))):
             values = [record.get(key) for _, record in lot]
-            own = arrays.from_values(key, values, functools.partial(place, first=first))
+            own = json_values.from_values(key, values, functools.partial(place, first=first))
             columns.setdefault(key, [pa.nulls(first)]).append(own)
     table = pa.table({key: arrays.concat(key, parts, place) for key, parts in columns.items()})
     return HeldTable(name, table, np.array(lines))
@@ -205,7 +220,8 @@ def _refuse(place: str, cause: str) -> NoReturn:
     raise DataError(f"{place}: {cause}.")
 
 
-def _check_names(name: str, names: Sequence[str]) -> None:
+def _distinct(name: str, names: Sequence[str]) -> dict[str, None]:
     for twice, count in Counter(names).most_common(1):
         if count > 1:
             raise DataError(f"{name}: two columns are named {twice!r}. Rename one.")
+    return dict.fromkeys(names)

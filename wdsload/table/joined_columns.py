@@ -5,10 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from wdsload.common.arguments import choices
-from wdsload.errors import UsageError
 from wdsload.spec.definition import Branch
 from wdsload.table import arrays
 from wdsload.table.builtin import cell_column
@@ -39,13 +36,13 @@ class JoinedColumn(_MatchedColumn):
 
     def check(self) -> None:
         if not self._joined.is_per_shard:
-            self._inner(self._joined.side(0).column(self._path[0])[:0])
+            self._joined.column(self._joined.side(0), self._path)
 
     def of_shard(self, shard: int) -> pa.Array:
         side, rows, _ = self._joined.matches(shard)
         if not side.count:
             return pa.nulls(len(rows))
-        return self._inner(arrays.take(side.column(self._path[0]), rows))
+        return arrays.take(self._joined.column(side, self._path), rows)
 
     def place(self, number: int) -> str:
         shard = int(self.dataset.starts.searchsorted(number, "right")) - 1
@@ -53,14 +50,6 @@ class JoinedColumn(_MatchedColumn):
         if (row := int(rows[number - self.dataset.starts[shard]])) < 0:
             return f"{super().place(number)}, which has no row in {side.name}"
         return side.place(self._path[0], row)
-
-    def _inner(self, values: pa.Array) -> pa.Array:
-        for step in self._path[1:] if values.type != pa.null() else ():
-            parts = [part.name for part in values.type] if pa.types.is_struct(values.type) else []
-            if step not in parts:
-                raise UsageError(f"{self.origin} has no {self.name!r}. {choices(step, parts)}")
-            values = arrays.plain(pc.struct_field(values, [step]))
-        return values
 
 
 class PartnerColumn(_MatchedColumn):

@@ -1,26 +1,30 @@
 """The call of `join`: check its arguments, match the samples, and say what did not match."""
 
 import contextlib
+import functools
 import logging
 import os
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from wdsload.errors import UsageError
+from wdsload.errors import DataError, UsageError
 from wdsload.shards.finding import SELECTION_NAME, is_tar_name
 from wdsload.spec.definition import Branch, Definition, Join
 from wdsload.spec.stages import Attach
 from wdsload.storage import urls
 from wdsload.table.column import sample_place
 from wdsload.table.entries import entry_lots, quoted
-from wdsload.table.files import LIST_HINT, is_table_name
+from wdsload.table.files import LIST_HINT, table_format
 from wdsload.table.joins import SHARD, Joined
 from wdsload.table.lookup import NONE
 from wdsload.table.saved import open_definition
 
 log = logging.getLogger("wdsload")
+
+_Samples = tuple[int, np.ndarray]  # a branch, and numbers of its samples
 
 
 def join(definition: Definition, given: object, on: object) -> tuple[tuple[Branch, ...], str]:
@@ -47,15 +51,15 @@ def unchecked_join(branches: Sequence[Branch], given: object, on: object) -> tup
 
 
 class Tally:
-    """Counts the samples that have no row, and notices two that have the same key."""
+    """Counts the samples that have no row, and notes which rows are taken."""
 
     def __init__(self, joined: Joined, is_mixed: bool = False) -> None:
         self.joined, self.seen, self.unmatched = joined, 0, 0
         self.first_unmatched: int | None = None
         self.is_taken: np.ndarray | None = None  # for each row
-        on = [column.name for column in joined.ours]
-        may_repeat = on == ["key"] or (is_mixed and on == ["index"])
-        self._seeks_twins = may_repeat and not joined.is_per_shard
+        on = {column.name for column in joined.ours}
+        self.is_by_id = on in ({"key"}, {"shard", "key"}) or (is_mixed and on == {"index"})
+        self._seeks_twins = self.is_by_id and not joined.is_per_shard
 
     def evidence(self, numbers: np.ndarray) -> np.ndarray:
         """What `add` needs of these samples' rows. Another process may work it out."""
@@ -74,21 +78,6 @@ class Tally:
                 self.is_taken = np.zeros(self.joined.side(0).count + 1, bool)
             self.is_taken[rows] = True  # NONE falls on the spare one
 
-    def twins(self, lots: Iterable[np.ndarray]) -> list[int]:
-        """Two samples with one row. It goes through the samples only if there may be such."""
-        is_taken = self.is_taken
-        if is_taken is None or np.count_nonzero(is_taken[:-1]) == self.seen - self.unmatched:
-            return []
-        owners = np.full(len(is_taken), NONE)
-        for numbers in lots:
-            rows = self.joined.rows(numbers)
-            earlier = owners[rows]
-            owners[rows] = numbers
-            others = np.where(earlier == NONE, owners[rows], earlier)
-            for at in np.flatnonzero((others != numbers) & (rows != NONE))[:1]:
-                return sorted([int(others[at]), int(numbers[at])])
-        return []
-
 
 def report(definition: Definition, tallies: Sequence[Tally]) -> None:
     """`tallies` has one for each branch."""
@@ -102,65 +91,84 @@ def report(definition: Definition, tallies: Sequence[Tally]) -> None:
             f"{sample_place(joined.dataset, number)}."
         )
         if joined.is_list:  # leaving samples out is what it is for
-            condition = quoted(f"joined.{joined.names[0]}") + " IS NOT NULL"
-            joined.idle_warning = f"{counted} A join keeps them. To drop them: where({condition!r})"
+            ids = quoted(f"joined.{joined.on[-1][1]}")
+            joined.idle_refusal = (
+                f"{counted} A join keeps them, so this list would choose nothing. For all but the "
+                f"listed samples, ask for IS NULL. For those alone: where({ids + ' IS NOT NULL'!r})"
+            )
         else:
             effect = "Their joined columns are null" if joined.names else "They lack its fields"
             log.warning("%s %s.", counted, effect)
-    _warn_of_twins_in_a_mix(tallies)
-    _warn_of_namesakes([tally.joined for tally in tallies])
-    for branch, tally in enumerate(tallies):
-        joined, own = tally.joined, (lot for at, lot in _samples(definition) if at == branch)
-        if not (twins := tally.twins(own)):
-            continue
-        log.warning(
-            "Keys repeat across shards, so %s and %s get the same row of %s. To tell them apart, "
-            'join on="index", or on=("shard", "key").',
-            *(sample_place(joined.dataset, number) for number in twins),
-            joined.name,
-        )
+    if tallies[0].is_by_id:
+        _refuse_twins(definition, tallies)
 
 
-def _warn_of_twins_in_a_mix(tallies: Sequence[Tally]) -> None:
-    if len(tallies) == 1:
-        return
-    firsts: dict[str, int] = {}  # a mix may hold one dataset twice
-    owners: np.ndarray | None = None
-    for at, tally in enumerate(tallies):
-        if tally.is_taken is None:
-            continue
-        rows = np.flatnonzero(tally.is_taken[:-1])
-        owners = np.full(len(tally.is_taken), NONE, np.int32) if owners is None else owners
-        own, earlier = firsts.setdefault(tally.joined.dataset.fingerprint, at), owners[rows]
-        for other in earlier[(earlier != NONE) & (earlier != own)][:1].tolist():
-            log.warning(
-                "%s and %s have equal %s, which get the same row of %s. To tell them apart, "
-                "join each with a table of its own before mixing them.",
-                *(tallies[other].joined.dataset.name, tally.joined.dataset.name),
-                "keys" if tally.joined.ours[0].name == "key" else "indexes, as each counts from 0",
-                tally.joined.name,
-            )
-            return
-        owners[rows] = own
+def _refuse_twins(definition: Definition, tallies: Sequence[Tally]) -> None:
+    """Two samples with one id would get one row, which is right only if they are copies."""
+    joins = [tally.joined for tally in tallies]
+    if joins[0].shares_tables:
+        for lots in _lots_by_shared_table(definition, joins):
+            last = max(joins[branch].rows(numbers).max() for branch, numbers in lots)
+            _check_owners(joins, lots, last + 1)
+    elif taken := [tally.is_taken[:-1] for tally in tallies if tally.is_taken is not None]:
+        matched = sum(tally.seen - tally.unmatched for tally in tallies)
+        if np.count_nonzero(functools.reduce(np.logical_or, taken)) < matched:
+            _check_owners(joins, _samples(definition), len(taken[0]))
 
 
-def _warn_of_namesakes(joins: Sequence[Joined]) -> None:
-    if not (joined := joins[0]).goes_by_shard_name:
-        return
-    firsts: dict[str, str] = {}
-    other_way = 'join on="index"' if len(joins) == 1 else "join before mixing"
-    datasets = [each.dataset for each in joins]
-    for url in (own.shard_name(shard) for own in datasets for shard in range(own.shard_count)):
-        if (first := firsts.setdefault(urls.basename(url), url)) != url:
-            log.warning(
-                "%s and %s have one name, so their samples get the same rows of %s. To tell them "
-                'apart, keep each table beside its tar, as in "%s.parquet", or %s.',
-                *(first, url, joined.name, SHARD, other_way),
-            )
-            return
+def _check_owners(joins: Sequence[Joined], lots: Iterable[_Samples], count: int) -> None:
+    """`lots` are the samples that are matched with one table, which has `count` rows."""
+    owners = np.full(count, NONE)  # for each row: a sample's number and its branch, in one
+    for branch, numbers in lots:
+        rows = joins[branch].rows(numbers)
+        rows, own = rows[rows != NONE], numbers[rows != NONE] * len(joins) + branch
+        is_free = owners[rows] == NONE
+        owners[rows[is_free]] = own[is_free]
+        pairs = np.stack([owners[rows], own])[:, owners[rows] != own]
+        firsts, seconds = (_contents(joins, samples) for samples in pairs)
+        for at in np.flatnonzero(firsts != seconds)[:1]:
+            raise _shared_row(joins, sorted(pairs[:, at].tolist()))
 
 
-def _samples(definition: Definition) -> Iterator[tuple[int, np.ndarray]]:
+def _contents(joins: Sequence[Joined], samples: np.ndarray) -> np.ndarray:
+    """A number for each sample that follows from the bytes of its fields."""
+    numbers, branches = np.divmod(samples, len(joins))
+    sums = np.zeros(len(samples), np.uint64)
+    for branch in np.unique(branches).tolist():
+        cells = joins[branch].dataset.rows(numbers[branches == branch]).cells
+        sums[branches == branch] = np.where(cells["size"] >= 0, cells["checksum"], 0).sum(axis=1)
+    return sums
+
+
+def _shared_row(joins: Sequence[Joined], samples: Sequence[int]) -> DataError:
+    numbers, branches = zip(*(divmod(sample, len(joins)) for sample in samples), strict=True)
+    places = [sample_place(joins[b].dataset, n) for n, b in zip(numbers, branches, strict=True)]
+    if branches[0] != branches[1]:
+        way_out = "Join each part with its own table before mixing them."
+    elif joins[0].is_per_shard:
+        way_out = f'Keep each table beside its tar, as in "{SHARD}.parquet".'
+    else:
+        by_shard = ', or on=("shard", "key")' if len(joins[0].on) == 1 else ""
+        way_out = f'Join on a column that tells them apart: on="index"{by_shard}.'
+    return DataError(
+        f"{places[0]} and {places[1]} are different samples, but would get the same row of "
+        f"{joins[0].name}. {way_out}"
+    )
+
+
+def _lots_by_shared_table(definition: Definition, joins: Sequence[Joined]) -> list[list[_Samples]]:
+    """The samples of each table that serves several shards, a shard at a time."""
+    users = Counter(j.table_url(shard) for j in joins for shard in range(j.dataset.shard_count))
+    found = defaultdict(list)
+    for branch, numbers in _samples(definition) if max(users.values(), default=0) > 1 else ():
+        shards = joins[branch].dataset.starts.searchsorted(numbers, "right") - 1
+        for shard in np.unique(shards).tolist():
+            if users[url := joins[branch].table_url(shard)] > 1:
+                found[url].append((branch, numbers[shards == shard]))
+    return list(found.values())
+
+
+def _samples(definition: Definition) -> Iterator[_Samples]:
     """Lots of a branch's samples: all that any epoch may bring."""
     if definition.selection.is_thinned:
         for branch, own in enumerate(definition.branches):
@@ -190,7 +198,7 @@ def table_or_dataset(text: str, ours: Branch) -> str | Definition:
         is_table = SELECTION_NAME not in names and any(n.endswith(".parquet") for n in names)
     else:
         is_other_file = urls.is_glob(first) or os.path.isfile(path)
-        is_table = is_table_name(first) or (is_other_file and not is_tar_name(first))
+        is_table = bool(table_format(first)) or (is_other_file and not is_tar_name(first))
     if is_table or SHARD in text:
         return text
     with contextlib.suppress(UsageError):  # it has no split of that name

@@ -79,7 +79,7 @@ class Lookup:
         return np.flatnonzero(np.all([arrays.is_true(pc.equal(*pair)) for pair in pairs], axis=0))
 
     def _hashes(self, keys: Sequence[pa.Array]) -> np.ndarray:
-        combined = functools.reduce(lambda a, b: scramble(a, 0) ^ b, map(arrays.hashes, keys))
+        combined = functools.reduce(lambda a, b: scramble(a, 0) ^ b, map(_hashed, keys))
         return combined & ~self._row_mask
 
     def _first_at_least(self, hashes: np.ndarray) -> np.ndarray:
@@ -90,6 +90,12 @@ class Lookup:
             behind = behind.compress(self._words.take(stepped) < hashes.take(behind))
         at[behind] = self._words.searchsorted(hashes[behind])
         return at
+
+
+def _hashed(key: pa.Array) -> np.ndarray:
+    """Equal whole numbers hash alike in every type."""
+    is_decimal = pa.types.is_decimal(key.type)
+    return arrays.hashes(key.cast(pa.int64(), safe=False) if is_decimal else key)
 
 
 def _has_values(keys: Sequence[pa.Array]) -> np.ndarray:

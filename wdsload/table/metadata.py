@@ -1,16 +1,17 @@
 """What is known of a sample before it is read: all that filter, expand and bucket may see."""
 
-import itertools
-import logging
+import functools
 import operator
-from collections.abc import Callable, Iterator, KeysView, Sequence
+from collections.abc import Callable, Iterator, KeysView
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from wdsload.errors import UsageError
 from wdsload.plan.selection import Resolved
 from wdsload.shards.dataset import Rows
 from wdsload.spec.definition import Definition
+from wdsload.table.index_cells import field_names, media_cells
 from wdsload.table.partners import joined_rows
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class Metadata(dict[str, Any]):
 
     `width`, `height` (both upright) and `frames` are those of the sample's first image or video,
     or 0 if it has none. `fields` names the fields present; `variant` comes from `expand`. Any other
-    column is read when it is first asked for. However an unknown name is asked for, that is noted.
+    column is read when it is first asked for. A name that is no column is refused, also by `get`.
     """
 
     __slots__ = ("_lot", "_row")
@@ -47,7 +48,7 @@ class Metadata(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         if (values := self._lot.values(name)) is None:
-            raise KeyError(self._lot.unknown[name])
+            raise KeyError(self._lot.unknown(name))
         return values[self._row]
 
     def __contains__(self, name: object) -> bool:
@@ -97,18 +98,21 @@ class _Lookup:
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
-        self.unknown: dict[str, str] = {}  # the names asked for in vain, each with its message
+        self.refusal: str | None = None  # once a name is asked for that no branch has
         self._catalogs: dict[int, Catalog] = {}
 
-    def values(self, branch: int, name: str, numbers: np.ndarray) -> list[Any] | None:
+    def catalog(self, branch: int) -> "Catalog":
         from wdsload.table.catalog import Catalog
 
         if branch not in self._catalogs:
             self._catalogs[branch] = Catalog(self.definition.branches[branch])
-        if (column := self._catalogs[branch].find(str(name))) is not None:
+        return self._catalogs[branch]
+
+    def values(self, branch: int, name: str, numbers: np.ndarray) -> list[Any] | None:
+        if (column := self.catalog(branch).find(str(name))) is not None:
             return column.values(numbers)
-        if name not in self.unknown:
-            self.unknown[name] = self._catalogs[branch].unknown(str(name))
+        if not any(self.catalog(at).find(str(name)) for at in range(len(self.definition.branches))):
+            self.refusal = self.catalog(branch).unknown(str(name))
         return None
 
 
@@ -118,7 +122,7 @@ class _Lot:
     def __init__(self, lookup: _Lookup, branch: int, numbers: np.ndarray) -> None:
         self._lookup, self._branch, self._numbers = lookup, branch, numbers
         self._values: dict[str, list[Any] | None] = {}
-        self.unknown = lookup.unknown
+        self.unknown = functools.cache(lambda name: lookup.catalog(branch).unknown(str(name)))
 
     def values(self, name: str) -> list[Any] | None:
         if name not in self._values:
@@ -137,16 +141,17 @@ def apply_to_metadata(definition: Definition, fn: Callable[[Metadata], Any]) -> 
             metadata = next(branches[branch])
             key = metadata["key"]
             try:
-                yield fn(metadata)
+                result = fn(metadata)
             except Exception as error:
                 error.add_note(f"Raised on the metadata of sample {key!r}.")
                 raise
-    for name, message in lookup.unknown.items():
-        logging.getLogger("wdsload").warning(
-            "Your function asked for %r in vain, and went on without it. %s Side tables become "
-            "columns through join().",
-            *(name, message),
-        )
+            if lookup.refusal:
+                raise UsageError(
+                    f"{lookup.refusal} Your function asks for it, so it would treat every sample "
+                    "alike. Correct the name, join the table that has it, or leave it out. To "
+                    'test for a field, write "txt" in metadata.fields.'
+                )
+            yield result
 
 
 def _described(lookup: _Lookup, found: Resolved, branch: int) -> Iterator[Metadata]:
@@ -173,31 +178,3 @@ def _columns(rows: Rows) -> list[list[Any]]:
     names, which = field_names(rows.cells, rows.fields)
     sizes = [media[name].tolist() for name in ("width", "height", "frames")]
     return [rows.key_list(), *sizes, [names[at] for at in which.tolist()]]
-
-
-def media_cells(cells: np.ndarray, fields: Sequence[str]) -> np.ndarray:
-    """The cell of each sample's first image or video."""
-    # "png" is the picture itself, "control.png" something that goes with it.
-    preferred = np.array(sorted(range(len(fields)), key=lambda at: "." in fields[at]))
-    first = (cells["width"][:, preferred] > 0).argmax(1)
-    return cells[np.arange(len(cells)), preferred[first]]
-
-
-def field_names(
-    cells: np.ndarray, fields: Sequence[str]
-) -> tuple[list[tuple[str, ...]], np.ndarray]:
-    """The sets of fields that these samples have, and which of them each has."""
-    is_present = cells["size"] >= 0
-    packed = np.ascontiguousarray(np.packbits(is_present, axis=1))
-    patterns = packed.view(f"S{packed.shape[1]}").reshape(-1)
-    _, firsts, which = np.unique(patterns, return_index=True, return_inverse=True)
-    return [tuple(itertools.compress(fields, is_present[row])) for row in firsts], which
-
-
-def leaves(name: str, value: object) -> Iterator[tuple[str, object]]:
-    """The values in a JSON document, each with the name of its column."""
-    if isinstance(value, dict) and value:
-        for key, inner in value.items():
-            yield from leaves(f"{name}.{key}", inner)
-    else:
-        yield name, value

@@ -155,8 +155,11 @@ class SavedSelection:
         branch = Branch(dataset, (), tolerated, (), opening)
         for join in described["joins"]:
             on = tuple((str(ours), str(theirs)) for ours, theirs in join["on"])
+            if not on:
+                raise ValueError("a join names no column to match on")
             names = tuple(map(str, join["columns"])) if "columns" in join else None
-            added = Join(branch, self._joined(join, tolerated), on, names)
+            rules = whole("a join's cell_rules", join.get("cell_rules", 1), 1)
+            added = Join(branch, self._joined(join, tolerated), on, names, rules)
             branch = branch._replace(joins=(*branch.joins, added))
         definition = Definition((branch,), everything(dataset))
         chosen = self._selection(described, definition.selection, int(dataset.starts[shards]))

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from wdsload.common.text import leaves
 from wdsload.shards.dataset import Dataset
 from wdsload.shards.probe import INTEGER_TYPES, JSON_TYPES, TEXT_TYPES, field_type
-from wdsload.table import arrays
+from wdsload.table import arrays, json_values
 from wdsload.table.arrays import TEXT
 from wdsload.table.column import TableColumn
 from wdsload.table.fetching import BadValues, field_bytes
-from wdsload.table.metadata import leaves
 
 SEARCHED_SHARDS = 64  # for a JSON path
 _LISTED_DOCUMENTS = 1000
@@ -100,7 +100,7 @@ class PathColumn(TableColumn):
     def of_shard(self, shard: int) -> pa.Array:
         values = json.loads(f"[{','.join(self._texts(shard).fill_null('null').to_pylist())}]")
         first = int(self.dataset.starts[shard])
-        return arrays.from_values(self.name, values, lambda row: self.place(first + row))
+        return json_values.from_values(self.name, values, lambda row: self.place(first + row))
 
     def _texts(self, shard: int) -> pa.Array:
         from wdsload.table.sql import query

@@ -30,10 +30,17 @@ def filled(template: str, **parts: Node) -> Node:
     """The expression, with these parts in the places of their names."""
     expression = condition_of(json.loads(_template(template)))
     for node in [node for node in nodes(expression) if "column_names" in node]:
-        part = parts[node["column_names"][0]]
-        node.clear()
-        node |= part
+        if part := parts.get(node["column_names"][0]):
+            node.clear()
+            node |= part
     return expression
+
+
+def wrap(node: Node, template: str) -> None:
+    """Change it into the template, with its old self in the place of `part`."""
+    wrapped = filled(template, part=node | {"alias": ""}) | {"alias": node["alias"]}
+    node.clear()
+    node |= wrapped
 
 
 def nodes(tree: object) -> Iterator[Node]:

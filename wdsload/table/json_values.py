@@ -1,0 +1,70 @@
+"""Parsed JSON as Arrow columns. Objects are kept as their text, so each keeps its own keys."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from wdsload.table import arrays
+from wdsload.table.arrays import DOCUMENTS
+
+_FEW_KEYS = 64
+
+
+def from_values(name: str, values: Sequence[object], place: arrays.Place) -> pa.Array:
+    if (array := _plain(values)) is not None:
+        return array
+    if not {list, dict}.isdisjoint(map(type, values)):
+        return arrays.documents(values)
+    fitting, failing = 0, len(values)
+    while failing - fitting > 1:
+        middle = (fitting + failing) // 2
+        fitting, failing = (
+            (fitting, middle) if _plain(values[:middle]) is None else (middle, failing)
+        )
+    before = _plain(values[:fitting])
+    assert before is not None
+    raise arrays.misfit(name, values[fitting], before.type, place(fitting))
+
+
+def as_structs(values: pa.Array, is_exact: bool) -> pa.Array:
+    """Objects as structs, where that is cheap. Unless `is_exact`, a key that one lacks is null."""
+    if values.type != DOCUMENTS:
+        return values
+    parsed = arrays.python_values(values)
+    objects = list(_objects(parsed))
+    keys = {key for each in objects for key in each}
+    if len(keys) > _FEW_KEYS and len(keys) * len(parsed) > 4 * sum(map(len, objects)):
+        return values
+    try:
+        structs = pa.array(parsed)
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        return values
+    return values if not keys or (is_exact and structs.to_pylist() != parsed) else structs
+
+
+def _plain(values: Sequence[object]) -> pa.Array | None:
+    """None if they hold objects, or if one type would change some of them."""
+    leaves, kinds = values, set(map(type, values)) - {type(None)}
+    while kinds == {list}:
+        leaves = list(itertools.chain.from_iterable(filter(None, leaves)))  # type: ignore[arg-type]
+        kinds = set(map(type, leaves)) - {type(None)}
+    if dict in kinds or (len(kinds) > 1 and kinds != {int, float}):
+        return None
+    for kind in (None, arrays.LONG_WHOLE) if kinds == {int} and leaves is values else (None,):
+        try:
+            return arrays.plain(pa.array(values, kind))
+        except (pa.ArrowException, OverflowError, UnicodeError):
+            continue
+    return None
+
+
+def _objects(values: list[Any]) -> Iterator[dict[str, Any]]:
+    waiting = values.copy()
+    while waiting:
+        if isinstance(value := waiting.pop(), dict):
+            yield value
+            waiting += value.values()
+        elif isinstance(value, list):
+            waiting += value
