@@ -144,7 +144,7 @@ def test_a_built_in_name_is_not_replaced_but_a_stored_one_is(data):
         ("key,w\n000010,1\n000011,1,5", None, "line 3: the row has 3 cells"),
         ('key,w\n000010,"1\n000011,1', None, "line 2: cannot read the row"),
         ("key,w\n000010,caf\xe9".encode("cp1252"), None, "line 2 is not UTF-8"),
-        ("key,w\n000010,1\n000011,n/a", "where", r"'w' is text: .*row 2 \(line 3\) has 'n/a'"),
+        ("key,w\n000010,1\n000011,?", "where", r"'w' is text: .*row 2 \(line 3\) has '\?'"),
         ('key,w\n000010,7\n000011,"1,234"', "where", r"row 2 \(line 3\) has '1,234'"),
         ("key,w\n000010,1\n000011,high", "weighted", r"row 2 \(line 3\): 'w' is 'high'"),
         ("key,w\n000011,-1\n000010,1", "weighted", r"row 1 \(line 2\): 'w' is -1"),
@@ -177,7 +177,7 @@ def test_bad_parquet_files_are_named(data, tmp_path):
         data.join(path)
 
 
-@pytest.mark.parametrize("cell", ["1.200", "1,200", "1 200", "n/a", "#DIV/0!", "(3)"])
+@pytest.mark.parametrize("cell", ["1.200", "1,200", "1 200", "#DIV/0!", "(3)"])
 def test_a_doubtful_number_keeps_its_column_text_and_warns(data, tmp_path, warned, cell):
     path = saved(tmp_path / "t.csv", f"index;w\n0;5\n1;{cell}\n2;7")
     assert columns(data.select([0, 1, 2]).join(path, on="index"), "w") == {"w": ["5", cell, "7"]}
@@ -284,18 +284,36 @@ def test_long_ids_match_exactly_or_are_refused(tmp_path):
         data.join(pa.table({"id": [2.0**24 + 1, float(ids[0])]}), on)
 
 
-def test_shards_of_one_name_in_two_folders_are_warned_of(tmp_path, caplog):
-    both = wdsload.open([write(tmp_path / part, samples()) for part in "ab"])
-    table = pa.table({"shard": ["train-000000.tar"] * 6, **ROWS})
-    for folder in tmp_path, tmp_path / "a", tmp_path / "b":
+def other_samples():
+    return ({"__key__": key, "txt": "new"} for key in KEYS)
+
+
+def test_shards_of_one_name_in_two_folders_do_not_share_rows(tmp_path):
+    folders = write(tmp_path / "a", samples()), write(tmp_path / "b", other_samples())
+    both, table = wdsload.open(folders), pa.table({"shard": ["train-000000.tar"] * 6, **ROWS})
+    for folder in tmp_path, *folders:
         pq.write_table(table, folder / "train-000000.parquet")
-    both.join(["{shard}.parquet"])
-    assert not caplog.text
-    both.join(tmp_path / "{shard}.parquet")
-    both.join(table, on=("shard", "key"))
-    assert caplog.text.count("have one name") == 2
+    with pytest.raises(wdsload.DataError, match=r"a/train.* and .*b/train.*beside its tar"):
+        both.join(tmp_path / "{shard}.parquet")
+    assert columns(both.join(["{shard}.parquet"]), "votes") == {"votes": EXPECTED["votes"] * 2}
+    with pytest.raises(wdsload.DataError, match=r'same row.*on="index"\.'):
+        both.join(table, on=("shard", "key"))
+    apart = both.select([0, 1, 10, 11]).join(tmp_path / "{shard}.parquet")
+    assert columns(apart, "votes") == {"votes": [0, 1, 4, 5]}
     with pytest.raises(wdsload.UsageError, match="a join of its own"):
         both.join(["{shard}.parquet", "{shard}.csv"])
+
+
+def test_a_repeated_key_is_refused_unless_its_samples_are_copies(data, tmp_path):
+    copy, other = write(tmp_path / "copy", samples()), write(tmp_path / "other", other_samples())
+    copies = wdsload.open([copy, write(tmp_path / "again", samples(), max_count=2)])
+    assert columns(copies.join(ROWS), "votes") == {"votes": EXPECTED["votes"] * 2}
+    both = wdsload.open([copy, other])
+    with pytest.raises(wdsload.DataError, match=r"copy/.*'0000\d\d' and .*other/.*on=\"index\""):
+        both.join(ROWS)
+    ids = both.table("index", "key").rename_columns(["index", "id"])
+    shared = both.join(ids, on="index").join(ROWS, on=("id", "key"))
+    assert columns(shared, "votes") == {"votes": EXPECTED["votes"] * 2}
 
 
 def test_numbers_as_other_locales_write_them_are_numbers(data, tmp_path):
@@ -321,36 +339,26 @@ def test_a_column_in_the_wrong_place_gets_advice_that_works(data):
     assert len(joined.bucket(lambda s: (s["ok"], s["votes"]), 2)) == 6
 
 
-def test_equal_keys_in_two_parts_of_a_mix_are_warned_of(data, tmp_path, caplog):
-    wdsload.mix([data, data]).join(pa.table(ROWS))
-    assert not caplog.text
-    other = wdsload.open(write(tmp_path, ({"__key__": key, "txt": "new"} for key in KEYS)))
-    wdsload.mix([data, other]).join(pa.table(ROWS))
-    assert caplog.text.count("have equal keys") == 1
-
-
-@pytest.mark.parametrize(
-    ("on", "expected"), [("index", "equal indexes"), (("shard", "key"), "have one name")]
-)
-def test_other_ids_that_repeat_in_a_mix_are_warned_of(data, tmp_path, warned, on, expected):
-    table = data.table("index", "shard", "key")
-    wdsload.mix([data, data]).join(table, on)
-    assert not warned()
-    other = write(tmp_path, ({"__key__": key, "txt": "new"} for key in KEYS), max_count=4)
-    wdsload.mix([data, wdsload.open(other)]).join(table, on)
-    (message,) = warned()
-    assert expected in message and "before mixing" in message
+@pytest.mark.parametrize("on", ["key", "index", ("shard", "key")])
+def test_ids_that_repeat_in_a_mix_are_refused(data, tmp_path, on):
+    table = data.table("index", "shard", "key").append_column("n", [range(6)])
+    assert columns(wdsload.mix([data, data]).join(table, on), "n") == {"n": [*range(6)] * 2}
+    other = wdsload.open(write(tmp_path, other_samples(), max_count=4))
+    with pytest.raises(wdsload.DataError, match="before mixing"):
+        wdsload.mix([data, other]).join(table, on)
+    assert len(wdsload.mix([data.join(table, on), other.join(table, on)])) == 12
 
 
 @pytest.mark.parametrize("name", ["key", "Sample id"])
-def test_a_list_of_ids_warns_only_if_it_is_not_used(data, warned, name):
+def test_a_list_of_ids_that_chooses_nothing_is_refused(data, tmp_path, name):
     listed = data.join(pa.table({name: KEYS[:2]}), on=("key", name))
-    listed.batch(2), listed.batch(3)
-    (message,) = warned()
-    assert "4 of 6 samples have no match" in message
-    advised = ast.literal_eval(message.rpartition("where")[2])
-    listed = data.join(pa.table({name: KEYS[:2]}), on=("key", name))
-    assert listed.where(advised).batch(6)[0]["__key__"] == KEYS[:2] and not warned()
+    for use in list, lambda d: d.batch(2).load(), lambda d: d[0], lambda d: d.save(tmp_path):
+        with pytest.raises(wdsload.UsageError, match="4 of 6 samples have no match") as caught:
+            use(listed)
+    advised = ast.literal_eval(str(caught.value).rpartition("where")[2])
+    assert listed.where(advised).batch(6)[0]["__key__"] == KEYS[:2]
+    assert listed.where(advised.replace("NOT ", "")).batch(6)[0]["__key__"] == KEYS[2:]
+    assert len(list(data.join({"key": KEYS}))) == 6
 
 
 def test_some_rows_of_a_data_frame_are_a_list_of_ids_too(data, warned):

@@ -58,13 +58,12 @@ def test_captions_are_swapped_in_from_another_file(pool, documents, tmp_path):
     assert batch["text"] == [row["better"] for row in rows]
 
 
-def test_repeated_keys_warn_and_index_or_shard_tells_them_apart(shared_data, warned):
+def test_copies_share_a_row_and_index_or_shard_tells_them_apart(shared_data, warned):
     data = wdsload.open(shared_data / "tars" / "clip_retrieval")
     table = data.table("index", "shard", "key").append_column("score", [range(len(data))])
     distinct = sorted(set(keys(data)))
-    data.join(pa.table({"key": distinct, "score": range(len(distinct))}))
-    (message,) = warned()
-    assert "image1.tar, sample '123_456' and" in message and "image3.tar" in message
+    scores = data.join(pa.table({"key": distinct, "score": range(len(distinct))})).table("score")
+    assert scores[0].to_pylist() == [*map(distinct.index, keys(data))]
     with pytest.raises(wdsload.DataError, match=r"row 1 and .* both have key '123_456'"):
         data.join(table)
     for on in "index", ("shard", "key"):

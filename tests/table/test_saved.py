@@ -214,3 +214,25 @@ def test_joined_shards_that_are_gone_are_named_with_a_way_out(data, tmp_path):
     document = tmp_path / "s" / "selection.json"
     document.write_text(json.dumps(json.loads(document.read_text()) | {"joins": []}))
     assert keys_of(wdsload.open(tmp_path / "s")) == keys(40)[38:]
+
+
+def test_csv_cells_keep_the_types_that_they_had_when_it_was_saved(data, tmp_path):
+    rows = 's0000,1,"0,5",nan\ns0001,NA,"1,5",2.5\n'
+    (tmp_path / "t.csv").write_text(f"key,gap,comma,x\n{rows}")
+    data.select([0, 1]).join(tmp_path / "t.csv").save(tmp_path / "s")
+
+    def joined(name):
+        return repr(wdsload.open(tmp_path / name).table("gap", "comma", "x").to_pydict())
+
+    assert joined("s") == "{'gap': [1, None], 'comma': ['0,5', '1,5'], 'x': [None, 2.5]}"
+    edit(tmp_path / "s", lambda document: document["joins"][0].pop("cell_rules"))
+    pickle.loads(pickle.dumps(wdsload.open(tmp_path / "s"))).save(tmp_path / "again")
+    for name in "s", "again":
+        assert joined(name) == "{'gap': ['1', 'NA'], 'comma': [0.5, 1.5], 'x': [nan, 2.5]}"
+
+
+def test_a_join_on_nothing_is_a_damaged_selection(data, tmp_path):
+    data.join({"key": keys(40), "a": range(40)}).save(tmp_path / "s")
+    edit(tmp_path / "s", lambda document: document["joins"][0].update(on=[]))
+    with pytest.raises(wdsload.DataError, match="cannot be used: a join names no column"):
+        wdsload.open(tmp_path / "s")

@@ -1,8 +1,12 @@
 """Built-in and stored columns, as `table` and the functions of `filter` see them."""
 
+import io
 import json
+import pickle
+import shutil
 import subprocess
 import sys
+import wave
 
 import numpy as np
 import pytest
@@ -121,3 +125,102 @@ def test_opening_and_filtering_load_no_table_library(tmp_path):
         "assert not {'pyarrow', 'duckdb'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, write_numbers(tmp_path, 3)], check=True)
+
+
+@pytest.mark.parametrize("count", [4, 200])
+def test_a_json_object_keeps_only_its_own_keys(tmp_path, count):
+    documents = [{"tags": {f"t{n}": n}, "mixed": [0.5, True]} for n in range(count)]
+    data = wdsload.open(write_documents(tmp_path, [*documents, {}], 150))
+    expected = [*(document["tags"] for document in documents), None]
+    assert values(data, "json.tags") == [s["t"] for s in data.attach(t="json.tags")] == expected
+    assert repr(data.attach(m="json.mixed")[0]["m"]) == "[0.5, True]"
+    assert len(data.filter(lambda metadata: "t1" in metadata.get("json.tags", ()))) == 1
+    for sql in "json.tags.t1 = 1", "json.tags['t1'] > 0", "'t1' IN json_keys(json.tags)":
+        assert values(data.where(sql), "index") == [1]
+    assert len(data.where("json.tags IS NULL")) == 1
+
+
+def test_a_condition_sees_objects_with_optional_keys(tmp_path):
+    documents = [{"boxes": [{"name": "cat"}, {"name": "dog", "area": 9}]}, {"boxes": []}, {}]
+    data = wdsload.open(write_documents(tmp_path, documents, 1))
+    sql = "len(list_filter(json.boxes, box -> box.name = 'dog' AND box.area > 5)) > 0"
+    assert values(data.where(sql), "index") == [0]
+    assert values(data, "json.boxes") == [document.get("boxes") for document in documents]
+
+
+def test_large_whole_numbers_in_json_are_exact_or_refused(tmp_path):
+    documents = [{"id": 2**64 - 1, "n": 2**60 + 1}, {"id": -1, "n": 0.5}]
+    data = wdsload.open(write_documents(tmp_path / "apart", documents, 1))
+    assert values(data, "json.id") == [2**64 - 1, -1]
+    assert len(data.where(f"json.id = {2**64 - 2}")) == 0
+    ids = data.join({"id": np.array([2**64 - 2, 2**64 - 1], "u8"), "w": [1, 2]}, ("json.id", "id"))
+    assert values(ids, "w") == [2, None]
+    for each in data, wdsload.open(write_documents(tmp_path / "together", documents)):
+        with pytest.raises(wdsload.DataError, match=r"sample 's000\d': 'json.n' is"):
+            each.table("json.n")
+
+
+def caught(metadata):
+    try:
+        return metadata["punsafe"] < 0.5
+    except KeyError:
+        return True
+
+
+@pytest.fixture(scope="module")
+def rated(tmp_path_factory):
+    documents = [{"punsafe": number % 2} for number in range(4)]
+    return wdsload.open(write_documents(tmp_path_factory.mktemp("rated"), documents))
+
+
+@pytest.mark.parametrize(
+    "asks",
+    [
+        lambda m: m.get("punsafe", 0) < 0.5,
+        lambda m: "punsafe" not in m,
+        lambda m: getattr(m, "punsafe", 0) < 0.5,
+        lambda m: m.pop("punsafe", 0) < 0.5,
+        lambda m: m.setdefault("punsafe", 0) < 0.5,
+        lambda m: not m.keys() & {"punsafe"},
+        lambda m: m.copy().get("punsafe") is None,
+        caught,
+    ],
+)
+def test_a_function_that_asks_for_an_unknown_name_is_refused(rated, asks):
+    for use in rated.filter, lambda f: rated.bucket(f, 2), lambda f: rated.expand(lambda m: [f(m)]):
+        with pytest.raises(wdsload.UsageError, match=r"Did you mean 'json.punsafe'"):
+            use(asks)
+
+
+def test_a_default_serves_nulls_and_the_parts_of_a_mix_that_lack_the_column(rated, tmp_path):
+    def is_safe(m):
+        assert list(m.keys()) == ["key", "width", "height", "frames", "fields", "variant"]
+        assert pickle.loads(pickle.dumps(m)) == dict(m) == {**m}
+        return m.get("json.punsafe", 0) < 0.5
+
+    unrated = wdsload.open(write_numbers(tmp_path, 3))
+    assert len(wdsload.mix([unrated, rated]).filter(is_safe)) == 5
+    with pytest.raises(AttributeError, match="has no column"):
+        rated.filter(lambda m: m.punsafe)
+
+
+@pytest.mark.parametrize("frames", [8000, 80_000])
+def test_the_duration_of_a_changed_shard_is_refused_and_not_cached(tmp_path, frames):
+    def written(name, rate):
+        with wave.open(file := io.BytesIO(), "wb") as sound:
+            sound.setparams((1, 2, rate, 0, "NONE", ""))
+            sound.writeframes(bytes(2 * frames))
+        samples = ({"__key__": key, "wav": file.getvalue()} for key in keys(2))
+        return write(tmp_path / name, samples) / "train-000000.tar"
+
+    def durations(**options):
+        column._recent.clear()
+        return values(wdsload.open(shard.parent, cache_dir=tmp_path, **options), "duration")
+
+    shard = written("data", 8000)
+    shutil.copy(written("other", 1000), shard)
+    with pytest.raises(wdsload.DataError, match=r"sample 's0000'.*damaged or changed"):
+        durations()
+    assert durations(on_error="skip") == [0, 0]
+    shutil.copy(written("again", 8000), shard)
+    assert durations() == [frames / 8000] * 2

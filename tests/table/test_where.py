@@ -2,6 +2,7 @@
 
 import datetime
 import sys
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -156,22 +157,23 @@ def test_text_is_not_compared_with_a_number(coded, sql):
 
 
 @pytest.mark.parametrize(
-    ("sql", "warns"),
+    "sql",
     [
-        ("code = '003'", False),
-        ("(code, index) IN (('003', 3), ('004', 5))", False),
-        ("CAST(code AS INTEGER) = 3 AND TRY_CAST(code AS DOUBLE) IN (3, 4)", False),
-        ("code IN ('003', NULL) OR code = nothing", False),
-        ("day > '2020-01-03' AND day IN ('2020-01-04') AND index = '3'", False),
-        ("ok = 1 AND ok = 'true'", False),
-        ("code[2:3] = 3", True),
-        ("(json->>'Odd name') = 3 AND (json->>'score') = 0.3", True),
-        ("len(list_filter(codes, x -> x = 3)) > 0", True),
+        "code = '003'",
+        "(code, index) IN (('003', 3), ('004', 5))",
+        "CAST(code AS INTEGER) = 3 AND TRY_CAST(code AS DOUBLE) IN (3, 4)",
+        "code IN ('003', NULL) OR code = nothing",
+        "day > '2020-01-03' AND day IN ('2020-01-04') AND index = '3'",
+        "ok = 1 AND ok = 'true'",
+        "code[2:3] = 3",
+        "code[2:3] > 2 AND code[2:3] < 3.5",
+        "(json->>'Odd name') = 3 AND (json->>'score') = 0.3",
+        "index = 3 AND (json->>'score') != 0 AND (json->'score') > 0",
+        "len(list_filter(codes, x -> x = 3)) > 0",
     ],
 )
-def test_casts_and_literals_work_and_computed_text_warns(coded, warned, sql, warns):
+def test_casts_and_literals_work_and_computed_text_is_compared_as_a_number(coded, sql):
     assert coded.where(sql).table("index")[0].to_pylist() == [3]
-    assert ["so '003' equals 3" in message for message in warned()] == [True] * warns
 
 
 def test_a_lambda_of_any_function_neither_trips_nor_hides_the_check(coded):
@@ -181,18 +183,86 @@ def test_a_lambda_of_any_function_neither_trips_nor_hides_the_check(coded):
         coded.where("invoke(lambda n: n > 0, index) AND code = 3")
 
 
-@pytest.mark.parametrize("form", ["%d/%m/%Y", "%d.%m.%y", "%Y/%m/%d", "%d-%b-%Y", "%Y-%m-%d"])
-def test_dates_that_are_compared_as_text_warn(data, tmp_path, warned, form):
+def dated(data, form):
     days = [datetime.date(2024, 1 + number, 28 - number).strftime(form) for number in range(10)]
-    rows = "".join(f"{key},{day}\n" for key, day in zip(keys(10), days, strict=True))
-    (tmp_path / "t.csv").write_text(f"key,day\n{rows}")
-    joined = data.join(tmp_path / "t.csv")
-    for sql in "day > '2024-03-01'", "day != '2024-01-28'", f"day >= '{days[0]}'":
-        joined.where(sql)
-        found = [message for message in warned() if "row 1 (line 2)" in message]
-        assert len(found) == (form != "%Y-%m-%d")
-    assert len(joined.where(f"strptime(day, '{form}') > '2024-03-01' OR day = '{days[0]}'")) == 9
-    assert not warned()
+    return data.join({"key": keys(10), "day": days})
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%Y", "%d.%m.%y", "%Y/%m/%d", "%d-%b-%Y", "%Y-%-m-%d"])
+def test_dates_are_not_compared_letter_by_letter(data, form):
+    joined = dated(data, form)
+    for sql in "day > '2024-03-01'", "day != '2024-01-28'", "trim(day) <= '2024-03-01'":
+        with pytest.raises(wdsload.UsageError, match=r"letter by letter: .*row 1 .*strptime"):
+            joined.where(sql)
+    parsed = f"strptime(day, '{form}')"
+    assert len(joined.where(f"{parsed} > '2024-03-01' OR day = 'none'")) == 8
+    assert len(joined.where(f"strftime({parsed}, '%Y-%m-%d') > '2024-03-01'")) == 8
+
+
+def test_dates_whose_letters_sort_rightly_are_compared(data):
+    assert len(dated(data, "%Y-%m-%d").where("day > '2024-03-01'")) == 8
+    assert len(dated(data, "%Y/%m/%d").where("day > '2024/03/01'")) == 8
+    with pytest.raises(wdsload.UsageError, match="row 10 has '1/2/2020'"):
+        days = ["2024-01-01"] * 9 + ["1/2/2020"]
+        data.join({"key": keys(10), "day": days}).where("day > '2024-03-01'")
+
+
+@pytest.fixture(scope="module")
+def measured(data):
+    nan = float("nan")
+    table = {
+        "key": keys(4),
+        "likes": [9, 1, 0, 0],
+        "views": [10, 10, 0, 5],
+        "scores": [[1.0], [nan], [0.1, nan], None],
+        "boxes": [[{"area": 1.0}], [{"area": nan}], [], None],
+        "price": pa.array(map(Decimal, ["0.30", "0.57", "4.35", "1.10"]), pa.decimal128(5, 2)),
+        "id": pa.array([Decimal(2**70 + n) for n in range(4)], pa.decimal128(38, 0)),
+        "written": ["1", "nan", "0", "0"],
+    }
+    return data.select(range(4)).join(pa.table(table))
+
+
+@pytest.mark.parametrize(
+    ("sql", "expected"),
+    [
+        ("likes / views > 0.5", [0]),
+        ("NOT likes / views > 0.5", [1, 3]),
+        ("width / height > 1.5", []),
+        ("greatest(likes / views, 0) * 2 > 1", [0]),
+        ("coalesce(likes / views, 7) = 7", [2]),
+        ("isnan(likes / views) AND NOT isfinite(likes / views) AND likes / views IS NULL", [2]),
+        ("sqrt(likes - 1) >= 0", [0, 1]),
+        ("least(9, " * 20 + "likes / views" + ")" * 20 + " > 0.5", [0, 2]),
+        ("len(list_filter([likes], x -> x / views > 0.5)) > 0", [0]),
+        ("list_max(list_transform([likes], x -> x / views)) > 0.5", [0]),
+        ("list_max(scores) > 0.5", [0]),
+        ("isnan(scores[1]) AND scores IS NOT NULL", [1]),
+        ("boxes[1].area > 0", [0]),
+        ("CAST(written AS DOUBLE) > 0", [0]),
+        ("price <= 0.57", [0, 1]),
+        ("price = 4.35 OR price * 3 = 3.3", [2, 3]),
+        (f"id = {2**70 + 1}", [1]),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_nan_is_null_and_decimals_are_exact(measured, sql, expected):
+    assert measured.where(sql).table("index")[0].to_pylist() == expected
+
+
+def test_python_gets_a_decimal_as_the_number_that_it_would_write(measured):
+    assert len(measured.filter(lambda metadata: metadata.price <= 0.57)) == 2
+    assert measured.attach("price", "id")[1]["id"] == 2**70 + 1
+    assert measured.attach("price").batch(4)[0]["price"].tolist() == pytest.approx(
+        [0.3, 0.57, 4.35, 1.1]
+    )
+    assert measured.table("price")[0][1].as_py() == Decimal("0.57")
+
+
+def test_an_error_does_not_pass_a_sample_s_escapes_to_the_terminal(data):
+    with pytest.raises(wdsload.UsageError, match="x1b") as caught:
+        data.join({"key": keys(10), "t": ["\x1b[2J"] * 10}).where("CAST(t AS INT) > 1")
+    assert str(caught.value).isprintable()
 
 
 @pytest.mark.parametrize("share", [0, 0.00005, 0.3, 1])
@@ -253,17 +323,3 @@ def test_habits_from_python_get_advice_that_works(data, habit, advice, sql, coun
     with pytest.raises(wdsload.UsageError, match=advice):
         data.where(habit)
     assert len(data.where(sql)) == count
-
-
-@pytest.mark.parametrize(
-    ("habit", "advice", "sql"),
-    [
-        ("(json->>'score') > 0.65", "as in json.score", "json.score > 0.65"),
-        ("key[2:] > 7", "TRY_CAST", "TRY_CAST(key[2:] AS DOUBLE) > 7"),
-    ],
-)
-def test_no_advice_leads_to_ordering_numbers_as_text(data, caplog, habit, advice, sql):
-    with pytest.raises(wdsload.UsageError):
-        data.where(habit)
-    assert advice in caplog.text and "quotes" not in caplog.text
-    assert len(data.where(sql)) == 2

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=lambda table: (table, {"key": "key"}),
         metavar="TABLE",
-        help="add the columns of a Parquet, CSV or JSONL file, a glob or '{shard}.parquet', or the "
+        help="add the columns of a Parquet, CSV or JSON file, a glob or '{shard}.parquet', or the "
         "fields of other shards",
     )
     parser.add_argument(

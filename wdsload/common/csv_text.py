@@ -108,20 +108,22 @@ def _records(
     """Yield each record below the header, with the number of its first line."""
     start = header.line  # lines already read
     is_tsv = header.separator == "\t"
-    quoting = csv.QUOTE_NONE if is_tsv and _is_unquoted(lines, header) else csv.QUOTE_MINIMAL
+    is_unquoted = is_tsv and _is_unquoted(lines, header)
     while start < len(lines):
         reader = csv.reader(
             (lines[at] for at in range(start, len(lines))),
             delimiter=header.separator,
             skipinitialspace=header.spaced,
-            quoting=quoting,
+            quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
             strict=True,
         )
         read = 0
         try:
             for cells in reader:
                 if is_tsv and reader.line_num > read + 1:
-                    _check_swallowed(lines[start + read + 1 : start + reader.line_num], header)
+                    _check_swallowed(
+                        lines[start + read], lines[start + reader.line_num - 1], header
+                    )
                 yield start + read + 1, cells
                 read = reader.line_num
             return
@@ -155,8 +157,7 @@ def _is_unquoted(lines: list[str], header: CsvHeader) -> bool:
     return has_strays
 
 
-def _check_swallowed(lines: list[str], header: CsvHeader) -> None:
-    """`lines` are those over which a quoted cell runs on."""
-    tabs = len(header.names) - 1
-    if all(line.count("\t") == tabs and line[0] != "\t" for line in lines if line.strip()):
+def _check_swallowed(first: str, last: str, header: CsvHeader) -> None:
+    """A cell with line breaks must not both begin and end on what is a whole row by itself."""
+    if first.count("\t") == last.count("\t") == len(header.names) - 1 and last[0] != "\t":
         raise csv.Error("its quote closes only in a later row")

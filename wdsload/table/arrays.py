@@ -44,6 +44,7 @@ class _DocumentType(pa.ExtensionType):
 
 
 DOCUMENTS = _DocumentType()
+pa.register_extension_type(DOCUMENTS)  # for a table that is saved with a selection
 
 
 def documents(values: Sequence[object]) -> pa.Array:
@@ -160,12 +161,10 @@ def _widened(name: str, part: pa.Array, kind: pa.DataType, place: Place, first: 
     return floats
 
 
-def misfit(name: str, value: object, before: pa.DataType, place: str) -> DataError:
-    cause = f"but elsewhere the column is {type_name(before)}"
+def misfit(name: str, value: object, usual: pa.DataType, place: str) -> DataError:
     return DataError(
-        f"{place}: {name!r} is {shown(value)}, "
-        f"{'which no column can hold' if before == pa.null() else cause}. Give a column one type, "
-        "and write null where there is no value."
+        f"{place}: {name!r} is {shown(value)}, but elsewhere the column is {type_name(usual)}. "
+        "Give it one type, and write null where there is no value."
     )
 
 

@@ -18,7 +18,8 @@ _NUMBER = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL
 _FLOATS = "DOUBLE", "FLOAT"
 _ORDERING = re.compile("LESS|GREATER|BETWEEN")
 _ISO_DATE = re.compile(r'"\d{4}-\d\d-\d\d')
-_PASS_NAN_ON = frozenset({"+", "-", "*", "/", "%", "isnan", "isinf", "isfinite"})
+# Their arguments may stay NaN: they give it back, or they ask for it.
+_PASS_NAN_ON = frozenset("+-*/%") | {"abs", "sqrt", "round", "isnan", "isinf", "isfinite"}
 
 _Scope = Callable[[Node], Node]  # gives an expression a form that stands outside any lambda
 
@@ -49,7 +50,7 @@ def mended(tree: Node, schema: pa.Schema) -> tuple[str, list[ComparedText]]:
         numbers = [kind for side in own if _NUMBER.fullmatch(kind := kinds.get(id(side), ""))]
         for side in own:
             names = [name for part in syntax.nodes(side) for name in part.get("column_names", ())]
-            columns, kind = [name for name in names if name in schema.names], kinds.get(id(side))
+            columns, kind = [n for n in names if n in schema.names], kinds.get(id(side), "")
             is_column = bool(columns) and "column_names" in side
             if numbers and (kind == "JSON" or (kind == "VARCHAR" and names and not is_column)):
                 casts.append((side, next((k for k in _FLOATS if k in numbers), "DECIMAL(38, 18)")))

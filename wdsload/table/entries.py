@@ -57,7 +57,10 @@ class EntryColumn:
         if needed_by is not None:
             self.check_groupable(needed_by, values)
         encoded = arrays.without_nan(values).dictionary_encode(null_encoding="encode")
-        return encoded.indices.fill_null(0).to_numpy(), encoded.dictionary
+        distinct = encoded.dictionary
+        if pa.types.is_decimal(distinct.type):  # they name buckets, and states know those as floats
+            distinct = distinct.cast(pa.float64())
+        return encoded.indices.fill_null(0).to_numpy(), distinct
 
     def _check_flat(self, kind: pa.DataType) -> None:
         if arrays.is_nested(kind):

@@ -1,11 +1,14 @@
 """Parsed JSON as Arrow columns. Objects are kept as their text, so each keeps its own keys."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from wdsload.errors import DataError
 from wdsload.table import arrays
 from wdsload.table.arrays import DOCUMENTS
 
@@ -17,15 +20,27 @@ def from_values(name: str, values: Sequence[object], place: arrays.Place) -> pa.
         return array
     if not {list, dict}.isdisjoint(map(type, values)):
         return arrays.documents(values)
+    kinds = [float if type(value) is int else type(value) for value in values]
+    [(usual, _)] = Counter(kind for kind in kinds if kind is not type(None)).most_common(1)
+    for row in (row for row, kind in enumerate(kinds) if kind not in (usual, type(None))):
+        raise arrays.misfit(name, values[row], pa.array([usual()]).type, place(row))
     fitting, failing = 0, len(values)
     while failing - fitting > 1:
         middle = (fitting + failing) // 2
-        fitting, failing = (
-            (fitting, middle) if _plain(values[:middle]) is None else (middle, failing)
-        )
-    before = _plain(values[:fitting])
-    assert before is not None
-    raise arrays.misfit(name, values[fitting], before.type, place(fitting))
+        fits = _plain(values[:middle]) is not None
+        fitting, failing = (middle, failing) if fits else (fitting, middle)
+    raise DataError(
+        f"{place(fitting)}: {name!r} is {arrays.shown(values[fitting])}, but no type holds both "
+        "that and the other values exactly. Write ids as text, and all text as valid Unicode."
+    )
+
+
+def from_texts(name: str, texts: pa.Array, place: arrays.Place) -> pa.Array:
+    """A column from the JSON text of each value."""
+    documents = DOCUMENTS.wrap_array(pc.if_else(pc.equal(texts, "null"), None, texts))
+    if pc.starts_with(texts, "{").true_count or pc.starts_with(texts, "[{").true_count:
+        return documents  # with no need to parse them
+    return from_values(name, arrays.python_values(documents), place)
 
 
 def as_structs(values: pa.Array, is_exact: bool) -> pa.Array:

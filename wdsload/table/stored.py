@@ -98,9 +98,8 @@ class PathColumn(TableColumn):
         return not shards or any(len(self._texts(shard).drop_null()) for shard in shards)
 
     def of_shard(self, shard: int) -> pa.Array:
-        values = json.loads(f"[{','.join(self._texts(shard).fill_null('null').to_pylist())}]")
-        first = int(self.dataset.starts[shard])
-        return json_values.from_values(self.name, values, lambda row: self.place(first + row))
+        texts, first = arrays.plain(self._texts(shard)), int(self.dataset.starts[shard])
+        return json_values.from_texts(self.name, texts, lambda row: self.place(first + row))
 
     def _texts(self, shard: int) -> pa.Array:
         from wdsload.table.sql import query
