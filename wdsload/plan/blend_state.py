@@ -57,12 +57,16 @@ class BlendSetting:
             setting=self,
         )
 
-    def changed(self, step: int, wanted: Sequence[SourceRecord], kind: BatchKind) -> "BlendSetting":
+    def changed(
+        self, step: int, wanted: Sequence[SourceRecord], kind: BatchKind, keeps_debts: bool = True
+    ) -> "BlendSetting":
         """What holds from `step` on. Sources of `wanted` that are known have at most grown."""
         drawn = [_choices(source) for source in self.sources if source.share]
         if kind == self.kind and drawn == [_choices(source) for source in wanted if source.share]:
             return self
         known = self.blending.records_at(step)
+        if not keeps_debts:
+            known = [*map(_without_debts, known)]
         records = {source.name: source._replace(share=Fraction()) for source in known}
         for source in wanted:
             old = records.get(source.name)
@@ -92,6 +96,7 @@ class BlendPosition(Position):
     def to_state(self) -> dict[str, Any]:
         setting = self.setting
         marks = f"order=blend step={self.step} since={setting.origin} batches={setting.kind}"
+        marks += "" if setting.kind == "rows" else " debts=1"
         return super().to_state() | {
             "version": STATE_VERSION,
             "fingerprint": f"{self.fingerprint} {marks}",
@@ -110,6 +115,11 @@ def saved_blend(state: Any) -> BlendPosition:
         return _parsed(state, marks)
 
 
+def has_debts(state: Any) -> bool:
+    """Whether a change carries over what is owed. A state without the mark has other batches."""
+    return "debts" in marks_of(state)
+
+
 def _parsed(state: Mapping[str, Any], marks: dict[str, str]) -> BlendPosition:
     kinds: dict[str, BatchKind] = {kind: kind for kind in ("rows", "buckets", "whole-buckets")}
     sources = tuple(_source(*each) for each in state["history"])
@@ -126,6 +136,10 @@ def _choices(source: SourceRecord) -> object:
     return *source[:4], source.contents.counts, pools
 
 
+def _without_debts(source: SourceRecord) -> SourceRecord:
+    return source._replace(pools=tuple(pool._replace(owed=0) for pool in source.pools), owed=0)
+
+
 def _continued(old: SourceRecord, new: SourceRecord) -> SourceRecord:
     """New members join the round under way."""
     pools = list(new.pools)
@@ -133,21 +147,31 @@ def _continued(old: SourceRecord, new: SourceRecord) -> SourceRecord:
         legs = before.legs
         if legs and (added := now.members - before.members):
             legs = (*legs, Added(added, new.run))
-        pools[at] = now._replace(legs=legs)
-    return new._replace(pools=tuple(pools), round=old.round)
+        pools[at] = now._replace(legs=legs, owed=before.owed)
+    return new._replace(pools=tuple(pools), round=old.round, owed=old.owed)
 
 
 def _listed(source: SourceRecord) -> list[object]:
     # Lists alone: torch.distributed.checkpoint would make keys of what is inside a dict.
-    pools = [
-        [*pool[:2], [[*leg.span, *leg[1:]] if isinstance(leg, Drawn) else leg for leg in pool.legs]]
-        for pool in source.pools
-    ]
-    return [source.name, str(source.share), *source[2:4], source.contents, source.round, pools]
+    pools = [*map(_listed_pool, source.pools)]
+    listed = [source.name, str(source.share), *source[2:4], source.contents, source.round, pools]
+    return [*listed, source.owed] if source.owed else listed
+
+
+def _listed_pool(pool: PoolRecord) -> list[object]:
+    legs = [[*leg.span, *leg[1:]] if isinstance(leg, Drawn) else leg for leg in pool.legs]
+    return [pool.members, pool.size, legs, *([pool.owed] if pool.owed else [])]
 
 
 def _source(
-    name: str, share: str, run: int, is_permuted: bool, contents: Any, number: int, pools: Any
+    name: str,
+    share: str,
+    run: int,
+    is_permuted: bool,
+    contents: Any,
+    number: int,
+    pools: Any,
+    owed: int = 0,
 ) -> SourceRecord:
     identity, digest, shards, counts = contents
     numerator, _, denominator = str(share).partition("/")
@@ -157,9 +181,14 @@ def _source(
         run,
         is_permuted,
         Contents(identity, digest, tuple(shards), tuple(counts)),
-        tuple(PoolRecord(members, size, tuple(map(_leg, legs))) for members, size, legs in pools),
+        tuple(_pool(*each) for each in pools),
         number,
+        owed,
     )
+
+
+def _pool(members: int, size: int, legs: Any, owed: int = 0) -> PoolRecord:
+    return PoolRecord(members, size, tuple(map(_leg, legs)), owed)
 
 
 def _leg(numbers: Sequence[int]) -> Leg:

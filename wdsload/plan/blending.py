@@ -14,6 +14,7 @@ from wdsload.plan.lanes import Grain, permuted_grain
 from wdsload.plan.rounds import PoolRecord, Rounds
 
 MOST_STEPS = 2**40
+_MILLION = 10**6
 
 
 class Contents(NamedTuple):
@@ -33,6 +34,7 @@ class SourceRecord(NamedTuple):
     contents: Contents
     pools: tuple[PoolRecord, ...]
     round: int = 0
+    owed: int = 0  # with buckets: what it is owed beyond its pools' debts, in the same unit
 
 
 class BlendSteps(NamedTuple):
@@ -130,6 +132,8 @@ class _Timetable(NamedTuple):
     members: tuple[int, int]  # that it gives in the round under way, and in each later one
     seconds: tuple[float, float]  # that those rounds of its source last
     phase: float  # how much of a batch is owed before it comes
+    owed: float  # members that it is behind when the clock starts; negative if it is ahead
+    lead: float  # seconds by which all of its source's batches are due earlier
 
     def batches(self, later: int) -> int:
         return -(-self.members[later > 0] // self.size)
@@ -146,17 +150,30 @@ class _Timetable(NamedTuple):
             return np.inf
         later, within = self.place(batch)
         members, before = self.members[later > 0], within * self.size
-        done = (before + self.phase * min(self.size, members - before)) / members
-        return (
-            self.seconds[0] + (later - 1 + done) * self.seconds[1]
-            if later
-            else done * self.seconds[0]
-        )
+        due = before + self.phase * min(self.size, members - before)
+        if later:
+            return self.seconds[0] + (later - 1 + due / members) * self.seconds[1] - self.lead
+        return (due - self.owed) / (members - self.owed) * self.seconds[0] - self.lead
+
+    def given(self, batches: int) -> int:
+        """The members in so many batches."""
+        if batches <= self.batches(0):
+            return min(batches * self.size, self.members[0])
+        later, within = self.place(batches)
+        return self.members[0] + (later - 1) * self.members[1] + within * self.size
+
+    def earned(self, later: int, time: float) -> float:
+        """How many members of that round its share comes to by then."""
+        time += self.lead
+        if later:
+            return ((time - self.seconds[0]) / self.seconds[1] - later + 1) * self.members[1]
+        return self.owed + time / self.seconds[0] * (self.members[0] - self.owed)
 
     def due_before(self, time: float) -> int:
-        later, done = 0, time / self.seconds[0] if self.seconds[0] else 0.0
-        if time >= self.seconds[0]:
-            whole, done = divmod((time - self.seconds[0]) / self.seconds[1], 1)
+        own = max(time + self.lead, 0)
+        later, done = 0, own / self.seconds[0] if self.seconds[0] else 0.0
+        if own >= self.seconds[0]:
+            whole, done = divmod((own - self.seconds[0]) / self.seconds[1], 1)
             later = int(whole) + 1
         batch = self.batches(0) + (later - 1) * self.batches(1) if later else 0
         batch += int(done * self.members[later > 0] / self.size)
@@ -170,7 +187,8 @@ class _Timetable(NamedTuple):
 class BlendedBuckets(Blending):
     """Each step is one source's batch of one bucket, and they come in the order that they are due.
 
-    All buckets of a source end their round together, each with a short batch.
+    All buckets of a source end their round together, each with a short batch. The clock starts
+    again at each change, so the records say how far each pool was from its next batch.
     """
 
     def __init__(
@@ -189,10 +207,18 @@ class BlendedBuckets(Blending):
                 [count - count % pool.size * drop_last for count in (pool.left, pool.members)]
                 for pool in pools
             ]
-            now, later = (float(sum(counts) / share) for counts in zip(*given, strict=True))
-            for at, (pool, counts) in enumerate(zip(pools, given, strict=True)):
-                members = counts[0], counts[1]
-                self._tables[number, at] = _Timetable(pool.size, members, (now, later), phase)
+            # With drop_last, a new size can leave less of the round than was owed.
+            debts = [
+                Fraction(pool.owed, _MILLION) if pool.owed < left * _MILLION else Fraction()
+                for pool, (left, _) in zip(pools, given, strict=True)
+            ]
+            now, later = map(sum, zip(*given, strict=True))
+            seconds = float((now - sum(debts)) / share), float(later / share)
+            lead = float(sources[number].owed / share / _MILLION)
+            for at, (pool, (left, members)) in enumerate(zip(pools, given, strict=True)):
+                self._tables[number, at] = _Timetable(
+                    pool.size, (left, members), seconds, phase, float(debts[at]), lead
+                )
 
     def _spans(self) -> Iterator[tuple[tuple[int, int], Span]]:
         for number, source in enumerate(self._sources):
@@ -246,6 +272,11 @@ class BlendedBuckets(Blending):
 
     def records_at(self, step: int) -> list[SourceRecord]:
         records, (taken, _) = list(self._sources), self._batches(step)
+        # The pools' debts are as of the last batch's time. The samples given are a little off that.
+        counts = [(self._tables[place], count) for place, count in taken.items()]
+        outset = min(0, *(table.time(0) for table, _ in counts))
+        time = max((table.time(count - 1) for table, count in counts if count), default=outset)
+        lag = sum(table.given(count) for table, count in counts) - time
         for number, group in itertools.groupby(self._tables, lambda place: place[0]):
             places = list(group)
             tables = [self._tables[place] for place in places]
@@ -255,8 +286,12 @@ class BlendedBuckets(Blending):
             for place, table in zip(places, tables, strict=True):
                 earlier = table.batches(0) + (later - 1) * table.batches(1) if later else 0
                 given = min((taken[place] - earlier) * table.size, table.members[later > 0])
-                pools.append(self._rounds[place].after(later, 0, given))
-            records[number] = records[number]._replace(
-                pools=tuple(pools), round=records[number].round + later
+                owed = round((table.earned(later, time) - given) * _MILLION)
+                pools.append(self._rounds[place].after(later, 0, given)._replace(owed=owed))
+            source = records[number]
+            records[number] = source._replace(
+                pools=tuple(pools),
+                round=source.round + later,
+                owed=round(source.share * lag * _MILLION),
             )
         return records
