@@ -14,7 +14,7 @@ import pytest
 import wdsload
 from tests.support.datasets import write
 from tests.support.packing import make_tree, picture
-from tests.support.raw_sources import pack, refusal
+from tests.support.raw_sources import counts, pack, refusal
 
 KEYS = ["a", "b", "c"]
 TEXT = object()  # the cells stay as they are written
@@ -166,3 +166,12 @@ def test_partitions_are_columns_and_decimals_are_numbers(data, tmp_path):
     rows = [json.loads(s["json"]) for s in wdsload.open(pack("table", root, tmp_path / "out"))]
     rows.sort(key=lambda row: row["key"])
     assert {name: [row[name] for row in rows] for name in expected} == expected
+
+
+@pytest.mark.parametrize("name", ["split", "stage"])
+def test_partitions_by_split_stay_apart(tmp_path, name):
+    table = pa.table(
+        {"image": [*map(picture, range(3))], name: ["train", "test", "train"], "n": KEYS}
+    )
+    pq.write_to_dataset(table, tmp_path / "t", partition_cols=[name, "n"])
+    assert counts(pack("table", tmp_path / "t", tmp_path / "out")) == {"train": 2, "test": 1}

@@ -14,9 +14,6 @@ from wdsload.errors import DataError
 
 log = logging.getLogger("wdsload")
 
-# How spreadsheets, pandas and R write a missing number.
-MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none"})
-
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
 _MOST_CELL_CHARACTERS = 1 << 24  # a run-length mask passes the csv module's own limit

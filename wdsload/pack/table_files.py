@@ -26,7 +26,7 @@ CSV_TYPES, JSONL_TYPES, PARQUET_TYPES = ("csv", "tsv"), ("jsonl", "ndjson"), ("p
 TABLE_TYPES = CSV_TYPES + JSONL_TYPES + PARQUET_TYPES
 
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}\b")
-_PARTITION = re.compile(r"(?i)(?<![^/])(?!split=)[^/=]+=[^/]*/")  # a folder such as lang=en/
+_PARTITION = re.compile(r"([^/=]+)=([^/]*)/")  # a folder such as lang=en/
 
 
 def find_tables(source: Path) -> list[tuple[Path, str | None]]:
@@ -47,14 +47,14 @@ def find_tables(source: Path) -> list[tuple[Path, str | None]]:
             listing.folders.clear()
     if not names:
         raise DataError(f"{source} holds no table ({kinds}). For images alone, use pack folder.")
-    by_split = defaultdict(list)
+    by_split, plain = defaultdict(list), _unpartitioned(names)
     for name in names:
-        by_split[_split_of(_unpartitioned(name))].append(name)
+        by_split[_split_of(plain[name])].append(name)
     if len(by_split) > 1:
         report_left_out(source, "table(s) whose name gives no split", by_split.pop(None, []))
     for tables in by_split.values():
-        sets = {(_unpartitioned(name).parent, extension(name)) for name in tables}
-        if len(tables) > 1 and sets != {(_unpartitioned(tables[0]).parent, "parquet")}:
+        sets = {(plain[name].parent, extension(name)) for name in tables}
+        if len(tables) > 1 and sets != {(plain[tables[0]].parent, "parquet")}:
             raise UsageError(
                 f"{source} holds several tables that may not belong together: {some(tables)}. "
                 "Give one of them, or a folder with one table or one set of Parquet files a split."
@@ -62,8 +62,16 @@ def find_tables(source: Path) -> list[tuple[Path, str | None]]:
     return [(source / name, split) for split, tables in by_split.items() for name in tables]
 
 
-def _unpartitioned(name: Path) -> Path:
-    return Path(_PARTITION.sub("", name.as_posix()))
+def _unpartitioned(names: Sequence[Path]) -> dict[Path, Path]:
+    """Each without the folders that only hold a column's cells, unless those name splits."""
+    splits: dict[str, set[str]] = defaultdict(set)
+    for column, cell in (pair for name in names for pair in _PARTITION.findall(name.as_posix())):
+        splits[column] |= {cell.lower()} & SPLIT_NAMES.keys()
+
+    def kept(folder: re.Match[str]) -> str:
+        return folder[0] if len(splits[folder[1]]) > 1 and folder[1].lower() != "split" else ""
+
+    return {name: Path(_PARTITION.sub(kept, name.as_posix())) for name in names}
 
 
 def _split_of(name: Path) -> str | None:

@@ -10,7 +10,6 @@ import logging
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wdsload.common.csv_text import MISSING
 from wdsload.table import arrays
 
 
@@ -37,7 +36,7 @@ NO_FORMS = Forms(0)
 
 _SHORT = r"(0|[1-9]\d{0,14}|[1-8]\d{15})"
 _EXPONENT = r"([eE](-\d+|\+?0*([12]?\d?\d|30[0-8])))?"
-_GAP = f"(?i:{'|'.join(sorted(MISSING - {''}))})"
+_GAP = "(?i:na|n/a|#n/a|<na>|nan|null|none)"  # how spreadsheets, pandas and R write no value
 # A cell has the first form that fits it.
 _PATTERNS = {
     Forms.WHOLE: rf"-?{_SHORT}|\+(0|[1-9]\d{{0,5}})",
