@@ -13,10 +13,11 @@ from torchvision.transforms import v2
 
 from wdsload import decoders
 from wdsload.common.arguments import function, whole
-from wdsload.pack.coco_annotations import box_of, check_annotation, mask_of
+from wdsload.pack.coco_annotations import box_of, check_annotation, is_crowd, mask_of
 from wdsload.pipeline import Pipeline
 from wdsload.recipes._common import Url, open_source
 from wdsload.shards.probe import IMAGE_TYPES
+from wdsload.spec.labels import COCO_TARGET
 
 Target = dict[str, Any]
 Transform = Callable[[Any, Target], tuple[Any, Target]]
@@ -42,6 +43,8 @@ def coco(
     """
     size = whole("size", size, 1)
     data, _ = open_source(coco, url, split, open_options)
+    crowd = crowd or data.metadata.get("iscrowd") == "objects"
+    stored_labels = [COCO_TARGET] if transform is None else []  # the user's own may renumber
     train = split == "train" if train is None else train
     if transform is None:
         flip = [v2.RandomHorizontalFlip()] if train else []
@@ -51,7 +54,9 @@ def coco(
         data = data.shuffle(seed=seed)
     image_fields = ";".join(sorted(IMAGE_TYPES.intersection(data.fields)))
     data = data.decode(image=(image_fields, bytes), entry=("json", json.loads))
-    return data.map(partial(_sample, transform, masks, crowd))
+    make = partial(_sample, transform, masks, crowd)
+    vars(make)["stored_labels"] = stored_labels
+    return data.map(make)
 
 
 def _sample(
@@ -60,7 +65,7 @@ def _sample(
     entry = sample.pop("entry")
     image = decoders.image(upright=not entry.get("ignore_exif"))(sample["image"])
     width, height = image.size
-    objects = [each for each in entry["annotations"] if crowd or not each.get("iscrowd")]
+    objects = [each for each in entry["annotations"] if crowd or not is_crowd(each)]
     for each in objects:
         check_annotation(each, width, height)
     corners = torch.tensor([box_of(each, width, height) for each in objects], dtype=torch.float32)
@@ -77,7 +82,8 @@ def _sample(
             layer[:] = mask_of(each, width, height)
         target["masks"] = tv_tensors.Mask(layers)
     sample["image"], target = transform(image, target)
-    _, visible = v2.functional.sanitize_bounding_boxes(target["boxes"])
+    # An object that shrinks below a pixel is still in the picture.
+    _, visible = v2.functional.sanitize_bounding_boxes(target["boxes"], min_size=1e-3, min_area=0)
     for name in target.keys() & {"boxes", "labels", "masks"}:
         target[name] = target[name].as_subclass(torch.Tensor)[visible]
     return sample | {"target": target | {"image_id": entry["id"], "source_size": (height, width)}}
