@@ -14,7 +14,7 @@ DEPENDENCIES = [
     "fsspec",
     "numpy>=1.26",
     "pillow>=11.3",
-    "pyarrow>=18",
+    "pyarrow>=19",
     "pycocotools>=2.0.9",
     "tokenizers>=0.21,<1",
     "torch>=2.11",

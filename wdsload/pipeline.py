@@ -86,7 +86,7 @@ class Pipeline:
         from wdsload.table.saving import save
 
         blends.check_order("save", self._definition)
-        choosing.warn_of_idle_lists(self._definition)
+        choosing.refuse_idle_lists(self._definition)
         save(self._definition, url)
 
     def shuffle(self, seed: int = 0, *, run: int | None = None) -> Self:
@@ -386,6 +386,7 @@ class Pipeline:
         from wdsload.engine.engine import Engine
         from wdsload.loader import Loader, ValidLoader
 
+        choosing.refuse_idle_lists(self._definition)
         if self._definition.batching is None:
             raise UsageError(
                 "load needs batches: call batch(size) or bucket(key, size) first. To look at "
@@ -445,6 +446,7 @@ class Pipeline:
         from wdsload.engine.direct import DirectReader
 
         if os.getpid() not in self._readers:
+            choosing.refuse_idle_lists(self._definition)
             labels.check_numbering(self._definition)
             self._readers = {os.getpid(): DirectReader(self._definition)}
         return self._readers[os.getpid()]
@@ -487,7 +489,6 @@ class Pipeline:
         collate: Callable[[list[dict[str, Any]]], Any] | None,
     ) -> tuple[Batching, str]:
         self._check_unbatched(method)
-        choosing.warn_of_idle_lists(self._definition)
         name, given = ("size", size) if global_size is None else ("global_size", global_size)
         if given is None or (size is not None and global_size is not None):
             raise UsageError(f"{method} needs either size (on each rank) or global_size.")

@@ -78,16 +78,19 @@ def test_after_a_kill_only_what_is_missing_or_changed_is_done(pool, tmp_path, mo
     assert not (tmp_path / "out" / "selection.parts").exists()
 
 
-def test_a_bucket_is_joined_to_one_table_with_the_warnings_of_join(s3, s3_flags, tmp_path, capsys):
-    write(tmp_path / "pool", ({"__key__": k, "cls": n} for n, k in enumerate("abcab")), max_count=3)
-    (tmp_path / "ids.csv").write_text("id\na\nc\n")
+def test_a_bucket_is_joined_to_one_table_with_the_checks_of_join(s3, s3_flags, tmp_path, capsys):
+    write(tmp_path / "pool", ({"__key__": k, "cls": n} for n, k in enumerate("abcdb")), max_count=3)
+    (tmp_path / "ids.csv").write_text("id\na\nc\nd\n")
     out, join = s3.url(), ["--join", tmp_path / "ids.csv", "--on", "key=id"]
     where = ["--where", "id IS NOT NULL", "--where", "cls > 0"]
     assert run("select", s3.upload(tmp_path / "pool"), out, *join, *where, *s3_flags) == 0
-    assert "Keys repeat" in (said := capsys.readouterr().err) and "no match" not in said
+    assert "no match" not in capsys.readouterr().err
     assert numbers(out, storage_options=s3.options) == [2, 3]
-    assert run("select", tmp_path / "pool", tmp_path / "all", *join) == 0
+    assert run("select", tmp_path / "pool", tmp_path / "all", *join) == 2
     assert "2 of 5 samples have no match" in capsys.readouterr().err
+    (tmp_path / "ids.csv").write_text("id\nb\n")
+    assert run("select", tmp_path / "pool", tmp_path / "twice", *join, *where) == 1
+    assert "same row" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("given", ["latents", "latents/*.tar", "latents/val-000000.tar", "saved"])

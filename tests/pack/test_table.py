@@ -97,7 +97,7 @@ def test_a_competition_folder_gives_train_and_an_unlabelled_test(tmp_path, table
     out = pack("table", tmp_path / "in", tmp_path / "out", *flags)
     assert (details(out), details(out, "test")) == (
         DETAILS,
-        {"test_images_001": (None, {"image_id": 1})},
+        {"test_images_001": (None, {"image_id": "1"})},
     )
     said = capsys.readouterr().err
     assert "sample_submission.csv" in said and "no cls, for 1 of the images" in said
@@ -262,7 +262,7 @@ def test_several_configs_are_not_merged(tmp_path, capsys):
 def test_a_point_that_may_separate_thousands_is_pointed_out(tmp_path, table, capsys, other, warns):
     source = table(f"image_id;label;votes\n007;a;1\n008;b;1.200\n009;a;{other}\n")
     pack("table", source, tmp_path / "out", *KAGGLE)
-    assert ("line 3: '1.200' is stored as 1.2" in capsys.readouterr().err) == warns
+    assert ("line 3: 'votes' is '1.200'" in capsys.readouterr().err) == warns
 
 
 def test_where_sees_the_other_columns(tmp_path, table):

@@ -22,13 +22,13 @@ from wdsload.plan.hashing import derive
 from wdsload.plan.selection import Everything
 from wdsload.shards.finding import SELECTION_PARTS, request_threads
 from wdsload.shards.parallel import map_threads
-from wdsload.spec.choosing import warn_if_empty, warn_of_idle_lists
+from wdsload.spec.choosing import refuse_idle_lists, warn_if_empty
 from wdsload.spec.definition import Definition
 from wdsload.storage import Store, urls
 from wdsload.table import joining, saving
 from wdsload.table.entries import ENTRIES_AT_ONCE
+from wdsload.table.reader import table_files
 from wdsload.table.saved import VERSION, open_definition
-from wdsload.table.sides import table_files
 
 _MOST_TASKS = 4096
 Part = dict[str, np.ndarray]
@@ -119,7 +119,7 @@ def select(job: SelectJob, out: str, workers: int | None, ray: str | None) -> tu
             bar.update(len(entries))
     for tally in prepared.tallies:
         joining.report(definition, [tally])
-    warn_of_idle_lists(definition)
+    refuse_idle_lists(definition)
     chosen = Kept(parent, kept.finish()) if job.conditions else parent
     warn_if_empty("--where", chosen, parent)
     numbered = kept if job.conditions and isinstance(parent, Everything) else None

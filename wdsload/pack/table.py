@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import functools
-import json
 import logging
 import os
 import shlex
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wdsload.common.arguments import choices
+from wdsload.common.text import json_text
 from wdsload.errors import DataError, UsageError
 from wdsload.pack.checking import add_decode_flag
 from wdsload.pack.items import Item, SourceFile, safe_keys
@@ -20,7 +20,7 @@ from wdsload.pack.packer import PackOptions, pack
 from wdsload.pack.path_patterns import pattern_columns
 from wdsload.pack.problems import Problems
 from wdsload.pack.spool import spool_folder
-from wdsload.pack.table_files import TableCells, find_tables, read_cells
+from wdsload.pack.table_files import TableCells, read_tables
 from wdsload.pack.table_images import IMAGE_COLUMNS, StoredFile, checked_files, image_pattern
 from wdsload.pack.table_labels import ClassIds, as_names, class_ids, label_text
 from wdsload.pack.table_splits import (
@@ -44,8 +44,6 @@ _LABEL_COLUMNS = ("label", "labels")
 _TEXT_COLUMNS = ("text", "caption")
 
 log = logging.getLogger("wdsload")
-
-_to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str).encode
 
 
 class _TableSample(NamedTuple):
@@ -121,14 +119,18 @@ def _read_splits(
     splits: dict[str, list[_TableSample]] = defaultdict(list)
     names: list[str] | None = None
     unchosen: dict[str, None] = {}
-    for number, (path, split) in enumerate(find_tables(Path(args.src))):
-        given = args.image.replace("{split}", split) if args.image and split else args.image
-        wanted = pattern_columns(given) if given else ()
-        own_spool = functools.partial(spool, number)
-        table = read_cells(path, wanted, IMAGE_COLUMNS, own_spool, args.decode, problems, options)
+
+    def image(split: str | None) -> str | None:
+        return args.image.replace("{split}", split) if args.image and split else args.image
+
+    def wanted(split: str | None) -> Sequence[str]:
+        return pattern_columns(given) if (given := image(split)) else ()
+
+    source = Path(args.src)
+    for table in read_tables(source, wanted, IMAGE_COLUMNS, spool, args.decode, problems, options):
         if not table.numbers:
             continue
-        table = table._replace(split=split)
+        path, given = table.path, image(table.split)
         by_column = None
         if not args.no_split:
             by_column = _column(table, "--split", args.split, ()) or split_column(table)
@@ -190,6 +192,7 @@ def _samples(
     origin = table._replace(columns={}).origin  # which keeps no cells alive
     for row, name, stored in files:
         caption = table.columns[text][row] if text else None
+        details = {key: cells[row] for key, cells in others.items()}
         try:
             if isinstance(caption, list | dict):
                 raise DataError(f"its {text!r} is no text. Without --text it goes into json")
@@ -198,7 +201,7 @@ def _samples(
                 stored,
                 label_text(table.columns[label][row]) if label else "",
                 ("" if caption is None else str(caption)).encode() if text else None,
-                _encoded({key: cells[row] for key, cells in others.items()}) if others else None,
+                json_text(details).encode() if others else None,
                 row,
                 origin,
             )
@@ -206,14 +209,6 @@ def _samples(
             problems.add(table.origin(row), "its text holds half of a surrogate pair")
         except DataError as error:
             problems.add(table.origin(row), error)
-
-
-def _encoded(details: dict[str, Any]) -> bytes:
-    try:
-        return _to_json(details).encode()
-    except ValueError:  # JSON has no NaN or infinity
-        plain = json.loads(json.dumps(details, default=str), parse_constant=lambda _: None)
-        return _to_json(plain).encode()
 
 
 def _classes(

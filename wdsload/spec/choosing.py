@@ -171,12 +171,11 @@ def check_not_thinned(method: str, selection: Selection) -> None:
         )
 
 
-def warn_of_idle_lists(definition: Definition) -> None:
+def refuse_idle_lists(definition: Definition) -> None:
     """A list of ids drops no sample until a condition uses it."""
     for join in (join for branch in definition.branches for join in branch.joins):
-        if (joined := vars(join).get("joined")) and joined.idle_warning and not joined.is_used:
-            log.warning("%s", joined.idle_warning)
-            joined.idle_warning = None
+        if (joined := vars(join).get("joined")) and joined.idle_refusal and not joined.is_used:
+            raise UsageError(joined.idle_refusal)
 
 
 def check_has_batch(definition: Definition, world: int) -> None:

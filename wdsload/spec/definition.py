@@ -84,6 +84,7 @@ class Join:
     source: "tuple[str, ...] | pyarrow.Table | Definition"  # URLs, or what was given
     on: tuple[tuple[str, str], ...]  # our column and theirs
     saved_names: tuple[str, ...] | None = None  # of its columns, when a selection was saved
+    cell_rules: int = 2  # by which CSV cells get their types; a saved selection keeps its own
 
     @functools.cached_property
     def joined(self) -> "Joined":
@@ -93,7 +94,7 @@ class Join:
         return Joined(self)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Join, (self.base, self.source, self.on, self.saved_names)
+        return Join, (self.base, self.source, self.on, self.saved_names, self.cell_rules)
 
 
 class Shuffle(NamedTuple):

@@ -91,7 +91,10 @@ def _described(
         "identity": f"{selection.identity:016x}",
         "distinct": selection.distinct,
         "nbytes": selection.nbytes,
-        "joins": [{"on": join.on, **_joined(join, files)} for join in branch.joins],
+        "joins": [
+            {"on": join.on, "cell_rules": join.cell_rules, **_joined(join, files)}
+            for join in branch.joins
+        ],
     }
     if not selection.is_ascending:
         check_listable("save, of samples that are out of order or repeated,", selection)
