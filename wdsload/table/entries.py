@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from wdsload.errors import DataError, UsageError
 from wdsload.spec.definition import Definition
-from wdsload.table import arrays
+from wdsload.table import arrays, json_values
 from wdsload.table.catalog import Catalog
 
 ENTRIES_AT_ONCE = 2**18
@@ -57,10 +57,13 @@ class EntryColumn:
         if needed_by is not None:
             self.check_groupable(needed_by, values)
         encoded = arrays.without_nan(values).dictionary_encode(null_encoding="encode")
-        return encoded.indices.fill_null(0).to_numpy(), encoded.dictionary
+        distinct = encoded.dictionary
+        if pa.types.is_decimal(distinct.type):  # they name buckets, and states know those as floats
+            distinct = distinct.cast(pa.float64())
+        return encoded.indices.fill_null(0).to_numpy(), distinct
 
     def _check_flat(self, kind: pa.DataType) -> None:
-        if pa.types.is_nested(kind):
+        if arrays.is_nested(kind):
             raise UsageError(
                 f"{self.name!r} holds values of type {arrays.type_name(kind)}, which cannot name "
                 "groups. Use a column of numbers or text."
@@ -111,6 +114,8 @@ def entry_table(definition: Definition, names: Sequence[str]) -> pa.Table:
 
 
 def _usual(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    """With Arrow's everyday type of text, where that can hold it."""
+    """With Arrow's everyday type of text, and with structs, where those can hold it."""
+    if values.type == arrays.DOCUMENTS:
+        return pa.chunked_array([json_values.as_structs(values.combine_chunks(), is_exact=True)])
     fits = values.type == arrays.TEXT and all(chunk.nbytes < 2**31 for chunk in values.chunks)
     return values.cast(pa.string()) if fits else values
