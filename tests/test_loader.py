@@ -34,7 +34,7 @@ def test_handing_over_the_last_batch_finishes_the_epoch(data):
     assert labels(loader) == epoch(data, 1) != epoch(data, 0)
 
 
-def test_a_pass_after_a_break_starts_its_epoch_again(data):
+def test_a_pass_after_a_look_starts_its_epoch_again(data):
     loader = data.load()
     next(iter(loader))
     assert loader.state_dict()["history"] == [[[4], 1]]

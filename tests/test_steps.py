@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import os
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch.distributed.checkpoint as dcp
 
@@ -174,3 +176,30 @@ def test_a_history_of_1100_sizes_goes_on(folder):
     history = [[[1 + at % 2], 1] for at in range(1100)]
     loader.load_state_dict(loader.state_dict() | {"history": history})
     assert sum(len(batch["__key__"]) for batch in loader) == 2300 - 1650
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_changed_transform_holds_from_the_next_epoch(folder, workers):
+    def run(loop):
+        chain, shift, taken = datasets.train_chain(8), np.zeros(1), []
+        data = datasets.open_pictures(folder).shuffle(3).transform("image", chain)
+        loader = data.transform("label", lambda n: n + shift).batch(12).load(workers=workers)
+        for batch in loop(loader):
+            taken.append(valid_rows(batch))
+            if loader.step == 2:
+                chain.transforms[0].size = 12, 12
+            if loader.step == 6:
+                shift += 1
+        return taken, loader.state_dict(), loader.stats()["batches"]
+
+    by_epochs = run(lambda loader: itertools.chain(*[loader] * 4))
+    assert run(lambda loader: loader.steps(8)) == by_epochs
+    assert [step[0]["image"][0][-1] for step in by_epochs[0]] == [8] * 2 + [12] * 6
+
+
+@pytest.mark.parametrize("items, workers_in_all", [(10, 1), (5000, 3)])
+def test_workers_stay_unless_the_code_holds_too_much_to_compare(folder, items, workers_in_all):
+    table = list(range(items))
+    tagged = wdsload.open(folder).map(lambda _: {"pid": os.getpid(), "n": table[-1]})
+    with tagged.batch(23).load(workers=1, start_method="fork") as loader:
+        assert len({batch["pid"][0].item() for batch in loader.steps(3)}) == workers_in_all

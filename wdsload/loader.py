@@ -1,10 +1,8 @@
 """The loader: one rank's batches, epoch after epoch, and its position among them."""
 
-import logging
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
 from wdsload.common import arguments
@@ -12,35 +10,13 @@ from wdsload.distributed.agreement import Agreement
 from wdsload.distributed.ranks import Placement
 from wdsload.engine.engine import Engine
 from wdsload.engine.explaining import explain
-from wdsload.engine.passes import Pass
 from wdsload.errors import UsageError
 from wdsload.feeds.feed import Supply
 from wdsload.feeds.joined import source_branches
+from wdsload.plan.cursor import Cursor, Loop
 from wdsload.plan.state import Position
 from wdsload.spec.blends import NO_LENGTH
-
-log = logging.getLogger("wdsload")
-
-_SECOND_PASS = (
-    "A pass over this loader began while another is under way. It starts the epoch afresh, and "
-    "state_dict() follows whichever pass last handed over a batch. To look at a batch, index the "
-    "pipeline (pipeline[0]) or load a second loader."
-)
-_SAME_AGAIN = (
-    "This pass repeats the batches of the last one, which was left before its epoch's end. For a "
-    "new order, call loader.set_epoch(n) with a new n before each pass. To go on where the last "
-    "pass stopped, loop over loader.steps(total), or call "
-    "loader.load_state_dict(loader.state_dict())."
-)
-
-
-@dataclass(eq=False)
-class _Loop:
-    """A pass that the caller has begun and not yet left."""
-
-    running: Pass
-    position: Position
-    is_counted: bool = True  # until set_epoch chooses another epoch
+from wdsload.spec.holdings import Settings, code_of
 
 
 class Loader:
@@ -56,12 +32,8 @@ class Loader:
     ) -> None:
         self._engine, self._feed, self._description = engine, engine.feed, description
         self._placement, self._agreement = placement, agreement
-        self._position, self._epoch = self._feed.start, 0
+        self._cursor = Cursor(self._feed.start, self._feed.has_epochs)
         self._length = self._feed.steps_left(self._position)
-        self._pending: Position | None = None  # the next pass's start, after a load or a look
-        self._loops: list[_Loop] = []  # the one that last handed over a batch comes last
-        self._repeated_steps = 0
-        self._warned: set[str] = set()
         self._datasets = [own.dataset for own in source_branches(self._feed.definition.branches)]
         self._stores = {id(dataset.store): dataset.store for dataset in self._datasets}
         self._traffic_before = self._traffic()
@@ -69,7 +41,7 @@ class Loader:
 
     def __repr__(self) -> str:
         rank, world, _ = self._placement
-        return f"Loader(rank {rank} of {world}, epoch {self._epoch}) over {self._description}"
+        return f"Loader(rank {rank} of {world}, epoch {self.epoch}) over {self._description}"
 
     def __bool__(self) -> bool:
         return self._length is None or self._feed.definition.streams is not None or len(self) > 0
@@ -91,7 +63,11 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch that the next pass belongs to."""
-        return self._epoch
+        return self._cursor.epoch
+
+    @property
+    def _position(self) -> Position:
+        return self._cursor.position
 
     @property
     def step(self) -> int:
@@ -105,16 +81,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. That of a state just loaded keeps its position."""
-        epoch = arguments.whole("The epoch", epoch, 0)
-        if not self._feed.has_epochs:  # frameworks call this regardless
-            return
-        self._epoch = epoch
-        for loop in self._loops:
-            loop.is_counted = loop.position.epoch == self._epoch and not loop.position.finished
-        if self._pending is not None and self._pending.epoch == self._epoch:
-            self._position = self._pending
-        elif not self._is_under_way() or self._position.epoch != self._epoch:
-            self._position = self._position.at_start(self._epoch)
+        self._cursor.set_epoch(arguments.whole("The epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:
         """The batches handed over so far: small, JSON-safe, and the same on every rank."""
@@ -124,12 +91,10 @@ class Loader:
         """Continue from `state` in the next pass, at any world size and batch size."""
         position = self._feed.restored(self._position, state)
         self._engine.end_passes()
-        self._loops.clear()
-        self._pending = position
-        self._move_to(position)
+        self._cursor.load(position)
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._pass(self._next_start(), None)
+        yield from self._pass(self._cursor.plain_start(), None)
 
     def steps(self, total: int) -> Iterator[Any]:
         """Batches until `step` is `total`, from one epoch into the next.
@@ -139,10 +104,9 @@ class Loader:
         return self._steps(arguments.whole("The total of steps", total, 0))
 
     def _steps(self, total: int) -> Iterator[Any]:
-        if self._pending is not None and self._pending.epoch == self._epoch:
-            self._position = self._pending
+        self._cursor.forget_look()
         while self.step < total:
-            start, self._pending = self._position, None
+            start = self._position
             if start.finished or self._feed.steps_left(start) == 0:
                 start = start.at_start(start.epoch + 1)
             if self._length != 0:
@@ -152,36 +116,53 @@ class Loader:
 
     def _pass(self, start: Position, most: int | None) -> Iterator[Any]:
         """The rest of an epoch, or at most so many steps."""
-        feed, sizes, taken = self._feed, self._feed.share.sizes, 0
-        self._engine.compile()
-        self._agreement.begin(start, is_nested=bool(self._loops), steps=most)
-        left = 0 if start.finished else feed.steps_left(start)
-        supply = feed.supply(start) if most is None else feed.onward(start, most)
-        loop = _Loop(self._engine.start(supply), start)
-        if not self._loops:
-            self._move_to(start)
-        self._loops.insert(0, loop)
-        is_look = False  # whether the caller would leave at the first batch of a plain loop
+        cursor = self._cursor
+        self._agreement.begin(start, is_nested=cursor.is_in_a_loop, steps=most)
+        loop = cursor.begin(start, is_plain=most is None)
         try:
-            for batch in loop.running if left != 0 else ():
+            while (yield from self._run(loop, most)):
+                pass
+        except GeneratorExit:
+            cursor.abandon(loop)
+            raise
+        except BaseException:
+            cursor.fail(loop)
+            raise
+        cursor.end(loop)
+
+    def _run(self, loop: Loop, most: int | None) -> Generator[Any, None, bool]:
+        """The loop's batches, under the settings that the transforms have at its start.
+
+        True if it stopped at an epoch's end, since the next batches were made under old ones.
+        """
+        feed, sizes, start = self._feed, self._feed.share.sizes, loop.position
+        if loop.taken:
+            start = start.at_start(start.epoch + 1)
+        left = 0 if start.finished else feed.steps_left(start)
+        goes_beyond = most is not None and left is not None and most - loop.taken > left
+        is_one_pass = goes_beyond and not feed.definition.streams  # a stream's ends with its epoch
+        settings = Settings(*code_of(feed.definition)) if is_one_pass else None
+        self._engine.compile()
+        supply = feed.supply(start) if most is None else feed.onward(start, most - loop.taken)
+        with self._engine.start(supply) as running:
+            for batch in running if left != 0 else ():
                 before = loop.position
                 if before.finished:
                     before, left = before.at_start(before.epoch + 1), self._length
-                taken, left = taken + 1, None if left is None else left - 1
+                taken, left = loop.taken + 1, None if left is None else left - 1
                 is_last = left == 0 if most is None else taken == most
                 self._agreement.look(taken, is_last)
-                self._record(loop, before.advanced(sizes, 1, finished=left == 0))
+                self._cursor.advance(loop, before.advanced(sizes, 1, finished=left == 0))
                 if is_last:
-                    loop.running.close()
-                is_look = taken == 1 and most is None
+                    running.close()
                 yield batch
-                is_look = False
                 if is_last or (most is not None and not loop.is_counted):
-                    return
+                    return False
                 del batch
-            self._record(loop, loop.position.advanced(sizes, 0, finished=True))
-        finally:
-            self._leave(loop, looked_from=start if is_look else None)
+                if left == 0 and settings and not running.is_closed and settings.may_have_changed():
+                    return True
+        self._cursor.advance(loop, loop.position.advanced(sizes, 0, finished=True))
+        return False
 
     def batch_at(self, step: int) -> Any:
         """This rank's batch at that step of `steps`, augmentation included. Nothing moves."""
@@ -203,54 +184,6 @@ class Loader:
             epochs, step = divmod(step - left, self._length)
             position = position.at_start(position.epoch + 1 + epochs)
         return self._feed.pick(position, [step])
-
-    def _next_start(self) -> Position:
-        start, self._pending, last = self._pending, None, self._position
-        if self._is_under_way():
-            self._warn_once(_SECOND_PASS)
-        if start is None or start.epoch != self._epoch or not self._feed.has_epochs:
-            start = last.at_start(self._epoch)
-        # Stored order is meant to be the same each time, and one look at a batch does no harm.
-        if last.epoch == self._epoch and last.seed is not None and not self._loops:
-            repeated = last.steps_taken - start.steps_taken
-            self._repeated_steps += repeated
-            if repeated and self._repeated_steps > 1:
-                self._warn_once(_SAME_AGAIN)
-        return start
-
-    def _record(self, loop: _Loop, position: Position) -> None:
-        steps, loop.position = position.step - loop.position.step, position
-        if not loop.is_counted:
-            self._position = replace(self._position, step=self.step + steps, origin=None)
-        elif loop in self._loops:
-            self._loops.remove(loop)
-            self._loops.append(loop)
-            self._move_to(position)
-
-    def _leave(self, loop: _Loop, looked_from: Position | None) -> None:
-        """A look at one batch takes nothing from the loop around it, nor from the next one."""
-        if loop in self._loops:
-            self._loops.remove(loop)
-            around = self._loops[-1] if self._loops else None
-            is_look = looked_from is not None and self._position is loop.position
-            if is_look and around and around.is_counted:
-                self._move_to(around.position)
-            elif is_look and not around and not loop.position.finished:
-                self._pending = looked_from
-        loop.running.close()
-
-    def _move_to(self, position: Position) -> None:
-        self._position, self._epoch = position, position.epoch + position.finished
-        if position.finished:  # so the looks before that epoch were only looks
-            self._repeated_steps = 0
-
-    def _is_under_way(self) -> bool:
-        return not all(loop.running.is_closed for loop in self._loops)
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            log.warning(message)
 
     def explain(self) -> str:
         """The plan, and which path each stage takes and why."""
@@ -283,7 +216,7 @@ class Loader:
     def close(self) -> None:
         """End any pass and the workers, and free memory and connections. The position stays."""
         self._engine.close()
-        self._loops.clear()
+        self._cursor.drop_loops()
         for store in self._stores.values():
             store.close()
 

@@ -1,33 +1,115 @@
-"""Find the objects that a user's function holds, without running any of its code."""
+"""Find the objects that a user's code holds, without running any of it.
+
+The search is bounded. It goes through narrow places first, so large data cannot use it up.
+"""
 
 import functools
+import gc
+import heapq
 import itertools
 import random
 import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
+import xxhash
 
-_SEEDED_ALREADY = "albumentations", "wdsload"
-_MOST_OBJECTS, _MOST_ITEMS = 2000, 100
+from wdsload.spec.definition import Definition
+from wdsload.spec.stages import Apply, Decode
+
+_MOST_OBJECTS = 4000
+_MOST_ITEMS, _ITEMS_OF_DATA = 1000, 16  # a longer container is data, of which a few items tell
+_MOST_ARRAY_BYTES = 2**20
+_UNSEEN = object()  # stands for what the search left out
+_CONTAINERS = dict, list, tuple, set, frozenset, deque
+_PLAIN = int, float, str, bytes, types.NoneType, types.CodeType, types.FrameType
+_LEAVES = types.ModuleType, random.Random, np.ndarray, np.generic
+_SELF_CONTAINED = "wdsload.pipeline", "wdsload.loader", "logging", "numpy.random"
+# Their instances are searched. Their code keeps no generator but those that `seeding` knows.
+_LIBRARIES = sys.stdlib_module_names | {
+    *("albucore", "albumentations", "cv2", "imgaug", "monai", "numpy", "PIL", "scipy", "timm"),
+    *("torch", "torchvision", "transformers", "wdsload", "webdataset"),
+}
 
 
-def held_by(root: object) -> Iterator[object]:
-    """The objects that a callable can reach, nearest first."""
-    pending, seen = deque([] if is_opaque(type(root)) else [root]), {id(root): root}
-    while pending and len(seen) < _MOST_OBJECTS:
-        yield (value := pending.popleft())
-        for part in _parts(value):
-            if id(part) not in seen and not is_opaque(type(part)):
-                pending.append(seen.setdefault(id(part), part))
+def code_of(definition: Definition) -> list[object]:
+    """The callables that run on a pipeline's samples and batches."""
+    mergings = [branch.merging for branch in definition.branches if branch.merging]
+    batchings = [definition.batching] if definition.batching else []
+    code: list[object] = []
+    for stage in (
+        each for part in (*definition.branches, *mergings, *batchings) for each in part.stages
+    ):
+        if isinstance(stage, Decode):
+            code += [*stage.handlers, *(slot.decoder for slot in stage.slots)]
+        elif isinstance(stage, Apply):
+            code.append(stage.fn)
+    return [*code, *(each.merge for each in mergings), *(each.collate for each in batchings)]
+
+
+def held_by(*roots: object) -> Iterator[object]:
+    """The objects that some callables can reach, themselves included, in a repeatable order."""
+    return (value for value, _ in _search(roots) if value is not _UNSEEN)
+
+
+class Settings:
+    """What some callables hold at one moment, to tell later whether any of it was changed."""
+
+    def __init__(self, *roots: object) -> None:
+        self._roots = roots
+        self._found = list(_search(roots))  # which also keeps their ids from being used again
+        self._marks = _marks(self._found)
+
+    def may_have_changed(self) -> bool:
+        return self._marks is None or self._marks != _marks(list(_search(self._roots)))
+
+
+def _marks(found: list[tuple[object, list[object]]]) -> list[object] | None:
+    """None if there is too much to compare."""
+    marks: list[object] = []
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    for value, parts in found:
+        held: Any = value
+        if value is _UNSEEN:
+            return None
+        marks.append([*map(id, parts)])
+        if issubclass(type(value), tensor):
+            try:
+                held = held.detach().numpy()
+            except (TypeError, RuntimeError):  # not in this memory, or of a type that numpy lacks
+                return None
+        if issubclass(type(held), np.ndarray) and (held.flags.writeable or held.flags.owndata):
+            if held.nbytes > _MOST_ARRAY_BYTES:
+                return None
+            marks.append(xxhash.xxh64_intdigest(np.ndarray.tobytes(held)))
+    return marks
+
+
+def _search(roots: Iterable[object]) -> Iterator[tuple[object, list[object]]]:
+    """Each object with its parts. An object's turn comes by how many others share its way."""
+    is_searched = functools.cache(lambda kind: not is_opaque(kind))
+    seen = {id(root): root for root in roots if is_searched(type(root))}
+    turns = itertools.count()
+    pending = [(1, next(turns), root) for root in seen.values()]
+    for _ in range(_MOST_OBJECTS + len(seen)):
+        if not pending:
+            return
+        width, _, value = heapq.heappop(pending)
+        yield value, (parts := _parts(value))
+        new = {id(part): part for part in parts if is_searched(type(part)) and id(part) not in seen}
+        seen |= new
+        for part in new.values():
+            heapq.heappush(pending, (width * len(new), next(turns), part))
+    yield _UNSEEN, []
 
 
 def is_opaque(kind: type) -> bool:
     """Plain values hold nothing. A proxy would run code, and may raise, even for `isinstance`."""
-    if issubclass(kind, (int, float, str, bytes, *weakref.ProxyTypes)):
+    if issubclass(kind, (*_PLAIN, *weakref.ProxyTypes)):
         return True
     for base in kind.__mro__[:-1]:
         own = vars(base)
@@ -37,65 +119,59 @@ def is_opaque(kind: type) -> bool:
     return False
 
 
-def _parts(value: object) -> Iterable[object]:
+def _parts(value: Any) -> list[object]:
     kind = type(value)
-    if isinstance(value, types.FunctionType):
-        return () if is_library(value) else _parts_of_function(value)
-    if isinstance(value, functools.partial):
-        return value.func, value.args, value.keywords
-    if isinstance(value, types.MethodType | types.BuiltinMethodType):
-        return value.__self__, getattr(value, "__func__", None)
-    if isinstance(value, dict):  # a subclass's own methods may load what they list
-        return [*itertools.islice(dict.values(value), _MOST_ITEMS)]
-    if isinstance(value, list):
-        return list.__getitem__(value, slice(_MOST_ITEMS))
-    if isinstance(value, tuple):
-        return tuple.__getitem__(value, slice(_MOST_ITEMS))
-    if isinstance(value, type | types.ModuleType) or not kind.__dictoffset__:
-        return ()
-    own: Mapping[str, object] = object.__getattribute__(value, "__dict__")
-    if str(kind.__module__).partition(".")[0] in _SEEDED_ALREADY:
-        return [own.get("transforms")]
-    return [*own.values(), *(each for base in kind.__mro__[:-1] for each in _members(base))]
-
-
-def _members(kind: type) -> list[object]:
-    """Those that may hold something. Indexing a pipeline asks each time, so torch's are spared."""
-    if str(kind.__module__).partition(".")[0] in ("torch", "torchvision"):
+    if kind in _CONTAINERS:
+        return _items(value, kind)
+    if kind is types.FunctionType:
+        return _parts_of_function(value)
+    if isinstance(value, type):
+        return [] if is_library(value) else [*vars(value).values(), *value.__bases__]
+    if isinstance(value, _LEAVES) or str(kind.__module__).startswith(_SELF_CONTAINED):
         return []
-    return [*filter(_may_hold, vars(kind).values())]
+    own = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
+    base = next((each for each in _CONTAINERS if isinstance(value, each)), None)
+    # The collector knows of slots, and of what partials, methods, caches and iterators refer to.
+    others = _items(value, base) if base else gc.get_referents(value)[:_MOST_ITEMS]
+    return [*_items(own, dict), *(each for each in others if each is not own), kind]
 
 
-def _may_hold(member: object) -> bool:
-    is_method = type(member) is types.FunctionType and not is_library(member)
-    return is_method or is_own_generator(member)
+def _items(container: Any, base: Any) -> list[object]:
+    """By the base's methods, since a subclass's own may load what they list."""
+    is_data = base.__len__(container) > _MOST_ITEMS
+    views = [base.values, base.keys] if base is dict else [base.__iter__]
+    most = _ITEMS_OF_DATA if is_data else None
+    items: list[object] = [_UNSEEN] if is_data else []
+    for view in views:
+        items.extend(itertools.islice(view(container), most))
+    return items
 
 
-def _parts_of_function(fn: types.FunctionType) -> Iterator[object]:
-    yield from (fn.__defaults__, fn.__kwdefaults__)
-    for cell in fn.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
+def _parts_of_function(fn: types.FunctionType) -> list[object]:
+    """A library's wrapper, such as `no_grad`, has the user's function in its closure."""
+    parts = gc.get_referents(*fn.__closure__ or ())
+    if is_library(fn):
+        return parts
+    parts += [fn.__defaults__, fn.__kwdefaults__, *vars(fn).values()]
     codes = [fn.__code__]
     for code in codes:
         codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-        for found in map(fn.__globals__.get, code.co_names):
-            is_module = issubclass(type(found), types.ModuleType)
-            yield from map(vars(found).get, code.co_names) if is_module else [found]
+    names = dict.fromkeys(name for code in codes for name in code.co_names)
+    parts += [fn.__globals__[name] for name in names if name in fn.__globals__]
+    modules = set()
+    for part in parts:  # which grows, to follow `package.module.name`
+        if type(part) is types.ModuleType and part not in modules:
+            modules.add(part)
+            if not _is_of_library(vars(part).get("__name__")):
+                parts += [vars(part)[name] for name in names if name in vars(part)]
+    return parts
 
 
-def is_library(fn: types.FunctionType) -> bool:
-    package = (fn.__module__ or "").partition(".")[0]
-    is_installed = "-packages" in fn.__code__.co_filename
-    return is_installed or package in sys.stdlib_module_names or package in _SEEDED_ALREADY
+def is_library(code: types.FunctionType | type) -> bool:
+    """Whether a function or class is of a package that is known, wherever that is installed."""
+    is_function = isinstance(code, types.FunctionType)
+    return _is_of_library(code.__globals__.get("__name__") if is_function else code.__module__)  # type: ignore[union-attr]
 
 
-def is_own_generator(value: object) -> bool:
-    """Whether it makes random numbers, and is none of the global generators."""
-    if (torch := sys.modules.get("torch")) and type(value) is torch.Generator:
-        return value is not torch.default_generator
-    kinds = random.Random, np.random.Generator, np.random.RandomState
-    shared = (getattr(draw, "__self__", None) for draw in (random.random, np.random.rand))
-    return issubclass(type(value), kinds) and not any(value is each for each in shared)
+def _is_of_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
