@@ -40,9 +40,10 @@ def resources():
 
 
 def test_a_lambda_gives_the_same_under_fork_spawn_and_no_workers(data):
-    offset = torch.tensor(3.0)
+    offset, rng = torch.tensor(3.0), np.random.default_rng()
     noisy = data.shuffle().transform(
-        "x", lambda x: torch.rand(2000) + random.random() + np.random.rand() + offset + x[0]
+        "x",
+        lambda x: torch.rand(2000) + random.random() + np.random.rand() + rng.normal(offset + x[0]),
     )
     runs = [
         run_job([noisy.batch(8).load(**options)])[0]
@@ -100,6 +101,16 @@ def test_an_exception_brings_key_and_traceback(folder, workers, threads, error):
 def test_a_map_that_returns_nothing_is_told_about_filter(data):
     with pytest.raises(wdsload.Error, match=r"returned NoneType.*filter"):
         list(data.map(lambda _: None).batch(4).load(workers=1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16])
+def test_floats_that_numpy_lacks_come_from_a_worker(data, dtype):
+    small = data.select(range(4)).transform(
+        "label", lambda n: torch.tensor([[n, 1], [2, 3]]).to(dtype).T
+    )
+    (batch,) = small.batch(4).load(workers=1)
+    assert batch["label"].dtype == dtype
+    assert batch["label"].float().tolist() == [[[n, 2], [1, 3]] for n in range(4)]
 
 
 def test_a_value_that_cannot_be_pickled_is_named(data):

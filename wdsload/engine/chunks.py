@@ -171,13 +171,17 @@ class ChunkRunner:
         if line:
             result = line.call(samples, stored, sizes, (allocate, self._allocate), seconds)
         else:
-            result = compiled.columns(
-                Chunk(samples, stored.data, stored.offsets, allocate), seconds
-            )
-            if sizes:
-                result = compiled.batches.make(result, samples, sizes, self._allocate, seconds)
-            elif len(block.chunks) > 1:
-                result = {name: stacked(name, each, allocate) for name, each in result.items()}
+
+            def work() -> Any:
+                whole = Chunk(samples, stored.data, stored.offsets, allocate)
+                columns = compiled.columns(whole, seconds)
+                if sizes:
+                    return compiled.batches.make(columns, samples, sizes, self._allocate, seconds)
+                if len(block.chunks) > 1:
+                    return {name: stacked(name, each, allocate) for name, each in columns.items()}
+                return columns
+
+            result = compiled.generators.run(work) if compiled.runs_user_code else work()
         if sizes:
             block.results = result
         else:

@@ -1,6 +1,7 @@
 """A pipeline's own iteration and indexing, also inside a torch DataLoader."""
 
-import logging
+import inspect
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,9 +9,17 @@ import torch
 from torch.utils.data import get_worker_info
 
 from wdsload.engine.engine import Engine
+from wdsload.errors import UsageError
 from wdsload.feeds import RankShare, feed_for
+from wdsload.ops.seeding import salt_of_nested_read
 from wdsload.plan.hashing import derive
 from wdsload.spec.definition import Definition
+
+_SAME_EPOCH = (
+    "This is the second whole loop over a shuffled pipeline, which is always epoch 0, so it "
+    "repeats the first one's batches. For a new order each time, loop over "
+    "loader = pipeline.load(). To use the same batches again, keep them: batches = list(pipeline)."
+)
 
 
 class DirectReader:
@@ -18,43 +27,93 @@ class DirectReader:
 
     def __init__(self, definition: Definition) -> None:
         self._feed = feed_for(definition, RankShare(definition.global_sizes(1), is_padded=False))
-        self._worker_passes = self._taken = 0
-        self._thinning = definition.selection.thinning  # until it has been warned of
+        self._worker_passes = self._whole_loops = self._whole_rounds = 0
+        self._round: set[int] = set()  # of a thinned pipeline: the steps that were taken by number
 
     def __iter__(self) -> Iterator[Any]:
         feed, start = self._feed, self._feed.start
-        if feed.definition.streams and (worker := get_worker_info()) is not None:
+        is_by_dataloader = feed.definition.streams is not None and _is_in_dataloader()
+        # A DataLoader tells no epoch. Workers get a new base seed, unless they persist.
+        if is_by_dataloader and (worker := get_worker_info()) is not None:
             sizes = (feed.share.sizes[0] * worker.num_workers,)
             share = RankShare(sizes, worker.id, worker.num_workers, is_padded=False)
             feed = feed_for(feed.definition, share)
-            # A DataLoader tells no epoch. Workers get a new base seed, unless they persist.
             start = feed.start.at_start(derive(worker.seed - worker.id, self._worker_passes))
             self._worker_passes += 1
+        elif is_by_dataloader:
+            start = start.at_start(_from_torch())
+        is_shuffled = feed.definition.batching is not None and start.seed is not None
         with Engine(feed).start(feed.supply(start)) as running:
-            yield from running
+            yield from self._once(running) if is_shuffled and not is_by_dataloader else running
+
+    def _once(self, batches: Any) -> Iterator[Any]:
+        """A loop is whole at its last batch, as some never ask for more. One batch is a look."""
+        length, taken = self._feed.steps_left(self._feed.start), 0
+        for taken, batch in enumerate(batches, 1):
+            if taken == length and taken > 1:
+                self._count_whole_loop()
+            yield batch
+            del batch
+        if taken == 1 or (taken and taken != length):
+            self._count_whole_loop()
+
+    def _count_whole_loop(self) -> None:
+        self._whole_loops += 1
+        if self._whole_loops > 1:
+            raise UsageError(_SAME_EPOCH)
 
     def take(self, steps: Sequence[int], is_dataloader: bool) -> list[Any]:
         if not steps:
             return []
-        engine, worker = Engine(self._feed), get_worker_info()
-        is_dataloader |= worker is not None
-        self._taken += len(steps)
-        # With batch_size=None, or through another Dataset, only the count gives a DataLoader away.
-        if self._thinning and (is_dataloader or self._has_taken_all()):
-            self._warn_if_thinned(worker.id if worker else 0)
-        # A DataLoader tells no epoch, so augmentation follows torch's generator, as is usual.
-        salt = int(torch.randint(2**62, ())) if is_dataloader and engine.compiled.is_random else 0
-        return engine.take(self._feed.pick(self._feed.start, steps, salt))
+        engine, salt = Engine(self._feed), salt_of_nested_read()
+        if salt is None:
+            is_dataloader = is_dataloader or _is_in_dataloader()
+            self._check_not_frozen(steps, is_dataloader)
+            # A DataLoader tells no epoch, so augmentation follows torch's generator, as is usual.
+            salt = _from_torch() if is_dataloader and engine.compiled.is_random else 0
+        taken: dict[int, Any] = {}
+        for turn, places in enumerate(_without_repeats(steps) if salt else [range(len(steps))]):
+            own = [steps[at] for at in places]
+            supply = self._feed.pick(self._feed.start, own, derive(salt, turn) if turn else salt)
+            taken.update(zip(places, engine.take(supply), strict=True))
+        return [taken[at] for at in range(len(steps))]
 
-    def _has_taken_all(self) -> bool:
-        return self._taken >= (self._feed.steps_left(self._feed.start) or 0) > 1
-
-    def _warn_if_thinned(self, worker: int) -> None:
-        if self._thinning and worker == 0:
-            logging.getLogger("wdsload").warning(
-                "%s takes only some of its samples each epoch, but a DataLoader always asks for "
-                "epoch 0, so the rest will never come. Use batch(n).load() in place of the "
-                "DataLoader, or pass size=%d to %s.",
-                *(self._thinning.method, self._thinning.size, self._thinning.method),
+    def _check_not_frozen(self, steps: Sequence[int], is_dataloader: bool) -> None:
+        """Indexing is refused only once it has gone through all the entries for a second time."""
+        if (thinning := self._feed.definition.selection.thinning) is None:
+            return
+        if (length := self._feed.steps_left(self._feed.start)) is None:  # a blend has no epochs
+            return
+        self._round.update(steps)
+        if len(self._round) == length > 1:
+            self._round, self._whole_rounds = set(), self._whole_rounds + 1
+        if is_dataloader or self._whole_rounds > 1:
+            self._whole_rounds = min(self._whole_rounds, 1)
+            raise UsageError(
+                f"{thinning.method} takes only some of its samples each epoch, but "
+                f"{'a DataLoader' if is_dataloader else 'indexing'} always gets epoch 0, so the "
+                "rest would never come. Loop over batch(n).load() instead, or pass "
+                f"size={thinning.size} to {thinning.method}, which then takes them all."
             )
-        self._thinning = None
+
+
+def _without_repeats(steps: Sequence[int]) -> list[Sequence[int]]:
+    """The places of each step's first turn, then of each second turn, and so on."""
+    turns: Counter[int] = Counter()
+    places = defaultdict(list)
+    for at, step in enumerate(steps):
+        places[turns[step]].append(at)
+        turns[step] += 1
+    return [*places.values()]
+
+
+def _from_torch() -> int:
+    return int(torch.randint(2**62, ()))
+
+
+def _is_in_dataloader() -> bool:
+    """With no workers, and batch_size=None or another Dataset between, only the stack tells."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") != "torch.utils.data._utils.fetch":
+        frame = frame.f_back
+    return frame is not None or get_worker_info() is not None

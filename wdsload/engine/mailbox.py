@@ -116,9 +116,17 @@ class _Packer(cloudpickle.Pickler):
                 return _shared_array, (name, offset, value.shape, value.dtype.str)
         elif type(value) is torch.Tensor and (array := as_array(value)) is not None:
             return _tensor, (array,)
+        elif type(value) is torch.Tensor and _is_small_float(value):  # float8 does not unpickle
+            bits = value.view(torch.uint8 if value.itemsize == 1 else torch.int16)
+            return torch.Tensor.view, (bits, value.dtype)
         elif isinstance(value, type) and self._mailbox.names_classes and _is_scripts(value):
             return _scripts_class, (value.__qualname__,)
         return super().reducer_override(value)
+
+
+def _is_small_float(tensor: torch.Tensor) -> bool:
+    is_plain = tensor.layout == torch.strided and not tensor.requires_grad
+    return is_plain and tensor.is_floating_point() and tensor.itemsize <= 2
 
 
 def _is_scripts(kind: type) -> bool:

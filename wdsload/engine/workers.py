@@ -286,13 +286,17 @@ def _answer(
     try:
         samples, offsets, size, sizes = mailbox.get(offset, nbytes, allocate_new, allocate_new)
         chunk = Chunk(samples, mailbox.view(0, size), offsets, mailbox.allocate)
-        columns = compiled.columns(chunk, seconds)
-        if sizes is not None:
-            batches = compiled.batches.make(columns, samples, sizes, mailbox.allocate, seconds)
-            return _reply(mailbox, samples, (batches, seconds), {})
-        columns = {name: stacked(name, each, mailbox.allocate) for name, each in columns.items()}
+
+        def work() -> Any:
+            columns = compiled.columns(chunk, seconds)
+            if sizes is not None:
+                return compiled.batches.make(columns, samples, sizes, mailbox.allocate, seconds)
+            return {name: stacked(name, each, mailbox.allocate) for name, each in columns.items()}
+
+        made = compiled.generators.run(work)
+        columns = made if sizes is None else {}
         names = {id(c.array): name for name, c in columns.items() if isinstance(c, Stacked)}
-        return _reply(mailbox, samples, (columns, seconds), names)
+        return _reply(mailbox, samples, (made, seconds), names)
     except CodeFailed as failed:
         return mailbox.put((CodeFailed(failed.row, failed.stage, _portable(failed.error)), seconds))
     except (BadSamples, Error) as error:

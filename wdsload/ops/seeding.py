@@ -1,28 +1,42 @@
 """Give user code reproducible random numbers without disturbing the user's own."""
 
 import random
-import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 import torch
 
-_ALBUMENTATIONS = (
-    ("albumentations.core.transforms_interface", "BasicTransform"),
-    ("albumentations.core.composition", "BaseCompose"),
-)
+from wdsload.plan.hashing import derive
+
+Seeder = Callable[[int], object]
 
 
-class _Sample(threading.local):
-    """`own` exists while a thread runs seeded code: the transforms that it has seeded itself."""
+@dataclass
+class SeededCall:
+    """The user's code, at work on one sample or batch."""
 
-    own: dict[int, object] | None = None
+    seed: int
+    reads: int = 0  # of other pipelines
+    own: dict[int, object] = field(default_factory=dict)  # transforms that it has seeded itself
 
 
-_sample = _Sample()
-_adopted: set[type] = set()
+class _Running(threading.local):
+    call: SeededCall | None = None
+    # Further generators by their ids, each with the name of its stream.
+    seeders: Mapping[int, tuple[str, Seeder]] = MappingProxyType({})
+
+
+running = _Running()
+
+
+def global_generators() -> tuple[Any, Any, Any]:
+    """Python's, numpy's bit generator, and torch's."""
+    return random.random.__self__, np.random.get_bit_generator(), torch.default_generator  # type: ignore[attr-defined]
 
 
 def seed_generators(seed: int) -> None:
@@ -30,61 +44,31 @@ def seed_generators(seed: int) -> None:
     # numpy and torch would make the same Mersenne Twister from the same 32 bits.
     np.random.seed(seed >> 32)
     torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
-    _sample.own = {}
+    for stream, seeder in running.seeders.values():
+        seeder(derive(seed, stream))
+    running.call = SeededCall(seed)
+
+
+def salt_of_nested_read() -> int | None:
+    """For a sample that seeded code reads: new each time, and drawn from no generator."""
+    if (call := running.call) is None:
+        return None
+    call.reads += 1
+    return derive("nested", call.seed, call.reads)
 
 
 @contextmanager
 def like_a_worker() -> Iterator[None]:
     """Run user code in this thread as a worker process would, then restore the generators."""
     saved = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    threads = torch.get_num_threads()
+    threads, outer = torch.get_num_threads(), (running.call, running.seeders)
     torch.set_num_threads(1)  # sums round differently when split among threads
+    running.call, running.seeders = None, {}
     try:
         yield
     finally:
-        _sample.own = None
+        running.call, running.seeders = outer
         torch.set_num_threads(threads)
         random.setstate(saved[0])
         np.random.set_state(saved[1])
         torch.set_rng_state(saved[2])
-
-
-def adopt_libraries() -> bool:
-    """Make Albumentations draw from the global generators in seeded code. True if that is new.
-
-    Each of its transforms has generators of its own, which every worker would copy. Changing the
-    classes reaches them wherever the user's function keeps or makes them.
-    """
-    loaded = {getattr(sys.modules.get(module), name, None) for module, name in _ALBUMENTATIONS}
-    new = [kind for kind in loaded - _adopted if kind and hasattr(kind, "set_random_state")]
-    for kind in new:
-        kind.py_random = _SharedWhileSeeded("py_random", lambda: random.random.__self__)  # type: ignore[attr-defined]
-        kind.random_generator = _SharedWhileSeeded(
-            "random_generator",
-            lambda: np.random.Generator(np.random.get_bit_generator()),  # type: ignore[attr-defined]
-        )
-        _adopted.add(kind)
-    return bool(new)
-
-
-class _SharedWhileSeeded:
-    """An attribute that is the transform's own, except in seeded code that has not set it."""
-
-    def __init__(self, name: str, shared: Callable[[], object]) -> None:
-        self._name, self._shared = name, shared
-
-    def __get__(self, transform: object, kind: type | None = None) -> object:
-        if transform is None:
-            return self
-        if _sample.own is not None and id(transform) not in _sample.own:
-            return self._shared()
-        if self._name not in vars(transform):
-            raise AttributeError(self._name)
-        return vars(transform)[self._name]
-
-    def __set__(self, transform: object, generator: object) -> None:
-        vars(transform)[self._name] = generator
-        is_by_seed = sys._getframe(1).f_code.co_name == "set_random_seed"
-        is_unseeded = is_by_seed and getattr(transform, "seed", None) is None
-        if _sample.own is not None and not is_unseeded:
-            _sample.own[id(transform)] = transform
