@@ -16,7 +16,7 @@ from wdsload.feeds.joined import source_branches
 from wdsload.plan.cursor import Cursor, Loop
 from wdsload.plan.state import Position
 from wdsload.spec.blends import NO_LENGTH
-from wdsload.spec.holdings import Settings, code_of
+from wdsload.spec.holdings import Snapshot, code_of
 
 
 class Loader:
@@ -141,7 +141,7 @@ class Loader:
         left = 0 if start.finished else feed.steps_left(start)
         goes_beyond = most is not None and left is not None and most - loop.taken > left
         is_one_pass = goes_beyond and not feed.definition.streams  # a stream's ends with its epoch
-        settings = Settings(*code_of(feed.definition)) if is_one_pass else None
+        snapshot = Snapshot(*code_of(feed.definition)) if is_one_pass else None
         self._engine.compile()
         supply = feed.supply(start) if most is None else feed.onward(start, most - loop.taken)
         with self._engine.start(supply) as running:
@@ -159,7 +159,7 @@ class Loader:
                 if is_last or (most is not None and not loop.is_counted):
                     return False
                 del batch
-                if left == 0 and settings and not running.is_closed and settings.may_have_changed():
+                if left == 0 and snapshot and not running.is_closed and snapshot.may_have_changed():
                     return True
         self._cursor.advance(loop, loop.position.advanced(sizes, 0, finished=True))
         return False

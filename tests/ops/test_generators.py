@@ -5,6 +5,7 @@ import functools
 import itertools
 import random
 import subprocess
+import sys
 import types
 import weakref
 
@@ -138,6 +139,16 @@ PLACES = {
 def test_a_generator_is_found_wherever_it_is_kept(data, place):
     fn = PLACES[place]()
     check_seeded(data.map(lambda _: {"x": fn()}).batch(4))
+
+
+def test_a_generator_is_found_in_a_module_that_the_function_imports(data, monkeypatch):
+    def imports(_):
+        from helpers import rng
+
+        return {"x": rng.random()}
+
+    monkeypatch.setitem(sys.modules, "helpers", installed)
+    check_seeded(data.map(imports).batch(4))
 
 
 def test_every_kind_of_stage_is_seeded(folder, data):

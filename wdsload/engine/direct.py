@@ -28,6 +28,7 @@ class DirectReader:
     def __init__(self, definition: Definition) -> None:
         self._feed = feed_for(definition, RankShare(definition.global_sizes(1), is_padded=False))
         self._worker_passes = self._whole_loops = self._whole_rounds = 0
+        self._has_taken = False
         self._round: set[int] = set()  # of a thinned pipeline: the steps that were taken by number
 
     def __iter__(self) -> Iterator[Any]:
@@ -71,11 +72,13 @@ class DirectReader:
             self._check_not_frozen(steps, is_dataloader)
             # A DataLoader tells no epoch, so augmentation follows torch's generator, as is usual.
             salt = _from_torch() if is_dataloader and engine.compiled.is_random else 0
+        engine.compiled.generators.has_run = self._has_taken
         taken: dict[int, Any] = {}
         for turn, places in enumerate(_without_repeats(steps) if salt else [range(len(steps))]):
             own = [steps[at] for at in places]
             supply = self._feed.pick(self._feed.start, own, derive(salt, turn) if turn else salt)
             taken.update(zip(places, engine.take(supply), strict=True))
+        self._has_taken = True
         return [taken[at] for at in range(len(steps))]
 
     def _check_not_frozen(self, steps: Sequence[int], is_dataloader: bool) -> None:

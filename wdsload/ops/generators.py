@@ -13,6 +13,7 @@ import torch
 
 from wdsload.ops import library_patches
 from wdsload.ops.seeding import Seeder, global_generators, running
+from wdsload.plan.hashing import derive
 from wdsload.spec.holdings import held_by
 
 Result = TypeVar("Result")
@@ -39,7 +40,7 @@ class HeldGenerators:
     def __init__(self, code: Sequence[object]) -> None:
         self._code = code
         self._streams: list[list[_Handle]] | None = None
-        self._has_run = False
+        self.has_run = False  # if so, the code has made what it makes at its first call
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HeldGenerators, (self._code,)
@@ -54,8 +55,8 @@ class HeldGenerators:
         streams = self._streams = self._find() if self._streams is None else self._streams
         result = self._seeded(work, streams, libraries)
         is_new = False
-        if not self._has_run:
-            self._streams, self._has_run = self._find(), True
+        if not self.has_run:
+            self._streams, self.has_run = self._find(), True
             is_new = not _ids(self._streams) <= _ids(streams)
         if len(loaded := _libraries()) > len(libraries) or is_new:
             return self._seeded(work, self._streams, loaded)
@@ -71,7 +72,7 @@ class HeldGenerators:
         handles += [(str(at), handle) for at, stream in enumerate(streams) for handle in stream]
         saved = [(handle, handle.save()) for _, handle in handles]
         outer = running.seeders
-        running.seeders = {id(handle.generator): (at, handle.seed) for at, handle in handles}
+        running.seeders = {id(each.generator): (derive(at), each.seed) for at, each in handles}
         try:
             return work()
         finally:
@@ -81,15 +82,21 @@ class HeldGenerators:
 
     def _find(self) -> list[list[_Handle]]:
         held = list(held_by(*self._code))
+        kinds = {kind for kind in {*map(type, held)} if issubclass(kind, _KINDS)}
         roles = library_patches.albumentations_roles(held)
-        handles = {id(each.generator): each for each in filter(None, map(_handle, held))}
-        streams: defaultdict[tuple[object, bytes], list[_Handle]] = defaultdict(list)
+        found = (_handle(each) for each in held if type(each) in kinds)
+        handles = {id(each.generator): each for each in found if each}
+        streams: defaultdict[tuple[object, object], list[_Handle]] = defaultdict(list)
         for key, handle in handles.items():
-            state = handle.save()
-            state = state.numpy() if isinstance(state, torch.Tensor) else state
-            streams[roles.get(key), pickle.dumps(state)].append(handle)
+            streams[roles.get(key), _comparable(handle.save())].append(handle)
         # Albumentations has two for each transform. Unless paired, the global ones serve for them.
         return [each for (role, _), each in streams.items() if not role or len(each) > 1]
+
+
+def _comparable(state: Any) -> object:
+    if isinstance(state, tuple):
+        return state
+    return pickle.dumps(state.numpy() if isinstance(state, torch.Tensor) else state)
 
 
 def _ids(streams: list[list[_Handle]]) -> set[int]:
@@ -97,8 +104,8 @@ def _ids(streams: list[list[_Handle]]) -> set[int]:
 
 
 def _handle(value: Any) -> _Handle | None:
-    """None for what is no generator, cannot be seeded, or is one of the three global ones."""
-    if not isinstance(value, _KINDS) or isinstance(value, random.SystemRandom):
+    """None for what cannot be seeded, or is one of the three global ones."""
+    if isinstance(value, random.SystemRandom):
         return None
     if isinstance(value, np.random.Generator):
         value = value.bit_generator

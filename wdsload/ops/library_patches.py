@@ -7,7 +7,7 @@ classes act as they always do.
 import functools
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ _ALBUMENTATIONS = (
     ("albumentations.core.composition", "BaseCompose"),
 )
 _ATTRIBUTES = "py_random", "random_generator"
+_PYTHONS = global_generators()[0]
+_wrapped = functools.lru_cache(1)(np.random.Generator)
 _adopted: set[type] = set()
 
 
@@ -30,7 +32,7 @@ def adopt_monai() -> Any:
 
         @functools.wraps(original)
         def set_random_state(self: object, seed: object = None, state: object = None) -> object:
-            if running.call is not None and seed is None and state is None:
+            if running.seed is not None and seed is None and state is None:
                 seed = int(np.random.randint(2**31))
             return original(self, seed, state)
 
@@ -51,13 +53,14 @@ def adopt_albumentations() -> tuple[type, ...]:
     return kinds
 
 
-def albumentations_roles(held: Iterable[object]) -> dict[int, tuple[type, int]]:
+def albumentations_roles(held: Sequence[object]) -> dict[int, tuple[type, int]]:
     """By a generator's id: its transform's class, and how many such precede it in their Compose.
 
     A Compose gives its seed to all its transforms, which must not draw alike for that reason.
     """
     kinds, roles = adopt_albumentations(), dict[int, tuple[type, int]]()
-    for outer in held if kinds else ():
+    present = {kind for kind in {*map(type, held)} if issubclass(kind, kinds)}
+    for outer in (each for each in held if type(each) in present):
         parts, counts = [outer], Counter[type]()
         for part in (each for each in parts if isinstance(each, kinds)):
             role, counts[type(part)] = (type(part), counts[type(part)]), counts[type(part)] + 1
@@ -75,8 +78,8 @@ def _noting_no_seed(original: Any) -> Any:
     @functools.wraps(original)
     def set_random_seed(self: object, seed: int | None) -> None:
         original(self, seed)
-        if running.call is not None and seed is None:
-            running.call.own.pop(id(self), None)
+        if running.seed is not None and seed is None:
+            running.own.pop(id(self), None)
 
     return set_random_seed
 
@@ -92,14 +95,14 @@ class _GlobalWhileSeeded:
             return self
         if (own := vars(transform).get(self._name)) is None:
             raise AttributeError(self._name)
-        if (call := running.call) is None or id(transform) in call.own:
+        if running.seed is None or id(transform) in running.own:
             return own
-        if _identity(own) in running.seeders:
-            return own
-        pythons, numpys, _ = global_generators()
-        return pythons if self._name == "py_random" else np.random.Generator(numpys)
+        if self._name == "py_random":
+            return own if id(own) in running.seeders else _PYTHONS
+        is_seeded = _identity(own) in running.seeders
+        return own if is_seeded else _wrapped(np.random.get_bit_generator())  # type: ignore[attr-defined]
 
     def __set__(self, transform: object, generator: object) -> None:
         vars(transform)[self._name] = generator
-        if running.call is not None:
-            running.call.own[id(transform)] = transform
+        if running.seed is not None:
+            running.own[id(transform)] = transform

@@ -4,7 +4,6 @@ import random
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
@@ -16,19 +15,14 @@ from wdsload.plan.hashing import derive
 Seeder = Callable[[int], object]
 
 
-@dataclass
-class SeededCall:
-    """The user's code, at work on one sample or batch."""
-
-    seed: int
-    reads: int = 0  # of other pipelines
-    own: dict[int, object] = field(default_factory=dict)  # transforms that it has seeded itself
-
-
 class _Running(threading.local):
-    call: SeededCall | None = None
-    # Further generators by their ids, each with the name of its stream.
-    seeders: Mapping[int, tuple[str, Seeder]] = MappingProxyType({})
+    """What is known of the user's code while it works on one sample or batch."""
+
+    seed: int | None = None  # None: no such code is running in this thread
+    reads = 0  # of other pipelines, by this call
+    own: dict[int, object]  # the transforms that this call has seeded itself
+    # Further generators by their ids, each with the key of its stream.
+    seeders: Mapping[int, tuple[int, Seeder]] = MappingProxyType({})
 
 
 running = _Running()
@@ -44,30 +38,31 @@ def seed_generators(seed: int) -> None:
     # numpy and torch would make the same Mersenne Twister from the same 32 bits.
     np.random.seed(seed >> 32)
     torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
-    for stream, seeder in running.seeders.values():
-        seeder(derive(seed, stream))
-    running.call = SeededCall(seed)
+    for key, seeder in running.seeders.values():
+        seeder(seed ^ key)
+    running.seed, running.reads, running.own = seed, 0, {}
 
 
 def salt_of_nested_read() -> int | None:
     """For a sample that seeded code reads: new each time, and drawn from no generator."""
-    if (call := running.call) is None:
+    if running.seed is None:
         return None
-    call.reads += 1
-    return derive("nested", call.seed, call.reads)
+    running.reads += 1
+    return derive("nested", running.seed, running.reads)
 
 
 @contextmanager
 def like_a_worker() -> Iterator[None]:
     """Run user code in this thread as a worker process would, then restore the generators."""
     saved = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    threads, outer = torch.get_num_threads(), (running.call, running.seeders)
+    threads, outer = torch.get_num_threads(), vars(running).copy()
     torch.set_num_threads(1)  # sums round differently when split among threads
-    running.call, running.seeders = None, {}
+    vars(running).clear()
     try:
         yield
     finally:
-        running.call, running.seeders = outer
+        vars(running).clear()
+        vars(running).update(outer)
         torch.set_num_threads(threads)
         random.setstate(saved[0])
         np.random.set_state(saved[1])

@@ -41,9 +41,8 @@ def code_of(definition: Definition) -> list[object]:
     mergings = [branch.merging for branch in definition.branches if branch.merging]
     batchings = [definition.batching] if definition.batching else []
     code: list[object] = []
-    for stage in (
-        each for part in (*definition.branches, *mergings, *batchings) for each in part.stages
-    ):
+    parts: list[Any] = [*definition.branches, *mergings, *batchings]
+    for stage in (each for part in parts for each in part.stages):
         if isinstance(stage, Decode):
             code += [*stage.handlers, *(slot.decoder for slot in stage.slots)]
         elif isinstance(stage, Apply):
@@ -56,7 +55,7 @@ def held_by(*roots: object) -> Iterator[object]:
     return (value for value, _ in _search(roots) if value is not _UNSEEN)
 
 
-class Settings:
+class Snapshot:
     """What some callables hold at one moment, to tell later whether any of it was changed."""
 
     def __init__(self, *roots: object) -> None:
@@ -91,8 +90,7 @@ def _marks(found: list[tuple[object, list[object]]]) -> list[object] | None:
 
 def _search(roots: Iterable[object]) -> Iterator[tuple[object, list[object]]]:
     """Each object with its parts. An object's turn comes by how many others share its way."""
-    is_searched = functools.cache(lambda kind: not is_opaque(kind))
-    seen = {id(root): root for root in roots if is_searched(type(root))}
+    seen = {id(root): root for root in roots if not is_opaque(type(root))}  # type: ignore[arg-type]
     turns = itertools.count()
     pending = [(1, next(turns), root) for root in seen.values()]
     for _ in range(_MOST_OBJECTS + len(seen)):
@@ -100,13 +98,15 @@ def _search(roots: Iterable[object]) -> Iterator[tuple[object, list[object]]]:
             return
         width, _, value = heapq.heappop(pending)
         yield value, (parts := _parts(value))
-        new = {id(part): part for part in parts if is_searched(type(part)) and id(part) not in seen}
-        seen |= new
-        for part in new.values():
-            heapq.heappush(pending, (width * len(new), next(turns), part))
+        if kinds := {*itertools.filterfalse(is_opaque, {*map(type, parts)})}:
+            new = {id(each): each for each in parts if type(each) in kinds and id(each) not in seen}
+            seen |= new
+            for part in new.values():
+                heapq.heappush(pending, (width * len(new), next(turns), part))
     yield _UNSEEN, []
 
 
+@functools.lru_cache(1024)
 def is_opaque(kind: type) -> bool:
     """Plain values hold nothing. A proxy would run code, and may raise, even for `isinstance`."""
     if issubclass(kind, (*_PLAIN, *weakref.ProxyTypes)):
@@ -138,13 +138,10 @@ def _parts(value: Any) -> list[object]:
 
 def _items(container: Any, base: Any) -> list[object]:
     """By the base's methods, since a subclass's own may load what they list."""
-    is_data = base.__len__(container) > _MOST_ITEMS
-    views = [base.values, base.keys] if base is dict else [base.__iter__]
-    most = _ITEMS_OF_DATA if is_data else None
-    items: list[object] = [_UNSEEN] if is_data else []
-    for view in views:
-        items.extend(itertools.islice(view(container), most))
-    return items
+    if base.__len__(container) <= _MOST_ITEMS:
+        return [*base.__iter__(container), *(dict.values(container) if base is dict else ())]
+    items = dict.values(container) if base is dict else base.__iter__(container)
+    return [_UNSEEN, *itertools.islice(items, _ITEMS_OF_DATA)]
 
 
 def _parts_of_function(fn: types.FunctionType) -> list[object]:
@@ -158,6 +155,7 @@ def _parts_of_function(fn: types.FunctionType) -> list[object]:
         codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
     names = dict.fromkeys(name for code in codes for name in code.co_names)
     parts += [fn.__globals__[name] for name in names if name in fn.__globals__]
+    parts += [sys.modules[name] for name in names if name in sys.modules]  # for its own imports
     modules = set()
     for part in parts:  # which grows, to follow `package.module.name`
         if type(part) is types.ModuleType and part not in modules:
