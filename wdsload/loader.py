@@ -117,11 +117,12 @@ class Loader:
     def _pass(self, start: Position, most: int | None) -> Iterator[Any]:
         """The rest of an epoch, or at most so many steps."""
         cursor = self._cursor
-        self._agreement.begin(start, is_nested=cursor.is_in_a_loop, steps=most)
+        check_whole_pass = self._agreement.begin(start, is_nested=cursor.is_in_a_loop, steps=most)
         loop = cursor.begin(start, is_plain=most is None)
         try:
             while (yield from self._run(loop, most)):
                 pass
+            check_whole_pass()
         except GeneratorExit:
             cursor.abandon(loop)
             raise
