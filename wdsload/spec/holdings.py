@@ -90,7 +90,7 @@ def _marks(found: list[tuple[object, list[object]]]) -> list[object] | None:
 
 def _search(roots: Iterable[object]) -> Iterator[tuple[object, list[object]]]:
     """Each object with its parts. An object's turn comes by how many others share its way."""
-    seen = {id(root): root for root in roots if not is_opaque(type(root))}  # type: ignore[arg-type]
+    seen = {id(root): root for root in roots if not _is_opaque(type(root))}  # type: ignore[arg-type]
     turns = itertools.count()
     pending = [(1, next(turns), root) for root in seen.values()]
     for _ in range(_MOST_OBJECTS + len(seen)):
@@ -98,7 +98,7 @@ def _search(roots: Iterable[object]) -> Iterator[tuple[object, list[object]]]:
             return
         width, _, value = heapq.heappop(pending)
         yield value, (parts := _parts(value))
-        if kinds := {*itertools.filterfalse(is_opaque, {*map(type, parts)})}:
+        if kinds := {*itertools.filterfalse(_is_opaque, {*map(type, parts)})}:
             new = {id(each): each for each in parts if type(each) in kinds and id(each) not in seen}
             seen |= new
             for part in new.values():
@@ -107,7 +107,7 @@ def _search(roots: Iterable[object]) -> Iterator[tuple[object, list[object]]]:
 
 
 @functools.lru_cache(1024)
-def is_opaque(kind: type) -> bool:
+def _is_opaque(kind: type) -> bool:
     """Plain values hold nothing. A proxy would run code, and may raise, even for `isinstance`."""
     if issubclass(kind, (*_PLAIN, *weakref.ProxyTypes)):
         return True
@@ -126,7 +126,7 @@ def _parts(value: Any) -> list[object]:
     if kind is types.FunctionType:
         return _parts_of_function(value)
     if isinstance(value, type):
-        return [] if is_library(value) else [*vars(value).values(), *value.__bases__]
+        return [] if _is_library(value) else [*vars(value).values(), *value.__bases__]
     if isinstance(value, _LEAVES) or str(kind.__module__).startswith(_SELF_CONTAINED):
         return []
     own = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
@@ -147,7 +147,7 @@ def _items(container: Any, base: Any) -> list[object]:
 def _parts_of_function(fn: types.FunctionType) -> list[object]:
     """A library's wrapper, such as `no_grad`, has the user's function in its closure."""
     parts = gc.get_referents(*fn.__closure__ or ())
-    if is_library(fn):
+    if _is_library(fn):
         return parts
     parts += [fn.__defaults__, fn.__kwdefaults__, *vars(fn).values()]
     codes = [fn.__code__]
@@ -165,7 +165,7 @@ def _parts_of_function(fn: types.FunctionType) -> list[object]:
     return parts
 
 
-def is_library(code: types.FunctionType | type) -> bool:
+def _is_library(code: types.FunctionType | type) -> bool:
     """Whether a function or class is of a package that is known, wherever that is installed."""
     is_function = isinstance(code, types.FunctionType)
     return _is_of_library(code.__globals__.get("__name__") if is_function else code.__module__)  # type: ignore[union-attr]
