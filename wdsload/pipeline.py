@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from wdsload import native
 from wdsload.common import arguments
@@ -422,6 +422,12 @@ class Pipeline:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._reader())
+
+    def __contains__(self, key: object) -> NoReturn:
+        raise TypeError(
+            "`in` does not look for keys in a pipeline. Collect them once, with "
+            'keys = set(pipeline.table("key")["key"].to_pylist()), and ask `key in keys`.'
+        )
 
     def __getitem__(self, position: int) -> Any:
         return self._reader().take([self._position(position)], is_dataloader=False)[0]

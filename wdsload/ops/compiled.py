@@ -9,11 +9,12 @@ import numpy as np
 from wdsload.feeds.samples import BadSamples, CodeFailed
 from wdsload.ops.batches import BatchMaker
 from wdsload.ops.columns import Columns, allocate_new, from_samples, to_samples
+from wdsload.ops.generators import HeldGenerators
 from wdsload.ops.operation import Chunk
 from wdsload.ops.program import Program, Seconds
 from wdsload.ops.recognise import Chain
-from wdsload.ops.seeding import adopt_libraries
 from wdsload.spec.definition import Definition
+from wdsload.spec.holdings import code_of
 from wdsload.spec.stages import sameness
 
 
@@ -42,6 +43,7 @@ class CompiledPipeline:
         self.on_device: dict[str, Chain] = {}  # images that the device finishes
         self.programs = [*map(self._program, self._alike.tolist(), fields)]
         self.batches = BatchMaker(definition, has_device)
+        self.generators = HeldGenerators(code_of(definition))
         self.runs_user_code = self.batches.is_user_code or any(
             program.runs_user_code for program in self.programs
         )
@@ -77,13 +79,6 @@ class CompiledPipeline:
                 self.on_device[name] = chain
 
     def columns(self, chunk: Chunk, seconds: Seconds) -> Columns:
-        if self.runs_user_code:
-            adopt_libraries()
-        columns = self._columns(chunk, seconds)
-        is_imported_now = self.runs_user_code and adopt_libraries()  # by the user's function
-        return self._columns(chunk, seconds) if is_imported_now else columns
-
-    def _columns(self, chunk: Chunk, seconds: Seconds) -> Columns:
         branches = self._alike.take(chunk.samples.info["branch"])
         present = np.unique(branches).tolist() if len(self._stages) > 1 else [0]
         if len(present) == 1:
