@@ -13,7 +13,7 @@ from typing import NoReturn
 from wdsload.errors import Error, UsageError
 from wdsload.pack.folder_layout import (
     ONE_SPLIT,
-    Placement,
+    FolderRole,
     SplitFolder,
     named_splits,
     subfolders,
@@ -53,7 +53,7 @@ class LayoutCheck:
     flags: list[str]  # those that an advised command keeps
     tree: FileTree
     splits: Sequence[SplitFolder]
-    placed: dict[str, Placement]  # the folders that hold images
+    placed: dict[str, FolderRole]  # the folders that hold images
     others: Sequence[str]  # the files that are no images
 
     def refuse_masks(self, images: Sequence[str]) -> None:

@@ -19,7 +19,7 @@ class SplitFolder(NamedTuple):
 ONE_SPLIT = (SplitFolder("train", ""),)
 
 
-class Placement(NamedTuple):
+class FolderRole(NamedTuple):
     """A folder's split, and its path within that, which starts with its class."""
 
     split: str
@@ -49,7 +49,7 @@ def known_splits(filled: Collection[str]) -> Sequence[SplitFolder]:
     return named_splits(filled) if are_all_splits(subfolders(filled)) else ONE_SPLIT
 
 
-def place_folders(folders: Iterable[str], splits: Sequence[SplitFolder]) -> dict[str, Placement]:
+def place_folders(folders: Iterable[str], splits: Sequence[SplitFolder]) -> dict[str, FolderRole]:
     """Those that lie in a split. Of two splits that hold a folder, the deeper one has it."""
     placed = {}
     deepest_first = sorted(splits, key=lambda split: -len(split.folder))
@@ -57,9 +57,9 @@ def place_folders(folders: Iterable[str], splits: Sequence[SplitFolder]) -> dict
         top, _, rest = folder.partition("/")
         for split, start in deepest_first:
             if start.startswith("*/") and rest.startswith(start[2:]):
-                placed[folder] = Placement(split, f"{top}/{rest[len(start) - 2 :]}")
+                placed[folder] = FolderRole(split, f"{top}/{rest[len(start) - 2 :]}")
                 break
             if folder.startswith(start):
-                placed[folder] = Placement(split, folder[len(start) :])
+                placed[folder] = FolderRole(split, folder[len(start) :])
                 break
     return placed

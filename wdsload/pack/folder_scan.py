@@ -11,7 +11,7 @@ from wdsload.errors import DataError, UsageError
 from wdsload.pack.folder_advice import LayoutCheck
 from wdsload.pack.folder_layout import (
     ONE_SPLIT,
-    Placement,
+    FolderRole,
     SplitFolder,
     known_splits,
     place_folders,
@@ -219,7 +219,7 @@ def _pair_files(
 def _arrange(
     src: str,
     images: list[FoundImage],
-    placed: dict[str, Placement],
+    placed: dict[str, FolderRole],
     classes: list[str],
     left_out: dict[str, list[str]],
     is_confirmed: bool,
