@@ -1,9 +1,7 @@
-import fcntl
 import json
 import os
 import shutil
 import signal
-import tarfile
 import tracemalloc
 from collections.abc import Sequence
 
@@ -12,12 +10,11 @@ import pytest
 
 from tests.support.packing import contents, make_photos, make_tree, picture, read_samples, run
 from wdsload.errors import DataError, UsageError, WorkerError
-from wdsload.pack import destination
 from wdsload.pack.items import Item, source_at
 from wdsload.pack.packer import PackOptions, check_media, pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.tasks import run_tasks
-from wdsload.shards.writer import ShardWriter
+from wdsload.write.writer import ShardWriter
 
 
 @pytest.fixture
@@ -44,6 +41,15 @@ class Numbers(Sequence):
 
 def identities(folder):
     return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.iterdir()}
+
+
+def unnumbered(folder):
+    """Its files, as if its one shard had the number 0."""
+    [name] = (path.name for path in folder.glob("train-*.tar"))
+    return {
+        file.replace(name, "train-000000.tar"): data.replace(name.encode(), b"train-000000.tar")
+        for file, data in contents(folder).items()
+    }
 
 
 def test_the_bytes_depend_on_neither_workers_nor_place_nor_time(photos, tmp_path):
@@ -148,7 +154,8 @@ def test_another_dataset_of_ours_is_replaced_only_on_request(photos, out, tmp_pa
     assert identities(out) == before
     assert run("pack", "folder", photos, out, *flags, "--overwrite") == 0
     assert run("pack", "folder", photos, tmp_path / "fresh", *flags) == 0
-    assert contents(out) == contents(tmp_path / "fresh")
+    assert unnumbered(out) == unnumbered(tmp_path / "fresh")
+    assert run("pack", "folder", photos, out, *flags) == 0
 
 
 def test_overwrite_removes_the_old_dataset_and_nothing_else(out, tmp_path):
@@ -158,7 +165,7 @@ def test_overwrite_removes_the_old_dataset_and_nothing_else(out, tmp_path):
     make_tree(out, mine | {"sub/train-000000.tar": b"4"})
     for folder in out, tmp_path / "fresh":
         pack({"train": Numbers(3)}, folder, PackOptions(overwrite=True), metadata={})
-    assert contents(out) == contents(tmp_path / "fresh") | mine
+    assert unnumbered(out) == unnumbered(tmp_path / "fresh") | mine
     assert (out / "sub/train-000000.tar").exists()
 
 
@@ -179,8 +186,8 @@ def test_a_foreign_dataset_is_replaced_only_on_request(photos, out, foreign):
     assert contents(out) == before
     assert run("pack", "folder", photos, out, "--overwrite") == 0
     ours = {"train-000000.tar", "train-000000.tar.wdsidx", "shardindex.json"}
-    assert contents(out).keys() == ours | mine.keys()
-    assert tarfile.is_tarfile(out / "train-000000.tar")
+    assert unnumbered(out).keys() == ours | mine.keys()
+    assert len(read_samples(out)) == 12
 
 
 def test_a_shardwriters_dataset_is_another_dataset(photos, out):
@@ -194,16 +201,6 @@ def test_a_users_file_is_not_replaced_by_a_stored_one(out):
     make_tree(out, {"tokenizer.json": "mine"})
     with pytest.raises(UsageError, match=r"tokenizer\.json"):
         pack({"train": Numbers(1)}, out, PackOptions(), metadata={}, files={"tokenizer.json": b""})
-
-
-def test_two_packs_do_not_write_to_one_folder(photos, out, monkeypatch, capsys):
-    monkeypatch.setattr(destination, "_LOCK_SECONDS", 0.1)
-    out.mkdir()
-    held = os.open(out, os.O_RDONLY)
-    fcntl.flock(held, fcntl.LOCK_EX)
-    assert run("pack", "folder", photos, out) == 2
-    os.close(held)
-    assert "Another pack" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

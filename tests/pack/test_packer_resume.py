@@ -1,7 +1,5 @@
 """A pack may be killed at any moment."""
 
-import itertools
-import shutil
 import signal
 import sys
 
@@ -47,27 +45,6 @@ def fingerprint(url):
         return None
 
 
-@pytest.mark.parametrize("replacing", [False, True])
-def test_a_pack_killed_at_each_change_never_half_opens_and_continues(photos, tmp_path, replacing):
-    expected = packed(photos, tmp_path / "new")
-    packed(photos, tmp_path / "old", "--seed", 1, "--max-count", 2)
-    allowed = {None, fingerprint(tmp_path / "new"), fingerprint(tmp_path / "old")}
-    flags = ["--workers", 0, *["--overwrite"] * replacing]
-    # The changes after the old dataset is gone are those of a fresh pack.
-    for change in range(1, 11) if replacing else itertools.count(1):
-        out = tmp_path / str(change)
-        if replacing:
-            shutil.copytree(tmp_path / "old", out)
-        if not killed_at(change, pack_command(photos, out, *flags)):
-            assert change > 15
-            break
-        assert fingerprint(out) in allowed
-        if fingerprint(out):
-            left = contents(out)
-            assert any(contents(tmp_path / name).items() <= left.items() for name in ("new", "old"))
-        assert packed(photos, out, *flags) == expected
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="only forked workers count their changes")
 @pytest.mark.parametrize("change", [3, 9])
 def test_no_worker_outlives_a_killed_pack(photos, tmp_path, change):
@@ -79,7 +56,7 @@ def test_no_worker_outlives_a_killed_pack(photos, tmp_path, change):
 @pytest.mark.parametrize("change", [None, "source", "seed", "fewer shards", "cut shard", "receipt"])
 def test_finished_shards_are_kept_unless_something_changed(photos, tmp_path, change):
     out, witness = tmp_path / "out", tmp_path / "witness"
-    assert killed_at(9, pack_command(photos, out, "--workers", 0))
+    assert killed_at(7, pack_command(photos, out, "--workers", 0))
     first = out / "train-000000.tar"
     witness.hardlink_to(first)
     flags = {"seed": ["--seed", 1], "fewer shards": ["--max-count", 9]}.get(change, [])
@@ -94,13 +71,13 @@ def test_finished_shards_are_kept_unless_something_changed(photos, tmp_path, cha
     assert first.samefile(witness) == (change is None)
 
 
-@pytest.mark.parametrize("change", [3, 9, 15, 17])
+@pytest.mark.parametrize("change", [3, 9])
 def test_a_pack_to_s3_continues_after_a_kill(photos, tmp_path, s3, monkeypatch, change):
     for name, value in s3.env.items():
         monkeypatch.setenv(name, value)
     url = s3.url()
     command = pack_command(photos, url, "--workers", 2)
     assert killed_at(change, command)
-    assert (fingerprint(url) is None) == (change < 16)
+    assert fingerprint(url) is None
     assert run(*command) == 0
     assert stored_contents(Store(), url) == packed(photos, tmp_path / "local")

@@ -6,7 +6,6 @@ from PIL import Image
 
 from wdsload import native
 from wdsload.errors import UsageError
-from wdsload.shards import encoding
 from wdsload.shards.encoding import encode_value
 
 RNG = np.random.default_rng(0)
@@ -27,7 +26,7 @@ IMAGES = {
 EIGHT_BITS = {"bool", "grey", "rgb", "palette"}
 HOLDS = {
     "png": EIGHT_BITS | {"grey and alpha", "rgba", "uint16"},
-    "webp": EIGHT_BITS | {"grey and alpha", "rgba"},
+    "webp": EIGHT_BITS - {"palette"} | {"grey and alpha", "rgba"},
     "tiff": set(IMAGES),
     "bmp": EIGHT_BITS,
     "gif": EIGHT_BITS - {"rgb"},
@@ -98,10 +97,31 @@ def test_other_losses_are_refused(field, value, cause):
         encode_value(field, value)
 
 
-def test_floats_that_are_rounded_warn_once(caplog):
-    encoding._warn_of_rounding.cache_clear()
-    encode_value("png", COLOURS / 255)
-    assert not caplog.records
-    for _ in range(2):
-        encode_value("png", DEPTH / 10_000)
-    assert caplog.text.count("rounded") == 1
+@pytest.mark.parametrize("depth", [DEPTH / 10_000, np.array([[0.0001, 0.0002]], np.float32)])
+def test_a_float_map_is_not_rounded_and_the_advice_works(depth):
+    with pytest.raises(UsageError, match=r"256 levels\. Use npy"):
+        encode_value("png", depth)
+    assert np.array_equal(np.load(io.BytesIO(encode_value("npy", depth))), depth)
+    encode_value("png", (depth * 255).round().astype("uint8"))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_float_picture_is_stored_in_8_bits(dtype):
+    grey, colours = np.arange(256).reshape(16, 16), COLOURS[..., :3]
+    for pixels, floats in (grey, grey / 255), (colours, (colours + 0.2) / 255):
+        stored = Image.open(io.BytesIO(encode_value("png", floats.astype(dtype))))
+        assert np.array_equal(stored, pixels)
+
+
+@pytest.mark.parametrize("kind", ["gif", "png", "bmp", "tif", "webp"])
+def test_a_mask_keeps_its_ids_or_is_refused(kind):
+    ids = np.array([[0, 1, 15, 255]], np.uint8)
+    mask = Image.fromarray(ids).convert("P")
+    mask.putpalette([level for n in range(256) for level in (n, 255 - n, 9)])
+    if kind == "webp":
+        with pytest.raises(UsageError, match="indices of a palette"):
+            encode_value(kind, mask)
+        encode_value(kind, mask.convert("RGB"))
+    else:
+        for value in mask, ids:
+            assert np.array_equal(Image.open(io.BytesIO(encode_value(kind, value))), ids)

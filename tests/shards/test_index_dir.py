@@ -23,9 +23,10 @@ from tests.support.shards import (
     write_tars,
 )
 from wdsload.errors import ChangedError, DataError, UsageError
-from wdsload.shards import foreign, index_dir, leases, lots, manifest, sidecars, tar
+from wdsload.shards import foreign, index_dir, lots, manifest, sidecars, tar
 from wdsload.shards.indexing import index_dataset
 from wdsload.storage import Store
+from wdsload.write import lease
 
 # Reads as many tars as it is told to, and then stands still.
 OPEN = """
@@ -131,8 +132,8 @@ def test_a_killed_job_is_continued(data, mine, scans, machine, monkeypatch):
             time.sleep(0.01)
         killed.kill()
     if machine == "other":
-        monkeypatch.setattr(leases, "_is_alive", lambda data: None)
-        monkeypatch.setattr(leases, "EXPIRY_SECONDS", 0.5)
+        monkeypatch.setattr(lease, "is_alive", lambda data: None)
+        monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.5)
     assert (read_all(data, index_dir=mine), len(scans)) == (samples, 8)
 
 

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+import wdsload
 from tests.support.shards import numbered, opened, read_all, write_packed, write_tar, write_tars
 from wdsload.errors import ChangedError, DataError, NotFoundError, UsageError
 from wdsload.shards.indexing import index_dataset
@@ -103,11 +104,57 @@ def test_rebuilding_a_packed_dataset_restores_its_bytes(tmp_path, name):
     assert files(tmp_path) == before
 
 
-def test_indexing_a_changed_packed_shard_warns(tmp_path, caplog):
-    write_packed(tmp_path, numbered(7))
-    edit(tmp_path / "train-000000.tar", b"text 6", b"edit 6")
-    indexed(tmp_path, force=True)
-    assert "not what was packed" in caplog.text
+@pytest.mark.parametrize("is_appended", [False, True])
+@pytest.mark.parametrize("options", [{}, {"force": True}, {"out": "elsewhere"}])
+def test_damage_to_a_packed_shard_is_not_indexed(tmp_path, monkeypatch, options, is_appended):
+    monkeypatch.chdir(tmp_path)
+    if is_appended:
+        write_tars(tmp_path / "data", [1])
+        indexed("data")
+    write_packed("data", numbered(7), append=True)
+    edit(tmp_path / "data/train-000000.tar", b"text 6", b"edit 6")
+    before = files(tmp_path)
+    with pytest.raises(DataError, match=r"train-000000\.tar is not what was packed"):
+        indexed("data", **options)
+    assert before.items() <= files(tmp_path).items()
+    assert indexed("data/train-*.tar", out="on purpose").splits == {"train": 7}
+
+
+@pytest.mark.parametrize(("has_index", "kept"), [(True, 6), (False, 4)])
+def test_skipping_damage_to_a_packed_shard_never_gives_it_out(tmp_path, has_index, kept):
+    samples = dict(write_packed(tmp_path, numbered(7), max_count=4))
+    edit(tmp_path / "train-000001.tar", b"text 6", b"edit 6")
+    if not has_index:
+        (tmp_path / "train-000001.tar.wdsidx").unlink()
+    assert "not what was packed" in indexed(tmp_path, on_error="skip").losses[0]
+    read = {s["__key__"]: s["txt"] for s in wdsload.open(tmp_path, on_error="skip")}
+    assert len(read) == kept and all(samples[key]["txt"] == text for key, text in read.items())
+
+
+@pytest.mark.parametrize("name", ["", "part-*.tar", "part-{000..001}.tar"])
+def test_indexing_again_keeps_what_was_appended_and_names_what_is_gone(tmp_path, name, warned):
+    samples = write_tars(tmp_path, [3, 4])
+    indexed(tmp_path / name)
+    samples += write_packed(tmp_path, numbered(2, 7), append=True)
+    indexed(tmp_path)
+    assert (read_all(tmp_path), warned()) == (samples, [])
+    (tmp_path / "part-000.tar").unlink()
+    indexed(tmp_path)
+    [message] = warned()
+    assert "part-000.tar is gone" in message and "3 samples" in message
+    assert read_all(tmp_path) == samples[3:]
+
+
+def test_held_out_tars_do_not_join_a_folders_only_split(tmp_path):
+    samples = write_tars(tmp_path, [3])
+    indexed(tmp_path)
+    samples += write_tars(tmp_path, [1], "val-{}.tar")
+    with pytest.raises(UsageError, match=r"val-0\.tar is named for a split"):
+        indexed(tmp_path)
+    (tmp_path / "shardindex.json").unlink()
+    with pytest.raises(UsageError, match=r"val-0\.tar is named for a split.*\*\*/\*\.tar"):
+        opened(tmp_path)
+    assert read_all(tmp_path / "**/*.tar") == samples
 
 
 def test_a_packed_split_is_never_replaced_by_other_tars(tmp_path):

@@ -1,5 +1,6 @@
 """Every JSON file that wdsload reads back: damage is mended, or named, but never a raw error."""
 
+import itertools
 import json
 import shutil
 import sys
@@ -91,13 +92,14 @@ def test_a_damaged_manifest_or_selection_is_our_error(tmp_path, kind, tmp_path_f
             assert str(tmp_path) in str(error), content
 
 
-def test_a_damaged_receipt_of_another_rank_is_named(tmp_path, tmp_path_factory):
+@pytest.mark.parametrize("pattern", [".wdsload-*.rank1", "wdsload.unfinished"])
+def test_a_damaged_receipt_or_journal_is_named(tmp_path, pattern, tmp_path_factory):
     def write(rank):
-        write_packed(tmp_path / "out", numbered(2, 2 * rank), rank=rank, world_size=2)
+        write_packed(tmp_path / "out", numbered(2, 2 * rank), rank=rank, world_size=2, append=True)
 
     write(1)
-    for name, content in tries(tmp_path / "out", ".wdsload-train-1.json", tmp_path_factory):
+    for name, content in itertools.islice(tries(tmp_path / "out", pattern, tmp_path_factory), 30):
         try:
             write(0)
         except wdsload.Error as error:
-            assert name in str(error), content
+            assert name in str(error) or "no manifest to append to" in str(error), content

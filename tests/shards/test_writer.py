@@ -7,11 +7,19 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.shards import numbered, opened, read_all, read_with_webdataset, write_packed
+import wdsload
+from tests.support.shards import (
+    numbered,
+    opened,
+    read_all,
+    read_with_webdataset,
+    write_packed,
+    write_tars,
+)
 from wdsload.errors import DataError, StorageError, UsageError
 from wdsload.shards import ustar
 from wdsload.shards.encoding import encode_value
-from wdsload.shards.writer import ShardWriter
+from wdsload.write.writer import ShardWriter
 
 AWKWARD = [
     ("plain", {"cls": b"1", "empty.txt": b""}),
@@ -164,13 +172,41 @@ def test_an_exception_publishes_nothing_and_the_next_run_succeeds(tmp_path):
     assert write_packed(tmp_path, numbered(3)) == read_all(tmp_path)
 
 
-def test_a_failed_overwrite_leaves_the_old_split_or_none_but_never_a_mixture(tmp_path):
+def test_a_failed_overwrite_leaves_the_old_split_as_it_was(tmp_path):
     samples = write_packed(tmp_path, numbered(10), max_count=4)
-    fail_after(3, tmp_path, overwrite=True)
-    assert read_all(tmp_path) == samples
+    before = files(tmp_path)
     fail_after(6, tmp_path, overwrite=True)
-    with pytest.raises(DataError, match="unfinished"):
-        opened(tmp_path)
+    assert (read_all(tmp_path), files(tmp_path)) == (samples, before)
+
+
+def test_a_split_can_be_rewritten_from_itself(tmp_path):
+    samples = write_packed(tmp_path, numbered(10), max_count=4)
+    with ShardWriter(tmp_path, overwrite=True, max_count=2) as writer:
+        for sample in wdsload.open(tmp_path).select(range(1, 10)):
+            writer.write(sample)
+            assert read_all(tmp_path / "*.tar") == samples
+    assert read_all(tmp_path) == read_all(tmp_path / "*.tar") == samples[1:]
+    assert min(tmp_path.glob("*.tar")).name == "train-000003.tar"
+
+
+def test_tars_under_the_splits_name_are_replaced_though_no_manifest_lists_them(tmp_path):
+    samples = write_tars(tmp_path, [2, 2], "train-{:06d}.tar")
+    with pytest.raises(UsageError, match="overwrite=True"):
+        ShardWriter(tmp_path)
+    with ShardWriter(tmp_path, overwrite=True, max_count=1) as writer:
+        for sample in wdsload.open(tmp_path).select([3, 0]):
+            writer.write(sample)
+            assert read_all(tmp_path) == samples
+    assert read_all(tmp_path / "*.tar") == [samples[3], samples[0]]
+
+
+def test_too_many_field_names_are_refused_at_the_sample_that_brings_them(tmp_path):
+    write_packed(tmp_path, [("a", {f"f{n}": b"" for n in range(1023)})])
+    with ShardWriter(tmp_path, append=True, max_count=1) as writer:
+        writer.write({"__key__": "b", "last": b""})
+        with pytest.raises(UsageError, match=r"'c'.*1,024 different"):
+            writer.write({"__key__": "c", "over": b""})
+    assert opened(tmp_path).count == 2
 
 
 def test_nothing_is_published_after_a_storage_error_that_the_caller_swallowed(tmp_path):

@@ -1,7 +1,7 @@
 """Run as a module with `N ARGS...`: runs `wdsload ARGS...` and SIGKILLs it at its Nth change.
 
-A change is a file written but not yet in place, its completion, or a removal. When a worker
-reaches the Nth, the main process is killed and the worker tries to stay alive.
+A change is a shard, index or receipt that is written but not yet in place, or its completion. When
+a worker reaches the Nth, the main process is killed and the worker tries to stay alive.
 """
 
 import contextlib
@@ -16,10 +16,12 @@ from wdsload.storage import Store
 
 MAIN = os.getpid()
 changes_left = multiprocessing.Value("i", int(sys.argv[1]))
-create, remove = Store.create, Store.remove
+create = Store.create
 
 
-def change():
+def change(url):
+    if ".tar" not in url:
+        return
     with changes_left.get_lock():
         changes_left.value -= 1
         if changes_left.value == 0:
@@ -31,20 +33,10 @@ def change():
 def counted_create(store, url):
     with create(store, url) as file:
         yield file
-        change()
-    change()
-
-
-def counted_write(store, url, data):
-    with counted_create(store, url) as file:
-        file.write(data)
-
-
-def counted_remove(store, url):
-    remove(store, url)
-    change()
+        change(url)
+    change(url)
 
 
 if __name__ == "__main__":
-    Store.create, Store.write, Store.remove = counted_create, counted_write, counted_remove
+    Store.create = counted_create
     sys.exit(main(sys.argv[2:]))

@@ -14,9 +14,9 @@ import xxhash
 from wdsload import __version__
 from wdsload.pack.items import FileSlice, FrameFolder, Item, SourceFile, source_at
 from wdsload.pack.options import PackOptions
+from wdsload.shards.encoding import encode_value
 from wdsload.shards.manifest import check_split_name
 from wdsload.shards.ustar import BLOCK, END_BYTES
-from wdsload.shards.writer import encode_value
 
 # By default a split is cut into 64 shards, so that a small one still keeps many cores busy.
 _WANTED_SHARDS = 64
@@ -29,8 +29,8 @@ _NPY_HEADER_BYTES = 128
 class PlannedShard:
     """One shard's samples. It can be written on any worker, and always has the same bytes."""
 
-    name: str
     split: str
+    number: int  # its place in the split
     rows: np.ndarray  # positions in the split's items, in stored order
     fingerprint: str  # changes when the shard's bytes might
 
@@ -53,7 +53,7 @@ def plan_shards(split: str, items: Sequence[Item], options: PackOptions) -> list
             stop = min(stop, max(start + 1, int(np.searchsorted(ends, limit, "right"))))
         rows = order[start:stop]
         fingerprint = xxhash.xxh3_128_hexdigest(__version__.encode() + weighed[rows].tobytes())
-        shards.append(PlannedShard(f"{split}-{len(shards):06d}.tar", split, rows, fingerprint))
+        shards.append(PlannedShard(split, len(shards), rows, fingerprint))
         start = stop
     return shards
 

@@ -1,22 +1,27 @@
 """Shuffle items into shards, write those in parallel, and publish the manifest last."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError
 from wdsload.pack.checking import check_media
-from wdsload.pack.destination import Destination
+from wdsload.pack.destination import Destination, Splits, record
 from wdsload.pack.items import FileSlice, FrameFolder, Item, Media, SourceFile
 from wdsload.pack.layout import PlannedShard, plan_shards, portable_fields
 from wdsload.pack.options import PackOptions
 from wdsload.pack.tasks import run_tasks
+from wdsload.shards.encoding import encode_value
 from wdsload.shards.entries import ShardEntry
+from wdsload.shards.index import INDEX_SUFFIX
 from wdsload.shards.ustar import TarBuilder
-from wdsload.shards.writer import encode_value, write_shard
 from wdsload.storage import urls
+from wdsload.write.folder import Folder
+from wdsload.write.journal import OpenWrite
+from wdsload.write.transaction import require_open
 
 __all__ = ["PackOptions", "check_media", "pack"]
 
@@ -24,8 +29,8 @@ _UNREAD = (SourceFile, FrameFolder, FileSlice)
 
 
 class _ShardTask(NamedTuple):
-    destination: Destination
-    rehearse: bool  # only learn the digest, to compare it with a published shard
+    folder: Folder
+    write: OpenWrite | None  # None: only learn the digest, to compare it with a published shard
     name: str
     fingerprint: str
     samples: list[tuple[str, dict[str, Any], dict[str, Media]]]
@@ -51,58 +56,70 @@ def pack(
     if files:
         metadata = {**metadata, "files": sorted(files)}
     destination = Destination(out, options.storage_options)
-    if urls.scheme(destination.folder) == "memory":  # what a worker wrote would die with it
+    if urls.scheme(destination.folder.url) == "memory":  # what a worker wrote would die with it
         options = dataclasses.replace(options, workers=0, ray=None)
     shards = [shard for split in counts for shard in plan_shards(split, splits[split], options)]
-    with destination.opened():
-        rehearse = destination.is_published() and not options.overwrite
-        if rehearse:
+    with contextlib.closing(destination.transaction):
+        if destination.is_published() and not options.overwrite:
             destination.expect_layout(shards, files)
-            entries = {}
+            destination.expect_content(_built(shards, splits, destination, None, options), metadata)
+            destination.tidy()
         else:
-            entries = destination.begin(shards, files, overwrite=options.overwrite)
-
-        to_write = [shard for shard in shards if shard.name not in entries]
-        tasks = (_task_for(shard, splits[shard.split], destination, rehearse) for shard in to_write)
-        results = run_tasks(_run_task, tasks, workers=options.workers, ray=options.ray)
-        total = sum(len(shard.rows) for shard in to_write)
-        with progress_bar("comparing" if rehearse else "packing", total, "sample") as bar:
-            for entry, shard in zip(results, to_write, strict=True):
-                entries[shard.name] = entry
-                bar.update(len(shard.rows))
-
-        by_split: dict[str, list[ShardEntry]] = {split: [] for split in counts}
-        for shard in shards:
-            by_split[shard.split].append(entries[shard.name])
-        if rehearse:
-            destination.expect_content(by_split, metadata)
-        else:
-            destination.publish(by_split, metadata, files)
-        destination.tidy()
+            with destination.writing(shards, files, overwrite=options.overwrite):
+                written = _built(
+                    shards, splits, destination, destination.transaction.write, options
+                )
+                destination.publish(written, metadata, files, options.overwrite)
     return counts
 
 
-def _task_for(
-    shard: PlannedShard, items: Sequence[Item], destination: Destination, rehearse: bool
-) -> _ShardTask:
-    chosen = map(items.__getitem__, shard.rows.tolist())
-    samples = [(item.key, portable_fields(item), item.media) for item in chosen]
-    return _ShardTask(destination, rehearse, shard.name, shard.fingerprint, samples)
+def _built(
+    shards: Sequence[PlannedShard],
+    splits: Mapping[str, Sequence[Item]],
+    destination: Destination,
+    write: OpenWrite | None,
+    options: PackOptions,
+) -> Splits:
+    """The entries of all shards. Those that no earlier run finished are made now."""
+
+    def task_for(shard: PlannedShard) -> _ShardTask:
+        chosen = map(splits[shard.split].__getitem__, shard.rows.tolist())
+        samples = [(item.key, portable_fields(item), item.media) for item in chosen]
+        name = destination.name_of(shard)
+        return _ShardTask(destination.folder, write, name, shard.fingerprint, samples)
+
+    entries = dict(destination.finished)
+    todo = [shard for shard in shards if destination.name_of(shard) not in entries]
+    results = run_tasks(_run_task, map(task_for, todo), workers=options.workers, ray=options.ray)
+    total = sum(len(shard.rows) for shard in todo)
+    with progress_bar("packing" if write else "comparing", total, "sample") as bar:
+        for entry in results:
+            entries[entry.name] = entry
+            bar.update(entry.count)
+    built: Splits = {}
+    for shard in shards:
+        built.setdefault(shard.split, []).append(entries[destination.name_of(shard)])
+    return built
 
 
 def _run_task(task: _ShardTask) -> ShardEntry:
-    if task.rehearse:
-        tar = TarBuilder(write=len)
-        for sample in _encoded_samples(task):
-            tar.add(*sample)
-        return tar.finish(task.name)[0]
-    destination = task.destination
-    try:
-        entry = write_shard(destination.store, destination.url(task.name), _encoded_samples(task))
-        destination.record(task.name, task.fingerprint, entry)
-    finally:
-        destination.store.close()
+    folder = task.folder
+    if task.write is None:
+        return _write_tar(task, len)[0]
+    with contextlib.closing(folder.store):
+        with folder.store.create(folder.url_of(task.name)) as file:
+            entry, index = _write_tar(task, file.write)
+            require_open(folder, task.write)  # a task on a cluster may outlive its pack
+        folder.write(task.name + INDEX_SUFFIX, index)
+        record(folder, task.fingerprint, entry)
     return entry
+
+
+def _write_tar(task: _ShardTask, write: Callable[[bytes], object]) -> tuple[ShardEntry, bytes]:
+    tar = TarBuilder(write)
+    for sample in _encoded_samples(task):
+        tar.add(*sample)
+    return tar.finish(task.name)
 
 
 def _encoded_samples(task: _ShardTask) -> Iterator[tuple[str, dict[str, bytes], dict[str, Media]]]:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsload.common.progress import progress_bar
-from wdsload.errors import ChangedError, NotFoundError
+from wdsload.errors import ChangedError, NotFoundError, StorageError
 from wdsload.pack.tasks import run_tasks
 from wdsload.plan.bitmap import BitmapBuilder, Kept
 from wdsload.plan.hashing import derive
@@ -124,7 +124,12 @@ def select(job: SelectJob, out: str, workers: int | None, ray: str | None) -> tu
     warn_if_empty("--where", chosen, parent)
     numbered = kept if job.conditions and isinstance(parent, Everything) else None
     saving.save(replace(definition, selection=chosen), out, numbered)
-    _remove_parts(store, folder)
+    try:
+        _remove_parts(store, folder)
+    except StorageError as error:
+        logging.getLogger("wdsload").warning(
+            "The selection is saved, but its parts stay: %s", error
+        )
     return chosen.count, parent.count
 
 
@@ -186,7 +191,7 @@ def _listed(store: Store, folder: str) -> set[str]:
 
 
 def _remove_parts(store: Store, folder: str) -> None:
-    parts = [url for url in _listed(store, folder) if ".npz" in urls.basename(url)]
+    parts = [url for url in _listed(store, folder) if url.endswith((".npz", ".partial"))]
     map_threads(store.remove, parts, request_threads([folder]))
     if path := urls.local_path(folder):
         with contextlib.suppress(OSError):

@@ -1,10 +1,8 @@
 """Turn a sample's values into bytes that read back as those values, or refuse them."""
 
-import functools
 import gzip
 import io
 import json
-import logging
 import numbers
 import os
 import re
@@ -18,8 +16,6 @@ from wdsload.shards.probe import IMAGE_TYPES, MEDIA_TYPES, field_type
 
 if TYPE_CHECKING:
     from PIL import Image
-
-log = logging.getLogger("wdsload")
 
 # NumPy has no such type. The name keeps any reader from taking the bits for integers.
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
@@ -128,11 +124,11 @@ def _refuse_equal_keys(pairs: list[tuple[str, Any]]) -> None:
 def _encode_image(kind: str, value: Any) -> bytes:
     from PIL import Image
 
+    image_format = Image.registered_extensions().get(f".{kind}", "")
     if isinstance(value, np.ndarray):
-        value = Image.fromarray(_pixels(kind, _array(value)))
+        value = Image.fromarray(_pixels(_array(value), image_format in _LOSSY_FORMATS))
     if not isinstance(value, Image.Image):
         raise TypeError("give bytes, a PIL image or an array")
-    image_format = Image.registered_extensions().get(f".{kind}", "")
     if image_format not in Image.SAVE:
         raise ValueError(f"Pillow does not write {kind}")
     if getattr(value, "n_frames", 1) > 1 and value.format != "MPO":  # a photo with its preview
@@ -148,8 +144,6 @@ def _encode_image(kind: str, value: Any) -> bytes:
         with Image.open(file) as stored:
             if loss := _loss(value, stored):
                 raise ValueError(f"{kind} does not hold {loss}")
-            if value.mode == "P" and stored.mode not in ("L", "P"):
-                _warn_of_palette(kind)
     return file.getvalue()
 
 
@@ -160,6 +154,8 @@ def _loss(given: "Image.Image", stored: "Image.Image") -> str | None:
             return "its EXIF orientation. Use png, or turn it with ImageOps.exif_transpose"
         if stored.format == "TIFF":  # which Pillow reads turned, and which holds any pixels
             return None
+    if given.mode == "P" and (stored.mode not in ("L", "P") or not np.array_equal(given, stored)):
+        return 'the indices of a palette. Use png for a mask, or image.convert("RGB") for a picture'
     is_lossy = stored.format in _LOSSY_FORMATS
     if given.mode.startswith(("I", "F")):
         pixels = np.asarray(given)
@@ -175,7 +171,7 @@ def _loss(given: "Image.Image", stored: "Image.Image") -> str | None:
     return None if is_lossy or np.array_equal(before, after) else "all its colours. Use png or webp"
 
 
-def _pixels(kind: str, array: np.ndarray) -> np.ndarray:
+def _pixels(array: np.ndarray, is_lossy: bool) -> np.ndarray:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[:, :, 0]
     if array.ndim != 2 and not (array.ndim == 3 and array.shape[2] in (3, 4)):
@@ -185,8 +181,12 @@ def _pixels(kind: str, array: np.ndarray) -> np.ndarray:
             raise ValueError("a float image has values from 0 to 1. Use npy for others")
         levels = array.clip(0, 1) * np.float32(255)
         rounded = np.rint(levels)
-        if abs(levels - rounded).max() > 0.1:
-            _warn_of_rounding(kind)
+        # Colours are a picture, which has 8 bits. One channel may be depth or a probability.
+        if array.ndim == 2 and not is_lossy and _is_rounded(array, levels - rounded):
+            raise ValueError(
+                "its values would be rounded to 256 levels. Use npy to keep them, or for a grey "
+                'picture give (array * 255).round().astype("uint8")'
+            )
         return rounded.astype(np.uint8)
     if array.dtype != np.uint8 and (array.ndim == 3 or array.dtype not in (np.uint16, np.bool_)):
         raise ValueError(
@@ -196,15 +196,6 @@ def _pixels(kind: str, array: np.ndarray) -> np.ndarray:
     return array
 
 
-@functools.cache
-def _warn_of_rounding(kind: str) -> None:
-    log.warning("Float images are rounded to 256 levels in %s fields. Use npy to keep them.", kind)
-
-
-@functools.cache
-def _warn_of_palette(kind: str) -> None:
-    log.warning(
-        "%s fields keep the colours of a palette image, but not its indices. Use png for a mask, "
-        'or image.convert("RGB") for a picture.',
-        kind,
-    )
+def _is_rounded(array: np.ndarray, errors: np.ndarray) -> bool:
+    """Whether the values are more than levels that their type cannot hold exactly."""
+    return bool(abs(errors).max() > max(255 * float(np.finfo(array.dtype).eps), 0.001))

@@ -20,7 +20,14 @@ _MAGIC = b"WDSTAB"
 _HEADER = struct.Struct("<6sHQ")
 _BYTES_PER_SHARD = 8 + 4 + 4 + 4 + 16
 _MAX_SAMPLES = 2**30
-_EXTRAS = {"index": str, "etag": str, "tar_size": int, "group": str, "scattered": bool}
+_EXTRAS = {
+    "index": str,
+    "etag": str,
+    "tar_size": int,
+    "group": str,
+    "scattered": bool,
+    "packed": bool,
+}
 _ABSOLUTE = re.compile(r"/|(\w+::)*[A-Za-z][A-Za-z0-9+.-]*://")
 
 
@@ -41,6 +48,7 @@ class ShardEntry:
     loss: str | None = None  # the damage that was skipped while indexing
     group: str | None = None  # where its keys end, if not at the first dot
     scattered: bool | None = None  # set when some sample's fields lie apart
+    packed: bool | None = None  # set when it is ours, in a split of another program's tars
 
 
 def locate(folder: str, name: str) -> str:
@@ -118,6 +126,12 @@ class ShardTable:
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ShardTable) and self.data == other.data
+
+    def __hash__(self) -> int:
+        return hash(self.data)
 
     def __reduce__(self) -> tuple[type, tuple[bytes]]:
         return ShardTable, (self.data,)

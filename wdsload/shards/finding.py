@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +12,11 @@ from wdsload.shards import manifest, sidecars
 from wdsload.shards.manifest import Manifest
 from wdsload.shards.members import BLOCK
 from wdsload.shards.parallel import MAX_REQUESTS, map_threads
+from wdsload.shards.sealing import read_if_there
 from wdsload.shards.sidecars import Count
 from wdsload.shards.unpacking import looks_like_shard
 from wdsload.storage import Stat, Store, urls
+from wdsload.write import published
 
 log = logging.getLogger("wdsload")
 
@@ -70,6 +72,7 @@ def find_sources(store: Store, given: urls.Urls) -> list[Source]:
         named.files |= files
     for source in sources:
         if isinstance(source, Tars) and source.is_named:
+            published.refuse_unpublished(store, [u for u in source.shards if u not in source.files])
             source.splits = splits_by_name(source.shards)
     return sources
 
@@ -118,30 +121,40 @@ def common_metadata(name: str, sources: Sequence[Source]) -> dict[str, Any]:
 
 def splits_by_name(shards: Sequence[str], root: str | None = None) -> dict[str, list[str]]:
     """Splits, if every shard's name (or its path below `root`) tells one. Else all are `train`."""
+    splits = _by_split_word(shards, root)
+    return dict(sorted(splits.items())) if splits and "" not in splits else {"train": list(shards)}
+
+
+def refuse_mixed_splits(shards: Sequence[str], root: str, known: Container[str] = ()) -> None:
+    """Refuse a folder as one split if tars in it, other than the `known`, are named as held out."""
+    splits = _by_split_word(shards, root)
+    unnamed, _ = splits.pop("", None), splits.pop("train", None)
+    held_out = [url for named in splits.values() for url in named if url not in known]
+    if unnamed and held_out:
+        raise UsageError(
+            f"{urls.redact(held_out[0])} is named for a split, but {urls.redact(unnamed[0])} is "
+            "not, so the folder's splits are unknown. Choose the tars with a glob; "
+            f"{urls.redact(urls.join(root, '**/*.tar'))} takes them all as one split."
+        )
+
+
+def _by_split_word(shards: Sequence[str], root: str | None) -> dict[str, list[str]]:
     splits: dict[str, list[str]] = {}
     for url in shards:
         name = url.removeprefix(root.rstrip("/")) if root else urls.basename(url)
         words = set() if urls.is_pipe(url) else set(_SPLIT_WORD.findall(name))
         splits.setdefault(words.pop() if len(words) == 1 else "", []).append(url)
-    if splits and "" not in splits:
-        return dict(sorted(splits.items()))
-    if root and splits.keys() - {"", "train"}:
-        log.warning(
-            "%s is opened as one split, though some of its tars are named for %s, because the "
-            "name of %s tells no split. Use a glob to choose among them.",
-            *(urls.redact(root), sorted(splits.keys() - {""}), urls.redact(splits[""][0])),
-        )
-    return {"train": list(shards)}
+    return splits
 
 
 def list_tars(store: Store, where: str) -> Tars:
     """The tars that a glob matches or a folder holds. If it has none, those in its subfolders."""
     if urls.is_glob(where):
-        files = _shards_among(store.glob(where))
+        files = _matches(store, where)
         return Tars(urls.parent(where), list(files), splits_by_name(list(files)), files=files)
-    files = store.list(where)
+    files = published.listing(store, lambda: store.list(where), is_whole=True)
     if not any(map(is_tar_name, files)):
-        files = store.list(where, recursive=True)
+        files = published.listing(store, lambda: store.list(where, recursive=True), is_whole=True)
     root = where.rstrip("/")
     visible = [url for url in files if not re.search(r"/(\.|__MACOSX/)", url.removeprefix(root))]
     shards = list(filter(is_tar_name, visible))
@@ -151,6 +164,15 @@ def list_tars(store: Store, where: str) -> Tars:
             splits = {name: list(split) for name, split in described.items()}
             return Tars(where, shards, splits, listed=[where], files=files)
     return Tars(where, shards, splits_by_name(shards, where), listed=[where], files=files)
+
+
+def refuse_hiding_selection(store: Store, folder: str) -> None:
+    document = read_if_there(store, urls.join(folder, SELECTION_NAME))
+    if b'"selection_version"' in (document or b""):  # another program may use that name
+        raise UsageError(
+            f"{urls.redact(folder)} holds a saved selection, which shards would hide. Write them "
+            "to another folder."
+        )
 
 
 def is_tar_name(url: str) -> bool:
@@ -193,13 +215,15 @@ def request_threads(places: Iterable[str]) -> int:
 
 
 def _glob(store: Store, pattern: str) -> dict[str, Stat]:
-    files = _shards_among(store.glob(pattern))
-    if not files:
-        raise NotFoundError(f"No shard matches {urls.redact(pattern)}. Check the pattern.")
-    for folder in list(dict.fromkeys(map(urls.parent, files)))[:MAX_REQUESTS]:
-        if manifest.exists(store, urls.join(folder, manifest.UNFINISHED_NAME)):
-            _refuse_unfinished(store, folder)
-    return files
+    if files := _matches(store, pattern):
+        return files
+    if not urls.is_glob(urls.parent(pattern)):
+        published.refuse_unfinished(store, urls.parent(pattern))
+    raise NotFoundError(f"No shard matches {urls.redact(pattern)}. Check the pattern.")
+
+
+def _matches(store: Store, pattern: str) -> dict[str, Stat]:
+    return published.listing(store, lambda: _shards_among(store.glob(pattern)), is_whole=False)
 
 
 def _shards_among(files: dict[str, Stat]) -> dict[str, Stat]:
@@ -238,14 +262,14 @@ def _dataset_at(store: Store, url: str) -> Source | None:
             "listed. Check the URL, or name the shards, as in .../train-{000..099}.tar."
         )
     tars = list_tars(store, url)
-    for file in tars.files:
-        if urls.basename(file) == manifest.UNFINISHED_NAME:
-            _refuse_unfinished(store, urls.parent(file))
     if not tars.shards and urls.join(url, SELECTION_NAME) in tars.files:
         raise NotFoundError(
             f"{urls.redact(url)} is a saved selection, but shards are needed here. Name the "
             "dataset that it chose from, or open the selection alone and with its index."
         )
+    marked = {urls.parent(f) for f in tars.files if urls.basename(f) == manifest.UNFINISHED_NAME}
+    for folder in sorted(marked.difference(map(urls.parent, tars.shards))):
+        published.refuse_unfinished(store, folder)
     if not tars.shards and urls.join(url, SELECTION_PARTS) in map(urls.parent, tars.files):
         raise NotFoundError(
             f"{urls.redact(url)} is an unfinished selection. Run the same `wdsload select` again."
@@ -255,6 +279,8 @@ def _dataset_at(store: Store, url: str) -> Source | None:
             f"{urls.redact(url)} holds no tar shards and no manifest. Check the path, or make "
             "shards with `wdsload pack`."
         )
+    if list(tars.splits) == ["train"]:
+        refuse_mixed_splits(tars.shards, url)
     return tars
 
 
@@ -280,11 +306,3 @@ def _from_document(store: Store, url: str, document: dict) -> Source:
         )
     shards = [shard for shard, _ in counted]
     return Tars(urls.parent(url), shards, splits_by_name(shards), True, counts=dict(counted))
-
-
-def _refuse_unfinished(store: Store, folder: str) -> None:
-    if manifest.find(store, folder)[0] is None:
-        raise DataError(
-            f"{urls.redact(folder)} is unfinished: its writer is still at work or was stopped. "
-            f"Run the same packing again to finish it ({manifest.UNFINISHED_NAME} marks it)."
-        )

@@ -15,10 +15,10 @@ import xxhash
 
 from wdsload.errors import Advice, DataError, NotFoundError, UsageError
 from wdsload.shards import manifest
-from wdsload.shards.leases import Lease, process_age
 from wdsload.shards.sealing import read_if_whole, seal, unseal
-from wdsload.shards.writer import one_folder
 from wdsload.storage import Stat, Store, urls
+from wdsload.write.folder import one_folder
+from wdsload.write.lease import Lease, process_age
 
 VERSION = 1
 KEPT_REFRESHES = 8  # for their late ranks
@@ -98,7 +98,10 @@ class StoredList:
     def replace(self, splits: dict[str, manifest.Split], extras: Document) -> None:
         """Store a manifest, and remove the shard tables that no rank can still be about to read."""
         store, prefix, previous = self.store, f"{self.key}-", self.read()
-        document = manifest.store_splits(store, self.folder, splits, prefix) | extras
+        document, files = manifest.describe_splits(splits, prefix)
+        document |= extras
+        for name, data in files.items():
+            store.write(urls.join(self.folder, name), data)
         store.write(self.url, seal(document))
         if not (previous and self._side_files(previous)):
             return

@@ -5,13 +5,21 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import xxhash
 
 from wdsload.common.progress import progress_bar
-from wdsload.errors import DataError, NotFoundError, OutageError, StorageError, UsageError
+from wdsload.errors import (
+    ChangedError,
+    DataError,
+    NotFoundError,
+    OutageError,
+    StorageError,
+    UsageError,
+)
 from wdsload.shards import finding, firstuse, foreign, freshness, index, manifest, tar
 from wdsload.shards.entries import ShardEntry, is_plain_name, locate
 from wdsload.shards.grouping import allowing_dotted_keys, check_on_error
@@ -19,9 +27,12 @@ from wdsload.shards.manifest import Manifest, Split
 from wdsload.shards.names import check_group, stored_group
 from wdsload.shards.parallel import map_threads, scanning_threads
 from wdsload.shards.sidecars import Count
-from wdsload.shards.writer import one_folder
 from wdsload.storage import Stat, Store
 from wdsload.storage.urls import Urls, basename, is_glob, join, parent, redact
+from wdsload.write import published
+from wdsload.write.folder import Folder, one_folder
+from wdsload.write.journal import OpenWrite
+from wdsload.write.transaction import Change, Transaction, manifest_change
 
 log = logging.getLogger("wdsload")
 
@@ -55,6 +66,7 @@ class ShardTask(NamedTuple):
     on_error: str
     force: bool
     group: str | None
+    packed_digest: str | None = None  # what it must be, if a writer of ours made it
 
 
 def index_dataset(
@@ -96,30 +108,40 @@ def index_dataset(
     if on_error != "skip":
         foreign.require_all(shards, stats)
 
-    index_names = _index_names(folder, shards)
-    packed = {url for split in wanted.values() if not split.indexed for url in split.shards}
+    usual_names, index_names = _index_names(folder, shards), dict[str, str]()
+    packed = _packed_digests([existing, *sources])
     usual = next((entry.group for entry in old.values() if entry.group), None)
 
     def index_all(group: str | None) -> dict[str, tuple[ShardEntry, bool]]:
         tasks = []
         for url, stat in stats.items():
             own = stored_group(group) if group else old[url].group if url in old else usual
-            index_url, own = join(folder, index_names[url]), None if url in packed else own
-            tasks.append(ShardTask(store, url, stat, index_url, old.get(url), on_error, force, own))
+            own, entry = None if url in packed else own, old.get(url)
+            index_names[url] = _index_name(usual_names[url], entry, own)
+            index_url = join(folder, index_names[url])
+            tasks.append(
+                ShardTask(store, url, stat, index_url, entry, on_error, force, own, packed.get(url))
+            )
         results = dict(zip(stats, _run(tasks, run_tasks), strict=True))
         splits_of(results)  # for its limit
         return results
 
     def splits_of(results: dict[str, tuple[ShardEntry, bool]]) -> list[Split]:
         groups = [want.shards for want in wanted.values()]
-        return [Split.of([results[u][0] for u in own if u in results]) for own in groups]
+        return [
+            Split.of([e for u in own if u in results and (e := results[u][0]).digest])
+            for own in groups
+        ]
 
     results = allowing_dotted_keys(finding.describe(urls), group, index_all, splits_of)
-    scanned = {url: entry for url, (entry, was_read) in results.items() if was_read}
+    scanned = {
+        url: entry for url, (entry, was_read) in results.items() if was_read and entry.digest
+    }
     foreign.compare_counts(store, scanned, _known_counts(sources))
     for url, (entry, _) in results.items():
         entry.name = _relative(folder, url)
-        entry.index = None if entry.name != url else index_names[url]
+        is_beside = entry.name != url and index_names[url] == usual_names[url]
+        entry.index = None if is_beside else index_names[url]
 
     splits = {
         name: split
@@ -127,27 +149,96 @@ def index_dataset(
         if existing not in sources and not _is_replaced(folder, split, wanted)
     }
     for name, want in wanted.items():
-        present = [(url, results[url][0]) for url in want.shards if url in results]
-        for url, entry in present:
-            if want.indexed:
-                entry.etag = freshness.etag_of(url, stats[url])
-            elif url in old and old[url].digest != entry.digest:
-                log.warning("%s is not what was packed. It is indexed as it is now.", redact(url))
+        found = [(url, results[url][0]) for url in want.shards if url in results]
+        present = [(url, entry) for url, entry in found if entry.digest]
+        for url, entry in present if want.indexed else ():
+            entry.etag, entry.packed = freshness.etag_of(url, stats[url]), url in packed or None
         splits[name] = split = Split.of([entry for _, entry in present])
         split.indexed, split.listed = want.indexed, [_relative(folder, w) for w in want.listed]
         split.losses += [f"{redact(url)}: it is missing" for url in want.shards if url not in stats]
+        split.losses += [entry.loss for _, entry in found if entry.loss and not entry.digest]
 
-    metadata = _gather_metadata(store, folder, [existing, *sources])
+    _report_dropped(folder, old, splits)
     losses = [loss for name in wanted for loss in splits[name].losses]
     for loss in losses:
         log.warning("Samples are left out of %s.", loss)
+    superseded = [_stored_index(usual_names[url], old[url]) for url in results if url in old]
+    superseded = list(set(superseded) - set(index_names.values()))
     return IndexSummary(
-        redact(manifest.write_manifest(store, folder, splits, metadata)),
+        redact(_publish(store, folder, old_splits, splits, sources, superseded)),
         {name: int(split.table.counts.sum()) for name, split in sorted(splits.items())},
         len(results),
         len(scanned),
         losses,
     )
+
+
+def _publish(
+    store: Store,
+    url: str,
+    before: dict[str, Split],
+    indexed: dict[str, Split],
+    sources: Sequence[finding.Source],
+    old_indexes: list[str],
+) -> str:
+    """Returns the manifest's URL. What other writers have published since `before` stays."""
+    transaction = Transaction(url, store.options, OpenWrite("index"))
+    folder, changes = transaction.folder, []
+    copied = [s for s in sources if isinstance(s, Manifest) and s.folder != url]
+    files = {n: published.read_file(store, s.folder, n) for s in copied for n in s.stored_files()}
+
+    def change() -> Change:
+        current = _manifest_in(folder.store, url)
+        splits = _merged(folder, before, indexed, current.splits() if current else {})
+        metadata = dict(current.metadata) if current else {}
+        for source in copied:
+            metadata |= source.metadata
+        plain = manifest_change(folder, current, splits, metadata)
+        changes.append(plain)
+        return plain._replace(
+            files={**files, **plain.files}, replaced=[*plain.replaced, *old_indexes]
+        )
+
+    with closing(transaction):
+        transaction.commit(change)
+    return folder.url_of(changes[0].document)
+
+
+def _merged(
+    folder: Folder, before: dict[str, Split], ours: dict[str, Split], theirs: dict[str, Split]
+) -> dict[str, Split]:
+    splits = {}
+    for name in sorted({*before, *ours, *theirs}):
+        base, own, other = before.get(name), ours.get(name), theirs.get(name)
+        if base not in (own, other) and own != other:
+            raise ChangedError(
+                f"Another writer has changed the split {name!r} of {folder} while it was being "
+                "indexed. Run the command again; the indexes that it made are kept."
+            )
+        if split := own if other == base else other:
+            splits[name] = split
+    return splits
+
+
+def _packed_digests(sources: Sequence[finding.Source | None]) -> dict[str, str]:
+    return {
+        locate(source.folder, entry.name): entry.digest
+        for source in sources
+        if isinstance(source, Manifest)
+        for split in source.splits().values()
+        for entry in split.table.entries()
+        if entry.packed or not split.indexed
+    }
+
+
+def _report_dropped(folder: str, old: dict[str, ShardEntry], splits: dict[str, Split]) -> None:
+    kept = {locate(folder, e.name) for split in splits.values() for e in split.table.entries()}
+    for url, entry in old.items():
+        if url not in kept:
+            log.warning(
+                "%s is gone or left out, so its %d samples are taken out of the manifest.",
+                *(redact(url), entry.count),
+            )
 
 
 def _own_folder(sources: Sequence[finding.Source]) -> str:
@@ -190,20 +281,28 @@ def _plan(store: Store, sources: Sequence[finding.Source]) -> dict[str, _Wanted]
             continue
         fixed: set[str] = set()
         listings: dict[str, None] = {}
+        known: dict[str, list[str]] = {}
         for name, split in source.splits().items():
+            shards = [locate(source.folder, entry.name) for entry in split.table.entries()]
             if split.listed:
                 listings |= {freshness.listed_url(source.folder, w): None for w in split.listed}
+                known[name] = shards
             else:
-                shards = [locate(source.folder, entry.name) for entry in split.table.entries()]
-                if split.indexed:
-                    shards = _those_left(store, shards)
-                add(name, shards, [], split.indexed)
+                add(
+                    name, _those_left(store, shards) if split.indexed else shards, [], split.indexed
+                )
                 fixed.update(shards)
         for where in listings:
-            for name, shards in finding.list_tars(store, where).splits.items():
+            tars = finding.list_tars(store, where)
+            if list(tars.splits) == ["train"] and not is_glob(where):
+                finding.refuse_mixed_splits(tars.shards, where, fixed.union(*known.values()))
+            for name, shards in tars.splits.items():
                 if new := [url for url in shards if url not in fixed]:
                     add(name, new, [where])
                     fixed.update(new)
+        for name, shards in known.items():  # appended ones need not match what was listed
+            if unlisted := _those_left(store, [url for url in shards if url not in fixed]):
+                add(name, unlisted, [])
         if not any(split.shards or not split.indexed for split in wanted.values()):
             raise NotFoundError(f"The tars that {redact(source.url)} describes are all gone.")
     return wanted
@@ -211,9 +310,6 @@ def _plan(store: Store, sources: Sequence[finding.Source]) -> dict[str, _Wanted]
 
 def _those_left(store: Store, shards: list[str]) -> list[str]:
     stats = finding.stat_shards(store, shards, finding.list_crowded_folders(store, shards))
-    for url in shards:
-        if url not in stats:
-            log.warning("%s is gone, so it is taken out of the manifest.", redact(url))
     return [url for url in shards if url in stats]
 
 
@@ -270,24 +366,26 @@ def _index_names(folder: str, shards: Sequence[str]) -> dict[str, str]:
     return names
 
 
+def _stored_index(usual: str, old: ShardEntry) -> str:
+    other = _second_name(usual)
+    return other if old.index == other else usual
+
+
+def _index_name(usual: str, old: ShardEntry | None, group: str | None) -> str:
+    """An index of another grouping goes beside the old one, which is in use until the swap."""
+    if old is None:
+        return usual
+    stored = _stored_index(usual, old)
+    return stored if old.group == group else usual if stored != usual else _second_name(usual)
+
+
+def _second_name(index_name: str) -> str:
+    return f"{index_name.removesuffix(index.INDEX_SUFFIX)}.2{index.INDEX_SUFFIX}"
+
+
 def _known_counts(sources: Sequence[finding.Source]) -> dict[str, Count]:
     tars = [source for source in sources if isinstance(source, finding.Tars)]
     return {url: count for source in tars for url, count in source.counts.items()}
-
-
-def _gather_metadata(
-    store: Store, folder: str, sources: Sequence[finding.Source | None]
-) -> dict[str, Any]:
-    """The manifests' metadata. Files that it lists, such as a tokenizer, are brought along."""
-    metadata: dict[str, Any] = {}
-    for source in sources:
-        if isinstance(source, Manifest):
-            metadata |= source.metadata
-            files = source.metadata.get("files") if source.folder != folder else None
-            for name in files if isinstance(files, list) else []:
-                if isinstance(name, str) and is_plain_name(name):
-                    store.write(join(folder, name), store.read(join(source.folder, name)))
-    return metadata
 
 
 def _run(tasks: list[ShardTask], run_tasks: RunTasks | None) -> list[tuple[ShardEntry, bool]]:
@@ -319,6 +417,7 @@ def index_shard(task: ShardTask, cancel: threading.Event | None = None) -> tuple
         and not task.force
         and previous.group == task.group
         and (old is None or old.digest == previous.digest)
+        and task.packed_digest in (None, previous.digest)
         and not freshness.may_have_changed(url, stat, task.index_url, old.etag if old else None)
         and freshness.describes(store, url, stat, index.read_header(stored))
     ):
@@ -331,6 +430,8 @@ def index_shard(task: ShardTask, cancel: threading.Event | None = None) -> tuple
     else:
         entry, data = tar.scan(store, url, on_error=task.on_error, group=task.group, cancel=cancel)
         firstuse.check_unchanged(store, url, stat, entry)
+    if task.packed_digest not in (None, entry.digest):
+        return _as_packed(task, previous), True
     if previous and not task.force and _same_shard(stored, data):
         # The packer counts a video's frames by decoding, which is better than what headers say.
         data, entry.index_size = stored, len(stored)
@@ -341,6 +442,20 @@ def index_shard(task: ShardTask, cancel: threading.Event | None = None) -> tuple
     except StorageError as error:
         raise StorageError(f"{error} To store the index in another place, use --out.") from error
     return entry, not found
+
+
+def _as_packed(task: ShardTask, previous: ShardEntry | None) -> ShardEntry:
+    """A packed shard has changed. Only its old index can tell the good samples from the bad."""
+    name = redact(task.url)
+    if task.on_error != "skip":
+        raise DataError(
+            f"{name} is not what was packed, and a new index would hide the damage. Copy or pack "
+            "it again, or pass --on-error skip. If it was changed on purpose, index the tars by a "
+            "glob into another folder, with --out."
+        )
+    if previous and previous.digest == task.packed_digest:
+        return replace(previous, loss=f"{name} where they are not what was packed")
+    return ShardEntry(task.url, 0, 0, 0, "", loss=f"{name}: it is not what was packed")
 
 
 def _from_cache(store: Store, entry: ShardEntry, on_error: str) -> tuple[ShardEntry, bytes] | None:

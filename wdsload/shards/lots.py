@@ -14,14 +14,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import wdsload.write.lease
 from wdsload.common.progress import progress_bar
 from wdsload.errors import NotFoundError
-from wdsload.shards import leases
 from wdsload.shards.index_dir import pause
-from wdsload.shards.leases import Lease, read_if_there
 from wdsload.shards.parallel import map_threads
-from wdsload.shards.sealing import read_if_whole, seal
+from wdsload.shards.sealing import read_if_there, read_if_whole, seal
 from wdsload.storage import Stat, Store, urls
+from wdsload.write.lease import Lease
 
 log = logging.getLogger("wdsload")
 
@@ -137,7 +137,7 @@ class Lots:
             if url.endswith((".lock", ".bid")):
                 before = self._watched.get(url)
                 watched[url] = before if before and before[0] == stat else (stat, now)
-                if now - watched[url][1] > leases.EXPIRY_SECONDS:
+                if now - watched[url][1] > wdsload.write.lease.EXPIRY_SECONDS:
                     self._store.remove(url)
                     del watched[url]
         self._watched = watched

@@ -22,7 +22,7 @@ from wdsload.shards.entries import (
     locate,
     to_record,
 )
-from wdsload.shards.index import MAX_FIELDS, MAX_KEY_BYTES, FieldLimitError
+from wdsload.shards.index import INDEX_SUFFIX, MAX_FIELDS, MAX_KEY_BYTES, FieldLimitError
 from wdsload.storage import Store, urls
 
 MANIFEST_NAME = "shardindex.json"
@@ -133,7 +133,19 @@ class Manifest:
         """The names of the files in which large splits list their shards."""
         splits = [split for split in self._splits.values() if isinstance(split, dict)]
         names = [split.get(key) for split in splits for key in ("table", "wids_list")]
-        return {name for name in names if isinstance(name, str) and is_plain_name(name)}
+        return {name for name in names if isinstance(name, str) and name.endswith(SIDE_SUFFIXES)}
+
+    def stored_files(self) -> set[str]:
+        """The names of the files that the metadata lists, such as a tokenizer."""
+        names = self.metadata.get("files")
+        listed = names if isinstance(names, list) else []
+        return {name for name in listed if isinstance(name, str) and is_plain_name(name)}
+
+    def files(self) -> set[str]:
+        """The names of all that the dataset consists of, but for the manifest itself."""
+        entries = [entry for split in self.splits().values() for entry in split.table.entries()]
+        shards = {name for e in entries for name in (e.name, e.index or e.name + INDEX_SUFFIX)}
+        return shards | self.side_files() | self.stored_files()
 
     def _read_table(self, stored: dict[str, Any]) -> ShardTable:
         url = locate(self.folder, _typed(stored, "table", str))
@@ -233,36 +245,25 @@ def exists(store: Store, url: str) -> bool:
 
 def publish(
     store: Store, folder: str, splits: Mapping[str, Sequence[ShardEntry]], metadata: dict[str, Any]
-) -> str:
-    """Make `folder` a dataset of exactly these splits. Returns the manifest's URL."""
-    built = {name: Split.of(entries) for name, entries in splits.items()}
-    return write_manifest(store, folder, built, metadata)
+) -> None:
+    """Make a new folder, which nobody else reads or writes yet, a dataset of these splits."""
+    data, files = render({name: Split.of(entries) for name, entries in splits.items()}, metadata)
+    for name, content in (files | {MANIFEST_NAME: data}).items():
+        store.write(urls.join(folder, name), content)
 
 
-def write_manifest(
-    store: Store, folder: str, splits: Mapping[str, Split], metadata: dict[str, Any]
-) -> str:
-    """Replace our manifest in `folder`; with no splits, remove it. Another program's is kept."""
-    url = urls.join(folder, MANIFEST_NAME)
-    try:
-        previous, _ = find(store, folder)
-    except DataError:
-        previous = None
+def render(splits: Mapping[str, Split], metadata: dict[str, Any]) -> tuple[bytes, dict[str, bytes]]:
+    """The manifest's file, and those in which its large splits list their shards."""
+    document, files = describe_splits(splits)
+    return _to_json(document | {"metadata": metadata}), files
+
+
+def own_name(store: Store, folder: str, previous: Manifest | None) -> str:
+    """The name for our manifest, which leaves another program's alone."""
     if previous:
-        url = previous.url
-    elif is_foreign_file(store, url):
-        url = urls.join(folder, OWN_MANIFEST_NAME)
-    obsolete = previous.side_files() if previous else set()
-    if splits:
-        document = store_splits(store, urls.parent(url), splits) | {"metadata": metadata}
-        store.write(url, _to_json(document))
-        obsolete -= Manifest(store, url, document).side_files()
-    else:
-        store.remove(url)
-    for name in obsolete:
-        if name.endswith(SIDE_SUFFIXES):
-            store.remove(urls.join(folder, name))
-    return url
+        return urls.basename(previous.url)
+    is_taken = is_foreign_file(store, urls.join(folder, MANIFEST_NAME))
+    return OWN_MANIFEST_NAME if is_taken else MANIFEST_NAME
 
 
 def refuse_unstorable(shards: Iterable[str]) -> None:
@@ -283,13 +284,13 @@ def is_foreign_file(store: Store, url: str) -> bool:
     return bool(data) and b"wdsload_version" not in data
 
 
-def store_splits(
-    store: Store, folder: str, splits: Mapping[str, Split], prefix: str = ""
-) -> dict[str, Any]:
-    """Returns the manifest. The names of the files that large splits need begin with `prefix`."""
+def describe_splits(
+    splits: Mapping[str, Split], prefix: str = ""
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """A manifest, and the files that its large splits need, whose names begin with `prefix`."""
     default = default_split(splits) or min(splits)
     document: dict[str, Any] = {"wdsload_version": VERSION, **_WIDS, "default_split": default}
-    described = {}
+    described, files = {}, {}
     for name, split in sorted(splits.items()):
         stored: dict[str, Any] = {
             "nsamples": int(split.table.counts.sum()),
@@ -306,13 +307,13 @@ def store_splits(
             digest = xxhash.xxh3_128_hexdigest(split.table.data)
             table, wids_list = (f"{prefix}{digest[:16]}{suffix}" for suffix in SIDE_SUFFIXES)
             brief = [{key: r[key] for key in ("url", "nsamples", "filesize")} for r in records]
-            store.write(urls.join(folder, table), split.table.data)
-            store.write(urls.join(folder, wids_list), _to_json(_WIDS | {"shardlist": brief}, None))
+            files[table] = split.table.data
+            files[wids_list] = _to_json(_WIDS | {"shardlist": brief}, None)
             stored |= {"table": table, "table_digest": digest, "wids_list": wids_list}
             if name == default:
                 document |= {"shardlist": [], "datasets": [{"source_url": wids_list}]}
         described[name] = stored
-    return document | {"splits": described}
+    return document | {"splits": described}, files
 
 
 def _to_json(document: dict[str, Any], indent: int | None = 1) -> bytes:

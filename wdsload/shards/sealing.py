@@ -5,7 +5,7 @@ from typing import Any
 
 import xxhash
 
-from wdsload.shards.leases import read_if_there
+from wdsload.errors import NotFoundError
 from wdsload.shards.manifest import parse_json
 from wdsload.storage import Store
 
@@ -18,14 +18,25 @@ def seal(document: dict[str, Any]) -> bytes:
     return _head(rest) + rest
 
 
+def is_sealed(data: bytes) -> bool:
+    return data.startswith(_MARK)
+
+
 def unseal(data: bytes) -> dict[str, Any]:
     """Raises ValueError if it is damaged. Files of older releases have no checksum."""
-    if data.startswith(_MARK) and data[:_HEAD] != _head(data[_HEAD:]):
+    if is_sealed(data) and data[:_HEAD] != _head(data[_HEAD:]):
         raise ValueError("it fails its checksum")
     if not isinstance(document := parse_json(data), dict):
         raise ValueError("it is not a JSON object")
     document.pop("checksum", None)
     return document
+
+
+def read_if_there(store: Store, url: str) -> bytes | None:
+    try:
+        return store.read(url)
+    except NotFoundError:
+        return None
 
 
 def read_if_whole(store: Store, url: str) -> dict[str, Any] | None:

@@ -97,8 +97,10 @@ class SharedIndexing:
         stats = finding.stat_shards(store, places, files | crowded)
         listed.update(crowded)
 
-        todo = []
+        todo, current = [], {url for url, _, _ in shards}
         for url, entry in old.items():
+            if url in stats and url not in current:  # so it would be read beside its replacement
+                raise ChangedError(self._describe_change(url, "has left the dataset"))
             if url not in stats or stats[url].size != entry.size:
                 self._report_change(url, "has changed" if url in stats else "is gone")
             elif stats[url].version != entry.etag:  # its checksums decide
@@ -222,11 +224,15 @@ class SharedIndexing:
         return sizes
 
     def _report_change(self, url: str, how: str) -> None:
-        message = (
+        if self._on_error != "skip":
+            raise ChangedError(self._describe_change(url, how))
+        log.warning(
+            "%s Until then, its samples count as bad ones.", self._describe_change(url, how)
+        )
+
+    def _describe_change(self, url: str, how: str) -> str:
+        return (
             f"{urls.redact(url)} {how} since it was indexed, and a refresh only adds shards. "
             f"Restore it, or delete {urls.redact(self._stored.url)} to start a new list, which "
             "saved states will not fit."
         )
-        if self._on_error != "skip":
-            raise ChangedError(message)
-        log.warning("%s Until then, its samples count as bad ones.", message)

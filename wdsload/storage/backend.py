@@ -1,19 +1,25 @@
 """What each kind of storage must offer to the `Store`."""
 
+import functools
+import re
 import threading
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from wdsload.errors import ChangedError
-from wdsload.storage.urls import redact
+from wdsload.storage.urls import basename, redact
 
 Buffer = bytes | bytearray | memoryview
 Cancel = threading.Event | None
 
 UNKNOWN_SIZE = -1
 REQUEST_BYTES = 64 * 2**10  # what a request costs: a shorter gap is fetched along
+
+_PARTIAL = re.compile(r"\.wdsload-[0-9a-f]{32}(?:-(.*))?\.partial", re.S)
+_MOST_NAME_BYTES = 200
 
 
 class Stat(NamedTuple):
@@ -24,6 +30,21 @@ class Stat(NamedTuple):
 class Fetched(NamedTuple):
     data: Buffer
     object_size: int
+
+
+class PartialFile(NamedTuple):
+    """A file that is being written, or was when its writer died."""
+
+    name: str  # the one that it is to get; empty if that is unknown
+    is_ours: bool  # an upload in a bucket may be any program's
+    discard: Callable[[], None]
+
+
+def partial_name(url: str) -> str:
+    """A name for the file while it is written, which tells what it is to become."""
+    name = basename(url)
+    fits = len(name.encode(errors="replace")) <= _MOST_NAME_BYTES
+    return f".wdsload-{uuid.uuid4().hex}{f'-{name}' * fits}.partial"
 
 
 class Pin:
@@ -95,3 +116,8 @@ class Backend(Protocol):
     def create(self, url: str) -> AbstractContextManager[Writer]: ...
 
     def remove(self, url: str) -> None: ...
+
+    def partial_files(self, folder: str) -> Iterable[PartialFile]:
+        for url in self.list(folder, False):
+            if match := _PARTIAL.fullmatch(basename(url)):
+                yield PartialFile(match[1] or "", True, functools.partial(self.remove, url))

@@ -9,7 +9,6 @@ import io
 import os
 import re
 import tempfile
-import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -27,6 +26,7 @@ from wdsload.storage.backend import (
     RangeRequest,
     Stat,
     Writer,
+    partial_name,
 )
 from wdsload.storage.retry import Attempts, Fault, Policy, Unreachable
 
@@ -91,7 +91,7 @@ class FsspecFiles(Backend):
     def create(self, url: str) -> Iterator[Writer]:
         def publish(system: Any, path: str) -> None:
             folder = path.rpartition("/")[0]
-            partial = f"{folder}/.wdsload-{uuid.uuid4().hex}.partial"
+            partial = f"{folder}/{partial_name(url)}"
             with contextlib.suppress(
                 FileExistsError, PermissionError
             ):  # a bucket, not ours to make

@@ -10,12 +10,13 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urljoin
 
 from wdsload.errors import NotFoundError, StorageError, UsageError
 from wdsload.storage import urls
-from wdsload.storage.backend import Stat, Writer
+from wdsload.storage.backend import ByteStream, Cancel, Stat, Writer
 from wdsload.storage.connections import Answer, parse
 from wdsload.storage.filesystems import FsspecFiles
 from wdsload.storage.retry import POLL, Attempts, Fault, Policy, Unreachable, Watch
@@ -175,6 +176,11 @@ class RepositoryFiles(ResolvedFiles):
     def list(self, folder: str, recursive: bool) -> dict[str, Stat]:
         found = self._tree(folder.rstrip("/"), recursive)
         return {urls.join(folder, name): stat for name, stat in found.items()}
+
+    def open_stream(self, url: str, cancel: Cancel) -> AbstractContextManager[ByteStream]:
+        if urls.basename(url).startswith(".wdsload-"):  # writers meet in these, so none may be old
+            self._move_on()
+        return super().open_stream(url, cancel)
 
     @contextlib.contextmanager
     def create(self, url: str) -> Iterator[Writer]:

@@ -4,13 +4,21 @@ import contextlib
 import errno
 import os
 import stat
-import uuid
 from collections.abc import Iterator
 from typing import BinaryIO
 
 from wdsload.errors import NotFoundError, StorageError
 from wdsload.storage import urls
-from wdsload.storage.backend import Backend, Buffer, Cancel, Fetched, RangeRequest, Stat, Writer
+from wdsload.storage.backend import (
+    Backend,
+    Buffer,
+    Cancel,
+    Fetched,
+    RangeRequest,
+    Stat,
+    Writer,
+    partial_name,
+)
 
 
 class LocalFiles(Backend):
@@ -50,7 +58,7 @@ class LocalFiles(Backend):
     def create(self, url: str) -> Iterator[Writer]:
         path = os.path.abspath(_path(url))
         folder = os.path.dirname(path)
-        partial = os.path.join(folder, f".wdsload-{uuid.uuid4().hex}.partial")
+        partial = os.path.join(folder, partial_name(path))
         with _explained(url, writing=True):
             os.makedirs(folder, exist_ok=True)
             file = open(partial, "wb")  # noqa: SIM115
@@ -58,7 +66,13 @@ class LocalFiles(Backend):
             yield _FileWriter(url, file)
             with _explained(url, writing=True):
                 file.close()
-                os.replace(partial, path)
+                try:
+                    os.replace(partial, path)
+                except FileNotFoundError:
+                    raise NotFoundError(
+                        f"Cannot write {url}: it was removed before it was whole. Let one writer "
+                        "at a time write there."
+                    ) from None
         except BaseException:
             with contextlib.suppress(OSError):
                 file.close()
@@ -81,6 +95,18 @@ class _FileWriter:
             return self._file.write(data)
         except OSError as error:
             raise _write_error(self._url, error) from error
+
+
+def flush_to_disk(path: str) -> None:
+    with _explained(path, writing=True):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # a mount without it
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def _path(url: str) -> str:

@@ -4,8 +4,10 @@ import contextlib
 import fcntl
 import os
 import socket
+import time
 
 _NOTE_AT, _NOTE_BYTES = 64, 128  # the start of the file is its user's own
+_LOCK_SECONDS = 2  # the workers of a killed process take a moment to follow it
 
 
 def try_lock(descriptor: int) -> bool:
@@ -18,6 +20,20 @@ def try_lock(descriptor: int) -> bool:
     with contextlib.suppress(OSError):
         os.pwrite(descriptor, os.fsencode(note).ljust(_NOTE_BYTES), _NOTE_AT)
     return True
+
+
+def lock_folder(descriptor: int) -> bool:
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.05)
+            continue
+        except OSError:
+            pass  # a file system that cannot lock folders
+        return True
+    return False
 
 
 def holder(descriptor: int) -> str:

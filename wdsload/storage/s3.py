@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import hashlib
 import re
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from xml.sax.saxutils import escape
 
 from wdsload.errors import Advice, NotFoundError, StorageError, UsageError
 from wdsload.storage import aws
-from wdsload.storage.backend import Buffer, Stat, Writer
+from wdsload.storage.backend import Buffer, PartialFile, Stat, Writer
 from wdsload.storage.connections import Answer, Connections, parse
 from wdsload.storage.retry import Attempts, Fault, Policy, Watch
 from wdsload.storage.urls import redact
@@ -87,6 +88,26 @@ class S3Files(RangedFiles):
         with contextlib.suppress(NotFoundError):
             self.exchange("DELETE", url)
 
+    def partial_files(self, folder: str) -> Iterator[PartialFile]:
+        """Multipart uploads, which no listing of objects shows, but which are paid for."""
+        prefix = f"{_split(folder)[1].rstrip('/')}/".lstrip("/")
+        query = {"uploads": "", "prefix": prefix}
+        while True:
+            page, _ = self.exchange("GET", folder, query)
+            for upload in page.iterfind("{*}Upload"):
+                key = _text(upload, "Key")
+                if key.startswith(prefix) and "/" not in (name := key.removeprefix(prefix)):
+                    url, which = f"{folder.rstrip('/')}/{name}", _text(upload, "UploadId")
+                    discard = functools.partial(self.abandon, url, {"uploadId": which})
+                    yield PartialFile(name, False, discard)
+            following = query | {
+                "key-marker": _text(page, "NextKeyMarker"),
+                "upload-id-marker": _text(page, "NextUploadIdMarker"),
+            }
+            if _text(page, "IsTruncated") != "true" or following == query:
+                return
+            query = following
+
     def exchange(
         self,
         method: str,
@@ -115,7 +136,7 @@ class S3Files(RangedFiles):
         return attempts.run(once)
 
     def abandon(self, url: str, upload: dict[str, str]) -> None:
-        """Free an upload's parts. One short try, since an error is already on its way."""
+        """Free an upload's parts. One short try, since no data depends on it."""
         with contextlib.suppress(StorageError, Fault):
             self._send("DELETE", url, {}, Watch(_ABORT_SECONDS, 1, None), upload).close()
 
@@ -129,7 +150,7 @@ class S3Files(RangedFiles):
         body: Buffer | None = None,
     ) -> Answer:
         bucket, key = _split(url)
-        if query and "list-type" in query:
+        if query and "prefix" in query:  # a listing
             key = ""
         elif not key:
             raise NotFoundError(f"{redact(url)} is a bucket, not a file.")

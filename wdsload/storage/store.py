@@ -7,14 +7,14 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from wdsload.errors import DataError, UsageError
+from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.storage import urls
 from wdsload.storage.backend import (
     Backend,
@@ -22,6 +22,7 @@ from wdsload.storage.backend import (
     ByteStream,
     Cancel,
     Fetched,
+    PartialFile,
     Pin,
     RangeRequest,
     Stat,
@@ -34,6 +35,7 @@ from wdsload.storage.sharing import holding, request_slots
 from wdsload.storage.space import FilesInUse, space_of
 
 _MOST_PINS = 2**15
+_SWEPT_WRITES = 2
 _OWN_OPTIONS = ("deadline", "stall_timeout")
 _SIGNATURE_FIELD = re.compile(
     r"x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|key-pair-id|policy|expires"
@@ -205,6 +207,12 @@ class Store:
         return _entered(lambda: self._backend(url).open_stream(url, cancel))
 
     def write(self, url: str, data: Buffer) -> None:
+        for _ in range(_SWEPT_WRITES):  # a writer that tidies the folder may take the partial file
+            with suppress(NotFoundError):
+                return self._write_once(url, data)
+        return self._write_once(url, data)
+
+    def _write_once(self, url: str, data: Buffer) -> None:
         with self.create(url) as file:
             file.write(data)
 
@@ -219,6 +227,9 @@ class Store:
         """Remove a file, if it exists."""
         self._backend(url).remove(url)
         self._pins.pop(url, None)
+
+    def partial_files(self, folder: str) -> Iterable[PartialFile]:
+        return self._backend(folder).partial_files(folder)
 
     def close(self) -> None:
         """Drop idle connections. The store stays usable."""

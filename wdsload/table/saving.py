@@ -19,6 +19,10 @@ from wdsload.spec.definition import Definition, Join
 from wdsload.storage import Store, urls
 from wdsload.table import bits
 from wdsload.table.saved import VERSION, find_selection
+from wdsload.write import journal
+from wdsload.write.folder import Folder
+from wdsload.write.journal import OpenWrite
+from wdsload.write.transaction import Change, Transaction
 
 _ENTRIES_AT_ONCE = 2**20
 
@@ -30,17 +34,24 @@ def save(
     store = definition.branches[0].indexed("save").store
     folder, files = destination(store, given), dict[str, bytes]()
     document = {"selection_version": VERSION, **_described(definition, files, bitmap)}
-    with contextlib.suppress(DataError):
-        earlier = find_selection(folder, store)
-        if earlier and earlier.document.get("identity") != document["identity"]:
-            logging.getLogger("wdsload").warning(
-                "%s held another selection, which is replaced. States of that one do not fit this.",
-                urls.redact(folder),
-            )
-    for name, data in files.items():
-        store.write(urls.join(folder, name), data)
     text = json.dumps(document, indent=1) + "\n"
-    store.write(urls.join(folder, finding.SELECTION_NAME), text.encode())
+    transaction = Transaction(folder, store.options, OpenWrite("save"))
+
+    def change() -> Change:
+        """The files of an earlier selection stay, for the jobs that are reading it."""
+        destination(store, folder)
+        with contextlib.suppress(DataError):
+            earlier = find_selection(folder, store)
+            if earlier and earlier.document.get("identity") != document["identity"]:
+                logging.getLogger("wdsload").warning(
+                    "%s held another selection, which is replaced. States of that one do not fit "
+                    "this.",
+                    urls.redact(folder),
+                )
+        return Change(finding.SELECTION_NAME, text.encode(), files)
+
+    with contextlib.closing(transaction):
+        transaction.commit(change)
 
 
 def destination(store: Store, given: str | os.PathLike[str]) -> str:
@@ -48,7 +59,9 @@ def destination(store: Store, given: str | os.PathLike[str]) -> str:
     folder, *others = urls.expand(given)
     try:
         has_shards = bool(
-            manifest.find(store, folder)[0] or finding.list_tars(store, folder).shards
+            manifest.find(store, folder)[0]
+            or finding.list_tars(store, folder).shards
+            or any(write.first for write in journal.read(Folder(store, folder)))
         )
     except NotFoundError:
         has_shards = False

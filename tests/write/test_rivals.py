@@ -3,26 +3,32 @@
 import gc
 import http.client
 import http.server
+import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import wdsload
+from tests.support.packing import run
 from tests.support.shards import numbered, opened, read_all, write_packed, write_tars
-from wdsload.errors import DataError, StorageError, UsageError
-from wdsload.shards import claims, leases
+from wdsload.errors import ChangedError, DataError, StorageError, UsageError
+from wdsload.pack.items import Item
+from wdsload.pack.packer import PackOptions, pack
 from wdsload.shards.indexing import index_dataset
-from wdsload.shards.writer import ShardWriter
 from wdsload.storage import Store, urls
+from wdsload.write import joint, lease
+from wdsload.write.writer import ShardWriter
 
 WRITE_AND_WAIT = """
 import ast, sys
-from wdsload.shards import leases
-from wdsload.shards.writer import ShardWriter
+from wdsload.write import lease
+from wdsload.write.writer import ShardWriter
 
-leases.BEAT_SECONDS = 0.1
+lease.BEAT_SECONDS = 0.1
 writer = ShardWriter(sys.argv[1], max_count=2, **ast.literal_eval(sys.argv[2]))
 for number in range(9):
     writer.write({"__key__": f"other{number}", "cls": number})
@@ -71,8 +77,8 @@ def place(request, local):
 
 @pytest.fixture
 def on_another_machine(monkeypatch):
-    monkeypatch.setattr(leases, "_is_alive", lambda data: None)
-    monkeypatch.setattr(leases, "EXPIRY_SECONDS", 0.3)
+    monkeypatch.setattr(lease, "is_alive", lambda data: None)
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.3)
 
 
 def test_a_second_process_is_refused_and_the_first_loses_nothing(place):
@@ -113,8 +119,11 @@ def test_a_killed_writer_neither_locks_the_folder_nor_leaves_shards(place):
     with pytest.raises(DataError, match="unfinished"):
         place.read()
     assert place.write(numbered(3)) == place.read()
-    kept = {name for name in place.files() if not name.endswith(".partial")}
-    assert kept == {"shardindex.json", "train-000000.tar", "train-000000.tar.wdsidx"}
+    assert place.files().keys() == {
+        "shardindex.json",
+        "train-000000.tar",
+        "train-000000.tar.wdsidx",
+    }
 
 
 def test_a_writer_that_was_dropped_does_not_lock_the_folder(local):
@@ -124,7 +133,7 @@ def test_a_writer_that_was_dropped_does_not_lock_the_folder(local):
 
 
 def test_a_silent_writer_is_replaced_and_then_harms_nothing(local, on_another_machine, monkeypatch):
-    monkeypatch.setattr(leases, "BEAT_SECONDS", 600)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 600)
     silent = local.writer(max_count=1)
     for key in "ab":
         silent.write({"__key__": key, "cls": 1})
@@ -148,9 +157,9 @@ def test_ranks_write_one_split_which_appears_when_the_last_has_closed(place):
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_a_rerun_is_not_mixed_with_the_job_whose_rank_died(local, order):
-    with local.start_process(rank=0, world_size=2):
+    with local.start_process(rank=0, world_size=2, job="first"):
         pass
-    with local.start_process(rank=1, world_size=2) as killed:
+    with local.start_process(rank=1, world_size=2, job="first") as killed:
         killed.kill()
     for rank in order:
         with pytest.raises(DataError, match="unfinished"):
@@ -165,7 +174,7 @@ def launched(request, monkeypatch):
     stores = {}
 
     def become(run, rank):
-        monkeypatch.setattr(claims, "process_name", lambda: f"{run} {rank}")
+        monkeypatch.setattr(joint, "_process_token", lambda _: f"{run} {rank}")
         if request.param == "process group":
             import torch.distributed as dist
             import torch.testing._internal.distributed.fake_pg  # noqa: F401
@@ -219,7 +228,7 @@ def test_ranks_whose_launchers_name_their_run_differently_are_told_of_job(
         for rank in range(2):
             for name, value in {"RANK": rank, "WORLD_SIZE": 2, "TORCHELASTIC_RUN_ID": rank}.items():
                 monkeypatch.setenv(name, str(value))
-            monkeypatch.setattr(claims, "process_name", f"{job} {rank}".strip)
+            monkeypatch.setattr(joint, "_process_token", f"{job} {rank}".format)
             local.write(numbered(2, 2 * rank), rank=rank, world_size=2, job=job)
         assert "the same job=" in caplog.text
     assert local.read() == numbered(4)
@@ -269,7 +278,9 @@ def test_a_killed_append_leaves_the_old_split(local):
     samples = local.write(numbered(3))
     with local.start_process(append=True) as killed:
         killed.kill()
-    assert local.read() == samples
+    assert local.read() == read_all(f"{local.folder}/*.tar") == samples
+    with pytest.raises(DataError, match=r"train-000001\.tar is no part"):
+        opened(local.folder + "/train-{000000..000001}.tar")
     local.write(numbered(2, 3), append=True)
     assert local.read() == read_all(f"{local.folder}/*.tar") == numbered(5)
 
@@ -290,6 +301,141 @@ def test_ranks_replace_a_split_only_when_all_have_closed(local):
             local.write(numbered(2, 2 * rank), rank=rank, world_size=2, overwrite=True)
         samples = numbered(4)
         assert (local.read(), len(local.files())) == (samples, 5)
+
+
+def test_ranks_in_separate_processes_need_a_name(local, monkeypatch):
+    with local.start_process(rank=0, world_size=2):
+        pass
+    with pytest.raises(UsageError, match="same job="):
+        local.writer(rank=1, world_size=2)
+    monkeypatch.setenv("RAY_RAYLET_PID", "1")  # where one process serves many runs
+    with pytest.raises(UsageError, match="same job="):
+        local.writer(rank=0, world_size=2)
+    with local.start_process(rank=0, world_size=2, job="named"):
+        pass
+    local.write(numbered(2), rank=1, world_size=2, job="named")
+    assert len(local.read()) == 11
+
+
+def test_a_rank_of_a_named_job_may_be_tried_again_but_not_run_twice(local):
+    ranks = {"world_size": 2, "job": "named"}
+    local.write(numbered(2), rank=0, **ranks)
+    with local.start_process(rank=1, **ranks) as killed:
+        with pytest.raises(UsageError, match="Another ShardWriter"):
+            local.writer(rank=1, **ranks)
+        killed.kill()
+    local.write(numbered(2, 2), rank=1, **ranks)
+    assert (local.read(), len(local.files())) == (numbered(4), 5)
+
+
+def test_a_job_is_safe_while_any_of_its_ranks_is_at_work(local):
+    with local.start_process(rank=0, world_size=2, job="a"):
+        pass
+    with local.writer(rank=1, world_size=2, job="a"):
+        for options in {}, {"rank": 0, "world_size": 2, "job": "b"}:
+            with pytest.raises(UsageError, match="Another ShardWriter"):
+                local.writer(**options)
+    assert len(local.read()) == 9
+
+
+def test_a_late_rank_learns_that_its_job_was_taken_for_dead(local):
+    with local.start_process(rank=0, world_size=2, job="a"):
+        pass
+    local.write(numbered(2), rank=0, world_size=2, job="b")
+    with pytest.raises(UsageError, match="dropped the parts of the job 'a'"):
+        local.writer(rank=1, world_size=2, job="a")
+    local.write(numbered(2, 2), rank=1, world_size=2, job="b")
+    assert local.read() == numbered(4)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_torchrun_restarts_on_several_machines_are_not_mixed(tmp_path, monkeypatch, order):
+    local, logs = Place(tmp_path / "out", None), tmp_path / "attempt"
+    logs.mkdir()
+    variables = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1, "TORCHELASTIC_RUN_ID": "constant"}
+
+    def write(attempt, rank, samples):
+        own = {"RANK": rank, "TORCHELASTIC_ERROR_FILE": logs / "0/error.json"}
+        for name, value in (variables | own).items():
+            monkeypatch.setenv(name, str(value))
+        monkeypatch.setattr(joint, "_process_token", f"{attempt} {rank}".format)
+        local.write(samples, rank=rank, world_size=2)
+
+    write(0, 0, numbered(3, 50))
+    os.utime(logs, (time.time(),) * 2)
+    for rank in order:
+        write(1, rank, numbered(2, 2 * rank))
+    assert local.read() == numbered(4)
+
+
+def test_an_idle_writer_writes_nothing_but_answers_another_machine(
+    local, on_another_machine, monkeypatch
+):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 30)
+    with local.writer():
+        before = local.files()
+        with pytest.raises(UsageError, match="Another ShardWriter"):
+            local.writer()
+        assert local.files() == before
+
+
+def test_a_pack_and_any_other_writer_exclude_each_other(local, monkeypatch):
+    items = {"train": [Item("a", {"cls": 1}, "here")]}
+    with local.writer(split="val"), pytest.raises(UsageError, match="Another ShardWriter"):
+        pack(items, local.folder, PackOptions(overwrite=True), metadata={})
+
+    def run_tasks(function, tasks, **_):
+        with pytest.raises(UsageError, match="Another pack"):
+            local.writer(split="test")
+        with pytest.raises(UsageError, match="Another pack"):
+            pack(items, local.folder, PackOptions(overwrite=True), metadata={})
+        return map(function, tasks)
+
+    monkeypatch.setattr("wdsload.pack.packer.run_tasks", run_tasks)
+    pack(items, local.folder, PackOptions(overwrite=True), metadata={})
+    assert local.read() == [("a", {"cls": b"1"})]
+
+
+def test_index_keeps_what_was_published_meanwhile_or_is_refused(local, tmp_path):
+    def index_during(**options):
+        def run_tasks(function, tasks):
+            local.write(numbered(1, 50), **options)
+            return map(function, tasks)
+
+        index_dataset(tmp_path, store=local.store, run_tasks=run_tasks)
+
+    samples = write_tars(tmp_path, [2])
+    index_during(split="extra", metadata={"a": 1})
+    assert (local.read(), local.read(split="extra")) == (samples, numbered(1, 50))
+    assert opened(tmp_path).metadata == {"a": 1}
+    samples += write_tars(tmp_path, [1], "part-1.tar")
+    with pytest.raises(ChangedError, match="Run the command again"):
+        index_during(append=True)
+    index_dataset(tmp_path, store=local.store)
+    assert local.read() == samples + numbered(1, 50)
+
+
+def test_a_selection_and_shards_do_not_come_to_share_a_folder(local, tmp_path_factory):
+    write_packed(source := tmp_path_factory.mktemp("source"), numbered(2))
+    with local.writer():
+        assert run("select", source, local.folder, "--where", "true") == 2
+
+
+@pytest.mark.parametrize("name", ["", "*.tar"])
+def test_a_refresh_takes_neither_unpublished_nor_replaced_shards(tmp_path, name, monkeypatch):
+    def refreshed():
+        return wdsload.open(tmp_path / "data" / name, index_dir=tmp_path / "lists", refresh=True)
+
+    write_tars(tmp_path / "data", [2], "train-{:06d}.tar")
+    index_dataset(tmp_path / "data", store=Store())
+    with ShardWriter(tmp_path / "data", overwrite=True, max_count=1) as writer:
+        for key in "abc":
+            writer.write({"__key__": key, "cls": 1})
+            assert len(refreshed()) == 2
+        monkeypatch.setattr("wdsload.write.leftovers.finish_swap", lambda *_: os.close(-1))
+    with pytest.raises(ChangedError, match="has left the dataset"):
+        refreshed()
 
 
 class Unlistable(http.server.BaseHTTPRequestHandler):

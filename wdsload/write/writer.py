@@ -2,39 +2,28 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
 from wdsload.common.arguments import whole
-from wdsload.errors import OutageError, StorageError, UsageError
+from wdsload.errors import DataError, OutageError, StorageError, UsageError
 from wdsload.shards import finding, manifest
-from wdsload.shards.claims import Claim, Receipt, WriterStore, remove_shards
 from wdsload.shards.encoding import encode_value
 from wdsload.shards.entries import ShardEntry
-from wdsload.shards.index import INDEX_SUFFIX, Media, url_beside
-from wdsload.shards.leases import read_if_there
-from wdsload.shards.manifest import UNFINISHED_NAME, Split
+from wdsload.shards.index import INDEX_SUFFIX, MAX_FIELDS
+from wdsload.shards.manifest import Split
 from wdsload.shards.members import BLOCK
 from wdsload.shards.names import ADDED_FIELDS
 from wdsload.shards.ustar import END_BYTES, TarBuilder, check_key
-from wdsload.storage import Store, urls
-
-__all__ = ["ShardEntry", "ShardWriter", "encode_value", "write_shard"]
-
-
-def write_shard(
-    store: Store, url: str, samples: Iterable[tuple[str, Mapping[str, bytes], Mapping[str, Media]]]
-) -> ShardEntry:
-    """Write a tar, then its index. A sample is its key, fields and any media sizes known."""
-    with store.create(url) as file:
-        tar = TarBuilder(file.write)
-        for key, fields, known in samples:
-            tar.add(key, fields, known)
-        entry, index = tar.finish(urls.basename(url))
-    store.write(url_beside(url), index)
-    return entry
+from wdsload.write import leftovers, shard_names
+from wdsload.write.folder import one_folder
+from wdsload.write.joint import JointTransaction
+from wdsload.write.journal import OpenWrite
+from wdsload.write.shard_names import ShardName
+from wdsload.write.transaction import Change, Plan, Transaction, manifest_change
 
 
 class ShardWriter:
@@ -50,13 +39,13 @@ class ShardWriter:
         max_bytes: The size at which a shard ends. A larger sample gets a shard of its own.
         metadata: JSON values to store with the dataset, added to those already there.
         storage_options: Options for the URL's fsspec file system.
-        overwrite: Replace the split if it exists. The old one is removed when the first new
-            shard is complete or, with several ranks, when the new split appears.
+        overwrite: Replace the split if it exists. The old one opens until the new one appears, so
+            it may be the source of the samples.
         rank, world_size: This process's place among those that write the split together. It
             appears when all of them have closed, with the samples in the order of the ranks.
         append: Add shards after those that the split has, which stay as they are.
         job: A name that the ranks of this run share, and no earlier run had. By default it comes
-            from their launcher.
+            from their launcher. Ranks in separate processes that have none need it.
     """
 
     def __init__(
@@ -90,21 +79,28 @@ class ShardWriter:
             raise UsageError(f"job must be text that names this run, not {job!r}.")
         world_size = 1 if world_size is None else whole("world_size", world_size, 1)
         rank = 0 if rank is None else whole("rank", rank, 0, world_size - 1)
-        self._folder = one_folder(folder)
         self._split, self._max_count, self._max_bytes = split, max_count, max_bytes
         self._overwrite, self._append = overwrite, append
-        self._reuses_names = overwrite and world_size == 1
-        self._store = WriterStore(storage_options)
-        self._claim = Claim(self._store, self._folder, split, rank, world_size, job)
+        self._rank = rank if world_size > 1 else None
+        url, write = one_folder(folder), OpenWrite("ShardWriter", split, world_size=world_size)
+        self._transaction = (
+            Transaction(url, storage_options, write)
+            if world_size == 1
+            else JointTransaction(url, storage_options, write, rank, job)
+        )
+        self._folder = self._transaction.folder
+        self._fields: set[str] = set()
         self._entries: list[ShardEntry] = []
         self._tar: TarBuilder | None = None
         self._file = ExitStack()
         self._last_key: str | None = None
         self._closed = self._failed = False
         try:
-            self._begin()
+            self._transaction.begin(self._plan)
+            if append and (old := self._published()[0].get(split)):
+                self._fields.update(old.fields)
         except BaseException:
-            self._end()
+            self._abandon()
             raise
 
     def write(self, sample: Mapping[str, Any]) -> None:
@@ -117,6 +113,12 @@ class ShardWriter:
             )
         key = sample["__key__"]
         fields = _encode_fields(key, sample)
+        has_new_fields = not self._fields.issuperset(fields)
+        if has_new_fields and len(self._fields.union(fields)) > MAX_FIELDS:
+            raise UsageError(
+                f"With the sample {key!r}, the split would have more than {MAX_FIELDS:,} different "
+                "field names. Use the same few names in all samples, and put what varies in json."
+            )
         size = sum(BLOCK + len(data) + -len(data) % BLOCK for data in fields.values()) + END_BYTES
         try:
             tar = self._tar
@@ -133,27 +135,23 @@ class ShardWriter:
             self._abandon()
             raise
         self._last_key = key
+        if has_new_fields:
+            self._fields.update(fields)
 
     def close(self) -> None:
         """Finish the last shard. The last rank to do so publishes the split."""
         if self._failed:
-            raise UsageError(
-                f"Writing to {urls.redact(self._folder)} failed; nothing is published."
-            )
+            raise UsageError(f"Writing to {self._folder} failed; nothing is published.")
         if self._closed:
             return
         try:
             if self._tar:
                 self._finish_shard(self._tar)
             self._discard_open_shard()
-            if not self._entries:
-                self._withdraw_old_split()
-            self._claim.hand_in(self._entries, self._metadata)
-            self._entries = []  # from now on any rank may publish them, so they must stay
-            if self._claim.all_parts():
-                with self._claim.changing_manifest():
-                    if parts := self._claim.all_parts():  # unless another rank came first
-                        self._publish(parts)
+            if isinstance(self._transaction, JointTransaction):
+                self._transaction.hand_in(self._entries, self._metadata, self._change)
+            else:
+                self._transaction.commit(lambda: self._change(self._entries, self._metadata))
         except BaseException:
             self._abandon()
             raise
@@ -170,104 +168,86 @@ class ShardWriter:
         elif not self._closed:
             self._abandon()
 
-    def _url(self, name: str) -> str:
-        return urls.join(self._folder, name)
-
     def _published(self) -> tuple[dict[str, Split], dict[str, Any]]:
-        existing, _ = manifest.find(self._store, self._folder)
+        existing = self._folder.manifest()
         return (existing.splits(), existing.metadata) if existing else ({}, {})
 
-    def _begin(self) -> None:
-        self._claim.take()
+    def _plan(self, left: set[str]) -> Plan:
+        """The new shards are numbered after all that the folder has under this split's name."""
         splits, _ = self._published()
-        old = splits.get(self._split)
         if not splits:
-            refuse_hiding_selection(self._store, self._folder)
+            finding.refuse_hiding_selection(self._folder.store, self._folder.url)
         if self._append and not splits:
             self._refuse_hiding_tars()
-        if not old or self._overwrite or self._append:
-            self._claim.begin(old, is_beside_old=not self._reuses_names)
-            first = self._url(self._claim.shard_name(0))
-            if self._overwrite or not manifest.exists(self._store, first):
-                self._claim.record("writing")
-                return
-            if self._append:
-                raise UsageError(
-                    f"{urls.redact(first)} is in the way: it is no part of the split "
-                    f"{self._split!r}. Move it, or choose another split or folder."
-                )
-        raise UsageError(
-            f"{urls.redact(self._folder)} already has a split {self._split!r}. Pass "
-            "overwrite=True to replace it or append=True to add to it, or choose another split "
-            "or folder."
+        taken = {entry.name for split in splits.values() for entry in split.table.entries()}
+        taken |= self._stored_names(shard_names.next_number(self._split, taken)) - left
+        is_new = not (self._overwrite or self._append)
+        if is_new and (self._split in splits or self._shard_name(0) in taken):
+            raise self._occupied()
+        return Plan({self._split: shard_names.next_number(self._split, taken)})
+
+    def _stored_names(self, first: int) -> set[str]:
+        if (names := self._folder.names()) is not None:
+            return names
+        return set(leftovers.count_shards(self._folder, self._split, self._rank, first))
+
+    def _occupied(self) -> UsageError:
+        return UsageError(
+            f"{self._folder} already has a split {self._split!r}. Pass overwrite=True to replace "
+            "it or append=True to add to it, or choose another split or folder."
         )
 
     def _refuse_hiding_tars(self) -> None:
         try:
-            tars = finding.list_tars(self._store, self._folder).shards
+            tars = finding.list_tars(self._folder.store, self._folder.url).shards
         except OutageError:
             raise
-        except StorageError:  # writing may be allowed where listing is not
+        except (DataError, StorageError):  # it is unfinished, or may not be listed
             return
-        if tars and not manifest.exists(self._store, self._url(UNFINISHED_NAME)):
-            folder = urls.redact(self._folder)
+        if tars:
             raise UsageError(
-                f"{folder} has tars but no manifest to append to. First run "
-                f"`wdsload index {folder}`."
+                f"{self._folder} has tars but no manifest to append to. First run "
+                f"`wdsload index {self._folder}`."
             )
 
-    def _mark_unfinished(self) -> None:
-        if not manifest.exists(self._store, self._url(UNFINISHED_NAME)):
-            self._store.write(self._url(UNFINISHED_NAME), b"")
+    def _shard_name(self, number: int) -> str:
+        return str(ShardName(self._split, self._rank, number))
+
+    def _open_shard_name(self) -> str:
+        return self._shard_name(self._transaction.write.first[self._split] + len(self._entries))
 
     def _start_shard(self) -> TarBuilder:
-        if not self._entries:
-            self._mark_unfinished()
-        url = self._url(self._claim.shard_name(len(self._entries)))
-        return TarBuilder(self._file.enter_context(self._store.create(url)).write)
+        url = self._folder.url_of(self._open_shard_name())
+        return TarBuilder(self._file.enter_context(self._folder.store.create(url)).write)
 
     def _finish_shard(self, tar: TarBuilder) -> None:
-        entry, index = tar.finish(self._claim.shard_name(len(self._entries)))
-        self._claim.check()
-        if not self._entries:
-            self._withdraw_old_split()
+        entry, index = tar.finish(self._open_shard_name())
+        self._transaction.check()
         self._tar = None
         self._file.close()
         self._entries.append(entry)
-        self._store.write(self._url(entry.name + INDEX_SUFFIX), index)
+        self._folder.write(entry.name + INDEX_SUFFIX, index)
 
-    def _withdraw_old_split(self) -> None:
-        """Take the split out of the manifest before its shards are replaced."""
-        if not self._reuses_names:
-            return
-        with self._claim.changing_manifest():
-            splits, metadata = self._published()
-            if not (old := splits.pop(self._split, None)):
-                return
-            self._mark_unfinished()
-            manifest.write_manifest(self._store, self._folder, splits, metadata)
-        self._remove_own_shards(old, set())
-
-    def _publish(self, parts: list[Receipt]) -> None:
+    def _change(self, entries: list[ShardEntry], added_metadata: dict[str, Any]) -> Change:
         splits, metadata = self._published()
         old = splits.get(self._split)
-        new = Split.of([ShardEntry(**entry) for part in parts for entry in part.entries])
-        splits[self._split] = new = old.extended(new) if old and self._append else new
-        for part in parts:
-            metadata |= part.metadata
-        manifest.write_manifest(self._store, self._folder, splits, metadata)
-        published = {entry.name for entry in new.table.entries()}
-        if old and self._overwrite:
-            self._remove_own_shards(old, published)
-        self._claim.tidy(published)
-        if read_if_there(self._store, self._url(UNFINISHED_NAME)) == b"":  # a pack's has content
-            self._store.remove(self._url(UNFINISHED_NAME))
-
-    def _remove_own_shards(self, old: Split, kept: set[str]) -> None:
-        """Tars under other names are another program's, and stay."""
-        names = [entry.name for entry in old.table.entries() if entry.name not in kept]
-        own = [name for name in names if self._claim.number_of(name) is not None]
-        remove_shards(self._store, self._folder, own)
+        if old and not (self._overwrite or self._append):
+            raise self._occupied()
+        if old and self._append:
+            marked = [replace(entry, packed=old.indexed or None) for entry in entries]
+            splits[self._split] = old.extended(Split.of(marked))
+        else:
+            splits[self._split] = Split.of(entries)
+        change = manifest_change(
+            self._folder, self._folder.manifest(), splits, metadata | added_metadata
+        )
+        if not self._overwrite:
+            return change
+        # Tars under other names are another program's, and stay.
+        names = [entry.name for entry in old.table.entries()] if old else self._stored_names(0)
+        own = shard_names.with_indexes(shard_names.of_split(self._split, names))
+        replaced = [name for name in own if not self._transaction.write.owns(name)]
+        return change._replace(replaced=[*change.replaced, *replaced])
 
     def _discard_open_shard(self) -> None:
         self._tar = None
@@ -278,35 +258,12 @@ class ShardWriter:
         self._failed = True
         with suppress(OSError):  # the error that brought us here is the one to report
             self._discard_open_shard()
-            if self._claim.is_held():
-                remove_shards(self._store, self._folder, [entry.name for entry in self._entries])
-                self._claim.give_up()
+        self._transaction.abort()
         self._end()
 
     def _end(self) -> None:
         self._closed = True
-        self._claim.release()
-        self._store.close()
-
-
-def one_folder(folder: str | os.PathLike[str]) -> str:
-    """The absolute URL of a folder to write to."""
-    first, *others = urls.expand(folder)
-    if others or urls.is_pipe(first) or "%0" in urls.basename(first) or first.endswith(".tar"):
-        raise UsageError(
-            f"{urls.redact(os.fspath(folder))} is not one folder. Give the folder alone: the "
-            "files in it are named for you."
-        )
-    return first
-
-
-def refuse_hiding_selection(store: Store, folder: str) -> None:
-    document = read_if_there(store, urls.join(folder, finding.SELECTION_NAME))
-    if b'"selection_version"' in (document or b""):  # another program may use that name
-        raise UsageError(
-            f"{urls.redact(folder)} holds a saved selection, which shards would hide. Write them "
-            "to another folder."
-        )
+        self._transaction.close()
 
 
 def _encode_fields(key: Any, sample: Mapping[str, Any]) -> dict[str, bytes]:

@@ -25,8 +25,7 @@ def run_names(rank: int, world_size: int) -> dict[str, str]:
             names[launcher] = " ".join(shared)
     if "torchrun" in names and os.environ.get("LOCAL_WORLD_SIZE") == str(world_size):
         # The id may be the same for every run. These are not, but each machine has its own.
-        error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
-        names["logs"] = os.path.dirname(os.path.dirname(error_file))
+        names["logs"] = _torchrun_logs()
         names["restart"] = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_available() and dist.is_initialized():
@@ -35,3 +34,24 @@ def run_names(rank: int, world_size: int) -> dict[str, str]:
                 store = dist.group.WORLD.get_group_store()
                 names["group"] = store.compare_set("wdsload/run", "", uuid.uuid4().hex).decode()
     return names
+
+
+def restarted_at(names: dict[str, str]) -> float:
+    """When this run began, if an earlier one may have had the same names. Otherwise 0.
+
+    That is so under torchrun on several machines, whose restarts keep the id and the group.
+    """
+    if "torchrun" in names and "logs" not in names:
+        with suppress(OSError):
+            return os.stat(_torchrun_logs()).st_mtime
+    return 0
+
+
+def is_same_run(one: dict[str, str], other: dict[str, str]) -> bool:
+    givers = one.keys() & other.keys()
+    return bool(givers) and all(one[giver] == other[giver] for giver in givers)
+
+
+def _torchrun_logs() -> str:
+    """The folder that torchrun makes on each machine, each time that it starts its workers."""
+    return os.path.dirname(os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", "")))

@@ -7,10 +7,12 @@ import threading
 import time
 import uuid
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from wdsload.errors import NotFoundError, StorageError
+from wdsload.errors import StorageError
+from wdsload.shards.sealing import read_if_there
 from wdsload.storage import Store
 
 BEAT_SECONDS = 2.0
@@ -19,7 +21,7 @@ SETTLE_SECONDS = 1.0
 
 _VERSION = 1
 _IMPORTED = time.time()
-_in_use: "weakref.WeakValueDictionary[str, Lease]" = weakref.WeakValueDictionary()
+in_use: "weakref.WeakValueDictionary[str, object]" = weakref.WeakValueDictionary()
 
 
 class Lease:
@@ -36,17 +38,16 @@ class Lease:
         self._beat_seconds = EXPIRY_SECONDS / 4 if is_patient else BEAT_SECONDS
         self._token = uuid.uuid4().hex
         self._seen: dict[str, tuple[bytes, float]] = {}
-        self._has_live_holder = False
         self._stop = threading.Event()
         self._beater: threading.Thread | None = None
 
-    def acquire(self, *, wait: bool) -> bool:
-        """Without `wait`, give up as soon as another holder shows that it is alive."""
+    def acquire(self, unless: Callable[[], bool]) -> bool:
+        """Wait for it, but give up as soon as `unless` is true."""
         pause = 0.02
         while not self.try_acquire():
-            if self._has_live_holder and not wait:
-                return False
             time.sleep(pause := min(2 * pause, BEAT_SECONDS / 4))
+            if unless():
+                return False
         return True
 
     def try_acquire(self) -> bool:
@@ -54,7 +55,7 @@ class Lease:
         door, bid = f"{self._url}.door", f"{self._url}.bid"
         if not self._is_free(self._url):
             return False
-        _in_use[self._token] = self
+        in_use[self._token] = self
         self._sign(door)
         if not self._is_free(bid):
             return False
@@ -89,7 +90,7 @@ class Lease:
                     self._store.remove(f"{self._url}.door")
                     self._store.remove(self._url)
         self._beater = None
-        _in_use.pop(self._token, None)
+        in_use.pop(self._token, None)
 
     def _sign(self, url: str) -> None:
         record = {"version": _VERSION, "token": self._token, "process": process_name()}
@@ -102,20 +103,11 @@ class Lease:
         data = read_if_there(self._store, url)
         if data is None or self._token.encode() in data:
             return True
-        is_alive = _is_alive(data)
+        lives = is_alive(data)
         before, since = self._seen.setdefault(url, (data, time.monotonic()))
         if data != before:
             self._seen[url] = _, since = data, time.monotonic()
-        if url == self._url:
-            self._has_live_holder = is_alive or data != before
-        return time.monotonic() - since > EXPIRY_SECONDS if is_alive is None else not is_alive
-
-
-def read_if_there(store: Store, url: str) -> bytes | None:
-    try:
-        return store.read(url)
-    except NotFoundError:
-        return None
+        return time.monotonic() - since > EXPIRY_SECONDS if lives is None else not lives
 
 
 def process_name() -> str:
@@ -144,13 +136,13 @@ def process_age() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME) - began
 
 
-def _is_alive(data: bytes) -> bool | None:
-    """Whether the lease's holder is at work. None if only watching can tell."""
+def is_alive(data: bytes) -> bool | None:
+    """Whether the holder that signed so is at work. None if only watching can tell."""
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         record, own = json.loads(data), process_name()
         place, pid, _ = record["process"].split()
         if record["process"] == own:
-            return record["token"] in _in_use
+            return record["token"] in in_use
         if own.startswith(f"{place} ") and _name_of(int(pid)) != record["process"]:
             return False
     return None

@@ -1,0 +1,106 @@
+"""The folder that a write goes to, also in a bucket that the writer may not list."""
+
+import os
+import uuid
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from wdsload.errors import NotFoundError, OutageError, StorageError, UsageError
+from wdsload.shards import manifest
+from wdsload.shards.parallel import MAX_REQUESTS, map_threads
+from wdsload.shards.sealing import read_if_there
+from wdsload.storage import Stat, Store, urls
+from wdsload.storage.local import flush_to_disk
+
+Result = TypeVar("Result")
+
+
+class Folder:
+    """Files by their names."""
+
+    def __init__(self, store: Store, url: str) -> None:
+        self.store, self.url = store, url
+
+    def __str__(self) -> str:
+        return urls.redact(self.url)
+
+    def url_of(self, name: str) -> str:
+        return urls.join(self.url, name)
+
+    def has(self, name: str) -> bool:
+        return manifest.exists(self.store, self.url_of(name))
+
+    def read(self, name: str) -> bytes | None:
+        return read_if_there(self.store, self.url_of(name))
+
+    def write(self, name: str, data: bytes) -> None:
+        self.store.write(self.url_of(name), data)
+
+    def remove(self, names: Iterable[str]) -> None:
+        threads = 1 if urls.local_path(self.url) else MAX_REQUESTS
+        map_threads(self.store.remove, [self.url_of(name) for name in names], threads)
+
+    def names(self) -> set[str] | None:
+        """None where listing is not allowed."""
+        try:
+            return set(map(urls.basename, self.store.list(self.url)))
+        except NotFoundError:
+            return set()
+        except OutageError:
+            raise
+        except StorageError:
+            return None
+
+    def manifest(self) -> manifest.Manifest | None:
+        return manifest.find(self.store, self.url)[0]
+
+    def flush(self, names: Iterable[str]) -> None:
+        """Have local files, and their names, outlast a loss of power."""
+        if path := urls.local_path(self.url):
+            for name in (*names, "."):
+                flush_to_disk(os.path.join(path, name))
+
+
+class WriterStore(Store):
+    """A bucket that may not be listed answers "forbidden" for a missing file. This store knows."""
+
+    _may_read = False
+
+    def read(self, url: str, *, limit: int | None = None) -> bytes:
+        return self._unless_hidden(url, lambda: Store.read(self, url, limit=limit))
+
+    def stat(self, url: str) -> Stat:
+        return self._unless_hidden(url, lambda: Store.stat(self, url))
+
+    def _unless_hidden(self, url: str, ask: Callable[[], Result]) -> Result:
+        try:
+            return ask()
+        except (NotFoundError, OutageError):
+            raise
+        except StorageError as error:
+            if urls.local_path(url):
+                raise
+            if not self._may_read:  # or a dataset that we may not see would be overwritten
+                self.write(probe := urls.join(urls.parent(url), f".wdsload-{uuid.uuid4()}"), b"?")
+                try:
+                    self._may_read = Store.read(self, probe) == b"?"
+                finally:
+                    self.remove(probe)
+            try:
+                Store.stat(self, url)
+            except OutageError:
+                raise
+            except StorageError:
+                raise NotFoundError(f"{urls.redact(url)} does not exist.") from error
+        return ask()  # it has just appeared, or the refusal has another cause
+
+
+def one_folder(folder: str | os.PathLike[str]) -> str:
+    """The absolute URL of a folder to write to."""
+    first, *others = urls.expand(folder)
+    if others or urls.is_pipe(first) or "%0" in urls.basename(first) or first.endswith(".tar"):
+        raise UsageError(
+            f"{urls.redact(os.fspath(folder))} is not one folder. Give the folder alone: the "
+            "files in it are named for you."
+        )
+    return first

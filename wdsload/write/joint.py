@@ -1,0 +1,165 @@
+"""A transaction that several ranks share. They meet through files, with no collective call.
+
+The first rank to come enters the write in the journal. The others only read that, and join it if
+it is of their run. The last to hand in its part commits.
+"""
+
+import dataclasses
+import functools
+import os
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from wdsload.errors import Error, StorageError, UsageError
+from wdsload.shards.entries import ShardEntry
+from wdsload.write import journal, leftovers, presence
+from wdsload.write.journal import OpenWrite
+from wdsload.write.receipts import Receipt, Receipts
+from wdsload.write.run_names import is_same_run, restarted_at, run_names
+from wdsload.write.transaction import Change, Plan, Transaction, describe, taken_over
+
+Publish = Callable[[list[ShardEntry], dict[str, Any]], Change]
+
+
+class JointTransaction(Transaction):
+    """One rank's side of it."""
+
+    def __init__(
+        self,
+        url: str,
+        options: Mapping[str, Any] | None,
+        write: OpenWrite,
+        rank: int,
+        job: str | None,
+    ) -> None:
+        super().__init__(url, options, write)
+        self._rank = rank
+        self._receipt = Receipt("", _process_token(os.getpid()))
+        named = run_names(rank, write.world_size) if job is None else {"job": job}
+        if not named and "RAY_RAYLET_PID" in os.environ:  # a worker of Ray serves many runs
+            raise self._needs_job()
+        write.run = named or {"process": self._receipt.process}
+
+    def begin(self, plan: Callable[[set[str]], Plan]) -> None:
+        super().begin(plan)
+        assert self._presence
+        is_repeated = self._receipts.read(self._rank) is not None
+        self._receipt.holder = self._presence.name
+        self._record("writing")
+        self.check()
+        if is_repeated:
+            self._remove_own_shards()
+
+    def check(self) -> None:
+        super().check()
+        stored = self._receipts.read(self._rank)
+        if not stored or stored.holder != self._receipt.holder:
+            raise taken_over(self.folder, self.write)
+
+    def hand_in(
+        self, entries: list[ShardEntry], metadata: dict[str, Any], publish: Publish
+    ) -> None:
+        """The last rank calls `publish` with the shards and the metadata of all."""
+        self.check()
+        self._receipt.entries = [dataclasses.asdict(entry) for entry in entries]
+        self._receipt.metadata = metadata
+        self._record("closed")
+
+        def change() -> Change | None:
+            if not (parts := self._receipts.if_all_closed()):  # another rank came first
+                return None
+            merged = {key: value for part in parts for key, value in part.metadata.items()}
+            return publish([ShardEntry(**e) for part in parts for e in part.entries], merged)
+
+        try:
+            if self._receipts.if_all_closed():
+                self.commit(change)
+        except StorageError:
+            if not self._is_published():  # as by another rank, which could not tidy up
+                raise
+
+    def abort(self, *, keep_shards: bool = False) -> None:
+        """A part that was handed in stays, as any rank may be publishing it."""
+        with suppress(Error, OSError):
+            self.check()
+            stored = self._receipts.read(self._rank)
+            if stored and stored.state != "closed":
+                self._remove_own_shards()
+                self._record("failed")
+
+    @property
+    def _receipts(self) -> Receipts:
+        return Receipts(self.folder, self.write)
+
+    def _is_published(self) -> bool:
+        swaps = [write.swap for write in journal.read(self.folder) if write.id == self.write.id]
+        return any(swap and swap.has_happened(self.folder) for swap in swaps)
+
+    def _record(self, state: str) -> None:
+        self._receipt.state = state
+        self._receipts.store(self._rank, self._receipt)
+
+    def _remove_own_shards(self) -> None:
+        leftovers.remove_files(self.folder, leftovers.files_of(self.folder, self.write, self._rank))
+
+    def _joins(self, rival: OpenWrite) -> bool:
+        run, name = self.write.run, describe(self.folder, rival)
+        if run in rival.superseded:
+            raise UsageError(
+                f"Another job has taken over {name} and dropped the parts of the job "
+                f"{run['job']!r}, none of whose ranks was at work. Start it again with a new job=."
+            )
+        if rival.holder is None or rival.world_size != self.write.world_size:
+            return False
+        earlier = Receipts(self.folder, rival).read(self._rank)
+        if earlier:
+            self._refuse_running_ahead(rival, earlier)
+        if not is_same_run(run, rival.run):
+            is_unnamed = "process" in run and "process" in rival.run
+            if is_unnamed and not earlier and Receipts(self.folder, rival).present():
+                raise self._needs_job()
+            return False
+        if earlier and "job" not in run:  # the launcher's run has started its writers again
+            return False
+        if rival.began < restarted_at(run):  # it is ours only if one of its ranks is alive
+            return False
+        at_work = [earlier.holder] if earlier and earlier.state == "writing" else []
+        if presence.is_any_alive(self.folder, at_work):
+            return super()._meet_live(rival)
+        self.write = rival
+        return True
+
+    def _meet_live(self, rival: OpenWrite) -> bool:
+        is_ours = rival.world_size == self.write.world_size and is_same_run(
+            self.write.run, rival.run
+        )
+        if not is_ours or Receipts(self.folder, rival).read(self._rank):
+            return super()._meet_live(rival)
+        self.write = rival
+        return True
+
+    def _refuse_running_ahead(self, rival: OpenWrite, earlier: Receipt) -> None:
+        """A process that goes on to its next writer is not a job that starts again."""
+        if earlier.state == "closed" and earlier.process == self._receipt.process:
+            parts = Receipts(self.folder, rival).present()
+            if not any(part.is_lost() for part in parts) and rival in journal.read(self.folder):
+                raise UsageError(
+                    f"This process has written rank {self._rank}'s part of "
+                    f"{describe(self.folder, rival)}, which still waits for other ranks. Wait for "
+                    "them, as with torch.distributed.barrier(), before the next writer. If one of "
+                    "them has died, start the job again in new processes."
+                )
+
+    def _needs_job(self) -> UsageError:
+        return UsageError(
+            f"The ranks that write {describe(self.folder, self.write)} are in separate processes "
+            "that no launcher names, so one run cannot be told from the next. Pass them all the "
+            "same job=, a new one for each run, such as a uuid.uuid4().hex or a job array's id."
+        )
+
+
+@functools.cache
+def _process_token(pid: int) -> str:
+    return uuid.uuid4().hex

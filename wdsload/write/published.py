@@ -1,0 +1,127 @@
+"""Show a reader only what is published in a folder, while a write is open there or was killed."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from wdsload.errors import DataError, NotFoundError, OutageError, StorageError
+from wdsload.shards.manifest import UNFINISHED_NAME
+from wdsload.shards.parallel import MAX_REQUESTS, map_threads
+from wdsload.shards.sealing import is_sealed
+from wdsload.storage import Stat, Store, urls
+from wdsload.write import journal, shard_names
+from wdsload.write.folder import Folder
+
+_MOST_JOURNAL_BYTES = 2**30
+
+
+class _Moment(NamedTuple):
+    """A folder with a journal, at one time."""
+
+    unpublished: list[journal.OpenWrite]
+    replaced: set[str]
+    published: set[str]
+
+    def hides(self, name: str) -> bool:
+        return name not in self.published and (
+            name in self.replaced or any(write.owns(name) for write in self.unpublished)
+        )
+
+
+def listing(
+    store: Store, list_files: Callable[[], dict[str, Stat]], *, is_whole: bool
+) -> dict[str, Stat]:
+    """What `list_files` gives, less the unpublished and the replaced.
+
+    `is_whole`: it lists whole folders, so it would show their journals.
+    """
+    files = list_files()
+    if is_whole:
+        folders = [urls.parent(url) for url in files if urls.basename(url) == UNFINISHED_NAME]
+    else:
+        some = list(dict.fromkeys(map(urls.parent, files)))[:MAX_REQUESTS]
+        folders = list(_moments(store, {*some, *_written_folders(files)}))
+    if not folders:
+        return files
+    after = _moments(store, folders)
+    while True:  # until no swap has come between the listing and the journals
+        before, files, after = after, list_files(), _moments(store, folders)
+        if before == after:
+            return {url: stat for url, stat in files.items() if not _is_hidden(after, url)}
+
+
+def refuse_unpublished(store: Store, shards: list[str]) -> None:
+    """For shards that were named one by one, of which none may be left out."""
+    moments = _moments(store, _written_folders(shards))
+    for url in shards if moments else ():
+        if _is_hidden(moments, url):
+            raise DataError(
+                f"{urls.redact(url)} is no part of its dataset: it belongs to an unfinished write, "
+                "or has just been replaced. Open its folder instead."
+            )
+
+
+def refuse_unfinished(store: Store, folder: str) -> None:
+    """For a folder in which nothing was found to open."""
+    if _journal_in(store, folder) is not None and not Folder(store, folder).manifest():
+        raise _unfinished(folder)
+
+
+def read_file(store: Store, folder: str, name: str) -> bytes:
+    """A file that is stored with a dataset. Just after a swap, it may not be in its place yet."""
+    place = Folder(store, folder)
+    for write in journal.parse(place, _journal_in(store, folder)):
+        if write.swap and name in write.swap.staged and write.swap.has_happened(place):
+            with suppress(NotFoundError):
+                return store.read(place.url_of(journal.staged_name(name)))
+    return store.read(place.url_of(name))
+
+
+def _written_folders(files: Iterable[str]) -> set[str]:
+    """Where a writer of ours may have made some of these files."""
+    named = (url for url in files if url.endswith(".tar") and not urls.is_pipe(url))
+    return {urls.parent(url) for url in named if shard_names.parse(urls.basename(url))}
+
+
+def _is_hidden(moments: dict[str, _Moment], url: str) -> bool:
+    moment = moments.get(urls.parent(url))
+    return moment is not None and moment.hides(urls.basename(url))
+
+
+def _moments(store: Store, folders: Iterable[str]) -> dict[str, _Moment]:
+    folders = list(folders)
+    found = map_threads(lambda folder: _moment(Folder(store, folder)), folders)
+    return {folder: moment for folder, moment in zip(folders, found, strict=True) if moment}
+
+
+def _moment(folder: Folder) -> _Moment | None:
+    if (data := _journal_in(folder.store, folder.url)) is None:
+        return None
+    if journal.is_of_version_1(data) and not folder.manifest():
+        raise _unfinished(folder.url)
+    moment = _Moment([], set(), journal.published_files(folder))
+    for write in journal.parse(folder, data):
+        if write.swap and write.swap.has_happened(folder):
+            moment.replaced.update(write.swap.replaced)
+        else:
+            moment.unpublished.append(write)
+    return moment
+
+
+def _journal_in(store: Store, folder: str) -> bytes | None:
+    try:
+        data = store.read(urls.join(folder, UNFINISHED_NAME), limit=_MOST_JOURNAL_BYTES)
+    except OutageError:
+        raise
+    except StorageError:  # missing, or "forbidden" where a bucket or a signature hides that
+        return None
+    return (
+        None if urls.is_http(folder) and not is_sealed(data) else data
+    )  # a site's page for any URL
+
+
+def _unfinished(folder: str) -> DataError:
+    return DataError(
+        f"{urls.redact(folder)} is unfinished: its writer is still at work or was stopped. "
+        f"Run the same writing again to finish it ({UNFINISHED_NAME} marks it)."
+    )
