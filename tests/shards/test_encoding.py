@@ -108,7 +108,7 @@ def test_a_float_map_is_not_rounded_and_the_advice_works(depth):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_a_float_picture_is_stored_in_8_bits(dtype):
     grey, colours = np.arange(256).reshape(16, 16), COLOURS[..., :3]
-    for pixels, floats in (grey, grey / 255), (colours, (colours + 0.2) / 255):
+    for pixels, floats in (grey, grey / 255), (colours, abs(colours - 0.2) / 255):
         stored = Image.open(io.BytesIO(encode_value("png", floats.astype(dtype))))
         assert np.array_equal(stored, pixels)
 

@@ -157,6 +157,13 @@ def test_held_out_tars_do_not_join_a_folders_only_split(tmp_path):
     assert read_all(tmp_path / "**/*.tar") == samples
 
 
+def test_a_selection_keeps_its_samples_though_their_folder_has_unknown_splits(tmp_path):
+    write_tars(tmp_path / "data", [3])
+    wdsload.open(tmp_path / "data").select([1]).save(tmp_path / "chosen")
+    write_tars(tmp_path / "data", [1], "val-{}.tar")
+    assert wdsload.open(tmp_path / "chosen")[0]["__key__"] == "s00001"
+
+
 def test_a_packed_split_is_never_replaced_by_other_tars(tmp_path):
     write_packed(tmp_path / "packed", numbered(2))
     write_tars(tmp_path / "other", [1])

@@ -98,7 +98,10 @@ def choose_split(source: Source, split: str | None) -> str:
     return chosen
 
 
-def choose_shards(tars: Tars, split: str | None) -> tuple[str, list[str]]:
+def choose_shards(tars: Tars, split: str | None, is_pinned: bool = False) -> tuple[str, list[str]]:
+    """`is_pinned`: the choice was made earlier, and the caller will check it by a fingerprint."""
+    if not is_pinned:
+        refuse_mixed_splits(tars)
     if split is None and tars.is_named:
         return manifest.default_split(tars.splits) or "train", tars.shards
     chosen = choose_split(tars, split)
@@ -125,16 +128,18 @@ def splits_by_name(shards: Sequence[str], root: str | None = None) -> dict[str, 
     return dict(sorted(splits.items())) if splits and "" not in splits else {"train": list(shards)}
 
 
-def refuse_mixed_splits(shards: Sequence[str], root: str, known: Container[str] = ()) -> None:
+def refuse_mixed_splits(tars: Tars, known: Container[str] = ()) -> None:
     """Refuse a folder as one split if tars in it, other than the `known`, are named as held out."""
-    splits = _by_split_word(shards, root)
+    if tars.is_named or not tars.listed or tars.split_names != ["train"]:
+        return
+    splits = _by_split_word(tars.shards, tars.folder)
     unnamed, _ = splits.pop("", None), splits.pop("train", None)
     held_out = [url for named in splits.values() for url in named if url not in known]
     if unnamed and held_out:
         raise UsageError(
             f"{urls.redact(held_out[0])} is named for a split, but {urls.redact(unnamed[0])} is "
             "not, so the folder's splits are unknown. Choose the tars with a glob; "
-            f"{urls.redact(urls.join(root, '**/*.tar'))} takes them all as one split."
+            f"{urls.redact(urls.join(tars.folder, '**/*.tar'))} takes them all as one split."
         )
 
 
@@ -279,8 +284,6 @@ def _dataset_at(store: Store, url: str) -> Source | None:
             f"{urls.redact(url)} holds no tar shards and no manifest. Check the path, or make "
             "shards with `wdsload pack`."
         )
-    if list(tars.splits) == ["train"]:
-        refuse_mixed_splits(tars.shards, url)
     return tars
 
 

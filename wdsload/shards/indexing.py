@@ -275,6 +275,7 @@ def _plan(store: Store, sources: Sequence[finding.Source]) -> dict[str, _Wanted]
 
     for source in sources:
         if isinstance(source, finding.Tars):
+            finding.refuse_mixed_splits(source)
             listed = _listings_of(source)
             for name, shards in source.splits.items():
                 add(name, shards, listed)
@@ -294,8 +295,7 @@ def _plan(store: Store, sources: Sequence[finding.Source]) -> dict[str, _Wanted]
                 fixed.update(shards)
         for where in listings:
             tars = finding.list_tars(store, where)
-            if list(tars.splits) == ["train"] and not is_glob(where):
-                finding.refuse_mixed_splits(tars.shards, where, fixed.union(*known.values()))
+            finding.refuse_mixed_splits(tars, fixed.union(*known.values()))
             for name, shards in tars.splits.items():
                 if new := [url for url in shards if url not in fixed]:
                     add(name, new, [where])

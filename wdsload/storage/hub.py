@@ -10,7 +10,6 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urljoin
 
@@ -177,10 +176,12 @@ class RepositoryFiles(ResolvedFiles):
         found = self._tree(folder.rstrip("/"), recursive)
         return {urls.join(folder, name): stat for name, stat in found.items()}
 
-    def open_stream(self, url: str, cancel: Cancel) -> AbstractContextManager[ByteStream]:
+    @contextlib.contextmanager
+    def open_stream(self, url: str, cancel: Cancel) -> Iterator[ByteStream]:
         if urls.basename(url).startswith(".wdsload-"):  # writers meet in these, so none may be old
             self._move_on()
-        return super().open_stream(url, cancel)
+        with super().open_stream(url, cancel) as stream:
+            yield stream
 
     @contextlib.contextmanager
     def create(self, url: str) -> Iterator[Writer]:
