@@ -154,7 +154,7 @@ def _loss(given: "Image.Image", stored: "Image.Image") -> str | None:
             return "its EXIF orientation. Use png, or turn it with ImageOps.exif_transpose"
         if stored.format == "TIFF":  # which Pillow reads turned, and which holds any pixels
             return None
-    if given.mode == "P" and (stored.mode not in ("L", "P") or not np.array_equal(given, stored)):
+    if given.mode == "P" and not np.array_equal(np.asarray(given), np.asarray(stored)):
         return 'the indices of a palette. Use png for a mask, or image.convert("RGB") for a picture'
     is_lossy = stored.format in _LOSSY_FORMATS
     if given.mode.startswith(("I", "F")):
