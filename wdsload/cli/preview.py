@@ -174,7 +174,7 @@ def _pipeline_tiles(dataset: Dataset, args: argparse.Namespace) -> Iterator[Tile
     if pipelines.is_chosen(args):
         pipeline = pipelines.chosen(args, dataset)
     else:
-        pipeline = pipelines.shuffled(args).decode()
+        pipeline = pipelines.shuffled(args).decode(_as_picture)
     samples = _samples(pipeline) if args.step is None else steps.samples(pipeline, args)
     for sample in itertools.islice(samples, args.count if args.step is None else None):
         values = [
@@ -192,9 +192,15 @@ def _pipeline_tiles(dataset: Dataset, args: argparse.Namespace) -> Iterator[Tile
         )
 
 
+def _as_picture(field: str, data: bytes) -> Image.Image | None:
+    """Masks too, which are only to be looked at here."""
+    return native.open_image(data) if field_type(field) in IMAGE_TYPES else None
+
+
 def _samples(pipeline: Any) -> Iterator[Mapping[str, Any]]:
     """The pipeline's samples one by one, whether or not it batches them."""
     with pipelines.batched(pipeline, 1).load(workers=0, rank=0, world_size=1) as loader:
+        loader._feed.refusals.clear()  # nothing is trained, so any run will do
         for batch in loader:
             yield from (row for row in pipelines.rows_of(batch) if row.get("__valid__", True))
 

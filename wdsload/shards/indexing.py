@@ -134,10 +134,9 @@ def index_dataset(
         ]
 
     results = allowing_dotted_keys(finding.describe(urls), group, index_all, splits_of)
-    scanned = {
-        url: entry for url, (entry, was_read) in results.items() if was_read and entry.digest
-    }
-    foreign.compare_counts(store, scanned, _known_counts(sources))
+    scanned = {url: entry for url, (entry, was_read) in results.items() if was_read}
+    entries = {url: entry for url, (entry, _) in results.items() if url not in packed}
+    foreign.compare_counts(store, entries, _known_counts(sources), on_error)
     for url, (entry, _) in results.items():
         entry.name = _relative(folder, url)
         is_beside = entry.name != url and index_names[url] == usual_names[url]
