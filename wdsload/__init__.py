@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from wdsload.loader import Loader
     from wdsload.ops.compiled_transform import compile
     from wdsload.pipeline import Pipeline, blend, mix, open
-    from wdsload.shards.writer import ShardWriter
+    from wdsload.write.writer import ShardWriter
 
 __version__ = "0.1.0"
 __all__ = [
@@ -49,7 +49,7 @@ __all__ = [
 _HOMES = {
     "Loader": "loader",
     "Pipeline": "pipeline",
-    "ShardWriter": "shards.writer",
+    "ShardWriter": "write.writer",
     "blend": "pipeline",
     "compile": "ops.compiled_transform",
     "mix": "pipeline",

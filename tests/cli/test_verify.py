@@ -6,7 +6,7 @@ from tests.support.packing import make_tree, picture, run
 from wdsload.ops.video import zip_frames
 from wdsload.pack.items import Item
 from wdsload.pack.packer import PackOptions, pack
-from wdsload.shards.writer import ShardWriter
+from wdsload.write.writer import ShardWriter
 
 
 def members(shard):

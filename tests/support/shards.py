@@ -7,8 +7,8 @@ import numpy as np
 import xxhash
 
 from wdsload.shards.opening import open_dataset
-from wdsload.shards.writer import ShardWriter
 from wdsload.storage import Store
+from wdsload.write.writer import ShardWriter
 
 
 def tar_bytes(members, tar_format=tarfile.PAX_FORMAT, mtime=1.5):

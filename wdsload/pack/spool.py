@@ -10,10 +10,10 @@ from pathlib import Path
 import xxhash
 
 from wdsload.errors import StorageError, UsageError
-from wdsload.pack.destination import lock_folder
 from wdsload.pack.items import SCRATCH_ADVICE
-from wdsload.shards.writer import one_folder
 from wdsload.storage import urls
+from wdsload.storage.locks import lock_folder
+from wdsload.write.folder import one_folder
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ from wdsload.shards.pages import HeldPages
 from wdsload.shards.parallel import MAX_REQUESTS, map_threads
 from wdsload.storage import Store, urls
 from wdsload.storage.backend import REQUEST_BYTES
+from wdsload.write import published
 
 LOAD_BYTES = 8 * 2**20  # unpacked at a time
 TINY_INDEX_BYTES = 8 * 2**10
@@ -196,7 +197,7 @@ class Dataset:
             raise UsageError(f"{name!r} is not the name of a file inside {self.name}.")
         if not (folder := self._parts[0].home or self._parts[0].folder):
             raise NotFoundError(f"{self.name} is a command's output, so it has no file {name!r}.")
-        return self.store.read(urls.join(folder, name))
+        return published.read_file(self.store, folder, name)
 
     def rows(
         self, numbers: np.ndarray, *, readers: int = 1, cancel: threading.Event | None = None

@@ -44,6 +44,7 @@ def open_dataset(
     group: str | None = None,
     index_dir: str | os.PathLike[str] | None = None,
     refresh: bool = False,
+    is_pinned: bool = False,
 ) -> Dataset:
     """Open a split. Tars that have no index are indexed now, into `index_dir` or the cache."""
     check_on_error(on_error)
@@ -71,7 +72,7 @@ def open_dataset(
             )
             _require_group(source, parts[-1].split, group)
         else:
-            split_name, shards = finding.choose_shards(source, split)
+            split_name, shards = finding.choose_shards(source, split, is_pinned)
             chosen.append(split_name)
             build = functools.partial(_split_of_tars, store, source, shards, name, on_error)
             found = allowing_dotted_keys(name, group, build, lambda split: [split])

@@ -140,6 +140,7 @@ class SavedSelection:
                 on_error="raise" if tolerated is None else "skip",
                 group=opening.group,
                 index_dir=opening.index_dir,
+                is_pinned=True,
             )
         except NotFoundError as error:
             raise NotFoundError(
