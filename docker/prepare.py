@@ -15,7 +15,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from wdsload.cli import main as wdsload_command
 from wdsload.cli.demo import draw_shapes
 from wdsload.errors import NotFoundError
-from wdsload.shards.manifest import MANIFEST_NAME
+from wdsload.format.manifest import MANIFEST_NAME
 from wdsload.storage import Store
 
 

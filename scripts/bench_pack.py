@@ -27,8 +27,8 @@ import webdataset
 from PIL import Image
 
 from wdsload import cli, native
-from wdsload.pack.folder import pack_folder
 from wdsload.pack.options import PackOptions
+from wdsload.pack.sources.folder.source import pack_folder
 from wdsload.pack.tasks import usable_cores
 
 CLASSES = 20

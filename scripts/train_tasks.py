@@ -12,8 +12,8 @@ from torchvision.transforms import v2
 import wdsload
 from scripts import models
 from wdsload.cli import main as wdsload_command
-from wdsload.shards.opening import split_names
-from wdsload.shards.probe import IMAGE_TYPES
+from wdsload.dataset.open import split_names
+from wdsload.format.media_headers import IMAGE_TYPES
 from wdsload.storage import Store
 
 # Each source's real sample, and the flags that pack it.

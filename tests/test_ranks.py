@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from wdsload import UsageError
-from wdsload.distributed import ranks
+from wdsload.job import ranks
 
 TORCHRUN = {"RANK": "2", "WORLD_SIZE": "4"}
 SRUN = {"SLURM_PROCID": "5", "SLURM_NTASKS": "16", "SLURM_STEP_NUM_TASKS": "8"}

@@ -24,10 +24,10 @@ from tests.support.budgets import collector_off
 from tests.support.images import encode, picture
 from tests.support.promises import keys_of, loaders, run_job
 from tests.support.shards import numbered, write_packed, write_tar, write_tars
-from wdsload.feeds import shard_streams as feeds
-from wdsload.feeds import stream_steps
-from wdsload.plan import portions
-from wdsload.shards.unpacking import PlainTar
+from wdsload.format.tar.unpacking import PlainTar
+from wdsload.read.stream import portions
+from wdsload.read.stream import shards as feeds
+from wdsload.read.stream import steps as stream_steps
 
 COUNTS = [13, 1, 0, 22, 7, 18]
 TOTAL = sum(COUNTS)

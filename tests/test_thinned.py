@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import thinned
-from wdsload.feeds.remote import RemoteReader
+from wdsload.read.remote import RemoteReader
 
 SHARDS, SHARD_BYTES = 16, 25_000_000
 

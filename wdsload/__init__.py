@@ -20,7 +20,7 @@ from wdsload.errors import (
 if TYPE_CHECKING:
     from wdsload import decoders, recipes, transforms
     from wdsload.loader import Loader
-    from wdsload.ops.compiled_transform import compile
+    from wdsload.ops.vision.compile import compile
     from wdsload.pipeline import Pipeline, blend, mix, open
     from wdsload.write.writer import ShardWriter
 
@@ -51,7 +51,7 @@ _HOMES = {
     "Pipeline": "pipeline",
     "ShardWriter": "write.writer",
     "blend": "pipeline",
-    "compile": "ops.compiled_transform",
+    "compile": "ops.vision.compile",
     "mix": "pipeline",
     "open": "pipeline",
 }

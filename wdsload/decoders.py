@@ -1,6 +1,6 @@
 """Decoders to name in `decode`, as in `decode(mask=("mask.png", decoders.mask))`."""
 
-from wdsload.ops.audio import audio
-from wdsload.ops.stored import image, mask, raw
+from wdsload.ops.decode.audio import audio
+from wdsload.ops.decode.images import image, mask, raw
 
 __all__ = ["audio", "image", "mask", "raw"]

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from wdsload.distributed.ranks import core_share
 from wdsload.errors import UsageError
+from wdsload.job.ranks import core_share
 from wdsload.loader import Loader
 from wdsload.pipeline import Pipeline
 

@@ -6,17 +6,17 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
 from wdsload.common import arguments
-from wdsload.distributed.agreement import Agreement
-from wdsload.distributed.ranks import Placement
 from wdsload.engine.engine import Engine
 from wdsload.engine.explaining import explain
 from wdsload.errors import UsageError
-from wdsload.feeds.feed import Supply
-from wdsload.feeds.joined import source_branches
+from wdsload.job.agreement import Agreement
+from wdsload.job.ranks import Placement
+from wdsload.ops.user_code.held_objects import Snapshot, code_of
 from wdsload.plan.cursor import Cursor, Loop
 from wdsload.plan.state import Position
-from wdsload.spec.blends import NO_LENGTH
-from wdsload.spec.holdings import Snapshot, code_of
+from wdsload.read.feed import Supply
+from wdsload.read.joined_fields import source_branches
+from wdsload.select.blend import NO_LENGTH
 
 
 class Loader:

@@ -8,30 +8,33 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from wdsload import native
+from wdsload.columns.metadata import Metadata
 from wdsload.common import arguments
+from wdsload.dataset.discover import describe as describe_urls
+from wdsload.dataset.streams import open_streams
 from wdsload.errors import UsageError
-from wdsload.feeds import RankShare, feed_for
-from wdsload.ops.handlers import is_decoder, without_pickles
+from wdsload.format.tar.grouping import check_on_error
+from wdsload.ops.decode.handlers import is_decoder, without_pickles
 from wdsload.plan.selection import Repeated, Selection
-from wdsload.shards.finding import describe as describe_urls
-from wdsload.shards.grouping import check_on_error
-from wdsload.shards.unindexed import open_streams
-from wdsload.spec import blends, choosing, labels, masks, naming, splits
+from wdsload.prepare import labels, masks, naming
+from wdsload.prepare.to_tuple import TupleCollate, check_padding_shows
+from wdsload.read import RankShare, feed_for
+from wdsload.select import blend as blends
+from wdsload.select import choosing
+from wdsload.select import split as splits
+from wdsload.select.saved import open_definition
 from wdsload.spec.definition import Batching, Branch, Definition, Shuffle, Size
 from wdsload.spec.stages import Apply, Stage, describe
-from wdsload.spec.tuples import TupleCollate, check_padding_shows
 from wdsload.storage import Store
-from wdsload.storage.cache import parse_size
+from wdsload.storage.cache.ranges import parse_size
 from wdsload.storage.urls import Urls
-from wdsload.table.metadata import Metadata
-from wdsload.table.saved import open_definition
 
 if TYPE_CHECKING:
     import pyarrow
     import torch
 
-    from wdsload.distributed.ranks import RankGroup
     from wdsload.engine.direct import DirectReader
+    from wdsload.job.ranks import RankGroup
     from wdsload.loader import Loader
 
 
@@ -73,7 +76,7 @@ class Pipeline:
 
     def table(self, *columns: str) -> "pyarrow.Table":
         """These columns, with a row for each entry in stored order."""
-        from wdsload.table.entries import entry_table
+        from wdsload.columns.entries import entry_table
 
         self._definition.branches[0].indexed("table")
         return entry_table(self._definition, columns)
@@ -83,7 +86,7 @@ class Pipeline:
 
         No sample is copied. Stages and the shuffle are not stored.
         """
-        from wdsload.table.saving import save
+        from wdsload.select.save import save
 
         blends.check_order("save", self._definition)
         choosing.refuse_idle_lists(self._definition)
@@ -117,7 +120,7 @@ class Pipeline:
         `table` is Parquet, CSV or JSONL (a path, URL, glob or "{shard}.parquet"), a pyarrow table
         or a DataFrame. `on` is a name, ours and theirs, or a dict of several such pairs.
         """
-        from wdsload.table.joining import join
+        from wdsload.columns.join.join import join
 
         self._definition.branches[0].indexed("join")
         self._check_unbatched("join")
@@ -140,7 +143,7 @@ class Pipeline:
 
     def where(self, sql: str) -> Self:
         """Keep the samples for which an SQL condition on their columns is true."""
-        from wdsload.table.conditions import where
+        from wdsload.select.where import where
 
         self._selection("where")
         return self._choose(f"where({sql!r})", where(self._definition, sql))
@@ -276,7 +279,7 @@ class Pipeline:
         Batches are padded as the tokenizer pads, or with `pad_to_max` to `max_length`. `mask` names
         an attention mask to add.
         """
-        from wdsload.spec.tokenizers import tokenize_stage
+        from wdsload.prepare.tokenize import tokenize_stage
 
         self._check_unbatched("tokenize")
         self._check_name("tokenize", name)
@@ -380,10 +383,10 @@ class Pipeline:
         timeout: raise StallError after waiting this many seconds for a batch; None waits on.
         valid_only: leave out rows that are not valid. Ranks may then take unequal steps.
         """
-        from wdsload.distributed.agreement import Agreement
-        from wdsload.distributed.ranks import core_share, find_placement
         from wdsload.engine.device import resolve_device
         from wdsload.engine.engine import Engine
+        from wdsload.job.agreement import Agreement
+        from wdsload.job.ranks import core_share, find_placement
         from wdsload.loader import Loader, ValidLoader
 
         choosing.refuse_idle_lists(self._definition)

@@ -11,8 +11,8 @@ from PIL import Image
 
 from wdsload import native
 from wdsload.errors import DataError, UsageError
+from wdsload.format.media_headers import probe
 from wdsload.native.reference import flatten
-from wdsload.shards.probe import probe
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -25,7 +25,7 @@ from tests.support.datasets import write_numbers
 from tests.support.hub import mock_hub
 from tests.support.proxy import ProxyProcess
 from tests.support.s3 import S3Server
-from wdsload.shards import index, manifest
+from wdsload.format import index, manifest
 from wdsload.storage import Store
 
 DESCRIPTORS = 256

@@ -20,7 +20,7 @@ from benchmarks import processes, simulation
 from benchmarks.data import Settings
 from benchmarks.report import Row, Table
 from benchmarks.simulation import SHARD_SAMPLES, URL, Rank
-from wdsload.shards import index, manifest
+from wdsload.format import index, manifest
 from wdsload.storage import Store
 
 CONDITION = "similarity > 0.7"
@@ -65,7 +65,10 @@ def write_pool(folder: Path, shard_count: int) -> None:
 
 def choose(way: str, folder: Path) -> Row:
     """From `open` to the count, with the import of pyarrow and DuckDB."""
-    from wdsload import cli, pipeline  # noqa: F401
+    from wdsload import (
+        cli,
+        pipeline,  # noqa: F401
+    )
 
     before, began, cpu = psutil.Process().memory_info().rss, time.time(), time.process_time()
     table = str(folder / WAYS[way]) if "shard" not in WAYS[way] else WAYS[way]
@@ -93,7 +96,7 @@ def choose(way: str, folder: Path) -> Row:
 def write_selection(folder: Path) -> None:
     """A random 30% of the made-up dataset, through the real `save`."""
     from wdsload.plan.bitmap import BitmapBuilder, Kept
-    from wdsload.table.saving import save
+    from wdsload.select.save import save
 
     files, backend = simulation.MadeUpFiles(folder), Store._backend
     with mock.patch.object(Store, "_backend", lambda s, u: files if URL in u else backend(s, u)):

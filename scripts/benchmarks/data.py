@@ -16,7 +16,7 @@ from PIL import ExifTags, Image
 
 import wdsload
 from wdsload import native
-from wdsload.distributed.ranks import core_share
+from wdsload.job.ranks import core_share
 
 CORES = core_share()
 WORDS = "a photo of the small large red green old dog bird car on in near grass road water".split()  # noqa: SIM905

@@ -20,10 +20,10 @@ from unittest import mock
 
 from benchmarks.data import Settings
 from benchmarks.report import Row, Table
+from wdsload.dataset.indexer import index_dir, shared_indexing, shared_tasks
+from wdsload.dataset.open import open_dataset
 from wdsload.errors import NotFoundError
-from wdsload.shards import index_dir, lots, shared_indexing
-from wdsload.shards.opening import open_dataset
-from wdsload.shards.ustar import TarBuilder
+from wdsload.format.tar.ustar import TarBuilder
 from wdsload.storage import Store
 from wdsload.storage.backend import Fetched, RangeRequest, Stat
 
@@ -142,7 +142,9 @@ def run(settings: Settings) -> Iterator[Table]:
         mock.patch.object(Store, "cache_key", lambda store, url: "none"),
         mock.patch.object(shared_indexing, "scanning_threads", lambda shards: 1),
         mock.patch.dict(os.environ, WORLD_SIZE=str(ranks), WDSLOAD_CACHE=cache),
-        mock.patch.object(lots, "SHOW_SECONDS", lots.SHOW_SECONDS * 8),  # as if one in 8 showed it
+        mock.patch.object(
+            shared_tasks, "SHOW_SECONDS", shared_tasks.SHOW_SECONDS * 8
+        ),  # as if one in 8 showed it
         mock.patch.object(logging.getLogger("wdsload"), "disabled", True),
     ):
         stack.callback(sys.setswitchinterval, sys.getswitchinterval())

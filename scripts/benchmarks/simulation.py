@@ -28,8 +28,8 @@ import wdsload
 from benchmarks import processes
 from benchmarks.data import Settings
 from benchmarks.report import Row, Table
-from wdsload.shards import index, manifest
-from wdsload.shards.entries import ShardEntry
+from wdsload.format import index, manifest
+from wdsload.format.shard_list import ShardEntry
 from wdsload.storage import Store
 from wdsload.storage.backend import Fetched, RangeRequest, Stat
 from wdsload.storage.local import LocalFiles

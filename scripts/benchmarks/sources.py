@@ -34,8 +34,8 @@ from torchvision.transforms import v2
 import wdsload
 from wdsload import recipes
 from wdsload.cli import main as wdsload_command
-from wdsload.pack.formula_tokenizers import train_tokenizer
-from wdsload.pack.kohya_rules import Settings
+from wdsload.pack.sources.formulas.tokenizers import train_tokenizer
+from wdsload.pack.sources.kohya.rules import Settings
 
 TO_FLOAT = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)]
 

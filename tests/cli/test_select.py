@@ -13,12 +13,12 @@ import wdsload
 from tests.support.datasets import keys, write, write_numbers
 from tests.support.packing import run
 from wdsload.common.recent import Recent
-from wdsload.table.conditions import Condition
+from wdsload.select.where import Condition
 
 DIES_IN_THE_FOURTH_SHARD = """
 import os, signal, sys
 from wdsload.cli import main
-from wdsload.table.conditions import Condition
+from wdsload.select.where import Condition
 
 holds = Condition.holds
 def dying(self, entries):

@@ -3,7 +3,7 @@ import tarfile
 import pytest
 
 from tests.support.packing import make_tree, picture, run
-from wdsload.ops.video import zip_frames
+from wdsload.ops.decode.video import zip_frames
 from wdsload.pack.items import Item
 from wdsload.pack.packer import PackOptions, pack
 from wdsload.write.writer import ShardWriter

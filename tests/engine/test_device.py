@@ -14,7 +14,7 @@ from tests.support.datasets import STD, open_pictures, train_chain
 from tests.support.images import encode, exif, picture
 from wdsload import native
 from wdsload.engine.device import DeviceSender, pinned_buffer
-from wdsload.ops.resampling import render_views
+from wdsload.ops.vision.resampling import render_views
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -56,7 +56,7 @@ def test_the_device_gets_the_batches_that_the_cpu_does(data, device, workers, mo
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_device_decoding_is_close_to_the_kernel_for_any_file(tmp_path, device, monkeypatch):
-    monkeypatch.setattr("wdsload.ops.nvjpeg._DEVICE_SHARE", 1)
+    monkeypatch.setattr("wdsload.ops.vision.nvjpeg._DEVICE_SHARE", 1)
     photo = picture(40, 30).resize((200, 150))
     files = [
         encode(photo, subsampling=0),
@@ -114,7 +114,7 @@ def test_the_batched_resize_is_the_kernels_in_a_fixed_number_of_operations(devic
 
 def test_the_cpu_and_the_device_share_the_decoding_whatever_the_batch_size(data):
     def run(size):
-        with mock.patch("wdsload.ops.nvjpeg.render_views", side_effect=render_views) as spy:
+        with mock.patch("wdsload.ops.vision.nvjpeg.render_views", side_effect=render_views) as spy:
             loader = load_on(data.repeat(8).batch(size), "cpu", "nvjpeg")
             images = torch.cat([batch["image"] for batch in loader])
         return images.mean((1, 2, 3)).sort().values, sum(

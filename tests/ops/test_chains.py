@@ -18,7 +18,7 @@ from tests.support.chains import chain_of, draw
 from tests.support.datasets import MEAN, STD, TO_FLOAT
 from tests.support.images import encode, picture
 from wdsload import native
-from wdsload.feeds import RankShare, feed_for
+from wdsload.read import RankShare, feed_for
 
 SIZES = [(97, 61), (40, 75), (50, 50), (21, 30), (1, 9), (9, 1)]
 MIRROR, UPSIDE_DOWN = v2.RandomHorizontalFlip(1), v2.RandomVerticalFlip(1)

@@ -17,7 +17,7 @@ from tests.support import datasets
 from tests.support.images import encode, picture
 from tests.support.promises import check_promises
 from wdsload import native
-from wdsload.ops import functionals
+from wdsload.ops.vision.deferred import functionals
 
 JPEG = encode(picture(72, 56))
 IMAGE = native.open_image(JPEG)

@@ -18,7 +18,7 @@ from tests.support import datasets
 from tests.support.images import encode, exif, picture
 from tests.support.promises import check_promises
 from wdsload import native
-from wdsload.ops.deferred import pending_pixels
+from wdsload.ops.vision.deferred.image import pending_pixels
 
 JPEG = encode(picture(61, 40), exif=exif(6))
 

@@ -21,7 +21,7 @@ import wdsload
 from tests.support import datasets
 from tests.support.images import encode, picture
 from tests.support.warm import warm_python
-from wdsload.spec.holdings import held_by
+from wdsload.ops.user_code.held_objects import held_by
 
 COUNT = 16
 RAMP = np.arange(256 * 256, dtype=np.float32).reshape(256, 256)  # a crop's corner tells its place

@@ -10,8 +10,8 @@ from PIL import Image
 
 from tests.support.raw_sources import write, write_image, write_video
 from wdsload.errors import DataError, UsageError
-from wdsload.ops import video as video_module
-from wdsload.ops.video import Video, zip_frames
+from wdsload.ops.decode import video as video_module
+from wdsload.ops.decode.video import Video, zip_frames
 from wdsload.transforms import cover_and_crop
 
 X264_OPEN_GOP = {"x264-params": "keyint=8:min-keyint=8:scenecut=0:open-gop=1:b-adapt=0:bframes=3"}

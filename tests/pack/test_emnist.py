@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.packing import read_metadata, read_samples
 from tests.support.raw_sources import counts, pack, refusal, write, write_matlab
-from wdsload.pack.emnist_files import read_mapping
+from wdsload.pack.sources.emnist.files import read_mapping
 
 TWENTY = [0] * 16 + [1] * 4
 KEEP_ALL = ("--no-balance", "--train-fraction", 1)

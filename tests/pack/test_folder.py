@@ -18,10 +18,10 @@ from tests.support.packing import (
     run,
 )
 from wdsload import native
-from wdsload.pack.folder import clean_caption
+from wdsload.dataset.open import open_dataset
+from wdsload.format.tar.ustar import check_key
 from wdsload.pack.items import safe_keys
-from wdsload.shards.opening import open_dataset
-from wdsload.shards.ustar import check_key
+from wdsload.pack.sources.folder.source import clean_caption
 from wdsload.storage import Store
 
 

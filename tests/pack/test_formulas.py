@@ -16,8 +16,8 @@ from tests.support.raw_sources import (
     write_image,
 )
 from wdsload.errors import DataError
-from wdsload.pack.formula_tokenizers import train_tokenizer
-from wdsload.pack.formulas import extract_equation
+from wdsload.pack.sources.formulas.source import extract_equation
+from wdsload.pack.sources.formulas.tokenizers import train_tokenizer
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tests.support.raw_sources import (
     write_image,
     write_video,
 )
-from wdsload.pack.kohya_rules import Settings, buckets
+from wdsload.pack.sources.kohya.rules import Settings, buckets
 
 STILLS = {"image_directory": "stills"}
 CLIPS = {"video_directory": "clips"}

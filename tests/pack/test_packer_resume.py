@@ -12,8 +12,8 @@ from tests.support.packing import (
     run_python,
     stored_contents,
 )
+from wdsload.dataset.open import open_dataset
 from wdsload.errors import Error
-from wdsload.shards.opening import open_dataset
 from wdsload.storage import Store
 
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wdsload.plan.blend_state import BlendSetting, saved_blend
-from wdsload.plan.blending import Contents, SourceRecord
-from wdsload.plan.rounds import PoolRecord
+from wdsload.plan.blend.rounds import PoolRecord
+from wdsload.plan.blend.state import BlendSetting, saved_blend
+from wdsload.plan.blend.steps import Contents, SourceRecord
 
 quick = settings(derandomize=True, max_examples=60, deadline=None)
 

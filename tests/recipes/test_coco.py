@@ -18,7 +18,7 @@ from tests.support.promises import check_promises
 from tests.support.raw_sources import write
 from tests.support.recipe_checks import batches
 from wdsload import recipes
-from wdsload.pack.coco_annotations import mask_of
+from wdsload.pack.sources.coco.annotations import mask_of
 
 WIDTH, HEIGHT = 64, 48
 BOXES = {3: (4, 8, 20, 16), 18: (40, 20, 16, 24)}  # category: left, top, width, height

@@ -11,8 +11,8 @@ from tests.support.packing import read_metadata
 from tests.support.raw_sources import counts, pack, refusal, texts, write, write_image
 from tests.support.recipe_checks import batches, column
 from wdsload import recipes
-from wdsload.pack.kohya_keys import SD_SCRIPTS_DEFAULTS
-from wdsload.pack.kohya_rules import Settings
+from wdsload.pack.sources.kohya.keys import SD_SCRIPTS_DEFAULTS
+from wdsload.pack.sources.kohya.rules import Settings
 
 
 def config(root, *subsets, **dataset):

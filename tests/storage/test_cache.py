@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from tests.support.scripted import scripted_server
-from wdsload.storage import Fetched, Store, cache
-from wdsload.storage.cache import DiskCache, parse_size
+from wdsload.storage import Fetched, Store
+from wdsload.storage.cache import ranges
+from wdsload.storage.cache.ranges import DiskCache, parse_size
 
 FORK = multiprocessing.get_context("fork")
 
@@ -97,7 +98,7 @@ def test_a_full_disk_costs_one_warning(store, url, data, tmp_path, monkeypatch, 
     def no_space(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(cache.os, "rename", no_space)
+    monkeypatch.setattr(ranges.os, "rename", no_space)
     for _ in range(2):
         assert store.read_range(url, 0, 5000, identity="a").data == data[:5000]
     assert caplog.text.count("No space left") == 1
@@ -120,7 +121,7 @@ def test_a_kill_during_a_write_leaves_a_working_cache(tmp_path):
 
 
 def test_processes_share_one_bound_and_read_only_right_bytes(tmp_path, data, monkeypatch):
-    monkeypatch.setattr(cache, "_REGION", 100_000)
+    monkeypatch.setattr(ranges, "_REGION", 100_000)
 
     def churn(seed):
         disk, draw, hits = DiskCache(tmp_path, 500_000), random.Random(seed), 0

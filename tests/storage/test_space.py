@@ -11,9 +11,10 @@ import time
 import pytest
 
 from tests.support.shards import members_of, opened, samples_of, tar_bytes
-from wdsload.shards import firstuse
-from wdsload.storage import Fetched, Store, space
-from wdsload.storage.cache import DiskCache
+from wdsload.dataset.indexer import firstuse
+from wdsload.storage import Fetched, Store
+from wdsload.storage.cache import space
+from wdsload.storage.cache.ranges import DiskCache
 
 FORK = multiprocessing.get_context("fork")
 LIMIT = 400_000  # room for three shards

@@ -4,8 +4,8 @@ import contextlib
 
 import numpy as np
 
-from wdsload.ops.chains.chain import Chain, Refusal
-from wdsload.ops.recognise import extended, flatten
+from wdsload.ops.vision.chains.chain import Chain, Refusal
+from wdsload.ops.vision.chains.recognise import extended, flatten
 
 
 def chain_of(transforms):

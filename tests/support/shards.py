@@ -6,7 +6,7 @@ import tarfile
 import numpy as np
 import xxhash
 
-from wdsload.shards.opening import open_dataset
+from wdsload.dataset.open import open_dataset
 from wdsload.storage import Store
 from wdsload.write.writer import ShardWriter
 

@@ -20,13 +20,13 @@ from wdsload import native
 from wdsload.cli import arguments, conditions, pipelines
 from wdsload.cli.terminal import byte_size, counted, say, say_json, say_table
 from wdsload.common.progress import progress_bar
+from wdsload.dataset.dataset import Dataset
+from wdsload.dataset.discover import describe
 from wdsload.errors import DataError
 from wdsload.pack.flags import at_least
 from wdsload.pack.tasks import usable_cores
-from wdsload.shards.dataset import Dataset
-from wdsload.shards.finding import describe
+from wdsload.select.saved import open_definition
 from wdsload.storage import Store
-from wdsload.table.saved import open_definition
 
 HELP = "Measure loading on your data, and say whether storage, decoding or your code limits it."
 EXAMPLE = """

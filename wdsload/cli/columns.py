@@ -10,11 +10,11 @@ import numpy as np
 
 from wdsload.cli.reading import read_field, sample_numbers
 from wdsload.cli.terminal import say, say_table, shortened
+from wdsload.columns.index_cells import media_cells
 from wdsload.common.text import leaves
 from wdsload.errors import NotFoundError
-from wdsload.shards.probe import INTEGER_TYPES, JSON_TYPES, TEXT_TYPES, field_type
+from wdsload.format.media_headers import INTEGER_TYPES, JSON_TYPES, TEXT_TYPES, field_type
 from wdsload.spec.definition import Branch, Definition
-from wdsload.table.index_cells import media_cells
 
 _LOCAL_SAMPLE, _REMOTE_SAMPLE = 20_000, 2_000
 _ROWS_AT_ONCE = 10_000
@@ -76,7 +76,7 @@ def _columns(branch: Branch, numbers: np.ndarray) -> Iterator[tuple[str, str, Se
     for name in ("width", "height", "frames"):
         yield name, "built in", media_cells(rows.cells, rows.fields)[name].tolist()
     if branch.joins:
-        from wdsload.table.catalog import Catalog
+        from wdsload.columns.catalog import Catalog
 
         catalog = Catalog(branch)
         for name in catalog.joined_names():

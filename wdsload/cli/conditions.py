@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import replace
 
-from wdsload.spec.choosing import refuse_idle_lists, warn_if_empty
+from wdsload.select.choosing import refuse_idle_lists, warn_if_empty
+from wdsload.select.saved import open_definition
 from wdsload.spec.definition import Definition
 from wdsload.storage import Store
-from wdsload.table.saved import open_definition
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,12 +64,12 @@ def chosen(args: argparse.Namespace, store: Store, split: str | None) -> Definit
     """The dataset or saved selection that the command names, joined and narrowed."""
     definition = open_definition(args.url, store, split=split, tolerated=tolerated(args))
     for table, on in args.joins:
-        from wdsload.table.joining import join, table_or_dataset
+        from wdsload.columns.join.join import join, table_or_dataset
 
         source = table_or_dataset(table, definition.branches[0])
         definition = replace(definition, branches=join(definition, source, on)[0])
     for text in args.where:
-        from wdsload.table.conditions import where
+        from wdsload.select.where import where
 
         kept = where(definition, text)
         warn_if_empty(f"--where {text!r}", kept, definition.selection)

@@ -18,8 +18,8 @@ from wdsload.cli.terminal import say, say_json
 from wdsload.common.progress import progress_bar
 from wdsload.errors import UsageError
 from wdsload.pack.flags import at_least
-from wdsload.pack.folder import pack_folder
 from wdsload.pack.options import PackOptions
+from wdsload.pack.sources.folder.source import pack_folder
 
 HELP = "Draw a small labelled set of images, pack it, and train a small network on it."
 EXAMPLE = """

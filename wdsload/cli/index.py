@@ -5,9 +5,9 @@ import functools
 
 from wdsload.cli import arguments
 from wdsload.cli.terminal import counted, say, say_json
+from wdsload.dataset.indexer.indexing import index_dataset
+from wdsload.format.tar.names import GROUPS
 from wdsload.pack.tasks import run_tasks
-from wdsload.shards.indexing import index_dataset
-from wdsload.shards.names import GROUPS
 from wdsload.storage import Store
 from wdsload.storage.urls import redact
 

@@ -15,14 +15,14 @@ from wdsload.cli.reading import class_name, read_field, rows_in_lots
 from wdsload.cli.summary import print_summary, summarize
 from wdsload.cli.terminal import byte_size, say, say_json, say_table, shortened
 from wdsload.common.progress import progress_bar
+from wdsload.dataset.dataset import Dataset, Rows
+from wdsload.dataset.open import split_names
 from wdsload.errors import DataError, StorageError, UsageError
+from wdsload.format.index import encode_text
 from wdsload.pack.flags import at_least
 from wdsload.pack.items import safe_keys
-from wdsload.shards.dataset import Dataset, Rows
-from wdsload.shards.index import encode_text
-from wdsload.shards.opening import split_names
+from wdsload.select.saved import shards_or_selection
 from wdsload.storage import Store
-from wdsload.table.saved import shards_or_selection
 
 HELP = "Show splits, counts, fields, columns, class balance and image sizes, or one sample."
 EXAMPLE = """

@@ -23,7 +23,7 @@ _ONE_INPUT = {"src": "the local files to pack"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     sources = parser.add_subparsers(title="sources", metavar="SOURCE", required=True)
     for name in SOURCES:
-        module = importlib.import_module(f"wdsload.pack.{name}")
+        module = importlib.import_module(f"wdsload.pack.sources.{name}.source")
         source = arguments.add_command(sources, name, module)
         source.set_defaults(pack_source=module.run)
         for argument, meaning in getattr(module, "INPUTS", _ONE_INPUT).items():

@@ -12,10 +12,10 @@ from typing import Any
 import wdsload
 from wdsload.cli import arguments
 from wdsload.common.arguments import whole
+from wdsload.dataset.dataset import Dataset
 from wdsload.errors import StageError, UsageError
+from wdsload.format.media_headers import IMAGE_TYPES, field_type
 from wdsload.pack.flags import at_least
-from wdsload.shards.dataset import Dataset
-from wdsload.shards.probe import IMAGE_TYPES, field_type
 
 RECIPES = ("folder", "coco", "captcha", "emnist", "formulas", "kohya", "prompts")
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -18,17 +18,17 @@ from wdsload.cli.reading import class_name, read_field, sample_numbers
 from wdsload.cli.sheet import Tile
 from wdsload.cli.terminal import counted, say
 from wdsload.common.progress import progress_bar
+from wdsload.dataset.dataset import Dataset, Rows
 from wdsload.errors import DataError, UsageError
-from wdsload.ops.fields import decode_field
-from wdsload.ops.video import FRAMES_TYPE, Video
+from wdsload.format.media_headers import IMAGE_TYPES, VIDEO_TYPES, field_type
+from wdsload.ops.decode.fields import decode_field
+from wdsload.ops.decode.video import FRAMES_TYPE, Video
 from wdsload.pack.flags import at_least
-from wdsload.shards.dataset import Dataset, Rows
-from wdsload.shards.probe import IMAGE_TYPES, VIDEO_TYPES, field_type
+from wdsload.select.save import save
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import Decode
 from wdsload.storage import Store
 from wdsload.storage.urls import redact
-from wdsload.table.saving import save
 
 HELP = "Draw a contact sheet with labels and captions, as stored or as a model would see it."
 EXAMPLE = """

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from wdsload.dataset.dataset import Dataset, Rows
 from wdsload.errors import DataError
-from wdsload.shards.dataset import Dataset, Rows
-from wdsload.shards.parallel import MAX_REQUESTS, map_threads
+from wdsload.storage.parallel import MAX_REQUESTS, map_threads
 
 ROWS_AT_A_TIME = 50_000
 _LONGEST_READ = 8 << 20

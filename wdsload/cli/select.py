@@ -26,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from wdsload.columns.join.join import table_url
     from wdsload.pack.selecting import SelectJob, select
-    from wdsload.table.joining import table_url
-    from wdsload.table.saved import absolute
+    from wdsload.select.saved import absolute
 
     if not conditions.are_given(args):
         raise UsageError("select needs --where, --join or both.")

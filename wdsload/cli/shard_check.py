@@ -8,14 +8,14 @@ import numpy as np
 import xxhash
 
 from wdsload.errors import DataError, NotFoundError
-from wdsload.ops.audio import check_audio
-from wdsload.ops.fields import decode_field
-from wdsload.ops.video import FRAMES_TYPE
+from wdsload.format import index
+from wdsload.format.media_headers import AUDIO_TYPES, MEDIA_TYPES, field_type
+from wdsload.format.shard_list import ShardEntry
+from wdsload.format.tar.scan import stream_runs
+from wdsload.ops.decode.audio import check_audio
+from wdsload.ops.decode.fields import decode_field
+from wdsload.ops.decode.video import FRAMES_TYPE
 from wdsload.pack.checking import measure
-from wdsload.shards import index
-from wdsload.shards.entries import ShardEntry
-from wdsload.shards.probe import AUDIO_TYPES, MEDIA_TYPES, field_type
-from wdsload.shards.tar import stream_runs
 from wdsload.spec.stages import Decode
 from wdsload.storage import Store, urls
 

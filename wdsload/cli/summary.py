@@ -8,8 +8,8 @@ import numpy as np
 from wdsload.cli.reading import class_name, read_field, rows_in_lots, sample_numbers
 from wdsload.cli.terminal import byte_size, counted, say, say_table, shortened
 from wdsload.common.progress import progress_bar
+from wdsload.dataset.dataset import Dataset, Rows
 from wdsload.plan.selection import Everything, Selection
-from wdsload.shards.dataset import Dataset, Rows
 
 # Labels lie between the images, so counting all of them costs a pass over the data.
 _WHOLE_LOCAL_BYTES, _WHOLE_REMOTE_BYTES = 4 << 30, 256 << 20

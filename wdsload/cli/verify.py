@@ -15,15 +15,17 @@ from wdsload.cli import arguments
 from wdsload.cli.shard_check import Problem, Task, check_shard
 from wdsload.cli.terminal import counted, say, say_json
 from wdsload.common.progress import progress_bar
+from wdsload.dataset import discover, freshness
+from wdsload.dataset.indexer import foreign
 from wdsload.errors import DataError
+from wdsload.format import index, manifest, sidecars
+from wdsload.format.manifest import Manifest
+from wdsload.format.shard_list import is_plain_name, locate
 from wdsload.pack.tasks import run_tasks
-from wdsload.shards import finding, foreign, freshness, index, manifest, sidecars
-from wdsload.shards.entries import is_plain_name, locate
-from wdsload.shards.manifest import Manifest
-from wdsload.shards.parallel import map_threads
+from wdsload.select.saved import SavedSelection, open_definition, shards_or_selection
 from wdsload.spec.definition import Branch, Definition
 from wdsload.storage import Store, urls
-from wdsload.table.saved import SavedSelection, open_definition, shards_or_selection
+from wdsload.storage.parallel import map_threads
 
 HELP = "Read every byte, and list damaged shards and samples, and keys shared between splits."
 EXAMPLE = """
@@ -48,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     store = Store(args.storage_options)
-    found = shards_or_selection(args.url, store, lambda: finding.find_sources(store, args.url))
+    found = shards_or_selection(args.url, store, lambda: discover.find_sources(store, args.url))
     if isinstance(found, SavedSelection):
         sources = list(_chosen_from(store, _checked_selection(store, args)))
     else:
@@ -107,17 +109,17 @@ def _checked_selection(store: Store, args: argparse.Namespace) -> Branch:
     return branch
 
 
-def _chosen_from(store: Store, branch: Branch) -> Iterator[tuple[finding.Source, str | None]]:
+def _chosen_from(store: Store, branch: Branch) -> Iterator[tuple[discover.Source, str | None]]:
     for each in (branch, *(partner for _, partner in branch.partners)):
         assert each.opening is not None
-        for source in finding.find_sources(store, each.opening.urls):
-            is_whole = isinstance(source, finding.Tars) and source.is_named
+        for source in discover.find_sources(store, each.opening.urls):
+            is_whole = isinstance(source, discover.Tars) and source.is_named
             split = each.opening.split
-            yield source, split if is_whole else finding.choose_split(source, split)
+            yield source, split if is_whole else discover.choose_split(source, split)
 
 
 def _plan(
-    store: Store, source: finding.Source, chosen: str | None, decode: bool
+    store: Store, source: discover.Source, chosen: str | None, decode: bool
 ) -> Iterator[tuple[str, Task]]:
     for split in _split_names(source, chosen):
         if isinstance(source, Manifest):
@@ -128,7 +130,7 @@ def _plan(
         else:
             shards = source.splits[split]
             indexes = map_threads(
-                functools.partial(_index_beside, store), shards, finding.request_threads(shards)
+                functools.partial(_index_beside, store), shards, discover.request_threads(shards)
             )
             for url, beside in zip(shards, indexes, strict=True):
                 yield split, Task(store, url, None, beside, decode)
@@ -144,11 +146,11 @@ def _index_beside(store: Store, url: str) -> str | None:
     return beside
 
 
-def _split_names(source: finding.Source, chosen: str | None) -> list[str]:
-    return source.split_names if chosen is None else [finding.choose_split(source, chosen)]
+def _split_names(source: discover.Source, chosen: str | None) -> list[str]:
+    return source.split_names if chosen is None else [discover.choose_split(source, chosen)]
 
 
-def _manifest_problems(store: Store, source: finding.Source, chosen: str | None) -> list[Problem]:
+def _manifest_problems(store: Store, source: discover.Source, chosen: str | None) -> list[Problem]:
     """What no shard shows: tars that came or went, and stored files that are gone."""
     if not isinstance(source, Manifest):
         return []
@@ -165,7 +167,7 @@ def _manifest_problems(store: Store, source: finding.Source, chosen: str | None)
     return [Problem(urls.redact(source.url), None, cause) for cause in dict.fromkeys(causes)]
 
 
-def _count_problems(store: Store, source: finding.Source, found: dict[str, int]) -> list[Problem]:
+def _count_problems(store: Store, source: discover.Source, found: dict[str, int]) -> list[Problem]:
     """Tars with fewer samples than the files beside them say."""
     if isinstance(source, Manifest):
         return []

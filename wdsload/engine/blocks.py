@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from wdsload.feeds.samples import Samples
 from wdsload.ops.columns import Allocate, Columns
+from wdsload.read.samples import Samples
 
 # A sample's cost is its stored bytes and its pixels; a photo's is about 350,000. Steps are joined
 # only up to a fifth of a chunk's, since each one ahead takes memory.

@@ -13,14 +13,14 @@ from wdsload.engine.buffers import Scratch
 from wdsload.engine.device import DeviceSender
 from wdsload.engine.workers import Line, Workers
 from wdsload.errors import Advice, DataError, StageError
-from wdsload.feeds.feed import Supply
-from wdsload.feeds.samples import BadSamples, CodeFailed, Samples, scatter
 from wdsload.ops.collate import join
 from wdsload.ops.columns import Allocate, stacked
 from wdsload.ops.compiled import CompiledPipeline
 from wdsload.ops.operation import Chunk
-from wdsload.ops.progress import progress_of
-from wdsload.ops.seeding import like_a_worker
+from wdsload.ops.user_code.seeding import like_a_worker
+from wdsload.ops.user_code.underway import progress_of
+from wdsload.read.feed import Supply
+from wdsload.read.samples import BadSamples, CodeFailed, Samples, scatter
 
 MAX_SUBSTITUTES = 32
 QUEUED = "its turn after"

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from wdsload.errors import UsageError
-from wdsload.ops import nvjpeg
-from wdsload.ops.recognise import Chain
+from wdsload.ops.vision import nvjpeg
+from wdsload.ops.vision.chains.recognise import Chain
 
 _CAPTURE_MODE_THREAD_LOCAL = 1
 

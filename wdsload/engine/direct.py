@@ -10,9 +10,9 @@ from torch.utils.data import get_worker_info
 
 from wdsload.engine.engine import Engine
 from wdsload.errors import UsageError
-from wdsload.feeds import RankShare, feed_for
-from wdsload.ops.seeding import salt_of_nested_read
+from wdsload.ops.user_code.seeding import salt_of_nested_read
 from wdsload.plan.hashing import derive
+from wdsload.read import RankShare, feed_for
 from wdsload.spec.definition import Definition
 
 _SAME_EPOCH = (

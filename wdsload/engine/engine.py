@@ -11,8 +11,8 @@ from wdsload.engine.device import DeviceSender
 from wdsload.engine.passes import Pass, Stats
 from wdsload.engine.pool import Pool
 from wdsload.errors import UsageError
-from wdsload.feeds.feed import Feed, Supply
 from wdsload.ops.compiled import CompiledPipeline
+from wdsload.read.feed import Feed, Supply
 
 _DECODERS = "exact", "scaled", "nvjpeg"
 

@@ -1,8 +1,8 @@
 """The text of `Loader.explain`."""
 
-from wdsload.distributed.ranks import Placement
 from wdsload.engine.engine import Engine
-from wdsload.ops.calls import label
+from wdsload.job.ranks import Placement
+from wdsload.ops.user_code.calls import label
 from wdsload.plan.state import Position
 from wdsload.spec.stages import describe
 

@@ -22,9 +22,9 @@ from wdsload.engine.tolerance import Tolerance
 from wdsload.engine.waiting import Wait
 from wdsload.engine.workers import Workers
 from wdsload.errors import UsageError
-from wdsload.feeds.feed import Supply
 from wdsload.ops.columns import allocate_new
 from wdsload.ops.compiled import CompiledPipeline
+from wdsload.read.feed import Supply
 
 log = logging.getLogger("wdsload")
 

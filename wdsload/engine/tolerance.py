@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 from wdsload.errors import DataError
-from wdsload.feeds.feed import Supply
-from wdsload.feeds.samples import Samples
+from wdsload.read.feed import Supply
+from wdsload.read.samples import Samples
 
 ALWAYS_TOLERATED = 8  # bad samples; a share means little in a tiny set
 _FEWEST_TESTED, _MOST_TESTED = 400, 6400

@@ -24,13 +24,13 @@ import torch
 
 from wdsload.engine.mailbox import Mailbox
 from wdsload.errors import Error, UsageError, WorkerError
-from wdsload.feeds.reading import ChunkBytes
-from wdsload.feeds.samples import BadSamples, CodeFailed, Samples
 from wdsload.ops.columns import Allocate, Stacked, allocate_new, stacked
 from wdsload.ops.compiled import CompiledPipeline
 from wdsload.ops.operation import Chunk
 from wdsload.ops.program import Seconds
-from wdsload.ops.progress import Progress, progress_of
+from wdsload.ops.user_code.underway import Progress, progress_of
+from wdsload.read.local import ChunkBytes
+from wdsload.read.samples import BadSamples, CodeFailed, Samples
 
 # While one thread reads and unpacks, the other's chunk keeps the process busy.
 LINES_PER_WORKER = 2

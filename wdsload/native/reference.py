@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageChops, ImageFile, UnidentifiedImageError
 
 from wdsload.errors import DataError
-from wdsload.native import stored
+from wdsload.native import raw_pixels
 from wdsload.native.structure import JPEG_START, PNG_START, SIZE_LIMIT, check_size, whole_file
 from wdsload.native.view import FLIPPED, MIRRORED
 
@@ -42,9 +42,9 @@ def open_image(data: bytes, upright: bool = True) -> Image.Image:
 
 def open_stored(data: bytes) -> np.ndarray:
     with _opened(data) as (image, whole):
-        stored.check_one_frame(image)
+        raw_pixels.check_one_frame(image)
         turned = _tiff_orientation(image)
-        numbers = stored.samples(image, whole)
+        numbers = raw_pixels.samples(image, whole)
     numbers = numbers[
         :: -1 if turned in (3, 4, 7, 8) else 1, :: -1 if turned in (2, 3, 6, 7) else 1
     ]
@@ -54,8 +54,8 @@ def open_stored(data: bytes) -> np.ndarray:
 def open_mask(data: bytes) -> np.ndarray:
     with _opened(data) as (image, whole):
         if image.format != "PNG":  # the kernel reads the first frame of those too
-            stored.check_one_frame(image)
-        labels = stored.samples(image, whole)
+            raw_pixels.check_one_frame(image)
+        labels = raw_pixels.samples(image, whole)
         turn = _TO_UPRIGHT.get(_orientation(image))
     if labels.ndim == 3:
         colours = labels[..., : 1 if labels.shape[2] == 2 else 3]
@@ -191,7 +191,7 @@ def _load_png(image: Image.Image, data: bytes) -> Image.Image:
     if depth != 16 or colour == _PNG_GREY:
         return image
     transparent = image.info.get("transparency") if colour == _PNG_RGB else None
-    return _from_16_bits(stored.samples(image, data), transparent)
+    return _from_16_bits(raw_pixels.samples(image, data), transparent)
 
 
 def _from_16_bits(samples: np.ndarray, transparent: object) -> Image.Image:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from wdsload.feeds.feed import Explanation
 from wdsload.ops.columns import Columns
 from wdsload.ops.operation import Chunk, Operation
+from wdsload.read.feed import Explanation
 from wdsload.spec.stages import Attach, Stage
 
 

@@ -10,15 +10,15 @@ import torch
 from torchvision.transforms import v2
 
 from wdsload.errors import StageError, UsageError
-from wdsload.feeds.samples import BadSamples, CodeFailed, Samples
-from wdsload.ops.calls import KEPT_BY_MAP, call_on, label
 from wdsload.ops.collate import collate, only_rows
 from wdsload.ops.columns import Absent, Allocate, Columns, allocate_new, to_samples, values
 from wdsload.ops.packs import PackMerger
-from wdsload.ops.processors import joined_features, processed_names
 from wdsload.ops.program import Seconds
-from wdsload.ops.seeding import like_a_worker, seed_generators
+from wdsload.ops.user_code.calls import KEPT_BY_MAP, call_on, label
+from wdsload.ops.user_code.seeding import like_a_worker, seed_generators
+from wdsload.ops.vision.processors import joined_features, processed_names
 from wdsload.plan.hashing import derive
+from wdsload.read.samples import BadSamples, CodeFailed, Samples
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import Apply, Tokenize, describe
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from wdsload.feeds.samples import BadSamples, CodeFailed
 from wdsload.ops.batches import BatchMaker
 from wdsload.ops.columns import Columns, allocate_new, from_samples, to_samples
-from wdsload.ops.generators import HeldGenerators
 from wdsload.ops.operation import Chunk
 from wdsload.ops.program import Program, Seconds
-from wdsload.ops.recognise import Chain
+from wdsload.ops.user_code.generators import HeldGenerators
+from wdsload.ops.user_code.held_objects import code_of
+from wdsload.ops.vision.chains.recognise import Chain
+from wdsload.read.samples import BadSamples, CodeFailed
 from wdsload.spec.definition import Definition
-from wdsload.spec.holdings import code_of
 from wdsload.spec.stages import sameness
 
 

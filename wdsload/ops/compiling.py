@@ -5,14 +5,19 @@ from dataclasses import replace
 
 from wdsload.errors import UsageError
 from wdsload.ops.attached import AddAttached
-from wdsload.ops.calls import Call, Calls, LateDecode
-from wdsload.ops.chains.chain import Chain, Refusal, Transform
-from wdsload.ops.fused import fused
 from wdsload.ops.operation import Operation
-from wdsload.ops.processors import CompiledProcessor, as_features
-from wdsload.ops.recognise import extended, flatten, is_library_transform, jointly_extended
-from wdsload.ops.targets import moves_pixels
 from wdsload.ops.tokens import TokenizeTexts
+from wdsload.ops.user_code.calls import Call, Calls, LateDecode
+from wdsload.ops.vision.chains.chain import Chain, Refusal, Transform
+from wdsload.ops.vision.chains.recognise import (
+    extended,
+    flatten,
+    is_library_transform,
+    jointly_extended,
+)
+from wdsload.ops.vision.fused import fused
+from wdsload.ops.vision.processors import CompiledProcessor, as_features
+from wdsload.ops.vision.targets import moves_pixels
 from wdsload.spec.stages import Apply, Attach, Decode, Stage, Tokenize, describe
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wdsload.feeds.feed import Explanation
-from wdsload.feeds.samples import BadSamples, Samples
 from wdsload.ops.columns import Allocate, Columns
+from wdsload.read.feed import Explanation
+from wdsload.read.samples import BadSamples, Samples
 
 
 class Chunk(NamedTuple):

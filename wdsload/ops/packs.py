@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from wdsload.errors import DataError, UsageError
-from wdsload.feeds.samples import BadSamples, CodeFailed, Samples
 from wdsload.ops.columns import Columns, allocate_new, from_samples, to_samples
 from wdsload.ops.compiling import Compilation
 from wdsload.ops.operation import Chunk, Operation
-from wdsload.ops.seeding import seed_generators
+from wdsload.ops.user_code.seeding import seed_generators
 from wdsload.plan.hashing import derive
+from wdsload.read.samples import BadSamples, CodeFailed, Samples
 from wdsload.spec.definition import Branch
 from wdsload.spec.stages import describe
 

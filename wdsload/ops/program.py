@@ -3,18 +3,24 @@
 import time
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 
-from wdsload.ops.arrays import ConvertArrays
-from wdsload.ops.calls import Calls
-from wdsload.ops.chains.chain import Chain
-from wdsload.ops.chains.drawing import Finish
+from wdsload.format.media_headers import IMAGE_TYPES, field_type
 from wdsload.ops.columns import Absent, Columns, allocate_new
 from wdsload.ops.compiling import Compilation
-from wdsload.ops.decoding import DecodeLists, DecodeValues
-from wdsload.ops.images import ChainedSlot, CheckSizes, DeferImages, RenderImages, RenderMasks
+from wdsload.ops.decode.images import ImageDecoder, mask, raw
+from wdsload.ops.decode.values import DecodeLists, DecodeValues
 from wdsload.ops.operation import Chunk, Operation
-from wdsload.ops.records import RecordCrops
-from wdsload.ops.stored import ImageDecoder, mask, raw
-from wdsload.shards.probe import IMAGE_TYPES, field_type
+from wdsload.ops.user_code.calls import Calls
+from wdsload.ops.vision.arrays import ConvertArrays
+from wdsload.ops.vision.chains.chain import Chain
+from wdsload.ops.vision.chains.drawing import Finish
+from wdsload.ops.vision.records import RecordCrops
+from wdsload.ops.vision.render import (
+    ChainedSlot,
+    CheckSizes,
+    DeferImages,
+    RenderImages,
+    RenderMasks,
+)
 from wdsload.spec.stages import Decode, Slot, Stage, slots_of
 
 Seconds = dict[str, float]

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from wdsload.errors import UsageError
-from wdsload.feeds.feed import Explanation
-from wdsload.feeds.samples import BadSamples, CodeFailed
 from wdsload.ops.collate import padded
 from wdsload.ops.columns import Absent, Columns, Ragged, Stacked, values
 from wdsload.ops.operation import Chunk, Operation
+from wdsload.read.feed import Explanation
+from wdsload.read.samples import BadSamples, CodeFailed
 from wdsload.spec.stages import Tokenize
 
 _LONG_TEXT = 2**15  # characters

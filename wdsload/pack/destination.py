@@ -12,15 +12,16 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from wdsload.dataset import discover
 from wdsload.errors import DataError, NotFoundError, StorageError, UsageError
+from wdsload.format import manifest
+from wdsload.format.checked_json import read_if_whole, seal
+from wdsload.format.index import INDEX_SUFFIX
+from wdsload.format.manifest import MANIFEST_NAME, OWN_MANIFEST_NAME, UNFINISHED_NAME, Split
+from wdsload.format.shard_list import ShardEntry
 from wdsload.pack.layout import PlannedShard
-from wdsload.shards import finding, manifest
-from wdsload.shards.entries import ShardEntry
-from wdsload.shards.index import INDEX_SUFFIX
-from wdsload.shards.manifest import MANIFEST_NAME, OWN_MANIFEST_NAME, UNFINISHED_NAME, Split
-from wdsload.shards.parallel import map_threads
-from wdsload.shards.sealing import read_if_whole, seal
 from wdsload.storage import Stat, urls
+from wdsload.storage.parallel import map_threads
 from wdsload.write import journal, published, shard_names
 from wdsload.write.folder import Folder, one_folder
 from wdsload.write.journal import OpenWrite, pack_receipt_name
@@ -71,7 +72,7 @@ class Destination:
         def plan(left: set[str]) -> Plan:
             listing = self._listing()
             present = listing.keys() - left
-            finding.refuse_hiding_selection(self.folder.store, self.folder.url)
+            discover.refuse_hiding_selection(self.folder.store, self.folder.url)
             others = {n for n in present if _ARCHIVE.fullmatch(n) or n in files or n in _MANIFESTS}
             if others and not overwrite:
                 raise self._occupied(f"another dataset's files ({_some(others)})")

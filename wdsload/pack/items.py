@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from wdsload.errors import DataError, NotFoundError, UsageError
-from wdsload.ops.video import zip_frames
+from wdsload.ops.decode.video import zip_frames
 from wdsload.pack.zips import read_member
 
 Media = tuple[int, int, int]  # upright width, upright height, frames

@@ -12,11 +12,11 @@ import numpy as np
 import xxhash
 
 from wdsload import __version__
+from wdsload.format.manifest import check_split_name
+from wdsload.format.tar.ustar import BLOCK, END_BYTES
 from wdsload.pack.items import FileSlice, FrameFolder, Item, SourceFile, source_at
 from wdsload.pack.options import PackOptions
-from wdsload.shards.encoding import encode_value
-from wdsload.shards.manifest import check_split_name
-from wdsload.shards.ustar import BLOCK, END_BYTES
+from wdsload.write.encoding import encode_value
 
 # By default a split is cut into 64 shards, so that a small one still keeps many cores busy.
 _WANTED_SHARDS = 64

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError
+from wdsload.format.index import INDEX_SUFFIX
+from wdsload.format.shard_list import ShardEntry
+from wdsload.format.tar.ustar import TarBuilder
 from wdsload.pack.checking import check_media
 from wdsload.pack.destination import Destination, Splits, record
 from wdsload.pack.items import FileSlice, FrameFolder, Item, Media, SourceFile
 from wdsload.pack.layout import PlannedShard, plan_shards, portable_fields
 from wdsload.pack.options import PackOptions
 from wdsload.pack.tasks import run_tasks
-from wdsload.shards.encoding import encode_value
-from wdsload.shards.entries import ShardEntry
-from wdsload.shards.index import INDEX_SUFFIX
-from wdsload.shards.ustar import TarBuilder
 from wdsload.storage import urls
+from wdsload.write.encoding import encode_value
 from wdsload.write.folder import Folder
 from wdsload.write.journal import OpenWrite
 from wdsload.write.transaction import require_open

@@ -14,21 +14,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wdsload.columns.entries import ENTRIES_AT_ONCE
+from wdsload.columns.join import join as joining
+from wdsload.columns.reader.tables import table_files
 from wdsload.common.progress import progress_bar
+from wdsload.dataset.discover import SELECTION_PARTS, request_threads
 from wdsload.errors import ChangedError, NotFoundError, StorageError
 from wdsload.pack.tasks import run_tasks
 from wdsload.plan.bitmap import BitmapBuilder, Kept
 from wdsload.plan.hashing import derive
 from wdsload.plan.selection import Everything
-from wdsload.shards.finding import SELECTION_PARTS, request_threads
-from wdsload.shards.parallel import map_threads
-from wdsload.spec.choosing import refuse_idle_lists, warn_if_empty
+from wdsload.select import save
+from wdsload.select.choosing import refuse_idle_lists, warn_if_empty
+from wdsload.select.saved import VERSION, open_definition
 from wdsload.spec.definition import Definition
 from wdsload.storage import Store, urls
-from wdsload.table import joining, saving
-from wdsload.table.entries import ENTRIES_AT_ONCE
-from wdsload.table.reader import table_files
-from wdsload.table.saved import VERSION, open_definition
+from wdsload.storage.parallel import map_threads
 
 _MOST_TASKS = 4096
 Part = dict[str, np.ndarray]
@@ -60,7 +61,7 @@ class _SelectState:
         self.tallies = [joining.Tally(join.joined) for join in self.joins[earlier:]]
         self.conditions = []
         for text in job.conditions:
-            from wdsload.table.conditions import Condition  # which needs DuckDB
+            from wdsload.select.where import Condition  # which needs DuckDB
 
             self.conditions.append(Condition(definition, text))
         sources = []
@@ -94,8 +95,8 @@ def select(job: SelectJob, out: str, workers: int | None, ray: str | None) -> tu
     """Returns how many samples were kept, and out of how many."""
     prepared = _prepared(job)
     store, definition = prepared.store, prepared.definition
-    saving.check_can_be_saved(definition)
-    out = saving.destination(store, out)
+    save.check_can_be_saved(definition)
+    out = save.destination(store, out)
     folder, parent = urls.join(out, SELECTION_PARTS), definition.selection
     stored, tasks = _listed(store, folder), []
     for stretch in _stretches(definition):
@@ -123,7 +124,7 @@ def select(job: SelectJob, out: str, workers: int | None, ray: str | None) -> tu
     chosen = Kept(parent, kept.finish()) if job.conditions else parent
     warn_if_empty("--where", chosen, parent)
     numbered = kept if job.conditions and isinstance(parent, Everything) else None
-    saving.save(replace(definition, selection=chosen), out, numbered)
+    save.save(replace(definition, selection=chosen), out, numbered)
     try:
         _remove_parts(store, folder)
     except StorageError as error:

@@ -3,7 +3,7 @@
 import random
 import re
 
-from wdsload.pack.kohya_rules import Augmentation
+from wdsload.pack.sources.kohya.rules import Augmentation
 
 _WILDCARD = re.compile(r"\{\{|\}\}|\{([^}]+)\}")
 

@@ -13,11 +13,11 @@ from torchvision.transforms import v2
 
 from wdsload import decoders
 from wdsload.common.arguments import function, whole
-from wdsload.pack.coco_annotations import box_of, check_annotation, is_crowd, mask_of
+from wdsload.format.media_headers import IMAGE_TYPES
+from wdsload.pack.sources.coco.annotations import box_of, check_annotation, is_crowd, mask_of
 from wdsload.pipeline import Pipeline
+from wdsload.prepare.labels import COCO_TARGET
 from wdsload.recipes._common import Url, open_source
-from wdsload.shards.probe import IMAGE_TYPES
-from wdsload.spec.labels import COCO_TARGET
 
 Target = dict[str, Any]
 Transform = Callable[[Any, Target], tuple[Any, Target]]

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import wdsload
 from wdsload.errors import DataError, NotFoundError, UsageError
+from wdsload.format.manifest import MANIFEST_NAME
 from wdsload.pipeline import Pipeline
-from wdsload.shards.manifest import MANIFEST_NAME
 from wdsload.storage import urls
 
 T = TypeVar("T")

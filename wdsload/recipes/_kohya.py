@@ -11,12 +11,12 @@ import torch
 
 import wdsload
 from wdsload import native
-from wdsload.ops.video import Video
-from wdsload.pack.kohya_rules import CONTROL_SIZES_FILE, STEP, Augmentation, Settings, Size
+from wdsload.columns.metadata import Metadata
+from wdsload.ops.decode.video import Video
+from wdsload.pack.sources.kohya.rules import CONTROL_SIZES_FILE, STEP, Augmentation, Settings, Size
 from wdsload.pipeline import Pipeline
 from wdsload.recipes._captions import caption_for
 from wdsload.recipes._common import Url, open_source, parsed_file
-from wdsload.table.metadata import Metadata
 from wdsload.transforms import cover_and_crop, covering_size
 
 _to_bucket = partial(cover_and_crop, scale=1 / 127.5, bias=-1.0)

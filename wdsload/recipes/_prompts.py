@@ -10,9 +10,9 @@ from torchvision.transforms import InterpolationMode, v2
 
 from wdsload.common.arguments import whole
 from wdsload.errors import UsageError
+from wdsload.format.media_headers import IMAGE_TYPES
 from wdsload.pipeline import Pipeline
 from wdsload.recipes._common import Url, open_source
-from wdsload.shards.probe import IMAGE_TYPES
 
 _INTERPOLATIONS = {
     "nearest": InterpolationMode.NEAREST,

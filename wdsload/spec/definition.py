@@ -7,18 +7,18 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wdsload.common.arguments import whole
+from wdsload.dataset.dataset import Dataset
+from wdsload.dataset.streams import Streams
 from wdsload.errors import UsageError
 from wdsload.plan.packs import Packs
 from wdsload.plan.schedule import Group
 from wdsload.plan.selection import Selection
-from wdsload.shards.dataset import Dataset
-from wdsload.shards.unindexed import Streams
 from wdsload.spec.stages import Apply, Stage
 
 if TYPE_CHECKING:
     import pyarrow
 
-    from wdsload.table.joins import Joined
+    from wdsload.columns.join.matching import Joined
 
 Size = int | Callable[[Hashable], int]
 
@@ -89,7 +89,7 @@ class Join:
     @functools.cached_property
     def joined(self) -> "Joined":
         """Reads and matches when it is first needed."""
-        from wdsload.table.joins import Joined
+        from wdsload.columns.join.matching import Joined
 
         return Joined(self)
 

@@ -1,5 +1,5 @@
 """The class that video fields decode to."""
 
-from wdsload.ops.video import Video
+from wdsload.ops.decode.video import Video
 
 __all__ = ["Video"]

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from wdsload.errors import StorageError, UsageError
+from wdsload.storage.process_resources import last_change, shared
 from wdsload.storage.retry import Fault
-from wdsload.storage.sharing import last_change, shared
 
 # s3_additional_kwargs that are plain headers of a write.
 WRITE_HEADERS = {

@@ -16,10 +16,10 @@ from urllib.parse import quote, unquote, urljoin
 from wdsload.errors import NotFoundError, StorageError, UsageError
 from wdsload.storage import urls
 from wdsload.storage.backend import ByteStream, Cancel, Stat, Writer
-from wdsload.storage.connections import Answer, parse
 from wdsload.storage.filesystems import FsspecFiles
+from wdsload.storage.http.backend import ERROR_BODY_LIMIT, REDIRECTS, SUCCESSES, WebFiles
+from wdsload.storage.http.connections import Answer, parse
 from wdsload.storage.retry import POLL, Attempts, Fault, Policy, Unreachable, Watch
-from wdsload.storage.web import ERROR_BODY_LIMIT, REDIRECTS, SUCCESSES, WebFiles
 
 OPTIONS = {"token", "endpoint", "revision"}
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from wdsload.errors import OutageError, StorageError
 from wdsload.storage.backend import ByteStream, Cancel
+from wdsload.storage.http.sockets import wait_for
 from wdsload.storage.retry import POLL, Policy, check_cancel
-from wdsload.storage.sockets import wait_for
 from wdsload.storage.urls import redact
 
 _BUFFER = 1 << 16

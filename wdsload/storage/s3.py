@@ -14,10 +14,10 @@ from xml.sax.saxutils import escape
 from wdsload.errors import Advice, NotFoundError, StorageError, UsageError
 from wdsload.storage import aws
 from wdsload.storage.backend import Buffer, PartialFile, Stat, Writer
-from wdsload.storage.connections import Answer, Connections, parse
+from wdsload.storage.http.backend import ERROR_BODY_LIMIT, REDIRECTS, RangedFiles, passing_fault
+from wdsload.storage.http.connections import Answer, Connections, parse
 from wdsload.storage.retry import Attempts, Fault, Policy, Watch
 from wdsload.storage.urls import redact
-from wdsload.storage.web import ERROR_BODY_LIMIT, REDIRECTS, RangedFiles, passing_fault
 
 PART_SIZE = 32 << 20
 

@@ -28,11 +28,11 @@ from wdsload.storage.backend import (
     Stat,
     Writer,
 )
-from wdsload.storage.cache import DEFAULT_SIZE, DiskCache, parse_size
+from wdsload.storage.cache.ranges import DEFAULT_SIZE, DiskCache, parse_size
+from wdsload.storage.cache.space import FilesInUse, space_of
 from wdsload.storage.local import LocalFiles
+from wdsload.storage.process_resources import holding, request_slots
 from wdsload.storage.retry import Policy
-from wdsload.storage.sharing import holding, request_slots
-from wdsload.storage.space import FilesInUse, space_of
 
 _MOST_PINS = 2**15
 _SWEPT_WRITES = 2
@@ -291,7 +291,8 @@ class _Clients:
     def _build(self, service: str, scheme: str) -> Backend:
         import fsspec.config
 
-        from wdsload.storage import aws, filesystems, hub, s3, web
+        from wdsload.storage import aws, filesystems, hub, s3
+        from wdsload.storage.http import backend as web
 
         # As in fsspec, options may be grouped by protocol, and have defaults in its config.
         common = {k: v for k, v in self._options.items() if k not in _GROUPS}

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from wdsload.errors import NotFoundError, OutageError, StorageError, UsageError
-from wdsload.shards import manifest
-from wdsload.shards.parallel import MAX_REQUESTS, map_threads
-from wdsload.shards.sealing import read_if_there
+from wdsload.format import manifest
+from wdsload.format.checked_json import read_if_there
 from wdsload.storage import Stat, Store, urls
 from wdsload.storage.local import flush_to_disk
+from wdsload.storage.parallel import MAX_REQUESTS, map_threads
 
 Result = TypeVar("Result")
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from wdsload.errors import Error, StorageError, UsageError
-from wdsload.shards.entries import ShardEntry
+from wdsload.format.shard_list import ShardEntry
 from wdsload.write import journal, leftovers, presence
 from wdsload.write.journal import OpenWrite
 from wdsload.write.receipts import Receipt, Receipts

@@ -16,10 +16,10 @@ from dataclasses import dataclass, field
 import xxhash
 
 from wdsload.errors import DataError
-from wdsload.shards.entries import is_plain_name
-from wdsload.shards.index import INDEX_SUFFIX
-from wdsload.shards.manifest import UNFINISHED_NAME
-from wdsload.shards.sealing import is_sealed, seal, unseal
+from wdsload.format.checked_json import is_sealed, seal, unseal
+from wdsload.format.index import INDEX_SUFFIX
+from wdsload.format.manifest import UNFINISHED_NAME
+from wdsload.format.shard_list import is_plain_name
 from wdsload.storage import urls
 from wdsload.write import shard_names
 from wdsload.write.folder import Folder

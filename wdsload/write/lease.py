@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from wdsload.errors import StorageError
-from wdsload.shards.sealing import read_if_there
+from wdsload.format.checked_json import read_if_there
 from wdsload.storage import Store
 
 BEAT_SECONDS = 2.0

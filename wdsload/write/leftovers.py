@@ -5,8 +5,8 @@ import re
 from contextlib import suppress
 
 from wdsload.errors import NotFoundError, OutageError, StorageError
-from wdsload.shards.index import INDEX_SUFFIX
-from wdsload.shards.manifest import SIDE_SUFFIXES
+from wdsload.format.index import INDEX_SUFFIX
+from wdsload.format.manifest import SIDE_SUFFIXES
 from wdsload.write import journal, shard_names
 from wdsload.write.folder import Folder
 from wdsload.write.journal import OpenWrite, Swap

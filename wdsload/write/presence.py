@@ -11,7 +11,7 @@ import weakref
 from contextlib import suppress
 
 from wdsload.errors import StorageError
-from wdsload.shards.parallel import map_threads
+from wdsload.storage.parallel import map_threads
 from wdsload.write import lease
 from wdsload.write.folder import Folder
 

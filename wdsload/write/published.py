@@ -5,10 +5,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from wdsload.errors import DataError, NotFoundError, OutageError, StorageError
-from wdsload.shards.manifest import UNFINISHED_NAME
-from wdsload.shards.parallel import MAX_REQUESTS, map_threads
-from wdsload.shards.sealing import is_sealed
+from wdsload.format.checked_json import is_sealed
+from wdsload.format.manifest import UNFINISHED_NAME
 from wdsload.storage import Stat, Store, urls
+from wdsload.storage.parallel import MAX_REQUESTS, map_threads
 from wdsload.write import journal, shard_names
 from wdsload.write.folder import Folder
 

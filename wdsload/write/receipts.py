@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wdsload.errors import DataError
-from wdsload.shards.parallel import MAX_REQUESTS, map_threads
-from wdsload.shards.sealing import seal, unseal
+from wdsload.format.checked_json import seal, unseal
 from wdsload.storage import urls
+from wdsload.storage.parallel import MAX_REQUESTS, map_threads
 from wdsload.write import lease
 from wdsload.write.folder import Folder
 from wdsload.write.journal import OpenWrite

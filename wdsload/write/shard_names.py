@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from wdsload.shards.index import INDEX_SUFFIX
+from wdsload.format.index import INDEX_SUFFIX
 
 _NAME = re.compile(r"(\w[\w.-]*?)-(?:rank(\d{5,})-)?(\d{6,})\.tar")
 

@@ -12,8 +12,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from wdsload.errors import Error, OutageError, StorageError, UsageError
-from wdsload.shards import manifest
-from wdsload.shards.entries import is_plain_name
+from wdsload.format import manifest
+from wdsload.format.shard_list import is_plain_name
 from wdsload.write import journal, leftovers, presence
 from wdsload.write.folder import Folder, WriterStore
 from wdsload.write.journal import OpenWrite, Swap

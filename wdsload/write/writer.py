@@ -9,16 +9,17 @@ from types import TracebackType
 from typing import Any, Self
 
 from wdsload.common.arguments import whole
+from wdsload.dataset import discover
 from wdsload.errors import DataError, OutageError, StorageError, UsageError
-from wdsload.shards import finding, manifest
-from wdsload.shards.encoding import encode_value
-from wdsload.shards.entries import ShardEntry
-from wdsload.shards.index import INDEX_SUFFIX, MAX_FIELDS
-from wdsload.shards.manifest import Split
-from wdsload.shards.members import BLOCK
-from wdsload.shards.names import ADDED_FIELDS
-from wdsload.shards.ustar import END_BYTES, TarBuilder, check_key
+from wdsload.format import manifest
+from wdsload.format.index import INDEX_SUFFIX, MAX_FIELDS
+from wdsload.format.manifest import Split
+from wdsload.format.shard_list import ShardEntry
+from wdsload.format.tar.members import BLOCK
+from wdsload.format.tar.names import ADDED_FIELDS
+from wdsload.format.tar.ustar import END_BYTES, TarBuilder, check_key
 from wdsload.write import leftovers, shard_names
+from wdsload.write.encoding import encode_value
 from wdsload.write.folder import one_folder
 from wdsload.write.joint import JointTransaction
 from wdsload.write.journal import OpenWrite
@@ -176,7 +177,7 @@ class ShardWriter:
         """The new shards are numbered after all that the folder has under this split's name."""
         splits, _ = self._published()
         if not splits:
-            finding.refuse_hiding_selection(self._folder.store, self._folder.url)
+            discover.refuse_hiding_selection(self._folder.store, self._folder.url)
         if self._append and not splits:
             self._refuse_hiding_tars()
         taken = {entry.name for split in splits.values() for entry in split.table.entries()}
@@ -199,7 +200,7 @@ class ShardWriter:
 
     def _refuse_hiding_tars(self) -> None:
         try:
-            tars = finding.list_tars(self._folder.store, self._folder.url).shards
+            tars = discover.list_tars(self._folder.store, self._folder.url).shards
         except OutageError:
             raise
         except (DataError, StorageError):  # it is unfinished, or may not be listed

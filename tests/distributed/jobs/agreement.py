@@ -11,7 +11,7 @@ from tqdm import tqdm
 import wdsload
 from tests.support.counting import numbers, valid_numbers
 from tests.support.ranks import fork_ranks
-from wdsload.distributed import agreement
+from wdsload.job import agreement
 
 PATIENT, HASTY = "120", "0.2"
 agreement.START_WAIT = float(PATIENT)  # the machine may be busy

@@ -1,0 +1,330 @@
+"""The ranks of a job index a bucket together, into a folder of their own."""
+
+import gzip
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import wdsload
+from tests.support.shards import (
+    numbered,
+    opened,
+    read_all,
+    samples_of,
+    write_packed,
+    write_tar,
+    write_tars,
+)
+from wdsload.dataset.indexer import foreign, index_dir, shared_tasks
+from wdsload.dataset.indexer.indexing import index_dataset
+from wdsload.errors import ChangedError, DataError, UsageError
+from wdsload.format import manifest, sidecars
+from wdsload.format.tar import scan as tar
+from wdsload.storage import Store
+from wdsload.write import lease
+
+# Reads as many tars as it is told to, and then stands still.
+OPEN = """
+import itertools, sys, time
+from wdsload.format import opening, tar
+from wdsload.storage import Store
+
+def scan(*arguments, scan=tar.scan, count=itertools.count(), **options):
+    if next(count) >= int(sys.argv[3]):
+        print("stuck", flush=True)
+        time.sleep(600)
+    return scan(*arguments, **options)
+
+tar.scan = scan
+print("ready", flush=True)
+sys.stdin.read()
+print(opening.open_dataset(sys.argv[1], store=Store(), index_dir=sys.argv[2], refresh=True).count)
+"""
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("WDSLOAD_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def scans(monkeypatch):
+    scanned, scan = [], tar.scan
+    monkeypatch.setattr(tar, "scan", lambda s, url, **o: scanned.append(url) or scan(s, url, **o))
+    return scanned
+
+
+@pytest.fixture
+def data(tmp_path):
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def mine(tmp_path):
+    return tmp_path / "mine"
+
+
+def start(data, mine, tars=1000, **variables):
+    command = [sys.executable, "-c", OPEN, data, mine, str(tars)]
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | variables)
+    assert process.stdout.readline() == b"ready\n"
+    return process
+
+
+def test_ranks_list_once_and_read_each_tar_once_and_the_next_job_asks_once(
+    s3, proxy, data, monkeypatch
+):
+    monkeypatch.setattr(foreign, "MAX_UNINDEXED_REMOTE_BYTES", 1)
+    samples = write_tars(data, [2] * 12)
+    url, mine, options = s3.upload(data), s3.url("mine"), proxy.options | {"stall_timeout": 30}
+    listed, real = [], Store.list
+    monkeypatch.setattr(Store, "list", lambda s, at, **o: listed.append(at) or real(s, at, **o))
+    with ThreadPoolExecutor(4) as pool:
+        datasets = list(pool.map(lambda _: opened(url, Store(options), index_dir=mine), range(4)))
+    theirs = [request for request in proxy.log if url.split("/")[3] in request.path]
+    assert {request.method for request in theirs} == {"GET", "HEAD"}
+    assert listed.count(url) == 1
+    reads = Counter(r.path for r in theirs if r.method == "GET" and r.path.endswith(".tar"))
+    assert list(reads.values()) == [1] * 12
+    assert {dataset.fingerprint for dataset in datasets} == {opened(data).fingerprint}
+
+    proxy.log.clear()
+    dataset = opened(url, Store(options), index_dir=mine)
+    assert len(proxy.log) == 1
+    assert samples_of(dataset) == samples
+
+
+def test_a_refresh_puts_new_shards_after_the_old_ones(data, mine, scans):
+    old = write_tars(data, [2, 3], "m-{}.tar")
+    assert read_all(data, index_dir=mine) == old
+    write_tar(data / "a.tar", numbered(1, 50))
+    (data / "z.tgz").write_bytes(gzip.compress(write_tar(mine / "z", numbered(1, 60)).read_bytes()))
+    assert len(wdsload.open(data, index_dir=mine)) == 5
+    for _ in range(2):
+        assert len(wdsload.open(data, index_dir=mine, refresh=True)) == 7
+    assert len(scans) == 4
+    assert read_all(data, index_dir=mine) == old + numbered(1, 50) + numbered(1, 60)
+    assert [path for path in mine.glob("work-*/**/*") if path.is_file()] == []
+
+
+def test_a_late_rank_takes_the_listing_of_its_job_and_the_next_job_does_not(data, mine):
+    write_tars(data, [2])
+    ranks = [start(data, mine, RANK=str(rank), WORLD_SIZE="2") for rank in range(2)]
+    assert ranks[0].communicate()[0] == b"2\n"
+    write_tars(data, [3], "new.tar")
+    assert ranks[1].communicate()[0] == b"2\n"
+    assert start(data, mine, RANK="0", WORLD_SIZE="2").communicate()[0] == b"5\n"
+
+
+@pytest.mark.parametrize("machine", ["same", "other"])
+def test_a_killed_job_is_continued(data, mine, scans, machine, monkeypatch):
+    samples = write_tars(data, [1] * 20)
+    with start(data, mine, tars=12) as killed:
+        killed.stdin.close()
+        assert killed.stdout.readline().startswith(b"stuck")
+        while len(list(mine.glob("indexes/*.wdsidx"))) < 12:
+            time.sleep(0.01)
+        killed.kill()
+    if machine == "other":
+        monkeypatch.setattr(lease, "is_alive", lambda data: None)
+        monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.5)
+    assert (read_all(data, index_dir=mine), len(scans)) == (samples, 8)
+
+
+def test_a_killed_job_whose_lots_have_been_removed_is_planned_again(data, mine, monkeypatch):
+    samples = write_tars(data, [3, 4])
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(shared_tasks.Lots, "work", lambda *arguments: sys.exit())
+        opened(data, index_dir=mine)
+    next(mine.glob("work-*/todo/*")).unlink()
+    assert read_all(data, index_dir=mine) == samples
+
+
+@pytest.mark.parametrize("change", ["removed", "longer", "edited"])
+def test_a_refresh_refuses_changed_shards_and_its_advice_works(data, mine, change):
+    write_tars(data, [3, 4])
+    opened(data, index_dir=mine)
+    path = data / "part-001.tar"
+    content = path.read_bytes()
+    path.unlink()
+    if change != "removed":
+        path.write_bytes(content * 2 if change == "longer" else content.replace(b"xt 6", b"XT 6"))
+    [listed] = mine.glob("list-*.json")
+    with pytest.raises(ChangedError, match=rf"part-001\.tar.*delete {listed}"):
+        opened(data, index_dir=mine, refresh=True)
+    assert opened(data, index_dir=mine, refresh=True, on_error="skip").count == 7
+    listed.unlink()
+    assert read_all(data, index_dir=mine) == read_all(data)
+
+
+@pytest.mark.parametrize("then", ["whole", "stays cut", "grows while read"])
+def test_a_half_written_shard_waits_for_a_later_refresh(data, mine, caplog, monkeypatch, then):
+    old, new, path = write_tars(data, [3]), numbered(8, 50), data / "z.tar"
+    opened(data, index_dir=mine)
+    content, scan = write_tar(path, new).read_bytes(), tar.scan
+    path.write_bytes(content[:6200])
+
+    def refreshed():
+        return read_all(data, index_dir=mine, refresh=True, on_error="skip")
+
+    def scan_more(*arguments, **options):
+        path.write_bytes(content[: path.stat().st_size + 100])
+        return scan(*arguments, **options)
+
+    assert refreshed() == old
+    assert "may still be being written" in caplog.text and "z.tar" in caplog.text
+    if then == "grows while read":
+        with monkeypatch.context() as patch:
+            patch.setattr(tar, "scan", scan_more)
+            assert refreshed() == refreshed() == old
+    if then == "stays cut":
+        assert old != refreshed() == read_all(data, on_error="skip")
+    else:
+        path.write_bytes(content)
+        assert read_all(data, index_dir=mine, refresh=True) == old + new
+
+
+def test_the_same_bytes_under_another_version_are_no_change(data, mine):
+    samples = write_tars(data, [3, 4])
+    opened(data, index_dir=mine)
+    os.utime(data / "part-001.tar", (1, 1))
+    assert read_all(data, index_dir=mine, refresh=True) == samples
+
+
+def test_a_damaged_tar_stops_the_job_until_it_is_mended(data, mine):
+    samples = write_tars(data, [3, 4])
+    content = (data / "part-001.tar").read_bytes()
+    (data / "part-001.tar").write_bytes(content[:5000])
+    with pytest.raises(DataError, match=r"part-001\.tar.*cut short"):
+        opened(data, index_dir=mine)
+    (data / "part-001.tar").write_bytes(content)
+    assert read_all(data, index_dir=mine) == samples
+
+
+def test_damage_in_the_index_dir_is_mended_or_named(data, mine):
+    samples = write_tars(data, [3, 4])
+    opened(data, index_dir=mine)
+    first, second = mine.glob("indexes/*")
+    first.unlink()
+    second.write_bytes(second.read_bytes()[::-1])
+    assert read_all(data, index_dir=mine) == samples
+    next(mine.glob("list-*.json")).write_text("{")
+    with pytest.raises(DataError, match=r"list-.*Delete it"):
+        opened(data, index_dir=mine)
+
+
+def test_datasets_and_splits_share_an_index_dir_and_use_the_indexes_that_exist(
+    tmp_path, data, mine, scans
+):
+    train, validation = write_tars(data, [2, 2], "train-{}.tar"), write_tars(data, [1], "val.tar")
+    assert read_all(data, index_dir=mine, split="val") == validation
+    assert (opened(data, index_dir=mine).splits, len(scans)) == (["train", "val"], 3)
+    assert read_all(data / "train-{0..1}.tar", index_dir=mine) == train
+
+    packed = write_packed(tmp_path / "packed", numbered(3), metadata={"a": 1})
+    opened(tmp_path / "packed", index_dir=mine)
+    packed += write_packed(tmp_path / "packed", numbered(2, 3), append=True)
+    dataset = opened(tmp_path / "packed", index_dir=mine, refresh=True)
+    assert (samples_of(dataset), dataset.metadata, len(scans)) == (packed, {"a": 1}, 3)
+    assert b"wids_version" in dataset.read_file("shardindex.json")
+
+
+def test_a_bucket_whose_own_manifest_is_stale_opens_whole(data, mine, scans):
+    samples = write_tars(data, [3])
+    index_dataset(data, store=Store())
+    samples += write_tars(data, [1], "z.tar")
+    assert (read_all(data, index_dir=mine), len(scans)) == (samples, 2)
+
+
+def test_indexes_in_the_cache_spare_the_tars(tmp_path, data, mine, scans):
+    samples = write_tars(data, [3, 4])
+    opened(data)
+    assert index_dataset(data, out=tmp_path / "out", store=Store()).scanned == 0
+    assert read_all(tmp_path / "out") == read_all(data, index_dir=mine) == samples
+    assert len(scans) == 2
+
+
+def test_progress_is_logged_with_an_estimate(data, mine, monkeypatch, caplog):
+    monkeypatch.setattr(shared_tasks, "SHOW_SECONDS", 0)
+    write_tars(data, [1] * 4)
+    opened(data, index_dir=mine)
+    assert caplog.messages[0].startswith(f"Indexing {data}: ")
+    assert "% of 41.0kB, about 00:0" in caplog.messages[0]
+
+
+def test_streams_get_any_number_of_counts_from_one_reading(mine, monkeypatch, caplog):
+    monkeypatch.setattr(sidecars, "MAX_SIDECAR_REQUESTS", 2)
+    url = f"memory://{mine.parent.name}"
+
+    def add(name):
+        Store().write(f"{url}/{name}.tar", b"")
+        Store().write(f"{url}/{name}_stats.json", json.dumps({"successes": 5}).encode())
+
+    for name in "bcd":
+        add(name)
+    assert len(wdsload.open(url, index=False, index_dir=mine)) == 15
+    add("a")
+    assert len(wdsload.open(url, index=False, index_dir=mine)) == 15
+    assert len(wdsload.open(url, index=False, index_dir=mine, refresh=True)) == 20
+    assert not caplog.records
+    assert len(wdsload.open(url, index=False)) == 20
+    assert "every rank reads. With index_dir=" in caplog.text
+
+
+def test_what_cannot_be_stored_or_refreshed_is_refused(data, mine):
+    with pytest.raises(UsageError, match="index_dir"):
+        wdsload.open(data, refresh=True)
+    with pytest.raises(UsageError, match="cannot be stored"):
+        wdsload.open("pipe:cat a.tar", index_dir=mine)
+
+
+@pytest.mark.parametrize("index", [True, False])
+@pytest.mark.parametrize("meanwhile", ["the first rank", "another job"])
+def test_a_late_rank_takes_its_jobs_list_after_a_newer_refresh(
+    data, mine, monkeypatch, meanwhile, index
+):
+    counters = defaultdict(lambda: defaultdict(itertools.count))
+
+    def refreshed(rank, port="1"):
+        monkeypatch.setenv("MASTER_PORT", port)
+        monkeypatch.setattr(index_dir, "_refreshes", counters[rank, port])
+        return len(list(wdsload.open(data, index=index, index_dir=mine, refresh=True)))
+
+    write_tars(data, [2])
+    assert refreshed(0) == 2
+    write_tars(data, [3], "new.tar")
+    assert refreshed(0, "1" if meanwhile == "the first rank" else "2") == 5
+    write_tars(data, [1], "newer.tar")
+    assert refreshed(1) == 2
+    assert refreshed(1) == (5 if meanwhile == "the first rank" else 6)
+    for _ in range(index_dir.KEPT_REFRESHES):
+        refreshed(1)
+    assert len(list(mine.glob("work-*/taken/*"))) == index_dir.KEPT_REFRESHES
+
+
+@pytest.mark.parametrize("job", ["", "1"])
+def test_refreshes_keep_only_the_shard_tables_that_are_still_wanted(data, mine, monkeypatch, job):
+    def opened(url=data, **options):
+        return len(wdsload.open(url, index_dir=mine, **options))
+
+    monkeypatch.setattr(manifest, "MAX_INLINE_SHARDS", 0)
+    monkeypatch.setattr(index_dir, "KEPT_REFRESHES", 3)
+    monkeypatch.setenv("MASTER_PORT", job)
+    write_tars(data, [1])
+    assert opened(data / "*.tar") == 1  # another list, whose table has the same bytes as the first
+    for count in range(1, 8):
+        assert opened(refresh=True) == count
+        write_tars(data, [1], f"new-{count}.tar")
+    kept = 4 if job else 2
+    assert len([*mine.glob("*.wdstab")]) == len([*mine.glob("*.shardlist.json")]) == kept + 1
+    assert opened(data / "*.tar") == 1
+    monkeypatch.setattr(index_dir, "_refreshes", defaultdict(lambda: itertools.count(4)))
+    assert opened(refresh=True) == (5 if job else 8)  # a rank that is three refreshes behind

@@ -1,0 +1,115 @@
+"""Which column a name means: a built-in one, a joined one, or a stored field, in that order."""
+
+import contextlib
+from collections.abc import Iterator
+
+from wdsload.columns import fields as stored
+from wdsload.columns.builtin import BUILT_IN, BUILT_IN_NAMES, CELL_COLUMNS, BuiltInColumn
+from wdsload.columns.column import TableColumn
+from wdsload.columns.fetching import BadValues
+from wdsload.columns.fields import FieldColumn, PathColumn
+from wdsload.columns.join.added_columns import JoinedColumn, MergedColumn, PartnerColumn
+from wdsload.common.arguments import choices
+from wdsload.errors import DataError, StorageError, UsageError
+from wdsload.format.media_headers import JSON_TYPES, field_type
+from wdsload.spec.definition import Branch, Join
+
+_LISTED_SHARDS = 3
+_JOINED = "joined."  # before a name, means the joined table's column even if a built-in has it
+
+
+class Catalog:
+    """The columns of one branch. Looking a name up reads as little as it can."""
+
+    def __init__(self, branch: Branch) -> None:
+        self.dataset = branch.indexed("A column")
+        self._damage = BadValues(self.dataset, skips=branch.max_bad_share is not None)
+        self._branch = branch
+        self._found: dict[str, TableColumn | None] = {}
+
+    def __getitem__(self, name: str) -> TableColumn:
+        if not isinstance(name, str):
+            raise UsageError(f'A column is named by a string, such as "cls", not by {name!r}.')
+        if (column := self.find(name)) is None:
+            raise UsageError(self.unknown(name))
+        return column
+
+    def find(self, name: str) -> TableColumn | None:
+        """As in SQL, letter case matters only where two names differ in nothing else."""
+        if name not in self._found:
+            self._found[name] = self._exactly(name) or self._in_another_case(name)
+        return self._found[name]
+
+    def names(self) -> list[str]:
+        """Without the paths into JSON fields, which only reading can tell."""
+        fields = filter(stored.is_column, self._branch.fields)
+        return [*dict.fromkeys([*BUILT_IN_NAMES, *self.joined_names(), *fields])]
+
+    def default_names(self) -> list[str]:
+        """Those that need no sample to be read."""
+        return ["key", "shard", "index", "width", "height", "frames", *self.joined_names(False)]
+
+    def paths(self) -> Iterator[str]:
+        for field in self._branch.fields:
+            if field_type(field) in JSON_TYPES:
+                documents = self._field(field)[1]
+                most = _LISTED_SHARDS if documents.is_local else 1
+                yield from documents.paths(stored.spread_shards(documents.dataset, most))
+
+    def unknown(self, name: str) -> str:
+        if name in self._branch.fields:
+            return (
+                f"The field {name!r} is not a column: only fields of text, JSON or whole numbers "
+                "are. The column 'fields' tells which samples have it."
+            )
+        names = self.names()
+        with contextlib.suppress(DataError, StorageError, UsageError):  # paths only add to it
+            names += self.paths()
+        inside = [each for each in names if each.endswith(f".{name}")]
+        hint = f"Did you mean {inside[0]!r}?" if inside else choices(name, names)
+        is_path = field_type(name.rpartition(".")[0]) in JSON_TYPES
+        if is_path and self.dataset.shard_count > stored.SEARCHED_SHARDS:
+            hint += f" Paths are looked for in {stored.SEARCHED_SHARDS} of the shards."
+        return f"{self.dataset.name} has no column {name!r}. {hint}"
+
+    def joined_names(self, with_hidden: bool = True) -> list[str]:
+        names = dict.fromkeys(name for join in self._branch.joins for name in join.joined.names)
+        shown = [_JOINED + name if name in BUILT_IN_NAMES else name for name in names]
+        return [name for name in shown if with_hidden or name in names]
+
+    def _in_another_case(self, name: str) -> TableColumn | None:
+        alike = [each for each in self.names() if each.lower() == name.lower()]
+        return self._exactly(alike[0]) if alike else None
+
+    def _exactly(self, name: str) -> TableColumn | None:
+        if name == "duration":
+            from wdsload.columns.durations import DurationColumn  # which brings the decoders
+
+            return DurationColumn(self.dataset, self._damage)
+        if name in BUILT_IN:
+            is_merged = name in CELL_COLUMNS and self._branch.partners
+            return (
+                MergedColumn(name, self._branch) if is_merged else BuiltInColumn(name, self.dataset)
+            )
+        for join in reversed(self._branch.joins):
+            for spelt in (name, name.removeprefix(_JOINED)):
+                if (path := join.joined.path(spelt)) is not None:
+                    return JoinedColumn(name, join.joined, path)
+        for field in sorted(filter(stored.is_column, self._branch.fields), key=len, reverse=True):
+            is_path = field_type(field) in JSON_TYPES and name.lower().startswith(f"{field}.")
+            if name == field or is_path:
+                owner, whole = self._field(field)
+                path_column = PathColumn(whole, name[len(field) + 1 :].split("."))
+                if is_path and not path_column.exists():
+                    return None
+                column = path_column if is_path else whole
+                return column if owner is None else PartnerColumn(column, owner.joined)
+        return None
+
+    def _field(self, field: str) -> tuple[Join | None, FieldColumn]:
+        """The field in the shards that give it, and the join of those if they are not ours."""
+        for join, partner in reversed(self._branch.partners):
+            if field in partner.fields:
+                damage = BadValues(partner.indexed(), self._damage.skips)
+                return join, FieldColumn(field, partner.indexed(), damage)
+        return None, FieldColumn(field, self.dataset, self._damage)

@@ -1,0 +1,142 @@
+"""The `duration` column: the seconds of each sample's audio or video, from the files' headers."""
+
+import io
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from wdsload.columns.builtin import shard_cells, shard_index
+from wdsload.columns.column import TableColumn
+from wdsload.columns.fetching import BadValues, cached
+from wdsload.dataset.dataset import Dataset
+from wdsload.errors import Error
+from wdsload.format.index import HEAD_BYTES
+from wdsload.format.media_headers import AUDIO_TYPES, VIDEO_TYPES, field_type
+from wdsload.ops.decode.containers import import_av, open_media
+from wdsload.storage import urls
+from wdsload.storage.backend import Buffer
+from wdsload.storage.parallel import map_threads
+
+# Short clips share a block, and of a long one only the blocks with its headers are read.
+_LOCAL_BLOCK, _REMOTE_BLOCK = 64 * 2**10, 512 * 2**10
+_REQUESTS_FOR_A_SHARD = 8
+
+
+class DurationColumn(TableColumn):
+    origin = "built in"
+
+    def __init__(self, dataset: Dataset, damage: BadValues) -> None:
+        super().__init__("duration", dataset, ("duration", dataset.fingerprint, damage.skips))
+        self._damage = damage
+        # "mp4" is the clip itself, "control.mp4" something that goes with it.
+        fields = sorted(dataset.fields, key=lambda field: "." in field)
+        kinds = AUDIO_TYPES | VIDEO_TYPES
+        self._timed = [dataset.fields.index(f) for f in fields if field_type(f) in kinds]
+
+    def of_shard(self, shard: int) -> pa.Array:
+        dataset = self.dataset
+        if not self._timed:
+            return pa.array(np.zeros(dataset.starts[shard + 1] - dataset.starts[shard]))
+        # A long clip is not read whole, so no checksum covers what is cached. It is kept for this
+        # one version of the file.
+        size, version = dataset.store.stat(dataset.shard_url(shard))
+        return cached(dataset, shard, f"the duration {size} {version}", lambda: self._probed(shard))
+
+    def _probed(self, shard: int) -> tuple[pa.Array, bool]:
+        """The column, and whether every clip opened: one that did not may yet be mended."""
+        dataset, cells = self.dataset, shard_cells(self.dataset, shard)[:, self._timed]
+        cells = cells[np.arange(len(cells)), (cells["size"] >= 0).argmax(1)]
+        url = dataset.shard(shard).url
+        is_local = urls.local_path(url) is not None
+        block = _LOCAL_BLOCK if is_local else _REMOTE_BLOCK
+        head = dataset.store.read_range(url, 0, HEAD_BYTES).data
+        is_same = xxhash.xxh64_intdigest(head) == shard_index(dataset, shard).header.head_checksum
+
+        def probe(rows: np.ndarray) -> list[float]:
+            @lru_cache(4)
+            def read(start: int) -> Buffer:
+                return dataset.store.read_range(url, start, start + block).data
+
+            found = []
+            places = cells[rows][["offset", "size", "checksum"]].tolist()
+            for row, (offset, size, checksum) in zip(rows.tolist(), places, strict=True):
+                member, is_good = _Member(read, block, offset, size), size > 0
+                if is_good and (size <= block or not is_same) and member.checksum() != checksum:
+                    cause = (
+                        "its clip does not match its checksum, so the shard is damaged or changed"
+                    )
+                    self._damage.report(shard, row, cause, taken_as="0")
+                    is_good = False
+                found.append(_seconds(member) if is_good else 0)
+            return found
+
+        threads = 1 if is_local else _REQUESTS_FOR_A_SHARD
+        lots = np.array_split(np.arange(len(cells)), threads)
+        seconds = np.concatenate(map_threads(probe, lots, threads))
+        return pa.array(seconds, pa.float64()), bool(seconds[cells["size"] > 0].all())
+
+
+def _seconds(member: "_Member") -> float:
+    av, seconds = import_av(), 0.0
+    try:
+        with open_media(member) as container:
+            cover = av.stream.Disposition.attached_pic
+            videos = [each for each in container.streams.video if not each.disposition & cover]
+            stream = [*videos, *container.streams.audio][0]
+            if stream.duration is not None:
+                seconds = float(stream.duration * stream.time_base)
+            elif container.duration is not None:
+                seconds = container.duration / av.time_base
+            else:  # it was written as it was recorded
+                ticks = sum(packet.duration or 0 for packet in container.demux(stream))
+                seconds = float(ticks * stream.time_base)
+    except (av.FFmpegError, OSError, ValueError, IndexError):
+        pass  # decoding reports a bad sample, when and if it is used
+    if member.error is not None:
+        raise member.error
+    return max(seconds, 0.0)
+
+
+class _Member(io.RawIOBase):
+    """A file inside a tar. A fault of storage is kept, since FFmpeg would take it for the end."""
+
+    def __init__(self, read: Callable[[int], Buffer], block: int, offset: int, size: int) -> None:
+        self._read, self._block, self._offset, self._size = read, block, offset, size
+        self._position = 0
+        self.error: Error | None = None
+
+    def checksum(self) -> int:
+        digest = xxhash.xxh64()
+        while data := self.read():
+            digest.update(data)
+        if self.error is not None:
+            raise self.error
+        self.seek(0)
+        return digest.intdigest()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = self._size - self._position
+        if left <= 0 or self.error is not None:
+            return b""
+        within = (self._offset + self._position) % self._block
+        try:
+            block = self._read(self._offset + self._position - within)
+        except Error as error:
+            self.error = error
+            return b""
+        data = bytes(block[within : within + (left if size < 0 else min(size, left))])
+        self._position += len(data)
+        return data

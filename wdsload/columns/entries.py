@@ -1,0 +1,121 @@
+"""Columns for a pipeline's entries, in stored order."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from wdsload.columns import arrays, json_values
+from wdsload.columns.catalog import Catalog
+from wdsload.errors import DataError, UsageError
+from wdsload.spec.definition import Definition
+
+ENTRIES_AT_ONCE = 2**18
+
+
+class EntryColumn:
+    """One column over all the branches of a definition. The entries are those of epoch 0."""
+
+    def __init__(self, definition: Definition, name: str) -> None:
+        self.name, self._selection = name, definition.selection
+        self.columns = [Catalog(branch)[name] for branch in definition.branches]
+
+    def take(self, entries: np.ndarray) -> pa.Array:
+        found = self._selection.resolve(entries, 0)
+        if len(self.columns) == 1 or not len(entries):
+            return self.columns[0].take(found.number)
+        order = found.branch.argsort(kind="stable")
+        branches = np.unique(found.branch).tolist()
+        parts = [self.columns[at].take(found.number[found.branch == at]) for at in branches]
+        values = arrays.concat(self.name, parts, lambda row: self.place(entries[order[row]]))
+        return values.take(order.argsort())
+
+    def place(self, entry: int) -> str:
+        """The file and row, or the shard and key, that an entry's value comes from."""
+        found = self._selection.resolve(np.array([entry]), 0)
+        return self.columns[found.branch[0]].place(int(found.number[0]))
+
+    def whole(self) -> pa.ChunkedArray:
+        lots = entry_lots(self._selection.count) if self._selection.count else [np.arange(0)]
+        return pa.chunked_array(arrays.unified(self.name, [*map(self.take, lots)], self.place))
+
+    def check_groupable(self, method: str, values: pa.Array, first: int = 0) -> None:
+        """Refuse nulls and nested values. `first` is the entry of the first of them."""
+        self._check_flat(values.type)
+        if (at := pc.index(values.is_null(nan_is_null=True), True).as_py()) >= 0:
+            raise DataError(
+                f"{self.place(first + at)}: {self.name!r} is null, but {method} needs a value for "
+                "each sample. Leave such samples out first, with "
+                f"where({f'{quoted(self.name)} IS NOT NULL'!r})."
+            )
+
+    def classes(self, needed_by: str | None = None) -> tuple[np.ndarray, pa.Array]:
+        """Which of the distinct values each entry has, and those in order of first appearance."""
+        values = self.whole().combine_chunks()
+        self._check_flat(values.type)
+        if needed_by is not None:
+            self.check_groupable(needed_by, values)
+        encoded = arrays.without_nan(values).dictionary_encode(null_encoding="encode")
+        distinct = encoded.dictionary
+        if pa.types.is_decimal(distinct.type):  # they name buckets, and states know those as floats
+            distinct = distinct.cast(pa.float64())
+        return encoded.indices.fill_null(0).to_numpy(), distinct
+
+    def _check_flat(self, kind: pa.DataType) -> None:
+        if arrays.is_nested(kind):
+            raise UsageError(
+                f"{self.name!r} holds values of type {arrays.type_name(kind)}, which cannot name "
+                "groups. Use a column of numbers or text."
+            )
+
+    def numbers(self, what: str) -> np.ndarray:
+        """As float64. Anything but a finite number, 0 or more, is refused as no `what`."""
+        values = self.whole()
+        if arrays.is_number(values.type) or values.type in (pa.bool_(), pa.null()):
+            numbers = values.cast(pa.float64(), safe=False).to_numpy()
+            wrong = np.flatnonzero(~(np.isfinite(numbers) & (numbers >= 0)))
+            if not len(wrong):
+                return numbers
+            entry, name = int(wrong[0]), quoted(self.name)
+            condition = f"{name} IS NOT NULL" if values.type == pa.bool_() else f"{name} >= 0"
+            condition += f" AND isfinite({name})" if np.isinf(numbers).any() else ""
+            advice = f"Leave such samples out first, with where({condition!r})."
+        elif len(values):
+            entry, advice = arrays.first_non_number(values), "Correct it, or name another column."
+        else:
+            return np.zeros(0)
+        value = values[entry].as_py()
+        raise DataError(
+            f"{self.place(entry)}: {self.name!r} is "
+            f"{'null' if value is None else arrays.shown(value)}, but {what} must be a finite "
+            f"number, 0 or more. {advice}"
+        )
+
+
+def entry_lots(count: int) -> Iterator[np.ndarray]:
+    for first in range(0, count, ENTRIES_AT_ONCE):
+        yield np.arange(first, min(first + ENTRIES_AT_ONCE, count))
+
+
+def quoted(name: str) -> str:
+    """A column's name as a condition must spell it."""
+    is_plain = all(part.isidentifier() for part in name.split("."))
+    return name if is_plain else '"' + name.replace('"', '""') + '"'
+
+
+def entry_table(definition: Definition, names: Sequence[str]) -> pa.Table:
+    if not names:
+        names = Catalog(definition.branches[0]).default_names()
+    if len(set(map(str, names))) < len(names):
+        raise UsageError(f"table was given a column twice: {list(names)}.")
+    columns = [EntryColumn(definition, name) for name in names]
+    return pa.table({column.name: _usual(column.whole()) for column in columns})
+
+
+def _usual(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """With Arrow's everyday type of text, and with structs, where those can hold it."""
+    if values.type == arrays.DOCUMENTS:
+        return pa.chunked_array([json_values.as_structs(values.combine_chunks(), is_exact=True)])
+    fits = values.type == arrays.TEXT and all(chunk.nbytes < 2**31 for chunk in values.chunks)
+    return values.cast(pa.string()) if fits else values

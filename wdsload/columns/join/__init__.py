@@ -1,0 +1,1 @@
+"""Add a table's columns, or other shards' fields, to a dataset's samples."""

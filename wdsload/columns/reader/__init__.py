@@ -1,0 +1,1 @@
+"""The one reader of CSV, JSON and Parquet tables."""

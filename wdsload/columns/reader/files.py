@@ -1,0 +1,227 @@
+"""One file of a table, as Arrow arrays: Parquet, CSV, TSV, JSON or JSONL."""
+
+import contextlib
+import functools
+import gzip
+import io
+import itertools
+import zlib
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from wdsload.columns import arrays, json_values
+from wdsload.common.csv_text import csv_records
+from wdsload.common.text import Report, decode_text, json_records
+from wdsload.errors import ChangedError, DataError, Error, UsageError
+from wdsload.storage import Stat, Store, urls
+
+LIST_HINT = "For a list of ids, give join({'key': list(ids)})."
+_ROWS_AT_ONCE = 2**14
+_FORMATS = {
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("csv", "tsv", "txt"), "csv"),
+    **dict.fromkeys(("jsonl", "ndjson", "json"), "json"),
+}
+
+
+class TableFile(ABC):
+    name: str
+    names: dict[str, None]  # of the columns
+    count: int
+    nbytes: int  # held in memory
+    separator: str | None = None  # of a CSV file, whose cells are all text
+
+    @abstractmethod
+    def column(self, name: str) -> pa.Array: ...
+
+    def place(self, row: int) -> str:
+        return f"{self.name}, row {row + 1}"
+
+    def _lacks(self, name: str) -> DataError:
+        return DataError(f"{self.name} lacks the column {name!r}, which the other files have.")
+
+
+class HeldTable(TableFile):
+    """A table in memory: the user's, or a parsed text file with the line of each row."""
+
+    def __init__(
+        self,
+        name: str,
+        table: pa.Table,
+        lines: np.ndarray | None = None,
+        separator: str | None = None,
+    ) -> None:
+        self.name, self.names, self.count = name, _distinct(name, table.column_names), len(table)
+        self._table, self.lines, self.separator = table, lines, separator
+        self.nbytes = table.nbytes + 8 * self.count
+
+    def column(self, name: str) -> pa.Array:
+        if name in self.names:
+            return arrays.plain(self._table[name])
+        if self.separator is None:  # in JSON, leaving a key out is a way to write null
+            return pa.nulls(self.count)
+        raise self._lacks(name)
+
+    def place(self, row: int) -> str:
+        return super().place(row) + ("" if self.lines is None else f" (line {self.lines[row]})")
+
+
+class ParquetTable(TableFile):
+    """Reads only the columns that are asked for, and only from the version that it first saw."""
+
+    nbytes = 2**14  # about that of its footer
+
+    def __init__(self, store: Store, url: str) -> None:
+        self.name, self._store, self._url = urls.redact(url), store, url
+        self._stat, self._footer = store.stat(url), None
+        with self._opened() as file:
+            self._footer, names = file.metadata, file.schema_arrow.names
+            self.count = file.metadata.num_rows
+        self.names = _distinct(self.name, names)
+
+    def column(self, name: str) -> pa.Array:
+        if name not in self.names:
+            raise self._lacks(name)
+        with self._opened() as file:
+            if self.count <= 16 * _ROWS_AT_ONCE:
+                return arrays.plain(file.read([name], use_threads=False)[name])
+            batches = file.iter_batches(16 * _ROWS_AT_ONCE, columns=[name], use_threads=False)
+            return pa.concat_arrays([arrays.plain(batch[name]) for batch in batches])
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[pq.ParquetFile]:
+        path = urls.local_path(self._url)
+        if path is not None and self._store.stat(self._url) != self._stat:
+            raise ChangedError(f"{self.name} has changed since it was joined. Join it again.")
+        try:
+            with (
+                pa.OSFile(path)
+                if path
+                else _RemoteFile(self._store, self._url, self._stat) as source
+            ):
+                yield pq.ParquetFile(
+                    source, metadata=self._footer, pre_buffer=False, page_checksum_verification=True
+                )
+        except Error:
+            raise
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise DataError(
+                f"{self.name} is no Parquet file, or is damaged: {str(error).strip().rstrip('.')}. "
+                "Copy it again."
+            ) from error
+
+
+class _RemoteFile(io.RawIOBase):
+    """A remote object as a file."""
+
+    def __init__(self, store: Store, url: str, stat: Stat) -> None:
+        self._store, self._url, self._size, self._at = store, url, stat.size, 0
+        self._identity = f"{stat.version}-{stat.size}" if stat.version else None
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        start, self._at = self._at, self._size if size < 0 else min(self._at + size, self._size)
+        if start >= self._at:
+            return b""
+        return bytes(self._store.read_range(self._url, start, self._at, identity=self._identity)[0])
+
+
+def table_format(url: str) -> str | None:
+    """By the file's name: parquet, csv or json."""
+    return _FORMATS.get(urls.basename(url).lower().removesuffix(".gz").rpartition(".")[2])
+
+
+def open_file(store: Store, url: str, keys: Sequence[str]) -> TableFile:
+    """`keys` are the columns to join on. They show which line of a CSV file is its header."""
+    name, kind = urls.redact(url), table_format(url)
+    if kind == "parquet":
+        return ParquetTable(store, url)
+    if kind is None:
+        raise UsageError(
+            f"{name}: join reads files named .parquet, .csv, .tsv, .json and .jsonl. Save a "
+            "workbook as CSV. To add the fields of other shards, pass wdsload.open(...) of them. "
+            + LIST_HINT
+        )
+    store.stat(url)  # which refuses a command
+    data = store.read(url)
+    try:
+        text = unpacked_text(url, data)
+    except DataError as error:
+        raise DataError(f"{name}: {error}.") from error
+    del data
+    return read_csv(name, text, keys, _refuse) if kind == "csv" else _read_json(name, text)
+
+
+def unpacked_text(url: str, data: bytes) -> str:
+    """An error gives only the cause."""
+    try:
+        is_zipped = urls.basename(url).lower().endswith(".gz")
+        return decode_text(gzip.decompress(data) if is_zipped else data)
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(error) from error
+
+
+def read_csv(
+    name: str, text: str, required: Sequence[str], report: Report, usual: Sequence[str] = ()
+) -> HeldTable:
+    """Every cell is text. A column with cells but no name is named by its position."""
+    header, records = csv_records(name, text, [each.lower() for each in required], report, usual)
+    columns: list[list[pa.Array]] = [[] for _ in header.written]
+    lines: list[int] = []
+    while lot := list(itertools.islice(records, _ROWS_AT_ONCE)):
+        numbers, rows = zip(*lot, strict=True)
+        lines += numbers
+        cells = itertools.zip_longest(*rows, fillvalue="")
+        for parts in columns:
+            parts.append(pa.array(next(cells, [""] * len(rows)), arrays.TEXT))
+    values, names = [], []
+    for number, (written, parts) in enumerate(zip(header.written, columns, strict=True), 1):
+        if written or any(pc.not_equal(part, "").true_count for part in parts):
+            values.append(pa.chunked_array(parts, arrays.TEXT))
+            names.append(written or f"column_{number}")
+    return HeldTable(name, pa.table(values, names), np.array(lines), header.separator)
+
+
+def _read_json(name: str, text: str) -> TableFile:
+    records, lines = json_records(name, text, _refuse), list[int]()
+    columns: dict[str, list[pa.Array]] = {}
+
+    def place(row: int, first: int = 0) -> str:
+        return f"{name}, row {first + row + 1} (line {lines[first + row]})"
+
+    while lot := list(itertools.islice(records, _ROWS_AT_ONCE)):
+        first = len(lines)
+        lines += [line for line, _ in lot]
+        for key in dict.fromkeys(itertools.chain(columns, *(record for _, record in lot))):
+            values = [record.get(key) for _, record in lot]
+            own = json_values.from_values(key, values, functools.partial(place, first=first))
+            columns.setdefault(key, [pa.nulls(first)]).append(own)
+    table = pa.table({key: arrays.concat(key, parts, place) for key, parts in columns.items()})
+    return HeldTable(name, table, np.array(lines))
+
+
+def _refuse(place: str, cause: str) -> NoReturn:
+    raise DataError(f"{place}: {cause}.")
+
+
+def _distinct(name: str, names: Sequence[str]) -> dict[str, None]:
+    for twice, count in Counter(names).most_common(1):
+        if count > 1:
+            raise DataError(f"{name}: two columns are named {twice!r}. Rename one.")
+    return dict.fromkeys(names)

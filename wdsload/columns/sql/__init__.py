@@ -1,0 +1,1 @@
+"""Parse, check and run SQL on columns."""

@@ -1,0 +1,1 @@
+"""Turn URLs into an opened dataset, whose samples have numbers and places."""

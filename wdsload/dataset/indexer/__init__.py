@@ -1,0 +1,1 @@
+"""Make the missing indexes of other programs' tars."""

@@ -1,0 +1,112 @@
+"""Shards that are opened without an index, to be read from start to end."""
+
+import functools
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from wdsload.dataset import discover
+from wdsload.dataset.dataset import Dataset
+from wdsload.dataset.indexer.index_dir import StoredList
+from wdsload.dataset.open import StreamShard, find_streams, open_dataset
+from wdsload.errors import UsageError
+from wdsload.format import manifest
+from wdsload.format.checked_json import seal
+from wdsload.format.manifest import Manifest
+from wdsload.format.tar.names import check_group, stored_group
+from wdsload.storage import Store
+from wdsload.storage.urls import Urls, local_path, redact
+
+log = logging.getLogger("wdsload")
+
+
+@dataclass
+class Streams:
+    """Stands where a `Dataset` does. Nothing about it comes from reading a shard."""
+
+    name: str
+    store: Store
+    urls: tuple[str, ...]
+    counts: tuple[int, ...] | None  # of every shard, if all are known
+    total: int | None
+    given: Urls  # with `split`, as the user named the data
+    split: str | None
+    groups: tuple[str | None, ...]  # where each shard's keys end
+
+    @property
+    def shard_count(self) -> int:
+        return len(self.urls)
+
+    @functools.cached_property
+    def is_local(self) -> bool:
+        return all(map(local_path, self.urls))
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        if self._listed is None:
+            raise UsageError(
+                "With index=False and no manifest, the fields are unknown until samples are "
+                "read. Look at next(iter(pipeline))."
+            )
+        return self._listed.fields
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return {} if self._listed is None else self._listed.metadata
+
+    def read_file(self, name: str) -> bytes:
+        if self._listed is None:
+            raise UsageError(f"These shards have no manifest, so no {name!r} is stored with them.")
+        return self._listed.read_file(name)
+
+    def shard_name(self, shard: int) -> str:
+        return redact(self.urls[shard])
+
+    @functools.cached_property
+    def _listed(self) -> Dataset | None:
+        """What manifests tell, where they cover all the shards."""
+        sources = discover.find_sources(self.store, self.given)
+        if not all(isinstance(source, Manifest) for source in sources):
+            return None
+        return open_dataset(self.given, split=self.split, store=self.store, on_error="skip")
+
+
+def open_streams(
+    urls: Urls,
+    split: str | None,
+    store: Store,
+    count: int | None,
+    group: str | None,
+    index_dir: str | os.PathLike[str] | None,
+    refresh: bool,
+) -> Streams:
+    check_group(group)
+    if index_dir is None:
+        shards, total = find_streams(urls, split=split, store=store)
+    else:
+        stored = StoredList(store, index_dir, urls, ("streams", split), refresh)
+        while not (document := stored.current()):
+            stored.once(lambda: not stored.current(), lambda: _store_list(stored, urls, split))
+        document = stored.agreed(document)
+        shards, total = [StreamShard(*row) for row in document["shards"]], document["total"]
+    name = discover.describe(urls)
+    counts = tuple(shard.count for shard in shards if shard.count is not None)
+    if count is not None and total not in (None, count):
+        log.warning("count=%d is used for %s, though its stored counts say %d.", count, name, total)
+    total = count or total or None  # were 0 believed, no shard would be read to prove it wrong
+    is_counted = len(counts) == len(shards) and sum(counts) == total
+    places = tuple(shard.url for shard in shards)
+    groups = tuple(stored_group(group or shard.group) for shard in shards)
+    return Streams(name, store, places, counts if is_counted else None, total, urls, split, groups)
+
+
+def _store_list(stored: StoredList, urls: Urls, split: str | None) -> None:
+    listing, old = stored.stamp(), stored.read()
+    shards, total = find_streams(urls, split=split, store=stored.store, is_shared=True)
+    manifest.refuse_unstorable(shard.url for shard in shards)
+    if old:
+        places = {url: place for place, (url, *_) in enumerate(old["shards"])}
+        shards.sort(key=lambda shard: places.get(shard.url, len(places)))
+    document = {"listing": listing, "shards": shards, "total": total}
+    stored.store.write(stored.url, seal(document))

@@ -1,0 +1,1 @@
+"""The stored formats: tars, indexes, manifests and their like."""

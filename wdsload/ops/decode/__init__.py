@@ -1,0 +1,1 @@
+"""Turn a field's bytes into a value."""

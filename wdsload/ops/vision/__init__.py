@@ -1,0 +1,1 @@
+"""Images and their targets, through the kernel."""

@@ -1,0 +1,1 @@
+"""A Pillow image whose pixels are made only when they are needed."""

@@ -1,0 +1,1 @@
+"""Each kind of raw files that `wdsload pack` takes."""

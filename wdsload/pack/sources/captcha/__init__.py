@@ -1,0 +1,1 @@
+"""Images whose file name is the answer."""

@@ -1,0 +1,1 @@
+"""EMNIST and MNIST."""

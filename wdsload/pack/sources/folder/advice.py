@@ -1,0 +1,233 @@
+"""Refuse a folder whose splits or classes would come out wrong, and name the command that fits."""
+
+import logging
+import os
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from wdsload.errors import Error, UsageError
+from wdsload.pack.problems import Problems
+from wdsload.pack.sources.folder.layout import (
+    ONE_SPLIT,
+    FolderRole,
+    SplitFolder,
+    named_splits,
+    subfolders,
+)
+from wdsload.pack.sources.table.files import CSV_TYPES, TABLE_TYPES, read_csv_cells
+from wdsload.pack.sources.table.images import IMAGE_COLUMNS
+from wdsload.pack.sources.table.path_patterns import LABEL_NAMES, fitting_patterns, pattern_columns
+from wdsload.pack.split_names import MOST_STRAYS, split_called, split_folders, split_in
+from wdsload.pack.text import extension, some
+from wdsload.pack.trees import FileTree
+from wdsload.storage.urls import redact
+
+log = logging.getLogger("wdsload")
+
+_SPLIT = r"(train|training|val|valid|validation|test|testing)"
+_IMAGES = re.compile(
+    rf"({_SPLIT}|jpeg|png)?[ _-]?(images?|imgs?)[ _-]?({_SPLIT}|\d+)?|{_SPLIT}20\d\d", re.IGNORECASE
+)
+_MASKS = re.compile(
+    r"(.*[ _-])?(masks?|labels?|annotations?|segmentations?(class)?|gt|ground_?truth|trimaps?)",
+    re.IGNORECASE,
+)
+_MASK_ENDINGS = ("_mask", "_seg", "_segmentation", "_gt", "_label")
+_PART = re.compile(r"(part|fold|batch|shard|chunk)[ _-]?\d+", re.IGNORECASE)
+_TABLE_NAME = re.compile(r"train|metadata|labels?|captions?", re.IGNORECASE)
+_COCO_NAME = re.compile(r"(instances_|annotations/).*\.json$|coco\.json$", re.IGNORECASE)
+_FEW_CLASSES = 5  # among more, a folder named "image" is a class like the others
+
+
+@dataclass
+class LayoutCheck:
+    """Each check refuses on evidence only, since any name at all may be a class's."""
+
+    src: str  # as the user wrote it
+    out: str
+    flags: list[str]  # those that an advised command keeps
+    tree: FileTree
+    splits: Sequence[SplitFolder]
+    placed: dict[str, FolderRole]  # the folders that hold images
+    others: Sequence[str]  # the files that are no images
+
+    def refuse_masks(self, images: Sequence[str]) -> None:
+        """Masks would become samples of their own."""
+        siblings = defaultdict(set)
+        for folder in self.placed:
+            parts = folder.split("/")[:-1]
+            for depth, name in enumerate(parts):
+                siblings["/".join(parts[:depth])].add(name)
+        for parent, names in siblings.items():
+            masks = _train_first(filter(_MASKS.fullmatch, names))
+            pictures = _train_first(n for n in names if _IMAGES.fullmatch(n) or split_called(n))
+            if masks and pictures and len(names) - len(masks) - len(pictures) < _FEW_CLASSES:
+                source, mask = self.src, masks[0]
+                if not parent and not self.tree.archive:
+                    source, mask = self.tree.place(pictures[0]), self.tree.place(mask)
+                cause = f"{masks[0]} looks like the masks of {pictures[0]}"
+                self._refuse(cause, ["folder", source, redact(self.out), "--masks", mask])
+        masks = [stem for p in images if (stem := p.rpartition(".")[0]).endswith(_MASK_ENDINGS)]
+        stems = {path.rpartition(".")[0] for path in images} if masks else set()
+        masks = [stem for stem in masks if stem.rpartition("_")[0] in stems]
+        if 3 * len(masks) >= len(images):
+            self._refuse(
+                f"{len(masks):,} of its images look like the masks of others, such as {min(masks)}",
+                self._command((), "--masks", "masks"),
+                "Move those to a folder named masks, and run",
+            )
+
+    def refuse_missed_splits(self) -> None:
+        """Held-out images would be trained on."""
+        if self.splits != ONE_SPLIT:
+            return
+        tops, named = subfolders(self.placed), named_splits(self.placed)
+        nested = [split for split, folder in named if len(self._inside(folder)) > 1]
+        stands_out = len(tops) > 1 and len(tops) - len(named) <= MOST_STRAYS
+        if len(nested) > 1 or (stands_out and (len(named) > 1 or nested == ["train"])):
+            cause = f"of the folders {some(sorted(tops))}, only some are splits"
+            if len(named) == len(tops):
+                cause = f"several of the folders {some(sorted(tops))} are named for one split"
+            self._refuse(cause, self._command(named), "To pack the splits alone, run")
+        inside = defaultdict(set)
+        for folder in self.placed:
+            if folder.count("/") > 1:
+                top, name, _ = folder.split("/", 2)
+                inside[top].add(name)
+        below = [found for names in inside.values() if len(found := split_folders(names)) > 1]
+        names = {name: split for found in below for name, split in found.items()}
+        if 2 * sum(not own.isdisjoint(names) for own in inside.values()) > len(tops):
+            command = self._command([SplitFolder(names[name], f"*/{name}/") for name in names])
+            if len(tops) == 1:
+                command = self._one_level_down(tops.pop())
+            self._refuse(f"the splits {some(list(names))} lie below its top folders", command)
+
+    def refuse_false_classes(self) -> None:
+        classes: dict[str, set[str]] = defaultdict(set)
+        for place in self.placed.values():
+            classes[place.split] |= {place.class_name} - {""}
+        names = sorted(set().union(*classes.values()))
+        cause = f"the folders {some(names)} do not look like classes"
+        are_pictures = len(names) <= _FEW_CLASSES and any(map(_IMAGES.fullmatch, names))
+        if are_pictures and (labelled := self._command_for_labels(any_table=True)):
+            self._refuse(cause, *labelled)
+        inner = {place.inner for place in self.placed.values()}
+        only = f"{names[0]}/" if len(names) == 1 else None
+        if only and only not in inner and len(subfolders(inner, only)) > 1:
+            cause = f"{names[0]} would be the only class, though it holds folders of images"
+            self._refuse(cause, self._one_level_down(names[0]))
+        are_parts = len(names) > 1 and self.splits == ONE_SPLIT and all(map(_PART.fullmatch, names))
+        if are_parts and len(self._inside(f"{names[0]}/") & self._inside(f"{names[1]}/")) > 1:
+            self._refuse(cause, self._command([SplitFolder("train", f"{n}/") for n in names]))
+        self._refuse_unmatched_classes(classes)
+        if are_pictures:
+            self._refuse(cause, self._command((), "--no-classes"))
+
+    def report_labels_beside(self) -> None:
+        """The images are right without them, and a table may be joined later."""
+        has_classes = any(place.inner for place in self.placed.values())
+        any_table = any(map(_IMAGES.fullmatch, subfolders(self.placed)))
+        if has_classes and not any(Path(name).stem == "metadata" for name in self._near()):
+            return
+        if labelled := self._command_for_labels(any_table=any_table):
+            command, step = labelled
+            line = shlex.join(["wdsload", "pack", *command, "--overwrite"])
+            log.warning("the labels beside the images are not packed. %s: %s", step, line)
+
+    def _refuse_unmatched_classes(self, classes: dict[str, set[str]]) -> None:
+        """A held-out split may have classes of its own, but not by a slip or as a mere wrapper."""
+        trained = classes.get("train", set())
+        spelled = {_letters(name): name for name in trained}
+        wrappers = {}
+        for split, own in classes.items():
+            for name in sorted(own - trained):
+                if (twin := spelled.get(_letters(name))) and twin not in own:
+                    cause = f"{name} in {split} and {twin} in train would be two classes"
+                    self._refuse(cause, self._command(self.splits), "Rename one, and run")
+                if len(own) == 1 and len(trained) > 1:
+                    wrappers[split] = f"{name}/"
+        if wrappers:
+            split, name = min(wrappers.items())
+            deeper = [SplitFolder(s, folder + wrappers.get(s, "")) for s, folder in self.splits]
+            self._refuse(
+                f"all of {split} is in {name}, which is no class of train",
+                self._command(deeper),
+                "Sort its images into class folders or, to pack them with no cls, run",
+            )
+
+    def _inside(self, folder: str) -> set[str]:
+        return subfolders(self.placed, folder)
+
+    def _near(self) -> list[str]:
+        return [name for name in self.others if name.count("/") <= 1]
+
+    def _one_level_down(self, name: str) -> list[str]:
+        if self.splits == ONE_SPLIT and not self.tree.archive:
+            return ["folder", self.tree.place(name), redact(self.out), *self.flags]
+        return self._command(
+            [
+                SplitFolder(split, f"{folder}{name}/" if self._inside(folder) else folder)
+                for split, folder in self.splits
+            ]
+        )
+
+    def _command(self, splits: Iterable[SplitFolder], *more: str) -> list[str]:
+        flags = [word for s, folder in splits for word in ("--split", f"{s}={folder[:-1] or '.'}")]
+        return ["folder", self.src, redact(self.out), *self.flags, *flags, *more]
+
+    def _command_for_labels(self, *, any_table: bool) -> tuple[list[str], str] | None:
+        """The command for a table or COCO file beside the images, and what to say before it."""
+        tables = [name for name in self._near() if extension(name) in TABLE_TYPES]
+        tables = [name for name in tables if any_table or _TABLE_NAME.search(Path(name).stem)]
+        place, step, out = self.tree.place, "To pack its labels too, run", redact(self.out)
+        if self.tree.archive:
+            unzipped = os.path.splitext(self.tree.archive)[0]
+            place = FileTree(os.path.join(unzipped, self.tree.root), "").place
+            step = f"To pack its labels too, unzip it into {shlex.quote(unzipped)} and run"
+        if coco := [name for name in self._near() if _COCO_NAME.search(name)]:
+            annotations = min(coco, key=lambda name: ("train" not in name, "instances" not in name))
+            return ["coco", place(annotations), place(_train_first(self.placed)[0]), out], step
+        if not tables:
+            return None
+        table = min(tables, key=lambda name: ("train" not in name, "submission" in name))
+        if Path(table).stem == "metadata":
+            return ["table", os.path.normpath(place("")), out], step
+        return ["table", place(table), out, *_table_flags(Path(place(table)))], step
+
+    def _refuse(self, cause: str, command: list[str], step: str = "Instead, run") -> NoReturn:
+        keep = "If its folders really are your classes, add --classes."
+        if self.flags:
+            keep = "If all its images are for training, add --split train=. to your command."
+        raise UsageError(
+            f"{self.src}: {cause}, so nothing was written. {keep}\n"
+            f"{step}: {shlex.join(['wdsload', 'pack', *command])}"
+        )
+
+
+def _train_first(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: ((split_in(name) or ("",))[0] != "train", name))
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[ _-]", "", name.casefold())
+
+
+def _table_flags(table: Path) -> list[str]:
+    unknown = ["--image", "FOLDER/{COLUMN}.jpg", "--label", "COLUMN"]
+    if extension(table) not in CSV_TYPES:
+        return unknown
+    try:
+        columns = read_csv_cells(table, (), IMAGE_COLUMNS, Problems()).columns
+    except Error:  # pack table will say what is wrong with it
+        return unknown
+    patterns = fitting_patterns(table, columns)
+    if len(patterns) != 1:
+        return unknown
+    others = [name for name in columns if name != pattern_columns(patterns[0])[-1]]
+    labels = [name for name in others if name.lower() in LABEL_NAMES or len(others) == 1]
+    return ["--image", patterns[0], *(["--label", labels[0]] if labels else [])]

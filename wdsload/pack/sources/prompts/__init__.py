@@ -1,0 +1,1 @@
+"""A CSV file of images and their prompts."""

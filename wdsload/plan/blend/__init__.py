@@ -1,0 +1,1 @@
+"""The endless plan of a blend."""

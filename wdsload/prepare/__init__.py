@@ -1,0 +1,1 @@
+"""The verbs that say what is done to samples. Each has a file of its name."""

@@ -1,0 +1,58 @@
+"""Refuse labels that would reach one value from datasets which number their classes differently."""
+
+from collections import defaultdict
+from typing import Any
+
+from wdsload.dataset import class_lists
+from wdsload.dataset.streams import Streams
+from wdsload.errors import UsageError
+from wdsload.spec.definition import Branch, Definition
+from wdsload.spec.stages import Apply, Attach, Decode
+from wdsload.storage.urls import parent
+
+COCO_TARGET = "target"
+_FIELD = "cls"
+_COCO_WAY_OUT = "Pack them with the same categories, or renumber each one's labels in a map."
+
+
+def check_numbering(definition: Definition) -> None:
+    """For a finished pipeline, since any later stage may still renumber."""
+    lists: dict[str, dict[str, list[Any]]] = defaultdict(dict)  # by value, then by dataset
+    for branch in definition.branches:
+        dataset = branch.dataset
+        if isinstance(dataset, Streams) and parent(dataset.urls[0]) == parent(dataset.urls[-1]):
+            continue  # one dataset, whose metadata would cost requests
+        for name in _stored_labels(branch):
+            lists[name] |= class_lists.lists_of(dataset.name, dataset.metadata)
+    for name, own in lists.items():
+        if len(own) > 1 and (clash := class_lists.find_clash(own)):
+            raise UsageError(
+                f"{name!r} has labels of datasets that number their classes differently: {clash}. "
+                f"{_COCO_WAY_OUT if name == COCO_TARGET else _way_out(name)}"
+            )
+
+
+def _way_out(name: str) -> str:
+    return (
+        "Open and decode each by itself, and before mix or blend give it the numbers of one list "
+        f"of names: part.transform({name!r}, lambda n, own=part.metadata['classes']: "
+        "names.index(own[n])). To keep the stored numbers, as for a head for each dataset, add "
+        f"transform({name!r}, int, threads=True)."
+    )
+
+
+def _stored_labels(branch: Branch) -> set[str]:
+    """The values that hold the stored numbers to the end. Code that sees one may renumber it."""
+    names: set[str] = set()
+    for stage in branch.stages:
+        if isinstance(stage, Decode):
+            slots = (slot for slot in stage.slots if slot.decoder is None)
+            names |= {slot.name for slot in slots if {_FIELD, f"{_FIELD}?"} & {*slot.fields}}
+            names |= set() if stage.slots else {_FIELD}
+        elif isinstance(stage, Attach):
+            names |= {n for n, c in zip(stage.names, stage.columns, strict=True) if c == _FIELD}
+        elif isinstance(stage, Apply) and stage.names is None:
+            names = set(getattr(stage.fn, "stored_labels", ()))  # a recipe's own map says so
+        elif isinstance(stage, Apply) and stage.names and len(stage.names) == 1:
+            names -= {*stage.names}
+    return names

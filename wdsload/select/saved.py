@@ -1,0 +1,251 @@
+"""Open a dataset, or a saved selection of one. A saved selection is data: none of it is run."""
+
+import contextlib
+import io
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import xxhash
+
+from wdsload.common.arguments import whole
+from wdsload.common.text import decode_text, parse_json
+from wdsload.dataset.discover import SELECTION_NAME, is_tar_name
+from wdsload.dataset.open import open_dataset
+from wdsload.errors import (
+    ChangedError,
+    DataError,
+    NotFoundError,
+    OutageError,
+    StorageError,
+    UsageError,
+)
+from wdsload.format.bitmap_file import StoredBitmap
+from wdsload.format.manifest import MAX_MANIFEST_BYTES
+from wdsload.format.shard_list import is_plain_name
+from wdsload.plan.bitmap import Kept
+from wdsload.plan.selection import Picked, Selection
+from wdsload.select.choosing import everything
+from wdsload.spec.definition import Branch, Definition, Join, Opening
+from wdsload.storage import Store, urls
+
+if TYPE_CHECKING:
+    import pyarrow
+
+VERSION = 1
+Result = TypeVar("Result")
+
+
+def open_definition(
+    given: urls.Urls,
+    store: Store,
+    *,
+    split: str | None = None,
+    tolerated: float | None = None,
+    group: str | None = None,
+    index_dir: str | os.PathLike[str] | None = None,
+    refresh: bool = False,
+) -> Definition:
+    """`tolerated` is the share of bad samples to skip; None raises at the first."""
+
+    def open_shards() -> Definition:
+        dataset = open_dataset(
+            given,
+            split=split,
+            store=store,
+            on_error="raise" if tolerated is None else "skip",
+            group=group,
+            index_dir=index_dir,
+            refresh=refresh,
+        )
+        place = None if index_dir is None else absolute(index_dir)[0]
+        branch = Branch(dataset, (), tolerated, (), Opening(absolute(given), split, group, place))
+        return Definition((branch,), everything(dataset))
+
+    if isinstance(saved := shards_or_selection(given, store, open_shards), Definition):
+        return saved
+    definition = saved.definition(tolerated)
+    own = definition.branches[0].indexed().split
+    if split not in (None, own) or group or index_dir:
+        raise UsageError(
+            f"{urls.redact(saved.url)} is a selection from the split {own!r}, and knows how to "
+            "open that. Leave out split, group and index_dir."
+        )
+    return definition
+
+
+def shards_or_selection(
+    given: urls.Urls, store: Store, of_shards: Callable[[], Result]
+) -> "Result | SavedSelection":
+    """What `of_shards` gives, or where there are no shards, the selection that is saved there."""
+    try:
+        if _is_document(given):
+            raise NotFoundError(f"There is no {urls.redact(_one(given) or '')}.")
+        return of_shards()
+    except OutageError:
+        raise
+    except StorageError:  # looking only now costs the usual open no request
+        if (saved := find_selection(given, store)) is None:
+            raise
+    return saved
+
+
+def find_selection(given: urls.Urls, store: Store) -> "SavedSelection | None":
+    if (url := _one(given)) is None or urls.is_pipe(url) or urls.is_glob(url) or is_tar_name(url):
+        return None
+    url = url if _is_document(url) else urls.join(url, SELECTION_NAME)
+    try:
+        return SavedSelection(store, url, store.read(url, limit=MAX_MANIFEST_BYTES))
+    except OutageError:
+        raise
+    except StorageError:
+        return None
+
+
+class SavedSelection:
+    """The document of a saved selection. docs/formats.md describes it."""
+
+    def __init__(self, store: Store, url: str, data: bytes) -> None:
+        self._store, self.url = store, url
+        with self._parsing():
+            try:
+                self.document = parse_json(decode_text(data))
+            except DataError as error:
+                raise ValueError(error) from error
+            if (version := whole("its version", self.document["selection_version"], 1)) > VERSION:
+                raise DataError(
+                    f"{urls.redact(url)} has format version {version}, and this wdsload reads "
+                    f"version {VERSION}. Upgrade wdsload."
+                )
+
+    def definition(self, tolerated: float | None) -> Definition:
+        with self._parsing():
+            return self._definition(self.document, tolerated)
+
+    def _definition(
+        self, described: Mapping[str, Any], tolerated: float | None, is_joined: bool = False
+    ) -> Definition:
+        source = described["source"]
+        role = "joined shards" if is_joined else "samples"
+        without = ' To do without their fields, delete them from "joins" in that file.' * is_joined
+        index_dir = source["index_dir"] and _addresses([source["index_dir"]])[0]
+        opening = Opening(_addresses(source["urls"]), source["split"], source["group"], index_dir)
+        try:
+            dataset = open_dataset(
+                opening.urls[0] if len(opening.urls) == 1 else opening.urls,
+                split=opening.split,
+                store=self._store,
+                on_error="raise" if tolerated is None else "skip",
+                group=opening.group,
+                index_dir=opening.index_dir,
+                is_pinned=True,
+            )
+        except NotFoundError as error:
+            raise NotFoundError(
+                f"The {role} of {urls.redact(self.url)} are not where they were: {error} If they "
+                f'have moved, correct "urls" in that file.{without}'
+            ) from error
+        shards = whole("its count of shards", source["shards"], 0)
+        if shards > dataset.shard_count or dataset.fingerprint_of(shards) != source["fingerprint"]:
+            raise ChangedError(
+                f"{dataset.name} is no longer the data that {urls.redact(self.url)} chose from. "
+                f"Restore its shards, or make the selection again.{without}"
+            )
+        branch = Branch(dataset, (), tolerated, (), opening)
+        for join in described["joins"]:
+            on = tuple((str(ours), str(theirs)) for ours, theirs in join["on"])
+            if not on:
+                raise ValueError("a join names no column to match on")
+            names = tuple(map(str, join["columns"])) if "columns" in join else None
+            rules = whole("a join's cell_rules", join.get("cell_rules", 1), 1)
+            added = Join(branch, self._joined(join, tolerated), on, names, rules)
+            branch = branch._replace(joins=(*branch.joins, added))
+        definition = Definition((branch,), everything(dataset))
+        chosen = self._selection(described, definition.selection, int(dataset.starts[shards]))
+        return replace(definition, selection=chosen)
+
+    def _selection(self, described: Mapping[str, Any], parent: Selection, limit: int) -> Selection:
+        chosen: Selection
+        if "bitmap" in described:
+            file = described["bitmap"]
+            place, sums = self._beside(file["file"]), (str(file["digest"]), file["checksum"])
+            chosen = Kept(parent, StoredBitmap(self._store, place, limit, *sums))
+        else:
+            numbers = np.frombuffer(self._read(described["list"]), "<i8")
+            if ((numbers < 0) | (numbers >= limit)).any():
+                raise ValueError("it lists a sample that does not exist")
+            chosen = Picked(parent, numbers)
+        if chosen.count != described["count"]:
+            raise ValueError(f"it claims {described['count']!r} entries, but has {chosen.count:,}")
+        # As they were, so that the order is the same, and states fit both.
+        chosen.identity, chosen.nbytes = int(described["identity"], 16), float(described["nbytes"])
+        chosen.distinct = whole("its count of samples", described["distinct"], 0)
+        return chosen
+
+    def _joined(
+        self, join: Mapping[str, Any], tolerated: float | None
+    ) -> "tuple[str, ...] | pyarrow.Table | Definition":
+        if "pipeline" in join:
+            return self._definition(join["pipeline"], tolerated, is_joined=True)
+        if "urls" in join:
+            return _addresses(join["urls"])
+        import pyarrow.parquet
+
+        return pyarrow.parquet.ParquetFile(io.BytesIO(self._read(join["table"]))).read()
+
+    def _read(self, file: Mapping[str, str]) -> bytes:
+        data = self._store.read(self._beside(file["file"]))
+        if xxhash.xxh64_hexdigest(data) != file["checksum"]:
+            raise ValueError(f"its file {file['file']} fails its checksum")
+        return data
+
+    def _beside(self, name: str) -> str:
+        if not is_plain_name(name):
+            raise ValueError(f"{name!r} is not a file beside it")
+        return urls.join(urls.parent(self.url), name)
+
+    @contextlib.contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
+            raise DataError(
+                f"The selection {urls.redact(self.url)} cannot be used: {cause}. Copy it again, or "
+                "save it again."
+            ) from error
+
+
+def _addresses(given: object) -> tuple[str, ...]:
+    if not isinstance(given, list) or not given:
+        raise ValueError(f"{given!r} is not a list of URLs")
+    for url in given:
+        if "${" in url and not os.path.exists(url):  # it would send a secret to any server
+            raise ValueError("it names an environment variable, and wdsload reads none for a file")
+        # Braces could spell a command too.
+        for spelt in urls.expand(url.replace("{shard}", "shard")):
+            if any(urls.is_pipe(link.strip()) for link in spelt.split("::")):
+                raise ValueError("it names a command, and wdsload runs none from a file")
+    return tuple(given)
+
+
+def _one(given: urls.Urls) -> str | None:
+    listed = () if isinstance(given, list | tuple) and len(given) > 1 else absolute(given)
+    return listed[0] if len(listed) == 1 else None
+
+
+def _is_document(given: urls.Urls) -> bool:
+    return urls.basename(_one(given) or "") == SELECTION_NAME
+
+
+def absolute(given: urls.Urls) -> tuple[str, ...]:
+    """URLs that mean the same in any working directory. Patterns stay short where they can."""
+    if not isinstance(given, str | os.PathLike):
+        return tuple(urls.expand(given))
+    text = os.fspath(given)
+    if not text or "::" in text or "${" in text or text.startswith("{"):
+        return tuple(urls.expand(text))
+    path = urls.local_path(text)
+    return (text if path is None else os.path.abspath(os.path.expanduser(path)),)

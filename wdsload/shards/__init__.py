@@ -1,1 +1,0 @@
-"""Tar shards and the files that describe them: indexes and manifests."""

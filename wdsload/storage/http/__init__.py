@@ -1,0 +1,1 @@
+"""HTTP: kept connections, and checked reads of byte ranges."""
