@@ -38,6 +38,7 @@ def follow(said):
         ("Training", "Testing"),
         ("seg_train", "seg_test"),
         ("TrainSet", "TestSet"),
+        ("trainset", "testset"),
         ("train2017", "test2017"),
         ("training_set/training_set", "test_set/test_set"),
     ],
@@ -54,6 +55,7 @@ def test_folders_that_differ_only_in_their_split_are_splits(tmp_path, train, tes
     [
         "bullet_train test_tube",
         "train bus/red",
+        "inner_tube test_tube train",
         "valid/a valid/b invalid/a invalid/b",
         "mask no_mask",
         "train test a b c image mask f g",
@@ -79,6 +81,17 @@ def test_real_classes_pass_unremarked(tmp_path, capsys, folders):
         ("train/cat/images train/dog/images val/images", {"train": CAT_AND_DOG, "val": [""]}),
         ("train/cat train/dog test/unknown", {"train": CAT_AND_DOG, "test": [""]}),
         ("train/x/cat train/x/dog val/x/dog", {"train": CAT_AND_DOG, "val": ["dog"]}),
+        ("train test1", {"train": [""], "test": [""]}),
+        ("train_images/cat train_images/dog test/cat", {"train": CAT_AND_DOG, "test": ["cat"]}),
+        (
+            "pets/cat pets/dog pets-test-set/cat pets-test-set/dog",
+            {"train": CAT_AND_DOG, "test": CAT_AND_DOG},
+        ),
+        ("data_256/cat data_256/dog val_256", {"train": CAT_AND_DOG, "val": [""]}),
+        (
+            "Final_Training/Images/cat Final_Training/Images/dog Final_Test/Images",
+            {"train": CAT_AND_DOG, "test": [""]},
+        ),
         ("val/cat val/dog", {"train": CAT_AND_DOG}),
         ("part1/cat part1/dog part2/cat part2/dog", {"train": sorted(CAT_AND_DOG * 2)}),
     ],
@@ -106,6 +119,14 @@ def test_splits_inside_a_wrapper_are_never_merged(tmp_path, capsys, flags):
 def test_one_flag_says_that_the_folders_are_classes(tmp_path, folders):
     out = pack("folder", tree(tmp_path / "in", folders), tmp_path / "out", "--classes")
     assert classes_by_split(out) == {"train": folders.split()}
+
+
+@pytest.mark.parametrize("folders", ["trainval test", "training validation evaluation"])
+def test_rarer_words_are_splits_too(tmp_path, folders):
+    source = tree(tmp_path / "in", " ".join(f"{name}/cat" for name in folders.split()))
+    out = pack("folder", source, tmp_path / "out")
+    assert read_metadata(out) == {"classes": ["cat"]}
+    assert len(read_samples(out, folders.split()[-1])) == 1
 
 
 def test_splits_may_be_named_and_may_nest(tmp_path, capsys):
@@ -158,6 +179,10 @@ SEGMENTED = {"images/a.jpg": None, "masks/a.png": MASK}
         (
             {"train2017/a.jpg": None, "annotations/instances_train.json": json.dumps(COCO)},
             {"jpg", "json"},
+        ),
+        (
+            {"train/good/a.jpg": None, "test/crack/a.jpg": None, "gt/crack/a_mask.png": MASK},
+            {"jpg", "mask.png"},
         ),
         ({"images/a.jpg": None}, {"jpg"}),
     ],

@@ -73,13 +73,26 @@ def test_the_split_follows_the_seed_and_not_the_row_order(tmp_path):
     assert read_samples(pack("prompts", source, tmp_path / "c"), "val") == first
 
 
-@pytest.mark.parametrize(("images", "val"), [(10, 6), (2, 15), (1, 0)])
+@pytest.mark.parametrize(("images", "val"), [(10, 6), (2, 15)])
 def test_the_rows_of_one_image_stay_in_one_split(tmp_path, images, val):
     source = write_prompts(tmp_path / "in", images)
     write(source, "image,prompt\n" + "".join(f"{n % images}.png,{n}\n" for n in range(30)))
     out = pack("prompts", source, tmp_path / "out")
     assert (len(read_samples(out)), len(read_samples(out, "val"))) == (30 - val, val)
     assert not texts(out).keys() & texts(out, "val").keys()
+
+
+def test_with_one_image_it_is_prompts_that_are_held_out(tmp_path, table):
+    source = table("image,prompt\n" + "".join(f"a.png,{n}\n" for n in range(10)))
+    out = pack("prompts", source, tmp_path / "out")
+    assert (len(read_samples(out)), len(read_samples(out, "val"))) == (8, 2)
+
+
+def test_a_val_max_that_fits_no_image_is_refused(tmp_path, table, capsys):
+    source = table("image,prompt\n" + "a.png,1\nb.png,2\n" * 3)
+    said = refusal(capsys, "prompts", source, tmp_path / "out", "--val-max", 2)
+    assert "Give --val-max 3" in said
+    assert len(read_samples(pack("prompts", source, tmp_path / "out", "--val-max", 3), "val")) == 3
 
 
 def test_only_x_skips_a_row_and_its_image_is_not_read(tmp_path, table, capsys):

@@ -110,7 +110,7 @@ def test_a_competition_folder_gives_train_and_an_unlabelled_test(tmp_path, table
         (["10.0", "NA", " 2"], [b"10", None, b"2"], None),
         (["1.000E+01", "2.0e+00", "0"], [b"10", b"2", b"0"], None),
         (["True", "false", ""], [b"1", b"0", None], None),
-        (["none", "mild", "NA"], [b"1", b"0", None], ["mild", "none"]),
+        (["none", "mild", ""], [b"1", b"0", None], ["mild", "none"]),
     ],
 )
 def test_labels(tmp_path, table, labels, ids, classes):

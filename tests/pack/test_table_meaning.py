@@ -1,5 +1,6 @@
 """Which image, class and split a table's row gets."""
 
+import gzip
 import json
 import re
 import shlex
@@ -35,13 +36,6 @@ def test_an_odd_cell_is_a_bad_row_and_renumbers_nothing(tmp_path, capsys):
     "labels",
     [
         ["scab", "rust", "scab rust"],
-        [
-            "clear primary",
-            "clear primary water",
-            "haze primary",
-            "haze primary water",
-            "clear water",
-        ],
         ["Drama|War", "Comedy|Drama"],
         ["sea lion", "gull", "gull, sea lion"],
         ["1", "1 2", "3 4"],
@@ -61,6 +55,8 @@ def test_several_labels_or_scores_are_no_class_unless_asked(tmp_path, capsys, la
     "labels",
     [
         ["dog", "hot dog"],
+        ["very negative", "negative", "neutral", "positive", "very positive"],
+        ["mild", "very mild", "severe", "very severe"],
         [f"{rank} of {suit}" for rank in ("ace", "two", "six") for suit in ("clubs", "hearts")],
         ["Paris, France", "Lyon, France", "tench, Tinca tinca"],
         ["0", "1", "A", "a", "?"],
@@ -69,6 +65,68 @@ def test_several_labels_or_scores_are_no_class_unless_asked(tmp_path, capsys, la
 def test_names_that_share_words_are_classes(tmp_path, labels):
     out = pack("table", table(tmp_path, label=labels), tmp_path / "out")
     assert ids(out) == [sorted(labels).index(label) for label in labels]
+
+
+def test_na_among_names_needs_a_decision(tmp_path, capsys):
+    source = table(tmp_path, label=["EU", "NA", "SA"])
+    assert "'NA' may be the name of a class" in refusal(capsys, "table", source, tmp_path / "out")
+    assert ids(pack("table", source, tmp_path / "out", "--classes")) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "held_out"),
+    [
+        ("fold", ["train", "train", "test"], "test"),
+        ("Usage", ["Training", "Training", "PublicTest"], "publictest"),
+        ("is_valid", [False, False, True], "val"),
+        ("is_training_image", [1, 1, 0], "test"),
+        ("partition", [0, 1, 2], "2"),
+    ],
+)
+def test_a_column_that_may_hold_splits_needs_a_decision(tmp_path, capsys, name, cells, held_out):
+    source = table(tmp_path, **{name: cells})
+    assert f"add --split {name}" in refusal(capsys, "table", source, tmp_path / "out")
+    out = pack("table", source, tmp_path / "out", "--split", name)
+    assert list(read_samples(out, held_out)) == ["2"]
+    assert counts(pack("table", source, tmp_path / "all", "--no-split")) == {"train": 3}
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        ("seg_train seg_test", {"train": 1, "test": 1}),
+        ("data/train/a data/val/a", {"train": 1, "val": 1}),
+        ("coco/train2014 coco/val2014", {"train": 2}),
+        ("bullet_train test_tube", {"train": 2}),
+    ],
+)
+def test_the_folders_of_the_images_give_splits(tmp_path, folders, expected):
+    source = table(tmp_path, image=[f"{folder}/a.jpg" for folder in folders.split()])
+    assert counts(pack("table", source, tmp_path / "out")) == expected
+
+
+def test_no_table_with_rows_of_its_own_is_left_out(tmp_path, capsys):
+    source = table(tmp_path / "in", "train.jsonl", image=["a.jpg"]).parent
+    table(source, "all.jsonl", image=["a.jpg"])
+    other = table(source, "holdout.jsonl", image=["b.jpg"])
+    assert "holdout.jsonl has the columns" in refusal(capsys, "table", source, tmp_path / "out")
+    write(source / "dev.jsonl.gz", gzip.compress(other.read_bytes()))
+    other.unlink()
+    out = pack("table", source, tmp_path / "out")
+    assert (list(read_samples(out)), list(read_samples(out, "dev"))) == (["a"], ["b"])
+
+
+def test_a_json_column_has_one_type_in_all_splits(tmp_path, capsys):
+    source = table(tmp_path / "in", "train.jsonl", image=["a.jpg"], v=[1]).parent
+    table(source, "test.jsonl", image=["b.jpg"], v=["1"])
+    assert "'v'" in refusal(capsys, "table", source, tmp_path / "out")
+
+
+@pytest.mark.parametrize(("ending", "flags"), [(".jpg", ()), ("", ("--image", "{a}.jpg"))])
+def test_a_first_row_is_not_taken_for_the_header(tmp_path, capsys, ending, flags):
+    make_tree(tmp_path, ["a.jpg", "b.jpg", "c.jpg"])
+    source = write(tmp_path / "a.csv", "".join(f"{name}{ending},0\n" for name in "abc"))
+    assert "has no header" in refusal(capsys, "table", source, tmp_path / "out", *flags)
 
 
 def test_one_class_in_two_spellings_is_refused(tmp_path, capsys):

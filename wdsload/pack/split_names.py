@@ -4,17 +4,26 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 
-from wdsload.pack.splitting import SPLIT_NAMES
-
 # A name becomes part of its shards' file names.
 VALID_SPLIT = re.compile(r"[a-z0-9][a-z0-9_]{0,39}")
 
 # Beside more other folders than this, "train" and "test" are words in a long list of classes.
 MOST_STRAYS = 4
 
-_STORED_AS = {name: name for name in (*SPLIT_NAMES, "dev", "eval", "pred")}
-_STORED_AS |= {"training": "train", "testing": "test"}
+# Each word, with the one of train, val and test that it comes to.
+_USUAL = {
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
+    **dict.fromkeys(("test", "testing", "pred"), "test"),
+}
+_STORED_AS = {word: word for word in _USUAL} | {"training": "train", "testing": "test"}
 _WORD = re.compile(r"([A-Z]?[a-z]+|[A-Z]+(?![a-z]))")
+_JOINED = re.compile(f"({'|'.join(_USUAL)})(set|data)")
+
+
+def usual_split(word: str) -> str | None:
+    """For a source that has only train, val and test: `dev` is val."""
+    return _USUAL.get(word.lower())
 
 
 def split_called(word: str) -> str | None:
@@ -24,7 +33,9 @@ def split_called(word: str) -> str | None:
 
 def split_in(name: str) -> tuple[str, str] | None:
     """The split in a name, and the rest of that name: `seg_train` gives train and `seg_*`."""
-    pieces = [piece.lower() for piece in _WORD.split(name)]
+    pieces = []
+    for piece in map(str.lower, _WORD.split(name)):
+        pieces += joined.groups() if (joined := _JOINED.fullmatch(piece)) else [piece]
     found = [piece for piece in pieces if piece in _STORED_AS]
     if len(found) != 1:
         return None

@@ -8,10 +8,6 @@ import numpy as np
 
 T = TypeVar("T")
 
-# What people call a split in the name of a folder or file, and our name for it.
-SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-SPLIT_NAMES |= {"training": "train", "testing": "test"}
-
 
 def dealing_order(count: int, seed: int) -> np.ndarray:
     # RandomState's stream is frozen, so a split survives an upgrade of numpy.

@@ -13,7 +13,8 @@ from wdsload.pack.flags import share
 from wdsload.pack.items import Item, safe_keys, visible_files
 from wdsload.pack.packer import PackOptions, check_media, pack
 from wdsload.pack.problems import Problems
-from wdsload.pack.splitting import SPLIT_NAMES, split_items
+from wdsload.pack.split_names import split_folders, usual_split
+from wdsload.pack.splitting import split_items
 from wdsload.pack.text import extension, report_ignored
 from wdsload.transforms import character_tokenizer
 
@@ -98,8 +99,9 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
 
 def _splits_of(sources: list[str]) -> list[str]:
     """Beside train/, the folders val/ and test/ are held out. All else is train."""
-    tops = [SPLIT_NAMES.get(source.partition("/")[0].lower()) for source in sources]
-    return [top or "train" for top in tops] if "train" in tops else ["train"] * len(tops)
+    tops = [source.partition("/")[0] if "/" in source else "" for source in sources]
+    splits = {top: usual_split(split) for top, split in split_folders(set(tops)).items()}
+    return [("train" in splits.values() and splits.get(top)) or "train" for top in tops]
 
 
 def _find_images(

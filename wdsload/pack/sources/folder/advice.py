@@ -1,5 +1,6 @@
 """Refuse a folder whose splits or classes would come out wrong, and name the command that fits."""
 
+import itertools
 import logging
 import os
 import re
@@ -7,11 +8,11 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NoReturn
 
 from wdsload.errors import Error, UsageError
-from wdsload.pack.problems import Problems
 from wdsload.pack.sources.folder.layout import (
     ONE_SPLIT,
     FolderRole,
@@ -19,20 +20,21 @@ from wdsload.pack.sources.folder.layout import (
     named_splits,
     subfolders,
 )
-from wdsload.pack.sources.table.files import CSV_TYPES, TABLE_TYPES, read_csv_cells
+from wdsload.pack.sources.table.files import read_alone
+from wdsload.pack.sources.table.finding import is_table
 from wdsload.pack.sources.table.images import IMAGE_COLUMNS
 from wdsload.pack.sources.table.path_patterns import LABEL_NAMES, fitting_patterns, pattern_columns
-from wdsload.pack.split_names import MOST_STRAYS, split_called, split_folders, split_in
-from wdsload.pack.text import extension, some
+from wdsload.pack.split_names import MOST_STRAYS, split_called, split_folders, split_in, usual_split
+from wdsload.pack.text import some
 from wdsload.pack.trees import FileTree
 from wdsload.storage.urls import redact
 
 log = logging.getLogger("wdsload")
 
-_SPLIT = r"(train|training|val|valid|validation|test|testing)"
-_IMAGES = re.compile(
-    rf"({_SPLIT}|jpeg|png)?[ _-]?(images?|imgs?)[ _-]?({_SPLIT}|\d+)?|{_SPLIT}20\d\d", re.IGNORECASE
+_PICTURES = re.compile(
+    r"(\*|jpeg|png)?[ _-]?(images?|imgs?)[ _-]?(\*|\d+)?|\*20\d\d", re.IGNORECASE
 )
+_BARE = re.compile(r"(\*|[\d _-]|set|data|images?|imgs?)+")  # says no more than its split
 _MASKS = re.compile(
     r"(.*[ _-])?(masks?|labels?|annotations?|segmentations?(class)?|gt|ground_?truth|trimaps?)",
     re.IGNORECASE,
@@ -65,9 +67,11 @@ class LayoutCheck:
                 siblings["/".join(parts[:depth])].add(name)
         for parent, names in siblings.items():
             masks = _train_first(filter(_MASKS.fullmatch, names))
-            pictures = _train_first(n for n in names if _IMAGES.fullmatch(n) or split_called(n))
+            pictures = _train_first(n for n in names if _is_for_images(n) or split_called(n))
             if masks and pictures and len(names) - len(masks) - len(pictures) < _FEW_CLASSES:
-                source, mask = self.src, masks[0]
+                source, mask, start = self.src, masks[0], f"{parent}/".lstrip("/")
+                masked = self._inside(f"{start}{mask}/")  # perhaps only the test images have any
+                pictures.sort(key=lambda name: masked.isdisjoint(self._inside(f"{start}{name}/")))
                 if not parent and not self.tree.archive:
                     source, mask = self.tree.place(pictures[0]), self.tree.place(mask)
                 cause = f"{masks[0]} looks like the masks of {pictures[0]}"
@@ -94,6 +98,9 @@ class LayoutCheck:
             if len(named) == len(tops):
                 cause = f"several of the folders {some(sorted(tops))} are named for one split"
             self._refuse(cause, self._command(named), "To pack the splits alone, run")
+        if len(tops) <= _FEW_CLASSES and (paired := self._held_out_pairs(tops)):
+            cause = f"the folders {some(list(paired))} look like splits"
+            self._refuse(cause, self._command(SplitFolder(s, f"{n}/") for n, s in paired.items()))
         inside = defaultdict(set)
         for folder in self.placed:
             if folder.count("/") > 1:
@@ -107,16 +114,32 @@ class LayoutCheck:
                 command = self._one_level_down(tops.pop())
             self._refuse(f"the splits {some(list(names))} lie below its top folders", command)
 
+    def _held_out_pairs(self, tops: set[str]) -> dict[str, str]:
+        """The split of each folder that is named as held out, and of the one it is held from."""
+        named = {top: split_in(top) or ("", "") for top in sorted(tops)}
+        held = [top for top, (split, _) in named.items() if usual_split(split) in ("val", "test")]
+        paired = {}
+        for top, other in itertools.product(held, sorted(tops.difference(held))):
+            (split, rest), classes = named[top], self._inside(f"{other}/")
+            shares_classes = len(classes & self._inside(f"{top}/")) > 1
+            is_namesake = rest != "*" and bool(classes) and fnmatchcase(other.lower(), rest)
+            are_bare = _BARE.fullmatch(rest) and _BARE.fullmatch(named[other][1])
+            is_opposite = other.lower().endswith(top.lower())  # as invalid is of valid
+            if (shares_classes or is_namesake or are_bare) and not is_opposite:
+                paired |= {other: "train", top: split}
+        return paired
+
     def refuse_false_classes(self) -> None:
         classes: dict[str, set[str]] = defaultdict(set)
         for place in self.placed.values():
             classes[place.split] |= {place.class_name} - {""}
         names = sorted(set().union(*classes.values()))
         cause = f"the folders {some(names)} do not look like classes"
-        are_pictures = len(names) <= _FEW_CLASSES and any(map(_IMAGES.fullmatch, names))
+        are_pictures = len(names) <= _FEW_CLASSES and any(map(_is_for_images, names))
         if are_pictures and (labelled := self._command_for_labels(any_table=True)):
             self._refuse(cause, *labelled)
-        inner = {place.inner for place in self.placed.values()}
+        trained = [place for place in self.placed.values() if place.split == "train"]
+        inner = {place.inner for place in trained or self.placed.values()}
         only = f"{names[0]}/" if len(names) == 1 else None
         if only and only not in inner and len(subfolders(inner, only)) > 1:
             cause = f"{names[0]} would be the only class, though it holds folders of images"
@@ -126,12 +149,13 @@ class LayoutCheck:
             self._refuse(cause, self._command([SplitFolder("train", f"{n}/") for n in names]))
         self._refuse_unmatched_classes(classes)
         if are_pictures:
-            self._refuse(cause, self._command((), "--no-classes"))
+            splits = () if self.splits == ONE_SPLIT else self.splits
+            self._refuse(cause, self._command(splits, "--no-classes"))
 
     def report_labels_beside(self) -> None:
         """The images are right without them, and a table may be joined later."""
         has_classes = any(place.inner for place in self.placed.values())
-        any_table = any(map(_IMAGES.fullmatch, subfolders(self.placed)))
+        any_table = any(map(_is_for_images, subfolders(self.placed)))
         if has_classes and not any(Path(name).stem == "metadata" for name in self._near()):
             return
         if labelled := self._command_for_labels(any_table=any_table):
@@ -182,8 +206,8 @@ class LayoutCheck:
 
     def _command_for_labels(self, *, any_table: bool) -> tuple[list[str], str] | None:
         """The command for a table or COCO file beside the images, and what to say before it."""
-        tables = [name for name in self._near() if extension(name) in TABLE_TYPES]
-        tables = [name for name in tables if any_table or _TABLE_NAME.search(Path(name).stem)]
+        named = (name for name in self._near() if any_table or _TABLE_NAME.search(Path(name).stem))
+        tables = list(filter(is_table, named))
         place, step, out = self.tree.place, "To pack its labels too, run", redact(self.out)
         if self.tree.archive:
             unzipped = os.path.splitext(self.tree.archive)[0]
@@ -209,6 +233,11 @@ class LayoutCheck:
         )
 
 
+def _is_for_images(name: str) -> bool:
+    """Such as images, train_imgs or val2017."""
+    return bool(_PICTURES.fullmatch(found[1] if (found := split_in(name)) else name))
+
+
 def _train_first(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: ((split_in(name) or ("",))[0] != "train", name))
 
@@ -219,10 +248,8 @@ def _letters(name: str) -> str:
 
 def _table_flags(table: Path) -> list[str]:
     unknown = ["--image", "FOLDER/{COLUMN}.jpg", "--label", "COLUMN"]
-    if extension(table) not in CSV_TYPES:
-        return unknown
     try:
-        columns = read_csv_cells(table, (), IMAGE_COLUMNS, Problems()).columns
+        columns = read_alone(table, IMAGE_COLUMNS)
     except Error:  # pack table will say what is wrong with it
         return unknown
     patterns = fitting_patterns(table, columns)

@@ -9,7 +9,7 @@ from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.format.media_headers import IMAGE_TYPES
 from wdsload.pack.items import media_field
 from wdsload.pack.problems import Problems
-from wdsload.pack.splitting import SPLIT_NAMES
+from wdsload.pack.split_names import split_called
 from wdsload.pack.text import report_left_out, some
 from wdsload.pack.trees import FileTree
 
@@ -88,7 +88,7 @@ class MaskFolder:
             raise NotFoundError(f"--masks {self._written}: no folder of that name holds images.")
         folders = [{*f"/{e.prefix}".replace(self._inside or "/", "/").split("/")} for e in listings]
         common = set.intersection(*folders) if self.tree.archive else {""}  # a zip's own top folder
-        common -= SPLIT_NAMES.keys()
+        common -= set(filter(split_called, common))
         for listing, own in zip(listings, folders, strict=True):
             for name in listing.files:
                 stem = name.rpartition(".")[0]

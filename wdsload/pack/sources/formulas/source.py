@@ -14,7 +14,8 @@ from wdsload.pack.items import Item, safe_keys, visible_files, walk
 from wdsload.pack.packer import PackOptions, check_media, pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.sources.formulas.tokenizers import LEAST_VOCAB_SIZE, train_tokenizer
-from wdsload.pack.splitting import SPLIT_NAMES, split_items
+from wdsload.pack.split_names import usual_split
+from wdsload.pack.splitting import split_items
 from wdsload.pack.text import (
     decode_text,
     extension,
@@ -222,9 +223,7 @@ def _pix2tex_folders(folder: Path) -> list[tuple[Path, str | None]]:
     images = _subfolder(folder, "images")
     if images and any(map(_is_png, visible_files(images, recursive=False))):
         for name in next(walk(folder)).folders:
-            files = (
-                visible_files(folder / name, recursive=False) if name.lower() in SPLIT_NAMES else []
-            )
+            files = visible_files(folder / name, recursive=False) if usual_split(name) else []
             if any(map(_is_png, files)):
                 raise DataError(
                     f"{folder} has images in both {images.name}/ and {name}/. Move one of the two "
@@ -232,10 +231,10 @@ def _pix2tex_folders(folder: Path) -> list[tuple[Path, str | None]]:
                 )
         return [(images, None)]
     return [
-        (parent / name, SPLIT_NAMES[name.lower()])
+        (parent / name, usual_split(name))
         for parent in filter(None, (folder, images))
         for name in next(walk(parent)).folders
-        if name.lower() in SPLIT_NAMES
+        if usual_split(name)
     ]
 
 

@@ -1,20 +1,27 @@
 """Prompts: a CSV file of image paths, prompt templates and negative prompts."""
 
 import argparse
-import logging
 import os
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
-from wdsload.errors import DataError
+from wdsload.common.csv_text import csv_records
+from wdsload.errors import DataError, UsageError
 from wdsload.format.media_headers import IMAGE_TYPES
-from wdsload.pack.csv_rows import read_table
 from wdsload.pack.flags import at_least
 from wdsload.pack.items import Item, safe_keys
 from wdsload.pack.packer import PackOptions, check_media, pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.splitting import dealing_order
-from wdsload.pack.text import extension, find_path, report_empty, report_left_out
+from wdsload.pack.text import (
+    extension,
+    find_path,
+    read_document,
+    report_empty,
+    report_left_out,
+    report_misspelt,
+)
 
 HELP = "Pack a CSV file with the columns image, prompt and, optionally, nprompt and skip."
 EXAMPLE = """
@@ -23,7 +30,8 @@ EXAMPLE = """
 """
 DEFAULT_SEED = 0
 
-log = logging.getLogger("wdsload")
+_REQUIRED = ("image", "prompt")
+_OPTIONAL = ("nprompt", "negative_prompt", "skip")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,20 +64,25 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
 
 
 def _split_by_image(items: list[Item], seed: int, most: int) -> dict[str, list[Item]]:
-    """Val gets a fifth of the rows, as far as whole images allow: none is in both splits."""
+    """Val gets a fifth of the rows, as far as whole images allow: none is in both splits.
+
+    With one image there are only prompts to hold out, so each row counts by itself.
+    """
     images = [os.path.realpath(next(iter(item.fields.values()))) for item in items]
+    if len(set(images)) == 1:
+        images = [str(row) for row in range(len(items))]
     rows = Counter(images[row] for row in dealing_order(len(items), seed))
-    room = max(1, min(len(items) // 5, most))
-    if len(rows) > 1:
-        room = min(most, max(room, min(rows.values())))
+    if (least := min(rows.values())) > most:
+        raise UsageError(
+            f"--val-max {most} is too small: the rows of an image stay in one split, and each "
+            f"image has {least} or more. Give --val-max {least}."
+        )
+    room = max(least, min(len(items) // 5, most))
     held_out = set()
     for image, count in rows.items():
         if count <= room:
             held_out.add(image)
             room -= count
-    if not held_out:
-        cause = "all rows have one image" if len(rows) == 1 else "no image's rows fit --val-max"
-        log.warning("%s, so there is no val split", cause)
     splits: dict[str, list[Item]] = {"train": [], "val": []}
     for item, image in zip(items, images, strict=True):
         splits["val" if image in held_out else "train"].append(item)
@@ -80,10 +93,21 @@ def _content(item: Item) -> tuple[str, str, str]:
     return item.fields["json"]["source"], item.fields["txt"], item.fields["json"]["nprompt"]
 
 
+def _rows(table: Path, problems: Problems) -> Iterator[tuple[int, dict[str, str]]]:
+    """The line and the cells of each row. All are text, so none needs a type."""
+    header, rows = csv_records(table, read_document(table), _REQUIRED, problems.add)
+    place = f"{table}, line {header.line}"
+    for name in (*_REQUIRED, *_OPTIONAL):
+        if header.names.count(name) > 1:
+            raise DataError(f"{place}: two columns are named {name!r}.")
+    report_misspelt(place, [name for name in header.names if name not in _REQUIRED], _OPTIONAL)
+    for line, cells in rows:
+        yield line, dict.fromkeys(_OPTIONAL, "") | dict(zip(header.names, cells, strict=False))
+
+
 def _read_items(table: Path, problems: Problems) -> list[Item]:
     items, marked = [], []
-    optional = "nprompt", "negative_prompt", "skip"
-    for line, cells in read_table(table, ("image", "prompt"), optional, problems):
+    for line, cells in _rows(table, problems):
         if cells["skip"].strip().lower() == "x":
             marked.append(f"line {line}")
             continue

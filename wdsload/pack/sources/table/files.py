@@ -1,101 +1,47 @@
-"""Find the tables of a source and their splits, and read each as rows of named cells."""
+"""The tables of a source, as the table reader gives them, in Python's lists."""
 
+import contextlib
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from wdsload.common.text import json_records
-from wdsload.errors import DataError, NotFoundError, UsageError
-from wdsload.pack.items import read_file, walk
+from wdsload.errors import DataError, Error, UsageError
+from wdsload.pack.items import read_file
 from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
 from wdsload.pack.sources.table import parquet_rows
-from wdsload.pack.splitting import SPLIT_NAMES
-from wdsload.pack.text import extension, report_left_out, some
+from wdsload.pack.sources.table.finding import find_tables
+from wdsload.pack.sources.table.parquet_rows import ParquetColumns
+from wdsload.pack.text import report_left_out
+from wdsload.storage import Store
 
 if TYPE_CHECKING:  # pyarrow is imported only when a table is read
     import pyarrow
 
     from wdsload.columns.reader.cells import Forms
+    from wdsload.columns.reader.files import TableFile
 
-CSV_TYPES, JSONL_TYPES, PARQUET_TYPES = ("csv", "tsv"), ("jsonl", "ndjson"), ("parquet", "pq")
-TABLE_TYPES = CSV_TYPES + JSONL_TYPES + PARQUET_TYPES
-
-_HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}\b")
-_PARTITION = re.compile(r"([^/=]+)=([^/]*)/")  # a folder such as lang=en/
-
-
-def find_tables(source: Path) -> list[tuple[Path, str | None]]:
-    """Each table, with the split that its name or its folder's gives."""
-    from wdsload.columns.reader.files import table_format
-
-    if not source.exists():
-        raise NotFoundError(f"{source}: there is no such file or folder.")
-    kinds = ", ".join(f".{name}" for name in TABLE_TYPES)
-    if not source.is_dir():
-        if not table_format(str(source)):
-            raise UsageError(f"{source} is no table: its name must end in {kinds} or .json.")
-        return [(source, None)]
-    names = []
-    for listing in walk(source):
-        names += [Path(listing.prefix + n) for n in listing.files if extension(n) in TABLE_TYPES]
-        if _PARTITION.sub("", listing.prefix).count("/") >= 2:
-            listing.folders.clear()
-    if not names:
-        raise DataError(f"{source} holds no table ({kinds}). For images alone, use pack folder.")
-    by_split, plain = defaultdict(list), _unpartitioned(names)
-    for name in names:
-        by_split[_split_of(plain[name])].append(name)
-    if len(by_split) > 1:
-        report_left_out(source, "table(s) whose name gives no split", by_split.pop(None, []))
-    for tables in by_split.values():
-        sets = {(plain[name].parent, extension(name)) for name in tables}
-        if len(tables) > 1 and sets != {(plain[tables[0]].parent, "parquet")}:
-            raise UsageError(
-                f"{source} holds several tables that may not belong together: {some(tables)}. "
-                "Give one of them, or a folder with one table or one set of Parquet files a split."
-            )
-    return [(source / name, split) for split, tables in by_split.items() for name in tables]
-
-
-def _unpartitioned(names: Sequence[Path]) -> dict[Path, Path]:
-    """Each without the folders that only hold a column's cells, unless those name splits."""
-    splits: dict[str, set[str]] = defaultdict(set)
-    for column, cell in (pair for name in names for pair in _PARTITION.findall(name.as_posix())):
-        splits[column] |= {cell.lower()} & SPLIT_NAMES.keys()
-
-    def kept(folder: re.Match[str]) -> str:
-        return folder[0] if len(splits[folder[1]]) > 1 and folder[1].lower() != "split" else ""
-
-    return {name: Path(_PARTITION.sub(kept, name.as_posix())) for name in names}
-
-
-def _split_of(name: Path) -> str | None:
-    if shard := _HUB_SHARD.match(name.name):
-        return shard[1].lower()
-    words = re.findall("[a-z]+", f"{name.stem} {name.parent.name}".lower())
-    return next((word for word in words if word in SPLIT_NAMES), None)
+# A file's part of a column and, if that is written as text, the forms that it has in all files.
+_Part = tuple["pyarrow.Array", "Forms | None"]
 
 
 class TableCells(NamedTuple):
-    """One table, column by column. Every column has a cell for each of `numbers`."""
+    """One table, column by column."""
 
     path: Path
-    numbers: Sequence[int]  # of lines, or in Parquet of rows
+    lines: Sequence[int] | None  # of the rows, in a file of text
     columns: dict[str, list[Any]]
-    embedded: Sequence[str] = ()
-    class_names: Mapping[str, list[str]] = MappingProxyType({})
-    split: str | None = None  # if it is one of a folder's tables
-    # Of each column that is written as text: the forms of its cells, in all the source's tables.
-    forms: Mapping[str, "Forms"] = MappingProxyType({})
+    embedded: Sequence[str]
+    class_names: Mapping[str, list[str]]
+    split: str | None  # if it is one of a folder's tables
+    forms: Mapping[str, "Forms"]  # of the columns that are written as text
 
     def origin(self, row: int) -> str:
-        unit = "row" if extension(self.path) in PARQUET_TYPES else "line"
-        return f"{self.path}, {unit} {self.numbers[row]}"
+        return f"{self.path}, " + (
+            f"row {row}" if self.lines is None else f"line {self.lines[row]}"
+        )
 
     def column_named(self, wanted: str) -> str | None:
         """The column of that name, in any letter case."""
@@ -104,6 +50,8 @@ class TableCells(NamedTuple):
 
     def values(self, name: str) -> list[Any]:
         """A column as JSON stores it. An embedded file leaves its name."""
+        import pyarrow
+
         from wdsload.columns import arrays
         from wdsload.columns.reader import cells
 
@@ -111,7 +59,7 @@ class TableCells(NamedTuple):
             return [getattr(cell, "name", cell) for cell in self.columns[name]]
         if name not in self.forms:
             return self.columns[name]
-        typed = cells.typed(_as_text(self.columns[name]), self.forms[name])
+        typed = cells.typed(pyarrow.array(self.columns[name], arrays.TEXT), self.forms[name])
         if typed.type != arrays.TEXT:
             return typed.to_pylist()
         cells.note_odd_cell(name, typed, self.origin)
@@ -127,91 +75,100 @@ def read_tables(
     problems: Problems,
     options: PackOptions,
 ) -> Iterator[TableCells]:
-    """Each table of a source. A column of CSV cells, or of partitions, has one type in them all.
+    """Each table of a source. A column has one type in them all.
 
     A CSV's header is its first line with the columns that are `wanted` for its split, or else
     with a `usual` one.
     """
-    from wdsload.columns.reader.cells import NO_FORMS, forms_of
-    from wdsload.columns.reader.files import table_format
-    from wdsload.columns.reader.tables import partitions
+    from wdsload.columns import arrays
 
-    found = dict(find_tables(source))
-    folders = {path: partitions(path.relative_to(source).as_posix()) for path in found}
-    csvs = {
-        path: read_csv_cells(path, wanted(split), usual, problems)
-        for path, split in found.items()
-        if table_format(str(path)) == "csv"
-    }
-    forms: dict[str, Forms] = defaultdict(lambda: NO_FORMS)
-    for name, own in (pair for table in csvs.values() for pair in table.forms.items()):
-        forms[name] |= own
-    for name, cell in (pair for cells in folders.values() for pair in cells.items()):
-        forms[name] |= forms_of(_as_text([cell]))
-
+    found, left_out = find_tables(source)
+    opened = {path: _open(path, wanted(split), usual, problems) for path, split in found.items()}
+    parts = _unified(source, opened)
+    _report_left_out(source, left_out, usual, list(parts.values()))
     for number, (path, split) in enumerate(found.items()):
-        if path in csvs:
-            table = csvs.pop(path)
-        elif table_format(str(path)) == "json":
-            table = _read_json(path, problems)
-        else:
-            table = _read_parquet(path, functools.partial(spool, number), decode, options)
-        added = {
-            name: [cell] * len(table.numbers)
-            for name, cell in folders[path].items()
-            if name not in table.columns
-        }
-        own_forms = {name: forms[name] for name in (*table.forms, *added)}
-        yield table._replace(columns=table.columns | added, split=split, forms=own_forms)
+        (file, known), own = opened.pop(path), parts.pop(path)
+        columns = {name: arrays.python_values(cells) for name, (cells, _) in own.items()}
+        if known.embedded:
+            place = functools.partial(spool, number)
+            columns |= parquet_rows.read_embedded(path, known, place, decode, options)
+        lines = getattr(file, "lines", None)
+        yield TableCells(
+            path,
+            None if lines is None else lines.tolist(),
+            {name: columns[name] for name in (*known.names, *own)},
+            sorted(known.embedded, key=lambda name: name not in known.images),
+            known.class_names,
+            split,
+            {name: forms for name, (_, forms) in own.items() if forms is not None},
+        )
 
 
-def read_csv_cells(
+def read_alone(path: Path, usual: Sequence[str]) -> dict[str, list[Any]]:
+    """The columns of a table that is only looked at, without its bad rows and embedded files."""
+    from wdsload.columns import arrays
+
+    [own] = _unified(path, {path: _open(path, (), usual, Problems())}).values()
+    return {name: arrays.python_values(cells) for name, (cells, _) in own.items()}
+
+
+def _open(
     path: Path, wanted: Sequence[str], usual: Sequence[str], problems: Problems
-) -> TableCells:
-    from wdsload.columns.reader.cells import forms_of
-    from wdsload.columns.reader.files import read_csv
+) -> tuple["TableFile", ParquetColumns]:
+    from wdsload.columns.reader import files
 
-    file = read_csv(str(path), _text_of(path), wanted, problems.add, usual)
-    assert file.lines is not None
-    columns, forms = {}, {}
-    for name in file.names:
-        cells = file.column(name)
-        columns[name], forms[name] = cells.to_pylist(), forms_of(cells, file.separator)
-    return TableCells(path, file.lines.tolist(), columns, forms=forms)
-
-
-def _read_json(path: Path, problems: Problems) -> TableCells:
-    records = list(json_records(path, _text_of(path), problems.add))
-    names = dict.fromkeys(name for _, record in records for name in record)
-    columns = {name: [record.get(name) for _, record in records] for name in names}
-    return TableCells(path, [line for line, _ in records], columns)
-
-
-def _read_parquet(
-    path: Path, spool: Callable[[], Path], decode: bool, options: PackOptions
-) -> TableCells:
-    known = parquet_rows.read_columns(path)
-    columns: dict[str, list[Any]] = {name: [] for name in known.names}
-    for part in parquet_rows.read_parts(
-        path, known, spool if known.embedded else None, decode, options
-    ):
-        for name, cells in part.items():
-            columns[name] += cells
-    embedded = sorted(known.embedded, key=lambda name: name not in known.images)
-    count = max(map(len, columns.values()), default=0)
-    return TableCells(path, range(count), columns, embedded, known.class_names)
-
-
-def _text_of(path: Path) -> str:
-    from wdsload.columns.reader.files import unpacked_text
-
+    if (kind := files.table_format(str(path))) == "parquet":
+        known = parquet_rows.read_columns(path)
+        return files.ParquetTable(Store(None), str(path)), known
     try:
-        return unpacked_text(path.name, read_file(path)[0])
+        text = files.unpacked_text(path.name, read_file(path)[0])
     except DataError as error:
         raise DataError(f"{path}: {error}.") from error
+    file: TableFile
+    if kind == "csv":
+        file = files.read_csv(str(path), text, wanted, problems.add, usual)
+    else:
+        file = files.read_json(str(path), text, problems.add)
+    return file, ParquetColumns(list(file.names), [], [], {})
 
 
-def _as_text(cells: Sequence[str | None]) -> "pyarrow.Array":
-    import pyarrow
+def _unified(
+    source: Path, opened: Mapping[Path, tuple["TableFile", ParquetColumns]]
+) -> dict[Path, dict[str, _Part]]:
+    """Each column is read from the files that have it, since a test set may lack the labels."""
+    from wdsload.columns.reader.tables import TableReader, partitions
 
-    return pyarrow.array(cells, pyarrow.large_string())
+    below = {path: path.relative_to(source).as_posix() for path in opened}
+    holders: dict[tuple[str, str], list[Path]] = defaultdict(list)
+    for path, (file, known) in opened.items():
+        for name in (name for name in known.names if name not in known.embedded):
+            holders[name, "text" if file.separator else "typed"].append(path)
+        for name in (name for name in partitions(below[path]) if name not in file.names):
+            holders[name, "folder"].append(path)
+    parts: dict[Path, dict[str, _Part]] = {path: {} for path in opened}
+    for (name, _), paths in holders.items():
+        reader = TableReader([opened[path][0] for path in paths], [below[path] for path in paths])
+        cells, forms = reader.written(name), reader.forms(name) if reader.is_text(name) else None
+        for path, file in zip(paths, reader.files, strict=True):
+            parts[path][name], cells = (cells[: file.count], forms), cells[file.count :]
+    return parts
+
+
+def _report_left_out(
+    source: Path, left_out: list[Path], usual: Sequence[str], packed: list[dict[str, _Part]]
+) -> None:
+    """One that is like the others, but has rows of its own, is a split of an unknown name."""
+    for path in (path for path in left_out if "submission" not in path.name.lower()):
+        columns = {}
+        with contextlib.suppress(Error):
+            columns = read_alone(path, usual)
+        if columns and any(own.keys() == columns.keys() for own in packed):
+            first = next(iter(columns))
+            known = {str(cell) for own in packed if first in own for cell in own[first][0].tolist()}
+            if not known.issuperset(map(str, columns[first])):
+                raise UsageError(
+                    f"{path} has the columns of the other tables, but its name gives no split. "
+                    f"Name it for one, such as val or dev, or move it out of {source}."
+                )
+    names = [path.relative_to(source) for path in left_out]
+    report_left_out(source, "table(s) whose name gives no split", names)

@@ -49,6 +49,8 @@ def image_pattern(table: TableCells, given: str | None) -> str:
 
 def _advice(table: TableCells) -> str:
     patterns = fitting_patterns(table.path, table.columns, table.split)
+    for pattern in patterns:
+        _refuse_headless(table, pattern)
     flags = [shlex.join(["--image", pattern]) for pattern in patterns]
     if len(flags) == 1:
         return f"Add {flags[0]}"
@@ -60,10 +62,22 @@ def _advice(table: TableCells) -> str:
     )
 
 
+def _refuse_headless(table: TableCells, pattern: str) -> None:
+    """If the names of the columns lead to an image as a row does, they are a row."""
+    names = pattern_columns(pattern)
+    [path] = fill_pattern(pattern, {name: [name] for name in names})
+    if media_field(path or "") in IMAGE_TYPES and os.path.isfile(f"{table.path.parent}/{path}"):
+        raise DataError(
+            f"{table.path} has no header: its first row names the image {path}. Put a line with "
+            "the names of the columns above it, such as image,label."
+        )
+
+
 def checked_files(
     table: TableCells, pattern: str, decode: bool, problems: Problems, options: PackOptions
 ) -> Iterator[tuple[int, str, list[StoredFile]]]:
     """The number, name and files of each row whose files are all good."""
+    _refuse_headless(table, pattern)
     columns = _file_columns(table, pattern)
     folder = os.path.join(table.path.parent.absolute(), "")
     paths = list(dict.fromkeys(c for cells in columns.values() for c in cells if type(c) is str))

@@ -14,9 +14,9 @@ _NUMBER = re.compile(r"-?[0-9]{1,18}(?:\.[0-9]*)?(?:[eE][-+][0-9]{1,2})?")
 _FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+(?:[eE][-+]?[0-9]+)?")
 _SEVERAL = re.compile(r"\[?[0-9]+(?:[ ,;|]+[0-9]+)*\]?")
 _LIST = re.compile(r"""[\[({](['"].*['"],?)?[\])}]""")
-# "none" and "na" may well be the names of classes, but not among numbers.
-_GAPS = frozenset({"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"})
-_NUMBER_GAPS = frozenset({"na", "none", *map(str.lower, _GAPS)})
+# Among numbers these are gaps. Among names they may be classes, as NA is North America.
+_GAPS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"})
+_NUMBER_GAPS = frozenset({"none", *map(str.lower, _GAPS)})
 _TRUTH = {"false": 0, "true": 1}
 
 
@@ -42,7 +42,7 @@ def class_ids(labels: Counter[str | None], names: Sequence[str] | None) -> Class
     """
     if None in labels:
         return None
-    present = {label for label in labels if label is not None and label not in _GAPS}
+    present = {label for label in labels if label and label not in _GAPS}
     values = {label: Decimal(label) for label in present if _NUMBER.fullmatch(label)}
     numbers = {label: int(value) for label, value in values.items() if value == int(value)}
     others = {label for label in present - numbers.keys() if label.lower() not in _NUMBER_GAPS}
@@ -58,6 +58,11 @@ def class_ids(labels: Counter[str | None], names: Sequence[str] | None) -> Class
     numbered_rows, other_rows = (sum(map(labels.__getitem__, own)) for own in (numbers, others))
     if numbers and (len(numbers) >= len(others) or numbered_rows >= 9 * other_rows):
         return ClassIds(numbers, [], others)
+    if present and (unclear := sorted(_GAPS.intersection(labels))):
+        raise DataError(
+            f"The label {unclear[0]!r} may be the name of a class, or stand for no label. If it "
+            "is a class, add --classes. If not, empty those cells."
+        )
     _refuse_twins(present)
     return as_names(present)
 
@@ -70,20 +75,15 @@ def as_names(labels: Collection[str | None]) -> ClassIds:
 def _are_combinations(labels: set[str]) -> bool:
     """Whether cells list several labels, as "scab rust" does beside "scab" and "rust".
 
-    Names such as "hot dog" and "ace of spades" share words too, but are not built of each other.
+    Names such as "hot dog" and "very mild" share words too, but are not built of each other.
     """
     for separator in "[|;]", ",", r"[\s,]":
         sets = {frozenset(filter(None, map(str.strip, re.split(separator, n)))) for n in labels}
         uses = Counter(part for parts in sets for part in parts)
         several = [parts for parts in sets if len(parts) > 1]
-        shorter = {parts - {part} for parts in several for part in parts} & sets
         built = sum(
             (separator == "[|;]" and any(uses[part] > 1 for part in parts))
             or all(frozenset([part]) in sets for part in parts)
-            or (
-                len(uses) < len(sets)
-                and not shorter.isdisjoint([parts, *(parts - {p} for p in parts)])
-            )
             for parts in several
         )
         if several and 2 * built >= len(several):

@@ -1,4 +1,4 @@
-"""Read the rows of a Parquet file. Embedded files are checked and spooled, a few at a time."""
+"""The files that are embedded in a Parquet table: checked and spooled, a few at a time."""
 
 import contextlib
 import json
@@ -48,7 +48,7 @@ class _RowGroups(NamedTuple):
     path: Path
     groups: list[int]
     columns: ParquetColumns
-    spool: Path | None
+    spool: Path
     decode: bool
 
 
@@ -99,14 +99,14 @@ def _holds_bytes(kind: "pyarrow.DataType") -> bool:
     return any(map(_holds_bytes, parts)) if parts else "binary" in str(kind)
 
 
-def read_parts(
+def read_embedded(
     path: Path,
     columns: ParquetColumns,
-    spool: Callable[[], Path] | None,
+    spool: Callable[[], Path],
     decode: bool,
     options: PackOptions,
-) -> Iterator[dict[str, list[Any]]]:
-    """Stretches of the columns. `spool` gives the start of the names of the spooled files."""
+) -> dict[str, list[Any]]:
+    """The columns that hold files. `spool` gives the start of the names of the spooled files."""
     with _opened(path) as file:
         metadata = file.metadata
     runs: list[list[int]] = []
@@ -117,19 +117,18 @@ def read_parts(
             size = 0
         runs[-1].append(group)
         size += metadata.row_group(group).total_byte_size
-    tasks = (
-        _RowGroups(path.absolute(), groups, columns, spool and spool(), decode) for groups in runs
-    )
+    tasks = (_RowGroups(path.absolute(), groups, columns, spool(), decode) for groups in runs)
+    found: dict[str, list[Any]] = {name: [] for name in columns.embedded}
     with progress_bar("reading", metadata.num_rows, "row") as bar:
         for parts in run_tasks(_read_groups, tasks, workers=options.workers, ray=options.ray):
             for part in parts:
                 bar.update(max(map(len, part.values()), default=0))
-                yield part
+                for name, cells in part.items():
+                    found[name] += cells
+    return found
 
 
 def _read_groups(task: _RowGroups) -> list[dict[str, list[Any]]]:
-    if task.spool is None:
-        return list(_batches(task))
     parts = []
     try:
         with open(f"{task.spool}-{task.groups[0]}", "wb") as spool:
@@ -150,8 +149,10 @@ def _batches(task: _RowGroups) -> Iterator[dict[str, list[Any]]]:
     with _opened(task.path) as file:
         first = file.metadata.row_group(task.groups[0])
         count = max(1, _BYTES_PER_BATCH * first.num_rows // max(1, first.total_byte_size))
-        count = min(count, 64 if task.columns.embedded else 4096)  # sizes may be of a dictionary
-        for batch in file.iter_batches(count, task.groups, task.columns.names, use_threads=False):
+        count = min(count, 64)  # sizes may be of a dictionary
+        for batch in file.iter_batches(
+            count, task.groups, task.columns.embedded, use_threads=False
+        ):
             yield batch.to_pydict()
 
 

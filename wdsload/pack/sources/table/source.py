@@ -133,14 +133,14 @@ def _read_splits(
 
     source = Path(args.src)
     for table in read_tables(source, wanted, IMAGE_COLUMNS, spool, args.decode, problems, options):
-        if not table.numbers:
+        if not any(table.columns.values()):
             continue
         path, given = table.path, image(table.split)
-        by_column = None
-        if not args.no_split:
-            by_column = _column(table, "--split", args.split, ()) or split_column(table)
         usual = list(table.class_names) if len(table.class_names) == 1 else _LABEL_COLUMNS
         label = _column(table, "--label", args.label, usual)
+        by_column = None
+        if not args.no_split:
+            by_column = _column(table, "--split", args.split, ()) or split_column(table, label)
         if not label and not args.label:
             unchosen |= dict.fromkeys(table.class_names)
         own_names = table.class_names.get(label or "")
@@ -194,7 +194,7 @@ def _samples(
     if text and text not in flagged and list in map(type, table.columns[text]):
         text = None  # several captions each: they are in json
     others = {name: table.values(name) for name in table.columns if name not in flagged}
-    origin = table._replace(columns={}).origin  # which keeps no cells alive
+    origin = table._replace(columns={}, forms={}).origin  # which keeps no cells alive
     for row, name, stored in files:
         caption = table.columns[text][row] if text else None
         details = {key: cells[row] for key, cells in others.items()}
