@@ -5,7 +5,8 @@ import pytest
 from tests.support.packing import make_tree, picture, run
 from wdsload.ops.decode.video import zip_frames
 from wdsload.pack.items import Item
-from wdsload.pack.packer import PackOptions, pack
+from wdsload.pack.options import PackOptions
+from wdsload.pack.pack import pack
 from wdsload.write.writer import ShardWriter
 
 

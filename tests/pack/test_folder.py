@@ -20,7 +20,7 @@ from tests.support.packing import (
 from wdsload import native
 from wdsload.dataset.open import open_dataset
 from wdsload.format.tar.ustar import check_key
-from wdsload.pack.items import safe_keys
+from wdsload.pack.keys import safe_keys
 from wdsload.pack.sources.folder.source import clean_caption
 from wdsload.storage import Store
 

@@ -10,8 +10,10 @@ import pytest
 
 from tests.support.packing import contents, make_photos, make_tree, picture, read_samples, run
 from wdsload.errors import DataError, UsageError, WorkerError
+from wdsload.pack.checking import check_media
 from wdsload.pack.items import Item, source_at
-from wdsload.pack.packer import PackOptions, check_media, pack
+from wdsload.pack.options import PackOptions
+from wdsload.pack.pack import pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.tasks import run_tasks
 from wdsload.write.writer import ShardWriter

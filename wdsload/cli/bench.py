@@ -11,11 +11,10 @@ import itertools
 import math
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import wdsload
 from wdsload import native
 from wdsload.cli import arguments, conditions, pipelines
 from wdsload.cli.terminal import byte_size, counted, say, say_json, say_table
@@ -27,6 +26,10 @@ from wdsload.pack.flags import at_least
 from wdsload.pack.tasks import usable_cores
 from wdsload.select.saved import open_definition
 from wdsload.storage import Store
+
+if TYPE_CHECKING:  # they import torch
+    from wdsload.loader import Loader
+    from wdsload.pipeline import Pipeline
 
 HELP = "Measure loading on your data, and say whether storage, decoding or your code limits it."
 EXAMPLE = """
@@ -132,7 +135,7 @@ def limiting_part(rates: dict[str, float]) -> str:
 
 
 def _time(
-    pipeline: "wdsload.Pipeline", args: argparse.Namespace, device: str | None, first_epoch: int
+    pipeline: "Pipeline", args: argparse.Namespace, device: str | None, first_epoch: int
 ) -> Timing:
     """Each part has epochs of its own, so that it does not find the last one's bytes cached."""
     batches = pipelines.batched(pipeline, args.batch_size)
@@ -158,7 +161,7 @@ def _time(
         return Timing(rate, samples, first_batch_seconds, loader.stats(), loader.explain())
 
 
-def _batch_sizes(loader: "wdsload.Loader", first_epoch: int) -> Iterator[int]:
+def _batch_sizes(loader: "Loader", first_epoch: int) -> Iterator[int]:
     for epoch in itertools.count(first_epoch):
         loader.set_epoch(epoch)
         for batch in loader:

@@ -8,11 +8,10 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image, ImageDraw
 
-import wdsload
 from wdsload.cli import arguments
 from wdsload.cli.terminal import say, say_json
 from wdsload.common.progress import progress_bar
@@ -20,6 +19,9 @@ from wdsload.errors import UsageError
 from wdsload.pack.flags import at_least
 from wdsload.pack.options import PackOptions
 from wdsload.pack.sources.folder.source import pack_folder
+
+if TYPE_CHECKING:  # they import torch
+    from wdsload.loader import Loader
 
 HELP = "Draw a small labelled set of images, pack it, and train a small network on it."
 EXAMPLE = """
@@ -104,11 +106,13 @@ def _draw(corners: list[float], chance: random.Random) -> Image.Image:
     return image
 
 
-def _loader(shards: str, split: str) -> "wdsload.Loader":
+def _loader(shards: str, split: str) -> "Loader":
     import torch
     from torchvision.transforms import v2
 
-    pipeline = wdsload.open(shards, split=split)
+    from wdsload.pipeline import open as open_shards
+
+    pipeline = open_shards(shards, split=split)
     geometry = [v2.Resize(_SEEN_SIDE)]
     if split == "train":
         pipeline = pipeline.shuffle(seed=0)

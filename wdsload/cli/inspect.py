@@ -20,7 +20,7 @@ from wdsload.dataset.open import split_names
 from wdsload.errors import DataError, StorageError, UsageError
 from wdsload.format.index import encode_text
 from wdsload.pack.flags import at_least
-from wdsload.pack.items import safe_keys
+from wdsload.pack.keys import safe_keys
 from wdsload.select.saved import shards_or_selection
 from wdsload.storage import Store
 

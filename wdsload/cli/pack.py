@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             source.add_argument(argument, metavar=argument.upper(), help=meaning)
         source.add_argument("out", metavar="OUT", help="the folder or URL to write to")
         module.add_arguments(source)
-        _add_common_arguments(source, module.DEFAULT_SEED)
+        _add_common_arguments(source, getattr(module, "DEFAULT_SEED", 0))
 
 
 def _add_common_arguments(parser: argparse.ArgumentParser, seed: int) -> None:

@@ -7,15 +7,17 @@ import os
 import runpy
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import wdsload
 from wdsload.cli import arguments
 from wdsload.common.arguments import whole
 from wdsload.dataset.dataset import Dataset
-from wdsload.errors import StageError, UsageError
+from wdsload.errors import Error, StageError, UsageError
 from wdsload.format.media_headers import IMAGE_TYPES, field_type
 from wdsload.pack.flags import at_least
+
+if TYPE_CHECKING:  # they import torch
+    from wdsload.pipeline import Pipeline
 
 RECIPES = ("folder", "coco", "captcha", "emnist", "formulas", "kohya", "prompts")
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -61,11 +63,13 @@ def is_chosen(args: argparse.Namespace) -> bool:
     return bool(args.recipe or args.pipeline or args.transform)
 
 
-def shuffled(args: argparse.Namespace) -> "wdsload.Pipeline":
-    return wdsload.open(args.url, split=args.split, **_open_options(args)).shuffle(seed=args.seed)
+def shuffled(args: argparse.Namespace) -> "Pipeline":
+    from wdsload import pipeline
+
+    return pipeline.open(args.url, split=args.split, **_open_options(args)).shuffle(seed=args.seed)
 
 
-def chosen(args: argparse.Namespace, dataset: Dataset) -> "wdsload.Pipeline":
+def chosen(args: argparse.Namespace, dataset: Dataset) -> "Pipeline":
     """The pipeline that the flags name."""
     if args.transform:
         return with_images(shuffled(args), dataset, _import_object(args.transform))
@@ -81,7 +85,9 @@ def chosen(args: argparse.Namespace, dataset: Dataset) -> "wdsload.Pipeline":
             raise UsageError("The folder recipe has one option, size.")
         return with_images(shuffled(args), dataset, usual_chain(size))
     defaults = {"split": dataset.split, "seed": args.seed, **_open_options(args)}
-    return getattr(wdsload.recipes, name)(args.url, **defaults | options)
+    from wdsload import recipes
+
+    return getattr(recipes, name)(args.url, **defaults | options)
 
 
 def image_fields(dataset: Dataset) -> list[str]:
@@ -91,8 +97,8 @@ def image_fields(dataset: Dataset) -> list[str]:
 
 
 def with_images(
-    pipeline: "wdsload.Pipeline", dataset: Dataset, transform: Callable[..., object]
-) -> "wdsload.Pipeline":
+    pipeline: "Pipeline", dataset: Dataset, transform: Callable[..., object]
+) -> "Pipeline":
     """The samples that have an image, with the label and the caption if all have those."""
     if not (fields := image_fields(dataset)):
         raise UsageError(f"There is no image field among {', '.join(dataset.fields)}.")
@@ -107,7 +113,7 @@ def with_images(
     return pipeline.decode(image=image, allow_pickle=False, **names).transform("image", transform)
 
 
-def batched(pipeline: "wdsload.Pipeline", size: int) -> "wdsload.Pipeline":
+def batched(pipeline: "Pipeline", size: int) -> "Pipeline":
     try:
         return pipeline.batch(size)
     except UsageError:  # it has its batches already
@@ -146,18 +152,20 @@ def _open_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: vars(args).get(name) for name in ("storage_options", "on_error", "cache_dir")}
 
 
-def _own_pipeline(args: argparse.Namespace) -> "wdsload.Pipeline":
+def _own_pipeline(args: argparse.Namespace) -> "Pipeline":
+    from wdsload.pipeline import Pipeline
+
     pipeline = _import_object(args.pipeline)
-    if not isinstance(pipeline, wdsload.Pipeline) and callable(pipeline):
+    if not isinstance(pipeline, Pipeline) and callable(pipeline):
         url = args.url[0] if len(args.url) == 1 else args.url
         try:
             takes_url = bool(inspect.signature(pipeline).parameters)
             pipeline = pipeline(*[url] * takes_url, **dict(args.option))
-        except wdsload.Error:
+        except Error:
             raise
         except Exception as error:
             raise StageError(f"{args.pipeline} raised {error!r}") from error
-    if not isinstance(pipeline, wdsload.Pipeline):
+    if not isinstance(pipeline, Pipeline):
         raise UsageError(
             f"{args.pipeline} gives a {type(pipeline).__name__}, not a Pipeline. "
             "Name or return the pipeline as it is before .load()."
@@ -181,7 +189,7 @@ def _import_object(place: str) -> Any:
             names = runpy.run_path(source)
         else:
             names = vars(importlib.import_module(source))
-    except wdsload.Error:
+    except Error:
         raise
     except SystemExit as stop:
         raise StageError(

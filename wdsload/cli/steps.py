@@ -3,14 +3,17 @@
 import argparse
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import wdsload
 from wdsload.cli import pipelines
 from wdsload.cli.terminal import printable, say
 from wdsload.errors import StateError, UsageError
 from wdsload.pack.flags import at_least
 from wdsload.storage import Store
+
+if TYPE_CHECKING:  # they import torch
+    from wdsload.loader import Loader
+    from wdsload.pipeline import Pipeline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +30,7 @@ def is_chosen(args: argparse.Namespace) -> bool:
     return args.step is not None
 
 
-def samples(pipeline: "wdsload.Pipeline", args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+def samples(pipeline: "Pipeline", args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """The step's samples in rank order, each with its `__shard__`. They are also printed."""
     batches, world = pipelines.batched(pipeline, args.count), args.world_size or 1
     state = None if args.state is None else _read_state(args)
@@ -43,7 +46,7 @@ def samples(pipeline: "wdsload.Pipeline", args: argparse.Namespace) -> Iterator[
                     yield {"__key__": key, **row, "__shard__": shard}
 
 
-def _places(loader: "wdsload.Loader", step: int) -> Iterator[tuple[str, str]]:
+def _places(loader: "Loader", step: int) -> Iterator[tuple[str, str]]:
     supply = loader._pick(step)
     for planned, _ in supply.windows():
         for row, key in enumerate(planned.key_list()):

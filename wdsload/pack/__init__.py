@@ -1,1 +1,1 @@
-"""Turn raw files into shards: one module per kind of source, and the packer that they share."""
+"""Turn raw files into shards: sources/ has a folder for each kind, and they share the rest."""

@@ -16,7 +16,8 @@ from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError
 from wdsload.format.media_headers import IMAGE_TYPES, VIDEO_TYPES, field_type
 from wdsload.ops.decode.video import FRAMES_TYPE, Video, zip_frames
-from wdsload.pack.items import Item, Media, read_file
+from wdsload.pack.files import read_file
+from wdsload.pack.items import Item, Media
 from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
 from wdsload.pack.tasks import run_tasks, usable_cores

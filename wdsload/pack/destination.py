@@ -19,7 +19,7 @@ from wdsload.format.checked_json import read_if_whole, seal
 from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.manifest import MANIFEST_NAME, OWN_MANIFEST_NAME, UNFINISHED_NAME, Split
 from wdsload.format.shard_list import ShardEntry
-from wdsload.pack.layout import PlannedShard
+from wdsload.pack.shard_cuts import ShardCut
 from wdsload.storage import Stat, urls
 from wdsload.storage.parallel import map_threads
 from wdsload.write import journal, published, shard_names
@@ -60,14 +60,14 @@ class Destination:
     def is_published(self) -> bool:
         return not _MANIFESTS.isdisjoint(self._listing())
 
-    def name_of(self, shard: PlannedShard) -> str:
+    def name_of(self, shard: ShardCut) -> str:
         return _name(shard, self.transaction.write.first)
 
     @contextlib.contextmanager
     def writing(
-        self, shards: Sequence[PlannedShard], files: Mapping[str, bytes], *, overwrite: bool
+        self, shards: Sequence[ShardCut], files: Mapping[str, bytes], *, overwrite: bool
     ) -> Iterator[None]:
-        """Claim the folder. If the block raises, the finished shards stay for the next run."""
+        """Claim the folder. After an error, the finished shards stay for the next run."""
 
         def plan(left: set[str]) -> Plan:
             listing = self._listing()
@@ -118,8 +118,8 @@ class Destination:
             self.transaction.begin(lambda left: Plan({}))
             self.transaction.abort()
 
-    def expect_layout(self, shards: Sequence[PlannedShard], files: Mapping[str, bytes]) -> None:
-        """Refuse at once a published dataset that plainly is not the planned one."""
+    def expect_layout(self, shards: Sequence[ShardCut], files: Mapping[str, bytes]) -> None:
+        """Refuse at once a published dataset that plainly is not this one."""
         counts = {
             (split, number): entry.count
             for split, entries in self._published()[0].items()
@@ -182,7 +182,7 @@ class Destination:
         return names & present
 
     def _finished(
-        self, shards: dict[str, PlannedShard], listing: dict[str, Stat], left: set[str]
+        self, shards: dict[str, ShardCut], listing: dict[str, Stat], left: set[str]
     ) -> dict[str, ShardEntry]:
         def entry_of(name: str) -> ShardEntry | None:
             url = self.folder.url_of(pack_receipt_name(name))
@@ -204,7 +204,7 @@ def record(folder: Folder, fingerprint: str, entry: ShardEntry) -> None:
     )
 
 
-def _name(shard: PlannedShard, first: Mapping[str, int]) -> str:
+def _name(shard: ShardCut, first: Mapping[str, int]) -> str:
     return str(ShardName(shard.split, None, first.get(shard.split, 0) + shard.number))
 
 

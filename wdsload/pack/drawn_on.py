@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from wdsload.errors import DataError
-from wdsload.pack.text import some
+from wdsload.pack.reports import some
 
 Way = Literal["stored", "upright"]
 

@@ -45,22 +45,22 @@ class Problems:
         found, self._found = self._found, []
         if not found:
             return
-        groups = defaultdict(list)
+        by_cause = defaultdict(list)
         for problem in found:
-            groups[problem.kind or _PARTICULARS.sub("", problem.cause), problem.cure].append(
+            by_cause[problem.kind or _PARTICULARS.sub("", problem.cause), problem.cure].append(
                 problem
             )
         bad = len({problem.origin for problem in found})
         samples = f"{bad:,} bad sample{'s' if bad > 1 else ''}"
-        cures = "".join(dict.fromkeys(f"{cure}. " for _, cure in groups if cure))
+        cures = "".join(dict.fromkeys(f"{cure}. " for _, cure in by_cause if cure))
         if on_error == "skip":
-            for group in groups.values():
-                log.warning("skipped %s", _described(group, len(group)))
+            for alike in by_cause.values():
+                log.warning("skipped %s", _described(alike, len(alike)))
             log.warning("%s", f"left out {samples}. {cures}".strip(". "))
             return
         lines = [
-            _described(group, _EXAMPLES if cure else len(group))
-            for (_, cure), group in groups.items()
+            _described(alike, _EXAMPLES if cure else len(alike))
+            for (_, cure), alike in by_cause.items()
         ]
         raise DataError(
             f"{samples}, so nothing was written:\n"
@@ -82,18 +82,18 @@ def _other_ways(found: list[_Problem], bad: int, good: int) -> str:
     )
 
 
-def _described(group: list[_Problem], most: int) -> str:
+def _described(alike: list[_Problem], most: int) -> str:
     """The cause once, and under it each sample with what is particular to it."""
-    first = group[0]
-    if len(group) == 1:
+    first = alike[0]
+    if len(alike) == 1:
         return f"{first.origin}: {first.cause}"
-    heading, lines = first.kind, [problem.origin for problem in group[:most]]
+    heading, lines = first.kind, [problem.origin for problem in alike[:most]]
     if not heading:
-        pieces = [_PARTICULARS.split(problem.cause) for problem in group]
+        pieces = [_PARTICULARS.split(problem.cause) for problem in alike]
         varies = [len(set(column)) > 1 for column in zip(*pieces, strict=False)]
         heading = "".join("…" if v else piece for v, piece in zip(varies, pieces[0], strict=False))
         for row, own in enumerate(pieces[:most] if any(varies) else ()):
             lines[row] += f" ({', '.join(p for v, p in zip(varies, own, strict=False) if v)})"
-    if len(group) > most:
-        lines.append(f"and {len(group) - most:,} more")
-    return "\n    ".join([f"{len(group):,} samples: {heading}:", *lines])
+    if len(alike) > most:
+        lines.append(f"and {len(alike) - most:,} more")
+    return "\n    ".join([f"{len(alike):,} samples: {heading}:", *lines])

@@ -118,7 +118,7 @@ def connect(address: str, workers: int | None = None) -> Any:
 
 @contextlib.contextmanager
 def private_node() -> Iterator[None]:
-    """Keep a Ray node that starts in this block on loopback, and away from other addresses.
+    """Keep a Ray node that starts meanwhile on loopback, and away from other addresses.
 
     Ray has no public setting for either. It swaps 127.0.0.1 for the address that routes to a
     public DNS server, unless clusters are switched off. And with the dashboard and usage reports

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from wdsload.pack.items import Listing, SourceFile, is_hidden, read_file, walk
+from wdsload.pack.files import Listing, is_hidden, read_file, walk
+from wdsload.pack.items import SourceFile
 from wdsload.pack.zips import read_member, zip_members
 
 

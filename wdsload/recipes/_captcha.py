@@ -7,7 +7,7 @@ from torchvision.transforms import v2
 
 from wdsload.common.arguments import whole
 from wdsload.pipeline import Pipeline
-from wdsload.recipes._common import Url, open_source
+from wdsload.recipes._opening import Url, open_source
 from wdsload.transforms import character_tokenizer
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

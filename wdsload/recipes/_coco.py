@@ -17,7 +17,7 @@ from wdsload.format.media_headers import IMAGE_TYPES
 from wdsload.pack.sources.coco.annotations import box_of, check_annotation, is_crowd, mask_of
 from wdsload.pipeline import Pipeline
 from wdsload.prepare.labels import COCO_TARGET
-from wdsload.recipes._common import Url, open_source
+from wdsload.recipes._opening import Url, open_source
 
 Target = dict[str, Any]
 Transform = Callable[[Any, Target], tuple[Any, Target]]

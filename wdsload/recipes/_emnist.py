@@ -6,7 +6,7 @@ import torch
 from torchvision.transforms import v2
 
 from wdsload.pipeline import Pipeline
-from wdsload.recipes._common import Url, open_source
+from wdsload.recipes._opening import Url, open_source
 
 
 def emnist(

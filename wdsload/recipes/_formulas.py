@@ -13,7 +13,7 @@ from wdsload import native
 from wdsload.common.arguments import whole
 from wdsload.pipeline import Pipeline
 from wdsload.recipes._augment_ink import augment_ink
-from wdsload.recipes._common import Url, open_source, parsed_file
+from wdsload.recipes._opening import Url, open_source, parsed_file
 from wdsload.transforms import fit_and_center
 
 

@@ -1,4 +1,4 @@
-"""The kohya recipe. Its batches are planned from the index alone; no media is read for that."""
+"""The kohya recipe. Its batches follow from the index alone; no media is read for that."""
 
 import json
 import random
@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-import wdsload
 from wdsload import native
 from wdsload.columns.metadata import Metadata
 from wdsload.ops.decode.video import Video
 from wdsload.pack.sources.kohya.rules import CONTROL_SIZES_FILE, STEP, Augmentation, Settings, Size
-from wdsload.pipeline import Pipeline
+from wdsload.pipeline import Pipeline, mix
 from wdsload.recipes._captions import caption_for
-from wdsload.recipes._common import Url, open_source, parsed_file
+from wdsload.recipes._opening import Url, open_source, parsed_file
 from wdsload.transforms import cover_and_crop, covering_size
 
 _to_bucket = partial(cover_and_crop, scale=1 / 127.5, bias=-1.0)
@@ -77,7 +76,7 @@ def kohya(
             cut = partial(_cut, settings, rules, train)
             ready.append(part.map(cut, threads=not (train and rules.is_random)))
 
-    data = wdsload.mix(ready)
+    data = mix(ready)
     if train:
         data = data.shuffle(seed=seed)
     if tokenizer is not None:

@@ -12,7 +12,7 @@ from wdsload.common.arguments import whole
 from wdsload.errors import UsageError
 from wdsload.format.media_headers import IMAGE_TYPES
 from wdsload.pipeline import Pipeline
-from wdsload.recipes._common import Url, open_source
+from wdsload.recipes._opening import Url, open_source
 
 _INTERPOLATIONS = {
     "nearest": InterpolationMode.NEAREST,

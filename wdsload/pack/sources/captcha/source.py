@@ -9,13 +9,17 @@ from fractions import Fraction
 from pathlib import Path
 
 from wdsload.errors import DataError, UsageError
+from wdsload.pack.checking import check_media
+from wdsload.pack.files import extension, visible_files
 from wdsload.pack.flags import share
-from wdsload.pack.items import Item, safe_keys, visible_files
-from wdsload.pack.packer import PackOptions, check_media, pack
+from wdsload.pack.items import Item
+from wdsload.pack.keys import safe_keys
+from wdsload.pack.options import PackOptions
+from wdsload.pack.pack import pack
 from wdsload.pack.problems import Problems
+from wdsload.pack.random_splits import split_items
+from wdsload.pack.reports import report_ignored
 from wdsload.pack.split_names import split_folders, usual_split
-from wdsload.pack.splitting import split_items
-from wdsload.pack.text import extension, report_ignored
 from wdsload.transforms import character_tokenizer
 
 HELP = "Pack PNG or JPEG captchas, at any depth, whose file name is the answer."
@@ -23,7 +27,6 @@ EXAMPLE = """
     wdsload pack captcha captchas shards
     wdsload pack captcha captchas shards --alphabet auto --val-dir captchas/held_out
 """
-DEFAULT_SEED = 0
 
 ALPHABET = "0248ADGHJKMNPRSTVWXY"
 SPECIAL_SYMBOLS = (" ", "<s>", "</s>")

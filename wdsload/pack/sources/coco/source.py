@@ -15,12 +15,16 @@ from wdsload.format.media_headers import IMAGE_TYPES
 from wdsload.native.orientation import orientation
 from wdsload.pack.checking import add_decode_flag, check_each, measure
 from wdsload.pack.drawn_on import add_drawn_on_flag
-from wdsload.pack.items import Item, Media, media_field, safe_keys
-from wdsload.pack.packer import PackOptions, pack
+from wdsload.pack.files import media_field
+from wdsload.pack.items import Item, Media
+from wdsload.pack.keys import safe_keys
+from wdsload.pack.options import PackOptions
+from wdsload.pack.pack import pack
 from wdsload.pack.problems import Problems
+from wdsload.pack.reports import report_left_out, some
 from wdsload.pack.sources.coco.annotations import is_crowd
 from wdsload.pack.sources.coco.sizes import Canvas, canvas_of, settled_ways
-from wdsload.pack.text import read_json, report_left_out, some
+from wdsload.pack.text_files import read_json
 from wdsload.pack.trees import FileTree
 
 HELP = "Images with the boxes and masks of a COCO annotation file."
@@ -28,7 +32,6 @@ EXAMPLE = """
     wdsload pack coco annotations/instances_train2017.json train2017 shards
     wdsload pack coco train.json train2017.zip shards --val val.json val2017.zip
 """
-DEFAULT_SEED = 0
 INPUTS = {"annotations": "the JSON file", "images": "the folder or zip of its images"}
 
 log = logging.getLogger("wdsload")

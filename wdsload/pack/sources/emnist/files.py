@@ -17,8 +17,9 @@ import numpy as np
 
 from wdsload.common.text import numbered_lines
 from wdsload.errors import DataError, NotFoundError, UsageError
-from wdsload.pack.items import read_file, visible_files, walk
-from wdsload.pack.text import extension, read_document, refuse_all
+from wdsload.pack.files import extension, read_file, visible_files, walk
+from wdsload.pack.text import refuse_all
+from wdsload.pack.text_files import read_document
 
 SIDE = 28
 FIRST_CLASS_ID = 4
@@ -320,7 +321,7 @@ def _columns(images: np.ndarray, upright: bool) -> np.ndarray:
     if not upright and images.flags.c_contiguous:
         return images.reshape(-1, SIDE * SIDE)
     columns = np.empty((images.size // (SIDE * SIDE), SIDE, SIDE), np.uint8)
-    for start in range(0, len(columns), _ROWS_PER_COPY):  # small blocks stay in the CPU's cache
-        block = images[start : start + _ROWS_PER_COPY].reshape(-1, SIDE, SIDE)
-        columns[start : start + _ROWS_PER_COPY] = block.swapaxes(1, 2) if upright else block
+    for start in range(0, len(columns), _ROWS_PER_COPY):  # small pieces stay in the CPU's cache
+        piece = images[start : start + _ROWS_PER_COPY].reshape(-1, SIDE, SIDE)
+        columns[start : start + _ROWS_PER_COPY] = piece.swapaxes(1, 2) if upright else piece
     return columns.reshape(-1, SIDE * SIDE)

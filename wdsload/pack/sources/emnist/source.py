@@ -14,9 +14,10 @@ import numpy as np
 from wdsload.errors import DataError, UsageError
 from wdsload.pack.flags import share
 from wdsload.pack.items import Item
-from wdsload.pack.packer import PackOptions, pack
+from wdsload.pack.options import PackOptions
+from wdsload.pack.pack import pack
+from wdsload.pack.random_splits import split_rows
 from wdsload.pack.sources.emnist.files import SIDE, CharacterImages, read_set
-from wdsload.pack.splitting import split_rows
 
 HELP = "Pack EMNIST or MNIST from MATLAB (.mat or NIST's zip), IDX or HDF5 files."
 EXAMPLE = """

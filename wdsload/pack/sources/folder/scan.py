@@ -10,10 +10,12 @@ from typing import NamedTuple
 from wdsload.errors import DataError, UsageError
 from wdsload.format.manifest import MANIFEST_NAME, UNFINISHED_NAME
 from wdsload.format.media_headers import IMAGE_TYPES
-from wdsload.pack.items import Listing, media_field
+from wdsload.pack.files import Listing, media_field
 from wdsload.pack.problems import Problems
-from wdsload.pack.sources.folder.advice import LayoutCheck
-from wdsload.pack.sources.folder.layout import (
+from wdsload.pack.reports import some
+from wdsload.pack.sources.folder.layout_check import LayoutCheck
+from wdsload.pack.sources.folder.mask_pairs import MaskFolder
+from wdsload.pack.sources.folder.roles import (
     ONE_SPLIT,
     FolderRole,
     SplitFolder,
@@ -21,9 +23,7 @@ from wdsload.pack.sources.folder.layout import (
     place_folders,
     subfolders,
 )
-from wdsload.pack.sources.folder.masks import MaskFolder
 from wdsload.pack.split_names import split_called
-from wdsload.pack.text import some
 from wdsload.pack.trees import FileTree
 from wdsload.storage import urls
 

@@ -9,18 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsload import native
+from wdsload.common.text import decode_text
 from wdsload.errors import DataError, UsageError
 from wdsload.pack.checking import add_decode_flag, check_each, measure
 from wdsload.pack.drawn_on import Way, add_drawn_on_flag
-from wdsload.pack.items import Item, media_field, safe_keys
-from wdsload.pack.packer import PackOptions, pack
+from wdsload.pack.files import media_field
+from wdsload.pack.items import Item
+from wdsload.pack.keys import safe_keys
+from wdsload.pack.options import PackOptions
+from wdsload.pack.pack import pack
 from wdsload.pack.problems import Problems
-from wdsload.pack.sources.folder.layout import SplitFolder
+from wdsload.pack.reports import report_empty
 from wdsload.pack.sources.folder.mask_files import converter, possible_turns, settled_turns
-from wdsload.pack.sources.folder.masks import MaskFolder
+from wdsload.pack.sources.folder.mask_pairs import MaskFolder
+from wdsload.pack.sources.folder.roles import SplitFolder
 from wdsload.pack.sources.folder.scan import FoundImage, scan_folder
 from wdsload.pack.split_names import VALID_SPLIT
-from wdsload.pack.text import decode_text, report_empty
 from wdsload.pack.trees import FileTree
 
 HELP = "A folder or zip of images, by class or flat; a .txt of the same name is the caption."
@@ -31,7 +35,6 @@ EXAMPLE = """
     wdsload pack folder data shards --split train=learn --split val=holdout
     wdsload pack folder imagenet s3://my-bucket/imagenet --tile-jpeg --ray
 """
-DEFAULT_SEED = 0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

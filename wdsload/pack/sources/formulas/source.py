@@ -7,31 +7,27 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from wdsload.common.text import NotUtf8Error, numbered_lines
+from wdsload.common.text import NotUtf8Error, decode_text, numbered_lines
 from wdsload.errors import DataError, UsageError
+from wdsload.pack.checking import check_media
+from wdsload.pack.files import extension, visible_files, walk
 from wdsload.pack.flags import at_least
-from wdsload.pack.items import Item, safe_keys, visible_files, walk
-from wdsload.pack.packer import PackOptions, check_media, pack
+from wdsload.pack.items import Item
+from wdsload.pack.keys import safe_keys
+from wdsload.pack.options import PackOptions
+from wdsload.pack.pack import pack
 from wdsload.pack.problems import Problems
+from wdsload.pack.random_splits import split_items
+from wdsload.pack.reports import report_ignored, report_left_out, some
 from wdsload.pack.sources.formulas.tokenizers import LEAST_VOCAB_SIZE, train_tokenizer
 from wdsload.pack.split_names import usual_split
-from wdsload.pack.splitting import split_items
-from wdsload.pack.text import (
-    decode_text,
-    extension,
-    read_document,
-    read_text,
-    report_ignored,
-    report_left_out,
-    some,
-)
+from wdsload.pack.text_files import read_document, read_text
 
 HELP = "Pack formula images with their LaTeX, and train a BPE tokenizer on it."
 EXAMPLE = """
     wdsload pack formulas pairs shards
     wdsload pack formulas im2latex-100k shards --vocab-size 8000
 """
-DEFAULT_SEED = 0
 
 _LISTS = {"train": "train", "val": "validate", "test": "test"}
 

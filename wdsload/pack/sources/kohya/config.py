@@ -11,11 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from wdsload.common.text import parse_json
 from wdsload.errors import DataError, UsageError
+from wdsload.pack.files import extension, find_path
 from wdsload.pack.sources.kohya import keys as keys
 from wdsload.pack.sources.kohya.keys import DATASET, GENERAL, MEDIA_KEYS, SUBSET, KeyUse
 from wdsload.pack.sources.kohya.rules import STEP, Augmentation, Settings, buckets, clip_length
-from wdsload.pack.text import extension, find_path, parse_json, read_document, refuse_all
+from wdsload.pack.text_files import read_document
 
 log = logging.getLogger("wdsload")
 
@@ -47,7 +49,9 @@ def read_config(path: Path, target_fps: str) -> list[DatasetConfig]:
         raise UsageError(f"{path}: a dataset config must be a .toml or .json file.")
     reader = _ConfigReader(path, target_fps)
     datasets = list(reader.datasets())
-    refuse_all(f"{path} has {len(reader.faults)} fault(s)", reader.faults)
+    if faults := reader.faults:
+        title = f"{path} has {len(faults)} fault(s), so nothing was written:"
+        raise DataError("\n  ".join([title, *faults]))
     return datasets
 
 

@@ -9,19 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wdsload.errors import DataError
-from wdsload.pack.items import visible_files, walk
+from wdsload.pack.files import extension, find_path, visible_files, walk
 from wdsload.pack.problems import Problems
+from wdsload.pack.reports import report_ignored, report_left_out
 from wdsload.pack.sources.kohya.config import DatasetConfig
 from wdsload.pack.sources.kohya.rules import EXTENSIONS, Augmentation
-from wdsload.pack.text import (
-    extension,
-    find_path,
-    json_lines,
-    read_json,
-    read_text,
-    report_ignored,
-    report_left_out,
-)
+from wdsload.pack.text_files import json_lines, read_json, read_text
 
 log = logging.getLogger("wdsload")
 

@@ -11,21 +11,24 @@ from pathlib import Path
 
 from wdsload.errors import DataError
 from wdsload.ops.decode.video import FRAMES_TYPE
-from wdsload.pack.items import Item, safe_keys
-from wdsload.pack.packer import PackOptions, check_media, pack
+from wdsload.pack.checking import check_media
+from wdsload.pack.files import extension
+from wdsload.pack.items import Item
+from wdsload.pack.keys import safe_keys
+from wdsload.pack.options import PackOptions
+from wdsload.pack.pack import pack
 from wdsload.pack.problems import Problems
+from wdsload.pack.random_splits import split_items
+from wdsload.pack.reports import report_empty, some
 from wdsload.pack.sources.kohya.config import DatasetConfig, read_config
 from wdsload.pack.sources.kohya.files import CaptionedMedia, find_media
 from wdsload.pack.sources.kohya.rules import CONTROL_SIZES_FILE, STEP, Settings, Size
-from wdsload.pack.splitting import split_items
-from wdsload.pack.text import extension, report_empty, some
 
 HELP = "Pack the images and videos of a musubi-tuner or sd-scripts config (.toml or .json)."
 EXAMPLE = """
     wdsload pack kohya dataset.toml shards
     wdsload pack kohya dataset.toml shards --target-fps 16
 """
-DEFAULT_SEED = 0
 
 log = logging.getLogger("wdsload")
 

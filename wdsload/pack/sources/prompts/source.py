@@ -9,26 +9,23 @@ from pathlib import Path
 from wdsload.common.csv_text import csv_records
 from wdsload.errors import DataError, UsageError
 from wdsload.format.media_headers import IMAGE_TYPES
+from wdsload.pack.checking import check_media
+from wdsload.pack.files import extension, find_path
 from wdsload.pack.flags import at_least
-from wdsload.pack.items import Item, safe_keys
-from wdsload.pack.packer import PackOptions, check_media, pack
+from wdsload.pack.items import Item
+from wdsload.pack.keys import safe_keys
+from wdsload.pack.options import PackOptions
+from wdsload.pack.pack import pack
 from wdsload.pack.problems import Problems
-from wdsload.pack.splitting import dealing_order
-from wdsload.pack.text import (
-    extension,
-    find_path,
-    read_document,
-    report_empty,
-    report_left_out,
-    report_misspelt,
-)
+from wdsload.pack.random_splits import dealing_order
+from wdsload.pack.reports import report_empty, report_left_out, report_misspelt
+from wdsload.pack.text_files import read_document
 
 HELP = "Pack a CSV file with the columns image, prompt and, optionally, nprompt and skip."
 EXAMPLE = """
     wdsload pack prompts data.csv shards
     wdsload pack prompts data.csv shards --val-max 10
 """
-DEFAULT_SEED = 0
 
 _REQUIRED = ("image", "prompt")
 _OPTIONAL = ("nprompt", "negative_prompt", "skip")

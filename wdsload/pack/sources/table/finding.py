@@ -7,9 +7,9 @@ from pathlib import Path
 
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.format.media_headers import IMAGE_TYPES
-from wdsload.pack.items import media_field, walk
+from wdsload.pack.files import extension, media_field, walk
+from wdsload.pack.reports import some
 from wdsload.pack.split_names import split_called
-from wdsload.pack.text import extension, some
 
 _KINDS = ".csv, .tsv, .jsonl, .json or .parquet"
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}\b")

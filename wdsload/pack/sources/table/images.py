@@ -12,13 +12,14 @@ from wdsload.common.arguments import choices
 from wdsload.errors import DataError, UsageError
 from wdsload.format.media_headers import IMAGE_TYPES
 from wdsload.pack.checking import check_each, image_type, measure
-from wdsload.pack.items import FileSlice, Media, SourceFile, media_field, read_file
+from wdsload.pack.files import find_path, media_field, read_file
+from wdsload.pack.items import FileSlice, Media, SourceFile
 from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
-from wdsload.pack.sources.table.files import TableCells
-from wdsload.pack.sources.table.parquet_rows import EmbeddedFile
+from wdsload.pack.reports import some
+from wdsload.pack.sources.table.cells import TableCells
+from wdsload.pack.sources.table.embedded import EmbeddedFile
 from wdsload.pack.sources.table.path_patterns import fill_pattern, fitting_patterns, pattern_columns
-from wdsload.pack.text import find_path, some
 
 log = logging.getLogger("wdsload")
 

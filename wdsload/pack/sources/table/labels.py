@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from wdsload.errors import DataError
-from wdsload.pack.text import some
+from wdsload.pack.reports import some
 
 _NUMBER = re.compile(r"-?[0-9]{1,18}(?:\.[0-9]*)?(?:[eE][-+][0-9]{1,2})?")
 _FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+(?:[eE][-+]?[0-9]+)?")

@@ -10,7 +10,7 @@ from typing import Any
 
 from wdsload.errors import DataError
 from wdsload.format.media_headers import IMAGE_TYPES
-from wdsload.pack.items import media_field, walk
+from wdsload.pack.files import media_field, walk
 from wdsload.pack.split_names import split_in
 
 LABEL_NAMES = ("label", "labels", "class", "target")

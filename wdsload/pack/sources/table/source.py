@@ -15,10 +15,13 @@ from wdsload.common.arguments import choices
 from wdsload.common.text import json_text
 from wdsload.errors import DataError, UsageError
 from wdsload.pack.checking import add_decode_flag
-from wdsload.pack.items import Item, SourceFile, safe_keys
-from wdsload.pack.packer import PackOptions, pack
+from wdsload.pack.items import Item, SourceFile
+from wdsload.pack.keys import safe_keys
+from wdsload.pack.options import PackOptions
+from wdsload.pack.pack import pack
 from wdsload.pack.problems import Problems
-from wdsload.pack.sources.table.files import TableCells, read_tables
+from wdsload.pack.reports import report_empty, some
+from wdsload.pack.sources.table.cells import TableCells, read_tables
 from wdsload.pack.sources.table.images import (
     IMAGE_COLUMNS,
     StoredFile,
@@ -35,7 +38,6 @@ from wdsload.pack.sources.table.splits import (
     splits_in_paths,
 )
 from wdsload.pack.sources.table.spool import spool_folder
-from wdsload.pack.text import report_empty, some
 
 HELP = "A CSV, JSONL or Parquet table with a row for each image, or a folder of such tables."
 EXAMPLE = """
@@ -43,7 +45,6 @@ EXAMPLE = """
     wdsload pack table captions/metadata.jsonl shards
     wdsload pack table food101/data shards
 """
-DEFAULT_SEED = 0
 
 _LABEL_COLUMNS = ("label", "labels")
 _TEXT_COLUMNS = ("text", "caption")

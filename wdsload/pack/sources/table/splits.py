@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 
 from wdsload.errors import UsageError
 from wdsload.pack.problems import Problems
-from wdsload.pack.sources.table.files import TableCells
+from wdsload.pack.reports import some
+from wdsload.pack.sources.table.cells import TableCells
 from wdsload.pack.sources.table.labels import label_text
 from wdsload.pack.split_names import (
     MOST_STRAYS,
@@ -19,7 +20,6 @@ from wdsload.pack.split_names import (
     split_in,
     usual_split,
 )
-from wdsload.pack.text import some
 
 # All but the first often mean something else, so they count only if they hold nothing but splits.
 _COLUMNS = ("split", "subset", "set", "data set", "dataset", "partition", "phase")

@@ -18,7 +18,7 @@ from wdsload.write.folder import one_folder
 
 @contextlib.contextmanager
 def spool_folder(out: str, scratch: Path | None) -> Iterator[Path]:
-    """An empty folder until the block ends. Its name follows from `out`, so that what a killed
+    """An empty folder, removed on exit. Its name follows from `out`, so that what a killed
     pack left is cleared by the next."""
     out = one_folder(out)
     parent = Path(scratch or urls.local_path(out) or tempfile.gettempdir()).absolute()

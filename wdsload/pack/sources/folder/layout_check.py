@@ -13,19 +13,19 @@ from pathlib import Path
 from typing import NoReturn
 
 from wdsload.errors import Error, UsageError
-from wdsload.pack.sources.folder.layout import (
+from wdsload.pack.reports import some
+from wdsload.pack.sources.folder.roles import (
     ONE_SPLIT,
     FolderRole,
     SplitFolder,
     named_splits,
     subfolders,
 )
-from wdsload.pack.sources.table.files import read_alone
+from wdsload.pack.sources.table.cells import read_alone
 from wdsload.pack.sources.table.finding import is_table
 from wdsload.pack.sources.table.images import IMAGE_COLUMNS
 from wdsload.pack.sources.table.path_patterns import LABEL_NAMES, fitting_patterns, pattern_columns
 from wdsload.pack.split_names import MOST_STRAYS, split_called, split_folders, split_in, usual_split
-from wdsload.pack.text import some
 from wdsload.pack.trees import FileTree
 from wdsload.storage.urls import redact
 

@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import wdsload
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.format.manifest import MANIFEST_NAME
 from wdsload.pipeline import Pipeline
+from wdsload.pipeline import open as open_shards
 from wdsload.storage import urls
 
 T = TypeVar("T")
@@ -42,11 +42,11 @@ def open_source(
         nearest = difflib.get_close_matches(name, known, 1)
         advice = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {', '.join(known)}."
         raise UsageError(f"recipes.{source} has no option {name!r}. {advice}")
-    data = packed = wdsload.open(url, split=split, **options)
+    data = packed = open_shards(url, split=split, **options)
     if needs and not data.metadata:
         with contextlib.suppress(NotFoundError):
             manifest = urls.join(urls.parent(urls.expand(url)[0]), MANIFEST_NAME)
-            packed = wdsload.open(manifest, split=split, **options)
+            packed = open_shards(manifest, split=split, **options)
     packed_as = packed.metadata.get("source", source)
     if packed_as != source:
         raise UsageError(

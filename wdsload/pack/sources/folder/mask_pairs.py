@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.format.media_headers import IMAGE_TYPES
-from wdsload.pack.items import media_field
+from wdsload.pack.files import media_field
 from wdsload.pack.problems import Problems
+from wdsload.pack.reports import report_left_out, some
 from wdsload.pack.split_names import split_called
-from wdsload.pack.text import report_left_out, some
 from wdsload.pack.trees import FileTree
 
 log = logging.getLogger("wdsload")

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wdsload.errors import DataError, Error, UsageError
-from wdsload.pack.items import read_file
+from wdsload.pack.files import read_file
 from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
-from wdsload.pack.sources.table import parquet_rows
+from wdsload.pack.reports import report_left_out
+from wdsload.pack.sources.table.embedded import ParquetColumns, read_columns, read_embedded
 from wdsload.pack.sources.table.finding import find_tables
-from wdsload.pack.sources.table.parquet_rows import ParquetColumns
-from wdsload.pack.text import report_left_out
 from wdsload.storage import Store
 
 if TYPE_CHECKING:  # pyarrow is imported only when a table is read
@@ -80,18 +79,16 @@ def read_tables(
     A CSV's header is its first line with the columns that are `wanted` for its split, or else
     with a `usual` one.
     """
-    from wdsload.columns import arrays
-
     found, left_out = find_tables(source)
     opened = {path: _open(path, wanted(split), usual, problems) for path, split in found.items()}
     parts = _unified(source, opened)
     _report_left_out(source, left_out, usual, list(parts.values()))
     for number, (path, split) in enumerate(found.items()):
         (file, known), own = opened.pop(path), parts.pop(path)
-        columns = {name: arrays.python_values(cells) for name, (cells, _) in own.items()}
+        columns = {name: cells.to_pylist() for name, (cells, _) in own.items()}
         if known.embedded:
             place = functools.partial(spool, number)
-            columns |= parquet_rows.read_embedded(path, known, place, decode, options)
+            columns |= read_embedded(path, known, place, decode, options)
         lines = getattr(file, "lines", None)
         yield TableCells(
             path,
@@ -106,10 +103,8 @@ def read_tables(
 
 def read_alone(path: Path, usual: Sequence[str]) -> dict[str, list[Any]]:
     """The columns of a table that is only looked at, without its bad rows and embedded files."""
-    from wdsload.columns import arrays
-
     [own] = _unified(path, {path: _open(path, (), usual, Problems())}).values()
-    return {name: arrays.python_values(cells) for name, (cells, _) in own.items()}
+    return {name: cells.to_pylist() for name, (cells, _) in own.items()}
 
 
 def _open(
@@ -118,7 +113,7 @@ def _open(
     from wdsload.columns.reader import files
 
     if (kind := files.table_format(str(path))) == "parquet":
-        known = parquet_rows.read_columns(path)
+        known = read_columns(path)
         return files.ParquetTable(Store(None), str(path)), known
     try:
         text = files.unpacked_text(path.name, read_file(path)[0])

@@ -26,7 +26,7 @@ _NPY_HEADER_BYTES = 128
 
 
 @dataclass(frozen=True)
-class PlannedShard:
+class ShardCut:
     """One shard's samples. It can be written on any worker, and always has the same bytes."""
 
     split: str
@@ -35,7 +35,7 @@ class PlannedShard:
     fingerprint: str  # changes when the shard's bytes might
 
 
-def plan_shards(split: str, items: Sequence[Item], options: PackOptions) -> list[PlannedShard]:
+def cut_shards(split: str, items: Sequence[Item], options: PackOptions) -> list[ShardCut]:
     check_split_name(split)
     weighed = np.fromiter(map(_weigh, items), np.dtype((np.uint64, 2)), len(items))
     order = shuffled(len(items), options.seed)
@@ -44,7 +44,7 @@ def plan_shards(split: str, items: Sequence[Item], options: PackOptions) -> list
     if max_bytes is None and options.max_count is None:
         max_bytes = min(max(int(ends[-1]) // _WANTED_SHARDS, _LEAST_SHARD_BYTES), _MOST_SHARD_BYTES)
 
-    shards: list[PlannedShard] = []
+    shards: list[ShardCut] = []
     start = 0
     while start < len(items):
         stop = start + (options.max_count or len(items))
@@ -53,7 +53,7 @@ def plan_shards(split: str, items: Sequence[Item], options: PackOptions) -> list
             stop = min(stop, max(start + 1, int(np.searchsorted(ends, limit, "right"))))
         rows = order[start:stop]
         fingerprint = xxhash.xxh3_128_hexdigest(__version__.encode() + weighed[rows].tobytes())
-        shards.append(PlannedShard(split, len(shards), rows, fingerprint))
+        shards.append(ShardCut(split, len(shards), rows, fingerprint))
         start = stop
     return shards
 

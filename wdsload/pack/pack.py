@@ -11,19 +11,16 @@ from wdsload.errors import DataError
 from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.shard_list import ShardEntry
 from wdsload.format.tar.ustar import TarBuilder
-from wdsload.pack.checking import check_media
 from wdsload.pack.destination import Destination, Splits, record
 from wdsload.pack.items import FileSlice, FrameFolder, Item, Media, SourceFile
-from wdsload.pack.layout import PlannedShard, plan_shards, portable_fields
 from wdsload.pack.options import PackOptions
+from wdsload.pack.shard_cuts import ShardCut, cut_shards, portable_fields
 from wdsload.pack.tasks import run_tasks
 from wdsload.storage import urls
 from wdsload.write.encoding import encode_value
 from wdsload.write.folder import Folder
 from wdsload.write.journal import OpenWrite
 from wdsload.write.transaction import require_open
-
-__all__ = ["PackOptions", "check_media", "pack"]
 
 _UNREAD = (SourceFile, FrameFolder, FileSlice)
 
@@ -58,7 +55,7 @@ def pack(
     destination = Destination(out, options.storage_options)
     if urls.scheme(destination.folder.url) == "memory":  # what a worker wrote would die with it
         options = dataclasses.replace(options, workers=0, ray=None)
-    shards = [shard for split in counts for shard in plan_shards(split, splits[split], options)]
+    shards = [shard for split in counts for shard in cut_shards(split, splits[split], options)]
     with contextlib.closing(destination.transaction):
         if destination.is_published() and not options.overwrite:
             destination.expect_layout(shards, files)
@@ -74,7 +71,7 @@ def pack(
 
 
 def _built(
-    shards: Sequence[PlannedShard],
+    shards: Sequence[ShardCut],
     splits: Mapping[str, Sequence[Item]],
     destination: Destination,
     write: OpenWrite | None,
@@ -82,7 +79,7 @@ def _built(
 ) -> Splits:
     """The entries of all shards. Those that no earlier run finished are made now."""
 
-    def task_for(shard: PlannedShard) -> _ShardTask:
+    def task_for(shard: ShardCut) -> _ShardTask:
         chosen = map(splits[shard.split].__getitem__, shard.rows.tolist())
         samples = [(item.key, portable_fields(item), item.media) for item in chosen]
         name = destination.name_of(shard)

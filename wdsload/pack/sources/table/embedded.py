@@ -13,7 +13,8 @@ import xxhash
 from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError, Error, StorageError
 from wdsload.pack.checking import image_type, measure
-from wdsload.pack.items import SCRATCH_ADVICE, FileSlice, Media, media_field
+from wdsload.pack.files import media_field
+from wdsload.pack.items import SCRATCH_ADVICE, FileSlice, Media
 from wdsload.pack.options import PackOptions
 from wdsload.pack.tasks import run_tasks
 

@@ -1,0 +1,120 @@
+"""List, find and read the local files of a source."""
+
+import os
+import stat
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from wdsload.errors import DataError, NotFoundError, UsageError
+
+_JPEG_SPELLINGS = ("jpeg", "jpe", "jfif")
+
+
+def read_file(path: str | os.PathLike[str]) -> tuple[bytes, int]:
+    """Return a regular file's bytes and modification time. The error gives the cause alone."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise DataError("it is not a regular file")
+            data = os.read(descriptor, status.st_size)
+            while len(data) < status.st_size:
+                if not (more := os.read(descriptor, status.st_size - len(data))):
+                    break
+                data += more
+            return data, status.st_mtime_ns
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise DataError(f"cannot read it: {error.strerror}") from error
+
+
+def media_field(path: str | os.PathLike[str]) -> str:
+    """The field that a file is stored under: its lower-cased extension, `jpg` for any JPEG."""
+    _, dot, extension = os.fspath(path).rpartition(".")  # os.path.splitext is far slower
+    extension = extension.lower() if dot and "/" not in extension else ""
+    return "jpg" if extension in _JPEG_SPELLINGS else extension
+
+
+def visible_files(folder: str | os.PathLike[str], *, recursive: bool) -> list[Path]:
+    """The files in a folder, sorted, without hidden ones and without `__MACOSX`."""
+    found = []
+    for listing in walk(folder):
+        found += [Path(folder, listing.prefix + name) for name in listing.files]
+        if not recursive:
+            break
+    return sorted(found)
+
+
+class Listing(NamedTuple):
+    """The visible names in one folder. `prefix` is its relative path: "" or "a/b/"."""
+
+    prefix: str
+    files: list[str]
+    folders: list[str]
+    loops: list[str]  # links to a folder that holds this one
+
+
+def walk(root: str | os.PathLike[str]) -> Iterator[Listing]:
+    """List `root` and all below it in sorted order, following links but never in a circle.
+
+    Names that the caller removes from a listing's `folders` are not entered.
+    """
+    if not os.path.exists(root):
+        raise NotFoundError(f"{root}: there is no such folder. The source must be a local folder.")
+    if not os.path.isdir(root):
+        raise UsageError(f"{root} is a file, but this source is a folder of files.")
+    pending: list[tuple[str, tuple[str, ...]]] = [("", (os.path.realpath(root),))]
+    while pending:
+        prefix, above = pending.pop()
+        listing = Listing(prefix, [], [], [])
+        real_paths = {}
+        for entry in _visible_entries(os.path.join(root, prefix)):
+            if not _is_folder(entry):
+                listing.files.append(entry.name)
+                continue
+            real = real_paths[entry.name] = os.path.realpath(entry)
+            is_loop = any(os.path.commonpath((real, folder)) == real for folder in above)
+            (listing.loops if is_loop else listing.folders).append(entry.name)
+        yield listing
+        for name in reversed(listing.folders):
+            pending.append((f"{prefix}{name}/", (*above, real_paths[name])))
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _visible_entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            visible = [e for e in entries if not is_hidden(e.name)]
+    except OSError as error:
+        raise DataError(f"{folder}: cannot list this folder: {error.strerror}.") from error
+    return sorted(visible, key=lambda entry: entry.name)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself: reported like any file that cannot be read
+        return False
+
+
+def find_path(written: str, folders: Sequence[Path]) -> Path | None:
+    """Find a path that a person wrote, trying a relative one against each folder in turn."""
+    typed = os.path.expanduser(written.strip())
+    slashed = typed.replace("\\", "/")
+    accents = (unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed))
+    for spelling in dict.fromkeys((written, typed, slashed, *accents)):
+        for folder in folders:
+            if spelling and os.path.exists(folder / spelling):
+                return folder / spelling
+    return None
+
+
+def extension(path: str | os.PathLike[str]) -> str:
+    return os.path.splitext(path)[1][1:].lower()

@@ -1,0 +1,43 @@
+"""Read text files as people save them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from wdsload.common.text import decode_text, json_objects, parse_json
+from wdsload.errors import DataError, NotFoundError, UsageError
+from wdsload.pack.files import read_file
+from wdsload.pack.problems import Problems
+
+
+def read_text(path: Path) -> str:
+    return decode_text(read_file(path)[0])
+
+
+def read_document(path: Path) -> str:
+    """`read_text` for a file that the whole source depends on. The error names it."""
+    if not path.exists():
+        raise NotFoundError(f"{path}: there is no such file.")
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder, but a file is needed here.")
+    try:
+        return read_text(path)
+    except DataError as error:
+        raise DataError(f"{path}: {error}.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The one object that a file holds."""
+    text = read_document(path)
+    try:
+        document = parse_json(text)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(document, dict):
+        raise DataError(f"{path} must hold one JSON object, not a {type(document).__name__}.")
+    return document
+
+
+def json_lines(path: Path, problems: Problems) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each line's number and object. Other lines go to `problems`."""
+    return json_objects(path, read_document(path), problems.add)
