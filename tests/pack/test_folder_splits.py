@@ -180,16 +180,19 @@ SEGMENTED = {"images/a.jpg": None, "masks/a.png": MASK}
             {"train2017/a.jpg": None, "annotations/instances_train.json": json.dumps(COCO)},
             {"jpg", "json"},
         ),
-        (
-            {"train/good/a.jpg": None, "test/crack/a.jpg": None, "gt/crack/a_mask.png": MASK},
-            {"jpg", "mask.png"},
-        ),
         ({"images/a.jpg": None}, {"jpg"}),
     ],
 )
 def test_folders_of_images_or_masks_are_no_classes(tmp_path, capsys, files, fields):
     follow(refusal(capsys, "folder", make_tree(tmp_path / "my data", files), tmp_path / "out"))
     assert [sample.keys() for sample in read_samples(tmp_path / "out").values()] == [fields]
+
+
+def test_masks_go_with_the_split_that_has_their_folders(tmp_path, capsys):
+    source = tree(tmp_path / "in", "test/crack test/hole train/good")
+    make_tree(source, {"gt/crack/0_mask.png": MASK, "gt/hole/1_mask.png": MASK})
+    follow(refusal(capsys, "folder", source, tmp_path / "out"))
+    assert [s["mask.png"] for s in read_samples(tmp_path / "out").values()] == [MASK] * 2
 
 
 def test_masks_among_their_images_are_no_samples(tmp_path, capsys):

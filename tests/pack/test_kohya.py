@@ -220,6 +220,14 @@ def test_jsonl_paths_are_relative_to_their_file_and_may_be_folders(root):
     ]
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_jsonl_file_may_be_one_list(root, indent):
+    lines = [{"image_path": "stills/a.png", "caption": caption} for caption in "ab"]
+    (root / "a.jsonl").write_text(json.dumps(lines, indent=indent))
+    out = pack("kohya", write_config(root / "c.toml", {"image_jsonl_file": "a.jsonl"}), root / "o")
+    assert sorted(record["txt"] for record in read_samples(out).values()) == [b"a", b"b"]
+
+
 def test_bad_jsonl_lines_are_named_together(root, capsys):
     good = {"image_path": "stills/a.png", "caption": "a", "control_path": "stills/a.png"}
     jsonl(

@@ -2,6 +2,7 @@ import json
 import re
 import shlex
 import tracemalloc
+from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -250,6 +251,13 @@ def test_bad_embedded_images_leave_nothing_behind(tmp_path, capsys):
 )
 def test_faulty_tables(tmp_path, table, capsys, name, content, flags, cause):
     assert cause in refusal(capsys, "table", table(content, name), tmp_path / "out", *flags)
+
+
+def test_a_decimal_keeps_all_its_digits(tmp_path):
+    price = "0.12345678901234567890123"
+    source = write_parquet(tmp_path / "a.parquet", {"image": [picture()], "p": [Decimal(price)]})
+    [sample] = read_samples(pack("table", source, tmp_path / "out")).values()
+    assert price.encode() in sample["json"]
 
 
 def test_several_configs_are_not_merged(tmp_path, capsys):

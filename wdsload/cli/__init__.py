@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         logger.setLevel(level)
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
     parser = _DiscreetParser(
         prog="wdsload",
         description="Pack, look into and measure webdataset tar shards.",
@@ -65,7 +65,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"wdsload {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in COMMANDS:
+    for name in names:
         module = importlib.import_module(f"wdsload.cli.{name}")
         command = add_command(commands, name, module)
         module.add_arguments(command)
@@ -84,8 +84,10 @@ def _worded(error: Exception, args: argparse.Namespace) -> str:
 
 
 def _run(argv: Sequence[str] | None, args: argparse.Namespace) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    named = [name for name in argv[:1] if name in COMMANDS]  # importing the others takes time
     try:
-        build_parser().parse_args(argv, args)
+        build_parser(named or COMMANDS).parse_args(argv, args)
     except SystemExit as stop:
         return int(stop.code or 0)
     return int(args.run(args) or 0)

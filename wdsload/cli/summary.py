@@ -129,11 +129,11 @@ def print_summary(split: str, summary: dict[str, Any]) -> None:
         bad = counted(summary["unreadable_labels"], "label")
         say(f"  {bad} damaged or not a number; `wdsload verify --decode` names them.")
     if sizes := summary["image_sizes"]:
-        spans = (
+        ranges = (
             f"{side} {sizes[side]['min']}-{sizes[side]['max']}" for side in ("width", "height")
         )
         common = (f"{s['width']}x{s['height']} ({s['images']:,})" for s in sizes["most_common"])
-        say(f"  image sizes: {', '.join(spans)}; most common {', '.join(common)}")
+        say(f"  image sizes: {', '.join(ranges)}; most common {', '.join(common)}")
         _print_bars(
             [
                 (f"short side {s['from']}" + (f"-{s['to']}" if s["to"] else "+"), s["images"])

@@ -55,10 +55,10 @@ def run(args: argparse.Namespace) -> int:
         sources = list(_chosen_from(store, _checked_selection(store, args)))
     else:
         sources = [(source, args.split) for source in found]
-    checks = [pair for source in sources for pair in _checks_of(store, *source, args.decode)]
+    planned = [pair for source in sources for pair in _plan(store, *source, args.decode)]
     # Joined shards share keys on purpose.
-    several_splits = isinstance(found, list) and len({split for split, _ in checks}) > 1
-    tasks = [task for _, task in checks]
+    several_splits = isinstance(found, list) and len({split for split, _ in planned}) > 1
+    tasks = [task for _, task in planned]
     if any(urls.is_pipe(task.url) for task in tasks):  # they belong to this process
         results = run_tasks(check_shard, tasks, workers=0)
     else:
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     counts: dict[str, int] = {}  # by shard
     samples = unindexed = 0
     with progress_bar("verifying", len(tasks), "shard") as bar:
-        for checked, (split, task) in zip(results, checks, strict=True):
+        for checked, (split, task) in zip(results, planned, strict=True):
             samples += len(checked.keys)
             counts[task.url] = len(checked.keys)
             unindexed += not checked.had_checksums
@@ -118,7 +118,7 @@ def _chosen_from(store: Store, branch: Branch) -> Iterator[tuple[discover.Source
             yield source, split if is_whole else discover.choose_split(source, split)
 
 
-def _checks_of(
+def _plan(
     store: Store, source: discover.Source, chosen: str | None, decode: bool
 ) -> Iterator[tuple[str, Task]]:
     for split in _split_names(source, chosen):

@@ -2,10 +2,11 @@
 
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
 
 from wdsload.errors import DataError
@@ -29,6 +30,50 @@ class Item:
     fields: dict[str, Any]
     origin: str
     media: dict[str, Media] = field(default_factory=dict)
+
+
+class LazyItems(Sequence[Item]):
+    """Makes each item from its cell of every column, so only names and numbers stay in memory.
+
+    A shard's part of them travels to the worker as it is. So the items are made there, on all
+    cores, and `make` must give the same anywhere: a `SourceFile`, and never a `Path`.
+    """
+
+    def __init__(self, make: Callable[..., Item], *columns: Any) -> None:
+        self._make, self._columns = make, columns
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    def __getitem__(self, row: Any) -> Any:
+        return self._make(*(column[row] for column in self._columns))
+
+    def __iter__(self) -> Iterator[Item]:
+        return map(self._make, *self._columns)
+
+    def take(self, rows: list[int]) -> "LazyItems":
+        parts = (
+            column[rows] if isinstance(column, np.ndarray) else [column[row] for row in rows]
+            for column in self._columns
+        )
+        return LazyItems(self._make, *parts)
+
+
+def portable(items: Sequence[Item], rows: list[int]) -> LazyItems:
+    """Those items, with paths that mean the same in any worker."""
+    if isinstance(items, LazyItems):
+        return items.take(rows)
+    chosen = (portable_item(items[row]) for row in rows)
+    cells = [(item.key, item.fields, "", item.media) for item in chosen]
+    return LazyItems(Item, *zip(*cells, strict=True))
+
+
+def portable_item(item: Item) -> Item:
+    fields = {
+        name: source_at(value) if hasattr(value, "__fspath__") else value
+        for name, value in item.fields.items()
+    }
+    return Item(item.key, fields, item.origin, item.media)
 
 
 class SourceFile(NamedTuple):

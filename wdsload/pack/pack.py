@@ -12,9 +12,9 @@ from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.shard_list import ShardEntry
 from wdsload.format.tar.ustar import TarBuilder
 from wdsload.pack.destination import Destination, Splits, record
-from wdsload.pack.items import FileSlice, FrameFolder, Item, Media, SourceFile
+from wdsload.pack.items import FileSlice, FrameFolder, Item, LazyItems, Media, SourceFile, portable
 from wdsload.pack.options import PackOptions
-from wdsload.pack.shard_cuts import ShardCut, cut_shards, portable_fields
+from wdsload.pack.shard_cuts import ShardCut, cut_shards
 from wdsload.pack.tasks import run_tasks
 from wdsload.storage import urls
 from wdsload.write.encoding import encode_value
@@ -30,7 +30,7 @@ class _ShardTask(NamedTuple):
     write: OpenWrite | None  # None: only learn the digest, to compare it with a published shard
     name: str
     fingerprint: str
-    samples: list[tuple[str, dict[str, Any], dict[str, Media]]]
+    items: LazyItems
 
 
 def pack(
@@ -80,10 +80,9 @@ def _built(
     """The entries of all shards. Those that no earlier run finished are made now."""
 
     def task_for(shard: ShardCut) -> _ShardTask:
-        chosen = map(splits[shard.split].__getitem__, shard.rows.tolist())
-        samples = [(item.key, portable_fields(item), item.media) for item in chosen]
+        items = portable(splits[shard.split], shard.rows.tolist())
         name = destination.name_of(shard)
-        return _ShardTask(destination.folder, write, name, shard.fingerprint, samples)
+        return _ShardTask(destination.folder, write, name, shard.fingerprint, items)
 
     entries = dict(destination.finished)
     todo = [shard for shard in shards if destination.name_of(shard) not in entries]
@@ -120,9 +119,9 @@ def _write_tar(task: _ShardTask, write: Callable[[bytes], object]) -> tuple[Shar
 
 
 def _encoded_samples(task: _ShardTask) -> Iterator[tuple[str, dict[str, bytes], dict[str, Media]]]:
-    for key, fields, media in task.samples:
+    for item in task.items:
         encoded = {
             name: value.read() if isinstance(value, _UNREAD) else encode_value(name, value)
-            for name, value in fields.items()
+            for name, value in item.fields.items()
         }
-        yield key, encoded, media
+        yield item.key, encoded, item.media

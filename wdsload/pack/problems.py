@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from wdsload.errors import DataError
@@ -67,6 +68,12 @@ class Problems:
             + "".join(f"  {line}\n" for line in lines)
             + (cures + _other_ways(found, bad, good)).strip()
         )
+
+
+def refuse_all(title: str, faults: Sequence[str]) -> None:
+    """Raise one error for all the faults of a file that `--on-error skip` cannot step over."""
+    if faults:
+        raise DataError(f"{title}, so nothing was written:\n  " + "\n  ".join(faults))
 
 
 def _other_ways(found: list[_Problem], bad: int, good: int) -> str:

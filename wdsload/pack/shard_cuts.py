@@ -14,7 +14,7 @@ import xxhash
 from wdsload import __version__
 from wdsload.format.manifest import check_split_name
 from wdsload.format.tar.ustar import BLOCK, END_BYTES
-from wdsload.pack.items import FileSlice, FrameFolder, Item, SourceFile, source_at
+from wdsload.pack.items import FileSlice, FrameFolder, Item, LazyItems, SourceFile, portable_item
 from wdsload.pack.options import PackOptions
 from wdsload.write.encoding import encode_value
 
@@ -37,7 +37,8 @@ class ShardCut:
 
 def cut_shards(split: str, items: Sequence[Item], options: PackOptions) -> list[ShardCut]:
     check_split_name(split)
-    weighed = np.fromiter(map(_weigh, items), np.dtype((np.uint64, 2)), len(items))
+    ready = items if isinstance(items, LazyItems) else map(portable_item, items)
+    weighed = np.fromiter(map(_weigh, ready), np.dtype((np.uint64, 2)), len(items))
     order = shuffled(len(items), options.seed)
     ends = np.cumsum(weighed[order, 0].astype(np.int64))
     max_bytes = options.max_bytes
@@ -64,23 +65,18 @@ def shuffled(count: int, seed: int) -> np.ndarray:
     return np.random.RandomState(np.frombuffer(words, "<u4")).permutation(count)
 
 
-def portable_fields(item: Item) -> dict[str, Any]:
-    """The item's fields, with paths that mean the same in any worker."""
-    return {
-        name: source_at(value) if hasattr(value, "__fspath__") else value
-        for name, value in item.fields.items()
-    }
-
-
 def _weigh(item: Item) -> tuple[int, int]:
     """The bytes that an item takes in a tar, and a hash of what decides them. Reads no file."""
     size = 0
     described: list[Any] = [item.key, item.media]
     digest = xxhash.xxh3_64()
-    for name, value in portable_fields(item).items():
+    for name, value in item.fields.items():
         if isinstance(value, SourceFile):
             length = value.size
             described += value.path, value.mtime_ns, value.convert and value.convert.__qualname__
+        elif type(value) is bytes:
+            length = len(value)
+            digest.update(value)
         elif isinstance(value, FrameFolder):
             length = value.size
             described += value

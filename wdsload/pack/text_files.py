@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from wdsload.common.text import decode_text, json_objects, parse_json
+from wdsload.common.text import decode_text, json_records, parse_json
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.pack.files import read_file
 from wdsload.pack.problems import Problems
@@ -39,5 +39,5 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def json_lines(path: Path, problems: Problems) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each line's number and object. Other lines go to `problems`."""
-    return json_objects(path, read_document(path), problems.add)
+    """Each object with its line, also from one list of them. Other lines go to `problems`."""
+    return json_records(path, read_document(path), problems.add)

@@ -18,7 +18,7 @@ import numpy as np
 from wdsload.common.text import numbered_lines
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.pack.files import extension, read_file, visible_files, walk
-from wdsload.pack.text import refuse_all
+from wdsload.pack.problems import refuse_all
 from wdsload.pack.text_files import read_document
 
 SIDE = 28

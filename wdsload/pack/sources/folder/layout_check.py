@@ -118,7 +118,7 @@ class LayoutCheck:
         """The split of each folder that is named as held out, and of the one it is held from."""
         named = {top: split_in(top) or ("", "") for top in sorted(tops)}
         held = [top for top, (split, _) in named.items() if usual_split(split) in ("val", "test")]
-        paired = {}
+        paired: dict[str, str] = {}
         for top, other in itertools.product(held, sorted(tops.difference(held))):
             (split, rest), classes = named[top], self._inside(f"{other}/")
             shares_classes = len(classes & self._inside(f"{top}/")) > 1

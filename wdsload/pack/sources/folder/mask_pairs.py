@@ -88,7 +88,7 @@ class MaskFolder:
             raise NotFoundError(f"--masks {self._written}: no folder of that name holds images.")
         folders = [{*f"/{e.prefix}".replace(self._inside or "/", "/").split("/")} for e in listings]
         common = set.intersection(*folders) if self.tree.archive else {""}  # a zip's own top folder
-        common -= set(filter(split_called, common))
+        common = {name for name in common if not split_called(name)}
         for listing, own in zip(listings, folders, strict=True):
             for name in listing.files:
                 stem = name.rpartition(".")[0]

@@ -3,7 +3,7 @@
 import argparse
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from wdsload.errors import DataError, UsageError
 from wdsload.pack.checking import add_decode_flag, check_each, measure
 from wdsload.pack.drawn_on import Way, add_drawn_on_flag
 from wdsload.pack.files import media_field
-from wdsload.pack.items import Item
+from wdsload.pack.items import Item, LazyItems
 from wdsload.pack.keys import safe_keys
 from wdsload.pack.options import PackOptions
 from wdsload.pack.pack import pack
@@ -137,36 +137,28 @@ class _Trees(NamedTuple):
     masks: FileTree
 
 
-class _FolderItems(Sequence[Item]):
-    """Makes each item when it is asked for, so that only names and numbers stay in memory."""
-
-    def __init__(
-        self, trees: _Trees, found: list[FoundImage], facts: np.ndarray, tile_jpeg: bool
-    ) -> None:
-        self._trees = trees
-        self._found = found
-        self._facts = facts
-        self._keys = safe_keys([image.path.rpartition(".")[0] for image in found])
-        self._convert = native.tile_jpeg if tile_jpeg else None
-
-    def __len__(self) -> int:
-        return len(self._found)
-
-    def __getitem__(self, row: Any) -> Any:
-        name, caption, label, mask = self._found[row]
-        width, height, size, stamp, *others = self._facts[row].tolist()
-        tree, field = self._trees.images, media_field(name)
-        fields: dict[str, Any] = {field: tree.source(name, size, stamp, self._convert)}
-        media = {field: (width, height, 1)}
-        if label is not None:
-            fields["cls"] = b"%d" % label
-        if caption is not None:
-            fields["txt"] = tree.source(caption, others[0], others[1], clean_caption)
-        if mask is not None:
-            convert = converter(others[4])
-            fields["mask.png"] = self._trees.masks.source(mask, others[2], others[3], convert)
-            media["mask.png"] = media[field]
-        return Item(self._keys[row], fields, name, media)
+def _item(
+    trees: _Trees,
+    convert: Callable[[bytes], bytes] | None,
+    key: str,
+    facts: np.ndarray,
+    name: str,
+    caption: str | None,
+    label: int | None,
+    mask: str | None,
+) -> Item:
+    width, height, size, stamp, *others = facts.tolist()
+    field = media_field(name)
+    fields: dict[str, Any] = {field: trees.images.source(name, size, stamp, convert)}
+    media = {field: (width, height, 1)}
+    if label is not None:
+        fields["cls"] = b"%d" % label
+    if caption is not None:
+        fields["txt"] = trees.images.source(caption, others[0], others[1], clean_caption)
+    if mask is not None:
+        fields["mask.png"] = trees.masks.source(mask, others[2], others[3], converter(others[4]))
+        media["mask.png"] = media[field]
+    return Item(key, fields, name, media)
 
 
 def _check(
@@ -178,7 +170,7 @@ def _check(
     *,
     decode: bool,
     tile_jpeg: bool,
-) -> _FolderItems:
+) -> LazyItems:
     check = functools.partial(_examine, trees, decode or tile_jpeg)
     results = check_each(check, map(tuple, found), len(found), options)
     good: list[FoundImage] = []
@@ -195,7 +187,10 @@ def _check(
     report_empty("caption", blank, len(good))
     turns = facts[: len(good), 8:]
     turns[:, 0] = settled_turns(turns, [image.path for image in good], drawn_on)
-    return _FolderItems(trees, good, facts, tile_jpeg)
+    keys = safe_keys([image.path.rpartition(".")[0] for image in good])
+    make = functools.partial(_item, trees, native.tile_jpeg if tile_jpeg else None)
+    columns = ([image[at] for image in good] for at in range(len(FoundImage._fields)))
+    return LazyItems(make, keys, facts[: len(good)], *columns)
 
 
 def _examine(trees: _Trees, decode: bool, found: FoundImage) -> tuple[int, ...]:

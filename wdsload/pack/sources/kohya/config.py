@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from wdsload.common.text import parse_json
 from wdsload.errors import DataError, UsageError
 from wdsload.pack.files import extension, find_path
-from wdsload.pack.sources.kohya import keys as keys
+from wdsload.pack.problems import refuse_all
+from wdsload.pack.sources.kohya import keys
 from wdsload.pack.sources.kohya.keys import DATASET, GENERAL, MEDIA_KEYS, SUBSET, KeyUse
 from wdsload.pack.sources.kohya.rules import STEP, Augmentation, Settings, buckets, clip_length
 from wdsload.pack.text_files import read_document
@@ -49,9 +50,7 @@ def read_config(path: Path, target_fps: str) -> list[DatasetConfig]:
         raise UsageError(f"{path}: a dataset config must be a .toml or .json file.")
     reader = _ConfigReader(path, target_fps)
     datasets = list(reader.datasets())
-    if faults := reader.faults:
-        title = f"{path} has {len(faults)} fault(s), so nothing was written:"
-        raise DataError("\n  ".join([title, *faults]))
+    refuse_all(f"{path} has {len(reader.faults)} fault(s)", reader.faults)
     return datasets
 
 

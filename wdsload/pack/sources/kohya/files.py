@@ -112,16 +112,16 @@ def _match_controls(
 
 
 def _read_list(path: Path, kind: str, problems: Problems) -> Iterator[CaptionedMedia]:
-    entries = {}
+    entries = []
     for number, entry in json_lines(path, problems):
         if len(lowered := {key.lower(): value for key, value in entry.items()}) < len(entry):
             problems.add(f"{path}, line {number}", "two of its keys differ only in letter case")
         else:
-            entries[number] = lowered
+            entries.append((number, lowered))
     _refuse_unread_files(path, kind, entries)
-    with_control = next((number for number, e in entries.items() if _control_keys(e)), None)
+    with_control = next((number for number, e in entries if _control_keys(e)), None)
     folders = [path.parent, Path()]
-    for number, entry in entries.items():
+    for number, entry in entries:
         origin = f"{path}, line {number}"
         try:
             source, caption = _text_in(entry, f"{kind}_path"), _text_in(entry, "caption")
@@ -137,16 +137,16 @@ def _read_list(path: Path, kind: str, problems: Problems) -> Iterator[CaptionedM
             yield CaptionedMedia(source, caption, media, controls, f"{origin}, {source}")
 
 
-def _refuse_unread_files(path: Path, kind: str, entries: dict[int, dict[str, Any]]) -> None:
+def _refuse_unread_files(path: Path, kind: str, entries: list[tuple[int, dict[str, Any]]]) -> None:
     """Other keys are allowed, but not one that names a control or a layer in another way."""
-    keys = dict.fromkeys(key for entry in entries.values() for key in entry)
+    keys = dict.fromkeys(key for _, entry in entries for key in entry)
     for key in keys:
         if key == f"{kind}_path" or _CONTROL_KEY.fullmatch(key):
             continue
         is_misspelt = difflib.get_close_matches(key, ["control_path"], cutoff=0.8)
         if not (is_misspelt or key.startswith(("control", f"{kind}_path"))):
             continue
-        for number, entry in entries.items():
+        for number, entry in entries:
             values = entry[key] if isinstance(entry.get(key), list) else [entry.get(key)]
             if any(extension(str(value)) in EXTENSIONS[kind] for value in values):
                 raise DataError(

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
         has_control = any(entry.controls for entry in found)
         datasets.append(dataclasses.replace(config.settings, has_control=has_control))
         keys = safe_keys([os.path.splitext(entry.source)[0] for entry in found])
-        # The recipe plans from the index alone, so the key carries the dataset's number.
+        # The recipe reads only the index, so the key carries the dataset's number.
         items += [_item(f"{number}_{key}", entry) for key, entry in zip(keys, found, strict=True)]
 
     kept: list[list[Item]] = [[] for _ in configs]

@@ -9,13 +9,13 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from wdsload.common.arguments import choices
 from wdsload.common.text import json_text
 from wdsload.errors import DataError, UsageError
 from wdsload.pack.checking import add_decode_flag
-from wdsload.pack.items import Item, SourceFile
+from wdsload.pack.items import Item, LazyItems, SourceFile
 from wdsload.pack.keys import safe_keys
 from wdsload.pack.options import PackOptions
 from wdsload.pack.pack import pack
@@ -112,7 +112,7 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
         _report_texts(everything)
         keys = iter(safe_keys([sample.name for sample in everything]))
         items = {
-            split: _TableItems(samples, [next(keys) for _ in samples], ids)
+            split: _items(samples, [next(keys) for _ in samples], ids)
             for split, samples in splits.items()
         }
         return pack(items, args.out, options, metadata={"classes": classes} if classes else {})
@@ -273,24 +273,25 @@ def _report_texts(samples: list[_TableSample]) -> None:
     report_empty("caption", blank, len(samples))
 
 
-class _TableItems(Sequence[Item]):
-    """Makes each item when it is asked for."""
+def _items(samples: list[_TableSample], keys: list[str], ids: dict[str, int]) -> LazyItems:
+    stored: dict[str | None, bytes] = {label: b"%d" % number for label, number in ids.items()}
+    return LazyItems(
+        _item,
+        keys,
+        [sample.files for sample in samples],
+        [stored.get(sample.label) for sample in samples],
+        [sample.text for sample in samples],
+        [sample.details for sample in samples],
+    )
 
-    def __init__(self, samples: list[_TableSample], keys: list[str], ids: dict[str, int]) -> None:
-        self._samples, self._keys = samples, keys
-        self._ids = {label: b"%d" % number for label, number in ids.items()}
 
-    def __len__(self) -> int:
-        return len(self._samples)
-
-    def __getitem__(self, row: Any) -> Any:
-        name, files, label, text, details, *_ = self._samples[row]
-        item = Item(self._keys[row], {}, name)
-        for field, content, media in files:
-            item.fields[field] = content
-            if media:
-                item.media[field] = media
-        for field, value in ("cls", self._ids.get(label)), ("txt", text), ("json", details):
-            if value is not None:
-                item.fields[field] = value
-        return item
+def _item(key: str, files: list[StoredFile], *values: bytes | None) -> Item:
+    item = Item(key, {}, key)
+    for field, content, media in files:
+        item.fields[field] = content
+        if media:
+            item.media[field] = media
+    for field, value in zip(("cls", "txt", "json"), values, strict=True):
+        if value is not None:
+            item.fields[field] = value
+    return item
