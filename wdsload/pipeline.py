@@ -1,4 +1,8 @@
-"""The pipeline: an immutable description of which samples come, and what is done to them."""
+"""The pipeline: an immutable description of which samples come, and what is done to them.
+
+Each verb does its work in the file of its name, in select/, prepare/ or columns/. Those that need
+pyarrow, DuckDB or tokenizers are imported when they are called.
+"""
 
 import copy
 import functools
@@ -8,23 +12,32 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from wdsload import native
+from wdsload.columns.join.in_use import refuse_idle_lists
 from wdsload.columns.metadata import Metadata
 from wdsload.common import arguments
 from wdsload.dataset.discover import describe as describe_urls
 from wdsload.dataset.streams import open_streams
 from wdsload.errors import UsageError
 from wdsload.format.tar.grouping import check_on_error
-from wdsload.ops.decode.handlers import is_decoder, without_pickles
-from wdsload.plan.selection import Repeated, Selection
-from wdsload.prepare import labels, masks, naming
-from wdsload.prepare.to_tuple import TupleCollate, check_padding_shows
+from wdsload.prepare.batch import Collate, batched, check_has_batch
+from wdsload.prepare.decode import decoded
+from wdsload.prepare.labels import check_numbering
+from wdsload.prepare.map import mapped
+from wdsload.prepare.to_tuple import as_tuples, check_padding_shows
+from wdsload.prepare.transform import transformed
 from wdsload.read import RankShare, feed_for
-from wdsload.select import blend as blends
-from wdsload.select import choosing
-from wdsload.select import split as splits
+from wdsload.select.blend import NO_LENGTH, blended
+from wdsload.select.bucket import bucketed
+from wdsload.select.everything import everything
+from wdsload.select.expand import expanded
+from wdsload.select.filter import filtered
+from wdsload.select.mix import mixed
+from wdsload.select.repeat import repeated
 from wdsload.select.saved import open_definition
-from wdsload.spec.definition import Batching, Branch, Definition, Shuffle, Size
-from wdsload.spec.stages import Apply, Stage, describe
+from wdsload.select.select import selected
+from wdsload.select.shuffle import shuffled
+from wdsload.select.split import split
+from wdsload.spec.definition import Branch, Definition, Size
 from wdsload.storage import Store
 from wdsload.storage.cache.ranges import parse_size
 from wdsload.storage.urls import Urls
@@ -46,8 +59,8 @@ class Pipeline:
     calling thread.
     """
 
-    def __init__(self, definition: Definition, calls: tuple[str, ...]) -> None:
-        self._definition, self._calls = definition, calls
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
         self._readers: dict[int, DirectReader] = {}  # by process
 
     def __repr__(self) -> str:
@@ -55,10 +68,10 @@ class Pipeline:
         shown = "an unknown number of" if count is None else f"{count:,}"
         shown = "endless" if self._definition.blend else shown
         shown += " packs of" if self._definition.packs else ""
-        return "\n  .".join([f"Pipeline of {shown} samples: {self._calls[0]}", *self._calls[1:]])
+        return f"Pipeline of {shown} samples: " + "\n  .".join(self._definition.calls)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _pipeline, (self._definition, self._calls)
+        return _pipeline, (self._definition,)
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -76,10 +89,9 @@ class Pipeline:
 
     def table(self, *columns: str) -> "pyarrow.Table":
         """These columns, with a row for each entry in stored order."""
-        from wdsload.columns.entries import entry_table
+        from wdsload.columns.table import table
 
-        self._definition.branches[0].indexed("table")
-        return entry_table(self._definition, columns)
+        return table(self._definition, columns)
 
     def save(self, url: str | os.PathLike[str]) -> None:
         """Store which samples this has, and its joins, in a folder that `wdsload.open` takes.
@@ -88,8 +100,6 @@ class Pipeline:
         """
         from wdsload.select.save import save
 
-        blends.check_order("save", self._definition)
-        choosing.refuse_idle_lists(self._definition)
         save(self._definition, url)
 
     def shuffle(self, seed: int = 0, *, run: int | None = None) -> Self:
@@ -99,20 +109,11 @@ class Pipeline:
         shuffle, up to 256 MiB of data, and above that about 2 MiB of samples, or fewer where
         many batches in a row would keep their classes or lack a part of a mix.
         """
-        seed = arguments.whole("seed", seed)
-        if self._definition.blend:
-            raise UsageError("A blend is shuffled already. Give it a seed with blend(..., seed=).")
-        if run is not None:
-            self._definition.branches[0].indexed("shuffle(run=...)")
-            run = arguments.whole("run", run, 1)
-        shown = f"shuffle(seed={seed}{'' if run is None else f', run={run}'})"
-        return self._with(shown, shuffle=Shuffle(seed, run))
+        return type(self)(shuffled(self._definition, seed, run))
 
     def select(self, indices: Iterable[int] | slice) -> Self:
         """Keep these samples, numbered in stored order."""
-        self._selection("select")
-        chosen = choosing.selected(self._definition, indices)
-        return self._choose(f"select({chosen.count:,} samples)", chosen)
+        return type(self)(selected(self._definition, indices))
 
     def join(self, table: object, on: str | Sequence[str] | Mapping[str, str] = "key") -> Self:
         """Add the columns of a table, or the fields of another pipeline's shards.
@@ -120,84 +121,68 @@ class Pipeline:
         `table` is Parquet, CSV or JSONL (a path, URL, glob or "{shard}.parquet"), a pyarrow table
         or a DataFrame. `on` is a name, ours and theirs, or a dict of several such pairs.
         """
-        from wdsload.columns.join.join import join
+        from wdsload.columns.join.join import joined
 
-        self._definition.branches[0].indexed("join")
-        self._check_unbatched("join")
-        source = table._definition if isinstance(table, Pipeline) else table
-        branches, shown = join(self._definition, source, on)
-        return self._with(f"join({shown}, on={on!r})", branches=branches)
+        other = table._definition if isinstance(table, Pipeline) else table
+        return type(self)(joined(self._definition, other, on))
 
     def attach(self, /, *columns: str, **named: str) -> Self:
         """Put the values of columns into the samples, as in `attach("cls", score="json.score")`."""
-        self._definition.branches[0].indexed("attach")
-        self._check_unbatched("attach")
-        self._check_no_tuples("attach")
-        blends.check_order("attach", self._definition)
-        branches = tuple(
-            b._replace(stages=(*b.stages, naming.attach_stage(b, columns, named)))
-            for b in self._definition.branches
-        )
-        shown = [*map(repr, columns), *(f"{name}={column!r}" for name, column in named.items())]
-        return self._with(f"attach({', '.join(shown)})", branches=branches)
+        from wdsload.prepare.attach import attached
+
+        return type(self)(attached(self._definition, columns, named))
 
     def where(self, sql: str) -> Self:
         """Keep the samples for which an SQL condition on their columns is true."""
         from wdsload.select.where import where
 
-        self._selection("where")
-        return self._choose(f"where({sql!r})", where(self._definition, sql))
+        return type(self)(where(self._definition, sql))
 
     def filter(self, fn: Callable[[Metadata], Any]) -> Self:
         """Keep the samples whose metadata `fn` accepts. `where` is much faster."""
-        self._selection("filter")
-        chosen = choosing.filtered(self._definition, fn)
-        return self._choose(f"filter({describe(fn)})", chosen)
+        return type(self)(filtered(self._definition, fn))
 
-    def split(self, *, seed: int = 0, **fractions: float | str | None) -> dict[str, Self]:
+    def split(
+        self,
+        *,
+        seed: int = 0,
+        by: str | None = None,
+        stratify: str | None = None,
+        **fractions: float,
+    ) -> dict[str, Self]:
         """Disjoint random parts, as in `split(train=0.9, val=0.1)`. The fractions add up to 1.
 
         `by=column` keeps equal values together, and in their part when other samples come or go.
         `stratify=column` keeps each value's share in every part.
         """
-        self._selection("split")
-        parts = splits.split(self._definition, arguments.whole("seed", seed), fractions)
-        shown = ", ".join(f"{name}={each}" for name, each in {"seed": seed, **fractions}.items())
-        return {
-            name: self._with(f"split({shown})[{name!r}]", selection=part)
-            for name, part in parts.items()
-        }
+        parts = split(self._definition, seed, by, stratify, fractions)
+        return {name: type(self)(part) for name, part in parts.items()}
 
     def repeat(self, n: int) -> Self:
         """Take each sample `n` times an epoch, augmented afresh each time."""
-        n = arguments.whole("The count of repeat", n, 0)
-        if n * self._definition.selection.count >= 2**62:
-            raise UsageError(f"repeat({n}) would make an epoch of more than 2**62 samples.")
-        return self._choose(f"repeat({n})", Repeated(self._selection("repeat"), n))
+        return type(self)(repeated(self._definition, n))
 
     def balance(self, column: str, power: float = 0, *, size: int | None = None) -> Self:
         """Give each value of the column a share in proportion to its count to this power.
 
         Samples are repeated or thinned to make `size` entries, by default as many as before.
         """
-        self._selection("balance")
-        chosen = choosing.balanced(self._definition, column, power, size)
-        return self._choose(f"balance({column!r}, {power}, size={chosen.count})", chosen)
+        from wdsload.select.balance import balanced
+
+        return type(self)(balanced(self._definition, column, power, size))
 
     def weighted(self, column: str, *, size: int | None = None) -> Self:
         """Take each sample in proportion to its value in the column. See `balance`."""
-        self._selection("weighted")
-        chosen = choosing.weighted(self._definition, column, size)
-        return self._choose(f"weighted({column!r}, size={chosen.count})", chosen)
+        from wdsload.select.weighted import weighted
+
+        return type(self)(weighted(self._definition, column, size))
 
     def expand(self, fn: Callable[[Metadata], Iterable[Hashable]]) -> Self:
         """Make an entry for each variant that `fn` lists, such as the windows of a video.
 
         Later metadata has it as `variant`, and `map` sees it as `"__variant__"`.
         """
-        self._selection("expand")
-        chosen = choosing.expanded(self._definition, fn)
-        return self._choose(f"expand({describe(fn)})", chosen)
+        return type(self)(expanded(self._definition, fn))
 
     def pack_sequences(
         self,
@@ -210,11 +195,9 @@ class Pipeline:
         Earlier stages run on each sample, and later ones on the dict that `merge(samples)` makes
         of them, by default of lists. `"__keys__"` lists a pack's samples.
         """
-        self._selection("pack_sequences")
-        self._check_no_tuples("pack_sequences")
-        shown = f"{column!r}, {limit}" + ("" if merge is None else f", merge={describe(merge)}")
-        packed = blends.packed(self._definition, column, limit, merge)
-        return type(self)(packed, (*self._calls, f"pack_sequences({shown})"))
+        from wdsload.select.pack_sequences import packed
+
+        return type(self)(packed(self._definition, column, limit, merge))
 
     def decode(self, *handlers: Any, allow_pickle: bool = False, **names: Any) -> Self:
         """Keep and decode the named fields, as in `decode(image="jpg;png", label="cls")`.
@@ -223,14 +206,7 @@ class Pipeline:
         names, every field is decoded under its own. `handlers` are webdataset's decoders or image
         formats, and are tried first. Pickles stay bytes unless `allow_pickle` is set.
         """
-        self._check_unbatched("decode")
-        blends.check_order("decode", self._definition)
-        stage = naming.decode_stage(handlers, names, allow_pickle)
-        for branch in self._definition.branches:
-            naming.check_decode(stage, branch)
-        shown = [each if isinstance(each, str) else describe(each) for each in handlers]
-        shown += [f"{slot.name}={';'.join(slot.fields)!r}" for slot in stage.slots]
-        return self._with_stage(f"decode({', '.join(shown)})", stage)
+        return type(self)(decoded(self._definition, handlers, names, allow_pickle))
 
     def transform(
         self,
@@ -246,21 +222,11 @@ class Pipeline:
         is thread-safe and draws no random numbers, so that it needs neither. `record="crop"` adds
         which part of the stored image the result shows.
         """
-        names: tuple[Any, ...] = tuple(name) if isinstance(name, tuple | list) and name else (name,)
-        for each in names:
-            self._check_name("transform", each)
-        arguments.function("The function of transform", fn)
-        stage, shown = Apply(names, fn, threads, record), f"{name!r}, {describe(fn)}"
-        if record is not None:
-            naming.check_record(stage, self._definition)
-            shown += f", record={record!r}"
-        return self._with_stage(f"transform({shown})", stage)
+        return type(self)(transformed(self._definition, name, fn, threads, record))
 
     def map(self, fn: Callable[[Any], Any], *, threads: bool = False) -> Self:
         """Apply `fn` to the sample's dict, or after `batch` to the batch. See `transform`."""
-        arguments.function("The function of map", fn)
-        fn = without_pickles(fn) if is_decoder(fn) else fn
-        return self._with_stage(f"map({describe(fn)})", Apply(None, fn, threads))
+        return type(self)(mapped(self._definition, fn, threads))
 
     def tokenize(
         self,
@@ -279,34 +245,15 @@ class Pipeline:
         Batches are padded as the tokenizer pads, or with `pad_to_max` to `max_length`. `mask` names
         an attention mask to add.
         """
-        from wdsload.prepare.tokenize import tokenize_stage
+        from wdsload.prepare.tokenize import tokenized
 
-        self._check_unbatched("tokenize")
-        self._check_name("tokenize", name)
-        if max_length not in (None, "model"):
-            arguments.whole("max_length", max_length, 1)
-        stage = tokenize_stage(
-            name,
-            tokenizer,
-            self.read_file,
-            max_length=max_length,
-            pad_to_max=pad_to_max,
-            into=into,
-            mask=mask,
+        return type(self)(
+            tokenized(self._definition, name, tokenizer, max_length, into, pad_to_max, mask)
         )
-        limit = (stage.tokenizer.truncation or {}).get("max_length")
-        return self._with_stage(f"tokenize({name!r}, max_length={limit}, into={into!r})", stage)
 
     def to_tuple(self, *names: str) -> Self:
         """Give tuples of these values in place of dicts. "a;b" is the first that is present."""
-        self._check_no_tuples("to_tuple")
-        if len(names) == 1 and isinstance(names[0], str):
-            names = tuple(names[0].split())
-        if not names:
-            raise UsageError('to_tuple needs names, as in to_tuple("image", "label").')
-        for name in names:
-            self._check_name("to_tuple", name)
-        return self._with(f"to_tuple({', '.join(map(repr, names))})", tuple_names=names)
+        return type(self)(as_tuples(self._definition, names))
 
     def batch(
         self,
@@ -314,7 +261,7 @@ class Pipeline:
         *,
         global_size: int | None = None,
         drop_last: bool = False,
-        collate: Callable[[list[Any]], Any] | None = None,
+        collate: Collate | None = None,
         tuples: bool = False,
     ) -> Self:
         """Batch `size` samples on each rank, or `global_size` over all ranks.
@@ -323,14 +270,7 @@ class Pipeline:
         and numbers and leaves other values in lists. The samples are dicts, or with `tuples=True`
         the tuples of an earlier `to_tuple`.
         """
-        if callable(size) or callable(global_size):
-            raise UsageError("batch takes a number; only bucket takes a function for its size.")
-        batching, shown = self._batching("batch", size, global_size, drop_last, collate)
-        names = self._definition.tuple_names
-        if tuples:
-            batching = replace(batching, collate=TupleCollate(collate, names))
-            names, shown = None, f"{shown}, tuples=True"
-        return self._with(f"batch({shown})", batching=batching, tuple_names=names)
+        return type(self)(batched(self._definition, size, global_size, drop_last, collate, tuples))
 
     def bucket(
         self,
@@ -339,20 +279,14 @@ class Pipeline:
         *,
         global_size: Size | None = None,
         drop_last: bool = False,
-        collate: Callable[[list[dict[str, Any]]], Any] | None = None,
+        collate: Collate | None = None,
     ) -> Self:
         """Batch only samples that `key`, a function or a column, gives one name.
 
         All ranks share a bucket at each step. A size is a number or a function of the name, which
         `map` sees as `"__bucket__"`.
         """
-        self._selection("bucket")
-        batching, shown = self._batching("bucket", size, global_size, drop_last, collate)
-        batching = replace(batching, buckets=choosing.buckets(self._definition, key))
-        named = repr(key) if isinstance(key, str) else describe(key)
-        bucketed = self._with(f"bucket({named}, {shown})", batching=batching)
-        bucketed._definition.global_sizes(1)
-        return bucketed
+        return type(self)(bucketed(self._definition, key, size, global_size, drop_last, collate))
 
     def load(
         self,
@@ -389,7 +323,7 @@ class Pipeline:
         from wdsload.job.ranks import core_share, find_placement
         from wdsload.loader import Loader, ValidLoader
 
-        choosing.refuse_idle_lists(self._definition)
+        refuse_idle_lists(self._definition)
         if self._definition.batching is None:
             raise UsageError(
                 "load needs batches: call batch(size) or bucket(key, size) first. To look at "
@@ -397,8 +331,8 @@ class Pipeline:
             )
         placement = find_placement(rank, world_size, group)
         share = RankShare(self._definition.global_sizes(placement.world), *placement[:2])
-        choosing.check_has_batch(self._definition, placement.world)
-        labels.check_numbering(self._definition)
+        check_has_batch(self._definition, placement.world)
+        check_numbering(self._definition)
         if not valid_only:
             check_padding_shows(self._definition, placement.world, self)
         if lookahead is not None:
@@ -413,7 +347,7 @@ class Pipeline:
     def __len__(self) -> int:
         definition = self._definition
         if definition.blend:
-            raise TypeError(blends.NO_LENGTH)
+            raise TypeError(NO_LENGTH)
         if definition.count is None:
             raise TypeError("The length is unknown: pass count to open(), or index the shards.")
         pairs = zip(definition.groups, definition.global_sizes(1), strict=True)
@@ -455,77 +389,18 @@ class Pipeline:
         from wdsload.engine.direct import DirectReader
 
         if os.getpid() not in self._readers:
-            choosing.refuse_idle_lists(self._definition)
-            labels.check_numbering(self._definition)
+            refuse_idle_lists(self._definition)
+            check_numbering(self._definition)
             self._readers = {os.getpid(): DirectReader(self._definition)}
         return self._readers[os.getpid()]
 
     def _with(self, call: str, **changes: Any) -> Self:
-        return type(self)(replace(self._definition, **changes), (*self._calls, call))
+        return type(self)(self._definition.after(call, **changes))
 
     def _valid_rows(self, fewest: int) -> Self:
         assert self._definition.batching is not None
         batching = replace(self._definition.batching, fewest_rows=fewest)
-        return type(self)(replace(self._definition, batching=batching), self._calls)
-
-    def _choose(self, call: str, chosen: Selection) -> Self:
-        return self._with(call, selection=chosen)
-
-    def _with_stage(self, call: str, stage: Stage) -> Self:
-        self._check_no_tuples(call.partition("(")[0])
-        batching = self._definition.batching
-        if batching is not None and isinstance(stage, Apply):
-            return self._with(call, batching=replace(batching, stages=(*batching.stages, stage)))
-        branches = [
-            blends.with_stage(b, masks.stage_for(b, stage)) for b in self._definition.branches
-        ]
-        return self._with(call, branches=tuple(branches))
-
-    def _selection(self, method: str) -> Selection:
-        self._definition.branches[0].indexed(method)
-        self._check_unbatched(method)
-        blends.check_order(method, self._definition)
-        if method not in ("repeat", "mix"):
-            choosing.check_not_thinned(method, self._definition.selection)
-        return self._definition.selection
-
-    def _batching(
-        self,
-        method: str,
-        size: Size | None,
-        global_size: Size | None,
-        drop_last: bool,
-        collate: Callable[[list[dict[str, Any]]], Any] | None,
-    ) -> tuple[Batching, str]:
-        self._check_unbatched(method)
-        name, given = ("size", size) if global_size is None else ("global_size", global_size)
-        if given is None or (size is not None and global_size is not None):
-            raise UsageError(f"{method} needs either size (on each rank) or global_size.")
-        given = given if callable(given) else arguments.whole(name, given, 1)
-        shown = f"{name}={describe(given) if callable(given) else given}"
-        shown += ", drop_last=True" if drop_last else ""
-        if collate is not None:
-            arguments.function("collate", collate)
-            shown += f", collate={describe(collate)}"
-        return Batching(given, global_size is not None, bool(drop_last), collate), shown
-
-    def _check_unbatched(self, method: str) -> None:
-        if self._definition.batching is not None:
-            raise UsageError(
-                f"{method} works on samples, but this pipeline is already batched. Call it before "
-                "batch or bucket, and call those only once."
-            )
-
-    def _check_no_tuples(self, method: str) -> None:
-        if self._definition.tuple_names is not None:
-            raise UsageError(f"{method} needs the names in a dict. Call it before to_tuple.")
-
-    def _check_name(self, method: str, name: Any) -> None:
-        batching = self._definition.batching
-        if not (batching and (batching.collate or batching.stages)):
-            for branch in self._definition.branches:
-                if branch.merging is None:
-                    naming.check_name(method, name, branch)
+        return type(self)(replace(self._definition, batching=batching))
 
 
 def open(
@@ -568,7 +443,7 @@ def open(
     if not index:
         count = None if count is None else arguments.whole("count", count, 1)
         streams = open_streams(urls, split, store, count, group, index_dir, refresh)
-        definition = Definition((Branch(streams, (), tolerated),), choosing.everything(streams))
+        definition = Definition((Branch(streams, (), tolerated),), everything(streams))
         call = f"open({streams.name!r}{'' if split is None else f', split={split!r}'}, index=False)"
     elif count is None:
         definition = open_definition(
@@ -583,11 +458,11 @@ def open(
         call = f"open({describe_urls(urls)!r}, split={definition.branches[0].indexed().split!r})"
     else:
         raise UsageError("count is for index=False; an index knows the count. See select.")
-    return _pipeline(definition, (call,))
+    return _pipeline(definition.after(call))
 
 
-def _pipeline(definition: Definition, calls: tuple[str, ...]) -> Pipeline:
-    return (_iterable_dataset() if definition.streams else Pipeline)(definition, calls)
+def _pipeline(definition: Definition) -> Pipeline:
+    return (_iterable_dataset() if definition.streams else Pipeline)(definition)
 
 
 @functools.cache
@@ -610,22 +485,10 @@ def mix(
     samples it then gives moves on from epoch to epoch. Without weights, parts count by length.
     The mix is shuffled if a part was; otherwise the parts come one after another.
     """
-    parts = [pipelines] if isinstance(pipelines, Pipeline) else list(pipelines)
-    if (
-        not parts
-        or isinstance(pipelines, Pipeline)
-        or not all(isinstance(p, Pipeline) for p in parts)
-    ):
+    parts = [] if isinstance(pipelines, Pipeline) else list(pipelines)
+    if not parts or not all(isinstance(part, Pipeline) for part in parts):
         raise UsageError("mix takes a list of pipelines, as in mix([a, b], [0.7, 0.3]).")
-    for part in parts:
-        part._check_no_tuples("mix")
-    selection = choosing.mixed([part._selection("mix") for part in parts], weights, size)
-    definitions = [part._definition for part in parts]
-    shuffle = next((each.shuffle for each in definitions if each.shuffle), None)
-    branches = tuple(branch for each in definitions for branch in each.branches)
-    naming.check_padding(branches)
-    inner = ",\n".join(".".join(part._calls) for part in parts).replace("\n", "\n    ")
-    return Pipeline(Definition(branches, selection, shuffle), (f"mix([\n    {inner}])",))
+    return Pipeline(mixed([part._definition for part in parts], weights, size))
 
 
 def blend(
@@ -642,13 +505,5 @@ def blend(
         raise UsageError(
             'blend takes pipelines by name, as in blend({"a": a, "b": b}, {"a": 0.7, "b": 0.3}).'
         )
-    for source in sources.values():
-        source._check_no_tuples("blend")
-        source._check_unbatched("blend")
-        source._definition.branches[0].indexed("blend")
-        blends.check_order("blend", source._definition)
     definitions = {name: source._definition for name, source in sources.items()}
-    definition = blends.blended(definitions, weights, arguments.whole("seed", seed))
-    lines = (f"{name!r}: {'.'.join(source._calls)}" for name, source in sources.items())
-    inner = ",\n".join(lines).replace("\n", "\n    ")
-    return Pipeline(definition, (f"blend({{\n    {inner}}}, {dict(weights)}, seed={seed})",))
+    return Pipeline(blended(definitions, weights, seed))

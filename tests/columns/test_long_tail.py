@@ -91,10 +91,9 @@ def test_the_hashes_of_values_never_change(data):
     assert numbers(data.split(by="key", train=0.99, val=0.01)["val"]) == [263, 387]
 
 
-def test_a_number_still_names_a_part_in_its_place(data):
-    named, usual = data.split(by=0.25, stratify=0.25, c=0.5), data.split(a=0.25, b=0.25, c=0.5)
-    assert list(named) == ["by", "stratify", "c"]
-    assert [*map(numbers, named.values())] == [*map(numbers, usual.values())]
+def test_by_and_stratify_name_one_column(data):
+    with pytest.raises(wdsload.UsageError, match="A column is named by a string"):
+        data.split(by=0.25, a=1)
     with pytest.raises(wdsload.UsageError, match="not both"):
         data.split(by="key", stratify="cls", a=1)
 

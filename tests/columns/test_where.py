@@ -301,7 +301,7 @@ def test_without_duckdb_only_conditions_and_json_ask_for_it(tmp_path, monkeypatc
 
 @pytest.mark.parametrize("times", [0, 2, BLOCK // 2, BLOCK // 2 + 1])
 def test_filter_lists_no_numbers_but_is_the_selection_that_select_makes(data, monkeypatch, times):
-    monkeypatch.setattr("wdsload.select.choosing.MAX_LISTED_ENTRIES", 1)
+    monkeypatch.setattr("wdsload.select.counts.MAX_LISTED_ENTRIES", 1)
     many = wdsload.mix([data.select([0]).repeat(times), data.select([1]).repeat(times)])
     kept = many.filter(lambda metadata: metadata.cls == 1)._definition.selection
     listed = many.select(np.arange(times, 2 * times))._definition.selection

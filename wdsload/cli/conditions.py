@@ -2,9 +2,9 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import replace
 
-from wdsload.select.choosing import refuse_idle_lists, warn_if_empty
+from wdsload.columns.join.in_use import refuse_idle_lists
+from wdsload.select.counts import warn_if_empty
 from wdsload.select.saved import open_definition
 from wdsload.spec.definition import Definition
 from wdsload.storage import Store
@@ -64,15 +64,14 @@ def chosen(args: argparse.Namespace, store: Store, split: str | None) -> Definit
     """The dataset or saved selection that the command names, joined and narrowed."""
     definition = open_definition(args.url, store, split=split, tolerated=tolerated(args))
     for table, on in args.joins:
-        from wdsload.columns.join.join import join, table_or_dataset
+        from wdsload.columns.join.join import joined
+        from wdsload.select.joinable import table_or_dataset
 
-        source = table_or_dataset(table, definition.branches[0])
-        definition = replace(definition, branches=join(definition, source, on)[0])
+        definition = joined(definition, table_or_dataset(table, definition.branches[0]), on)
     for text in args.where:
         from wdsload.select.where import where
 
-        kept = where(definition, text)
-        warn_if_empty(f"--where {text!r}", kept, definition.selection)
-        definition = replace(definition, selection=kept)
+        before, definition = definition.selection, where(definition, text)
+        warn_if_empty(f"--where {text!r}", definition.selection, before)
     refuse_idle_lists(definition)
     return definition

@@ -1,18 +1,25 @@
 """Which column a name means: a built-in one, a joined one, or a stored field, in that order."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 from wdsload.columns import fields as stored
 from wdsload.columns.builtin import BUILT_IN, BUILT_IN_NAMES, CELL_COLUMNS, BuiltInColumn
 from wdsload.columns.column import TableColumn
+from wdsload.columns.durations import DurationColumn
+from wdsload.columns.entries import EntryColumn
 from wdsload.columns.fetching import BadValues
 from wdsload.columns.fields import FieldColumn, PathColumn
-from wdsload.columns.join.added_columns import JoinedColumn, MergedColumn, PartnerColumn
+from wdsload.columns.join.added_columns import JoinedColumn, PartnerColumn
+from wdsload.columns.join.in_use import matchers
+from wdsload.columns.join.matching import Matcher
+from wdsload.columns.join.merging import MergedColumn
+from wdsload.columns.join.right_side import PipelineSide
 from wdsload.common.arguments import choices
 from wdsload.errors import DataError, StorageError, UsageError
 from wdsload.format.media_headers import JSON_TYPES, field_type
-from wdsload.spec.definition import Branch, Join
+from wdsload.spec.definition import Branch, Definition, Join
 
 _LISTED_SHARDS = 3
 _JOINED = "joined."  # before a name, means the joined table's column even if a built-in has it
@@ -73,7 +80,7 @@ class Catalog:
         return f"{self.dataset.name} has no column {name!r}. {hint}"
 
     def joined_names(self, with_hidden: bool = True) -> list[str]:
-        names = dict.fromkeys(name for join in self._branch.joins for name in join.joined.names)
+        names = dict.fromkeys(name for j in self._branch.joins for name in matcher_of(j).names)
         shown = [_JOINED + name if name in BUILT_IN_NAMES else name for name in names]
         return [name for name in shown if with_hidden or name in names]
 
@@ -83,18 +90,15 @@ class Catalog:
 
     def _exactly(self, name: str) -> TableColumn | None:
         if name == "duration":
-            from wdsload.columns.durations import DurationColumn  # which brings the decoders
-
             return DurationColumn(self.dataset, self._damage)
         if name in BUILT_IN:
-            is_merged = name in CELL_COLUMNS and self._branch.partners
-            return (
-                MergedColumn(name, self._branch) if is_merged else BuiltInColumn(name, self.dataset)
-            )
-        for join in reversed(self._branch.joins):
+            if name in CELL_COLUMNS and self._branch.partners:
+                return MergedColumn(name, self._branch, partner_matchers(self._branch))
+            return BuiltInColumn(name, self.dataset)
+        for matcher in map(matcher_of, reversed(self._branch.joins)):
             for spelt in (name, name.removeprefix(_JOINED)):
-                if (path := join.joined.path(spelt)) is not None:
-                    return JoinedColumn(name, join.joined, path)
+                if (path := matcher.path(spelt)) is not None:
+                    return JoinedColumn(name, matcher, path)
         for field in sorted(filter(stored.is_column, self._branch.fields), key=len, reverse=True):
             is_path = field_type(field) in JSON_TYPES and name.lower().startswith(f"{field}.")
             if name == field or is_path:
@@ -103,7 +107,7 @@ class Catalog:
                 if is_path and not path_column.exists():
                     return None
                 column = path_column if is_path else whole
-                return column if owner is None else PartnerColumn(column, owner.joined)
+                return column if owner is None else PartnerColumn(column, matcher_of(owner))
         return None
 
     def _field(self, field: str) -> tuple[Join | None, FieldColumn]:
@@ -113,3 +117,23 @@ class Catalog:
                 damage = BadValues(partner.indexed(), self._damage.skips)
                 return join, FieldColumn(field, partner.indexed(), damage)
         return None, FieldColumn(field, self.dataset, self._damage)
+
+
+def entry_column(definition: Definition, name: str) -> EntryColumn:
+    columns = [Catalog(branch)[name] for branch in definition.branches]
+    return EntryColumn(name, definition.selection, columns)
+
+
+def matcher_of(join: Join) -> Matcher:
+    """What does the work that a join describes. It reads nothing of the other side until asked."""
+    if (matcher := matchers.get(join)) is not None:
+        return matcher
+    catalog, partner = Catalog(join.base), None
+    if isinstance(join.other, Definition):
+        partner = PipelineSide(join.other, functools.partial(entry_column, join.other))
+    ours = [catalog[name] for name, _ in join.on]
+    return matchers.setdefault(join, Matcher(join, ours, partner))
+
+
+def partner_matchers(branch: Branch) -> list[Matcher]:
+    return [matcher_of(join) for join, _ in branch.partners]

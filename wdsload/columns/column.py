@@ -84,12 +84,12 @@ def by_shard(
     else:
         shards = np.unique(starts.searchsorted(numbers, "right") - 1)
     bounds = itertools.pairwise([*numbers.searchsorted(starts[shards]).tolist(), len(numbers)])
-    spans = [(shard, *own) for shard, own in zip(shards.tolist(), bounds, strict=True)]
+    pieces = [(shard, *own) for shard, own in zip(shards.tolist(), bounds, strict=True)]
 
-    def work(span: tuple[int, int, int]) -> Part:
-        return fn(span[0], numbers[span[1] : span[2]] - starts[span[0]])
+    def work(piece: tuple[int, int, int]) -> Part:
+        return fn(piece[0], numbers[piece[1] : piece[2]] - starts[piece[0]])
 
-    wanted = [span for span in spans if span[1] < span[2]]
+    wanted = [piece for piece in pieces if piece[1] < piece[2]]
     return map_threads(work, wanted, 1 if is_local else MAX_REQUESTS), order
 
 

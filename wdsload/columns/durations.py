@@ -13,15 +13,15 @@ from wdsload.columns.column import TableColumn
 from wdsload.columns.fetching import BadValues, cached
 from wdsload.dataset.dataset import Dataset
 from wdsload.errors import Error
+from wdsload.format.containers import import_av, open_media
 from wdsload.format.index import HEAD_BYTES
 from wdsload.format.media_headers import AUDIO_TYPES, VIDEO_TYPES, field_type
-from wdsload.ops.decode.containers import import_av, open_media
 from wdsload.storage import urls
 from wdsload.storage.backend import Buffer
 from wdsload.storage.parallel import map_threads
 
-# Short clips share a block, and of a long one only the blocks with its headers are read.
-_LOCAL_BLOCK, _REMOTE_BLOCK = 64 * 2**10, 512 * 2**10
+# Short clips share a window, and of a long one only the windows with its headers are read.
+_LOCAL_WINDOW, _REMOTE_WINDOW = 64 * 2**10, 512 * 2**10
 _REQUESTS_FOR_A_SHARD = 8
 
 
@@ -51,20 +51,20 @@ class DurationColumn(TableColumn):
         cells = cells[np.arange(len(cells)), (cells["size"] >= 0).argmax(1)]
         url = dataset.shard(shard).url
         is_local = urls.local_path(url) is not None
-        block = _LOCAL_BLOCK if is_local else _REMOTE_BLOCK
+        window = _LOCAL_WINDOW if is_local else _REMOTE_WINDOW
         head = dataset.store.read_range(url, 0, HEAD_BYTES).data
         is_same = xxhash.xxh64_intdigest(head) == shard_index(dataset, shard).header.head_checksum
 
         def probe(rows: np.ndarray) -> list[float]:
             @lru_cache(4)
             def read(start: int) -> Buffer:
-                return dataset.store.read_range(url, start, start + block).data
+                return dataset.store.read_range(url, start, start + window).data
 
             found = []
             places = cells[rows][["offset", "size", "checksum"]].tolist()
             for row, (offset, size, checksum) in zip(rows.tolist(), places, strict=True):
-                member, is_good = _Member(read, block, offset, size), size > 0
-                if is_good and (size <= block or not is_same) and member.checksum() != checksum:
+                member, is_good = _Member(read, window, offset, size), size > 0
+                if is_good and (size <= window or not is_same) and member.checksum() != checksum:
                     cause = (
                         "its clip does not match its checksum, so the shard is damaged or changed"
                     )
@@ -74,8 +74,8 @@ class DurationColumn(TableColumn):
             return found
 
         threads = 1 if is_local else _REQUESTS_FOR_A_SHARD
-        lots = np.array_split(np.arange(len(cells)), threads)
-        seconds = np.concatenate(map_threads(probe, lots, threads))
+        shares = np.array_split(np.arange(len(cells)), threads)
+        seconds = np.concatenate(map_threads(probe, shares, threads))
         return pa.array(seconds, pa.float64()), bool(seconds[cells["size"] > 0].all())
 
 
@@ -103,8 +103,8 @@ def _seconds(member: "_Member") -> float:
 class _Member(io.RawIOBase):
     """A file inside a tar. A fault of storage is kept, since FFmpeg would take it for the end."""
 
-    def __init__(self, read: Callable[[int], Buffer], block: int, offset: int, size: int) -> None:
-        self._read, self._block, self._offset, self._size = read, block, offset, size
+    def __init__(self, read: Callable[[int], Buffer], window: int, offset: int, size: int) -> None:
+        self._read, self._window, self._offset, self._size = read, window, offset, size
         self._position = 0
         self.error: Error | None = None
 
@@ -131,12 +131,12 @@ class _Member(io.RawIOBase):
         left = self._size - self._position
         if left <= 0 or self.error is not None:
             return b""
-        within = (self._offset + self._position) % self._block
+        within = (self._offset + self._position) % self._window
         try:
-            block = self._read(self._offset + self._position - within)
+            window = self._read(self._offset + self._position - within)
         except Error as error:
             self.error = error
             return b""
-        data = bytes(block[within : within + (left if size < 0 else min(size, left))])
+        data = bytes(window[within : within + (left if size < 0 else min(size, left))])
         self._position += len(data)
         return data

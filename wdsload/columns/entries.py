@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wdsload.columns import arrays, json_values
-from wdsload.columns.catalog import Catalog
+from wdsload.columns import arrays
+from wdsload.columns.column import TableColumn
 from wdsload.errors import DataError, UsageError
-from wdsload.spec.definition import Definition
+from wdsload.plan.selection import Selection
 
 ENTRIES_AT_ONCE = 2**18
 
@@ -17,9 +17,8 @@ ENTRIES_AT_ONCE = 2**18
 class EntryColumn:
     """One column over all the branches of a definition. The entries are those of epoch 0."""
 
-    def __init__(self, definition: Definition, name: str) -> None:
-        self.name, self._selection = name, definition.selection
-        self.columns = [Catalog(branch)[name] for branch in definition.branches]
+    def __init__(self, name: str, selection: Selection, columns: Sequence[TableColumn]) -> None:
+        self.name, self._selection, self.columns = name, selection, columns
 
     def take(self, entries: np.ndarray) -> pa.Array:
         found = self._selection.resolve(entries, 0)
@@ -37,8 +36,8 @@ class EntryColumn:
         return self.columns[found.branch[0]].place(int(found.number[0]))
 
     def whole(self) -> pa.ChunkedArray:
-        lots = entry_lots(self._selection.count) if self._selection.count else [np.arange(0)]
-        return pa.chunked_array(arrays.unified(self.name, [*map(self.take, lots)], self.place))
+        parts = in_stretches(self._selection.count) if self._selection.count else [np.arange(0)]
+        return pa.chunked_array(arrays.unified(self.name, [*map(self.take, parts)], self.place))
 
     def check_groupable(self, method: str, values: pa.Array, first: int = 0) -> None:
         """Refuse nulls and nested values. `first` is the entry of the first of them."""
@@ -93,7 +92,7 @@ class EntryColumn:
         )
 
 
-def entry_lots(count: int) -> Iterator[np.ndarray]:
+def in_stretches(count: int) -> Iterator[np.ndarray]:
     for first in range(0, count, ENTRIES_AT_ONCE):
         yield np.arange(first, min(first + ENTRIES_AT_ONCE, count))
 
@@ -102,20 +101,3 @@ def quoted(name: str) -> str:
     """A column's name as a condition must spell it."""
     is_plain = all(part.isidentifier() for part in name.split("."))
     return name if is_plain else '"' + name.replace('"', '""') + '"'
-
-
-def entry_table(definition: Definition, names: Sequence[str]) -> pa.Table:
-    if not names:
-        names = Catalog(definition.branches[0]).default_names()
-    if len(set(map(str, names))) < len(names):
-        raise UsageError(f"table was given a column twice: {list(names)}.")
-    columns = [EntryColumn(definition, name) for name in names]
-    return pa.table({column.name: _usual(column.whole()) for column in columns})
-
-
-def _usual(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    """With Arrow's everyday type of text, and with structs, where those can hold it."""
-    if values.type == arrays.DOCUMENTS:
-        return pa.chunked_array([json_values.as_structs(values.combine_chunks(), is_exact=True)])
-    fits = values.type == arrays.TEXT and all(chunk.nbytes < 2**31 for chunk in values.chunks)
-    return values.cast(pa.string()) if fits else values

@@ -29,8 +29,8 @@ class Metadata(dict[str, Any]):
     column is read when it is first asked for. A name that is no column is refused, also by `get`.
     """
 
-    __slots__ = ("_lot", "_row")
-    _lot: "_Lot"
+    __slots__ = ("_neighbours", "_row")
+    _neighbours: "_Neighbours"
     _row: int
     # Python reaches __getattr__ only by way of an exception, which is slow.
     key, width, height, frames, fields = (
@@ -47,8 +47,8 @@ class Metadata(dict[str, Any]):
             raise AttributeError(*error.args) from None
 
     def __missing__(self, name: str) -> Any:
-        if (values := self._lot.values(name)) is None:
-            raise KeyError(self._lot.unknown(name))
+        if (values := self._neighbours.values(name)) is None:
+            raise KeyError(self._neighbours.unknown(name))
         return values[self._row]
 
     def __contains__(self, name: object) -> bool:
@@ -58,7 +58,7 @@ class Metadata(dict[str, Any]):
         """A null in a column counts as absent, so that the default serves such samples."""
         if super().__contains__(name):
             return self[name]
-        values = self._lot.values(name)
+        values = self._neighbours.values(name)
         return default if values is None or values[self._row] is None else values[self._row]
 
     def pop(self, name: str, *default: Any) -> Any:
@@ -75,7 +75,7 @@ class Metadata(dict[str, Any]):
 
     def copy(self) -> "Metadata":
         twin = Metadata(self)
-        twin._lot, twin._row = self._lot, self._row
+        twin._neighbours, twin._row = self._neighbours, self._row
         return twin
 
     def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
@@ -93,20 +93,20 @@ class _Names(KeysView[str]):
         return reversed(self._metadata)
 
 
-class _Lookup:
+class _Catalogs:
     """The columns of a definition, for one call of a method."""
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
         self.refusal: str | None = None  # once a name is asked for that no branch has
-        self._catalogs: dict[int, Catalog] = {}
+        self._made: dict[int, Catalog] = {}
 
     def catalog(self, branch: int) -> "Catalog":
         from wdsload.columns.catalog import Catalog
 
-        if branch not in self._catalogs:
-            self._catalogs[branch] = Catalog(self.definition.branches[branch])
-        return self._catalogs[branch]
+        if branch not in self._made:
+            self._made[branch] = Catalog(self.definition.branches[branch])
+        return self._made[branch]
 
     def values(self, branch: int, name: str, numbers: np.ndarray) -> list[Any] | None:
         if (column := self.catalog(branch).find(str(name))) is not None:
@@ -116,27 +116,27 @@ class _Lookup:
         return None
 
 
-class _Lot:
+class _Neighbours:
     """Some samples of one branch. A column is read for all of them at once."""
 
-    def __init__(self, lookup: _Lookup, branch: int, numbers: np.ndarray) -> None:
-        self._lookup, self._branch, self._numbers = lookup, branch, numbers
+    def __init__(self, catalogs: _Catalogs, branch: int, numbers: np.ndarray) -> None:
+        self._catalogs, self._branch, self._numbers = catalogs, branch, numbers
         self._values: dict[str, list[Any] | None] = {}
-        self.unknown = functools.cache(lambda name: lookup.catalog(branch).unknown(str(name)))
+        self.unknown = functools.cache(lambda name: catalogs.catalog(branch).unknown(str(name)))
 
     def values(self, name: str) -> list[Any] | None:
         if name not in self._values:
-            self._values[name] = self._lookup.values(self._branch, name, self._numbers)
+            self._values[name] = self._catalogs.values(self._branch, name, self._numbers)
         return self._values[name]
 
 
 def apply_to_metadata(definition: Definition, fn: Callable[[Metadata], Any]) -> Iterator[Any]:
     """`fn` of each entry, in stored order."""
-    selection, lookup = definition.selection, _Lookup(definition)
+    selection, catalogs = definition.selection, _Catalogs(definition)
     for first in range(0, selection.count, _ROWS_AT_ONCE):
         entries = np.arange(first, min(first + _ROWS_AT_ONCE, selection.count))
         found = selection.resolve(entries, 0)
-        branches = {at: _described(lookup, found, at) for at in np.unique(found.branch).tolist()}
+        branches = {at: _described(catalogs, found, at) for at in np.unique(found.branch).tolist()}
         for branch in found.branch.tolist():
             metadata = next(branches[branch])
             key = metadata["key"]
@@ -145,19 +145,19 @@ def apply_to_metadata(definition: Definition, fn: Callable[[Metadata], Any]) -> 
             except Exception as error:
                 error.add_note(f"Raised on the metadata of sample {key!r}.")
                 raise
-            if lookup.refusal:
+            if catalogs.refusal:
                 raise UsageError(
-                    f"{lookup.refusal} Your function asks for it, so it would treat every sample "
+                    f"{catalogs.refusal} Your function asks for it, so it would treat every sample "
                     "alike. Correct the name, join the table that has it, or leave it out. To "
                     'test for a field, write "txt" in metadata.fields.'
                 )
             yield result
 
 
-def _described(lookup: _Lookup, found: Resolved, branch: int) -> Iterator[Metadata]:
+def _described(catalogs: _Catalogs, found: Resolved, branch: int) -> Iterator[Metadata]:
     own = np.flatnonzero(found.branch == branch)
-    lot = _Lot(lookup, branch, found.number[own])
-    rows = joined_rows(lookup.definition.branches[branch], found.number[own])
+    neighbours = _Neighbours(catalogs, branch, found.number[own])
+    rows = joined_rows(catalogs.definition.branches[branch], found.number[own])
     wrapped = [None] * len(own) if found.variant is None else found.variant[own].tolist()
     values = zip(range(len(own)), *_columns(rows), wrapped, strict=True)
     for row, key, width, height, frames, fields, variant in values:
@@ -169,7 +169,7 @@ def _described(lookup: _Lookup, found: Resolved, branch: int) -> Iterator[Metada
             fields=fields,
             variant=variant and variant[0],
         )
-        metadata._lot, metadata._row = lot, row
+        metadata._neighbours, metadata._row = neighbours, row
         yield metadata
 
 

@@ -7,7 +7,7 @@ from wdsload.dataset.streams import Streams
 from wdsload.errors import UsageError
 from wdsload.format.media_headers import IMAGE_TYPES, field_type
 from wdsload.spec.definition import Branch
-from wdsload.spec.stages import Apply, Attach, Decode, Slot, Stage, describe, slots_of
+from wdsload.spec.stages import Apply, Decode, Slot, describe, slots_of
 
 MASK_FIELD = "mask.png"  # where `pack` stores masks. It lists them in the metadata's "masks".
 
@@ -19,16 +19,7 @@ _RANDOM_MOVES = _FLIPS | {
 }
 
 
-def stage_for(branch: Branch, stage: Stage) -> Stage:
-    """The stage as it applies to this branch, which does not have it yet."""
-    if isinstance(stage, Apply) and stage.names and branch.merging is None:
-        _check_moved_together(branch, stage)
-    if isinstance(stage, Decode) and all(isinstance(each, Attach) for each in branch.stages):
-        return _with_packed_masks(branch, stage)
-    return stage
-
-
-def _with_packed_masks(branch: Branch, stage: Decode) -> Decode:
+def with_packed_masks(branch: Branch, stage: Decode) -> Decode:
     spellings = (MASK_FIELD,), (f"{MASK_FIELD}?",)
     is_named = any(slot.fields in spellings for slot in stage.slots)
     if stage.handlers or not (is_named or not (stage.slots or isinstance(branch.dataset, Streams))):
@@ -47,7 +38,7 @@ def _with_packed_masks(branch: Branch, stage: Decode) -> Decode:
     return replace(stage, slots=slots, packed_masks=(MASK_FIELD,))
 
 
-def _check_moved_together(branch: Branch, new: Apply) -> None:
+def check_moved_together(branch: Branch, new: Apply) -> None:
     """Each call draws afresh. That is right for two pictures, but not for one and its target."""
     slots: dict[str, Slot] = {}
     calls = []

@@ -1,10 +1,23 @@
-"""The tuples of `to_tuple`: those that a collate function gets, and the marks that they lack."""
+"""`to_tuple`: tuples in place of dicts, also for a collate function, and the marks they lack."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from wdsload.errors import UsageError
 from wdsload.spec.definition import Definition
+from wdsload.spec.names import check_name
+from wdsload.spec.order import check_order
+
+
+def as_tuples(definition: Definition, names: tuple[str, ...]) -> Definition:
+    check_order("to_tuple", definition)
+    if len(names) == 1 and isinstance(names[0], str):
+        names = tuple(names[0].split())
+    if not names:
+        raise UsageError('to_tuple needs names, as in to_tuple("image", "label").')
+    for name in names:
+        check_name("to_tuple", name, definition)
+    return definition.after(f"to_tuple({', '.join(map(repr, names))})", tuple_names=names)
 
 
 def check_padding_shows(definition: Definition, world: int, batches: Iterable[Any]) -> None:

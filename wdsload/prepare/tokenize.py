@@ -1,4 +1,4 @@
-"""Make a tokenize stage from any of the ways in which a tokenizer may be given."""
+"""`tokenize`: add the ids of a text, from any of the ways in which a tokenizer may be given."""
 
 import json
 import logging
@@ -9,7 +9,11 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from wdsload.common.arguments import whole
 from wdsload.errors import StorageError, UsageError
+from wdsload.spec.definition import Definition
+from wdsload.spec.names import check_name
+from wdsload.spec.order import check_order
 from wdsload.spec.stages import Padding, Tokenize
 from wdsload.storage.urls import redact
 
@@ -25,18 +29,21 @@ _SETTINGS = (
 Config = dict[str, Any]  # as in transformers' tokenizer_config.json
 
 
-def tokenize_stage(
+def tokenized(
+    definition: Definition,
     name: str,
     given: Any,
-    read_stored: Callable[[str], bytes],
-    *,
     max_length: int | str | None,
-    pad_to_max: bool,
     into: str,
+    pad_to_max: bool,
     mask: str | None,
-) -> Tokenize:
+) -> Definition:
     """The stage has a copy of the tokenizer, with its settings where no argument replaces them."""
-    content, config = _load(given, read_stored)
+    check_order("tokenize", definition)
+    check_name("tokenize", name, definition)
+    if max_length not in (None, "model"):
+        whole("max_length", max_length, 1)
+    content, config = _load(given, definition.branches[0].dataset.read_file)
     try:
         tokenizer = Tokenizer.from_str(content.decode("utf-8-sig"))
     except UnicodeError as error:
@@ -68,7 +75,8 @@ def tokenize_stage(
         side = config.get("truncation_side") or truncation.get("direction", "right")
         tokenizer.enable_truncation(limit, direction=side)
     width = limit if pad_to_max else None
-    return Tokenize(name, tokenizer, splits_special, padding, into, mask, width)
+    stage = Tokenize(name, tokenizer, splits_special, padding, into, mask, width)
+    return definition.with_stage(f"tokenize({name!r}, max_length={limit}, into={into!r})", stage)
 
 
 def _padding(

@@ -1,4 +1,4 @@
-"""Store which samples a pipeline has, and its joins. The document is written last."""
+"""`save`: store which samples a pipeline has, and its joins. The document is written last."""
 
 import contextlib
 import json
@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from wdsload.columns.join.in_use import refuse_idle_lists
 from wdsload.dataset import discover
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.format import bitmap_file, manifest
 from wdsload.plan.bitmap import BitmapBuilder
 from wdsload.plan.selection import Selection
-from wdsload.select.choosing import check_listable
+from wdsload.select.counts import check_listable
 from wdsload.select.saved import VERSION, find_selection
 from wdsload.spec.definition import Definition, Join
+from wdsload.spec.order import check_order
 from wdsload.storage import Store, urls
 from wdsload.write import journal
 from wdsload.write.folder import Folder
@@ -31,7 +33,9 @@ def save(
     definition: Definition, given: str | os.PathLike[str], bitmap: BitmapBuilder | None = None
 ) -> None:
     """`bitmap` holds the numbers of the definition's samples, if the caller has it already."""
-    store = definition.branches[0].indexed("save").store
+    check_order("save", definition)
+    refuse_idle_lists(definition)
+    store = definition.branches[0].indexed().store
     folder, files = destination(store, given), dict[str, bytes]()
     document = {"selection_version": VERSION, **_described(definition, files, bitmap)}
     text = json.dumps(document, indent=1) + "\n"
@@ -81,7 +85,7 @@ def check_can_be_saved(definition: Definition) -> None:
             "expand or pack_sequences, and call those after opening it."
         )
     assert branch.opening is not None
-    tables = [url for join in branch.joins if isinstance(join.source, tuple) for url in join.source]
+    tables = [url for join in branch.joins if isinstance(join.other, tuple) for url in join.other]
     for url in (*branch.opening.urls, branch.opening.index_dir or "", *tables):
         if urls.is_pipe(url) or urls.redact(url) != url:
             raise UsageError(
@@ -128,16 +132,18 @@ def _bitmap(selection: Selection, limit: int) -> BitmapBuilder:
 
 
 def _joined(join: Join, files: dict[str, bytes]) -> dict[str, Sequence[str] | dict[str, Any]]:
-    if isinstance(join.source, Definition):
-        return {"pipeline": _described(join.source, files)}
-    if isinstance(join.source, tuple):
+    if isinstance(join.other, Definition):
+        return {"pipeline": _described(join.other, files)}
+    if isinstance(join.other, tuple):
+        from wdsload.columns.catalog import matcher_of
+
         with contextlib.suppress(NotFoundError):
-            return {"urls": join.source, "columns": join.joined.names}
-        return {"urls": join.source}
+            return {"urls": join.other, "columns": matcher_of(join).names}
+        return {"urls": join.other}
     import pyarrow.parquet
 
     sink = pyarrow.BufferOutputStream()
-    pyarrow.parquet.write_table(join.source, sink)
+    pyarrow.parquet.write_table(join.other, sink)
     return {"table": _added(files, sink.getvalue().to_pybytes(), "parquet")}
 
 

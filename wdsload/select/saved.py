@@ -25,9 +25,10 @@ from wdsload.errors import (
 from wdsload.format.bitmap_file import StoredBitmap
 from wdsload.format.manifest import MAX_MANIFEST_BYTES
 from wdsload.format.shard_list import is_plain_name
+from wdsload.format.upgrade_verbs import cell_rules_of
 from wdsload.plan.bitmap import Kept
 from wdsload.plan.selection import Picked, Selection
-from wdsload.select.choosing import everything
+from wdsload.select.everything import everything
 from wdsload.spec.definition import Branch, Definition, Join, Opening
 from wdsload.storage import Store, urls
 
@@ -159,7 +160,7 @@ class SavedSelection:
             if not on:
                 raise ValueError("a join names no column to match on")
             names = tuple(map(str, join["columns"])) if "columns" in join else None
-            rules = whole("a join's cell_rules", join.get("cell_rules", 1), 1)
+            rules = whole("a join's cell_rules", cell_rules_of(join), 1)
             added = Join(branch, self._joined(join, tolerated), on, names, rules)
             branch = branch._replace(joins=(*branch.joins, added))
         definition = Definition((branch,), everything(dataset))

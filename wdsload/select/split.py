@@ -1,10 +1,9 @@
-"""Divide a pipeline's entries into parts: at random, by a column's hash, or stratified."""
+"""`split`: divide the entries into parts, at random, by a column's hash, or stratified."""
 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
@@ -13,28 +12,29 @@ from wdsload.errors import UsageError
 from wdsload.plan.bitmap import BitmapBuilder, Kept
 from wdsload.plan.hashing import derive, scramble, uniform
 from wdsload.plan.selection import Picked, Selection, apportion
-from wdsload.select.choosing import check_listable
+from wdsload.select.counts import check_listable
 from wdsload.spec.definition import Definition
+from wdsload.spec.order import check_order
 
 _TESTED_DRAWS = 2**16
 _TOLERATED_MISS = 0.1  # of a part's fraction
 
 
-def split(definition: Definition, seed: int, given: Mapping[str, Any]) -> dict[str, Selection]:
-    """`by` and `stratify` are among `given`: with a number, they name a part like any other."""
-    options = {
-        name: given[name]
-        for name in ("by", "stratify")
-        if name in given and isinstance(given[name], str | None)
-    }
-    fractions = {name: each for name, each in given.items() if name not in options}
+def split(
+    definition: Definition,
+    seed: int,
+    by: str | None,
+    stratify: str | None,
+    fractions: Mapping[str, float],
+) -> dict[str, Definition]:
+    check_order("split", definition)
+    seed, parent = arguments.whole("seed", seed), definition.selection
     shares = [arguments.share(f"The fraction {name}", each) for name, each in fractions.items()]
     if abs(sum(shares, Fraction()) - 1) > Fraction(1, 10**6):
         raise UsageError(
             f"The fractions of split add up to {float(sum(shares)):g}, not 1, so samples would be "
             "lost or shared. Name every part, as in split(train=0.9, val=0.1)."
         )
-    by, stratify, parent = options.get("by"), options.get("stratify"), definition.selection
     if by is not None and stratify is not None:
         raise UsageError("split takes either by or stratify, not both.")
     if by is not None:
@@ -48,20 +48,26 @@ def split(definition: Definition, seed: int, given: Mapping[str, Any]) -> dict[s
             chosen = _stratified(definition, stratify, order, shares)
         parts = [Picked(parent, np.sort(own)) for own in chosen]
         _check_disjoint(definition, parts)
-    return dict(zip(fractions, parts, strict=True))
+    given = {"seed": seed, **fractions, "by": by, "stratify": stratify}
+    shown = ", ".join(f"{name}={each}" for name, each in given.items() if each is not None)
+    return {
+        name: definition.after(f"split({shown})[{name!r}]", selection=part)
+        for name, part in zip(fractions, parts, strict=True)
+    }
 
 
 def _by_hash(
     definition: Definition, name: str, seed: int, shares: Sequence[Fraction]
 ) -> list[Selection]:
     from wdsload.columns.arrays import hashes
-    from wdsload.columns.entries import EntryColumn, entry_lots
+    from wdsload.columns.catalog import entry_column
+    from wdsload.columns.entries import in_stretches
 
-    column, parent = EntryColumn(definition, name), definition.selection
+    column, parent = entry_column(definition, name), definition.selection
     bounds = np.array([float(end / sum(shares)) for end in itertools.accumulate(shares)])
     builders = [BitmapBuilder(parent.count) for _ in shares]
     seen = np.zeros(0)
-    for entries in entry_lots(parent.count):
+    for entries in in_stretches(parent.count):
         values = column.take(entries)
         column.check_groupable("split", values, int(entries[0]))
         draws = uniform(hashes(values), "split by", seed)
@@ -96,9 +102,9 @@ def _misses_fractions(draws: np.ndarray, bounds: np.ndarray) -> bool:
 def _stratified(
     definition: Definition, name: str, order: np.ndarray, shares: Sequence[Fraction]
 ) -> list[np.ndarray]:
-    from wdsload.columns.entries import EntryColumn
+    from wdsload.columns.catalog import entry_column
 
-    classes, _ = EntryColumn(definition, name).classes(needed_by="split")
+    classes, _ = entry_column(definition, name).classes(needed_by="split")
     order = order[classes[order].argsort(kind="stable")]
     counts = _each_class_apportioned(np.bincount(classes).tolist(), shares)
     owners = np.resize(np.arange(len(shares)), len(counts)).repeat(np.array(counts, np.int64))

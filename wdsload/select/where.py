@@ -1,4 +1,4 @@
-"""SQL conditions. DuckDB parses the text, and only a checked expression on columns is ever run."""
+"""`where`: DuckDB parses the condition, and only a checked expression on columns is ever run."""
 
 import functools
 import re
@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from wdsload.columns import arrays, json_values
-from wdsload.columns.entries import EntryColumn, entry_lots, quoted
+from wdsload.columns.catalog import entry_column
+from wdsload.columns.entries import EntryColumn, in_stretches, quoted
 from wdsload.columns.sql import syntax
 from wdsload.columns.sql.comparisons import ComparedText, mended
 from wdsload.columns.sql.database import Failure, query
@@ -16,8 +17,8 @@ from wdsload.columns.sql.dates import misleading_date
 from wdsload.columns.sql.syntax import Node
 from wdsload.errors import UsageError
 from wdsload.plan.bitmap import BitmapBuilder, Kept
-from wdsload.plan.selection import Selection
 from wdsload.spec.definition import Definition
+from wdsload.spec.order import check_order
 
 _MAX_LENGTH = 2**22
 _COMPUTED_DATES = 1000  # the rows for which computed text is looked at
@@ -173,15 +174,16 @@ class Condition:
         alias = name
         while alias.lower() in map(str.lower, ["__row", *self._columns]):
             alias += "_"
-        self._columns[alias] = EntryColumn(definition, name)
+        self._columns[alias] = entry_column(definition, name)
         return alias
 
 
-def where(definition: Definition, text: str) -> Selection:
+def where(definition: Definition, text: str) -> Definition:
+    check_order("where", definition)
     condition, kept = Condition(definition, text), BitmapBuilder(definition.selection.count)
-    for entries in entry_lots(definition.selection.count):
+    for entries in in_stretches(definition.selection.count):
         kept.add(condition.holds(entries))
-    return Kept(definition.selection, kept.finish())
+    return definition.after(f"where({text!r})", selection=Kept(definition.selection, kept.finish()))
 
 
 def _described(column: EntryColumn, values: pa.Array, entries: np.ndarray, error: str = "") -> str:

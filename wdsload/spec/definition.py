@@ -1,8 +1,7 @@
 """Everything that a pipeline's methods have said, as plain data."""
 
-import functools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,8 +16,6 @@ from wdsload.spec.stages import Apply, Stage
 
 if TYPE_CHECKING:
     import pyarrow
-
-    from wdsload.columns.join.matching import Joined
 
 Size = int | Callable[[Hashable], int]
 
@@ -54,7 +51,7 @@ class Branch(NamedTuple):
     def partners(self) -> list[tuple["Join", "Branch"]]:
         """The joins that add other shards' fields, each with the branch of those shards."""
         joins = self.joins
-        return [(j, j.source.branches[0]) for j in joins if isinstance(j.source, Definition)]
+        return [(j, j.other.branches[0]) for j in joins if isinstance(j.other, Definition)]
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -62,6 +59,11 @@ class Branch(NamedTuple):
             return self.dataset.fields
         added = (field for _, partner in self.partners for field in partner.fields)
         return tuple(sorted({*self.dataset.fields, *added}))
+
+    def with_stage(self, stage: Stage) -> "Branch":
+        if (merging := self.merging) is None:
+            return self._replace(stages=(*self.stages, stage))
+        return self._replace(merging=merging._replace(stages=(*merging.stages, stage)))
 
     def indexed(self, what: str = "This") -> Dataset:
         if isinstance(self.dataset, Streams):
@@ -78,23 +80,13 @@ class Branch(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Join:
-    """A table or other shards, whose rows belong to samples by equal values."""
+    """A table or other shards, whose rows belong to samples by equal values. See `matcher_of`."""
 
     base: Branch  # with the earlier joins, and no stages
-    source: "tuple[str, ...] | pyarrow.Table | Definition"  # URLs, or what was given
+    other: "tuple[str, ...] | pyarrow.Table | Definition"  # URLs, or what was given
     on: tuple[tuple[str, str], ...]  # our column and theirs
     saved_names: tuple[str, ...] | None = None  # of its columns, when a selection was saved
     cell_rules: int = 2  # by which CSV cells get their types; a saved selection keeps its own
-
-    @functools.cached_property
-    def joined(self) -> "Joined":
-        """Reads and matches when it is first needed."""
-        from wdsload.columns.join.matching import Joined
-
-        return Joined(self)
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Join, (self.base, self.source, self.on, self.saved_names, self.cell_rules)
 
 
 class Shuffle(NamedTuple):
@@ -135,6 +127,16 @@ class Definition:
     tuple_names: tuple[str, ...] | None = None
     packs: Packs | None = None  # of the selection's entries; those of a blend are in its parts
     blend: tuple[BlendPart, ...] = ()
+    calls: tuple[str, ...] = ()  # that made it, for people
+
+    def after(self, call: str, **changes: Any) -> "Definition":
+        return replace(self, calls=(*self.calls, call), **changes)
+
+    def with_stage(self, call: str, stage: Stage) -> "Definition":
+        """It works on what comes at this point: samples, packs or batches."""
+        if (batching := self.batching) and isinstance(stage, Apply):
+            return self.after(call, batching=replace(batching, stages=(*batching.stages, stage)))
+        return self.after(call, branches=tuple(each.with_stage(stage) for each in self.branches))
 
     @property
     def streams(self) -> Streams | None:

@@ -1,6 +1,8 @@
 """Which row of a joined table, or which sample of a joined pipeline, belongs to each sample."""
 
 import contextlib
+import functools
+import operator
 import re
 import threading
 from collections.abc import Sequence
@@ -11,17 +13,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from wdsload.columns import arrays, json_values
-from wdsload.columns.catalog import Catalog
-from wdsload.columns.column import by_shard, in_given_order, sample_place
+from wdsload.columns.column import TableColumn, by_shard, in_given_order, sample_place
 from wdsload.columns.fields import spread_shards
 from wdsload.columns.join.lookup import NONE, SEVERAL, Lookup
-from wdsload.columns.join.right_side import PipelineSide, Side, TableSide
+from wdsload.columns.join.right_side import Side, TableSide
 from wdsload.columns.reader.cells import NO_FORMS, Forms
 from wdsload.columns.reader.files import HeldTable, open_file
 from wdsload.columns.reader.tables import TableReader, open_table
 from wdsload.common.arguments import choices
 from wdsload.common.recent import Recent
 from wdsload.errors import DataError, NotFoundError, UsageError
+from wdsload.format.upgrade_verbs import upgraded_forms
 from wdsload.spec.definition import Definition, Join
 from wdsload.storage import urls
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
@@ -41,32 +43,31 @@ class Matches(NamedTuple):
 _recent: Recent[Matches] = Recent(128 * 2**20)
 
 
-class Joined:
+class Matcher:
     """A join at work. It matches a shard when that is first needed, and may forget it again.
 
     A table for all shards is read once, and stays in memory with the columns that were used.
     """
 
-    def __init__(self, join: Join) -> None:
-        self.dataset, self._source, self.on = join.base.indexed(), join.source, join.on
+    def __init__(self, join: Join, ours: Sequence[TableColumn], partner: Side | None) -> None:
+        """`ours` are the columns to match on, and `partner` is a joined pipeline."""
+        self.dataset, self._other, self.on = join.base.indexed(), join.other, join.on
         self.identity, self._saved_names = object(), join.saved_names
         self.is_used = False  # whether one of its columns was asked for
         self.idle_refusal: str | None = None  # due if none ever is
-        catalog = Catalog(join.base)
-        self.ours = [catalog[ours] for ours, _ in join.on]
-        self._theirs = [theirs for _, theirs in join.on]
-        first = self._source[0] if isinstance(self._source, tuple) else ""
+        self.ours, self._theirs = ours, [theirs for _, theirs in join.on]
+        first = self._other[0] if isinstance(self._other, tuple) else ""
         self._template = first if SHARD in first else None
         self.is_local = self.dataset.is_local and (
             first.startswith(SHARD) or urls.local_path(first) is not None
         )
         self._names: dict[str, None] | None = None
         self._noted: set[str] = set()
-        self._rules = Forms.UNDER_FIRST_RULES if join.cell_rules == 1 else NO_FORMS
+        self._cell_rules = join.cell_rules
         self._shard_forms: dict[str, Forms] | None = None  # of each column, in all shards' files
         self._shard_types: dict[tuple[str, ...], pa.DataType] = {}  # in those that were read
         self._columns: dict[tuple[str, ...], pa.Array] = {}  # of a table for all shards
-        self._side: Side | None = None
+        self._side = partner
         self._lookups: dict[tuple[str, ...], Lookup] = {}
         self._reading = threading.Lock()  # so that threads do not each read one large table
 
@@ -95,7 +96,7 @@ class Joined:
         return list(self._known_names())
 
     def _known_names(self) -> dict[str, None]:
-        if isinstance(self._source, Definition):
+        if isinstance(self._other, Definition):
             return {}
         if self._names is None:
             try:
@@ -187,10 +188,10 @@ class Joined:
 
     def partner_numbers(self, numbers: np.ndarray) -> np.ndarray:
         """In the joined pipeline's dataset, or NONE."""
-        assert isinstance(self._source, Definition)
+        assert isinstance(self._other, Definition)
         theirs = self.rows(numbers).astype(np.int64)
         matched = np.flatnonzero(theirs != NONE)
-        theirs[matched] = self._source.selection.resolve(theirs[matched], 0).number
+        theirs[matched] = self._other.selection.resolve(theirs[matched], 0).number
         return theirs
 
     def no_match(self, number: int) -> DataError:
@@ -209,14 +210,12 @@ class Joined:
         )
 
     def _whole_side(self) -> Side:
-        if isinstance(self._source, Definition):
-            return PipelineSide(self._source)
-        if not isinstance(self._source, tuple):
-            file = HeldTable("the given table", self._source)
+        if not isinstance(self._other, tuple):
+            file = HeldTable("the given table", self._other)
             return self._table_side(file.name, TableReader([file]))
-        first, *others = self._source
+        first, *others = self._other
         name = urls.redact(first) + (f" and {len(others):,} more" if others else "")
-        return self._table_side(name, open_table(self.dataset.store, self._source, self._theirs))
+        return self._table_side(name, open_table(self.dataset.store, self._other, self._theirs))
 
     def _table_side(self, name: str, reader: TableReader) -> Side:
         return TableSide(name, reader, self._theirs, self._forms, self._noted)
@@ -225,20 +224,20 @@ class Joined:
         return TableReader([open_file(self.dataset.store, self.table_url(shard), self._theirs)])
 
     def _forms(self, reader: TableReader, name: str) -> Forms:
+        forms = self._forms_in_shards().get(name, NO_FORMS) if self.is_per_shard else NO_FORMS
+        found = upgraded_forms([str(f.name) for f in forms | reader.forms(name)], self._cell_rules)
+        return functools.reduce(operator.or_, (Forms[each] for each in found), NO_FORMS)
+
+    def _forms_in_shards(self) -> dict[str, Forms]:
         """With a CSV file for each shard, all of them are read once to settle the types."""
-        if not self.is_per_shard:
-            return reader.forms(name) | self._rules
         with self._reading:
             if self._shard_forms is None:
                 found: dict[str, Forms] = {}
-                shards, threads = (
-                    range(self.dataset.shard_count),
-                    1 if self.is_local else MAX_REQUESTS,
-                )
-                for own in map_threads(self._forms_in, shards, threads):
+                threads = 1 if self.is_local else MAX_REQUESTS
+                for own in map_threads(self._forms_in, range(self.dataset.shard_count), threads):
                     found |= {each: found.get(each, NO_FORMS) | own[each] for each in own}
                 self._shard_forms = found
-        return self._shard_forms.get(name, NO_FORMS) | reader.forms(name) | self._rules
+        return self._shard_forms
 
     def _forms_in(self, shard: int) -> dict[str, Forms]:
         with contextlib.suppress(NotFoundError, DataError):  # raised if that shard is ever used

@@ -87,12 +87,12 @@ class TableSide(Side):
 class PipelineSide(Side):
     """The entries of another pipeline. It adds fields, and no columns of its own."""
 
-    def __init__(self, definition: Definition) -> None:
-        self._definition, self.names = definition, {}
+    def __init__(self, definition: Definition, column: Callable[[str], EntryColumn]) -> None:
+        self._column, self.names = column, {}
         self.name, self.count = definition.branches[0].dataset.name, definition.selection.count
 
     def column(self, name: str) -> pa.Array:
-        return EntryColumn(self._definition, name).whole().combine_chunks()
+        return self._column(name).whole().combine_chunks()
 
     def place(self, name: str, row: int) -> str:
-        return EntryColumn(self._definition, name).place(row)
+        return self._column(name).place(row)

@@ -29,7 +29,6 @@ class Forms(enum.Flag):
     # These say where the cells stand.
     AMONG_COMMAS = enum.auto()
     AMONG_SEMICOLONS = enum.auto()
-    UNDER_FIRST_RULES = enum.auto()  # in a saved selection that was made under those
 
 
 NO_FORMS = Forms(0)
@@ -70,12 +69,7 @@ def forms_of(cells: pa.Array, separator: str | None = None) -> Forms:
 
 
 def type_of(forms: Forms) -> pa.DataType:
-    if Forms.UNDER_FIRST_RULES in forms:
-        forms &= ~Forms.AMONG_COMMAS
-        read_as = {Forms.GAP: Forms.TEXT, Forms.NAN: Forms.POINT, Forms.PHONE: Forms.LONG_WHOLE}
-        for form, other in read_as.items():
-            forms = forms & ~form | other if form in forms else forms
-    held = forms & ~(Forms.AMONG_COMMAS | Forms.AMONG_SEMICOLONS | Forms.UNDER_FIRST_RULES)
+    held = forms & ~(Forms.AMONG_COMMAS | Forms.AMONG_SEMICOLONS)
     if not (values := held & ~(Forms.GAP | Forms.NAN)):
         return arrays.TEXT if Forms.GAP in held else pa.null()
     if values in Forms.WHOLE | Forms.LONG_WHOLE:
@@ -98,7 +92,7 @@ def typed(cells: pa.Array, forms: Forms) -> pa.Array:
     if kind == pa.null():
         return pa.nulls(len(cells))
     cells = _tidied(cells)
-    if forms & (Forms.GAP | Forms.NAN) and Forms.UNDER_FIRST_RULES not in forms:
+    if forms & (Forms.GAP | Forms.NAN):
         cells = pc.if_else(_matching(cells, f"[-+]?{_GAP}"), None, cells)
     if forms & Forms.COMMA:
         cells = pc.replace_substring(cells, ",", ".")

@@ -184,8 +184,8 @@ def read_csv(
     header, records = csv_records(name, text, [each.lower() for each in required], report, usual)
     columns: list[list[pa.Array]] = [[] for _ in header.written]
     lines: list[int] = []
-    while lot := list(itertools.islice(records, _ROWS_AT_ONCE)):
-        numbers, rows = zip(*lot, strict=True)
+    while some := list(itertools.islice(records, _ROWS_AT_ONCE)):
+        numbers, rows = zip(*some, strict=True)
         lines += numbers
         cells = itertools.zip_longest(*rows, fillvalue="")
         for parts in columns:
@@ -205,11 +205,11 @@ def _read_json(name: str, text: str) -> TableFile:
     def place(row: int, first: int = 0) -> str:
         return f"{name}, row {first + row + 1} (line {lines[first + row]})"
 
-    while lot := list(itertools.islice(records, _ROWS_AT_ONCE)):
+    while some := list(itertools.islice(records, _ROWS_AT_ONCE)):
         first = len(lines)
-        lines += [line for line, _ in lot]
-        for key in dict.fromkeys(itertools.chain(columns, *(record for _, record in lot))):
-            values = [record.get(key) for _, record in lot]
+        lines += [line for line, _ in some]
+        for key in dict.fromkeys(itertools.chain(columns, *(record for _, record in some))):
+            values = [record.get(key) for _, record in some]
             own = json_values.from_values(key, values, functools.partial(place, first=first))
             columns.setdefault(key, [pa.nulls(first)]).append(own)
     table = pa.table({key: arrays.concat(key, parts, place) for key, parts in columns.items()})

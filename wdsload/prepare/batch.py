@@ -1,0 +1,64 @@
+"""`batch`: how many samples make a step, and what puts them together."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from wdsload.common import arguments
+from wdsload.errors import UsageError
+from wdsload.prepare.to_tuple import TupleCollate
+from wdsload.spec.definition import Batching, Definition, Size
+from wdsload.spec.order import check_order
+from wdsload.spec.stages import describe
+
+Collate = Callable[[list[Any]], Any]
+
+
+def batched(
+    definition: Definition,
+    size: int | None,
+    global_size: int | None,
+    drop_last: bool,
+    collate: Collate | None,
+    tuples: bool,
+) -> Definition:
+    check_order("batch", definition)
+    if callable(size) or callable(global_size):
+        raise UsageError("batch takes a number; only bucket takes a function for its size.")
+    batching, shown = batching_of("batch", size, global_size, drop_last, collate)
+    if not tuples:
+        return definition.after(f"batch({shown})", batching=batching)
+    batching = replace(batching, collate=TupleCollate(collate, definition.tuple_names))
+    return definition.after(f"batch({shown}, tuples=True)", batching=batching, tuple_names=None)
+
+
+def batching_of(
+    verb: str, size: Size | None, global_size: Size | None, drop_last: bool, collate: Collate | None
+) -> tuple[Batching, str]:
+    """Also gives the arguments as a pipeline shows them."""
+    name, given = ("size", size) if global_size is None else ("global_size", global_size)
+    if given is None or (size is not None and global_size is not None):
+        raise UsageError(f"{verb} needs either size (on each rank) or global_size.")
+    given = given if callable(given) else arguments.whole(name, given, 1)
+    shown = f"{name}={describe(given) if callable(given) else given}"
+    shown += ", drop_last=True" if drop_last else ""
+    if collate is not None:
+        arguments.function("collate", collate)
+        shown += f", collate={describe(collate)}"
+    return Batching(given, global_size is not None, bool(drop_last), collate), shown
+
+
+def check_has_batch(definition: Definition, world: int) -> None:
+    if definition.count == 0:
+        raise UsageError(
+            "This pipeline has no samples, so its loader would give no batch. Print the pipeline, "
+            "and correct the choice that keeps none. If it may be empty, write `if len(pipeline):` "
+            "before load."
+        )
+    sizes = definition.global_sizes(world)
+    pairs = zip(definition.groups, sizes, strict=True)
+    if definition.drop_last and definition.count and all(own.count < size for own, size in pairs):
+        raise UsageError(
+            f"drop_last leaves no batch: the {definition.count:,} samples fill no global batch of "
+            f"{min(sizes):,}. Use a smaller size, or drop_last=False."
+        )
