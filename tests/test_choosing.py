@@ -87,6 +87,23 @@ def test_other_numbers_and_masks_after_shuffle_count_in_stored_order(data, warne
     assert not warned()
 
 
+def test_tuples_of_own_code_must_show_the_padding_too(data):
+    def first(batches, **options):
+        return next(iter(batches.load(rank=6, world_size=7, workers=0, **options)))
+
+    def pair(batch):
+        return batch["__key__"], batch["cls"]
+
+    collated = data.batch(2, collate=lambda some: ([each["__key__"] for each in some], 0))
+    for batches in collated, data.batch(2).map(pair):
+        with pytest.raises(wdsload.UsageError, match="tuples could not tell which"):
+            first(batches)
+        assert len(first(batches, valid_only=True)) == 2
+    assert first(data.batch(2).map(lambda batch: (*pair(batch), batch["__valid__"])))[2].all()
+    flagged = data.batch(2, collate=lambda some: ([each["__valid__"] for each in some], 0))
+    assert all(first(flagged)[0])
+
+
 def test_any_number_is_a_seed(data, warned):
     assert list(data.shuffle(1000)) == list(data.shuffle(seed=1000)) and not warned()
 

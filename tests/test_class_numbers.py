@@ -54,3 +54,16 @@ def test_lists_that_agree_where_they_overlap_are_one_list(tmp_path, warned):
     urls = [write(tmp_path / name, classes) for name, classes in lists.items()]
     assert wdsload.open(urls).metadata["classes"] == lists["b"]
     assert len(list(WAYS["mix"](urls).decode(label="cls"))) == 7 and not warned()
+
+
+def test_labels_that_are_left_out_or_renumbered_later_do_not_clash(tmp_path):
+    data = WAYS["mix"]([write(tmp_path / "a", ["cat"]), write(tmp_path / "b", ["dog"])])
+    data, numbers = data.decode(label="cls", text="txt"), {"cat": 0, "dog": 1}
+    assert list(data.to_tuple("text")) == [("cat",), ("dog",)]
+    jointly = data.transform(("text", "label"), lambda text, _: (text, numbers[text]))
+    assert [each["label"] for each in jointly] == [0, 1]
+    mapped = data.batch(2).map(lambda batch: {"label": [*map(numbers.get, batch["text"])]})
+    assert mapped[0]["label"] == [0, 1]
+    assert data.batch(2, collate=lambda some: [numbers[each["text"]] for each in some])[0] == [0, 1]
+    with pytest.raises(wdsload.UsageError, match="number their classes differently"):
+        data.to_tuple("text", "label")[0]

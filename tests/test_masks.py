@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageOps
 from torchvision import transforms as v1
 from torchvision.transforms import v2
@@ -142,32 +143,61 @@ def test_a_turned_photo_whose_mask_clearly_fits_needs_no_word(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def scenes(tmp_path_factory):
-    sample = {"png": on_stored(1)[0], "b.png": on_stored(1)[0], "mask.png": IDS}
-    data = wdsload.open(written(tmp_path_factory.mktemp("scenes"), *[sample] * 16))
-    mask = "mask.png", decoders.mask
-    return data.decode(image="png", view="png", other="b.png", mask=mask, other_mask=mask)
+def stored(tmp_path_factory):
+    sample = {"png": on_stored(1)[0], "b.png": on_stored(1)[0], "mask.png": IDS, "npy": IDS}
+    return wdsload.open(written(tmp_path_factory.mktemp("scenes"), *[sample] * 16))
 
 
-FLIP = v2.RandomHorizontalFlip()
+FLIP, ALWAYS = v2.RandomHorizontalFlip(), v2.RandomHorizontalFlip(1)
+MASK, BOTH = ("mask.png", decoders.mask), ("image", "mask")
 
 
-@pytest.mark.parametrize("names", [("image", "mask"), ("mask", "image")])
-@pytest.mark.parametrize("second", [FLIP, v1.Compose([v1.RandomApply([v1.RandomCrop(4)])])])
-def test_an_image_and_its_mask_are_not_moved_by_two_calls(scenes, names, second):
-    with pytest.raises(wdsload.UsageError) as caught:
-        scenes.transform(names[0], FLIP).transform(names[1], second)
-    assert f"transform({names!r}, fn)" in str(caught.value)
-    assert all(map(fits, scenes.transform(names, FLIP)))
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [("image", FLIP), ("mask", FLIP)],
+        [("mask", FLIP), ("image", v1.Compose([v1.RandomApply([v1.RandomCrop(4)])]))],
+        [(name, wdsload.compile(FLIP)) for name in BOTH],
+        [(name, torch.nn.Sequential(FLIP)) for name in BOTH],
+        [(name, v2.RandomApply([ALWAYS])) for name in BOTH],
+        [("image", FLIP)],
+        [("mask", FLIP)],
+        [("image", v2.Compose([v2.Resize(4), FLIP])), ("mask", v2.Resize(4))],
+        [(BOTH, FLIP), ("mask", FLIP)],
+        [(BOTH, FLIP), ("image", v2.RandAugment())],
+    ],
+)
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_random_geometry_must_move_an_image_and_its_mask_together(stored, calls, is_batched):
+    data = stored.decode(image="png", mask=MASK)
+    data = data.batch(1) if is_batched else data
+    for name, fn in calls:
+        data = data.transform(name, fn)
+    with pytest.raises(wdsload.UsageError, match=r"write transform\(\('image', 'mask'\), fn\)"):
+        data.load() if is_batched else data[0]
 
 
-def test_calls_that_part_no_mask_from_its_image_are_left_alone(scenes, warned):
-    views = scenes.transform("image", FLIP).transform("view", FLIP).transform("other", FLIP)
+def test_an_array_that_gets_the_image_s_own_transform_is_a_target(stored):
+    data = stored.decode(image="png", depth="npy").transform("image", FLIP)
+    with pytest.raises(wdsload.UsageError, match="move 'image' and 'depth' apart"):
+        data.transform("depth", v2.Compose([v2.ToImage(), FLIP])).map(dict)[0]
+    assert data[0]["depth"].shape == IDS.shape
+
+
+def test_calls_that_part_no_mask_from_its_image_are_left_alone(stored, warned):
+    scenes = stored.decode(image="png", view="png", other="b.png", mask=MASK)
+    views = scenes.transform(BOTH, FLIP).transform("view", FLIP).transform("other", FLIP)
+    samples = list(views)
+    assert all(map(fits, samples))
     for name in "view", "other":
-        assert {each["image"].tobytes() == each[name].tobytes() for each in views} == {True, False}
-    always = v2.RandomHorizontalFlip(1)
-    assert all(map(fits, scenes.transform("image", always).transform("mask", always)))
-    pairs = scenes.transform(("image", "mask"), FLIP).transform(("other", "other_mask"), FLIP)
-    assert all(map(fits, pairs))
-    apart = scenes.transform("image", FLIP).map(lambda each: each | {"mask": FLIP(each["mask"])})
-    assert not all(map(fits, apart)) and not warned()
+        assert {each["image"].tobytes() == each[name].tobytes() for each in samples} == {
+            True,
+            False,
+        }
+    pair = stored.decode(image="png", mask=MASK)
+    assert all(map(fits, pair.transform("image", ALWAYS).transform("mask", ALWAYS)))
+    assert not all(map(fits, pair.map(lambda each: each | {"mask": FLIP(each["mask"])})))
+    flipped = pair.transform("image", FLIP)
+    assert len(flipped.to_tuple("image")[0]) == 1
+    assert flipped.transform("mask", lambda mask: int(mask.max()))[0]["mask"] == 3
+    assert not warned()

@@ -23,6 +23,7 @@ from wdsload.prepare.batch import Collate, batched, check_has_batch
 from wdsload.prepare.decode import decoded
 from wdsload.prepare.labels import check_numbering
 from wdsload.prepare.map import mapped
+from wdsload.prepare.masks import check_masks_fit
 from wdsload.prepare.to_tuple import as_tuples, check_padding_shows
 from wdsload.prepare.transform import transformed
 from wdsload.read import RankShare, feed_for
@@ -323,7 +324,7 @@ class Pipeline:
         from wdsload.job.ranks import core_share, find_placement
         from wdsload.loader import Loader, ValidLoader
 
-        refuse_idle_lists(self._definition)
+        self._check_finished()
         if self._definition.batching is None:
             raise UsageError(
                 "load needs batches: call batch(size) or bucket(key, size) first. To look at "
@@ -332,7 +333,6 @@ class Pipeline:
         placement = find_placement(rank, world_size, group)
         share = RankShare(self._definition.global_sizes(placement.world), *placement[:2])
         check_has_batch(self._definition, placement.world)
-        check_numbering(self._definition)
         if not valid_only:
             check_padding_shows(self._definition, placement.world, self)
         if lookahead is not None:
@@ -389,10 +389,15 @@ class Pipeline:
         from wdsload.engine.direct import DirectReader
 
         if os.getpid() not in self._readers:
-            refuse_idle_lists(self._definition)
-            check_numbering(self._definition)
+            self._check_finished()
             self._readers = {os.getpid(): DirectReader(self._definition)}
         return self._readers[os.getpid()]
+
+    def _check_finished(self) -> None:
+        """What a later call could still have put right."""
+        refuse_idle_lists(self._definition)
+        check_numbering(self._definition)
+        check_masks_fit(self._definition)
 
     def _with(self, call: str, **changes: Any) -> Self:
         return type(self)(self._definition.after(call, **changes))

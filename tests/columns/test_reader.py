@@ -117,6 +117,8 @@ def test_a_tsv_that_is_quoted_only_in_part_is_refused(data, source, tmp_path, ca
     with pytest.raises(wdsload.DataError, match=r"line 3: .*closes only in a later row"):
         data.join(table)
     assert "line 3" in refusal(capsys, "table", table, tmp_path / "out", "--image", "{key}.jpg")
+    table.write_text(table.read_text().replace("key\tnote", '"key"\t"note"'))
+    assert data.join(table).table("note")["note"][1].as_py() == "We sail\nc\tat dawn."
 
 
 OBJECTS = {"n": [2**63, None, 3], "tags": [{"x": 1}, {"y": [2]}, None]}
@@ -175,3 +177,14 @@ def test_partitions_by_split_stay_apart(tmp_path, name):
     )
     pq.write_to_dataset(table, tmp_path / "t", partition_cols=[name, "n"])
     assert counts(pack("table", tmp_path / "t", tmp_path / "out")) == {"train": 2, "test": 1}
+
+
+def test_json_of_mixed_shapes_is_not_taken_for_its_text(data, tmp_path):
+    rows = ({"key": key, "v": v} for key, v in zip(KEYS, [[1, "a"], "xy", []], strict=True))
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    mixed = data.join(tmp_path / "t.jsonl")
+    for condition in "len(v) > 0", "v LIKE 'x%'":
+        with pytest.raises(wdsload.UsageError, match="would look at the JSON text of v"):
+            mixed.where(condition)
+    for condition, key in ("json_array_length(v) > 0", "a"), ("(v->>'$') LIKE 'x%'", "b"):
+        assert mixed.where(condition).table("key")["key"].to_pylist() == [key]

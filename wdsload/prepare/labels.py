@@ -6,8 +6,8 @@ from typing import Any
 from wdsload.dataset import class_lists
 from wdsload.dataset.streams import Streams
 from wdsload.errors import UsageError
-from wdsload.spec.definition import Branch, Definition
-from wdsload.spec.stages import Apply, Attach, Decode
+from wdsload.spec.definition import Definition
+from wdsload.spec.stages import Apply, Attach, Decode, Stage, is_own_code
 from wdsload.storage.urls import parent
 
 COCO_TARGET = "target"
@@ -22,7 +22,7 @@ def check_numbering(definition: Definition) -> None:
         dataset = branch.dataset
         if isinstance(dataset, Streams) and parent(dataset.urls[0]) == parent(dataset.urls[-1]):
             continue  # one dataset, whose metadata would cost requests
-        for name in _stored_labels(branch):
+        for name in filter(definition.delivers, _stored_labels(definition.stages_of(branch))):
             lists[name] |= class_lists.lists_of(dataset.name, dataset.metadata)
     for name, own in lists.items():
         if len(own) > 1 and (clash := class_lists.find_clash(own)):
@@ -41,10 +41,10 @@ def _way_out(name: str) -> str:
     )
 
 
-def _stored_labels(branch: Branch) -> set[str]:
+def _stored_labels(stages: list[Stage]) -> set[str]:
     """The values that hold the stored numbers to the end. Code that sees one may renumber it."""
     names: set[str] = set()
-    for stage in branch.stages:
+    for stage in stages:
         if isinstance(stage, Decode):
             slots = (slot for slot in stage.slots if slot.decoder is None)
             names |= {slot.name for slot in slots if {_FIELD, f"{_FIELD}?"} & {*slot.fields}}
@@ -53,6 +53,6 @@ def _stored_labels(branch: Branch) -> set[str]:
             names |= {n for n, c in zip(stage.names, stage.columns, strict=True) if c == _FIELD}
         elif isinstance(stage, Apply) and stage.names is None:
             names = set(getattr(stage.fn, "stored_labels", ()))  # a recipe's own map says so
-        elif isinstance(stage, Apply) and stage.names and len(stage.names) == 1:
-            names -= {*stage.names}
+        elif isinstance(stage, Apply) and (is_own_code(stage.fn) or len(stage.names or ()) == 1):
+            names -= set(stage.names or ())
     return names

@@ -1,13 +1,15 @@
-"""Keep masks fitting their images as stages are added: decoded as numbers, and moved together."""
+"""Keep masks fitting their images: decoded as numbers, and moved together."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from wdsload.dataset.streams import Streams
 from wdsload.errors import UsageError
 from wdsload.format.media_headers import IMAGE_TYPES, field_type
-from wdsload.spec.definition import Branch
-from wdsload.spec.stages import Apply, Decode, Slot, describe, slots_of
+from wdsload.spec.definition import Branch, Definition
+from wdsload.spec.stages import Apply, Decode, Slot, describe, is_own_code, slots_of
 
 MASK_FIELD = "mask.png"  # where `pack` stores masks. It lists them in the metadata's "masks".
 
@@ -16,6 +18,7 @@ _RANDOM_MOVES = _FLIPS | {
     *("RandomCrop", "RandomResizedCrop", "RandomIoUCrop", "RandomZoomOut", "ScaleJitter"),
     *("RandomResize", "RandomShortestSize", "RandomRotation", "RandomAffine"),
     *("RandomPerspective", "ElasticTransform"),
+    *("AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix"),
 }
 
 
@@ -38,31 +41,44 @@ def with_packed_masks(branch: Branch, stage: Decode) -> Decode:
     return replace(stage, slots=slots, packed_masks=(MASK_FIELD,))
 
 
-def check_moved_together(branch: Branch, new: Apply) -> None:
-    """Each call draws afresh. That is right for two pictures, but not for one and its target."""
-    slots: dict[str, Slot] = {}
-    calls = []
-    for stage in branch.stages:
-        if isinstance(stage, Decode):
-            slots = {slot.name: slot for slot in stage.slots if _is_image(slot)}
-        elif isinstance(stage, Apply) and stage.names is None:
-            slots = {}  # a map can make anything of any name
-        elif isinstance(stage, Apply):
-            calls.append(stage)
+def check_masks_fit(definition: Definition) -> None:
+    """Each call draws afresh, so the calls that move a mask at random must be those of an image."""
+    for branch in definition.branches:
+        stages = definition.stages_of(branch)
+        for at, stage in enumerate(stages):
+            if isinstance(stage, Decode):
+                later = [each for each in stages[at:] if isinstance(each, Apply)]
+                _check_calls(definition, stage.slots, later)
 
-    def targets(call: Apply) -> set[bool]:
-        return {slots[name].is_target for name in call.names or () if name in slots}
 
-    if len(own := targets(new)) != 1 or not (move := _random_move(new.fn)):
-        return
-    for call in calls:
-        if targets(call) == {True, False} - own and _random_move(call.fn):
-            names = (*(call.names or ()), *(new.names or ()))
+def _check_calls(definition: Definition, slots: Sequence[Slot], later: Sequence[Apply]) -> None:
+    calls = [*itertools.takewhile(lambda call: call.names, later)]  # a map can make anything
+
+    def moves(slot: Slot) -> dict[int, Any]:
+        """By call. With a record of a move, later code can follow it."""
+        own = (call for call in calls if slot.name in (call.names or ()) and not call.record)
+        return {id(call): move for call in own if (move := _random_move(call.fn))}
+
+    def is_mask(slot: Slot) -> bool:
+        """Whether it is surely used as one. Other code may only look at it."""
+        if not slot.is_target:  # such as an array of depths
+            return any(move in of_images for move in moves(slot).values())
+        if own := [call for call in calls if slot.name in (call.names or ())]:
+            return not all(is_own_code(call.fn) for call in own)
+        is_asked_for = slot.name != MASK_FIELD and definition.delivers(slot.name)
+        return is_asked_for and len(calls) == len(later)
+
+    images = {slot.name: moves(slot) for slot in slots if _is_image(slot) and not slot.is_target}
+    of_images = [move for own in images.values() for move in own.values()]
+    for slot in slots if images else ():
+        if slot.name not in images and is_mask(slot) and moves(slot) not in images.values():
+            names = next(iter(images)), slot.name
+            move = [*moves(slot).values(), *of_images][0]
             raise UsageError(
                 f"Each transform call draws its own random numbers, so {describe(move)} would "
-                f"move {' and '.join(map(repr, names))} apart. For one draw, write "
+                f"move {names[0]!r} and {names[1]!r} apart. For one draw, write "
                 f"transform({names!r}, fn) with torchvision's v2 transforms. For values that are "
-                "meant to move apart, transform one of them in map()."
+                "meant to move apart, transform them in map()."
             )
 
 
@@ -71,11 +87,14 @@ def _is_image(slot: Slot) -> bool:
     return slot.role is not None or (slot.decoder is None and bool(types & IMAGE_TYPES))
 
 
-def _random_move(fn: Any) -> Any:
+def _random_move(fn: Any, is_by_chance: bool = False) -> Any:
     """A transform of torchvision's that is sure to move pixels at random. Other code may not."""
-    if not type(fn).__module__.startswith("torchvision."):
-        return None
     name, chance = type(fn).__name__, getattr(fn, "p", None)
+    if is_own_code(fn) or chance == 0:
+        return None
     if name in _RANDOM_MOVES:
-        return None if chance == 0 or (name in _FLIPS and chance == 1) else fn
-    return next(filter(None, map(_random_move, getattr(fn, "transforms", ()))), None)
+        return None if name in _FLIPS and chance == 1 and not is_by_chance else fn
+    is_by_chance |= name in ("RandomApply", "RandomChoice") and chance != 1
+    parts = fn if name == "Sequential" else getattr(fn, "transforms", ())
+    moves = (_random_move(part, is_by_chance) for part in parts)
+    return next(filter(None, moves), None)

@@ -23,23 +23,43 @@ def as_tuples(definition: Definition, names: tuple[str, ...]) -> Definition:
 def check_padding_shows(definition: Definition, world: int, batches: Iterable[Any]) -> None:
     """Data in stored order is for evaluation, where a repeated sample falsifies the result.
 
-    `batches` are the pipeline's own, and are looked at only to see what `collate` returns.
+    `batches` are the pipeline's own, and are looked at only to see what the user's code returns.
     """
     batching, names = definition.batching, definition.tuple_names
     assert batching is not None
     if definition.shuffle or batching.drop_last or batching.fewest_rows is not None:
         return
-    if names is None and isinstance(batching.collate, TupleCollate):
-        names = batching.collate.names
-    repeats = sum(-group.count % world for group in definition.groups)
-    if not repeats or names is None or "__valid__" in names:
+    if not (repeats := sum(-group.count % world for group in definition.groups)):
         return
-    if definition.tuple_names is None and isinstance(next(iter(batches)), Mapping):
+    if isinstance(batching.collate, TupleCollate) and names is None:
+        is_marked = "__valid__" in batching.collate.names or _has_marks(next(iter(batches)))
+    elif names is None:
+        is_marked = not (batching.collate or batching.stages) or _has_marks(next(iter(batches)))
+    else:
+        is_marked = "__valid__" in names
+    if is_marked:
         return
     raise UsageError(
         f"To give {world} ranks equal batches, {repeats:,} row(s) would repeat a sample, and these "
         "tuples could not tell which. Leave those rows out with load(valid_only=True), drop the "
-        'short batch with drop_last=True, or add "__valid__" to to_tuple.'
+        'short batch with drop_last=True, or add "__valid__" to the tuples.'
+    )
+
+
+def _has_marks(batch: Any) -> bool:
+    """A mapping is given them. A tuple may pass them on, and other objects cannot be judged."""
+    if not isinstance(batch, tuple | list):
+        return not hasattr(batch, "shape")
+    return any(map(_is_mark, batch))
+
+
+def _is_mark(item: Any) -> bool:
+    if isinstance(item, Mapping):
+        return "__valid__" in item
+    if isinstance(item, tuple | list):
+        return any(map(_is_mark, item))
+    return isinstance(item, bool) or (
+        str(getattr(item, "dtype", "")).endswith("bool") and item.ndim <= 1
     )
 
 

@@ -7,7 +7,6 @@ from typing import Any
 from wdsload.common import arguments
 from wdsload.dataset.streams import Streams
 from wdsload.errors import UsageError
-from wdsload.prepare.masks import check_moved_together
 from wdsload.spec.definition import Definition
 from wdsload.spec.names import check_name, known_names, named_fields
 from wdsload.spec.order import check_order
@@ -26,9 +25,6 @@ def transformed(
     if record is not None:
         _check_record(stage, definition)
         shown += f", record={record!r}"
-    for branch in definition.branches:
-        if definition.batching is None and branch.merging is None:
-            check_moved_together(branch, stage)
     return definition.with_stage(f"transform({shown})", stage)
 
 

@@ -31,8 +31,10 @@ _REFUSED = {
 }
 _EXAMPLE = "such as \"width >= 256 AND txt != ''\""
 _TAKES_JSON = re.compile(r"(?i)json_\w+|to_json|->>")
+_READS_JSON = re.compile(r"(?i)(json|list|array|struct)_\w+|to_json|->>|typeof")
 # What Python and pandas would take: a pattern of the error, one of the condition, and the SQL.
 _HABITS = (
+    ("error_on_division", "", "For null there, divide by nullif(x, 0)."),
     ("aggregates", r"(?i)\b(min|max)\s*\(", "For two values, write least(a, b) or greatest(a, b)."),
     (r"Chained|'[&|~]\(", r"&|~|(?<!\|)\|(?!\|)", "Combine conditions with AND, OR and NOT."),
     ("None", r"\bNone\b", "For a missing value, write IS NULL or IS NOT NULL."),
@@ -78,6 +80,7 @@ class Condition:
         samples = pa.table({"__row": entries, **values})
         try:
             if samples.schema not in self._statements:
+                self._check_json(samples)
                 self._statements[samples.schema] = mended(self._tree, samples.schema)
             sql, texts = self._statements[samples.schema]
             for text in texts:
@@ -142,6 +145,22 @@ class Condition:
                 f"{self._call}: {node['function_name']} may give each rank another answer. For a "
                 "random part, use split."
             )
+
+    def _check_json(self, samples: pa.Table) -> None:
+        """DuckDB hands JSON to a function of text, which would see its brackets and quotes."""
+        documents = [
+            [field.name] for field in samples.schema if isinstance(field.type, pa.JsonType)
+        ]
+        for node in syntax.nodes(self._tree) if documents else ():
+            if node.get("class") == "FUNCTION" and not _READS_JSON.fullmatch(node["function_name"]):
+                for name in (each.get("column_names") for each in syntax.arguments(node)):
+                    if name in documents:
+                        column = quoted(self._columns[name[0]].name)
+                        raise UsageError(
+                            f"{self._call} would look at the JSON text of {column}, whose values "
+                            f"have no one type. Write json_array_length({column}) for a list's "
+                            f"length, ({column}->>'$') for a text, or json_type({column})."
+                        )
 
     def _check_text(self, text: ComparedText, samples: pa.Table, entries: np.ndarray) -> None:
         column, values = self._columns[text.column], samples[text.column].chunk(0)

@@ -138,6 +138,21 @@ class Definition:
             return self.after(call, batching=replace(batching, stages=(*batching.stages, stage)))
         return self.after(call, branches=tuple(each.with_stage(stage) for each in self.branches))
 
+    def stages_of(self, branch: Branch) -> list[Stage]:
+        """All that a branch's samples go through. A merge or a collate function counts as a map."""
+        stages = [*branch.stages]
+        if merging := branch.merging:
+            stages += [Apply(None, merging.merge)] if merging.merge else []
+            stages += merging.stages
+        if batching := self.batching:
+            stages += [Apply(None, batching.collate)] if batching.collate else []
+            stages += batching.stages
+        return stages
+
+    def delivers(self, name: str) -> bool:
+        """Whether `to_tuple` keeps a value, or was not called."""
+        return self.tuple_names is None or name in ";".join(self.tuple_names).split(";")
+
     @property
     def streams(self) -> Streams | None:
         """The shards, if they were opened with index=False. Then there is one branch."""

@@ -133,6 +133,11 @@ def sameness(value: object) -> Hashable:
     return value if isinstance(value, str | int | None) else (None, id(value))
 
 
+def is_own_code(fn: object) -> bool:
+    """Whether it may do anything, unlike a transform of torchvision's, compiled or not."""
+    return type(fn).__module__.partition(".")[0] not in ("torch", "torchvision", "wdsload")
+
+
 def describe(fn: Any) -> str:
     """A short name for a callable."""
     fn = getattr(fn, "func", fn)
