@@ -1,9 +1,11 @@
 """Side tables: every format gives the same columns, and bad ones name their file and row."""
 
 import ast
+import gc
 import gzip
 import json
 import pickle
+import weakref
 
 import numpy as np
 import pandas
@@ -17,7 +19,8 @@ import wdsload
 from tests.support.datasets import write
 from tests.support.promises import check_promises
 from wdsload.columns.arrays import TEXT
-from wdsload.columns.join import lookup
+from wdsload.columns.join import hash_table
+from wdsload.columns.join.in_use import matchers
 from wdsload.errors import ChangedError
 
 KEYS = [f"{number:06d}" for number in range(10, 16)]
@@ -198,12 +201,15 @@ def test_ids_stay_text_in_any_csv_column(data, tmp_path):
 
 
 def test_equal_hashes_do_not_make_a_match(monkeypatch):
-    monkeypatch.setattr(lookup.arrays, "hashes", lambda keys: np.full(len(keys), 2**64 - 1))
-    alike = lookup.Lookup([pa.array(["0000000001", "0000000002", "1000000001"], TEXT)])
-    assert alike.find([pa.array(["1000000001", "0000000003"], TEXT)]).tolist() == [2, lookup.NONE]
+    monkeypatch.setattr(hash_table.arrays, "hashes", lambda keys: np.full(len(keys), 2**64 - 1))
+    alike = hash_table.Lookup([pa.array(["0000000001", "0000000002", "1000000001"], TEXT)])
+    assert alike.find([pa.array(["1000000001", "0000000003"], TEXT)]).tolist() == [
+        2,
+        hash_table.NONE,
+    ]
     theirs = pa.array([*"abcdefghijkl", None, "b"], TEXT)
-    found = lookup.Lookup([theirs]).find([pa.array(["l", "b", "z", None, "a"], TEXT)])
-    assert found.tolist() == [11, lookup.SEVERAL, lookup.NONE, lookup.NONE, 0]
+    found = hash_table.Lookup([theirs]).find([pa.array(["l", "b", "z", None, "a"], TEXT)])
+    assert found.tolist() == [11, hash_table.SEVERAL, hash_table.NONE, hash_table.NONE, 0]
 
 
 def test_a_large_lookup_agrees_with_a_dict():
@@ -213,9 +219,9 @@ def test_a_large_lookup_agrees_with_a_dict():
     )
     rows = {}
     for row, key in enumerate(theirs):
-        rows[key] = lookup.SEVERAL if key in rows else row
-    found = lookup.Lookup([pa.array(theirs, TEXT)]).find([pa.array(ours, TEXT)])
-    assert found.tolist() == [rows.get(key, lookup.NONE) for key in ours]
+        rows[key] = hash_table.SEVERAL if key in rows else row
+    found = hash_table.Lookup([pa.array(theirs, TEXT)]).find([pa.array(ours, TEXT)])
+    assert found.tolist() == [rows.get(key, hash_table.NONE) for key in ours]
 
 
 def test_attached_values_reach_samples_batches_and_later_stages(data):
@@ -372,3 +378,13 @@ def test_bare_ids_get_advice_that_works(data, kind):
     with pytest.raises(wdsload.UsageError, match=r"join\({'key': list\(ids\)}\)"):
         data.join(ids)
     assert len(data.join({"key": list(ids)}).where("joined.key IS NOT NULL")) == 2
+
+
+def test_what_a_join_has_read_is_freed_with_its_pipeline(data):
+    table = pa.table({"key": data.table("key")["key"], "n": range(len(data))})
+    joined = data.join(table).attach("n")
+    assert pickle.loads(pickle.dumps(joined))[1]["n"] == joined[1]["n"] == 1
+    matcher = weakref.ref(matchers[joined._definition.branches[0].joins[0]])
+    del joined
+    gc.collect()
+    assert matcher() is None

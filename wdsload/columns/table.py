@@ -7,8 +7,8 @@ import pyarrow as pa
 from wdsload.columns import arrays, json_values
 from wdsload.columns.catalog import Catalog, entry_column
 from wdsload.errors import UsageError
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
-from wdsload.spec.order import check_order
 
 
 def table(definition: Definition, names: Sequence[str]) -> pa.Table:

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from wdsload.columns.catalog import Catalog
 from wdsload.errors import UsageError
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
-from wdsload.spec.order import check_order
 from wdsload.spec.stages import Attach
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from wdsload.common import arguments
 from wdsload.errors import UsageError
 from wdsload.prepare.to_tuple import TupleCollate
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Batching, Definition, Size
-from wdsload.spec.order import check_order
 from wdsload.spec.stages import describe
 
 Collate = Callable[[list[Any]], Any]

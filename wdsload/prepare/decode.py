@@ -16,9 +16,9 @@ from wdsload.ops.decode.handlers import (
     without_pickles,
 )
 from wdsload.prepare.masks import with_packed_masks
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Branch, Definition
 from wdsload.spec.names import known_names
-from wdsload.spec.order import check_order
 from wdsload.spec.stages import Attach, Decode, Slot, describe
 
 _WEBDATASET_KEYWORDS = "only", "pre", "post", "partial", "handler"

@@ -5,8 +5,8 @@ from typing import Any
 
 from wdsload.common import arguments
 from wdsload.ops.decode.handlers import is_decoder, without_pickles
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
-from wdsload.spec.order import check_order
 from wdsload.spec.stages import Apply, describe
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from wdsload.errors import UsageError
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
 from wdsload.spec.names import check_name
-from wdsload.spec.order import check_order
 
 
 def as_tuples(definition: Definition, names: tuple[str, ...]) -> Definition:

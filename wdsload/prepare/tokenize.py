@@ -11,9 +11,9 @@ from tokenizers import Tokenizer
 
 from wdsload.common.arguments import whole
 from wdsload.errors import StorageError, UsageError
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
 from wdsload.spec.names import check_name
-from wdsload.spec.order import check_order
 from wdsload.spec.stages import Padding, Tokenize
 from wdsload.storage.urls import redact
 

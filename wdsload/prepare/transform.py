@@ -7,9 +7,9 @@ from typing import Any
 from wdsload.common import arguments
 from wdsload.dataset.streams import Streams
 from wdsload.errors import UsageError
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
 from wdsload.spec.names import check_name, known_names, named_fields
-from wdsload.spec.order import check_order
 from wdsload.spec.stages import Apply, describe, recorded_names
 
 

@@ -7,8 +7,8 @@ from wdsload.common import arguments
 from wdsload.errors import UsageError
 from wdsload.plan.selection import Mixed, Selection
 from wdsload.select.mix import check_tokens_pad_alike
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import BlendPart, Definition, Shuffle
-from wdsload.spec.order import check_order
 
 NO_LENGTH = "A blend is endless, so it has no length. Loop over loader.steps(total)."
 

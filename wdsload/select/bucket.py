@@ -13,8 +13,8 @@ from wdsload.plan.schedule import Group
 from wdsload.prepare.batch import Collate, batching_of
 from wdsload.select.counts import check_listable
 from wdsload.select.expand import checked_name
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition, Size
-from wdsload.spec.order import check_order
 from wdsload.spec.stages import describe
 
 

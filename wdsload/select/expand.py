@@ -10,8 +10,8 @@ from wdsload.common import arguments
 from wdsload.errors import UsageError
 from wdsload.plan.selection import Expanded
 from wdsload.select.counts import check_listable
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
-from wdsload.spec.order import check_order
 from wdsload.spec.stages import describe
 
 

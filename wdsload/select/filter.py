@@ -10,8 +10,8 @@ from wdsload.columns.metadata import Metadata, apply_to_metadata
 from wdsload.common import arguments
 from wdsload.errors import UsageError
 from wdsload.plan.bitmap import BitmapBuilder, Kept
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
-from wdsload.spec.order import check_order
 from wdsload.spec.stages import (
     describe,
 )

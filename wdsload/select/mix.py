@@ -8,8 +8,8 @@ from wdsload.common import arguments
 from wdsload.errors import UsageError
 from wdsload.plan.selection import Mixed, Selection, apportion
 from wdsload.select.counts import MAX_ENTRIES
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Branch, Definition
-from wdsload.spec.order import check_order
 from wdsload.spec.stages import Padding, Tokenize
 
 

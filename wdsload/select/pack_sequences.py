@@ -14,8 +14,8 @@ from wdsload.plan.packs import Packs
 from wdsload.plan.selection import Picked, Selection
 from wdsload.select.blend import end_to_end
 from wdsload.select.counts import check_listable
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition, Merging
-from wdsload.spec.order import check_order
 from wdsload.spec.stages import describe
 
 

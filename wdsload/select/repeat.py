@@ -4,8 +4,8 @@ from wdsload.common import arguments
 from wdsload.errors import UsageError
 from wdsload.plan.selection import Repeated
 from wdsload.select.counts import MAX_ENTRIES
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
-from wdsload.spec.order import check_order
 
 
 def repeated(definition: Definition, n: int) -> Definition:

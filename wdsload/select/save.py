@@ -18,8 +18,8 @@ from wdsload.plan.bitmap import BitmapBuilder
 from wdsload.plan.selection import Selection
 from wdsload.select.counts import check_listable
 from wdsload.select.saved import VERSION, find_selection
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition, Join
-from wdsload.spec.order import check_order
 from wdsload.storage import Store, urls
 from wdsload.write import journal
 from wdsload.write.folder import Folder

@@ -7,8 +7,8 @@ import numpy as np
 
 from wdsload.errors import UsageError
 from wdsload.plan.selection import Picked
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
-from wdsload.spec.order import check_order
 
 
 def selected(definition: Definition, indices: Any) -> Definition:

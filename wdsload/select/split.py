@@ -13,8 +13,8 @@ from wdsload.plan.bitmap import BitmapBuilder, Kept
 from wdsload.plan.hashing import derive, scramble, uniform
 from wdsload.plan.selection import Picked, Selection, apportion
 from wdsload.select.counts import check_listable
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
-from wdsload.spec.order import check_order
 
 _TESTED_DRAWS = 2**16
 _TOLERATED_MISS = 0.1  # of a part's fraction

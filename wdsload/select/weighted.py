@@ -7,8 +7,8 @@ from wdsload.errors import UsageError
 from wdsload.plan.hashing import derive
 from wdsload.plan.selection import Weighted, digest
 from wdsload.select.counts import weighed_size
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
-from wdsload.spec.order import check_order
 
 
 def weighted(definition: Definition, column: str, size: int | None) -> Definition:

@@ -17,8 +17,8 @@ from wdsload.columns.sql.dates import misleading_date
 from wdsload.columns.sql.syntax import Node
 from wdsload.errors import UsageError
 from wdsload.plan.bitmap import BitmapBuilder, Kept
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
-from wdsload.spec.order import check_order
 
 _MAX_LENGTH = 2**22
 _COMPUTED_DATES = 1000  # the rows for which computed text is looked at

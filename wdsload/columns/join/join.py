@@ -11,8 +11,8 @@ from wdsload.columns.join.matching import SHARD
 from wdsload.columns.join.tally import check_matches
 from wdsload.columns.reader.files import LIST_HINT
 from wdsload.errors import UsageError
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Branch, Definition, Join
-from wdsload.spec.order import check_order
 from wdsload.spec.stages import Attach
 from wdsload.storage import urls
 

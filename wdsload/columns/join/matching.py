@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from wdsload.columns import arrays, json_values
 from wdsload.columns.column import TableColumn, by_shard, in_given_order, sample_place
 from wdsload.columns.fields import spread_shards
-from wdsload.columns.join.lookup import NONE, SEVERAL, Lookup
+from wdsload.columns.join.hash_table import NONE, SEVERAL, Lookup
 from wdsload.columns.join.right_side import Side, TableSide
 from wdsload.columns.reader.cells import NO_FORMS, Forms
 from wdsload.columns.reader.files import HeldTable, open_file

@@ -10,7 +10,7 @@ import numpy as np
 from wdsload.columns.catalog import matcher_of
 from wdsload.columns.column import sample_place
 from wdsload.columns.entries import in_stretches, quoted
-from wdsload.columns.join.lookup import NONE
+from wdsload.columns.join.hash_table import NONE
 from wdsload.columns.join.matching import SHARD, Matcher
 from wdsload.errors import DataError
 from wdsload.spec.definition import Definition, Join

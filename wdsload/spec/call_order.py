@@ -3,14 +3,14 @@
 from wdsload.errors import UsageError
 from wdsload.spec.definition import Definition
 
-_GROUPING = {"bucket", "pack_sequences"}
+_GATHERING = {"bucket", "pack_sequences"}
 # These look at the entries of epoch 0, and hold to what they saw.
-_FIXING = {"select", "where", "filter", "split", "balance", "weighted", "expand"} | _GROUPING
+_FIXING = {"select", "where", "filter", "split", "balance", "weighted", "expand"} | _GATHERING
 _CHOOSING = _FIXING | {"repeat", "mix"}
 
 _NEED_INDEX = _CHOOSING | {"blend", "join", "attach", "table", "save"}
 _BEFORE_BATCH = _CHOOSING | {"blend", "join", "attach", "decode", "tokenize", "batch"}
-_BEFORE_BLEND = _CHOOSING - _GROUPING | {"blend", "save"}
+_BEFORE_BLEND = _CHOOSING - _GATHERING | {"blend", "save"}
 _BEFORE_PACKS = _CHOOSING | {"attach", "decode", "save"}
 _BEFORE_TUPLES = {
     *("mix", "blend", "pack_sequences"),
@@ -43,7 +43,7 @@ def check_order(verb: str, definition: Definition) -> None:
         raise UsageError(f"{verb} works on samples, but these are packed already. {advice}.")
     if verb in _FIXING and (thinning := definition.selection.thinning):
         advice = f"Call {verb} before {thinning.method}"
-        if verb in _GROUPING:
+        if verb in _GATHERING:
             advice = "Weigh whole sources with wdsload.blend"
         raise UsageError(
             f"{verb} would fix the samples of epoch 0, but {thinning.method} takes only some of "
