@@ -6,7 +6,7 @@ import operator
 import re
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -40,7 +40,7 @@ class Matches(NamedTuple):
     nbytes: int
 
 
-_recent: Recent[Matches] = Recent(128 * 2**20)
+_recent: Recent[Any] = Recent(128 * 2**20)
 
 
 class Matcher:
@@ -172,7 +172,11 @@ class Matcher:
         raise UsageError(f"{self.name} has no {name!r}. {choices(step, names)}")
 
     def matches(self, shard: int) -> Matches:
-        return _recent.get((self.identity, shard), lambda: self._match(shard))
+        if self.is_per_shard:
+            return _recent.get((self.identity, shard), lambda: self._match(shard))
+        # The cache must not keep a table for all shards, which is freed with its join.
+        rows = _recent.get((self.identity, shard), lambda: self._match(shard).rows)
+        return Matches(self._side or self.side(0), rows, rows.nbytes)
 
     def rows_in(self, shard: int, rows: np.ndarray) -> np.ndarray:
         """The other side's row for these samples of a shard, or NONE."""
