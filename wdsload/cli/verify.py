@@ -101,7 +101,7 @@ def _checked_selection(store: Store, args: argparse.Namespace) -> Branch:
     """Read all of a saved selection's own files, which raises if one is damaged."""
     definition = open_definition(args.url, store, split=args.split)
     (branch,) = definition.branches
-    partners = [join.source for join in branch.joins if isinstance(join.source, Definition)]
+    partners = [join.other for join in branch.joins if isinstance(join.other, Definition)]
     for selection in (each.selection for each in (definition, *partners)):
         for first in range(0, selection.count, _ENTRIES_AT_ONCE):
             selection.resolve(np.arange(first, min(first + _ENTRIES_AT_ONCE, selection.count)), 0)

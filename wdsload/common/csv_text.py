@@ -106,6 +106,7 @@ def _records(
     start = header.line  # lines already read
     is_tsv = header.separator == "\t"
     is_unquoted = is_tsv and _is_unquoted(lines, header)
+    is_doubtful = is_tsv and not lines[header.line - 1].startswith('"')
     while start < len(lines):
         reader = csv.reader(
             (lines[at] for at in range(start, len(lines))),
@@ -117,7 +118,7 @@ def _records(
         read = 0
         try:
             for cells in reader:
-                if is_tsv and reader.line_num > read + 1:
+                if is_doubtful and reader.line_num > read + 1:
                     _check_swallowed(
                         lines[start + read], lines[start + reader.line_num - 1], header
                     )
@@ -157,4 +158,4 @@ def _is_unquoted(lines: list[str], header: CsvHeader) -> bool:
 def _check_swallowed(first: str, last: str, header: CsvHeader) -> None:
     """A cell with line breaks must not both begin and end on what is a whole row by itself."""
     if first.count("\t") == last.count("\t") == len(header.names) - 1 and last[0] != "\t":
-        raise csv.Error("its quote closes only in a later row")
+        raise csv.Error("its quote closes only in a later row; if that is meant, quote the header")

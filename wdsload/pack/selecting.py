@@ -14,8 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wdsload.columns.catalog import matcher_of
 from wdsload.columns.entries import ENTRIES_AT_ONCE
-from wdsload.columns.join import join as joining
+from wdsload.columns.join.in_use import refuse_idle_lists
+from wdsload.columns.join.join import unchecked_join
+from wdsload.columns.join.tally import Tally, report
 from wdsload.columns.reader.tables import table_files
 from wdsload.common.progress import progress_bar
 from wdsload.dataset.discover import SELECTION_PARTS, request_threads
@@ -25,7 +28,8 @@ from wdsload.plan.bitmap import BitmapBuilder, Kept
 from wdsload.plan.hashing import derive
 from wdsload.plan.selection import Everything
 from wdsload.select import save
-from wdsload.select.choosing import refuse_idle_lists, warn_if_empty
+from wdsload.select.counts import warn_if_empty
+from wdsload.select.joinable import table_or_dataset
 from wdsload.select.saved import VERSION, open_definition
 from wdsload.spec.definition import Definition
 from wdsload.storage import Store, urls
@@ -54,11 +58,11 @@ class _SelectState:
         definition = open_definition(job.urls, self.store, split=job.split, tolerated=job.tolerated)
         branches, earlier = definition.branches, len(definition.branches[0].joins)
         for table, on in job.joins:
-            source = joining.table_or_dataset(table, branches[0])
-            branches = joining.unchecked_join(branches, source, dict(on))
+            source = table_or_dataset(table, branches[0])
+            branches = unchecked_join(branches, source, dict(on))
         self.definition = definition = replace(definition, branches=branches)
         self.dataset, self.joins = branches[0].indexed(), branches[0].joins
-        self.tallies = [joining.Tally(join.joined) for join in self.joins[earlier:]]
+        self.tallies = [Tally(join) for join in self.joins[earlier:]]
         self.conditions = []
         for text in job.conditions:
             from wdsload.select.where import Condition  # which needs DuckDB
@@ -66,11 +70,11 @@ class _SelectState:
             self.conditions.append(Condition(definition, text))
         sources = []
         for join in self.joins:
-            if isinstance(join.source, Definition):
-                sources.append(join.source.selection.identity)
-            elif isinstance(join.source, tuple) and not join.joined.is_per_shard:
+            if isinstance(join.other, Definition):
+                sources.append(join.other.selection.identity)
+            elif isinstance(join.other, tuple) and not matcher_of(join).is_per_shard:
                 with contextlib.suppress(NotFoundError):  # an error only if a column needs it
-                    sources.append(self.versions(table_files(self.store, join.source)))
+                    sources.append(self.versions(table_files(self.store, join.other)))
         self.identity = derive(VERSION, definition.selection.identity, repr(job), *sources)
 
     def versions(self, files: list[str]) -> int:
@@ -119,7 +123,7 @@ def select(job: SelectJob, out: str, workers: int | None, ray: str | None) -> tu
                 tally.add(numbers, part[f"rows{at}"])
             bar.update(len(entries))
     for tally in prepared.tallies:
-        joining.report(definition, [tally])
+        report(definition, [tally])
     refuse_idle_lists(definition)
     chosen = Kept(parent, kept.finish()) if job.conditions else parent
     warn_if_empty("--where", chosen, parent)
@@ -153,7 +157,7 @@ def _run(task: _SelectTask) -> Part:
     entries = np.arange(task.entries.start, task.entries.stop)
     numbers = prepared.definition.selection.resolve(entries, 0).number
     shards = np.unique(prepared.dataset.starts.searchsorted(numbers, "right") - 1).tolist()
-    beside = [join.joined for join in prepared.joins if join.joined.is_per_shard]
+    beside = [each for each in map(matcher_of, prepared.joins) if each.is_per_shard]
     version = 0
     with contextlib.suppress(NotFoundError):  # the join itself says it better
         version = prepared.versions([each.table_url(shard) for each in beside for shard in shards])

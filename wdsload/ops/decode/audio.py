@@ -10,7 +10,7 @@ import numpy as np
 
 from wdsload.common.arguments import whole
 from wdsload.errors import DataError, UsageError
-from wdsload.ops.decode.containers import declared_size, import_av, open_media
+from wdsload.format.containers import declared_size, import_av, open_media
 
 if TYPE_CHECKING:
     import torch

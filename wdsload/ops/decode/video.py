@@ -19,8 +19,8 @@ import numpy as np
 
 from wdsload import native
 from wdsload.errors import DataError, UsageError
+from wdsload.format.containers import demux, import_av
 from wdsload.format.media_headers import IMAGE_TYPES
-from wdsload.ops.decode.containers import demux, import_av
 from wdsload.transforms import covering_size
 
 Size = tuple[int, int]

@@ -13,7 +13,6 @@ from wdsload.format.index import CELL, encode_text
 from wdsload.format.media_headers import IMAGE_TYPES, field_type, probe
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.state import Position
-from wdsload.prepare.naming import named_fields
 from wdsload.read.feed import Explanation, Feed, RankShare, Supply
 from wdsload.read.local import Arena, ChunkBytes, FieldReader
 from wdsload.read.samples import INFO, BadSamples, Samples, Window, fill_slots
@@ -22,6 +21,7 @@ from wdsload.read.stream.portions import rows_per_rank
 from wdsload.read.stream.shards import ShardThreads, Streamed
 from wdsload.read.stream.steps import StreamStep, StreamSteps
 from wdsload.spec.definition import Branch, Definition
+from wdsload.spec.names import named_fields
 from wdsload.spec.stages import Decode, slots_of
 
 log = logging.getLogger("wdsload")
