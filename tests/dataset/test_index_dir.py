@@ -1,14 +1,15 @@
 """The ranks of a job index a bucket together, into a folder of their own."""
 
+import contextlib
 import gzip
-import itertools
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
 import time
-from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
@@ -22,8 +23,9 @@ from tests.support.shards import (
     write_tar,
     write_tars,
 )
-from wdsload.dataset.indexer import foreign, index_dir, shared_tasks
-from wdsload.dataset.indexer.indexing import index_dataset
+from wdsload.dataset import first_use
+from wdsload.dataset.index import index_dataset
+from wdsload.dataset.indexer import shared_tasks
 from wdsload.errors import ChangedError, DataError, UsageError
 from wdsload.format import manifest, sidecars
 from wdsload.format.tar import scan as tar
@@ -33,8 +35,8 @@ from wdsload.write import lease
 # Reads as many tars as it is told to, and then stands still.
 OPEN = """
 import itertools, sys, time
-from wdsload.format import opening, tar
-from wdsload.storage import Store
+import wdsload
+from wdsload.format.tar import scan as tar
 
 def scan(*arguments, scan=tar.scan, count=itertools.count(), **options):
     if next(count) >= int(sys.argv[3]):
@@ -45,7 +47,7 @@ def scan(*arguments, scan=tar.scan, count=itertools.count(), **options):
 tar.scan = scan
 print("ready", flush=True)
 sys.stdin.read()
-print(opening.open_dataset(sys.argv[1], store=Store(), index_dir=sys.argv[2], refresh=True).count)
+print(len(wdsload.open(sys.argv[1], index_dir=sys.argv[2], refresh=True)))
 """
 
 
@@ -71,6 +73,26 @@ def mine(tmp_path):
     return tmp_path / "mine"
 
 
+@pytest.fixture
+def rank(data, mine):
+    """Starts a process of the job at this port, and gives a function that has it refresh."""
+    with contextlib.ExitStack() as stack:
+
+        def started(port, index=True):
+            process = stack.enter_context(
+                ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+            )
+            process.submit(os.getpid).result()
+            return lambda: process.submit(refresh_and_count, data, mine, port, index).result()
+
+        yield started
+
+
+def refresh_and_count(data, mine, port, index):
+    os.environ["MASTER_PORT"] = port
+    return len(wdsload.open(data, index=index, index_dir=mine, refresh=True))
+
+
 def start(data, mine, tars=1000, **variables):
     command = [sys.executable, "-c", OPEN, data, mine, str(tars)]
     pipe = subprocess.PIPE
@@ -82,7 +104,7 @@ def start(data, mine, tars=1000, **variables):
 def test_ranks_list_once_and_read_each_tar_once_and_the_next_job_asks_once(
     s3, proxy, data, monkeypatch
 ):
-    monkeypatch.setattr(foreign, "MAX_UNINDEXED_REMOTE_BYTES", 1)
+    monkeypatch.setattr(first_use, "MAX_UNINDEXED_REMOTE_BYTES", 1)
     samples = write_tars(data, [2] * 12)
     url, mine, options = s3.upload(data), s3.url("mine"), proxy.options | {"stall_timeout": 30}
     listed, real = [], Store.list
@@ -139,11 +161,12 @@ def test_a_killed_job_is_continued(data, mine, scans, machine, monkeypatch):
     assert (read_all(data, index_dir=mine), len(scans)) == (samples, 8)
 
 
-def test_a_killed_job_whose_lots_have_been_removed_is_planned_again(data, mine, monkeypatch):
+def test_a_killed_job_whose_tasks_have_been_removed_is_listed_again(data, mine):
     samples = write_tars(data, [3, 4])
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(shared_tasks.Lots, "work", lambda *arguments: sys.exit())
-        opened(data, index_dir=mine)
+    with start(data, mine, tars=0) as killed:
+        killed.stdin.close()
+        assert killed.stdout.readline().startswith(b"stuck")
+        killed.kill()
     next(mine.glob("work-*/todo/*")).unlink()
     assert read_all(data, index_dir=mine) == samples
 
@@ -288,43 +311,35 @@ def test_what_cannot_be_stored_or_refreshed_is_refused(data, mine):
 
 @pytest.mark.parametrize("index", [True, False])
 @pytest.mark.parametrize("meanwhile", ["the first rank", "another job"])
-def test_a_late_rank_takes_its_jobs_list_after_a_newer_refresh(
-    data, mine, monkeypatch, meanwhile, index
-):
-    counters = defaultdict(lambda: defaultdict(itertools.count))
-
-    def refreshed(rank, port="1"):
-        monkeypatch.setenv("MASTER_PORT", port)
-        monkeypatch.setattr(index_dir, "_refreshes", counters[rank, port])
-        return len(list(wdsload.open(data, index=index, index_dir=mine, refresh=True)))
-
-    write_tars(data, [2])
-    assert refreshed(0) == 2
-    write_tars(data, [3], "new.tar")
-    assert refreshed(0, "1" if meanwhile == "the first rank" else "2") == 5
-    write_tars(data, [1], "newer.tar")
-    assert refreshed(1) == 2
-    assert refreshed(1) == (5 if meanwhile == "the first rank" else 6)
-    for _ in range(index_dir.KEPT_REFRESHES):
-        refreshed(1)
-    assert len(list(mine.glob("work-*/taken/*"))) == index_dir.KEPT_REFRESHES
+def test_a_late_rank_takes_its_jobs_list_after_a_newer_refresh(data, mine, rank, meanwhile, index):
+    write_packed(data, numbered(2))
+    first, late = rank("1", index), rank("1", index)
+    assert first() == 2
+    write_packed(data, numbered(3, 2), append=True)
+    assert (first if meanwhile == "the first rank" else rank("2", index))() == 5
+    write_packed(data, numbered(1, 5), append=True)
+    assert late() == 2
+    assert late() == (5 if meanwhile == "the first rank" else 6)
+    for _ in range(8):
+        late()
+    assert len(list(mine.glob("work-*/taken/*"))) == 8
 
 
 @pytest.mark.parametrize("job", ["", "1"])
-def test_refreshes_keep_only_the_shard_tables_that_are_still_wanted(data, mine, monkeypatch, job):
-    def opened(url=data, **options):
-        return len(wdsload.open(url, index_dir=mine, **options))
-
+def test_refreshes_keep_only_the_shard_tables_that_are_still_wanted(
+    data, mine, rank, monkeypatch, job
+):
     monkeypatch.setattr(manifest, "MAX_INLINE_SHARDS", 0)
-    monkeypatch.setattr(index_dir, "KEPT_REFRESHES", 3)
-    monkeypatch.setenv("MASTER_PORT", job)
+    first, late = rank(job), rank(job)
     write_tars(data, [1])
-    assert opened(data / "*.tar") == 1  # another list, whose table has the same bytes as the first
-    for count in range(1, 8):
-        assert opened(refresh=True) == count
+    # Another list, whose table has the same bytes as the first.
+    assert len(wdsload.open(data / "*.tar", index_dir=mine)) == 1
+    for count in range(1, 13):
+        assert first() == count
         write_tars(data, [1], f"new-{count}.tar")
-    kept = 4 if job else 2
+        if job and count <= 4:
+            assert late() == count
+    kept = 9 if job else 2
     assert len([*mine.glob("*.wdstab")]) == len([*mine.glob("*.shardlist.json")]) == kept + 1
-    assert opened(data / "*.tar") == 1
-    monkeypatch.setattr(index_dir, "_refreshes", defaultdict(lambda: itertools.count(4)))
-    assert opened(refresh=True) == (5 if job else 8)  # a rank that is three refreshes behind
+    assert len(wdsload.open(data / "*.tar", index_dir=mine)) == 1
+    assert late() == (5 if job else 13)  # in a job, it is eight refreshes behind

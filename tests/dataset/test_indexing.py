@@ -7,7 +7,7 @@ import pytest
 
 import wdsload
 from tests.support.shards import numbered, opened, read_all, write_packed, write_tar, write_tars
-from wdsload.dataset.indexer.indexing import index_dataset
+from wdsload.dataset.index import index_dataset
 from wdsload.errors import ChangedError, DataError, NotFoundError, UsageError
 from wdsload.storage import Store
 

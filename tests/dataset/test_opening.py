@@ -21,8 +21,8 @@ from tests.support.shards import (
     write_tar,
     write_tars,
 )
-from wdsload.dataset.indexer import foreign
-from wdsload.dataset.open import find_streams, split_names
+from wdsload.dataset import first_use
+from wdsload.dataset.streams import find_streams
 from wdsload.errors import ChangedError, DataError, NotFoundError, StorageError, UsageError
 from wdsload.format import sidecars
 from wdsload.format.tar import scan as tar
@@ -30,7 +30,8 @@ from wdsload.storage import Store
 
 OPEN_AND_REPORT_SCANS = """
 import os, sys, time
-from wdsload.format import opening, tar
+from wdsload.dataset.open import open_dataset
+from wdsload.format.tar import scan as tar
 from wdsload.storage import Store
 
 def slow_scan(store, url, scan=tar.scan, **options):
@@ -41,7 +42,7 @@ def slow_scan(store, url, scan=tar.scan, **options):
 tar.scan = slow_scan
 print("ready", flush=True)
 sys.stdin.read()
-dataset = opening.open_dataset(sys.argv[1], store=Store())
+dataset = open_dataset(sys.argv[1], store=Store())
 print(dataset.fingerprint, len(dataset.rows(range(dataset.count))))
 """
 
@@ -107,7 +108,7 @@ def test_a_split_must_exist(tmp_path):
 def test_the_names_of_foreign_shards_tell_their_splits(tmp_path, name):
     train = write_tars(tmp_path, [2, 2], name.format("train"))
     validation = write_tars(tmp_path, [1], name.format("val"))
-    assert split_names(tmp_path, Store()) == ["train", "val"]
+    assert opened(tmp_path).splits == ["train", "val"]
     assert (read_all(tmp_path), read_all(tmp_path, split="val")) == (train, validation)
     assert read_all(tmp_path / "**/*.tar") == train + validation
 
@@ -243,7 +244,7 @@ def test_a_killed_indexer_does_not_block_the_others(tmp_path):
 
 
 def test_too_much_unindexed_remote_data_names_the_ways_on(tmp_path, monkeypatch, scans):
-    monkeypatch.setattr(foreign, "MAX_UNINDEXED_REMOTE_BYTES", 15_000)
+    monkeypatch.setattr(first_use, "MAX_UNINDEXED_REMOTE_BYTES", 15_000)
     samples = write_tars(tmp_path, [1, 1, 1])
     for path in tmp_path.iterdir():
         Store().write(f"memory://unindexed/{path.name}", path.read_bytes())

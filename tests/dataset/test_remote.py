@@ -14,7 +14,7 @@ from tests.support.shards import (
     write_packed,
     write_tars,
 )
-from wdsload.dataset.indexer.indexing import index_dataset
+from wdsload.dataset.index import index_dataset
 from wdsload.errors import ChangedError, DataError, NotFoundError
 from wdsload.storage import Store
 from wdsload.storage.http import download

@@ -10,7 +10,7 @@ import pytest
 import wdsload
 from tests.support.packing import run
 from tests.support.shards import members_of, numbered, opened, read_all, tar_bytes, write_packed
-from wdsload.dataset.indexer.indexing import index_dataset
+from wdsload.dataset.index import index_dataset
 from wdsload.errors import DataError, UsageError
 from wdsload.storage import Store
 

@@ -5,7 +5,7 @@ import functools
 
 from wdsload.cli import arguments
 from wdsload.cli.terminal import counted, say, say_json
-from wdsload.dataset.indexer.indexing import index_dataset
+from wdsload.dataset.index import index_dataset
 from wdsload.format.tar.names import GROUPS
 from wdsload.pack.tasks import run_tasks
 from wdsload.storage import Store

@@ -17,13 +17,14 @@ import numpy as np
 import xxhash
 
 from wdsload.dataset.index_pages import HeldPages
-from wdsload.dataset.indexer import firstuse
+from wdsload.dataset.indexer.in_cache import InCache, unpacked_copy
+from wdsload.dataset.indexer.in_index_dir import INDEXES, InIndexDir
+from wdsload.dataset.indexer.make import NO_STAT, remake_index
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.format import index
 from wdsload.format.index import CELL, PAGE_ROWS
 from wdsload.format.manifest import Split
 from wdsload.format.shard_list import ShardEntry, locate
-from wdsload.format.tar import scan
 from wdsload.storage import Store, urls
 from wdsload.storage.backend import REQUEST_BYTES
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
@@ -87,7 +88,7 @@ class DatasetPart(NamedTuple):
     home: str | None = None  # where the dataset itself lies, if `folder` is an index_dir
 
 
-class _Span(NamedTuple):
+class _PageRun(NamedTuple):
     """Neighbouring pages of one index, numbered within it."""
 
     shard: int
@@ -151,7 +152,7 @@ class Dataset:
         name = urls.redact(url)
         if entry.tar_size is None:
             return Shard(name, url, entry.size, entry.count, entry.digest)
-        path = firstuse.unpacked_copy(self.store, url, entry)
+        path = unpacked_copy(self.store, url, entry)
         return Shard(name, path, entry.tar_size, entry.count, entry.digest)
 
     def renew_copy(self, number: int) -> bool:
@@ -160,7 +161,8 @@ class Dataset:
         if entry.tar_size is None:
             return False
         if number not in self._renewed:
-            firstuse.restore(self.store, url, entry, lambda: number in self._renewed)
+            place = InCache(self.store, url, NO_STAT, entry.group, "skip")
+            remake_index(place, entry, lambda: number in self._renewed)
             self._renewed.add(number)
         return True
 
@@ -181,17 +183,17 @@ class Dataset:
 
     def shard_index(self, number: int) -> index.Pages:
         """A shard's whole index, still packed. Nothing is kept."""
-        return self._fetch(self._whole_span(number), None)
+        return self._fetch(self._whole_run(number), None)
 
     def cells_of(self, number: int, pages: index.Pages) -> np.ndarray:
         """CELL [samples, fields] of a shard's whole index."""
-        cells = self._unpack([(self._whole_span(number), pages)])[1]
+        cells = self._unpack([(self._whole_run(number), pages)])[1]
         return cells.reshape(-1, len(self.fields))[: pages.header.rows]
 
-    def _whole_span(self, number: int) -> _Span:
+    def _whole_run(self, number: int) -> _PageRun:
         entry, url, part = self._entry(number)
         index_url = index.url_of(part.folder, entry, url)
-        return _Span(number, 0, index.page_count(entry.count), entry, index_url)
+        return _PageRun(number, 0, index.page_count(entry.count), entry, index_url)
 
     def read_file(self, name: str) -> bytes:
         """A file stored with the dataset, such as its tokenizer."""
@@ -216,9 +218,9 @@ class Dataset:
             missing = missing[positions[missing].argsort()]
             needed, within = np.divmod(positions[missing], PAGE_ROWS)
             for pages, new_keys, new_cells in self._load(np.unique(needed), readers, cancel):
-                span = slice(*needed.searchsorted([pages[0], pages[-1] + 1]))
-                source = pages.searchsorted(needed[span]), within[span]
-                keys[missing[span]], cells[missing[span]] = new_keys[source], new_cells[source]
+                filled = slice(*needed.searchsorted([pages[0], pages[-1] + 1]))
+                at = pages.searchsorted(needed[filled]), within[filled]
+                keys[missing[filled]], cells[missing[filled]] = new_keys[at], new_cells[at]
                 self._held.put(pages, new_keys, new_cells)
         if not self.fields:
             return Rows(shards, keys, np.zeros((len(numbers), 0), CELL), self.fields)
@@ -235,27 +237,27 @@ class Dataset:
     def _load(
         self, pages: np.ndarray, readers: int, cancel: threading.Event | None
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Yield these pages, and any that are cheap to bring along, in ascending lots."""
-        lot: list[_Span] = []
+        """Yield these pages, and any that are cheap to bring along, in ascending portions."""
+        runs: list[_PageRun] = []
         size = 0
-        for span in self._spans(pages, readers):
-            lot.append(span)
-            size += (span.stop - span.first) * self._page_bytes
+        for run in self._runs(pages, readers):
+            runs.append(run)
+            size += (run.stop - run.first) * self._page_bytes
             if size >= LOAD_BYTES:
-                yield self._load_lot(lot, cancel)
-                lot, size = [], 0
-        if lot:
-            yield self._load_lot(lot, cancel)
+                yield self._load_runs(runs, cancel)
+                runs, size = [], 0
+        if runs:
+            yield self._load_runs(runs, cancel)
 
-    def _spans(self, pages: np.ndarray, readers: int) -> Iterator[_Span]:
+    def _runs(self, pages: np.ndarray, readers: int) -> Iterator[_PageRun]:
         shards = self._first_pages.searchsorted(pages, "right") - 1
         within = pages - self._first_pages[shards]
         breaks = np.flatnonzero((np.diff(shards) != 0) | (np.diff(within) != 1)) + 1
         firsts, lasts = np.append(0, breaks), np.append(breaks, len(pages)) - 1
-        runs = zip(*(a.tolist() for a in (shards[firsts], within[firsts], within[lasts] + 1)))  # noqa: B905
+        needed = zip(*(a.tolist() for a in (shards[firsts], within[firsts], within[lasts] + 1)))  # noqa: B905
         is_kept_whole = self._held.is_kept_whole()
         longest = max(LOAD_BYTES // self._page_bytes, 1)
-        for shard, own in itertools.groupby(runs, key=lambda run: run[0]):
+        for shard, own in itertools.groupby(needed, key=lambda each: each[0]):
             entry, shard_url, part = self._entry(shard)
             url = index.url_of(part.folder, entry, shard_url)
             page_count = index.page_count(entry.count)
@@ -269,24 +271,24 @@ class Dataset:
                 whole |= _is_cheap_whole(entry, url, readers)
             for first, stop in [(0, page_count)] if whole else wanted:
                 for start in range(first, stop, longest):
-                    yield _Span(shard, start, min(start + longest, stop), entry, url)
+                    yield _PageRun(shard, start, min(start + longest, stop), entry, url)
 
-    def _load_lot(
-        self, lot: list[_Span], cancel: threading.Event | None
+    def _load_runs(
+        self, runs: list[_PageRun], cancel: threading.Event | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        is_remote = any(urls.local_path(span.url) is None for span in lot)
+        is_remote = any(urls.local_path(run.url) is None for run in runs)
         fetch = functools.partial(self._fetch, cancel=cancel)
-        fetched = map_threads(fetch, lot, MAX_REQUESTS if is_remote else 1)
+        fetched = map_threads(fetch, runs, MAX_REQUESTS if is_remote else 1)
         keys, cells = [], []
-        pairs = zip(lot, fetched, strict=True)
-        for _, group in itertools.groupby(pairs, key=lambda pair: pair[1].layout):
-            new_keys, new_cells = self._unpack(list(group))
+        pairs = zip(runs, fetched, strict=True)
+        for _, alike in itertools.groupby(pairs, key=lambda pair: pair[1].layout):
+            new_keys, new_cells = self._unpack(list(alike))
             keys.append(new_keys)
             cells.append(_as_bytes(new_cells))
-        pages = [np.arange(span.first, span.stop) + self._first_pages[span.shard] for span in lot]
+        pages = [np.arange(run.first, run.stop) + self._first_pages[run.shard] for run in runs]
         return np.concatenate(pages), np.concatenate(keys), np.concatenate(cells)
 
-    def _unpack(self, alike: list[tuple[_Span, index.Pages]]) -> tuple[np.ndarray, np.ndarray]:
+    def _unpack(self, alike: list[tuple[_PageRun, index.Pages]]) -> tuple[np.ndarray, np.ndarray]:
         try:
             return index.unpack([pages for _, pages in alike], self.fields)
         except DataError as error:
@@ -295,39 +297,40 @@ class Dataset:
                     self._unpack([pair])
             raise self._unusable(alike[0][0], str(error)) from error
 
-    def _fetch(self, span: _Span, cancel: threading.Event | None) -> index.Pages:
+    def _fetch(self, run: _PageRun, cancel: threading.Event | None) -> index.Pages:
         try:
-            return self._read_span(span, cancel, refresh=False)
+            return self._read_run(run, cancel, refresh=False)
         except (DataError, NotFoundError):
             # The fault may lie in a cache, which can be filled again.
-            _, url, part = self._entry(span.shard)
-            if not part.has_manifest and span.entry.index:
-                firstuse.restore(self.store, url, span.entry)
-            elif part.home and (span.entry.index or "").startswith("indexes/"):
-                found, data = scan.scan(self.store, url, on_error="skip", group=span.entry.group)
-                firstuse.require_same(found, span.entry)
-                self.store.write(span.url, data)
+            entry, url, part = self._entry(run.shard)
+            shard = self.store, url, NO_STAT, entry.group, "skip"
+            if not part.has_manifest and entry.index:
+                remake_index(InCache(*shard), entry)
+            elif part.home and (entry.index or "").startswith(INDEXES):
+                remake_index(InIndexDir(*shard, run.url), entry)
         try:
-            return self._read_span(span, cancel, refresh=True)
+            return self._read_run(run, cancel, refresh=True)
         except NotFoundError as error:
-            raise self._unusable(span, "it is missing") from error
+            raise self._unusable(run, "it is missing") from error
         except DataError as error:
-            raise self._unusable(span, str(error).rstrip(".")) from error
+            raise self._unusable(run, str(error).rstrip(".")) from error
 
-    def _read_span(self, span: _Span, cancel: threading.Event | None, refresh: bool) -> index.Pages:
-        entry = span.entry
+    def _read_run(
+        self, run: _PageRun, cancel: threading.Event | None, refresh: bool
+    ) -> index.Pages:
+        entry = run.entry
         page_size = entry.index_size // index.page_count(entry.count)
-        start, stop = span.first * page_size, span.stop * page_size
+        start, stop = run.first * page_size, run.stop * page_size
         identity = f"{entry.digest}-{entry.index_size}"
         data, size = self.store.read_range(
-            span.url, start, stop, identity=identity, refresh=refresh, cancel=cancel
+            run.url, start, stop, identity=identity, refresh=refresh, cancel=cancel
         )
         if size != entry.index_size or len(data) != stop - start:
             raise DataError(
                 f"it has {size:,} bytes, not the {entry.index_size:,} in the manifest, so it is "
                 "cut short or stale"
             )
-        pages = index.read_pages(data, span.first)
+        pages = index.read_pages(data, run.first)
         header = pages.header
         found = header.digest.hex(), header.rows, header.shard_size, header.page_size
         expected = entry.digest, entry.count, entry.tar_size or entry.size, page_size
@@ -335,17 +338,17 @@ class Dataset:
             raise DataError("it is stale: it and the manifest describe different shards")
         return pages
 
-    def _unusable(self, span: _Span, cause: str) -> DataError:
-        _, url, part = self._entry(span.shard)
+    def _unusable(self, run: _PageRun, cause: str) -> DataError:
+        _, url, part = self._entry(run.shard)
         return DataError(
-            f"{urls.redact(url)}: its index {urls.redact(span.url)} cannot be used, as {cause}. "
+            f"{urls.redact(url)}: its index {urls.redact(run.url)} cannot be used, as {cause}. "
             f"Rebuild it with `wdsload index {urls.redact(part.home or part.folder or url)}`."
         )
 
 
-def _joined(spans: Iterable[tuple[int, int]], gap: int) -> list[tuple[int, int]]:
+def _joined(runs: Iterable[tuple[int, int]], gap: int) -> list[tuple[int, int]]:
     joined: list[tuple[int, int]] = []
-    for first, stop in spans:
+    for first, stop in runs:
         is_near = joined and first - joined[-1][1] <= gap
         joined.append((joined.pop()[0] if is_near else first, stop))
     return joined

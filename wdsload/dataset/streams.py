@@ -4,21 +4,29 @@ import functools
 import logging
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from wdsload.dataset import discover
+from wdsload.dataset import discover, listing
 from wdsload.dataset.dataset import Dataset
-from wdsload.dataset.indexer.index_dir import StoredList
-from wdsload.dataset.open import StreamShard, find_streams, open_dataset
+from wdsload.dataset.open import open_found
+from wdsload.dataset.stored_list import StoredList
 from wdsload.errors import UsageError
-from wdsload.format import manifest
+from wdsload.format import manifest, sidecars
 from wdsload.format.checked_json import seal
 from wdsload.format.manifest import Manifest
+from wdsload.format.shard_list import locate
 from wdsload.format.tar.names import check_group, stored_group
 from wdsload.storage import Store
+from wdsload.storage.refusals import unless_refused
 from wdsload.storage.urls import Urls, local_path, redact
 
 log = logging.getLogger("wdsload")
+
+
+class StreamShard(NamedTuple):
+    url: str
+    count: int | None  # type: ignore[assignment]
+    group: str | None = None
 
 
 @dataclass
@@ -66,10 +74,8 @@ class Streams:
     @functools.cached_property
     def _listed(self) -> Dataset | None:
         """What manifests tell, where they cover all the shards."""
-        sources = discover.find_sources(self.store, self.given)
-        if not all(isinstance(source, Manifest) for source in sources):
-            return None
-        return open_dataset(self.given, split=self.split, store=self.store, on_error="skip")
+        found = discover.find_shards(self.store, self.given)
+        return None if found.tars else open_found(self.store, found, self.split, "skip")
 
 
 def open_streams(
@@ -86,9 +92,8 @@ def open_streams(
         shards, total = find_streams(urls, split=split, store=store)
     else:
         stored = StoredList(store, index_dir, urls, ("streams", split), refresh)
-        while not (document := stored.current()):
-            stored.once(lambda: not stored.current(), lambda: _store_list(stored, urls, split))
-        document = stored.agreed(document)
+        store_list = functools.partial(_store_list, stored, urls, split)
+        document = stored.up_to_date(lambda: stored.once(stored.is_due, store_list))
         shards, total = [StreamShard(*row) for row in document["shards"]], document["total"]
     name = discover.describe(urls)
     counts = tuple(shard.count for shard in shards if shard.count is not None)
@@ -101,12 +106,45 @@ def open_streams(
     return Streams(name, store, places, counts if is_counted else None, total, urls, split, groups)
 
 
+def find_streams(
+    urls: Urls, *, split: str | None = None, store: Store, is_shared: bool = False
+) -> tuple[list[StreamShard], int | None]:
+    """A split's shards and, if manifests or sidecars tell it, its count. No shard is read."""
+    streams: list[StreamShard] = []
+    totals: list[int | None] = []
+    for origin in discover.find_shards(store, urls).origins:
+        if isinstance(origin, Manifest):
+            entries = origin.split(discover.choose_split(origin, split)).table.entries()
+            streams += [
+                StreamShard(locate(origin.folder, e.name), e.count, e.group) for e in entries
+            ]
+            totals.append(sum(entry.count for entry in entries))
+            continue
+        shards = discover.choose_shards(origin, split)
+        counts = origin.counts or sidecars.read_counts(store, shards, is_shared=is_shared)
+        streams += [StreamShard(u, counts[u].samples if u in counts else None) for u in shards]
+        if all(url in counts for url in shards):
+            totals.append(sum(counts[url].samples for url in shards))
+        else:
+            totals.append(_folder_total(store, origin, shards))
+    return streams, None if None in totals else sum(filter(None, totals))
+
+
+def _folder_total(store: Store, tars: listing.Tars, shards: list[str]) -> int | None:
+    """A count of the whole folder, if the shards are known to be all that it holds."""
+    if tars.folder and (total := sidecars.read_total(store, tars.folder)) is not None:
+        with unless_refused():
+            whole = listing.list_tars(store, tars.folder) if tars.is_named else tars
+            return total if sorted(whole.shards) == sorted(shards) else None
+    return None
+
+
 def _store_list(stored: StoredList, urls: Urls, split: str | None) -> None:
-    listing, old = stored.stamp(), stored.read()
+    stamp, old = stored.stamp(), stored.read()
     shards, total = find_streams(urls, split=split, store=stored.store, is_shared=True)
     manifest.refuse_unstorable(shard.url for shard in shards)
     if old:
         places = {url: place for place, (url, *_) in enumerate(old["shards"])}
         shards.sort(key=lambda shard: places.get(shard.url, len(places)))
-    document = {"listing": listing, "shards": shards, "total": total}
+    document = {"listing": stamp, "shards": shards, "total": total}
     stored.store.write(stored.url, seal(document))

@@ -42,7 +42,7 @@ CELL = np.dtype(
 Buffer = bytes | bytearray | memoryview
 Media = tuple[int, int, int]
 
-_COLUMNS = ("offset", "size", "checksum", "width", "height", "frames")
+_ATTRIBUTES = ("offset", "size", "checksum", "width", "height", "frames")
 _MAGIC = b"WDSIDX"
 _HEADER = struct.Struct("<6sHIHHHIQIIQ16s")
 _CHECKSUM_BYTES = 8
@@ -82,7 +82,7 @@ class Header(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RowLayout:
-    """How the rows of an index are packed. Columns that are all zero take no space."""
+    """How the rows of an index are packed. Attributes that are all zero take no space."""
 
     fields: tuple[str, ...]
     key_width: int
@@ -168,7 +168,7 @@ class IndexBuilder:
         if not keys:
             return
         kept = np.array([key not in keys for key in self._keys])
-        cells = np.frombuffer(self._cells, np.int64).reshape(-1, 2 + len(_COLUMNS))
+        cells = np.frombuffer(self._cells, np.int64).reshape(-1, 2 + len(_ATTRIBUTES))
         cells = cells[kept[cells[:, 0]]]
         cells[:, 0] = np.cumsum(kept)[cells[:, 0]] - 1
         self._keys = [key for key in self._keys if key not in keys]
@@ -185,7 +185,7 @@ class IndexBuilder:
     ) -> tuple[ShardEntry, bytes]:
         """Return the shard's manifest entry and its index. `head` is the start of the tar."""
         count = len(self._keys)
-        cells = np.frombuffer(self._cells, np.uint64).reshape(-1, 2 + len(_COLUMNS))
+        cells = np.frombuffer(self._cells, np.uint64).reshape(-1, 2 + len(_ATTRIBUTES))
         if self._is_scattered:
             cells = cells[cells[:, 0].argsort()]
         used = set(np.unique(cells[:, 1]).tolist())
@@ -206,9 +206,9 @@ class IndexBuilder:
         rows = np.zeros(pages * min(count, PAGE_ROWS), layout.row)
         rows["key"][:count] = self._keys
         for number, own in enumerate(by_field):
-            for position, column in enumerate(_COLUMNS, start=2):
-                if f"{column}{number}" in (layout.row.names or ()):
-                    rows[f"{column}{number}"][own[:, 0]] = own[:, position]
+            for position, attribute in enumerate(_ATTRIBUTES, start=2):
+                if f"{attribute}{number}" in (layout.row.names or ()):
+                    rows[f"{attribute}{number}"][own[:, 0]] = own[:, position]
 
         counts = [len(own) for own in by_field]
         preamble = struct.pack(f"<{len(counts)}I", *counts) + described
@@ -318,9 +318,9 @@ def unpack(pages: Sequence[Pages], fields: Sequence[str]) -> tuple[np.ndarray, n
     for number, field in enumerate(layout.fields):
         if field not in positions:
             raise DataError(f"it has the field {field!r}, which the manifest lacks")
-        for column in _COLUMNS:
-            if f"{column}{number}" in stored:
-                cells[column][..., positions[field]] = rows[f"{column}{number}"]
+        for attribute in _ATTRIBUTES:
+            if f"{attribute}{number}" in stored:
+                cells[attribute][..., positions[field]] = rows[f"{attribute}{number}"]
     offsets, sizes = cells["offset"], cells["size"]
     sizes -= 1
     ends = np.repeat([min(part.header.shard_size, 2**62) for part in pages], lengths)[:, None, None]
@@ -360,18 +360,18 @@ def _width_of(largest: int) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _parse_layout(described: bytes, field_count: int, key_width: int) -> RowLayout:
-    columns = [("key", f"S{key_width}")]
+    attributes = [("key", f"S{key_width}")]
     fields: list[str] = []
     position = 0
     for number in range(field_count):
-        fixed = described[position : position + len(_COLUMNS) + 1]
-        if len(fixed) <= len(_COLUMNS) or not set(fixed[:-1]) <= {0, 1, 2, 4, 8}:
+        fixed = described[position : position + len(_ATTRIBUTES) + 1]
+        if len(fixed) <= len(_ATTRIBUTES) or not set(fixed[:-1]) <= {0, 1, 2, 4, 8}:
             raise DataError("its list of fields is damaged")
         position += len(fixed) + fixed[-1]
         fields.append(decode_text(described[position - fixed[-1] : position]))
-        for column, width in zip(_COLUMNS, fixed, strict=False):
+        for attribute, width in zip(_ATTRIBUTES, fixed, strict=False):
             if width:
-                columns.append((f"{column}{number}", f"<u{width}"))
+                attributes.append((f"{attribute}{number}", f"<u{width}"))
     if position != len(described) or len(set(fields)) != field_count or not key_width:
         raise DataError("its list of fields is damaged")
-    return RowLayout(tuple(fields), key_width, np.dtype(columns))
+    return RowLayout(tuple(fields), key_width, np.dtype(attributes))

@@ -14,6 +14,7 @@ from typing import Any
 import xxhash
 
 from wdsload.errors import DataError, NotFoundError, OutageError, StorageError, UsageError
+from wdsload.format import upgrade
 from wdsload.format.index import INDEX_SUFFIX, MAX_FIELDS, MAX_KEY_BYTES, FieldLimitError
 from wdsload.format.shard_list import (
     TABLE_SUFFIX,
@@ -46,6 +47,7 @@ class Split:
     indexed: bool = False  # the tars are another program's, and may change without the manifest
     listed: list[str] = field(default_factory=list)  # the folders and globs that found them
     losses: list[str] = field(default_factory=list)
+    lacks_scattered: bool = False  # among the losses are samples that a new index would have
 
     def __post_init__(self) -> None:
         if len(self.fields) > MAX_FIELDS:
@@ -124,7 +126,8 @@ class Manifest:
                 and all(isinstance(text, str) for text in listed + losses)
             ):
                 raise ValueError(f"the description of split {name!r} is impossible")
-            return Split(table, fields, key_width, bool(stored.get("indexed")), listed, losses)
+            indexed, lacks = stored.get("indexed"), upgrade.split(stored)["lacks_scattered"]
+            return Split(table, fields, key_width, bool(indexed), listed, losses, bool(lacks))
 
     def splits(self) -> dict[str, Split]:
         return {name: self.split(name) for name in self.split_names}
@@ -211,6 +214,16 @@ def is_ours(document: Mapping[str, Any]) -> bool:
 
 def find(store: Store, folder: str) -> tuple[Manifest | None, dict[str, Any] | None]:
     """Our manifest in `folder`, and another program's shardindex.json, where they exist."""
+    ours, foreign, refusal = look_in(store, folder)
+    if refusal:
+        raise refusal
+    return ours, foreign
+
+
+def look_in(
+    store: Store, folder: str
+) -> tuple[Manifest | None, dict[str, Any] | None, StorageError | None]:
+    """As `find`, but a refusal is an answer too: the folder may be something else."""
     foreign, problem = None, None
     for name in (MANIFEST_NAME, OWN_MANIFEST_NAME):
         url = urls.join(folder, name)
@@ -226,13 +239,13 @@ def find(store: Store, folder: str) -> tuple[Manifest | None, dict[str, Any] | N
                 problem = problem or error
             continue
         if is_ours(document):
-            return Manifest(store, url, document), foreign
+            return Manifest(store, url, document), foreign, None
         if name == OWN_MANIFEST_NAME:
             raise _damaged(url, "'wdsload_version' is missing")
         foreign = document
-    if problem:
+    if isinstance(problem, DataError):
         raise problem
-    return None, foreign
+    return None, foreign, problem
 
 
 def exists(store: Store, url: str) -> bool:
@@ -299,6 +312,8 @@ def describe_splits(
         }
         optional = {"indexed": split.indexed, "listed": split.listed, "losses": split.losses}
         stored |= {key: value for key, value in optional.items() if value}
+        if split.losses:
+            stored["lacks_scattered"] = split.lacks_scattered
         records = [to_record(entry) for entry in split.table.entries()]
         if len(records) <= MAX_INLINE_SHARDS:
             (document if name == default else stored)["shardlist"] = records

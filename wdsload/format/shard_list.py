@@ -82,7 +82,7 @@ def to_record(entry: ShardEntry) -> dict[str, Any]:
 
 
 class ShardTable:
-    """Columns over the bytes of a `.wdstab` file. Malformed input raises ValueError."""
+    """Arrays over the bytes of a `.wdstab` file. Malformed input raises ValueError."""
 
     def __init__(self, data: bytes) -> None:
         if len(data) < _HEADER.size or not data.startswith(_MAGIC):
@@ -95,8 +95,8 @@ class ShardTable:
             raise ValueError("the shard table is cut short")
         self.data = data
         self.sizes = np.frombuffer(data, "<i8", length, _HEADER.size)
-        columns = np.frombuffer(data, "<u4", 3 * length, _HEADER.size + 8 * length)
-        self.counts, self.index_sizes, self._text_ends = columns.reshape(3, length)
+        arrays = np.frombuffer(data, "<u4", 3 * length, _HEADER.size + 8 * length)
+        self.counts, self.index_sizes, self._text_ends = arrays.reshape(3, length)
         digests = np.frombuffer(data, np.uint8, 16 * length, _HEADER.size + 20 * length)
         self.digests = digests.reshape(length, 16)
         if length and (self.counts.max() > _MAX_SAMPLES or self.sizes.min() < 0):
@@ -117,9 +117,9 @@ class ShardTable:
             raise ValueError("a digest is not 32 hex digits")
         parts = [
             _HEADER.pack(_MAGIC, VERSION, len(records)),
-            _column(records, "filesize", "<i8"),
-            _column(records, "nsamples", "<u4"),
-            _column(records, "index_size", "<u4"),
+            _packed(records, "filesize", "<i8"),
+            _packed(records, "nsamples", "<u4"),
+            _packed(records, "index_size", "<u4"),
             np.cumsum([len(text) for text in texts]).astype("<u4").tobytes(),
         ]
         return cls(b"".join(parts + digests + texts))
@@ -185,7 +185,7 @@ def _extras_of(record: dict[str, Any]) -> dict[str, Any]:
     return extras
 
 
-def _column(records: Sequence[dict[str, Any]], name: str, dtype: str) -> bytes:
+def _packed(records: Sequence[dict[str, Any]], name: str, dtype: str) -> bytes:
     values = [record[name] for record in records]
     largest = min(np.iinfo(np.dtype(dtype)).max, 2**44)
     for value in values:

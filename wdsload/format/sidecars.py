@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 
 class Count(NamedTuple):
     samples: int
-    source: str
+    file: str  # that says so
 
 
 def read_counts(
@@ -86,7 +86,7 @@ def read_counts(
                 log.warning(
                     "The counts lie in %d files such as %s, which %s. With index_dir=, one rank "
                     "reads them once for all.",
-                    *(len(places), urls.redact(counts[shards[0]].source)),
+                    *(len(places), urls.redact(counts[shards[0]].file)),
                     "are too many to read" if len(places) > MAX_SIDECARS else "every rank reads",
                 )
                 if len(places) > MAX_SIDECARS:
@@ -122,22 +122,22 @@ def wids_shards(store: Store, url: str, document: dict[str, Any]) -> list[tuple[
     shards: list[tuple[str, Count]] = []
     budget = MAX_SIDECAR_REQUESTS
 
-    def collect(source: str, part: Any, folder: str, depth: int) -> None:
+    def collect(file: str, part: Any, folder: str, depth: int) -> None:
         nonlocal budget
         if depth > MAX_WIDS_DEPTH or budget < 0:
             raise ValueError("its datasets include each other too deeply or too often")
         if part.get("source_url"):
             budget -= 1
-            source = locate(urls.parent(source), part["source_url"])
-            collect(source, manifest.read_document(store, source), urls.parent(source), depth + 1)
+            file = locate(urls.parent(file), part["source_url"])
+            collect(file, manifest.read_document(store, file), urls.parent(file), depth + 1)
             return
         if part.get("base"):
             folder = locate(folder, part["base"])
         for item in part.get("shardlist") or []:
-            count = Count(_whole_number(item["nsamples"]), source)
+            count = Count(_whole_number(item["nsamples"]), file)
             shards.append((locate(folder, item["url"]), count))
         for included in part.get("datasets") or []:
-            collect(source, included, folder, depth + 1)
+            collect(file, included, folder, depth + 1)
 
     try:
         collect(url, {**document, "source_url": None}, urls.parent(url), 0)

@@ -1,1 +1,1 @@
-"""Make the missing indexes of other programs' tars."""
+"""The indexer: `make` is the mechanism, and each `in_*` module is a place for its indexes."""

@@ -1,6 +1,6 @@
 """Share a job among any processes that see one folder, with no leader and no collective call.
 
-The work is cut into lots. A process leases a lot, does it and stores the result, so processes may
+The work is cut into tasks. A process leases a task, does it and stores the result, so processes may
 come late or die, and a job that was killed goes on where it stopped.
 """
 
@@ -16,7 +16,7 @@ from typing import Any
 
 import wdsload.write.lease
 from wdsload.common.progress import progress_bar
-from wdsload.dataset.indexer.index_dir import pause
+from wdsload.dataset.stored_list import pause
 from wdsload.errors import NotFoundError
 from wdsload.format.checked_json import read_if_there, read_if_whole, seal
 from wdsload.storage import Stat, Store, urls
@@ -25,7 +25,7 @@ from wdsload.write.lease import Lease
 
 log = logging.getLogger("wdsload")
 
-MAX_LOTS = 512  # so that one request lists them, with their leases
+MAX_TASKS = 512  # so that one request lists them, with their leases
 SHOW_SECONDS = 5.0
 
 _VERSION = 1
@@ -36,8 +36,8 @@ _FEW_ITEMS = 8
 Item = Any  # a JSON value
 
 
-class Lots:
-    """The lots of one plan, whose `name` no other plan has. `sizes` are their bytes."""
+class SharedTasks:
+    """The tasks of one agenda, whose `name` no other agenda has. `sizes` are their bytes."""
 
     def __init__(self, store: Store, folder: str, name: str, sizes: list[int], length: int) -> None:
         self.name, self.sizes, self.length = name, sizes, length
@@ -48,13 +48,13 @@ class Lots:
     @classmethod
     def create(
         cls, store: Store, folder: str, name: str, items: Sequence[Item], sizes: Sequence[int]
-    ) -> "Lots":
-        length = max(-(-len(items) // MAX_LOTS), min(len(items) // 16, _FEW_ITEMS), 1)
+    ) -> "SharedTasks":
+        length = max(-(-len(items) // MAX_TASKS), min(len(items) // 16, _FEW_ITEMS), 1)
         parts = [slice(start, start + length) for start in range(0, len(items), length)]
-        lots = cls(store, folder, name, [sum(sizes[part]) for part in parts], length)
-        lots.clear()
-        map_threads(lambda n: lots._write("todo", n, items[parts[n]]), range(len(parts)))
-        return lots
+        tasks = cls(store, folder, name, [sum(sizes[part]) for part in parts], length)
+        tasks.clear()
+        map_threads(lambda n: tasks._write("todo", n, items[parts[n]]), range(len(parts)))
+        return tasks
 
     def work(
         self,
@@ -63,9 +63,9 @@ class Lots:
         threads: int,
         is_wanted: Callable[[], bool],
     ) -> None:
-        """Return when every lot is done, by whomever, or the plan is no longer wanted.
+        """Return when every task is done, by whomever, or the agenda is no longer wanted.
 
-        Raises NotFoundError if the plan's files have been removed or damaged.
+        Raises NotFoundError if the agenda's files have been removed or damaged.
         """
         since, at_once = time.monotonic(), max(threads // self.length, 1)
         with progress_bar(title, sum(self.sizes), "B") as bar:
@@ -86,11 +86,11 @@ class Lots:
                     pause(since)
 
     def results(self) -> list[Item]:
-        lots = map_threads(lambda n: self._read("done", n), range(len(self.sizes)))
-        return [item for lot in lots for item in lot]
+        tasks = map_threads(lambda n: self._read("done", n), range(len(self.sizes)))
+        return [item for task in tasks for item in task]
 
     def clear(self) -> None:
-        """Remove the files of any plan."""
+        """Remove the files of any agenda."""
         for kind in ("todo", "done"):
             written = [url for url in self._files(kind) if not url.endswith(".partial")]
             map_threads(self._store.remove, written)
@@ -111,7 +111,7 @@ class Lots:
             progress.show(next(finished) / (len(held) * self.length))
             return result
 
-        def do_lot(number: int) -> None:
+        def do_task(number: int) -> None:
             if not read_if_there(self._store, self._url("done", number)):
                 results = map_threads(do_item, self._read("todo", number), threads, stop)
                 if not stop.is_set():
@@ -122,14 +122,14 @@ class Lots:
                 lease = Lease(self._store, f"{self._url('done', number)}.lock", is_patient=True)
                 if len(held) < at_once and lease.try_acquire():
                     held[number] = lease
-            map_threads(do_lot, list(held), at_once, stop)
+            map_threads(do_task, list(held), at_once, stop)
         finally:
             for lease in held.values():
                 lease.release()
         return bool(held)
 
     def _survey(self) -> tuple[set[int], list[int]]:
-        """The lots that are done, and those that are leased. Leases that have run out go."""
+        """The tasks that are done, and those that are leased. Leases that have run out go."""
         files, now = self._files("done"), time.monotonic()
         done = {n for n in range(len(self.sizes)) if self._url("done", n) in files}
         watched = {}
@@ -145,7 +145,7 @@ class Lots:
         return done, [n for n in unfinished if f"{self._url('done', n)}.lock" in watched]
 
     def _bytes_done(self, own_share: float) -> float:
-        """The other leased lots are taken to be as far along as this process's."""
+        """The other leased tasks are taken to be as far along as this process's."""
         done, leased = self._survey()
         return sum(self.sizes[n] for n in done) + own_share * sum(self.sizes[n] for n in leased)
 
@@ -158,10 +158,10 @@ class Lots:
         return f"{self._folder}/{kind}/{self.name}-{number}"
 
     def _read(self, kind: str, number: int) -> list[Item]:
-        lot = read_if_whole(self._store, url := self._url(kind, number))
-        if not lot or lot.get("version") != _VERSION:
+        task = read_if_whole(self._store, url := self._url(kind, number))
+        if not task or task.get("version") != _VERSION:
             raise NotFoundError(f"{urls.redact(url)} is missing or damaged. Start the job again.")
-        return lot["items"]
+        return task["items"]
 
     def _write(self, kind: str, number: int, items: Sequence[Item]) -> None:
         self._store.write(self._url(kind, number), seal({"version": _VERSION, "items": items}))

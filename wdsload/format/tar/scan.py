@@ -32,11 +32,11 @@ def scan(
     *,
     on_error: str = "raise",
     group: str | None = None,
-    open_copy: Callable[[], Callable[[bytes], object]] | None = None,
+    open_copy: Callable[[], Callable[[bytes], object] | None] | None = None,
     cancel: threading.Event | None = None,
     progress: Callable[[int], object] | None = None,
 ) -> tuple[ShardEntry, bytes]:
-    """Index a tar. If it cannot seek, `open_copy` gives a function to write its plain bytes to."""
+    """Index a tar. If it cannot seek, `open_copy` may give a function for its plain bytes."""
     name = urls.redact(url)
     with (
         store.open_stream(url, cancel=cancel) as stream,

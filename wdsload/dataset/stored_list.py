@@ -63,8 +63,9 @@ class StoredList:
         job = [os.environ.get(name) for name in _JOB_VARIABLES]
         turn = next(_refreshes[self.url]) if refresh else None
         self._job = xxhash.xxh3_64_hexdigest(json.dumps([job, turn]).encode()) if any(job) else None
-        self._lease = Lease(store, urls.join(self.folder, f"work-{self.key}/lock"))
-        self._taken_folder = urls.join(self.folder, f"work-{self.key}/taken")
+        self.work_folder = urls.join(self.folder, f"work-{self.key}")
+        self._lease = Lease(store, urls.join(self.work_folder, "lock"))
+        self._taken_folder = urls.join(self.work_folder, "taken")
         self._own_copy: Document | None = None
         self._last: tuple[Stat, Document] | None = None
 
@@ -83,7 +84,7 @@ class StoredList:
             raise self.unusable() from error
         return self._last[1]
 
-    def current(self) -> Document | None:
+    def _current(self) -> Document | None:
         """The list, unless it is missing or has yet to be refreshed."""
         if taken := self._taken():
             return taken
@@ -116,7 +117,16 @@ class StoredList:
     def _side_files(self, document: Document) -> set[str]:
         return manifest.Manifest(self.store, self.url, document).side_files()
 
-    def agreed(self, document: Document) -> Document:
+    def up_to_date(self, update: Callable[[], object]) -> Document:
+        """The list of this job. `update` is called until this process or another has stored it."""
+        while not (document := self._current()):
+            update()
+        return self._agreed(document)
+
+    def is_due(self) -> bool:
+        return not self._current()
+
+    def _agreed(self, document: Document) -> Document:
         """What the job's first rank took. A copy is kept, as a newer refresh replaces the list."""
         if not (self._refresh and self._job):
             return document

@@ -1,4 +1,4 @@
-"""Index a bucket into an `index_dir`: one listing, and one read of each tar, for all ranks."""
+"""Keep indexes in an `index_dir`: one listing, and one read of each tar, for all ranks."""
 
 import dataclasses
 import json
@@ -9,10 +9,13 @@ from typing import NamedTuple
 
 import xxhash
 
-from wdsload.dataset import discover
-from wdsload.dataset.indexer import foreign, indexing
-from wdsload.dataset.indexer.index_dir import Document, StoredList
-from wdsload.dataset.indexer.shared_tasks import Lots
+from wdsload.dataset import counts, discover, listing
+from wdsload.dataset.indexer.in_folder import InFolder, stored_entry
+from wdsload.dataset.indexer.make import make_index
+from wdsload.dataset.indexer.shared_tasks import SharedTasks
+from wdsload.dataset.listing import Tars
+from wdsload.dataset.relisting import Wanted, shards_now
+from wdsload.dataset.stored_list import Document, StoredList
 from wdsload.errors import ChangedError, DataError, NotFoundError, UsageError
 from wdsload.format import index, manifest
 from wdsload.format.checked_json import read_if_whole, seal
@@ -25,6 +28,8 @@ from wdsload.storage.parallel import scanning_threads
 
 log = logging.getLogger("wdsload")
 
+INDEXES = "indexes/"
+
 _GROWING = -1  # the size of a shard that changed while a refresh read it
 
 
@@ -36,11 +41,32 @@ class _Todo(NamedTuple):
     index_at: str | None  # where an index may lie already
 
 
+@dataclasses.dataclass
+class InIndexDir(InFolder):
+    """Named by the shard's version. An index that lies with the dataset is used where it is."""
+
+    index_at: str | None = None
+
+    def find(self) -> ShardEntry | None:
+        at = self.index_at
+        if at and (entry := stored_entry(self.store, self.url, self.stat, self.group, at)):
+            entry.index = None if at == index.url_beside(self.url) else at
+            return entry
+        return (entry := super().find()) and self._named(entry)
+
+    def keep(self, entry: ShardEntry, index: bytes) -> ShardEntry:
+        self.write(entry, index)
+        return self._named(entry)
+
+    def _named(self, entry: ShardEntry) -> ShardEntry:
+        return dataclasses.replace(entry, index=INDEXES + urls.basename(self.index_url))
+
+
 class SharedIndexing:
     """Brings a stored list up to date, together with every process that opens the same data.
 
-    One process lists the shards and stores a plan, all index its lots, and one adds the results to
-    the list. Shards that are in the list keep their places, and new ones come after them.
+    One process lists the shards and stores an agenda, all do its tasks, and one adds the results
+    to the list. Shards that are in the list keep their places, and new ones come after them.
     """
 
     def __init__(
@@ -53,17 +79,17 @@ class SharedIndexing:
     ) -> None:
         self._stored, self._store, self._given = stored, stored.store, given
         self._split, self._group, self._on_error = split, group, on_error
-        self._work = urls.join(stored.folder, f"work-{stored.key}")
-        self._plan_url = urls.join(self._work, "plan.json")
+        self._work = stored.work_folder
+        self._agenda_url = urls.join(self._work, "plan.json")
 
     def run(self) -> tuple[Document, Split]:
-        stored = self._stored
-        while not (document := stored.current()):
-            stored.once(lambda: not self._plan() and not stored.current(), self._make_plan)
-            if plan := self._plan():
-                self._carry_out(plan)
-        document = stored.agreed(document)
+        document = self._stored.up_to_date(self._take_part)
         return document, self._split_of(document)
+
+    def _take_part(self) -> None:
+        self._stored.once(lambda: not self._agenda() and self._stored.is_due(), self._make_agenda)
+        if agenda := self._agenda():
+            self._carry_out(agenda)
 
     def _split_of(self, document: Document) -> Split:
         try:
@@ -76,28 +102,25 @@ class SharedIndexing:
         split = self._split_of(document) if (document := self._stored.read()) else None
         return split, {entry.name: entry for entry in split.table.entries()} if split else {}
 
-    def _plan(self) -> Document | None:
-        return read_if_whole(self._store, self._plan_url)
+    def _agenda(self) -> Document | None:
+        return read_if_whole(self._store, self._agenda_url)
 
-    def _make_plan(self) -> None:
-        store, listing = self._store, self._stored.stamp()
-        sources = discover.find_sources(store, self._given)
-        shards = [shard for source in sources for shard in self._shards_of(source)]
+    def _make_agenda(self) -> None:
+        store, stamp = self._store, self._stored.stamp()
+        found = discover.find(store, self._given)
+        if isinstance(found, discover.SelectionFile):
+            raise UsageError(
+                f"{urls.redact(found.url)} is a selection, and knows how to open its samples. "
+                "Leave out split, group and index_dir."
+            )
+        shards = [shard for origin in found.origins for shard in self._shards_of(origin)]
         _, old = self._old()
-        places = list(dict.fromkeys([*old, *(url for url, _, _ in shards)]))
-        manifest.refuse_unstorable(places)
-        files: dict[str, Stat] = {}
-        for source in sources:
-            files |= source.files if isinstance(source, discover.Tars) else {}
-        listed = {
-            url
-            for s in sources
-            if isinstance(s, discover.Tars) and not s.is_named
-            for url in s.files
-        }
-        crowded = discover.list_crowded_folders(store, [url for url in places if url not in files])
-        stats = discover.stat_shards(store, places, files | crowded)
-        listed.update(crowded)
+        everything = list(dict.fromkeys([*old, *(url for url, _, _ in shards)]))
+        manifest.refuse_unstorable(everything)
+        files = {url: stat for tars in found.tars for url, stat in tars.files.items()}
+        crowded = listing.list_crowded_folders(store, set(everything) - files.keys())
+        stats = listing.stat_each(store, everything, files | crowded)
+        listed = {*crowded, *(url for t in found.tars if not t.is_named for url in t.files)}
 
         todo, current = [], {url for url, _, _ in shards}
         for url, entry in old.items():
@@ -109,107 +132,100 @@ class SharedIndexing:
                 todo.append(_Todo(url, *stats[url], entry.group, None))
         for url, group, index_at in shards:
             if url not in old:
-                foreign.require_all([url], stats)
+                listing.require_all([url], stats)
                 is_absent = url in listed and index_at not in listed
                 todo.append(_Todo(url, *stats[url], group, None if is_absent else index_at))
 
-        lots = Lots.create(store, self._work, uuid.uuid4().hex, todo, [t.size for t in todo])
-        name = discover.describe(self._given)
-        listing |= {"home": sources[0].folder, "splits": discover.common_splits(sources)}
-        plan = {
-            "lots": [lots.name, lots.sizes, lots.length],
-            "threads": scanning_threads(places),
-            "split": self._split_name(sources[0]),
-            "metadata": discover.common_metadata(name, sources),
-            "listing": listing,
+        tasks = SharedTasks.create(
+            store, self._work, uuid.uuid4().hex, todo, [t.size for t in todo]
+        )
+        agenda = {
+            "lots": [tasks.name, tasks.sizes, tasks.length],
+            "threads": scanning_threads(everything),
+            "split": discover.split_name(found.origins[0], self._split),
+            "metadata": found.metadata(),
+            "listing": stamp | {"home": found.origins[0].folder, "splits": found.split_names},
         }
-        store.write(self._plan_url, seal(plan))
+        store.write(self._agenda_url, seal(agenda))
 
-    def _split_name(self, source: discover.Source) -> str:
-        if isinstance(source, Manifest):
-            return discover.choose_split(source, self._split)
-        return discover.choose_shards(source, self._split)[0]
-
-    def _shards_of(self, source: discover.Source) -> list[tuple[str, str | None, str]]:
+    def _shards_of(self, origin: discover.Origin) -> list[tuple[str, str | None, str]]:
         """Each shard's URL and grouping, and where it may have an index."""
         group = stored_group(self._group)
-        if isinstance(source, discover.Tars):
-            _, shards = discover.choose_shards(source, self._split)
+        if isinstance(origin, Tars):
+            shards = discover.choose_shards(origin, self._split)
             return [(url, group, index.url_beside(url)) for url in shards]
-        name, folder = self._split_name(source), source.folder
-        split = source.split(name)
+        name, folder = discover.choose_split(origin, self._split), origin.folder
+        split = origin.split(name)
         known = {locate(folder, entry.name): entry for entry in split.table.entries()}
         group = group if self._group or not known else split.table[0].group
-        shards = indexing.shards_now(self._store, source, name) if split.listed else list(known)
+        shards = list(known)
+        if split.listed:
+            shards = shards_now(self._store, [origin]).get(name, Wanted()).shards
         return [
             (u, group, index.url_of(folder, known[u], u) if u in known else index.url_beside(u))
             for u in shards
         ]
 
-    def _carry_out(self, plan: Document) -> None:
-        lots = Lots(self._store, self._work, *plan["lots"])
+    def _carry_out(self, agenda: Document) -> None:
+        tasks = SharedTasks(self._store, self._work, *agenda["lots"])
         title = f"Indexing {discover.describe(self._given)}"
 
         def is_wanted() -> bool:
-            return self._plan() == plan
+            return self._agenda() == agenda
 
         try:
-            lots.work(title, self._index_one, plan["threads"], is_wanted)
-            self._stored.once(is_wanted, lambda: self._publish(plan, lots))
+            tasks.work(title, self._index_one, agenda["threads"], is_wanted)
+            self._stored.once(is_wanted, lambda: self._publish(agenda, tasks))
         except (DataError, NotFoundError, UsageError) as error:
             if not is_wanted():  # it was finished or given up meanwhile
                 return
-            self._store.remove(self._plan_url)  # so that the next try lists what has been mended
+            self._store.remove(self._agenda_url)  # so that the next try lists what has been mended
             is_outdated = isinstance(error, ChangedError | NotFoundError)
-            if is_outdated and plan["listing"]["time"] < self._stored.began:
+            if is_outdated and agenda["listing"]["time"] < self._stored.began:
                 return
             if isinstance(error, index.FieldLimitError) and self._group is None:
                 raise index.FieldLimitError(error.problem, LAST_DOT_ADVICE) from None
             raise
 
     def _index_one(self, item: list, cancel: threading.Event) -> Document:
-        store, todo = self._store, _Todo(*item)
+        todo = _Todo(*item)
         url, stat = todo.url, Stat(todo.size, todo.version)
-        if todo.index_at and (
-            entry := foreign.stored_entry(store, url, stat, todo.group, todo.index_at)
-        ):
-            entry.index = None if todo.index_at == index.url_beside(url) else todo.index_at
-        else:
-            digest = xxhash.xxh3_128_hexdigest(json.dumps(todo[:4]).encode())
-            name = f"indexes/{digest}{index.INDEX_SUFFIX}"
-            index_url = urls.join(self._stored.folder, name)
-            task = indexing.ShardTask(
-                store, url, stat, index_url, None, self._on_error, False, todo.group
-            )
-            try:
-                entry, _ = indexing.index_shard(task, cancel)
-            except ChangedError:
-                if self._on_error != "skip" or self._stored.read() is None:
-                    raise
-                loss = f"{urls.redact(url)}, which changed while it was read"
-                entry = ShardEntry(url, 0, _GROWING, 0, "", loss=loss)
-            entry.index = name
+        name = xxhash.xxh3_128_hexdigest(json.dumps(todo[:4]).encode()) + index.INDEX_SUFFIX
+        index_url = urls.join(self._stored.folder, INDEXES + name)
+        place = InIndexDir(
+            self._store, url, stat, todo.group, self._on_error, index_url, index_at=todo.index_at
+        )
+        try:
+            made = make_index(place, cancel)
+            assert made is not None
+            entry = made.entry
+        except ChangedError:
+            if self._on_error != "skip" or self._stored.read() is None:
+                raise
+            loss = f"{urls.redact(url)}, which changed while it was read"
+            entry = ShardEntry(url, 0, _GROWING, 0, "", loss=loss)
         entry.etag = todo.version
         return dataclasses.asdict(entry)
 
-    def _publish(self, plan: Document, lots: Lots) -> None:
+    def _publish(self, agenda: Document, tasks: SharedTasks) -> None:
         split, old = self._old()
         new = []
-        for entry in (ShardEntry(**result) for result in lots.results()):
+        for entry in (ShardEntry(**result) for result in tasks.results()):
             if entry.name not in old:
                 new.append(entry)
             elif entry.digest != old[entry.name].digest:
                 self._report_change(entry.name, "has changed")
         arriving = self._arriving(new) if split else {}
         new = [entry for entry in new if entry.name not in arriving]
-        foreign.compare_counts(
-            self._store, {entry.name: entry for entry in new}, {}, self._on_error
-        )
-        splits = {plan["split"]: split.extended(Split.of(new)) if split else Split.of(new)}
-        extras = {"metadata": plan["metadata"], "listing": plan["listing"] | {"arriving": arriving}}
+        counts.compare(self._store, {entry.name: entry for entry in new}, {}, self._on_error)
+        splits = {agenda["split"]: split.extended(Split.of(new)) if split else Split.of(new)}
+        extras = {
+            "metadata": agenda["metadata"],
+            "listing": agenda["listing"] | {"arriving": arriving},
+        }
         self._stored.replace(splits, extras)
-        self._store.remove(self._plan_url)
-        lots.clear()
+        self._store.remove(self._agenda_url)
+        tasks.clear()
 
     def _arriving(self, new: list[ShardEntry]) -> dict[str, int]:
         """The sizes of damaged shards that may only be half written. Once listed, none may grow."""

@@ -1,0 +1,14 @@
+"""The names by which tars and saved selections are known in a folder."""
+
+import re
+
+from wdsload.storage import urls
+
+SELECTION_NAME = "selection.json"
+SELECTION_PARTS = "selection.parts"  # the folder of an unfinished `wdsload select`
+
+_TAR_NAME = re.compile(r"[^.].*\.(tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz|zst))", re.IGNORECASE | re.S)
+
+
+def is_tar_name(url: str) -> bool:
+    return bool(_TAR_NAME.fullmatch(urls.basename(url)))
