@@ -268,3 +268,31 @@ def test_a_stored_loss_of_scattered_samples_names_its_remedy(tmp_path, warned):
     assert "run `wdsload index` again" in warned()[-1]
     indexed(tmp_path)
     assert read_all(tmp_path) == samples and "lie apart" not in path.read_text()
+
+
+@pytest.mark.parametrize("second", [["cat"], ["cat", "dog", "owl"], ["dog", "cat"]])
+def test_several_manifests_are_indexed_with_the_metadata_that_open_gives(tmp_path, second):
+    a, b, out = tmp_path / "a", tmp_path / "b", tmp_path / "out"
+    write_packed(a, numbered(2), metadata={"classes": ["cat", "dog"], "by": "me", "size": 1})
+    write_packed(b, numbered(2, 2), metadata={"classes": second, "by": "me", "size": 2})
+    for _ in range(2):
+        indexed([a, b], out=out)
+        assert wdsload.open(out).metadata == wdsload.open([a, b]).metadata
+    if second[0] == "cat":
+        assert wdsload.open(out).metadata["classes"] == max(second, ["cat", "dog"], key=len)
+    else:
+        with pytest.raises(UsageError, match="number their classes differently"):
+            wdsload.open(out).decode(label="cls").batch(2).load()
+
+
+def test_classes_in_the_folder_count_only_while_it_keeps_their_samples(tmp_path):
+    a, b, out = tmp_path / "a", tmp_path / "b", tmp_path / "out"
+    write_packed(a, numbered(2), metadata={"classes": ["cat", "dog"]})
+    indexed(a, out=out)
+    path = a / "shardindex.json"
+    path.write_text(path.read_text().replace('"cat"', '"owl"').replace('"dog"', '"cat"'))
+    indexed(a, out=out)
+    assert wdsload.open(out).metadata == {"classes": ["owl", "cat"]}
+    write_packed(b, numbered(2), metadata={"classes": ["owl"]}, split="val")
+    indexed(b, out=out)
+    assert wdsload.open(out).metadata == {"classes": ["owl", "cat"]}

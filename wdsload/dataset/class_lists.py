@@ -1,14 +1,19 @@
-"""Compare the `classes` of datasets, which give their labels a meaning."""
+"""Join the metadata of datasets, and compare their `classes`, which give labels a meaning."""
 
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from wdsload.format.manifest import Manifest
 from wdsload.storage.urls import redact
 
+log = logging.getLogger("wdsload")
+
 BY_DATASET = "classes_by_dataset"  # in place of "classes", where the datasets of an open clash
 UNUSED = "N/A"  # the name of a number that is no class
+
+_KEYS = "classes", BY_DATASET
 
 ClassLists = Mapping[str, list[Any]]  # by dataset
 
@@ -35,18 +40,27 @@ def find_clash(lists: ClassLists) -> str | None:
     return None
 
 
-def reconciled(manifests: Sequence[Manifest]) -> list[dict[str, Any]]:
-    """Each one's metadata, with the classes of all in place of its own."""
+def reconciled(metadata: dict[str, Any], manifests: Sequence[Manifest]) -> dict[str, Any]:
+    """`metadata`, with the classes of all these manifests in place of its own."""
     lists: dict[str, list[Any]] = {}
     for each in manifests:
         lists |= lists_of(redact(each.folder), each.metadata)
     if len(lists) < 2:
-        return [each.metadata for each in manifests]
+        return metadata
+    rest = {key: value for key, value in metadata.items() if key not in _KEYS}
     if find_clash(lists):
-        common: dict[str, Any] = {BY_DATASET: lists}
-    else:
-        rows = itertools.zip_longest(*lists.values(), fillvalue=UNUSED)
-        common = {"classes": [next((n for n in names if n != UNUSED), UNUSED) for names in rows]}
-    return [
-        {k: v for k, v in each.metadata.items() if k != "classes"} | common for each in manifests
-    ]
+        return rest | {BY_DATASET: lists}
+    rows = itertools.zip_longest(*lists.values(), fillvalue=UNUSED)
+    return rest | {"classes": [next((n for n in names if n != UNUSED), UNUSED) for names in rows]}
+
+
+def common_metadata(name: str, manifests: Sequence[Manifest]) -> dict[str, Any]:
+    """What the manifests agree on, with the classes of all."""
+    classes = reconciled({}, manifests)
+    first, *others = [each.metadata for each in manifests] or [{}]
+    own = {key: value for key, value in first.items() if not (classes and key in _KEYS)}
+    if differing := [key for key in own if any(other.get(key) != own[key] for other in others)]:
+        log.warning(
+            "The datasets in %s disagree on the metadata %s; it is left out.", name, differing
+        )
+    return {key: value for key, value in own.items() if key not in differing} | classes

@@ -1,6 +1,5 @@
 """Find what URLs name: manifests of ours, tars, or a saved selection. No shard is read."""
 
-import logging
 import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,8 +15,6 @@ from wdsload.format.tar.unpacking import looks_like_shard
 from wdsload.storage import Stat, Store, urls
 from wdsload.storage.refusals import unless_refused
 from wdsload.write import published
-
-log = logging.getLogger("wdsload")
 
 _MOST_LOOKED_AT = 1000  # among more URLs, one named like a tar is not checked for being a folder
 
@@ -47,14 +44,7 @@ class Found:
         return [name for name in first.split_names if all(name in o.split_names for o in others)]
 
     def metadata(self) -> dict[str, Any]:
-        """What the manifests agree on."""
-        first, *others = class_lists.reconciled(self.manifests) or [{}]
-        if differing := [key for key in first if any(o.get(key) != first[key] for o in others)]:
-            log.warning(
-                "The datasets in %s disagree on the metadata %s; it is left out.",
-                *(self.name, differing),
-            )
-        return {key: value for key, value in first.items() if key not in differing}
+        return class_lists.common_metadata(self.name, self.manifests)
 
 
 class SelectionFile(NamedTuple):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import xxhash
 
-from wdsload.dataset import counts, discover, listing
+from wdsload.dataset import class_lists, counts, discover, listing
 from wdsload.dataset.discover import Origin
 from wdsload.dataset.indexer.in_folder import InFolder, etag_of
 from wdsload.dataset.indexer.make import Indexed, RunTasks, make_indexes
@@ -137,8 +137,11 @@ def index_dataset(
         log.warning("Samples are left out of %s.", loss)
     superseded = [_stored_index(usual_names[url], old[url]) for url in results if url in old]
     superseded = list(set(superseded) - set(index_names.values()))
+    copied = [each for each in found.manifests if each.folder != folder]
+    keeps_samples = existing in origins or bool(splits.keys() - wanted.keys())
+    own_manifest = _publish(store, folder, old_splits, splits, copied, keeps_samples, superseded)
     return IndexSummary(
-        redact(_publish(store, folder, old_splits, splits, found.manifests, superseded)),
+        redact(own_manifest),
         {name: int(split.table.counts.sum()) for name, split in sorted(splits.items())},
         len(results),
         sum(made.was_read for made in results.values()),
@@ -151,21 +154,27 @@ def _publish(
     url: str,
     before: dict[str, Split],
     indexed: dict[str, Split],
-    manifests: Sequence[Manifest],
+    copied: Sequence[Manifest],
+    keeps_samples: bool,
     old_indexes: list[str],
 ) -> str:
-    """Returns the manifest's URL. What other writers have published since `before` stays."""
+    """Returns the manifest's URL. What other writers have published since `before` stays.
+
+    The `copied` manifests bring their metadata and files, as they would to one `open` of them all.
+    `keeps_samples`: the folder's own classes still describe some.
+    """
     transaction = Transaction(url, store.options, OpenWrite("index"))
     folder, changes = transaction.folder, []
-    copied = [each for each in manifests if each.folder != url]
-    files = {n: published.read_file(store, s.folder, n) for s in copied for n in s.stored_files()}
+    homes = {name: each.folder for each in reversed(copied) for name in each.stored_files()}
+    files = {name: published.read_file(store, home, name) for name, home in homes.items()}
+    brought = class_lists.common_metadata(str(folder), copied)
 
     def change() -> Change:
         current = _manifest_in(folder.store, url)
         splits = _merged(folder, before, indexed, current.splits() if current else {})
-        metadata = dict(current.metadata) if current else {}
-        for origin in copied:
-            metadata |= origin.metadata
+        metadata = (current.metadata if current else {}) | brought
+        described = [current, *copied] if current and keeps_samples else copied
+        metadata = class_lists.reconciled(metadata, described)
         plain = manifest_change(folder, current, splits, metadata)
         changes.append(plain)
         return plain._replace(
