@@ -367,3 +367,31 @@ def test_a_wids_manifest_that_includes_itself_is_refused(tmp_path):
     write_files(tmp_path, {"a.json": {"wids_version": 1, "datasets": [{"source_url": "a.json"}]}})
     with pytest.raises(DataError, match="include each other"):
         opened(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "training/0.tar testing/0.tar",
+        "Train/0.tar Test/0.tar",
+        "train/0.tar eval/0.tar",
+        "train/train-0.tar test/train-0.tar",
+        "data/Training-0.tar data/Testing-0.tar",
+    ],
+)
+def test_tars_that_are_held_out_in_other_words_never_join_train(tmp_path, names):
+    train, held_out = names.split()
+    samples = write_tars(tmp_path, [2], train)
+    write_tars(tmp_path, [1], held_out)
+    for index in (True, False):
+        with pytest.raises(UsageError, match=f"{held_out} is named.*with a glob"):
+            wdsload.open(tmp_path, index=index)
+    assert read_all(tmp_path / train.replace("0", "*")) == samples
+    assert len(wdsload.open(tmp_path / "**/*.tar")) == 3
+
+
+@pytest.mark.parametrize("names", ["BulletTrain TestTube", "eval other", "Training devices"])
+def test_words_that_only_look_like_splits_leave_a_folder_whole(tmp_path, names):
+    for name in names.split():
+        write_tars(tmp_path / name, [1])
+    assert len(wdsload.open(tmp_path)) == 2

@@ -1,11 +1,12 @@
 """List tars that have no manifest: which there are, their splits, their sizes and versions."""
 
 import re
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from wdsload.errors import NotFoundError, UsageError
-from wdsload.format import sidecars
+from wdsload.format import sidecars, split_names
 from wdsload.format.file_names import is_tar_name
 from wdsload.format.shard_list import locate
 from wdsload.format.sidecars import Count
@@ -15,7 +16,7 @@ from wdsload.storage.refusals import unless_refused
 from wdsload.write import contents, published
 
 _SIDECAR_NAME = re.compile(r"\..*|.*\.(wdsidx|wdstab|idx|json|parquet|unfinished)|__len__", re.S)
-_SPLIT_WORD = re.compile(r"(?<![^-_./])(train|validation|valid|val|test|dev)(?![^-_./\d])")
+_SPLIT_WORD = re.compile(rf"(?<![^-_./])({'|'.join(split_names.NAMES_OF_TARS)})(?![^-_./\d])")
 _TIMM_NAMES = ("_info.json", "info.json")
 _WORTH_LISTING = 64
 
@@ -44,10 +45,15 @@ class Tars:
         unnamed, _ = splits.pop("", None), splits.pop("train", None)
         held_out = [url for named in splits.values() for url in named if url not in known]
         if unnamed and held_out:
+            cause = f"is named for a split, but {urls.redact(unnamed[0])} is not"
+        else:
+            held_out = [url for url in _beside_train(self.shards, self.folder) if url not in known]
+            cause = "is named as held out from the training tars, but not by a split's own name"
+        if held_out:
             raise UsageError(
-                f"{urls.redact(held_out[0])} is named for a split, but {urls.redact(unnamed[0])} "
-                "is not, so the folder's splits are unknown. Choose the tars with a glob; "
-                f"{urls.redact(urls.join(self.folder, '**/*.tar'))} takes them all as one split."
+                f"{urls.redact(held_out[0])} {cause}, so the folder's splits are unknown. Choose "
+                f"the tars with a glob; {urls.redact(urls.join(self.folder, '**/*.tar'))} takes "
+                "them all as one split."
             )
 
 
@@ -84,6 +90,22 @@ def splits_by_name(shards: Sequence[str], root: str | None = None) -> dict[str, 
     """Splits, if every shard's name (or its path below `root`) tells one. Else all are `train`."""
     splits = _by_split_word(shards, root)
     return dict(sorted(splits.items())) if splits and "" not in splits else {"train": list(shards)}
+
+
+def _beside_train(shards: Sequence[str], root: str) -> Iterator[str]:
+    """Tars with a name in their path that differs from a sibling's as `Test` does from `Train`."""
+    paths = {url: url.removeprefix(root.rstrip("/")) for url in shards}
+    if not split_names.may_name_held_out("".join(paths.values())):
+        return
+    folders: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for url, path in paths.items():
+        names = path.split("/")
+        for depth, name in enumerate(names):
+            folders["/".join(names[:depth])][name].append(url)
+    for below in folders.values():
+        splits = split_names.split_folders(below)
+        if "train" in splits.values():
+            yield from (url for name in splits if splits[name] != "train" for url in below[name])
 
 
 def _by_split_word(shards: Sequence[str], root: str | None) -> dict[str, list[str]]:
