@@ -296,3 +296,11 @@ def test_classes_in_the_folder_count_only_while_it_keeps_their_samples(tmp_path)
     write_packed(b, numbered(2), metadata={"classes": ["owl"]}, split="val")
     indexed(b, out=out)
     assert wdsload.open(out).metadata == {"classes": ["owl", "cat"]}
+
+
+def test_a_new_loss_is_not_taken_for_an_old_one_by_its_words(tmp_path, warned):
+    path = write_tar(tmp_path / "a: its fields lie apart.tar", numbered(8))
+    path.write_bytes(path.read_bytes()[:6200])
+    indexed(tmp_path, on_error="skip")
+    opened(tmp_path)
+    assert warned()[-1].startswith("Samples are left out of")

@@ -28,6 +28,7 @@ class InFolder(Place):
     force: bool = False  # read the shard even if the index looks current
     packed_digest: str | None = None  # what it must be, if a writer of ours made it
     _doubted: bytes | None = field(default=None, init=False)  # a sound index that `find` left
+    elsewhere = "use --out"
 
     def find(self) -> ShardEntry | None:
         if not (stored := _sound_index(self.store, self.index_url)):
@@ -71,7 +72,7 @@ class InFolder(Place):
             raise
         except StorageError as error:
             raise StorageError(
-                f"{error} To store the index in another place, use --out."
+                f"{error} To store the index in another place, {self.elsewhere}."
             ) from error
         return entry
 

@@ -46,6 +46,7 @@ class InIndexDir(InFolder):
     """Named by the shard's version. An index that lies with the dataset is used where it is."""
 
     index_at: str | None = None
+    elsewhere = "choose another index_dir"
 
     def find(self) -> ShardEntry | None:
         at = self.index_at
@@ -55,8 +56,7 @@ class InIndexDir(InFolder):
         return (entry := super().find()) and self._named(entry)
 
     def keep(self, entry: ShardEntry, index: bytes) -> ShardEntry:
-        self.write(entry, index)
-        return self._named(entry)
+        return self._named(super().keep(entry, index))
 
     def _named(self, entry: ShardEntry) -> ShardEntry:
         return dataclasses.replace(entry, index=INDEXES + urls.basename(self.index_url))
@@ -140,7 +140,7 @@ class SharedIndexing:
             store, self._work, uuid.uuid4().hex, todo, [t.size for t in todo]
         )
         agenda = {
-            "lots": [tasks.name, tasks.sizes, tasks.length],
+            "lots": [tasks.name, tasks.sizes, tasks.length],  # as a killed job stored them
             "threads": scanning_threads(everything),
             "split": discover.split_name(found.origins[0], self._split),
             "metadata": found.metadata(),
