@@ -395,3 +395,22 @@ def test_words_that_only_look_like_splits_leave_a_folder_whole(tmp_path, names):
     for name in names.split():
         write_tars(tmp_path / name, [1])
     assert len(wdsload.open(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("doubt", ["an overstated count", "a long end of zeros"])
+def test_a_saved_selection_opens_on_the_shards_that_it_chose_from(tmp_path, doubt):
+    data, saved = tmp_path / "data", tmp_path / "saved"
+    write_tars(data, [4], "a.tar")
+    if doubt == "an overstated count":
+        (data / "sizes.json").write_text('{"a.tar": 5}')
+    else:
+        (data / "a.tar").write_bytes((data / "a.tar").read_bytes().ljust(23 * 10240, b"\0"))
+    with pytest.raises(DataError):
+        wdsload.open(data)
+    wdsload.open(data, on_error="skip").select([0, 3]).save(saved)
+    assert len(list(wdsload.open(saved))) == 2
+    with pytest.raises(DataError):
+        wdsload.open(data)
+    (data / "a.tar").write_bytes((data / "a.tar").read_bytes()[:5000])
+    with pytest.raises(ChangedError, match="no longer the data"):
+        wdsload.open(saved)

@@ -158,7 +158,7 @@ def test_half_an_end_marker_shows_that_no_file_is_lost(shard, caplog):
 
 @pytest.mark.parametrize(
     ("blocks", "data"),
-    [(blocks, b"x" * 700) for blocks in (1, 8, 20, 40, 64, 100, 126, 128, 512, 2048)]
+    [(blocks, b"x" * 700) for blocks in (1, 8, 20, 40, 60, 64, 100, 126, 128, 512, 2048)]
     + [(blocks, bytes(700)) for blocks in (1, 20, 126, 128)],
     ids=lambda value: value if isinstance(value, int) else str(value[0]),
 )

@@ -28,7 +28,10 @@ def find_entries(
     name: str,
     on_error: str,
     group: str | None,
+    is_pinned: bool = False,
 ) -> list[ShardEntry]:
+    """`is_pinned`: a fingerprint will show that these are the samples, whatever else is lost."""
+    on_loss = "skip" if is_pinned else on_error
     distinct = list(dict.fromkeys(shards))
     files = tars.files if not tars.is_named else listing.list_crowded_folders(store, distinct)
     known = tars.files | files
@@ -42,11 +45,11 @@ def find_entries(
             return None
         may_exist = url not in files or index.url_beside(url) in files
         beside = may_exist and stored_entry(store, url, stats[url], group, index.url_beside(url))
-        return beside or InCache(store, url, stats[url], group, on_error).find()
+        return beside or InCache(store, url, stats[url], group, on_loss).find()
 
     def read(shards: Iterable[str]) -> dict[str, ShardEntry]:
         places = [
-            InCache(store, url, stats[url], group, on_error) for url in shards if url not in entries
+            InCache(store, url, stats[url], group, on_loss) for url in shards if url not in entries
         ]
         return {url: made.entry for url, made in make_indexes(places).items()}
 
@@ -80,10 +83,10 @@ def find_entries(
     # Whoever stored indexes and then a manifest has compared them, and a manifest can be huge.
     are_stored = not any(entry.index for entry in entries.values())
     if tars.counts or not (are_stored and sidecars.has_manifest(store, tars.folder)):
-        counts.compare(store, entries, tars.counts, on_error, files)
+        counts.compare(store, entries, tars.counts, on_loss, files)
 
     for entry in entries.values():
-        if entry.loss and on_error != "skip":
+        if entry.loss and on_loss != "skip":
             raise DataError(f"{entry.loss}.", SKIP_ADVICE)
     return [entries[url] for url in shards]
 

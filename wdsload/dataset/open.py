@@ -1,6 +1,5 @@
 """Open URLs as one dataset: find what they name, take a split of each, and get its indexes."""
 
-import functools
 import logging
 import os
 from collections.abc import Sequence
@@ -70,12 +69,12 @@ def open_found(
 
     def of_tars(tars: Tars) -> DatasetPart:
         shards = discover.choose_shards(tars, split, is_pinned)
-        entries = functools.partial(
-            first_use.find_entries, store, tars, shards, found.name, on_error
-        )
-        own = allowing_dotted_keys(
-            found.name, group, lambda each: Split.of(entries(stored_group(each))), lambda s: [s]
-        )
+
+        def indexed(group: str | None) -> Split:
+            how = on_error, stored_group(group), is_pinned
+            return Split.of(first_use.find_entries(store, tars, shards, found.name, *how))
+
+        own = allowing_dotted_keys(found.name, group, indexed, lambda made: [made])
         return DatasetPart(tars.folder, own, has_manifest=False)
 
     parts = [of_tars(o) if isinstance(o, Tars) else of_manifest(o) for o in found.origins]

@@ -21,7 +21,8 @@ MAX_EXTENDED_HEADER_BYTES = 16 * 2**20
 
 _RECORD = 20 * BLOCK  # tar fills its last record with zeros
 _LONG_RECORDS = [  # what people choose with `tar -b`
-    blocks * BLOCK for blocks in (40, 126, *range(100, 2001, 100), *(2**n for n in range(5, 12)))
+    blocks * BLOCK
+    for blocks in (40, 60, 80, 126, *range(100, 2001, 100), *(2**n for n in range(5, 12)))
 ]
 _CHUNK_BYTES = 16 * 2**20
 _ZERO_BLOCK = bytes(BLOCK)
