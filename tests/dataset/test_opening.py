@@ -374,6 +374,7 @@ def test_a_wids_manifest_that_includes_itself_is_refused(tmp_path):
     [
         "training/0.tar testing/0.tar",
         "Train/0.tar Test/0.tar",
+        "trainset/0.tar testset/0.tar",
         "train/0.tar eval/0.tar",
         "train/train-0.tar test/train-0.tar",
         "data/Training-0.tar data/Testing-0.tar",

@@ -15,7 +15,7 @@ from tests.support.shards import (
     write_tars,
 )
 from wdsload.dataset.index import index_dataset
-from wdsload.errors import ChangedError, DataError, NotFoundError
+from wdsload.errors import ChangedError, DataError, NotFoundError, UsageError
 from wdsload.storage import Store
 from wdsload.storage.http import download
 
@@ -106,3 +106,14 @@ def test_the_same_bytes_under_another_etag_are_the_same_shard(s3, monkeypatch):
     store.write(shard, store.read(shard).replace(b"text 6", b"edit 6"))
     with pytest.raises(DataError, match=r"s00006.*checksum"):
         data[6]
+
+
+def test_a_saved_selection_is_found_in_a_bucket_and_on_the_web(s3, tmp_path):
+    write_packed(tmp_path / "data", numbered(5))
+    url, options = s3.url(), {"storage_options": s3.options}
+    wdsload.open(tmp_path / "data", **options).select([1, 3]).save(url)
+    assert len(wdsload.open(url, **options)) == len(wdsload.open(s3.http_url(url))) == 2
+    with pytest.raises(NotFoundError, match="is a saved selection"):
+        wdsload.open([url, tmp_path / "data"], **options)
+    with pytest.raises(UsageError, match="Leave out split, group and index_dir"):
+        wdsload.open(url, index_dir=tmp_path / "mine", **options)

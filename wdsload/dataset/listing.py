@@ -104,8 +104,9 @@ def _beside_train(shards: Sequence[str], root: str) -> Iterator[str]:
             folders["/".join(names[:depth])][name].append(url)
     for below in folders.values():
         splits = split_names.split_folders(below)
-        if "train" in splits.values():
-            yield from (url for name in splits if splits[name] != "train" for url in below[name])
+        held_out = [name for name in splits if split_names.usual_split(splits[name]) != "train"]
+        if len(held_out) < len(splits):
+            yield from (url for name in held_out for url in below[name])
 
 
 def _by_split_word(shards: Sequence[str], root: str | None) -> dict[str, list[str]]:

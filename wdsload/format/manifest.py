@@ -126,8 +126,8 @@ class Manifest:
                 and all(isinstance(text, str) for text in listed + losses)
             ):
                 raise ValueError(f"the description of split {name!r} is impossible")
-            indexed, lacks = stored.get("indexed"), upgrade.split(stored)["lacks_scattered"]
-            return Split(table, fields, key_width, bool(indexed), listed, losses, bool(lacks))
+            split = Split(table, fields, key_width, bool(stored.get("indexed")), listed, losses)
+            return replace(split, lacks_scattered=bool(upgrade.split(stored)["lacks_scattered"]))
 
     def splits(self) -> dict[str, Split]:
         return {name: self.split(name) for name in self.split_names}

@@ -13,9 +13,20 @@ MOST_STRAYS = 4
 # The words that give a folder of tars its splits. Stored states depend on this list.
 NAMES_OF_TARS = ("train", "validation", "valid", "val", "test", "dev")
 
-_STORED_AS = {name: name for name in (*NAMES_OF_TARS, "eval", "pred")}
-_STORED_AS |= {"training": "train", "testing": "test"}
+# Each word, with the one of train, val and test that it comes to.
+_USUAL = {
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
+    **dict.fromkeys(("test", "testing", "pred"), "test"),
+}
+_STORED_AS = {word: word for word in _USUAL} | {"training": "train", "testing": "test"}
 _WORD = re.compile(r"([A-Z]?[a-z]+|[A-Z]+(?![a-z]))")
+_JOINED = re.compile(f"({'|'.join(_USUAL)})(set|data)")
+
+
+def usual_split(word: str) -> str | None:
+    """For a source that has only train, val and test: `dev` is val."""
+    return _USUAL.get(word.lower())
 
 
 def split_called(word: str) -> str | None:
@@ -26,12 +37,14 @@ def split_called(word: str) -> str | None:
 def may_name_held_out(text: str) -> bool:
     """A quick look at many names: False only if none has a split other than train."""
     lower = text.lower()
-    return any(word in lower for word, split in _STORED_AS.items() if split != "train")
+    return any(word in lower for word, split in _USUAL.items() if split != "train")
 
 
 def split_in(name: str) -> tuple[str, str] | None:
     """The split in a name, and the rest of that name: `seg_train` gives train and `seg_*`."""
-    pieces = [piece.lower() for piece in _WORD.split(name)]
+    pieces = []
+    for piece in map(str.lower, _WORD.split(name)):
+        pieces += joined.groups() if (joined := _JOINED.fullmatch(piece)) else [piece]
     found = [piece for piece in pieces if piece in _STORED_AS]
     if len(found) != 1:
         return None
