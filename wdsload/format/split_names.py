@@ -42,7 +42,7 @@ def may_name_held_out(text: str) -> bool:
 
 def split_in(name: str) -> tuple[str, str] | None:
     """The split in a name, and the rest of that name: `seg_train` gives train and `seg_*`."""
-    pieces = []
+    pieces: list[str] = []
     for piece in map(str.lower, _WORD.split(name)):
         pieces += joined.groups() if (joined := _JOINED.fullmatch(piece)) else [piece]
     found = [piece for piece in pieces if piece in _STORED_AS]
