@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 import wdsload
 from scripts import models
 from wdsload.cli import main as wdsload_command
-from wdsload.dataset.open import split_names
+from wdsload.dataset.discover import find_shards
 from wdsload.format.media_headers import IMAGE_TYPES
 from wdsload.storage import Store
 
@@ -37,7 +37,7 @@ class Task(NamedTuple):
 
 
 def make_task(source: str, url: str, global_size: int, seed: int) -> Task:
-    splits = split_names(url, Store())
+    splits = find_shards(Store(), url).split_names
     held_out = next((name for name in ("val", "test") if name in splits), None)
     torch.manual_seed(seed)
     if source == "folder":

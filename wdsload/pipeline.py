@@ -22,7 +22,7 @@ from wdsload.read import RankShare, feed_for
 from wdsload.select import blend as blends
 from wdsload.select import choosing
 from wdsload.select import split as splits
-from wdsload.select.saved import open_definition
+from wdsload.select.open import open_definition
 from wdsload.spec.definition import Batching, Branch, Definition, Shuffle, Size
 from wdsload.spec.stages import Apply, Stage, describe
 from wdsload.storage import Store

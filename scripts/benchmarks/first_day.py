@@ -20,7 +20,8 @@ from unittest import mock
 
 from benchmarks.data import Settings
 from benchmarks.report import Row, Table
-from wdsload.dataset.indexer import index_dir, shared_indexing, shared_tasks
+from wdsload.dataset import stored_list
+from wdsload.dataset.indexer import in_index_dir, shared_tasks
 from wdsload.dataset.open import open_dataset
 from wdsload.errors import NotFoundError
 from wdsload.format.tar.ustar import TarBuilder
@@ -116,7 +117,7 @@ def run_job(buckets: MadeUpBuckets, ranks: int, refresh: bool) -> Row:
     began = time.perf_counter()
     # Threads share what each process has for itself: its first refresh, and its place on a machine.
     turns = defaultdict(lambda: itertools.repeat(began))
-    with mock.patch.object(index_dir, "_refreshes", turns), ThreadPoolExecutor(ranks) as pool:
+    with mock.patch.object(stored_list, "_refreshes", turns), ThreadPoolExecutor(ranks) as pool:
         [(_, shards)] = set(pool.map(open_as_rank, range(ranks)))
     counts = buckets.counts
     return {
@@ -140,7 +141,7 @@ def run(settings: Settings) -> Iterator[Table]:
         tempfile.TemporaryDirectory() as cache,
         mock.patch.object(Store, "_backend", lambda store, url: buckets),
         mock.patch.object(Store, "cache_key", lambda store, url: "none"),
-        mock.patch.object(shared_indexing, "scanning_threads", lambda shards: 1),
+        mock.patch.object(in_index_dir, "scanning_threads", lambda shards: 1),
         mock.patch.dict(os.environ, WORLD_SIZE=str(ranks), WDSLOAD_CACHE=cache),
         mock.patch.object(
             shared_tasks, "SHOW_SECONDS", shared_tasks.SHOW_SECONDS * 8

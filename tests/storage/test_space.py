@@ -11,7 +11,7 @@ import time
 import pytest
 
 from tests.support.shards import members_of, opened, samples_of, tar_bytes
-from wdsload.dataset.indexer import firstuse
+from wdsload.dataset.indexer import in_cache
 from wdsload.storage import Fetched, Store
 from wdsload.storage.cache import space
 from wdsload.storage.cache.ranges import DiskCache
@@ -109,7 +109,7 @@ def test_another_process_keeps_its_files_until_it_is_killed(cache, shards):
 def test_what_a_killed_unpacking_left_is_removed_but_not_while_it_runs(cache, shards):
     @contextlib.contextmanager
     def unpacking():
-        with firstuse._locked(Store(cache_dir=cache), str(shards[0]), True, None) as scratch:
+        with in_cache._locked(Store(cache_dir=cache), str(shards[0]), True, None) as scratch:
             scratch.write_bytes(b"half")
             yield
 
@@ -125,10 +125,10 @@ def test_what_a_killed_unpacking_left_is_removed_but_not_while_it_runs(cache, sh
 def test_a_wait_for_a_stopped_indexer_is_logged_and_ends_with_it(
     cache, shards, caplog, monkeypatch
 ):
-    monkeypatch.setattr(firstuse, "_WARN_SECONDS", 0.1)
+    monkeypatch.setattr(in_cache, "_WARN_SECONDS", 0.1)
     store, found = Store(cache_dir=cache), []
     waiter = threading.Thread(target=lambda: found.extend(samples_of(opened(shards[0], store))))
-    with stopped_child(lambda: firstuse._locked(store, str(shards[0]), True, None)) as child:
+    with stopped_child(lambda: in_cache._locked(store, str(shards[0]), True, None)) as child:
         waiter.start()
         while not caplog.text:
             time.sleep(0.02)

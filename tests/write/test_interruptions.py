@@ -13,7 +13,7 @@ import pytest
 import wdsload
 from tests.support.s3 import BUCKET
 from tests.support.shards import members_of, numbered, read_all, tar_bytes, write_packed
-from wdsload.dataset.indexer.indexing import index_dataset
+from wdsload.dataset.index import index_dataset
 from wdsload.errors import DataError, NotFoundError, OutageError, StorageError
 from wdsload.pack.items import Item
 from wdsload.pack.packer import PackOptions, pack

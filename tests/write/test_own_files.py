@@ -58,7 +58,9 @@ def test_the_damaged_work_of_a_killed_job_is_done_again(
 ):
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(
-            shared_tasks.Lots, "results" if "done" in pattern else "work", lambda *_: sys.exit()
+            shared_tasks.SharedTasks,
+            "results" if "done" in pattern else "work",
+            lambda *_: sys.exit(),
         )
         wdsload.open(data, index_dir=tmp_path / "mine")
     for _ in tries(tmp_path / "mine", f"work-*/{pattern}", tmp_path_factory):

@@ -15,7 +15,7 @@ import pytest
 import wdsload
 from tests.support.packing import run
 from tests.support.shards import numbered, opened, read_all, write_packed, write_tars
-from wdsload.dataset.indexer.indexing import index_dataset
+from wdsload.dataset.index import index_dataset
 from wdsload.errors import ChangedError, DataError, StorageError, UsageError
 from wdsload.pack.items import Item
 from wdsload.pack.packer import PackOptions, pack

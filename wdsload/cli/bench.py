@@ -25,7 +25,7 @@ from wdsload.dataset.discover import describe
 from wdsload.errors import DataError
 from wdsload.pack.flags import at_least
 from wdsload.pack.tasks import usable_cores
-from wdsload.select.saved import open_definition
+from wdsload.select.open import open_definition
 from wdsload.storage import Store
 
 HELP = "Measure loading on your data, and say whether storage, decoding or your code limits it."

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from wdsload.select.choosing import refuse_idle_lists, warn_if_empty
-from wdsload.select.saved import open_definition
+from wdsload.select.open import open_definition
 from wdsload.spec.definition import Definition
 from wdsload.storage import Store
 

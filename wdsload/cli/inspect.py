@@ -15,13 +15,12 @@ from wdsload.cli.reading import class_name, read_field, rows_in_lots
 from wdsload.cli.summary import print_summary, summarize
 from wdsload.cli.terminal import byte_size, say, say_json, say_table, shortened
 from wdsload.common.progress import progress_bar
+from wdsload.dataset import discover
 from wdsload.dataset.dataset import Dataset, Rows
-from wdsload.dataset.open import split_names
 from wdsload.errors import DataError, StorageError, UsageError
 from wdsload.format.index import encode_text
 from wdsload.pack.flags import at_least
 from wdsload.pack.items import safe_keys
-from wdsload.select.saved import shards_or_selection
 from wdsload.storage import Store
 
 HELP = "Show splits, counts, fields, columns, class balance and image sizes, or one sample."
@@ -62,8 +61,8 @@ def run(args: argparse.Namespace) -> int:
     store = Store(args.storage_options)
     if args.key is not None and conditions.are_given(args):
         raise UsageError("--key shows a sample as it is stored. Leave out --where and --join.")
-    found = args.split or shards_or_selection(args.url, store, lambda: split_names(args.url, store))
-    splits = found if isinstance(found, list) else [args.split]
+    found = args.split or discover.find(store, args.url)
+    splits = found.split_names if isinstance(found, discover.Found) else [args.split]
     definitions = [conditions.chosen(args, store, split) for split in splits]
     datasets = [definition.branches[0].indexed() for definition in definitions]
     if args.key is not None:

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from wdsload.columns.join.join import table_url
     from wdsload.pack.selecting import SelectJob, select
-    from wdsload.select.saved import absolute
+    from wdsload.select.open import absolute
 
     if not conditions.are_given(args):
         raise UsageError("select needs --where, --join or both.")

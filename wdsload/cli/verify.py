@@ -15,14 +15,14 @@ from wdsload.cli import arguments
 from wdsload.cli.shard_check import Problem, Task, check_shard
 from wdsload.cli.terminal import counted, say, say_json
 from wdsload.common.progress import progress_bar
-from wdsload.dataset import discover, freshness
-from wdsload.dataset.indexer import foreign
+from wdsload.dataset import discover, first_use, freshness, listing
+from wdsload.dataset.indexer.in_folder import read_first_page
 from wdsload.errors import DataError
 from wdsload.format import index, manifest, sidecars
 from wdsload.format.manifest import Manifest
 from wdsload.format.shard_list import is_plain_name, locate
 from wdsload.pack.tasks import run_tasks
-from wdsload.select.saved import SavedSelection, open_definition, shards_or_selection
+from wdsload.select.open import open_definition
 from wdsload.spec.definition import Branch, Definition
 from wdsload.storage import Store, urls
 from wdsload.storage.parallel import map_threads
@@ -50,14 +50,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     store = Store(args.storage_options)
-    found = shards_or_selection(args.url, store, lambda: discover.find_sources(store, args.url))
-    if isinstance(found, SavedSelection):
+    found = discover.find(store, args.url)
+    if isinstance(found, discover.SelectionFile):
         sources = list(_chosen_from(store, _checked_selection(store, args)))
     else:
-        sources = [(source, args.split) for source in found]
+        sources = [(source, args.split) for source in found.origins]
     planned = [pair for source in sources for pair in _plan(store, *source, args.decode)]
     # Joined shards share keys on purpose.
-    several_splits = isinstance(found, list) and len({split for split, _ in planned}) > 1
+    several_splits = isinstance(found, discover.Found) and len({split for split, _ in planned}) > 1
     tasks = [task for _, task in planned]
     if any(urls.is_pipe(task.url) for task in tasks):  # they belong to this process
         results = run_tasks(check_shard, tasks, workers=0)
@@ -109,17 +109,17 @@ def _checked_selection(store: Store, args: argparse.Namespace) -> Branch:
     return branch
 
 
-def _chosen_from(store: Store, branch: Branch) -> Iterator[tuple[discover.Source, str | None]]:
+def _chosen_from(store: Store, branch: Branch) -> Iterator[tuple[discover.Origin, str | None]]:
     for each in (branch, *(partner for _, partner in branch.partners)):
         assert each.opening is not None
-        for source in discover.find_sources(store, each.opening.urls):
-            is_whole = isinstance(source, discover.Tars) and source.is_named
+        for source in discover.find_shards(store, each.opening.urls).origins:
+            is_whole = isinstance(source, listing.Tars) and source.is_named
             split = each.opening.split
             yield source, split if is_whole else discover.choose_split(source, split)
 
 
 def _plan(
-    store: Store, source: discover.Source, chosen: str | None, decode: bool
+    store: Store, source: discover.Origin, chosen: str | None, decode: bool
 ) -> Iterator[tuple[str, Task]]:
     for split in _split_names(source, chosen):
         if isinstance(source, Manifest):
@@ -130,7 +130,7 @@ def _plan(
         else:
             shards = source.splits[split]
             indexes = map_threads(
-                functools.partial(_index_beside, store), shards, discover.request_threads(shards)
+                functools.partial(_index_beside, store), shards, listing.request_threads(shards)
             )
             for url, beside in zip(shards, indexes, strict=True):
                 yield split, Task(store, url, None, beside, decode)
@@ -141,16 +141,16 @@ def _index_beside(store: Store, url: str) -> str | None:
         return None
     beside = index.url_beside(url)
     with contextlib.suppress(DataError):  # a damaged one is reported with its shard
-        if freshness.read_first_page(store, beside) is None:
+        if read_first_page(store, beside) is None:
             return None
     return beside
 
 
-def _split_names(source: discover.Source, chosen: str | None) -> list[str]:
+def _split_names(source: discover.Origin, chosen: str | None) -> list[str]:
     return source.split_names if chosen is None else [discover.choose_split(source, chosen)]
 
 
-def _manifest_problems(store: Store, source: discover.Source, chosen: str | None) -> list[Problem]:
+def _manifest_problems(store: Store, source: discover.Origin, chosen: str | None) -> list[Problem]:
     """What no shard shows: tars that came or went, and stored files that are gone."""
     if not isinstance(source, Manifest):
         return []
@@ -167,7 +167,7 @@ def _manifest_problems(store: Store, source: discover.Source, chosen: str | None
     return [Problem(urls.redact(source.url), None, cause) for cause in dict.fromkeys(causes)]
 
 
-def _count_problems(store: Store, source: discover.Source, found: dict[str, int]) -> list[Problem]:
+def _count_problems(store: Store, source: discover.Origin, found: dict[str, int]) -> list[Problem]:
     """Tars with fewer samples than the files beside them say."""
     if isinstance(source, Manifest):
         return []
@@ -175,7 +175,7 @@ def _count_problems(store: Store, source: discover.Source, found: dict[str, int]
     counts = source.counts or sidecars.read_counts(store, shards, foreign_only=True)
     short = [url for url in shards if url in counts and found[url] < counts[url].samples]
     try:  # only an index tells whether the two were counted alike
-        foreign.find_entries(store, source, short, source.folder, "raise", None)
+        first_use.find_entries(store, source, short, source.folder, "raise", None)
     except DataError as error:
         return [Problem(urls.redact(source.folder), None, error.problem)]
     return []

@@ -12,7 +12,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from wdsload.dataset import discover
 from wdsload.errors import DataError, NotFoundError, StorageError, UsageError
 from wdsload.format import manifest
 from wdsload.format.checked_json import read_if_whole, seal
@@ -22,7 +21,7 @@ from wdsload.format.shard_list import ShardEntry
 from wdsload.pack.layout import PlannedShard
 from wdsload.storage import Stat, urls
 from wdsload.storage.parallel import map_threads
-from wdsload.write import journal, published, shard_names
+from wdsload.write import contents, journal, published, shard_names
 from wdsload.write.folder import Folder, one_folder
 from wdsload.write.journal import OpenWrite, pack_receipt_name
 from wdsload.write.shard_names import ShardName, with_indexes
@@ -72,7 +71,7 @@ class Destination:
         def plan(left: set[str]) -> Plan:
             listing = self._listing()
             present = listing.keys() - left
-            discover.refuse_hiding_selection(self.folder.store, self.folder.url)
+            contents.refuse_hiding_selection(self.folder.store, self.folder.url)
             others = {n for n in present if _ARCHIVE.fullmatch(n) or n in files or n in _MANIFESTS}
             if others and not overwrite:
                 raise self._occupied(f"another dataset's files ({_some(others)})")

@@ -18,15 +18,17 @@ from wdsload.columns.entries import ENTRIES_AT_ONCE
 from wdsload.columns.join import join as joining
 from wdsload.columns.reader.tables import table_files
 from wdsload.common.progress import progress_bar
-from wdsload.dataset.discover import SELECTION_PARTS, request_threads
+from wdsload.dataset.listing import request_threads
 from wdsload.errors import ChangedError, NotFoundError, StorageError
+from wdsload.format.file_names import SELECTION_PARTS
 from wdsload.pack.tasks import run_tasks
 from wdsload.plan.bitmap import BitmapBuilder, Kept
 from wdsload.plan.hashing import derive
 from wdsload.plan.selection import Everything
 from wdsload.select import save
 from wdsload.select.choosing import refuse_idle_lists, warn_if_empty
-from wdsload.select.saved import VERSION, open_definition
+from wdsload.select.open import open_definition
+from wdsload.select.saved import VERSION
 from wdsload.spec.definition import Definition
 from wdsload.storage import Store, urls
 from wdsload.storage.parallel import map_threads

@@ -13,13 +13,14 @@ import xxhash
 from wdsload.dataset import discover
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.format import bitmap_file, manifest
+from wdsload.format.file_names import SELECTION_NAME, is_tar_name
 from wdsload.plan.bitmap import BitmapBuilder
 from wdsload.plan.selection import Selection
 from wdsload.select.choosing import check_listable
-from wdsload.select.saved import VERSION, find_selection
+from wdsload.select.saved import VERSION, SavedSelection
 from wdsload.spec.definition import Definition, Join
 from wdsload.storage import Store, urls
-from wdsload.write import journal
+from wdsload.write import contents, journal
 from wdsload.write.folder import Folder
 from wdsload.write.journal import OpenWrite
 from wdsload.write.transaction import Change, Transaction
@@ -41,14 +42,15 @@ def save(
         """The files of an earlier selection stay, for the jobs that are reading it."""
         destination(store, folder)
         with contextlib.suppress(DataError):
-            earlier = find_selection(folder, store)
+            file = discover.find_selection(store, folder)
+            earlier = file and SavedSelection(store, *file)
             if earlier and earlier.document.get("identity") != document["identity"]:
                 logging.getLogger("wdsload").warning(
                     "%s held another selection, which is replaced. States of that one do not fit "
                     "this.",
                     urls.redact(folder),
                 )
-        return Change(discover.SELECTION_NAME, text.encode(), files)
+        return Change(SELECTION_NAME, text.encode(), files)
 
     with contextlib.closing(transaction):
         transaction.commit(change)
@@ -60,12 +62,12 @@ def destination(store: Store, given: str | os.PathLike[str]) -> str:
     try:
         has_shards = bool(
             manifest.find(store, folder)[0]
-            or discover.list_tars(store, folder).shards
+            or contents.tars_in(store, folder)[0]
             or any(write.first for write in journal.read(Folder(store, folder)))
         )
     except NotFoundError:
         has_shards = False
-    if has_shards or others or urls.is_glob(folder) or discover.is_tar_name(folder):
+    if has_shards or others or urls.is_glob(folder) or is_tar_name(folder):
         raise UsageError(
             f"{urls.redact(folder)} holds or names shards. Save a selection in a folder of its own."
         )

@@ -1,29 +1,24 @@
-"""Open a dataset, or a saved selection of one. A saved selection is data: none of it is run."""
+"""Open a saved selection. It is data: none of it is run."""
 
 import contextlib
 import io
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
 
 from wdsload.common.arguments import whole
 from wdsload.common.text import decode_text, parse_json
-from wdsload.dataset.discover import SELECTION_NAME, is_tar_name
 from wdsload.dataset.open import open_dataset
 from wdsload.errors import (
     ChangedError,
     DataError,
     NotFoundError,
-    OutageError,
-    StorageError,
-    UsageError,
 )
 from wdsload.format.bitmap_file import StoredBitmap
-from wdsload.format.manifest import MAX_MANIFEST_BYTES
 from wdsload.format.shard_list import is_plain_name
 from wdsload.plan.bitmap import Kept
 from wdsload.plan.selection import Picked, Selection
@@ -35,73 +30,6 @@ if TYPE_CHECKING:
     import pyarrow
 
 VERSION = 1
-Result = TypeVar("Result")
-
-
-def open_definition(
-    given: urls.Urls,
-    store: Store,
-    *,
-    split: str | None = None,
-    tolerated: float | None = None,
-    group: str | None = None,
-    index_dir: str | os.PathLike[str] | None = None,
-    refresh: bool = False,
-) -> Definition:
-    """`tolerated` is the share of bad samples to skip; None raises at the first."""
-
-    def open_shards() -> Definition:
-        dataset = open_dataset(
-            given,
-            split=split,
-            store=store,
-            on_error="raise" if tolerated is None else "skip",
-            group=group,
-            index_dir=index_dir,
-            refresh=refresh,
-        )
-        place = None if index_dir is None else absolute(index_dir)[0]
-        branch = Branch(dataset, (), tolerated, (), Opening(absolute(given), split, group, place))
-        return Definition((branch,), everything(dataset))
-
-    if isinstance(saved := shards_or_selection(given, store, open_shards), Definition):
-        return saved
-    definition = saved.definition(tolerated)
-    own = definition.branches[0].indexed().split
-    if split not in (None, own) or group or index_dir:
-        raise UsageError(
-            f"{urls.redact(saved.url)} is a selection from the split {own!r}, and knows how to "
-            "open that. Leave out split, group and index_dir."
-        )
-    return definition
-
-
-def shards_or_selection(
-    given: urls.Urls, store: Store, of_shards: Callable[[], Result]
-) -> "Result | SavedSelection":
-    """What `of_shards` gives, or where there are no shards, the selection that is saved there."""
-    try:
-        if _is_document(given):
-            raise NotFoundError(f"There is no {urls.redact(_one(given) or '')}.")
-        return of_shards()
-    except OutageError:
-        raise
-    except StorageError:  # looking only now costs the usual open no request
-        if (saved := find_selection(given, store)) is None:
-            raise
-    return saved
-
-
-def find_selection(given: urls.Urls, store: Store) -> "SavedSelection | None":
-    if (url := _one(given)) is None or urls.is_pipe(url) or urls.is_glob(url) or is_tar_name(url):
-        return None
-    url = url if _is_document(url) else urls.join(url, SELECTION_NAME)
-    try:
-        return SavedSelection(store, url, store.read(url, limit=MAX_MANIFEST_BYTES))
-    except OutageError:
-        raise
-    except StorageError:
-        return None
 
 
 class SavedSelection:
@@ -229,23 +157,3 @@ def _addresses(given: object) -> tuple[str, ...]:
             if any(urls.is_pipe(link.strip()) for link in spelt.split("::")):
                 raise ValueError("it names a command, and wdsload runs none from a file")
     return tuple(given)
-
-
-def _one(given: urls.Urls) -> str | None:
-    listed = () if isinstance(given, list | tuple) and len(given) > 1 else absolute(given)
-    return listed[0] if len(listed) == 1 else None
-
-
-def _is_document(given: urls.Urls) -> bool:
-    return urls.basename(_one(given) or "") == SELECTION_NAME
-
-
-def absolute(given: urls.Urls) -> tuple[str, ...]:
-    """URLs that mean the same in any working directory. Patterns stay short where they can."""
-    if not isinstance(given, str | os.PathLike):
-        return tuple(urls.expand(given))
-    text = os.fspath(given)
-    if not text or "::" in text or "${" in text or text.startswith("{"):
-        return tuple(urls.expand(text))
-    path = urls.local_path(text)
-    return (text if path is None else os.path.abspath(os.path.expanduser(path)),)

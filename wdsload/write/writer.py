@@ -9,7 +9,6 @@ from types import TracebackType
 from typing import Any, Self
 
 from wdsload.common.arguments import whole
-from wdsload.dataset import discover
 from wdsload.errors import DataError, OutageError, StorageError, UsageError
 from wdsload.format import manifest
 from wdsload.format.index import INDEX_SUFFIX, MAX_FIELDS
@@ -18,7 +17,7 @@ from wdsload.format.shard_list import ShardEntry
 from wdsload.format.tar.members import BLOCK
 from wdsload.format.tar.names import ADDED_FIELDS
 from wdsload.format.tar.ustar import END_BYTES, TarBuilder, check_key
-from wdsload.write import leftovers, shard_names
+from wdsload.write import contents, leftovers, shard_names
 from wdsload.write.encoding import encode_value
 from wdsload.write.folder import one_folder
 from wdsload.write.joint import JointTransaction
@@ -177,7 +176,7 @@ class ShardWriter:
         """The new shards are numbered after all that the folder has under this split's name."""
         splits, _ = self._published()
         if not splits:
-            discover.refuse_hiding_selection(self._folder.store, self._folder.url)
+            contents.refuse_hiding_selection(self._folder.store, self._folder.url)
         if self._append and not splits:
             self._refuse_hiding_tars()
         taken = {entry.name for split in splits.values() for entry in split.table.entries()}
@@ -200,7 +199,7 @@ class ShardWriter:
 
     def _refuse_hiding_tars(self) -> None:
         try:
-            tars = discover.list_tars(self._folder.store, self._folder.url).shards
+            tars, _ = contents.tars_in(self._folder.store, self._folder.url)
         except OutageError:
             raise
         except (DataError, StorageError):  # it is unfinished, or may not be listed

@@ -15,9 +15,9 @@ from wdsload.columns.entries import entry_lots, quoted
 from wdsload.columns.join.lookup import NONE
 from wdsload.columns.join.matching import SHARD, Joined
 from wdsload.columns.reader.files import LIST_HINT, table_format
-from wdsload.dataset.discover import SELECTION_NAME, is_tar_name
 from wdsload.errors import DataError, UsageError
-from wdsload.select.saved import open_definition
+from wdsload.format.file_names import SELECTION_NAME, is_tar_name
+from wdsload.select.open import open_definition
 from wdsload.spec.definition import Branch, Definition, Join
 from wdsload.spec.stages import Attach
 from wdsload.storage import urls

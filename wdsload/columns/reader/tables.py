@@ -13,7 +13,7 @@ from wdsload.columns import arrays
 from wdsload.columns.reader import cells
 from wdsload.columns.reader.cells import NO_FORMS, Forms
 from wdsload.columns.reader.files import TableFile, open_file
-from wdsload.dataset.discover import request_threads
+from wdsload.dataset.listing import request_threads
 from wdsload.errors import DataError, NotFoundError
 from wdsload.storage import Store, urls
 from wdsload.storage.parallel import map_threads
