@@ -33,8 +33,8 @@ from wdsload.select.everything import everything
 from wdsload.select.expand import expanded
 from wdsload.select.filter import filtered
 from wdsload.select.mix import mixed
+from wdsload.select.open import open_definition
 from wdsload.select.repeat import repeated
-from wdsload.select.saved import open_definition
 from wdsload.select.select import selected
 from wdsload.select.shuffle import shuffled
 from wdsload.select.split import split

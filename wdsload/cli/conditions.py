@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from wdsload.columns.join.in_use import refuse_idle_lists
 from wdsload.select.counts import warn_if_empty
-from wdsload.select.saved import open_definition
+from wdsload.select.open import open_definition
 from wdsload.spec.definition import Definition
 from wdsload.storage import Store
 
