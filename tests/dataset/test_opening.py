@@ -21,8 +21,8 @@ from tests.support.shards import (
     write_tar,
     write_tars,
 )
-from wdsload.dataset.indexer import foreign
-from wdsload.dataset.open import find_streams, split_names
+from wdsload.dataset import first_use
+from wdsload.dataset.streams import find_streams
 from wdsload.errors import ChangedError, DataError, NotFoundError, StorageError, UsageError
 from wdsload.format import sidecars
 from wdsload.format.tar import scan as tar
@@ -30,7 +30,8 @@ from wdsload.storage import Store
 
 OPEN_AND_REPORT_SCANS = """
 import os, sys, time
-from wdsload.format import opening, tar
+from wdsload.dataset.open import open_dataset
+from wdsload.format.tar import scan as tar
 from wdsload.storage import Store
 
 def slow_scan(store, url, scan=tar.scan, **options):
@@ -41,7 +42,7 @@ def slow_scan(store, url, scan=tar.scan, **options):
 tar.scan = slow_scan
 print("ready", flush=True)
 sys.stdin.read()
-dataset = opening.open_dataset(sys.argv[1], store=Store())
+dataset = open_dataset(sys.argv[1], store=Store())
 print(dataset.fingerprint, len(dataset.rows(range(dataset.count))))
 """
 
@@ -107,7 +108,7 @@ def test_a_split_must_exist(tmp_path):
 def test_the_names_of_foreign_shards_tell_their_splits(tmp_path, name):
     train = write_tars(tmp_path, [2, 2], name.format("train"))
     validation = write_tars(tmp_path, [1], name.format("val"))
-    assert split_names(tmp_path, Store()) == ["train", "val"]
+    assert opened(tmp_path).splits == ["train", "val"]
     assert (read_all(tmp_path), read_all(tmp_path, split="val")) == (train, validation)
     assert read_all(tmp_path / "**/*.tar") == train + validation
 
@@ -243,7 +244,7 @@ def test_a_killed_indexer_does_not_block_the_others(tmp_path):
 
 
 def test_too_much_unindexed_remote_data_names_the_ways_on(tmp_path, monkeypatch, scans):
-    monkeypatch.setattr(foreign, "MAX_UNINDEXED_REMOTE_BYTES", 15_000)
+    monkeypatch.setattr(first_use, "MAX_UNINDEXED_REMOTE_BYTES", 15_000)
     samples = write_tars(tmp_path, [1, 1, 1])
     for path in tmp_path.iterdir():
         Store().write(f"memory://unindexed/{path.name}", path.read_bytes())
@@ -366,3 +367,51 @@ def test_a_wids_manifest_that_includes_itself_is_refused(tmp_path):
     write_files(tmp_path, {"a.json": {"wids_version": 1, "datasets": [{"source_url": "a.json"}]}})
     with pytest.raises(DataError, match="include each other"):
         opened(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "training/0.tar testing/0.tar",
+        "Train/0.tar Test/0.tar",
+        "trainset/0.tar testset/0.tar",
+        "train/0.tar eval/0.tar",
+        "train/train-0.tar test/train-0.tar",
+        "data/Training-0.tar data/Testing-0.tar",
+    ],
+)
+def test_tars_that_are_held_out_in_other_words_never_join_train(tmp_path, names):
+    train, held_out = names.split()
+    samples = write_tars(tmp_path, [2], train)
+    write_tars(tmp_path, [1], held_out)
+    for index in (True, False):
+        with pytest.raises(UsageError, match=f"{held_out} is named.*with a glob"):
+            wdsload.open(tmp_path, index=index)
+    assert read_all(tmp_path / train.replace("0", "*")) == samples
+    assert len(wdsload.open(tmp_path / "**/*.tar")) == 3
+
+
+@pytest.mark.parametrize("names", ["BulletTrain TestTube", "eval other", "Training devices"])
+def test_words_that_only_look_like_splits_leave_a_folder_whole(tmp_path, names):
+    for name in names.split():
+        write_tars(tmp_path / name, [1])
+    assert len(wdsload.open(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("doubt", ["an overstated count", "a long end of zeros"])
+def test_a_saved_selection_opens_on_the_shards_that_it_chose_from(tmp_path, doubt):
+    data, saved = tmp_path / "data", tmp_path / "saved"
+    write_tars(data, [4], "a.tar")
+    if doubt == "an overstated count":
+        (data / "sizes.json").write_text('{"a.tar": 5}')
+    else:
+        (data / "a.tar").write_bytes((data / "a.tar").read_bytes().ljust(23 * 10240, b"\0"))
+    with pytest.raises(DataError):
+        wdsload.open(data)
+    wdsload.open(data, on_error="skip").select([0, 3]).save(saved)
+    assert len(list(wdsload.open(saved))) == 2
+    with pytest.raises(DataError):
+        wdsload.open(data)
+    (data / "a.tar").write_bytes((data / "a.tar").read_bytes()[:5000])
+    with pytest.raises(ChangedError, match="no longer the data"):
+        wdsload.open(saved)

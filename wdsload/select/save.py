@@ -1,4 +1,4 @@
-"""Store which samples a pipeline has, and its joins. The document is written last."""
+"""`save`: store which samples a pipeline has, and its joins. The document is written last."""
 
 import contextlib
 import json
@@ -10,16 +10,19 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from wdsload.columns.join.in_use import refuse_idle_lists
 from wdsload.dataset import discover
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.format import bitmap_file, manifest
+from wdsload.format.file_names import SELECTION_NAME, is_tar_name
 from wdsload.plan.bitmap import BitmapBuilder
 from wdsload.plan.selection import Selection
-from wdsload.select.choosing import check_listable
-from wdsload.select.saved import VERSION, find_selection
+from wdsload.select.counts import check_listable
+from wdsload.select.saved import VERSION, SavedSelection
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition, Join
 from wdsload.storage import Store, urls
-from wdsload.write import journal
+from wdsload.write import contents, journal
 from wdsload.write.folder import Folder
 from wdsload.write.journal import OpenWrite
 from wdsload.write.transaction import Change, Transaction
@@ -31,7 +34,9 @@ def save(
     definition: Definition, given: str | os.PathLike[str], bitmap: BitmapBuilder | None = None
 ) -> None:
     """`bitmap` holds the numbers of the definition's samples, if the caller has it already."""
-    store = definition.branches[0].indexed("save").store
+    check_order("save", definition)
+    refuse_idle_lists(definition)
+    store = definition.branches[0].indexed().store
     folder, files = destination(store, given), dict[str, bytes]()
     document = {"selection_version": VERSION, **_described(definition, files, bitmap)}
     text = json.dumps(document, indent=1) + "\n"
@@ -41,14 +46,15 @@ def save(
         """The files of an earlier selection stay, for the jobs that are reading it."""
         destination(store, folder)
         with contextlib.suppress(DataError):
-            earlier = find_selection(folder, store)
+            file = discover.find_selection(store, folder)
+            earlier = file and SavedSelection(store, *file)
             if earlier and earlier.document.get("identity") != document["identity"]:
                 logging.getLogger("wdsload").warning(
                     "%s held another selection, which is replaced. States of that one do not fit "
                     "this.",
                     urls.redact(folder),
                 )
-        return Change(discover.SELECTION_NAME, text.encode(), files)
+        return Change(SELECTION_NAME, text.encode(), files)
 
     with contextlib.closing(transaction):
         transaction.commit(change)
@@ -60,12 +66,12 @@ def destination(store: Store, given: str | os.PathLike[str]) -> str:
     try:
         has_shards = bool(
             manifest.find(store, folder)[0]
-            or discover.list_tars(store, folder).shards
+            or contents.tars_in(store, folder)[0]
             or any(write.first for write in journal.read(Folder(store, folder)))
         )
     except NotFoundError:
         has_shards = False
-    if has_shards or others or urls.is_glob(folder) or discover.is_tar_name(folder):
+    if has_shards or others or urls.is_glob(folder) or is_tar_name(folder):
         raise UsageError(
             f"{urls.redact(folder)} holds or names shards. Save a selection in a folder of its own."
         )
@@ -81,7 +87,7 @@ def check_can_be_saved(definition: Definition) -> None:
             "expand or pack_sequences, and call those after opening it."
         )
     assert branch.opening is not None
-    tables = [url for join in branch.joins if isinstance(join.source, tuple) for url in join.source]
+    tables = [url for join in branch.joins if isinstance(join.other, tuple) for url in join.other]
     for url in (*branch.opening.urls, branch.opening.index_dir or "", *tables):
         if urls.is_pipe(url) or urls.redact(url) != url:
             raise UsageError(
@@ -128,16 +134,18 @@ def _bitmap(selection: Selection, limit: int) -> BitmapBuilder:
 
 
 def _joined(join: Join, files: dict[str, bytes]) -> dict[str, Sequence[str] | dict[str, Any]]:
-    if isinstance(join.source, Definition):
-        return {"pipeline": _described(join.source, files)}
-    if isinstance(join.source, tuple):
+    if isinstance(join.other, Definition):
+        return {"pipeline": _described(join.other, files)}
+    if isinstance(join.other, tuple):
+        from wdsload.columns.catalog import matcher_of
+
         with contextlib.suppress(NotFoundError):
-            return {"urls": join.source, "columns": join.joined.names}
-        return {"urls": join.source}
+            return {"urls": join.other, "columns": matcher_of(join).names}
+        return {"urls": join.other}
     import pyarrow.parquet
 
     sink = pyarrow.BufferOutputStream()
-    pyarrow.parquet.write_table(join.source, sink)
+    pyarrow.parquet.write_table(join.other, sink)
     return {"table": _added(files, sink.getvalue().to_pybytes(), "parquet")}
 
 

@@ -9,6 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from wdsload.errors import DataError, UsageError
+from wdsload.format.split_names import split_folders, usual_split
 from wdsload.pack.checking import check_media
 from wdsload.pack.files import extension, visible_files
 from wdsload.pack.flags import share
@@ -19,7 +20,6 @@ from wdsload.pack.pack import pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.random_splits import split_items
 from wdsload.pack.reports import report_ignored
-from wdsload.pack.split_names import split_folders, usual_split
 from wdsload.transforms import character_tokenizer
 
 HELP = "Pack PNG or JPEG captchas, at any depth, whose file name is the answer."

@@ -6,7 +6,7 @@ A folder is a path that ends in "/", and the source itself is "".
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from wdsload.pack.split_names import are_all_splits, split_folders
+from wdsload.format.split_names import are_all_splits, split_folders
 
 
 class SplitFolder(NamedTuple):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from wdsload.errors import DataError, UsageError
 from wdsload.format.manifest import MANIFEST_NAME, UNFINISHED_NAME
 from wdsload.format.media_headers import IMAGE_TYPES
+from wdsload.format.split_names import split_called
 from wdsload.pack.files import Listing, media_field
 from wdsload.pack.problems import Problems
 from wdsload.pack.reports import some
@@ -23,7 +24,6 @@ from wdsload.pack.sources.folder.roles import (
     place_folders,
     subfolders,
 )
-from wdsload.pack.split_names import split_called
 from wdsload.pack.trees import FileTree
 from wdsload.storage import urls
 

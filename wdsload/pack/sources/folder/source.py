@@ -11,6 +11,7 @@ import numpy as np
 from wdsload import native
 from wdsload.common.text import decode_text
 from wdsload.errors import DataError, UsageError
+from wdsload.format.split_names import VALID_SPLIT
 from wdsload.pack.checking import add_decode_flag, check_each, measure
 from wdsload.pack.drawn_on import Way, add_drawn_on_flag
 from wdsload.pack.files import media_field
@@ -24,7 +25,6 @@ from wdsload.pack.sources.folder.mask_files import converter, possible_turns, se
 from wdsload.pack.sources.folder.mask_pairs import MaskFolder
 from wdsload.pack.sources.folder.roles import SplitFolder
 from wdsload.pack.sources.folder.scan import FoundImage, scan_folder
-from wdsload.pack.split_names import VALID_SPLIT
 from wdsload.pack.trees import FileTree
 
 HELP = "A folder or zip of images, by class or flat; a .txt of the same name is the caption."

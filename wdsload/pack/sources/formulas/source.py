@@ -9,6 +9,7 @@ from pathlib import Path
 
 from wdsload.common.text import NotUtf8Error, decode_text, numbered_lines
 from wdsload.errors import DataError, UsageError
+from wdsload.format.split_names import usual_split
 from wdsload.pack.checking import check_media
 from wdsload.pack.files import extension, visible_files, walk
 from wdsload.pack.flags import at_least
@@ -20,7 +21,6 @@ from wdsload.pack.problems import Problems
 from wdsload.pack.random_splits import split_items
 from wdsload.pack.reports import report_ignored, report_left_out, some
 from wdsload.pack.sources.formulas.tokenizers import LEAST_VOCAB_SIZE, train_tokenizer
-from wdsload.pack.split_names import usual_split
 from wdsload.pack.text_files import read_document, read_text
 
 HELP = "Pack formula images with their LaTeX, and train a BPE tokenizer on it."

@@ -10,8 +10,8 @@ from typing import Any
 
 from wdsload.errors import DataError
 from wdsload.format.media_headers import IMAGE_TYPES
+from wdsload.format.split_names import split_in
 from wdsload.pack.files import media_field, walk
-from wdsload.pack.split_names import split_in
 
 LABEL_NAMES = ("label", "labels", "class", "target")
 
