@@ -8,7 +8,7 @@ import pytest
 import wdsload
 from tests.support import datasets
 from tests.support.promises import check_promises
-from wdsload.plan.schedule import Group, Schedule
+from wdsload.plan.schedule import Bucket, Schedule
 from wdsload.plan.shared_lanes import SharedLanes
 
 MIB = 2**20
@@ -52,7 +52,7 @@ def test_the_promises_hold(shards):
 
 def test_an_epoch_of_sorted_classes_ends_on_most_of_them():
     def classes(**order):
-        schedule = Schedule([Group(100_000)], [128], seed=0, run=455, **order)
+        schedule = Schedule([Bucket(100_000)], [128], seed=0, run=455, **order)
         return len(set(schedule.steps(770, 780, 0, 1).entries // 100))
 
     assert classes(is_permuted=True) > 550 > 200 > classes()

@@ -22,7 +22,7 @@ from tests.support.budgets import collector_off
 from tests.support.images import encode, picture
 from tests.support.proxy import FAULTS, FaultProxy
 from wdsload.errors import OutageError
-from wdsload.read import ranges
+from wdsload.read import room
 from wdsload.storage import Store
 
 MIB = 2**20
@@ -212,13 +212,13 @@ def test_requests_that_the_budget_makes_short_get_more_connections(s3, small):
 @pytest.fixture
 def rooms(monkeypatch):
     """The look-ahead memory that is alive, with the cycle collector off."""
-    alive, make = weakref.WeakValueDictionary(), ranges.Room.__init__
+    alive, make = weakref.WeakValueDictionary(), room.Room.__init__
 
-    def note(room, size):
-        make(room, size)
-        alive[object()] = room.memory.obj
+    def note(made, size):
+        make(made, size)
+        alive[object()] = made.memory.obj
 
-    monkeypatch.setattr(ranges.Room, "__init__", note)
+    monkeypatch.setattr(room.Room, "__init__", note)
     with collector_off():
         yield alive
 
@@ -248,7 +248,7 @@ def test_a_look_ahead_that_the_system_refuses_is_an_error_and_no_hang(s3, small,
     def refuse(size):
         raise OSError("Cannot allocate memory")
 
-    monkeypatch.setattr(ranges, "new_bytes", refuse)
+    monkeypatch.setattr(room, "new_bytes", refuse)
     with pytest.raises(wdsload.UsageError, match="smaller lookahead"):
         plain(digested(small.url, s3.options).batch(4).load(workers=2, timeout=20))
 

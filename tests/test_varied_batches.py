@@ -49,7 +49,7 @@ def keys(loader, steps):
 
 def unjudged(batches):
     """A loader whose states have the run that the size alone gives."""
-    with mock.patch("wdsload.read.indexed.limit_of_classes", return_value=None):
+    with mock.patch("wdsload.read.planning.limit_of_classes", return_value=None):
         return batches.load(workers=0)
 
 

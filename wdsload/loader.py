@@ -9,14 +9,14 @@ from wdsload.common import arguments
 from wdsload.engine.engine import Engine
 from wdsload.engine.explaining import explain
 from wdsload.errors import UsageError
+from wdsload.format.state import position_in, state_of
 from wdsload.job.agreement import Agreement
 from wdsload.job.ranks import Placement
 from wdsload.ops.user_code.held_objects import Snapshot, code_of
 from wdsload.plan.cursor import Cursor, Loop
-from wdsload.plan.state import Position
+from wdsload.plan.position import Position
 from wdsload.read.feed import Supply
-from wdsload.read.joined_fields import source_branches
-from wdsload.select.blend import NO_LENGTH
+from wdsload.read.joined_fields import branches_to_read
 
 
 class Loader:
@@ -32,9 +32,9 @@ class Loader:
     ) -> None:
         self._engine, self._feed, self._description = engine, engine.feed, description
         self._placement, self._agreement = placement, agreement
-        self._cursor = Cursor(self._feed.start, self._feed.has_epochs)
+        self._cursor = Cursor(self._feed.start)
         self._length = self._feed.steps_left(self._position)
-        self._datasets = [own.dataset for own in source_branches(self._feed.definition.branches)]
+        self._datasets = [own.dataset for own in branches_to_read(self._feed.definition.branches)]
         self._stores = {id(dataset.store): dataset.store for dataset in self._datasets}
         self._traffic_before = self._traffic()
         weakref.finalize(self, engine.close)  # also runs at exit
@@ -44,7 +44,7 @@ class Loader:
         return f"Loader(rank {rank} of {world}, epoch {self.epoch}) over {self._description}"
 
     def __bool__(self) -> bool:
-        return self._length is None or self._feed.definition.streams is not None or len(self) > 0
+        return self._length is None or not self._feed.is_length_sure or len(self) > 0
 
     def __reduce__(self) -> NoReturn:
         raise _NotPicklable(
@@ -54,10 +54,8 @@ class Loader:
 
     def __len__(self) -> int:
         """The steps of a whole epoch, the same on every rank."""
-        if not self._feed.has_epochs:
-            raise TypeError(NO_LENGTH)
         if self._length is None:
-            raise TypeError("The length is unknown: pass count to open(), or index the shards.")
+            raise TypeError(self._feed.no_length)
         return self._length
 
     @property
@@ -85,11 +83,12 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The batches handed over so far: small, JSON-safe, and the same on every rank."""
-        return self._position.to_state()
+        return state_of(self._position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state` in the next pass, at any world size and batch size."""
-        position = self._feed.restored(self._position, state)
+        feed = self._feed
+        position = feed.resumed(position_in(state, feed.start, feed.share.sizes, self._length))
         self._engine.end_passes()
         self._cursor.load(position)
 
@@ -141,10 +140,10 @@ class Loader:
             start = start.at_start(start.epoch + 1)
         left = 0 if start.finished else feed.steps_left(start)
         goes_beyond = most is not None and left is not None and most - loop.taken > left
-        is_one_pass = goes_beyond and not feed.definition.streams  # a stream's ends with its epoch
+        is_one_pass = goes_beyond and feed.crosses_epochs
         snapshot = Snapshot(*code_of(feed.definition)) if is_one_pass else None
         self._engine.compile()
-        supply = feed.supply(start) if most is None else feed.onward(start, most - loop.taken)
+        supply = feed.supply(start, None if most is None else most - loop.taken)
         with self._engine.start(supply) as running:
             for batch in running if left != 0 else ():
                 before = loop.position

@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from wdsload.format.state import position_in, state_of
+from wdsload.plan.blend.position import BlendSetting
 from wdsload.plan.blend.rounds import PoolRecord
-from wdsload.plan.blend.state import BlendSetting, saved_blend
 from wdsload.plan.blend.steps import Contents, SourceRecord
 
 quick = settings(derandomize=True, max_examples=60, deadline=None)
@@ -42,6 +43,10 @@ def job(setting, first, stop, world=1):
         for step, is_valid, *row in zip(owners, drawn.valid, names, *numbers, strict=True):
             steps[step] += [tuple(row)] * bool(is_valid)
     return steps
+
+
+def saved_and_loaded(position):
+    return position_in(json.loads(json.dumps(state_of(position))), position, (), None)
 
 
 stints = st.tuples(
@@ -81,7 +86,7 @@ def test_no_chain_of_changes_repeats_or_loses_a_sample(counts, chain, run, kind)
             if len(seen[name]) == sum(pools[name]):
                 seen[name], rounds[name] = set(), number + 1
         step += steps
-        setting = saved_blend(json.loads(json.dumps(setting.position(step).to_state()))).setting
+        setting = saved_and_loaded(setting.position(step)).setting
 
 
 def counts_by_step(setting, first, steps):
@@ -133,7 +138,7 @@ def test_with_buckets_shares_hold_through_any_changes(cycle, kind, count):
         for source in wanted:
             owed[source.name] += len(names) * source.share - names.count(source.name)
         step += steps
-        setting = saved_blend(json.loads(json.dumps(setting.position(step).to_state()))).setting
+        setting = saved_and_loaded(setting.position(step)).setting
     assert max(map(abs, owed.values())) <= 1.5 * (2 + 4 + 6)
 
 

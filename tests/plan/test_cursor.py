@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from wdsload.plan.cursor import Cursor
-from wdsload.plan.state import Position
+from wdsload.plan.position import Position
 
 LENGTH, SIZES = 5, (4,)
 

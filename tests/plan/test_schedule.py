@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from wdsload.plan.order import ShuffledRuns, run_length
 from wdsload.plan.permutation import Permutation
-from wdsload.plan.schedule import Group, Schedule, Stretch
+from wdsload.plan.schedule import Bucket, Schedule, Stretch
 
 quick = settings(derandomize=True, max_examples=200, deadline=None)
 orders = st.fixed_dictionaries(
@@ -20,30 +20,30 @@ orders = st.fixed_dictionaries(
 counts = st.lists(st.integers(0, 3) | st.integers(0, 150), min_size=1, max_size=3)
 
 
-def groups_of(counts):
+def buckets_of(counts):
     starts = np.cumsum([0, *counts])
-    return [Group(count, at, np.arange(count) + starts[at]) for at, count in enumerate(counts)]
+    return [Bucket(count, at, np.arange(count) + starts[at]) for at, count in enumerate(counts)]
 
 
-def schedule_of(groups, sizes, is_shared, **options):
-    """If it is shared, the third group keeps to itself."""
-    return Schedule(groups, sizes, sharing=range(min(len(groups), 2) * is_shared), **options)
+def schedule_of(buckets, sizes, is_shared, **options):
+    """If it is shared, the third bucket keeps to itself."""
+    return Schedule(buckets, sizes, sharing=range(min(len(buckets), 2) * is_shared), **options)
 
 
 def job(schedule, world, rows=10):
-    """Each step as (group, valid entries in rank order, rows on each rank)."""
+    """Each step as (bucket, valid entries in rank order, rows on each rank)."""
     per_rank = []
     for rank in range(world):
         steps = []
         for window in schedule.windows(rank, world, rows):
             cuts = np.cumsum(window.sizes)[:-1]
-            parts = np.split(window.entries, cuts), np.split(window.valid, cuts), window.groups
+            parts = np.split(window.entries, cuts), np.split(window.valid, cuts), window.buckets
             steps += zip(*parts, strict=True)
         assert len(steps) == len(schedule)
         per_rank.append(steps)
     joined = []
     for step in zip(*per_rank, strict=True):
-        assert len({(len(entries), group) for entries, _, group in step}) == 1
+        assert len({(len(entries), bucket) for entries, _, bucket in step}) == 1
         valid = [entry for entries, valid, _ in step for entry in entries[valid].tolist()]
         assert len(step[0][0]) == -(-len(valid) // world), "more padding than needed"
         assert {entry for entries, _, _ in step for entry in entries.tolist()} == set(valid)
@@ -58,7 +58,7 @@ def entries_of(steps):
 @quick
 @given(counts, st.integers(1, 5), st.integers(1, 8), orders)
 def test_an_epoch_yields_each_entry_once_in_equal_steps(counts, size, world, order):
-    schedule = schedule_of(groups_of(counts), [size * world] * len(counts), **order)
+    schedule = schedule_of(buckets_of(counts), [size * world] * len(counts), **order)
     assert sorted(entries_of(job(schedule, world))) == list(range(sum(counts)))
     assert len(schedule) == sum(-(-count // (size * world)) for count in counts)
 
@@ -66,7 +66,7 @@ def test_an_epoch_yields_each_entry_once_in_equal_steps(counts, size, world, ord
 @quick
 @given(counts, st.sampled_from([12, 24]), st.integers(1, 90), st.booleans(), orders)
 def test_batches_are_the_same_at_any_world_size(counts, size, rows, drop_last, order):
-    schedule = schedule_of(groups_of(counts), [size] * len(counts), drop_last=drop_last, **order)
+    schedule = schedule_of(buckets_of(counts), [size] * len(counts), drop_last=drop_last, **order)
     expected = job(schedule, 1)
     assert all(job(schedule, world, rows) == expected for world in (2, 3, 4, 12))
     if drop_last:
@@ -76,17 +76,17 @@ def test_batches_are_the_same_at_any_world_size(counts, size, rows, drop_last, o
 @quick
 @given(counts, st.lists(st.tuples(st.integers(1, 9), st.floats(0, 1)), max_size=4), orders)
 def test_resuming_at_other_sizes_gives_the_rest_once(counts, stops, order):
-    groups, history, seen = groups_of(counts), [], []
+    buckets, history, seen = buckets_of(counts), [], []
     for size, share in [*stops, (5, 1)]:
         sizes = tuple(size + at for at in range(len(counts)))
-        steps = job(schedule_of(groups, sizes, history=history, **order), 1)
+        steps = job(schedule_of(buckets, sizes, history=history, **order), 1)
         taken = int(share * len(steps))
         seen += entries_of(steps[:taken])
         if history and history[-1].sizes == sizes:
             history[-1] = Stretch(sizes, history[-1].steps + taken)
         elif taken:
             history.append(Stretch(sizes, taken))
-        assert job(schedule_of(groups, sizes, history=history, **order), 1) == steps[taken:]
+        assert job(schedule_of(buckets, sizes, history=history, **order), 1) == steps[taken:]
     assert sorted(seen) == list(range(sum(counts)))
 
 
@@ -118,7 +118,7 @@ def test_an_entrys_place_among_runs_is_found(count, run):
 
 def test_a_batch_of_class_sorted_data_is_as_varied_as_a_full_shuffle():
     def classes(run):
-        steps = Schedule([Group(100_000)], [128], seed=0, run=run).steps(0, 100, 0, 1)
+        steps = Schedule([Bucket(100_000)], [128], seed=0, run=run).steps(0, 100, 0, 1)
         return np.mean([len(set(row // 500)) for row in steps.entries.reshape(100, 128)])
 
     assert classes(20) > 0.97 * classes(1) > 90
@@ -126,14 +126,14 @@ def test_a_batch_of_class_sorted_data_is_as_varied_as_a_full_shuffle():
 
 @pytest.mark.parametrize(("count", "size"), [(100_000, 128), (100_000, 4096), (5_000, 96)])
 def test_no_batch_holds_much_of_a_permuted_run(count, size):
-    schedule = Schedule([Group(count)], [size], seed=0, run=680, is_permuted=True)
+    schedule = Schedule([Bucket(count)], [size], seed=0, run=680, is_permuted=True)
     for _, entries in job(schedule, 1, 10**5):
         # Two runs that were neighbours can meet by chance, but a run gives a batch one sample.
         assert np.count_nonzero(np.diff(np.sort(entries)) == 1) <= len(entries) / 8
 
 
 def test_a_permuted_lane_keeps_to_a_run_but_not_to_its_order():
-    schedule = Schedule([Group(10**6)], [128], seed=0, run=680, is_permuted=True)
+    schedule = Schedule([Bucket(10**6)], [128], seed=0, run=680, is_permuted=True)
     lane = schedule.steps(0, 680, 0, 128).entries
     assert np.array_equal(np.sort(lane), lane.min() + np.arange(680))
     assert abs(np.diff(lane)).min() > 200
@@ -141,7 +141,7 @@ def test_a_permuted_lane_keeps_to_a_run_but_not_to_its_order():
 
 def test_one_seed_does_not_replay_another_an_epoch_later():
     def first(seed, epoch):
-        return job(Schedule([Group(50)], [50], seed=seed, epoch=epoch), 1)
+        return job(Schedule([Bucket(50)], [50], seed=seed, epoch=epoch), 1)
 
     assert first(1, 0) != first(0, 1) != first(0, 0)
 

@@ -4,7 +4,7 @@ import xxhash
 
 from tests.plan.test_schedule import entries_of, job
 from wdsload.plan.hashing import scramble
-from wdsload.plan.schedule import Group, Schedule, Stretch
+from wdsload.plan.schedule import Bucket, Schedule, Stretch
 from wdsload.plan.shared_lanes import sharing_buckets
 
 COUNT = 200_000
@@ -18,9 +18,9 @@ def members_of(owners):
 def schedule_of(owners, size, run=100, **options):
     members = members_of(owners)
     order = {"seed": 1, "run": run, "is_permuted": True, "sharing": sharing_buckets(members, run)}
-    groups = [Group(len(own), at, own) for at, own in enumerate(members)]
-    sizes = [size(at) if callable(size) else size for at in range(len(groups))]
-    return Schedule(groups, sizes, **order | options)
+    buckets = [Bucket(len(own), at, own) for at, own in enumerate(members)]
+    sizes = [size(at) if callable(size) else size for at in range(len(buckets))]
+    return Schedule(buckets, sizes, **order | options)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_many_eras_give_each_entry_once_across_a_change_of_sizes():
     history = [Stretch(tuple(range(60, 140, 4)), 700)]
     steps = first[:700] + job(schedule_of(AT_RANDOM, 90, run=20, history=history), 3, COUNT)
     assert sorted(entries_of(first)) == sorted(entries_of(steps)) == list(range(COUNT))
-    assert all((AT_RANDOM[entries] == group).all() for group, entries in steps)
+    assert all((AT_RANDOM[entries] == bucket).all() for bucket, entries in steps)
 
 
 @pytest.mark.parametrize("history", [[], [Stretch((100,) * 20, 600)]])
@@ -85,5 +85,5 @@ def test_a_batch_is_nearly_as_varied_as_a_full_shuffles_from_start_to_end():
 
 def test_buckets_take_turns_in_no_fixed_order_and_epochs_differ():
     first, second = (schedule_of(AT_RANDOM, 64, epoch=at).steps(0, 400, 0, 1) for at in (0, 1))
-    assert np.mean(np.equal(first.groups[20:], first.groups[:-20])) < 0.2
+    assert np.mean(np.equal(first.buckets[20:], first.buckets[:-20])) < 0.2
     assert len(np.intersect1d(first.entries, second.entries)) < 0.2 * len(first.entries)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from wdsload.engine.buffers import BufferPool, Scratch
-from wdsload.read.ranges import Room
+from wdsload.read.room import Room
 
 STATM = Path("/proc/self/statm")
 SIZE = 8 * 2**20

@@ -2,7 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wdsload.read.ranges import Room, cut_pieces
+from wdsload.dataset.ranges import cut_pieces
+from wdsload.read.room import Room
 
 SPANS = st.tuples(st.integers(0, 2), st.integers(0, 10**6), st.integers(0, 10**5))
 

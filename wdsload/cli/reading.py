@@ -7,6 +7,7 @@ import numpy as np
 import xxhash
 
 from wdsload.dataset.dataset import Dataset, Rows
+from wdsload.dataset.ranges import cut_pieces
 from wdsload.errors import DataError
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
 
@@ -22,7 +23,7 @@ def sample_numbers(count: int, limit: int, seed: int = 0) -> np.ndarray:
     return np.sort(np.random.default_rng(seed).choice(count, limit, replace=False))
 
 
-def rows_in_lots(dataset: Dataset, numbers: np.ndarray | None = None) -> Iterator[Rows]:
+def rows_in_turn(dataset: Dataset, numbers: np.ndarray | None = None) -> Iterator[Rows]:
     count = dataset.count if numbers is None else len(numbers)
     for start in range(0, count, ROWS_AT_A_TIME):
         stop = min(start + ROWS_AT_A_TIME, count)
@@ -32,28 +33,22 @@ def rows_in_lots(dataset: Dataset, numbers: np.ndarray | None = None) -> Iterato
 def read_field(dataset: Dataset, rows: Rows, field: str) -> list[bytes | DataError | None]:
     """Each row's bytes of `field`: None where it is absent, and the error where it is damaged."""
     cells = rows.cells[:, rows.fields.index(field)]
-    shards, starts = rows.shard.tolist(), cells["offset"].tolist()
-    stops, checksums = (cells["offset"] + cells["size"]).tolist(), cells["checksum"].tolist()
-    gap = _LOCAL_GAP if dataset.is_local else _REMOTE_GAP
-    runs: list[list[int]] = []
-    for row in np.flatnonzero(cells["size"] >= 0).tolist():
-        if (
-            runs
-            and shards[row] == shards[runs[-1][-1]]
-            and 0 <= starts[row] - stops[runs[-1][-1]] <= gap
-            and stops[row] - starts[runs[-1][0]] <= _LONGEST_READ
-        ):
-            runs[-1].append(row)
-        else:
-            runs.append([row])
-    opened = {number: dataset.shard(number) for number in set(shards)}
     values: list[bytes | DataError | None] = [None] * len(rows)
+    if not len(present := np.flatnonzero(cells["size"] >= 0)):
+        return values
+    shards, starts, stops = rows.shard, cells["offset"], cells["offset"] + cells["size"]
+    gap = _LOCAL_GAP if dataset.is_local else _REMOTE_GAP
+    cut = cut_pieces(shards[present], starts[present], stops[present], _LONGEST_READ, gap=gap)
+    opened = {number: dataset.shard(number) for number in set(shards.tolist())}
+    wanted = np.stack([np.arange(len(rows)), shards, starts, stops], 1)[present[cut.order]].tolist()
+    checksums, bounds = cells["checksum"].tolist(), cut.bounds.tolist()
 
-    def read_run(run: list[int]) -> None:
-        shard, first = opened[shards[run[0]]], starts[run[0]]
-        data = dataset.store.read_range(shard.url, first, stops[run[-1]]).data
-        for row in run:
-            value = bytes(data[starts[row] - first : stops[row] - first])
+    def read_piece(piece: int) -> None:
+        own = wanted[bounds[piece] : bounds[piece + 1]]
+        shard, first = opened[own[0][1]], own[0][2]
+        data = dataset.store.read_range(shard.url, first, int(cut.stops[piece])).data
+        for row, _, start, stop in own:
+            value = bytes(data[start - first : stop - first])
             if xxhash.xxh64_intdigest(value) == checksums[row]:
                 values[row] = value
             else:
@@ -62,7 +57,7 @@ def read_field(dataset: Dataset, rows: Rows, field: str) -> list[bytes | DataErr
                     "is damaged or cut short. `wdsload verify` lists all the damage."
                 )
 
-    map_threads(read_run, runs, 1 if dataset.is_local else MAX_REQUESTS)
+    map_threads(read_piece, range(len(cut.starts)), 1 if dataset.is_local else MAX_REQUESTS)
     return values
 
 

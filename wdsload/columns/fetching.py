@@ -1,6 +1,7 @@
 """Read one field of all of a shard's samples, once: the result is cached as Parquet."""
 
 import contextlib
+import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from wdsload import native
 from wdsload.columns.builtin import shard_cells
 from wdsload.columns.column import sample_place
 from wdsload.dataset.dataset import Dataset
+from wdsload.dataset.ranges import cut_pieces
 from wdsload.errors import Advice, DataError, StorageError
 from wdsload.format.index import encode_text
 from wdsload.storage import urls
@@ -80,9 +82,9 @@ def _read(dataset: Dataset, shard: int, field: str, damage: BadValues) -> tuple[
     is_valid = cells["size"] >= 0
     for refresh in (False, True):  # the damage may have happened on the way, or in a cache
         rows = np.flatnonzero(status if refresh else cells["size"] > 0)
-        for sources, source, bases, own in _sources(dataset, shard, cells, rows, refresh):
+        for contents, holder, bases, own in _contents(dataset, shard, cells, rows, refresh):
             spans = cells["offset"][own] - bases, cells["size"][own], cells["checksum"][own]
-            status[own] = native.gather(sources, source, *spans, data, bounds[own])
+            status[own] = native.gather(contents, holder, *spans, data, bounds[own])
     for row in np.flatnonzero(status).tolist():
         if status[row] < 0:
             cause = os.strerror(-status[row])
@@ -95,10 +97,10 @@ def _read(dataset: Dataset, shard: int, field: str, damage: BadValues) -> tuple[
     return values, not status.any()
 
 
-def _sources(
+def _contents(
     dataset: Dataset, number: int, cells: np.ndarray, rows: np.ndarray, refresh: bool
 ) -> Iterator[tuple[list[int | Buffer], np.ndarray, np.ndarray | int, np.ndarray]]:
-    """Lots of: what to copy from, and for some rows their source, its offset and the rows."""
+    """Some at a time: what to copy from; each row's holder among those, and its start; the rows."""
     if not len(rows):
         return
     if refresh:
@@ -109,21 +111,18 @@ def _sources(
         with open(path, "rb", buffering=0) as file:
             yield [file.fileno()], np.zeros(len(rows), np.int64), 0, rows
         return
-    rows = rows[cells["offset"][rows].argsort()]
     starts = cells["offset"][rows]
     stops = starts + cells["size"][rows]
-    is_far = starts[1:] - stops[:-1] > _MAX_GAP_BYTES
-    firsts = np.flatnonzero(np.append(True, is_far | (np.diff(starts // _MAX_RANGE_BYTES) > 0)))
-    ranges = np.stack([starts[firsts], np.maximum.reduceat(stops, firsts)], axis=1)
-    counts = np.diff(firsts, append=len(rows))
+    cut = cut_pieces(np.zeros_like(rows), starts, stops, _MAX_RANGE_BYTES, gap=_MAX_GAP_BYTES)
+    rows, pieces = rows[cut.order], cut.pieces()[cut.order]
 
-    def fetch(span: list[int]) -> int | Buffer:
-        return dataset.store.read_range(shard.url, span[0], span[1], refresh=refresh).data
+    def fetch(piece: int) -> int | Buffer:
+        start, stop = int(cut.starts[piece]), int(cut.stops[piece])
+        return dataset.store.read_range(shard.url, start, stop, refresh=refresh).data
 
-    fetched = np.diff(ranges)[:, 0].cumsum()
-    lots = np.arange(len(ranges)) // _RANGES_AT_ONCE + fetched // _BYTES_AT_ONCE
-    for lot in np.split(np.arange(len(ranges)), np.flatnonzero(np.diff(lots)) + 1):
-        source = np.arange(len(lot)).repeat(counts[lot])
-        own = rows[firsts[lot[0]] :][: len(source)]
-        sources = map_threads(fetch, ranges[lot].tolist(), _REQUESTS_FOR_A_SHARD)
-        yield sources, source, ranges[lot, 0][source], own
+    turns = np.arange(len(cut.starts)) // _RANGES_AT_ONCE
+    turns += (cut.stops - cut.starts).cumsum() // _BYTES_AT_ONCE
+    for first, stop in itertools.pairwise([*np.unique(turns, return_index=True)[1], len(turns)]):
+        own = slice(cut.bounds[first], cut.bounds[stop])
+        contents = map_threads(fetch, range(first, stop), _REQUESTS_FOR_A_SHARD)
+        yield contents, pieces[own] - first, cut.starts[pieces[own]], rows[own]

@@ -1,4 +1,4 @@
-"""A selection as one compressed bit for each entry. Only the needed blocks are unpacked."""
+"""A selection as one compressed bit for each entry. Only the needed strips are unpacked."""
 
 import functools
 import itertools
@@ -11,21 +11,21 @@ import xxhash
 from wdsload.common.recent import Recent
 from wdsload.plan.selection import Resolved, Selection
 
-BLOCK = 2**14  # bits; part of the format of saved selections
+STRIP = 2**14  # bits; part of the format of saved selections
 _unpacked: Recent[np.ndarray] = Recent(32 * 2**20)
 
 
 class Bitmap(Protocol):
-    """A set of numbers, in blocks of BLOCK neighbours that are each packed by `pack_bits`."""
+    """A set of numbers, in strips of STRIP neighbours that are each packed by `pack_bits`."""
 
-    counts: np.ndarray  # of the numbers in each block
+    counts: np.ndarray  # of the numbers in each strip
     digest: str  # of all the numbers, as `selection.digest` gives it
 
-    def fetch(self, blocks: list[int]) -> None:
-        """These blocks will be asked for next."""
+    def fetch(self, strips: list[int]) -> None:
+        """These strips will be asked for next."""
 
-    def places(self, block: int) -> np.ndarray:
-        """Of the numbers within a block that has some."""
+    def places(self, strip: int) -> np.ndarray:
+        """Of the numbers within a strip that has some."""
 
 
 def pack_bits(flags: np.ndarray) -> bytes:
@@ -34,7 +34,7 @@ def pack_bits(flags: np.ndarray) -> bytes:
 
 def unpack_bits(data: bytes) -> np.ndarray:
     """The places of the set bits. Raises ValueError for damaged data."""
-    stream, size = zlib.decompressobj(), BLOCK // 8
+    stream, size = zlib.decompressobj(), STRIP // 8
     try:
         packed = stream.decompress(data, size + 1)
     except zlib.error as error:
@@ -46,40 +46,40 @@ def unpack_bits(data: bytes) -> np.ndarray:
 
 
 class BitmapBuilder:
-    """Takes ascending numbers below `limit`, a lot at a time. After `finish` it is a `Bitmap`."""
+    """Takes ascending numbers below `limit`, many at a time. After `finish` it is a `Bitmap`."""
 
     def __init__(self, limit: int) -> None:
-        self.counts = np.zeros(-(-limit // BLOCK), np.int64)
-        self.blocks = [b""] * len(self.counts)
+        self.counts = np.zeros(-(-limit // STRIP), np.int64)
+        self.strips = [b""] * len(self.counts)
         self.digest = ""
         self._hash: xxhash.xxh64 | None = xxhash.xxh64()
-        self._flags, self._open = np.zeros(BLOCK, bool), 0
+        self._flags, self._open = np.zeros(STRIP, bool), 0
 
     def add(self, numbers: np.ndarray) -> None:
         assert self._hash is not None
         self._hash.update(np.ascontiguousarray(numbers, "<i8").data)
-        for block, own in _by_block(numbers // BLOCK):
-            if block != self._open:
-                self._close_block()
-                self._open = block
-            self._flags[numbers[own] - block * BLOCK] = True
-            self.counts[block] += own.stop - own.start
+        for strip, own in _by_strip(numbers // STRIP):
+            if strip != self._open:
+                self._close_strip()
+                self._open = strip
+            self._flags[numbers[own] - strip * STRIP] = True
+            self.counts[strip] += own.stop - own.start
 
     def finish(self) -> "BitmapBuilder":
         assert self._hash is not None
-        self._close_block()
+        self._close_strip()
         self.digest, self._hash = self._hash.hexdigest(), None
         return self
 
-    def fetch(self, blocks: list[int]) -> None:
+    def fetch(self, strips: list[int]) -> None:
         pass
 
-    def places(self, block: int) -> np.ndarray:
-        return unpack_bits(self.blocks[block])
+    def places(self, strip: int) -> np.ndarray:
+        return unpack_bits(self.strips[strip])
 
-    def _close_block(self) -> None:
+    def _close_strip(self) -> None:
         if self._flags.any():
-            self.blocks[self._open] = pack_bits(self._flags)
+            self.strips[self._open] = pack_bits(self._flags)
             self._flags[:] = False
 
 
@@ -94,18 +94,18 @@ class Kept(Selection):
     def resolve(self, entries: np.ndarray, epoch: int) -> Resolved:
         order = entries.argsort(kind="stable")
         ascending, chosen = entries[order], np.empty(len(entries), np.int64)
-        spans = _by_block(self._starts.searchsorted(ascending, "right") - 1)
-        self._bitmap.fetch([block for block, _ in spans])
-        for block, own in spans:
-            unpack = functools.partial(self._bitmap.places, block)
-            places = _unpacked.get((self._bitmap.digest, block), unpack)
-            within = places.take(ascending[own] - self._starts[block])
-            chosen[order[own]] = within.astype(np.int64) + block * BLOCK
+        wanted = _by_strip(self._starts.searchsorted(ascending, "right") - 1)
+        self._bitmap.fetch([strip for strip, _ in wanted])
+        for strip, own in wanted:
+            unpack = functools.partial(self._bitmap.places, strip)
+            places = _unpacked.get((self._bitmap.digest, strip), unpack)
+            within = places.take(ascending[own] - self._starts[strip])
+            chosen[order[own]] = within.astype(np.int64) + strip * STRIP
         return self._parent.resolve(chosen, 0)
 
 
-def _by_block(blocks: np.ndarray) -> list[tuple[int, slice]]:
-    """Each of these ascending blocks, with its stretch among them."""
-    firsts = np.flatnonzero(np.diff(blocks, prepend=-1))
-    stretches = itertools.starmap(slice, itertools.pairwise([*firsts.tolist(), len(blocks)]))
-    return list(zip(blocks[firsts].tolist(), stretches, strict=True))
+def _by_strip(strips: np.ndarray) -> list[tuple[int, slice]]:
+    """Each of these ascending strips, with its stretch among them."""
+    firsts = np.flatnonzero(np.diff(strips, prepend=-1))
+    stretches = itertools.starmap(slice, itertools.pairwise([*firsts.tolist(), len(strips)]))
+    return list(zip(strips[firsts].tolist(), stretches, strict=True))

@@ -7,7 +7,7 @@ next loop starts follows from the batches that were handed over, not from whethe
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from wdsload.plan.state import Position
+from wdsload.plan.position import Position
 
 
 class _Standing(NamedTuple):
@@ -32,8 +32,8 @@ class Loop:
 class Cursor:
     """A loader's place. It follows the loop that last handed over a batch of the chosen epoch."""
 
-    def __init__(self, start: Position, has_epochs: bool = True) -> None:
-        self._now, self._has_epochs = _Standing(start, start, start.epoch), has_epochs
+    def __init__(self, start: Position) -> None:
+        self._now, self._has_epochs = _Standing(start, start, start.epoch), start.has_epochs
         self._loops: list[Loop] = []
 
     @property
@@ -80,7 +80,7 @@ class Cursor:
     def drop_loops(self) -> None:
         """Those that are under way move nothing any more."""
         for loop in self._loops[::-1]:
-            self._leave(loop)
+            self.end(loop)
 
     def begin(self, start: Position, is_plain: bool) -> Loop:
         self._loops.append(loop := Loop(start, is_plain, self._now))
@@ -104,10 +104,6 @@ class Cursor:
             epoch = position.epoch + position.finished
             self._now = _Standing(position, position, epoch, None, is_spent)
 
-    def end(self, loop: Loop) -> None:
-        """The loop has given all that it had to give."""
-        self._leave(loop)
-
     def abandon(self, loop: Loop) -> None:
         """The caller has left the loop. At its first batch, that was only a look."""
         if self._follows(loop) and loop.is_plain and loop.taken == 1:
@@ -116,20 +112,21 @@ class Cursor:
             has_jumped = stood.history and not stood.finished and loop.before.loaded is None
             if has_jumped or any(each.is_counted for each in self._loops if each is not loop):
                 self._now = loop.before
-        self._leave(loop)
+        self.end(loop)
 
     def fail(self, loop: Loop) -> None:
         """The loop has raised. The next plain one tries the same epoch."""
         if self._follows(loop) and loop.taken:
             position = loop.position
             self._now = _Standing(position, position, position.epoch + position.finished)
-        self._leave(loop)
+        self.end(loop)
 
-    def _follows(self, loop: Loop) -> bool:
-        return loop in self._loops and self._now.position is loop.position
-
-    def _leave(self, loop: Loop) -> None:
+    def end(self, loop: Loop) -> None:
+        """The loop gives no more."""
         if self._follows(loop) and loop.is_plain and loop.taken > 1 and self._now.is_spent:
             self._now = self._now._replace(epoch=self._now.epoch + 1, is_spent=False)
         if loop in self._loops:
             self._loops.remove(loop)
+
+    def _follows(self, loop: Loop) -> bool:
+        return loop in self._loops and self._now.position is loop.position

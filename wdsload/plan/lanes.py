@@ -10,7 +10,7 @@ from wdsload.plan.hashing import scramble
 
 # Permuted samples wait in memory for their turn. Over all lanes, this many runs' worth may.
 HELD_RUNS = 128
-_HELD_ENTRIES = 2**17  # or the reader could not see a block to its end
+_HELD_ENTRIES = 2**17  # or the reader could not see a sweep to its end
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -18,11 +18,11 @@ class Grain(NamedTuple):
     """How finely an order is shuffled."""
 
     run: int  # neighbours that move together
-    block: int  # of those, how many are permuted among themselves
+    sweep: int  # of those, how many are permuted among themselves
 
 
 def permuted_grain(run: int, lane_length: int, lanes: int) -> Grain:
-    """A run is no longer than a lane, or it would come in one batch; and it is whole blocks."""
+    """A run is no longer than a lane, or it would come in one batch; and it is whole sweeps."""
     most = max(min(HELD_RUNS * run, _HELD_ENTRIES) // max(lanes, 1), 1)
     run = max(min(run, lane_length), 1)
     parts = -(-run // most)
@@ -30,14 +30,14 @@ def permuted_grain(run: int, lane_length: int, lanes: int) -> Grain:
 
 
 class Lanes:
-    """Positions cut into consecutive lanes, which are walked `block` neighbours at a time.
+    """Positions cut into consecutive lanes, which are walked `sweep` neighbours at a time.
 
-    No block reaches into another lane, so two ranks never fetch the same bytes. What is left
-    of a block at a lane's end joins the block before it, or an epoch would end on few classes.
+    No sweep reaches into another lane, so two ranks never fetch the same bytes. What is left
+    of a sweep at a lane's end joins the sweep before it, or an epoch would end on few classes.
     """
 
-    def __init__(self, lengths: np.ndarray, block: int, key: int) -> None:
-        self.lengths, self._block, self._key = lengths, block, key
+    def __init__(self, lengths: np.ndarray, sweep: int, key: int) -> None:
+        self.lengths, self._sweep, self._key = lengths, sweep, key
         self._stops = lengths.cumsum()
         self._starts = self._stops - lengths
 
@@ -45,13 +45,13 @@ class Lanes:
         """The position that each lane takes at that turn."""
         starts = self._starts.take(lanes)
         positions = starts + turns
-        if self._block == 1 or not len(positions):
+        if self._sweep == 1 or not len(positions):
             return positions
         stops = self._stops.take(lanes)
-        last = (stops // self._block - 1) * self._block
-        aligned = np.minimum(positions - positions % self._block, last)
+        last = (stops // self._sweep - 1) * self._sweep
+        aligned = np.minimum(positions - positions % self._sweep, last)
         first = np.maximum(aligned, starts)
-        sizes = np.where(aligned == last, stops, aligned + self._block) - first
+        sizes = np.where(aligned == last, stops, aligned + self._sweep) - first
         distinct, which = np.unique(sizes, return_inverse=True)
         strides = np.array([*map(_stride, distinct.tolist())]).take(which)
         offsets = (scramble(first, self._key) >> np.uint64(32)).view(np.int64)

@@ -122,15 +122,15 @@ class Deal:
 
 
 class PermutedDeal(Deal):
-    """Each lane takes `block` neighbours in a permuted order.
+    """Each lane takes `sweep` neighbours in a permuted order.
 
     The short batch takes one more from each of the first lanes, so it is as varied as the others.
     """
 
-    def __init__(self, order: Order, size: int, block: int, key: int) -> None:
+    def __init__(self, order: Order, size: int, sweep: int, key: int) -> None:
         super().__init__(order, size, lanes=True)
         lengths = self.full_steps + (np.arange(min(size, order.count)) < self._left)
-        self._lanes = Lanes(lengths, block, key)
+        self._lanes = Lanes(lengths, sweep, key)
 
     def _positions(self, slots: np.ndarray, steps: np.ndarray) -> np.ndarray:
         return self._lanes.at(slots, steps)

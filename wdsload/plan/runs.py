@@ -14,7 +14,7 @@ _REQUESTS_A_RUN = RUN_BYTES // _REQUEST_BYTES
 _PAIRS = 64
 _MEMBER_PAIRS = 512
 
-_FEW_STEPS = 8  # so many alike in a row do no harm
+FEW_STEPS = 8  # so many alike in a row do no harm
 _MANY_STEPS = 100  # in so many, a class or a part should come
 _DRAWS_OF_A_CLASS = math.log(10)  # so many are expected when nine classes in ten come
 _DRAWS_OF_A_PART = math.log(100)
@@ -51,8 +51,9 @@ def _gap_bytes(selection: Selection, pairs: int) -> np.ndarray:
     return (abs(steps) - 1) * (selection.nbytes / selection.distinct)
 
 
-def may_be_too_long(run: int) -> bool:
-    return run > _FEW_STEPS
+def describe(run: int, is_permuted: bool) -> str:
+    order = "a full shuffle" if run == 1 else f"runs of {run:,} neighbours"
+    return f"{order}, each permuted" if is_permuted else order
 
 
 def class_limit(name: str, classes: float, lanes: int) -> RunLimit | None:
@@ -81,7 +82,7 @@ def _longest(rows: float, draws: float) -> int | None:
 
     A row draws anew only when its run ends. None if each single batch has the draws.
     """
-    return None if rows >= draws else max(int(rows * _MANY_STEPS / draws), _FEW_STEPS)
+    return None if rows >= draws else max(int(rows * _MANY_STEPS / draws), FEW_STEPS)
 
 
 def refusal(limit: RunLimit, run: int, selection: Selection) -> str | None:

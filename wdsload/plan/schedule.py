@@ -1,4 +1,4 @@
-"""One rank's steps of an epoch, over one group of entries or several buckets."""
+"""One rank's steps of an epoch, over one bucket of entries or several."""
 
 import copy
 import functools
@@ -15,7 +15,7 @@ from wdsload.plan.shared_lanes import Remainder, SharedLanes
 
 
 @dataclass(frozen=True)
-class Group:
+class Bucket:
     """Entries that may share a batch. `members` is None when they are all the entries."""
 
     count: int
@@ -25,9 +25,13 @@ class Group:
     def entries(self, positions: np.ndarray) -> np.ndarray:
         return positions if self.members is None else self.members.take(positions)
 
+    def drawn(self, draw: int) -> int:
+        """The entry that a random number picks."""
+        return int(self.entries(np.array([draw % self.count]))[0])
+
 
 class Stretch(NamedTuple):
-    """Steps that were taken at one global batch size per group."""
+    """Steps that were taken at one global batch size per bucket."""
 
     sizes: tuple[int, ...]
     steps: int
@@ -52,7 +56,7 @@ class Steps(NamedTuple):
     entries: np.ndarray
     valid: np.ndarray
     sizes: list[int]  # rows, per step
-    groups: list[int]  # per step
+    buckets: list[int]  # per step
     epochs: np.ndarray | int = 0  # of each row, counted from the first that a pass has
     continues: np.ndarray | bool = False  # of each row: whether it is in the pack of the row before
 
@@ -62,7 +66,7 @@ class Steps(NamedTuple):
         continues[counts.cumsum() - counts] = False
         sizes = np.add.reduceat(counts, np.cumsum([0, *self.sizes[:-1]])).tolist()
         epochs = self.epochs if isinstance(self.epochs, int) else self.epochs.repeat(counts)
-        return Steps(samples, self.valid.repeat(counts), sizes, self.groups, epochs, continues)
+        return Steps(samples, self.valid.repeat(counts), sizes, self.buckets, epochs, continues)
 
     @staticmethod
     def joined(parts: Sequence["Steps"]) -> "Steps":
@@ -70,7 +74,7 @@ class Steps(NamedTuple):
             np.concatenate([part.entries for part in parts]),
             np.concatenate([part.valid for part in parts]),
             [size for part in parts for size in part.sizes],
-            [group for part in parts for group in part.groups],
+            [bucket for part in parts for bucket in part.buckets],
             np.concatenate([np.broadcast_to(part.epochs, len(part.entries)) for part in parts]),
             np.concatenate([np.broadcast_to(part.continues, len(part.entries)) for part in parts]),
         )
@@ -79,12 +83,12 @@ class Steps(NamedTuple):
 class Schedule:
     """The steps of an epoch that are left after `history`. A `seed` of None keeps stored order.
 
-    In a permuted order, the groups whose numbers are in `sharing` walk the same lanes.
+    In a permuted order, the buckets whose numbers are in `sharing` walk the same lanes.
     """
 
     def __init__(
         self,
-        groups: Sequence[Group],
+        buckets: Sequence[Bucket],
         sizes: Sequence[int],
         *,
         seed: int | None = None,
@@ -95,29 +99,29 @@ class Schedule:
         drop_last: bool = False,
         history: Sequence[Stretch] = (),
     ) -> None:
-        self._groups, self._drop_last = groups, drop_last
+        self._buckets, self._drop_last = buckets, drop_last
         self._key = None if seed is None else derive("order", seed, epoch)
         self._run, self._is_permuted = run, is_permuted and seed is not None
-        self._runs = [run] * len(groups)
+        self._runs = [run] * len(buckets)
         self._sharing = set(sharing if self._is_permuted else ())
         begun = history[0].sizes if history else sizes
         if self._is_permuted:
-            lengths = (group.count // size for group, size in zip(groups, begun, strict=True))
+            lengths = (bucket.count // size for bucket, size in zip(buckets, begun, strict=True))
             lanes = self._lanes(begun)
             self._runs = [permuted_grain(run, length, lanes).run for length in lengths]
         if self._sharing:
             width = max(begun[number] for number in self._sharing)
-            length = sum(groups[number].count for number in self._sharing) // width
+            length = sum(buckets[number].count for number in self._sharing) // width
             self._shared_runs = ShuffledRuns(
-                sum(group.count for group in groups),
+                sum(bucket.count for bucket in buckets),
                 permuted_grain(run, length, width).run,
                 derive(self._key, "shared"),
             )
         orders: list[Order] = [
-            StoredOrder(group.count)
+            StoredOrder(bucket.count)
             if self._key is None or number in self._sharing
-            else ShuffledRuns(group.count, self._runs[number], derive(self._key, number))
-            for number, group in enumerate(groups)
+            else ShuffledRuns(bucket.count, self._runs[number], derive(self._key, number))
+            for number, bucket in enumerate(buckets)
         ]
         history, self._first = earlier_and_present(history, sizes)
         self._is_past_possible = True
@@ -154,21 +158,21 @@ class Schedule:
         """All the steps, or the first `most`, about `rows` rows at a time."""
         largest = max((deal.size // world for deal in self._deals), default=1)
         count = len(self) if most is None else min(len(self), most)
-        for first, stop in window_spans(count, max(rows // largest, 1)):
+        for first, stop in window_bounds(count, max(rows // largest, 1)):
             yield self.steps(first, stop, rank, world)
 
     def steps(self, first: int, stop: int, rank: int, world: int) -> Steps:
         first, stop = first + self._first, stop + self._first
         if len(self._deals) == 1:
-            return self._group_steps(0, first, stop, rank, world)
-        turns = self._turns().groups[first:stop].tolist()
-        spans = zip(self._taken(first), self._taken(stop), strict=True)
+            return self._bucket_steps(0, first, stop, rank, world)
+        turns = self._turns().buckets[first:stop].tolist()
+        bounds = zip(self._taken(first), self._taken(stop), strict=True)
         pending = {
-            group: _each_step(self._group_steps(group, begun, ended, rank, world))
-            for group, (begun, ended) in enumerate(spans)
+            bucket: _each_step(self._bucket_steps(bucket, begun, ended, rank, world))
+            for bucket, (begun, ended) in enumerate(bounds)
             if begun < ended
         }
-        entries, valid = zip(*(next(pending[group]) for group in turns), strict=True)
+        entries, valid = zip(*(next(pending[bucket]) for bucket in turns), strict=True)
         return Steps(np.concatenate(entries), np.concatenate(valid), [*map(len, entries)], turns)
 
     def _lanes(self, sizes: Sequence[int]) -> int:
@@ -180,7 +184,7 @@ class Schedule:
         self.shared = None
         if self._sharing:
             buckets = {
-                n: Remainder(self._groups[n].entries, orders[n], sizes[n]) for n in self._sharing
+                n: Remainder(self._buckets[n].entries, orders[n], sizes[n]) for n in self._sharing
             }
             self.shared = SharedLanes(buckets, self._shared_runs, derive(self._key, "times"))
         self._deals: list[Deal] = []
@@ -188,8 +192,8 @@ class Schedule:
             if self.shared and number in self._sharing:
                 self._deals.append(self.shared.deal(number))
             elif self._is_permuted:
-                block = permuted_grain(self._run, run, self.lanes).block
-                self._deals.append(PermutedDeal(order, size, block, derive(self._key, "blocks")))
+                sweep = permuted_grain(self._run, run, self.lanes).sweep
+                self._deals.append(PermutedDeal(order, size, sweep, derive(self._key, "blocks")))
             else:
                 self._deals.append(Deal(order, size, lanes=self._key is not None))
         self._step_counts = [deal.step_count(self._drop_last) for deal in self._deals]
@@ -198,11 +202,11 @@ class Schedule:
         self._turns = functools.cache(turns)
 
     def _taken(self, steps: int) -> list[int]:
-        """How many of the first `steps` steps belong to each group."""
+        """How many of the first `steps` steps belong to each bucket."""
         return [steps] if len(self._deals) == 1 else self._turns().taken(steps)
 
-    def _group_steps(self, group: int, first: int, stop: int, rank: int, world: int) -> Steps:
-        deal = self._deals[group]
+    def _bucket_steps(self, bucket: int, first: int, stop: int, rank: int, world: int) -> Steps:
+        deal = self._deals[bucket]
         full = deal.full_batches(first, min(stop, deal.full_steps), rank, world)
         positions, sizes = full.reshape(-1), [full.shape[1]] * len(full)
         valid = np.ones(len(positions), bool)
@@ -210,35 +214,41 @@ class Schedule:
             last, last_valid = deal.short_batch(rank, world)
             positions, valid = np.append(positions, last), np.append(valid, last_valid)
             sizes.append(len(last))
-        return Steps(self._groups[group].entries(positions), valid, sizes, [group] * len(sizes))
+        return Steps(self._buckets[bucket].entries(positions), valid, sizes, [bucket] * len(sizes))
 
 
 class _Turns:
     """Whose turn each step is."""
 
     def __init__(self, counts: list[int], key: int | None, shared: SharedLanes | None) -> None:
-        groups = np.repeat(np.arange(len(counts)), np.array(counts, np.int64))
+        buckets = np.repeat(np.arange(len(counts)), np.array(counts, np.int64))
         if key is not None:
-            due = scramble(np.arange(len(groups)), derive(key, "turns"))
+            due = scramble(np.arange(len(buckets)), derive(key, "turns"))
             if shared is not None:  # its buckets must keep pace with each other
                 due, starts = uniform(due), np.cumsum([0, *counts])
                 for number, dealt in shared.dealt.items():
                     due[starts[number] : starts[number + 1]] = dealt.due[: counts[number]]
-            groups = groups[due.argsort(kind="stable")]
-        self.groups, self._bases = groups, np.arange(len(counts)) * (len(groups) + 1)
-        # Ascending, so that one search counts a group's turns before any step.
-        by_group = groups.argsort(kind="stable")
-        self._ranks = self._bases[groups[by_group]] + by_group
+            buckets = buckets[due.argsort(kind="stable")]
+        self.buckets, self._bases = buckets, np.arange(len(counts)) * (len(buckets) + 1)
+        # Ascending, so that one search counts a bucket's turns before any step.
+        by_bucket = buckets.argsort(kind="stable")
+        self._ranks = self._bases[buckets[by_bucket]] + by_bucket
 
     def taken(self, steps: int) -> list[int]:
-        stops = self._ranks.searchsorted(self._bases + min(steps, len(self.groups)))
+        stops = self._ranks.searchsorted(self._bases + min(steps, len(self.buckets)))
         return (stops - self._ranks.searchsorted(self._bases)).tolist()
 
 
-def window_spans(count: int, steps: int) -> Iterator[tuple[int, int]]:
+def window_bounds(count: int, steps: int) -> Iterator[tuple[int, int]]:
     """Cut `count` steps into windows of `steps`. The first step comes alone, for a quick start."""
     for first in range(1 - steps, count, steps) if count else ():
         yield max(first, 0), min(first + steps, count)
+
+
+def rows_by_epoch(epochs: np.ndarray | int) -> Iterator[tuple[int, np.ndarray | slice]]:
+    if isinstance(epochs, int):
+        return iter([(epochs, slice(None))])
+    return ((epoch, np.flatnonzero(epochs == epoch)) for epoch in np.unique(epochs).tolist())
 
 
 def _each_step(steps: Steps) -> Iterator[tuple[np.ndarray, np.ndarray]]:

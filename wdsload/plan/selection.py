@@ -5,7 +5,7 @@ They nest, and all but `Picked`, `Expanded` and `Weighted` take constant memory.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from enum import Enum
 from fractions import Fraction
 from typing import NamedTuple
@@ -23,6 +23,17 @@ class Resolved(NamedTuple):
     branch: np.ndarray  # which part of a mix
     number: np.ndarray  # the sample, in that part's dataset
     variant: np.ndarray | None = None  # of entries that `expand` made: (variant,)
+
+
+def scattered(parts: Iterable[tuple[np.ndarray | slice, Resolved]], count: int) -> Resolved:
+    """Put each part at its rows."""
+    branch, number, variant = np.empty(count, np.int64), np.empty(count, np.int64), None
+    for rows, found in parts:
+        branch[rows], number[rows] = found.branch, found.number
+        if found.variant is not None:
+            variant = np.empty(count, object) if variant is None else variant
+            variant[rows] = found.variant
+    return Resolved(branch, number, variant)
 
 
 class Thinning(NamedTuple):
@@ -104,14 +115,14 @@ class Repeated(Selection):
 class Expanded(Selection):
     """One entry for each variant of each of the parent's entries."""
 
-    def __init__(self, parent: Selection, sources: np.ndarray, variants: list[Hashable]) -> None:
-        self._sources = sources
+    def __init__(self, parent: Selection, owners: np.ndarray, variants: list[Hashable]) -> None:
+        self._owners = owners
         # In a tuple each, so that None can be a variant too.
         self._variants = np.fromiter(zip(variants), object, len(variants))
-        self._inherit(parent, len(sources), "expand", digest(sources), _stable_text(variants))
+        self._inherit(parent, len(owners), "expand", digest(owners), _stable_text(variants))
 
     def resolve(self, entries: np.ndarray, epoch: int) -> Resolved:
-        found = self._parent.resolve(self._sources.take(entries), 0)
+        found = self._parent.resolve(self._owners.take(entries), 0)
         return found._replace(variant=self._variants.take(entries))
 
 
@@ -143,16 +154,13 @@ class Mixed(Selection):
 
     def resolve(self, entries: np.ndarray, epoch: int) -> Resolved:
         owners = self._starts.searchsorted(entries, "right") - 1
-        branch, number, variant = np.empty_like(entries), np.empty_like(entries), None
+        parts = []
         for owner in np.unique(owners).tolist():
             rows = np.flatnonzero(owners == owner)
             own = self._own_entries(owner, entries[rows] - self._starts[owner], epoch)
             found = self._parts[owner].resolve(own, epoch)
-            branch[rows], number[rows] = found.branch + self._first_branches[owner], found.number
-            if found.variant is not None:
-                variant = np.empty(len(entries), object) if variant is None else variant
-                variant[rows] = found.variant
-        return Resolved(branch, number, variant)
+            parts.append((rows, found._replace(branch=found.branch + self._first_branches[owner])))
+        return scattered(parts, len(entries))
 
     def _own_entries(self, owner: int, positions: np.ndarray, epoch: int) -> np.ndarray:
         size = self._parts[owner].count

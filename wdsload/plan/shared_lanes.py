@@ -15,7 +15,7 @@ from wdsload.plan.runs import cost_of_gaps
 
 _CHEAP_GAPS = 1 / 4  # of the bytes of the samples between them
 _ERA_RUNS = 8  # a lane's part of an era
-_PIECE = 2**16  # entries that are worked on at once, since they fit in the processor's cache
+_AT_ONCE = 2**16  # entries that are worked on at once, since they fit in the processor's cache
 _MOST_LANES = 2**23
 _LOW_BITS = 31  # of a sort key, which say what is sorted
 
@@ -60,15 +60,15 @@ class SharedLanes:
         self._count = sum(self._counts.values())
         self._lanes = min(max(each.size for each in buckets.values()), _MOST_LANES)
         self._length = max(self._count // self._lanes, 1)
-        block = permuted_grain(runs.run, runs.run, self._lanes).block
-        self._blocks = max(self._length // block, 1)
+        sweep = permuted_grain(runs.run, runs.run, self._lanes).sweep
+        self._sweeps = max(self._length // sweep, 1)
         self._eras = max(self._length // (_ERA_RUNS * runs.run), 1)
 
     @property
     def spread(self) -> int:
-        """How many turns apart a lane may take neighbours: a block, and the buckets' drift."""
+        """How many turns apart a lane may take neighbours: a sweep, and the buckets' drift."""
         drift = math.sqrt(self._length / self._eras * len(self._counts))
-        return min(self._length // self._blocks + round(2 * drift), self._length)
+        return min(self._length // self._sweeps + round(2 * drift), self._length)
 
     def deal(self, bucket: int) -> Deal:
         order = _Listed(self._counts[bucket], lambda: self.dealt[bucket].positions)
@@ -90,26 +90,28 @@ class SharedLanes:
 
     def _places(self, bucket: Remainder, positions: np.ndarray) -> np.ndarray:
         places = np.empty(len(positions), np.int32)
-        for at in range(0, len(places), _PIECE):
-            places[at : at + _PIECE] = self._runs.place(bucket.entries(positions[at : at + _PIECE]))
+        for at in range(0, len(places), _AT_ONCE):
+            places[at : at + _AT_ONCE] = self._runs.place(
+                bucket.entries(positions[at : at + _AT_ONCE])
+            )
         return places
 
     def _deal(self, positions: np.ndarray, places: np.ndarray, size: int) -> _Dealt:
-        count, shift = len(places), 32 - self._blocks.bit_length()
+        count, shift = len(places), 32 - self._sweeps.bit_length()
         by_time, sides = np.empty(count, np.int64), np.empty(count, np.uint32)
-        for at in range(0, count, _PIECE):
-            own = places[at : at + _PIECE].astype(np.int64)
-            cells = own * (self._lanes * self._blocks) // self._count
-            lanes, chance = cells // self._blocks, scramble(own, self._key).view(np.int64)
-            times = (cells - lanes * self._blocks) << shift | chance & (1 << shift) - 1
-            by_time[at : at + _PIECE] = times << _LOW_BITS | np.arange(at, at + len(own))
+        for at in range(0, count, _AT_ONCE):
+            own = places[at : at + _AT_ONCE].astype(np.int64)
+            cells = own * (self._lanes * self._sweeps) // self._count
+            lanes, chance = cells // self._sweeps, scramble(own, self._key).view(np.int64)
+            times = (cells - lanes * self._sweeps) << shift | chance & (1 << shift) - 1
+            by_time[at : at + _AT_ONCE] = times << _LOW_BITS | np.arange(at, at + len(own))
             # A lane that two slots divide gives each of them members of all times.
-            sides[at : at + _PIECE] = lanes << 8 | chance >> 32 & 255
+            sides[at : at + _AT_ONCE] = lanes << 8 | chance >> 32 & 255
         by_time.sort()
         firsts = np.arange(0, count, size)
         chance = scramble(firsts, derive(self._key, count)) >> np.uint64(32)
         timed = firsts + chance.view(np.int64) % np.minimum(count - firsts, size)
-        due = (by_time.take(timed) >> _LOW_BITS) / (self._blocks << shift)
+        due = (by_time.take(timed) >> _LOW_BITS) / (self._sweeps << shift)
         by_time &= (1 << _LOW_BITS) - 1
         steps, left = divmod(count, size)
         era = max(steps // self._eras, 1) * size
@@ -121,7 +123,7 @@ class SharedLanes:
         ):
             if first < stop:
                 eras = by_time[first:stop].reshape(-1, length)
-                for some in np.array_split(eras, min(len(eras), eras.size // _PIECE + 1)):
+                for some in np.array_split(eras, min(len(eras), eras.size // _AT_ONCE + 1)):
                     some[:] = np.take_along_axis(some, _by_slot(sides.take(some), slots), 1)
         return _Dealt(positions.take(by_time), due)
 

@@ -1,6 +1,5 @@
 """Feeds give the steps of a pass, with their bytes. They run no operation and import no torch."""
 
-from wdsload.read.blended import BlendedFeed
 from wdsload.read.feed import Feed, RankShare
 from wdsload.read.indexed import IndexedFeed
 from wdsload.read.stream.feed import StreamedFeed
@@ -10,4 +9,4 @@ from wdsload.spec.definition import Definition
 def feed_for(definition: Definition, share: RankShare) -> Feed:
     if definition.streams:
         return StreamedFeed(definition, share, definition.streams)
-    return (BlendedFeed if definition.blend else IndexedFeed)(definition, share)
+    return IndexedFeed(definition, share)

@@ -2,15 +2,13 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from wdsload.errors import StateError
-from wdsload.plan.state import WAY_OUT, Position
+from wdsload.plan.position import Position
 from wdsload.read.local import Arena, ChunkBytes, FieldReader
-from wdsload.read.picture_checks import PictureChecks
 from wdsload.read.samples import BadSamples, Samples, Window
 from wdsload.spec.definition import Branch, Definition
 from wdsload.spec.stages import slots_of
@@ -22,7 +20,7 @@ Explanation = list[tuple[str, str]]  # topic and text
 class RankShare(NamedTuple):
     """One rank's part of a job."""
 
-    sizes: tuple[int, ...]  # the global batch size of each group
+    sizes: tuple[int, ...]  # the global batch size of each bucket
     rank: int = 0
     world: int = 1
     lookahead: int = LOOKAHEAD_BYTES
@@ -37,14 +35,15 @@ class Feed(ABC):
 
     fields: tuple[tuple[str, ...], ...]  # of each branch, as far as they are known before reading
     start: Position  # of epoch 0
-    has_epochs = True
+    check_pictures: Callable[["Supply", Samples, ChunkBytes], None]
+    no_length: str  # why `steps_left` is None, if it is
+    is_length_sure = True  # or only reading shows whether there are steps
+    crosses_epochs = True  # whether one supply can go on into the next epoch
+    can_pick = True
 
     def __init__(self, definition: Definition, share: RankShare) -> None:
         self.definition, self.share = definition, share
-        self.pictures = PictureChecks(definition)
-        # Why a default run will not do, by source of a blend. A state may yet bring its own run,
-        # so these wait for the first pass.
-        self.refusals: dict[str, str] = {}
+        self.refusals: dict[str, str] = {}  # as in `Plan`
 
     @abstractmethod
     def steps_left(self, position: Position) -> int | None:
@@ -55,25 +54,12 @@ class Feed(ABC):
         """The steps of an epoch in which this rank has only padding. TypeError if unknown."""
 
     @abstractmethod
-    def supply(self, position: Position) -> "Supply":
-        """The rest of the position's epoch."""
+    def supply(self, position: Position, steps: int | None = None) -> "Supply":
+        """The rest of the position's epoch, or so many steps if it `crosses_epochs`."""
 
-    def onward(self, position: Position, steps: int) -> "Supply":
-        """Steps that go on from the position: that many if it can, else the rest of its epoch."""
-        return self.supply(position)
-
-    def restored(self, position: Position, state: object) -> Position:
-        """Where a saved state leaves the loader that is at `position`."""
-        saved = position.restored(state, self.share.sizes, length := self.steps_left(self.start))
-        if not saved.finished and not self._is_possible(saved, length):
-            raise StateError(
-                f"This loader state is damaged: it counts {saved.steps_taken:,} steps of an epoch "
-                f"that has fewer. {WAY_OUT}"
-            )
-        return saved
-
-    def _is_possible(self, position: Position, length: int | None) -> bool:
-        return length is None or position.steps_taken <= length + self.definition.drop_last
+    @abstractmethod
+    def resumed(self, saved: Position) -> Position:
+        """Where a saved position leaves this feed. StateError if it does not fit."""
 
     @abstractmethod
     def pick(self, position: Position, steps: Sequence[int], salt: int = 0) -> "Supply":
@@ -91,11 +77,13 @@ class Supply(ABC):
 
     reader: FieldReader
     entries = 0  # how many `spot_check` can give, over all ranks
+    _absent_advice = ""  # for a sample that lacks a field
 
     def __init__(self, feed: Feed) -> None:
         self.definition, self.share = feed.definition, feed.share
-        self.cancel, self._pictures = threading.Event(), feed.pictures
-        self.has_epochs = feed.has_epochs  # if not, `spot_check` draws by weight, without end
+        self.cancel, self._check_pictures = threading.Event(), feed.check_pictures
+        # If not, `spot_check` draws by weight, without end.
+        self.has_epochs = feed.start.has_epochs
 
     @property
     @abstractmethod
@@ -127,21 +115,19 @@ class Supply(ABC):
         if samples.cells.size and samples.cells["size"].min() < 0:
             causes = {}
             for own in np.unique(samples.info["branch"]).tolist():
-                source = self.definition.branches[own]
-                for column, slot in enumerate(slots_of(source.stages, samples.fields[own])):
-                    lacks = (samples.cells["size"][:, column] < 0) & slot.required
+                branch = self.definition.branches[own]
+                for at, slot in enumerate(slots_of(branch.stages, samples.fields[own])):
+                    lacks = (samples.cells["size"][:, at] < 0) & slot.required
                     for row in np.flatnonzero(lacks & (samples.info["branch"] == own)).tolist():
                         present = self.stored_fields(samples, row)
-                        causes[row] = _lacks(
-                            slot.fields, present, source, bool(self.definition.streams)
-                        )
+                        causes[row] = _lacks(slot.fields, present, branch, self._absent_advice)
             if causes:
                 raise BadSamples(causes)
-        self._pictures.check(self, samples, stored)
+        self._check_pictures(self, samples, stored)
         return stored
 
 
-def _lacks(wanted: tuple[str, ...], present: list[str], branch: Branch, is_streamed: bool) -> str:
+def _lacks(wanted: tuple[str, ...], present: list[str], branch: Branch, advice: str) -> str:
     cause = f"it has no field {' or '.join(map(repr, wanted))}, only {present}"
     if joined := [f for f in wanted if any(f in other.fields for _, other in branch.partners)]:
         cause += (
@@ -153,6 +139,6 @@ def _lacks(wanted: tuple[str, ...], present: list[str], branch: Branch, is_strea
             f". A field's name is all that follows the first dot of its file's name, so name "
             f'{dotted[0]!r} in decode, or open the shards with group="last_dot"'
         )
-    elif is_streamed:
-        cause += ". If the file lies elsewhere in the tar, open it with index=True, which finds it"
+    else:
+        cause += advice
     return cause

@@ -43,14 +43,14 @@ def _attached_columns(branch: Branch) -> list["TableColumn"]:
     return columns
 
 
-def source_branches(branches: Sequence[Branch]) -> list[Branch]:
+def branches_to_read(branches: Sequence[Branch]) -> list[Branch]:
     """What readers read from: all the branches, then each one's first partner, and so on."""
-    sources = [[branch, *(partner for _, partner in branch.partners)] for branch in branches]
-    return [own[min(at, len(own) - 1)] for at in range(max(map(len, sources))) for own in sources]
+    sides = [[branch, *(partner for _, partner in branch.partners)] for branch in branches]
+    return [own[min(at, len(own) - 1)] for at in range(max(map(len, sides))) for own in sides]
 
 
 def field_rows(samples: Samples, rows: np.ndarray, slots: np.ndarray) -> Samples:
-    """A row for each of these cells. Its branch counts among the `source_branches`."""
+    """A row for each of these cells. Its branch counts among the `branches_to_read`."""
     rows, at = rows.ravel(), (rows.reshape(-1, 1), slots.reshape(-1, 1))
     info, fields = samples.info[rows], samples.fields
     if samples.origins is not None:
@@ -67,7 +67,7 @@ def read_by_field(
     samples: Samples,
     fields: Samples,
     arena: Arena,
-    sources: Sequence[Branch],
+    branches: Sequence[Branch],
 ) -> ChunkBytes:
     """`fields` has the cells of `samples` slot by slot, which is how a chunk's bytes lie."""
     try:
@@ -76,7 +76,7 @@ def read_by_field(
         causes = {}
         for row, cause in error.causes.items():
             if (branch := fields.info["branch"][row]) >= len(samples.fields):
-                shard = sources[branch].indexed().shard_name(fields.info["shard"][row])
+                shard = branches[branch].indexed().shard_name(fields.info["shard"][row])
                 cause = f"in the joined shard {shard}, {cause}"
             causes[row % len(samples)] = cause
         raise BadSamples(causes) from None

@@ -41,17 +41,17 @@ class ChunkBytes:
 
     def gather(
         self,
-        sources: Sequence[int | bytes | bytearray | memoryview],
-        source: np.ndarray,
+        contents: Sequence[int | bytes | bytearray | memoryview],
+        holder: np.ndarray,
         bases: np.ndarray | int,
         rows: np.ndarray | slice,
     ) -> dict[int, tuple[int, int]]:
-        """Copy these rows, whose sources start at `bases`. Returns row -> (slot, status)."""
+        """Copy these rows, whose contents start at `bases`. Returns row -> (slot, status)."""
         cells = self._cells[rows] if isinstance(rows, slice) else self._cells.take(rows, 0)
         slots = cells.shape[1]
         status = native.gather(
-            sources,
-            source.repeat(slots),
+            contents,
+            holder.repeat(slots),
             (cells["offset"] - np.reshape(bases, (-1, 1))).reshape(-1),
             cells["size"].reshape(-1),
             cells["checksum"].reshape(-1),
@@ -214,7 +214,7 @@ class LocalReader(FieldReader):
         stored = ChunkBytes(samples, arena)
         ids = shard_ids(samples)
         distinct = sorted(set(ids.tolist()))
-        source = np.searchsorted(distinct, ids)
+        holder = np.searchsorted(distinct, ids)
         causes: dict[int, str] = {}
         # Files in a thread's hands stay open though they are evicted.
         at_once = min(max(self._most_files // (2 * threading.active_count()), 1), _FILES_AT_ONCE)
@@ -222,15 +222,15 @@ class LocalReader(FieldReader):
             files = [self._file(each) for each in distinct[first : first + at_once]]
             rows: np.ndarray | slice = slice(None)
             if len(files) < len(distinct):
-                rows = np.flatnonzero((source >= first) & (source < first + len(files)))
+                rows = np.flatnonzero((holder >= first) & (holder < first + len(files)))
             if stored.nbytes < _TINY_SAMPLE_BYTES * len(samples) and not files[0].content:
                 # In storage order, neighbours in a run come from one system call.
                 own = np.arange(len(samples))[rows]
-                rows = own[((source[own] << _SHARD_BITS) | samples.info["number"][own]).argsort()]
-            sources = [b"" if file.fault else file.content or file.descriptor for file in files]
-            failures = stored.gather(sources, source[rows] - first, 0, rows)
+                rows = own[((holder[own] << _SHARD_BITS) | samples.info["number"][own]).argsort()]
+            contents = [b"" if file.fault else file.content or file.descriptor for file in files]
+            failures = stored.gather(contents, holder[rows] - first, 0, rows)
             for row, (slot, status) in failures.items():
-                file = files[source[row] - first]
+                file = files[holder[row] - first]
                 if status < 0:
                     raise StorageError(
                         f"{file.shard.name}, sample {samples.key(row)!r}: reading failed "

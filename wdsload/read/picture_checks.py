@@ -2,9 +2,7 @@
 
 import functools
 import io
-from collections import Counter
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from PIL import Image
@@ -14,15 +12,13 @@ from wdsload.errors import DataError, UsageError
 from wdsload.format.media_headers import IMAGE_TYPES, field_type
 from wdsload.native.orientation import orientation
 from wdsload.native.structure import PNG_START
+from wdsload.read.feed import Supply
 from wdsload.read.local import ChunkBytes
 from wdsload.read.samples import BadSamples, Samples
 from wdsload.spec.definition import Branch, Definition
 from wdsload.spec.stages import Decode, Slot, slots_of
 
-if TYPE_CHECKING:
-    from wdsload.read.feed import Supply
-
-_TESTED = 32  # files of a field, of which one ordinary picture clears it
+TESTED = 32  # files of a field, of which one ordinary picture clears it
 _TIFF_AND_PGM_STARTS = b"II*\0", b"MM\0*", b"P5"
 
 
@@ -30,16 +26,14 @@ class PictureChecks:
     """One feed's. Without a mask among the values, only a branch's first samples cost any time."""
 
     def __init__(self, definition: Definition) -> None:
-        self._definition = definition
         stages = {at: _own_decoding(branch) for at, branch in enumerate(definition.branches)}
         self._stages = {at: stage for at, stage in stages.items() if stage}
         self._with_targets = {
             at for at, stage in self._stages.items() if any(s.is_target for s in stage.slots)
         }
         self._uncleared = set(self._stages)
-        self._streamed: Counter[str] = Counter()  # the files of each value that held numbers
 
-    def check(self, supply: "Supply", samples: Samples, stored: ChunkBytes) -> None:
+    def check(self, supply: Supply, samples: Samples, stored: ChunkBytes) -> None:
         if not (self._uncleared or self._with_targets):
             return
         causes: dict[int, str] = {}
@@ -47,7 +41,7 @@ class PictureChecks:
             if branch not in self._uncleared and branch not in self._with_targets:
                 continue
             stage = self._stages[branch]
-            files = _Files(samples, stored, branch, slots_of([stage], samples.fields[branch]))
+            files = BranchFiles(samples, stored, branch, slots_of([stage], samples.fields[branch]))
             if branch in self._uncleared and all(
                 self._is_cleared(supply, files, number) for number in range(len(files.slots))
             ):
@@ -57,9 +51,9 @@ class PictureChecks:
         if causes:
             raise BadSamples(causes)
 
-    def _is_cleared(self, supply: "Supply", files: "_Files", number: int) -> bool:
-        """False while a stream has shown too little. Raises if the slot's files are no pictures."""
-        slot, rows = files.slots[number], files.rows(number)[:_TESTED]
+    def _is_cleared(self, supply: Supply, files: "BranchFiles", number: int) -> bool:
+        """False while too little has been seen. Raises if the slot's files are no pictures."""
+        slot, rows = files.slots[number], files.rows(number)[:TESTED]
         if slot.decoder is not None or slot.if_absent == "unlisted" or not rows:
             return True
         is_image = field_type(files.samples.field(rows[0], number)) in IMAGE_TYPES
@@ -68,11 +62,9 @@ class PictureChecks:
         is_numbers = _is_lost_in_8_bits if _is_main(supply, files, number) else _holds_numbers
         if not all(is_numbers(files.data(row, number)) for row in rows):
             return True
-        if self._definition.streams:
-            self._streamed[slot.name] += len(rows)
-            if self._streamed[slot.name] < min(_TESTED, self._definition.count or _TESTED):
-                return False
-        elif not all(map(is_numbers, _spot_checked(supply, files, number))):
+        if (is_throughout := self._holds_throughout(is_numbers, supply, files, number)) is None:
+            return False
+        if not is_throughout:
             return True
         fields = ";".join(slot.fields)
         raise UsageError(
@@ -83,8 +75,14 @@ class PictureChecks:
             f"{slot.name}=({fields!r}, wdsload.decoders.image())."
         )
 
+    def _holds_throughout(
+        self, test: Callable[[memoryview], bool], supply: Supply, files: "BranchFiles", number: int
+    ) -> bool | None:
+        """Whether a test that these files of the slot pass holds for the others. None: unknown."""
+        return all(map(test, _spot_checked(supply, files, number)))
 
-class _Files:
+
+class BranchFiles:
     """One branch's files in a chunk."""
 
     def __init__(
@@ -111,7 +109,7 @@ def _own_decoding(branch: Branch) -> Decode | None:
     return first if isinstance(first, Decode) and not first.handlers else None
 
 
-def _is_main(supply: "Supply", files: _Files, number: int) -> bool:
+def _is_main(supply: Supply, files: BranchFiles, number: int) -> bool:
     """Whether the slot has the sample's own image: `png` beside `a.png`, or one beside masks."""
     row = files.rows(number)[0]
     field = files.samples.field(row, number)
@@ -123,17 +121,17 @@ def _is_main(supply: "Supply", files: _Files, number: int) -> bool:
     return bool(others) and others <= targets
 
 
-def _spot_checked(supply: "Supply", files: _Files, number: int) -> Iterator[memoryview]:
+def _spot_checked(supply: Supply, files: BranchFiles, number: int) -> Iterator[memoryview]:
     """The slot's files in samples from all over the data, whatever the order and the rank."""
-    samples = supply.spot_check(range(min(_TESTED * len(files.samples.fields), supply.entries)))
-    for row in np.flatnonzero(samples.info["branch"] == files.branch)[:_TESTED].tolist():
+    samples = supply.spot_check(range(min(TESTED * len(files.samples.fields), supply.entries)))
+    for row in np.flatnonzero(samples.info["branch"] == files.branch)[:TESTED].tolist():
         one = samples[row : row + 1]
         try:
             stored = supply.reader.read(one, functools.partial(np.empty, dtype=np.uint8))
         except BadSamples:  # it is reported when its turn comes
             continue
         if one.cells["size"][0, number] > 0:
-            yield _Files(one, stored, files.branch, files.slots).data(0, number)
+            yield BranchFiles(one, stored, files.branch, files.slots).data(0, number)
 
 
 def _holds_numbers(file: memoryview) -> bool:
@@ -159,7 +157,7 @@ def _mode(file: memoryview) -> str:
         return ""
 
 
-def _turned_alone(files: _Files, packed: tuple[str, ...]) -> dict[int, str]:
+def _turned_alone(files: BranchFiles, packed: tuple[str, ...]) -> dict[int, str]:
     """The rows whose photo is turned otherwise than its target, where their sizes do not tell."""
     causes = {}
     targets = {at: set(files.rows(at)) for at, slot in enumerate(files.slots) if slot.is_target}

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from wdsload.common.memory import new_bytes
+from wdsload.dataset.ranges import MAX_PIECE_BYTES, Cut, cut_pieces
 from wdsload.errors import Advice, DataError, NotFoundError, StorageError, UsageError
 from wdsload.plan.order import RUN_BYTES
 from wdsload.read.local import Arena, ChunkBytes, FieldReader, branch_and_shard, shard_ids
-from wdsload.read.ranges import MAX_PIECE_BYTES, Cut, Room, cut_pieces
+from wdsload.read.room import Room
 from wdsload.read.samples import BadSamples, Samples, Window
 from wdsload.spec.definition import Branch
 from wdsload.storage.parallel import map_threads
@@ -116,7 +117,7 @@ class RemoteReader(FieldReader):
                 ids, (starts, stops) = shard_ids(samples), samples.spans()
                 cut = cut_pieces(ids, starts, stops, MAX_PIECE_BYTES)
                 numbers = self._register(cut, np.arange(len(cut.starts)), ids, starts, stops)
-                piece_of[-1][cut.order] = numbers.repeat(np.diff(cut.bounds))
+                piece_of[-1][:] = numbers[cut.pieces()]
         queued: set[int] = set()
         for window in windows:
             info = window.samples.info
@@ -155,7 +156,7 @@ class RemoteReader(FieldReader):
         due = due[first_uses[due].argsort()]
         numbers = np.full(len(first_uses), -1)
         numbers[due] = self._register(cut, due, ids, starts, stops)
-        assigned[rows[cut.order]] = numbers.repeat(np.diff(cut.bounds))
+        assigned[rows] = numbers[cut.pieces()]
         for samples, own in zip(horizon, np.split(assigned, [len(horizon[0])]), strict=False):
             samples.info["piece"] = own
         self._queue(numbers[due].tolist())
@@ -164,9 +165,9 @@ class RemoteReader(FieldReader):
         self, cut: Cut, which: np.ndarray, ids: np.ndarray, starts: np.ndarray, stops: np.ndarray
     ) -> np.ndarray:
         spans = np.stack([starts, stops], axis=1)[cut.order]
-        columns = cut.bounds[which], cut.bounds[which + 1], cut.starts[which], cut.stops[which]
+        edges = cut.bounds[which], cut.bounds[which + 1], cut.starts[which], cut.stops[which]
         numbers = []
-        for first, last, start, stop in zip(*(each.tolist() for each in columns), strict=True):
+        for first, last, start, stop in zip(*(each.tolist() for each in edges), strict=True):
             numbers.append(next(self._numbers))
             shard_id = int(ids[cut.order[first]])
             self._pieces[numbers[-1]] = Piece(
@@ -257,8 +258,8 @@ class RemoteReader(FieldReader):
 
     def read(self, samples: Samples, arena: Arena) -> ChunkBytes:
         stored = ChunkBytes(samples, arena)
-        pieces, source = self._pieces_of(samples)
-        failed = self._gather(stored, pieces, source, np.arange(len(samples)))
+        pieces, holder = self._pieces_of(samples)
+        failed = self._gather(stored, pieces, holder, np.arange(len(samples)))
         if failed and (failed := self._try_again(samples, stored, failed)):
             raise BadSamples(
                 {
@@ -275,9 +276,9 @@ class RemoteReader(FieldReader):
         which really is damaged costs little.
         """
         pieces = list(dict.fromkeys(piece for piece, *_ in failed.values()))
-        source = np.array([pieces.index(piece) for piece, *_ in failed.values()])
+        holder = np.array([pieces.index(piece) for piece, *_ in failed.values()])
         copies = map_threads(self._second_copy, pieces, CONNECTIONS)
-        failed = self._gather(stored, copies, source, np.array([*failed]))
+        failed = self._gather(stored, copies, holder, np.array([*failed]))
         for _ in range(_SAMPLE_REFETCHES):
             suspects = [row for row, (*_, status) in failed.items() if status == _BAD_CHECKSUM]
             if not suspects:
@@ -300,7 +301,7 @@ class RemoteReader(FieldReader):
         return copy
 
     def _gather(
-        self, stored: ChunkBytes, pieces: list[Piece], source: np.ndarray, rows: np.ndarray
+        self, stored: ChunkBytes, pieces: list[Piece], holder: np.ndarray, rows: np.ndarray
     ) -> Failures:
         for piece in pieces:
             while not piece.done.wait(0.1):
@@ -308,26 +309,26 @@ class RemoteReader(FieldReader):
                     raise StorageError("The loader was closed.")
             if piece.error:
                 raise piece.error
-        bases = np.array([piece.start for piece in pieces])[source]
-        sources = [b"" if piece.fault else piece.data for piece in pieces]
-        failures = stored.gather(sources, source, bases, rows)
-        source_of = dict(zip(rows.tolist(), source.tolist(), strict=True)) if failures else {}
-        return {row: (pieces[source_of[row]], *why) for row, why in failures.items()}
+        bases = np.array([piece.start for piece in pieces])[holder]
+        contents = [b"" if piece.fault else piece.data for piece in pieces]
+        failures = stored.gather(contents, holder, bases, rows)
+        holder_of = dict(zip(rows.tolist(), holder.tolist(), strict=True)) if failures else {}
+        return {row: (pieces[holder_of[row]], *why) for row, why in failures.items()}
 
     def _pieces_of(self, samples: Samples) -> tuple[list[Piece], np.ndarray]:
         numbers = samples.info["piece"]
         distinct = sorted(set(numbers.tolist()) - {-1})
         pieces = [self._pieces[number] for number in distinct]
-        source = np.searchsorted(distinct, numbers)
+        holder = np.searchsorted(distinct, numbers)
         if late := [piece for piece in pieces if not piece.is_started]:
             with self._changed:
                 self._urgent.extend(late)
                 self._changed.notify()
         if len(unplanned := np.flatnonzero(numbers < 0)):
             more, own = self._fetch_now(samples[unplanned])
-            source[unplanned] = own + len(pieces)
+            holder[unplanned] = own + len(pieces)
             pieces += more
-        return pieces, source
+        return pieces, holder
 
     def _fetch_now(self, samples: Samples, refresh: bool = False) -> tuple[list[Piece], np.ndarray]:
         ids = shard_ids(samples)
@@ -342,9 +343,7 @@ class RemoteReader(FieldReader):
             piece.done.set()
 
         map_threads(fetch, pieces, CONNECTIONS)
-        source = np.empty(len(samples), np.int64)
-        source[cut.order] = np.arange(len(pieces)).repeat(np.diff(cut.bounds))
-        return pieces, source
+        return pieces, cut.pieces()
 
     def release(self, samples: Samples) -> None:
         if self._kept is not None:

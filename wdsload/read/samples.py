@@ -19,7 +19,7 @@ INFO = np.dtype(
         ("number", "i8"),
         ("shard", "i8"),
         ("piece", "i8"),  # the fetched range that holds the sample; -1: read it directly
-        ("group", "i4"),
+        ("bucket", "i4"),
         ("valid", "?"),
         ("continues", "?"),  # the pack of the row before
     ],
@@ -88,12 +88,12 @@ def fill_slots(
     picked = np.zeros((len(cells), len(slots)), CELL)
     picked["size"] = -1
     chosen = np.zeros(picked.shape, np.int16)
-    for column, slot in enumerate(slots):
-        sources = [fields.index(field) for field in slot.fields if field in fields]
-        for source in reversed(sources):
-            rows = slice(None) if source == sources[-1] else cells["size"][:, source] >= 0
-            picked.view(raw.dtype)[rows, column] = raw[rows, source]
-            chosen[rows, column] = source
+    for at, slot in enumerate(slots):
+        places = [fields.index(field) for field in slot.fields if field in fields]
+        for place in reversed(places):
+            rows = slice(None) if place == places[-1] else cells["size"][:, place] >= 0
+            picked.view(raw.dtype)[rows, at] = raw[rows, place]
+            chosen[rows, at] = place
     return picked, chosen
 
 

@@ -15,7 +15,7 @@ TICKS, _TURN = 1_836_311_903, 1_134_903_170  # Fibonacci numbers
 _MOST_ASTRAY = 128  # by how many draws any count of steps can differ from its share
 
 
-class Span(NamedTuple):
+class Ticks(NamedTuple):
     """A source's ticks, among those of `size` slots."""
 
     size: int
@@ -24,23 +24,24 @@ class Span(NamedTuple):
 
 
 class Draws:
-    """A span's draws, numbered from step 0 on, and in row order within a step.
+    """The draws of some ticks, numbered from step 0 on, and in row order within a step.
 
     Each row that ever takes the source is a lane, and its draws are that lane's turns.
     """
 
-    def __init__(self, span: Span) -> None:
-        self.span = span
-        slots = np.arange(span.start // TICKS, -(-span.stop // TICKS) * (span.start < span.stop))
-        rows = _rows_of_slots(span.size)[slots]
+    def __init__(self, ticks: Ticks) -> None:
+        self.ticks = ticks
+        size, start, stop = ticks
+        slots = np.arange(start // TICKS, -(-stop // TICKS) * (start < stop))
+        rows = _rows_of_slots(size)[slots]
         self.rows, slots = np.sort(rows), slots[rows.argsort()]
-        self._lows = (span.start - slots * TICKS).clip(0, TICKS)
-        self._highs = (span.stop - slots * TICKS).clip(0, TICKS)
+        self._lows = (start - slots * TICKS).clip(0, TICKS)
+        self._highs = (stop - slots * TICKS).clip(0, TICKS)
         self._shared = np.flatnonzero(self._highs - self._lows < TICKS).tolist()
 
     def before(self, step: int) -> int:
         """The draws of all earlier steps."""
-        return _ticks_below(step, self.span.stop) - _ticks_below(step, self.span.start)
+        return _ticks_below(step, self.ticks.stop) - _ticks_below(step, self.ticks.start)
 
     def of_rows(self, first: int, stop: int, rows: range) -> tuple[np.ndarray, ...]:
         """For each draw of these rows: its step, counted from `first`, lane, turn and number."""
@@ -51,8 +52,8 @@ class Draws:
         is_idle = ~self._is_taken(first + steps, np.array(self._shared, np.int64))
         counts = len(self.rows) - is_idle.sum(1)
         numbers = (self.before(first) + counts.cumsum() - counts)[:, None] + lanes
-        for column, shared in enumerate(self._shared):
-            numbers -= is_idle[:, column, None] & (lanes > shared)
+        for place, shared in enumerate(self._shared):
+            numbers -= is_idle[:, place, None] & (lanes > shared)
         at, own = is_taken.nonzero()
         return at, lanes[own], turns[at, own], numbers[at, own]
 
@@ -61,7 +62,7 @@ class Draws:
         if not self._shared:
             steps, rest = divmod(draws, len(self.rows))
             return steps + (np.arange(len(self.rows)) < rest)
-        width = self.span.stop - self.span.start
+        width = self.ticks.stop - self.ticks.start
         low = max((draws - _MOST_ASTRAY) * TICKS // width, 0)
         later = range(low, (draws + _MOST_ASTRAY) * TICKS // width + 1)
         step = low + bisect.bisect_right(later, draws, key=self.before) - 1

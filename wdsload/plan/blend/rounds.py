@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wdsload.plan.blend.draws import Draws, Span
+from wdsload.plan.blend.draws import Draws, Ticks
 from wdsload.plan.hashing import derive
 from wdsload.plan.lanes import Grain, Lanes, Tails
 from wdsload.plan.order import ShuffledRuns
@@ -23,10 +23,10 @@ class Added(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """What was left was dealt to a span's lanes, from its draw `first` on, and some were taken."""
+    """What was left was dealt to these ticks, from their draw `first` on, and some were taken."""
 
-    span: Span
-    block: int
+    ticks: Ticks
+    sweep: int
     first: int
     taken: int
 
@@ -48,7 +48,7 @@ class PoolRecord(NamedTuple):
 class Round:
     """What is left after some legs, dealt to the lanes of `draws` from its draw `first` on."""
 
-    def __init__(self, key: int, legs: Sequence[Leg], draws: Draws, block: int, first: int) -> None:
+    def __init__(self, key: int, legs: Sequence[Leg], draws: Draws, sweep: int, first: int) -> None:
         self._key, self._left, members = key, 0, 0
         self._links: list[Tails | tuple[int, int, ShuffledRuns]] = []
         for leg in legs:
@@ -57,16 +57,16 @@ class Round:
                 self._links.append((self._left, members, order))
                 self._left, members = self._left + leg.members, members + leg.members
             else:
-                earlier = Draws(leg.span)
-                lanes, begun = self._dealt(earlier, leg.block, leg.first)
+                earlier = Draws(leg.ticks)
+                lanes, begun = self._dealt(earlier, leg.sweep, leg.first)
                 self._links.append(Tails(lanes, earlier.turns(leg.first + leg.taken) - begun))
                 self._left -= leg.taken
-        self._lanes, self._begun = self._dealt(draws, block, first)
+        self._lanes, self._begun = self._dealt(draws, sweep, first)
 
-    def _dealt(self, draws: Draws, block: int, first: int) -> tuple[Lanes, np.ndarray]:
+    def _dealt(self, draws: Draws, sweep: int, first: int) -> tuple[Lanes, np.ndarray]:
         begun = draws.turns(first)
         lengths = draws.turns(first + self._left) - begun
-        return Lanes(lengths, block, derive(self._key, "blocks", len(self._links))), begun
+        return Lanes(lengths, sweep, derive(self._key, "blocks", len(self._links))), begun
 
     def members(self, lanes: np.ndarray, turns: np.ndarray) -> np.ndarray:
         positions = self._lanes.at(lanes, turns - self._begun.take(lanes))
@@ -96,7 +96,7 @@ class Rounds:
     def round(self, later: int, first: int) -> Round:
         if (newest := self._newest) is None or newest[0] != later:
             key = derive(self._name, self._number + later)
-            newest = later, Round(key, self._legs(later), self.draws, self._grain.block, first)
+            newest = later, Round(key, self._legs(later), self.draws, self._grain.sweep, first)
             self._newest = newest
         return newest[1]
 
@@ -104,7 +104,7 @@ class Rounds:
         """The record once that round, which begins at draw `first`, has given `taken` members."""
         if not taken:
             return self.record._replace(legs=()) if later else self.record
-        drawn = Drawn(self.draws.span, self._grain.block, first, taken)
+        drawn = Drawn(self.draws.ticks, self._grain.sweep, first, taken)
         return self.record._replace(legs=(*self._legs(later), drawn))
 
     def _legs(self, later: int) -> tuple[Leg, ...]:

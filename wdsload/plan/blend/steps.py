@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wdsload.plan.blend.draws import TICKS, Draws, Span
+from wdsload.plan.blend.draws import TICKS, Draws, Ticks
 from wdsload.plan.blend.rounds import PoolRecord, Rounds
 from wdsload.plan.lanes import Grain, permuted_grain
 
@@ -54,7 +54,7 @@ class Blending(ABC):
     def __init__(self, sources: Sequence[SourceRecord], seed: int, origin: int) -> None:
         """`origin` is the step at which the records hold."""
         self._sources, self._origin = sources, origin
-        draws = {place: Draws(span) for place, span in self._spans() if span.start < span.stop}
+        draws = {place: Draws(ticks) for place, ticks in self._ticks() if ticks.start < ticks.stop}
         self.lanes = sum(len(each.rows) for each in draws.values())
         self._rounds: dict[tuple[int, int], Rounds] = {}
         for (number, pool), own in draws.items():
@@ -66,7 +66,7 @@ class Blending(ABC):
             self._rounds[number, pool] = Rounds(record, name, source.round, own, grain)
 
     @abstractmethod
-    def _spans(self) -> Iterator[tuple[tuple[int, int], Span]]:
+    def _ticks(self) -> Iterator[tuple[tuple[int, int], Ticks]]:
         """For each source and pool that is drawn from."""
 
     @abstractmethod
@@ -80,13 +80,13 @@ class Blending(ABC):
 class BlendedRows(Blending):
     """Each batch has every source's share of rows. A round may end at any row."""
 
-    def _spans(self) -> Iterator[tuple[tuple[int, int], Span]]:
+    def _ticks(self) -> Iterator[tuple[tuple[int, int], Ticks]]:
         before = Fraction()
         for number, source in enumerate(self._sources):
             if source.share:
                 size = source.pools[0].size
                 start, before = int(before * size * TICKS), before + source.share
-                yield (number, 0), Span(size, start, int(before * size * TICKS))
+                yield (number, 0), Ticks(size, start, int(before * size * TICKS))
 
     def _first_draw(self, rounds: Rounds, later: int) -> int:
         first = rounds.draws.before(self._origin)
@@ -220,10 +220,10 @@ class BlendedBuckets(Blending):
                     pool.size, (left, members), seconds, phase, float(debts[at]), lead
                 )
 
-    def _spans(self) -> Iterator[tuple[tuple[int, int], Span]]:
+    def _ticks(self) -> Iterator[tuple[tuple[int, int], Ticks]]:
         for number, source in enumerate(self._sources):
             for at, pool in enumerate(source.pools if source.share else ()):
-                yield (number, at), Span(pool.size, 0, pool.size * TICKS)
+                yield (number, at), Ticks(pool.size, 0, pool.size * TICKS)
 
     def _batches(self, step: int) -> tuple[dict[tuple[int, int], int], Iterator[tuple[int, int]]]:
         """Each pool's batches before that step, and whose turns follow."""
@@ -277,8 +277,8 @@ class BlendedBuckets(Blending):
         outset = min(0, *(table.time(0) for table, _ in counts))
         time = max((table.time(count - 1) for table, count in counts if count), default=outset)
         lag = sum(table.given(count) for table, count in counts) - time
-        for number, group in itertools.groupby(self._tables, lambda place: place[0]):
-            places = list(group)
+        for number, own in itertools.groupby(self._tables, lambda place: place[0]):
+            places = list(own)
             tables = [self._tables[place] for place in places]
             beyond = sum(taken[place] for place in places) - sum(t.batches(0) for t in tables)
             later = beyond // sum(t.batches(1) for t in tables) + 1 if beyond >= 0 else 0

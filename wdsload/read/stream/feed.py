@@ -2,7 +2,9 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
@@ -12,12 +14,13 @@ from wdsload.errors import StateError, UsageError
 from wdsload.format.index import CELL, encode_text
 from wdsload.format.media_headers import IMAGE_TYPES, field_type, probe
 from wdsload.plan.hashing import derive, scramble
-from wdsload.plan.state import Position
-from wdsload.prepare.naming import named_fields
+from wdsload.plan.position import BUILD_AS_IT_WAS, Position
 from wdsload.read.feed import Explanation, Feed, RankShare, Supply
 from wdsload.read.local import Arena, ChunkBytes, FieldReader
+from wdsload.read.picture_checks import TESTED, BranchFiles, PictureChecks
 from wdsload.read.samples import INFO, BadSamples, Samples, Window, fill_slots
 from wdsload.read.stream import steps as stream_steps
+from wdsload.read.stream.fields import named_fields
 from wdsload.read.stream.portions import rows_per_rank
 from wdsload.read.stream.shards import ShardThreads, Streamed
 from wdsload.read.stream.steps import StreamStep, StreamSteps
@@ -35,6 +38,9 @@ _ITSELF = -1
 class StreamedFeed(Feed):
     """Each rank reads its portions of the shards from start to end."""
 
+    no_length = "The length is unknown: pass count to open(), or index the shards."
+    is_length_sure = crosses_epochs = can_pick = False
+
     def __init__(self, definition: Definition, share: RankShare, streams: Streams) -> None:
         super().__init__(definition, share)
         if streams.total is None and share.is_padded and share.world > 1:
@@ -46,9 +52,26 @@ class StreamedFeed(Feed):
         self.streams = streams
         # Those that the stages name are taken as present, so that their paths are chosen up front.
         self.fields = (named_fields(definition),)
+        self.check_pictures = _StreamedPictureChecks(definition).check
         seed = definition.shuffle.seed if definition.shuffle else None
-        fingerprint = f"{definition.selection.identity:016x}"
-        self.start = Position(fingerprint, seed, 1, streamed_world=share.world)
+        self.start = Position(f"{definition.selection.identity:016x}", seed, 1, world=share.world)
+
+    def resumed(self, saved: Position) -> Position:
+        sizes, world = self.share.sizes, self.share.world
+        saved.check_belongs_to(self.start, sizes)
+        if not saved.finished:
+            for stretch in saved.history:
+                if (saved.world, stretch.sizes) != (world, sizes):
+                    raise StateError(
+                        f"This state was saved within an epoch at world size {saved.world} and "
+                        f"global batch size {stretch.sizes[0]}, but this loader has {world} and "
+                        f"{sizes[0]}. With index=False these can change only between epochs; with "
+                        f"an index (`wdsload index`), at any step. {BUILD_AS_IT_WAS}"
+                    )
+            length = self.steps_left(self.start)
+            if length is not None and saved.steps_taken > length + self.definition.drop_last:
+                raise saved.past_the_end()
+        return replace(saved, world=world)
 
     def steps_left(self, position: Position) -> int | None:
         if (total := self.streams.total) is None:
@@ -62,7 +85,7 @@ class StreamedFeed(Feed):
             raise TypeError("With index=False and valid_only, a rank's length is unknown.")
         return 0
 
-    def supply(self, position: Position) -> Supply:
+    def supply(self, position: Position, steps: int | None = None) -> Supply:
         return _StreamedSupply(self, position)
 
     def pick(self, position: Position, steps: Sequence[int], salt: int = 0) -> NoReturn:
@@ -95,8 +118,27 @@ class StreamedFeed(Feed):
         ]
 
 
+class _StreamedPictureChecks(PictureChecks):
+    """No sample can be looked up, so the first that come stand for all."""
+
+    def __init__(self, definition: Definition) -> None:
+        super().__init__(definition)
+        self._enough = min(TESTED, definition.count or TESTED)
+        self._passed: Counter[str] = Counter()  # files, by value
+
+    def _holds_throughout(
+        self, test: Callable[[memoryview], bool], supply: Supply, files: BranchFiles, number: int
+    ) -> bool | None:
+        name = files.slots[number].name
+        self._passed[name] += len(files.rows(number)[:TESTED])
+        return True if self._passed[name] >= self._enough else None
+
+
 class _StreamedSupply(Supply):
     reader: "_HeldReader"
+    _absent_advice = (
+        ". If the file lies elsewhere in the tar, open it with index=True, which finds it"
+    )
 
     def __init__(self, feed: StreamedFeed, position: Position) -> None:
         super().__init__(feed)
@@ -123,16 +165,16 @@ class _StreamedSupply(Supply):
         steps = iter(self._steps)
         self._read_past(steps)
         entry = self._taken * (self.share.sizes[0] // self.share.world)
-        for fields, group in self._groups(steps):
-            streamed = [sample for step in group for sample in step.samples]
-            spares = [step.spares for step in group for _ in step.samples]
+        for fields, alike in self._alike_steps(steps):
+            streamed = [sample for step in alike for sample in step.samples]
+            spares = [step.spares for step in alike for _ in step.samples]
             entries = np.arange(entry, entry + len(streamed))
             self.reader.rows.update(enumerate(zip(streamed, spares, strict=True), entry))
             samples = self._samples(streamed, fields, entries, self._key)
-            valid = [row < step.valid for step in group for row in range(len(step.samples))]
+            valid = [row < step.valid for step in alike for row in range(len(step.samples))]
             samples.info["valid"] = valid
             entry += len(streamed)
-            yield Window(samples, [len(step.samples) for step in group])
+            yield Window(samples, [len(step.samples) for step in alike])
 
     def _read_past(self, steps: Iterator[StreamStep]) -> None:
         if self._taken:
@@ -144,32 +186,32 @@ class _StreamedSupply(Supply):
                 f"after {passed:,}, so it is other data. Leave the state out and call set_epoch."
             )
 
-    def _groups(
+    def _alike_steps(
         self, steps: Iterator[StreamStep]
     ) -> Iterator[tuple[tuple[str, ...], list[StreamStep]]]:
-        group: list[StreamStep] = []
+        alike: list[StreamStep] = []
         fields: tuple[str, ...] = ()
         rows = nbytes = given = 0
         try:
             for step in steps:
                 own = self._fields(step)
-                if group and own != fields:
-                    yield fields, group
-                    group, rows, nbytes = [], 0, 0
+                if alike and own != fields:
+                    yield fields, alike
+                    alike, rows, nbytes = [], 0, 0
                 fields = own
-                group.append(step)
+                alike.append(step)
                 rows += len(step.samples)
                 nbytes += sum(sample.nbytes for sample in step.samples)
                 # Windows start at one step and double, so that the first batch comes at once.
                 if rows >= min(given, _WINDOW_ROWS) or nbytes >= _WINDOW_BYTES:
-                    yield fields, group
-                    group, rows, nbytes, given = [], 0, 0, given + rows
+                    yield fields, alike
+                    alike, rows, nbytes, given = [], 0, 0, given + rows
         except Exception:
-            if group:  # the steps before a fault are sound
-                yield fields, group
+            if alike:  # the steps before a fault are sound
+                yield fields, alike
             raise
-        if group:
-            yield fields, group
+        if alike:
+            yield fields, alike
 
     def _fields(self, step: StreamStep) -> tuple[str, ...]:
         if self._slots and not self._has_pattern:

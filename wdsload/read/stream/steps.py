@@ -13,7 +13,7 @@ from typing import NamedTuple
 from wdsload.dataset.streams import Streams
 from wdsload.errors import Advice, DataError, UsageError
 from wdsload.plan.hashing import derive
-from wdsload.plan.state import Position
+from wdsload.plan.position import Position
 from wdsload.read.feed import RankShare
 from wdsload.read.stream import portions
 from wdsload.read.stream.shards import ShardThreads, Streamed

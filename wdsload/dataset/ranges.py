@@ -1,11 +1,9 @@
-"""Join the byte spans of coming samples into few, long requests, and find room for them."""
+"""Join the spans that are wanted of shards into few, long requests."""
 
-import bisect
 from typing import NamedTuple
 
 import numpy as np
 
-from wdsload.common.memory import new_bytes
 from wdsload.storage.backend import REQUEST_BYTES
 
 MAX_PIECE_BYTES = 4 * 2**20
@@ -19,6 +17,12 @@ class Cut(NamedTuple):
     bounds: np.ndarray
     starts: np.ndarray
     stops: np.ndarray
+
+    def pieces(self) -> np.ndarray:
+        """Of each row."""
+        pieces = np.empty_like(self.order)
+        pieces[self.order] = np.arange(len(self.starts)).repeat(np.diff(self.bounds))
+        return pieces
 
     def first_uses(self) -> np.ndarray:
         return np.minimum.reduceat(self.order, self.bounds[:-1])
@@ -40,8 +44,11 @@ def cut_pieces(
     places: np.ndarray | None = None,
     spread: int = 0,
     unsettled: int | None = None,
+    gap: int = REQUEST_BYTES,
 ) -> Cut:
-    """Group rows, given in order of use, into ranges of about `limit` bytes at most.
+    """Join rows, given in order of use, into ranges of about `limit` bytes at most.
+
+    Up to `gap` bytes between two rows are fetched along.
 
     Neighbours in storage that are used more than `reach` rows apart are not joined, since a piece
     stays in memory from its first use to its last. Where `spread` neighbours are permuted, they
@@ -55,7 +62,7 @@ def cut_pieces(
     shards, starts, stops = shards[order], starts[order], stops[order]
     gaps = starts[1:] - stops[:-1]
     # A hard link can point far back, so a span may lie inside its neighbour's.
-    breaks = (shards[1:] != shards[:-1]) | (gaps > REQUEST_BYTES) | (stops[1:] < stops[:-1])
+    breaks = (shards[1:] != shards[:-1]) | (gaps > gap) | (stops[1:] < stops[:-1])
     if reach is not None:
         # A sample too large for a piece is not held until it is repeated, but fetched again.
         sizes = np.maximum(stops[1:] - starts[1:], 1)
@@ -78,34 +85,3 @@ def cut_pieces(
     return Cut(
         order, np.append(firsts, len(order)), starts[firsts], np.maximum.reduceat(stops, firsts)
     )
-
-
-class Room:
-    """One block of memory that pieces take turns in. The caller does the locking.
-
-    Touching fresh pages costs more CPU than fetching into them. So the lowest free place is
-    always used: pages are reused, and those that are never needed are never touched.
-    """
-
-    def __init__(self, size: int) -> None:
-        self.memory = new_bytes(size).data
-        self._free = [(0, size)]
-
-    def take(self, size: int) -> int | None:
-        """The offset of `size` free bytes, or None."""
-        for at, (start, stop) in enumerate(self._free):
-            if size <= stop - start:
-                self._free[at : at + 1] = [(start + size, stop)] if start + size < stop else []
-                return start
-        return None
-
-    def give_back(self, start: int, size: int) -> None:
-        stop = start + size
-        first = last = bisect.bisect(self._free, (start, stop))
-        if first and self._free[first - 1][1] == start:
-            first -= 1
-            start = self._free[first][0]
-        if last < len(self._free) and self._free[last][0] == stop:
-            stop = self._free[last][1]
-            last += 1
-        self._free[first:last] = [(start, stop)]

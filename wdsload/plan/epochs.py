@@ -1,0 +1,158 @@
+"""The plan that gives every entry once an epoch."""
+
+import itertools
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from wdsload.plan import runs
+from wdsload.plan.hashing import derive, scramble
+from wdsload.plan.packs import default_run
+from wdsload.plan.permutation import Permutation
+from wdsload.plan.plan import TRIES_IN_A_BUCKET, Batches, Entries, Plan
+from wdsload.plan.position import Position
+from wdsload.plan.schedule import Bucket, Schedule, Steps, earlier_and_present, rows_by_epoch
+from wdsload.plan.selection import digest
+from wdsload.plan.shared_lanes import sharing_buckets
+
+
+class EpochPlan(Plan):
+    """Each epoch has a `Schedule` of its own. A `seed` of None keeps stored order."""
+
+    def __init__(self, entries: Entries, seed: int | None, batches: Batches) -> None:
+        super().__init__(batches)
+        self._entries, self.samples_an_entry = entries, entries.mean_samples
+        buckets = batches.buckets
+        self._sample_buckets = (Bucket(entries.selection.count),) if buckets is None else buckets
+        self._buckets = (Bucket(entries.count),) if entries.packs else self._sample_buckets
+        self._newest: tuple[Hashable, Schedule] | None = None
+        self._lengths: dict[Hashable, int] = {}
+        self.start = self._first_position(seed)
+
+    def _fingerprint(self) -> str:
+        identity, batches = self._entries.selection.identity, self._batches
+        if batches.buckets is not None:
+            members = (digest(each.entries(np.arange(each.count))) for each in batches.buckets)
+            identity = derive(identity, batches.drop_last, *members)
+        if self._entries.packs is not None:
+            identity = derive(identity, self._entries.packs.identity())
+        return f"{identity:016x}"
+
+    def _first_position(self, seed: int | None) -> Position:
+        entries, fingerprint = self._entries, self._fingerprint()
+        if seed is None:
+            return Position(fingerprint, None, 1)
+        if entries.run is not None:
+            return Position(fingerprint, seed, entries.run)
+        samples = runs.run_of_samples(entries.selection, entries.stored.nbytes)
+        run, is_permuted = default_run(samples, entries.packs)
+        start = Position(fingerprint, seed, self._varied_run(run, entries), is_permuted=is_permuted)
+        return replace(start, is_shared=is_permuted and bool(self._sharing(start.run)))
+
+    def _sharing(self, run: int) -> list[int]:
+        members = [bucket.members for bucket in self._buckets]
+        return sharing_buckets([each for each in members if each is not None], run)
+
+    def resumed(self, saved: Position) -> Position:
+        """The saved order is adopted."""
+        saved.check_belongs_to(self.start, self._batches.sizes)
+        if not saved.finished and not self.schedule(saved).is_possible:
+            raise saved.past_the_end()
+        if saved.step or saved.run != self.start.run:  # else it may be this loader's own
+            self.refusals.clear()
+        return saved
+
+    def _dealing(self, position: Position) -> tuple[Hashable, int]:
+        """What decides the position's schedule, and how many of its steps are taken."""
+        earlier, steps = earlier_and_present(position.history, self._batches.sizes)
+        return (position.seed, position.run, position.order, position.epoch, earlier), steps
+
+    def schedule(self, position: Position) -> Schedule:
+        dealing, steps = self._dealing(position)
+        if (newest := self._newest) is None or newest[0] != dealing:
+            schedule = Schedule(
+                self._buckets,
+                self._batches.sizes,
+                seed=position.seed,
+                run=position.run,
+                is_permuted=position.is_permuted,
+                sharing=self._sharing(position.run) if position.is_shared else (),
+                epoch=position.epoch,
+                drop_last=self._batches.drop_last,
+                history=position.history,
+            )
+            newest = self._newest = dealing, schedule
+        return newest[1].starting_at(steps)
+
+    def steps_left(self, position: Position) -> int:
+        """Remembered, or each `batch_at` in a later epoch would drop that epoch's schedule."""
+        dealing, steps = self._dealing(position)
+        if dealing not in self._lengths:
+            self._lengths[dealing] = len(self.schedule(position).starting_at(0))
+        return max(self._lengths[dealing] - steps, 0)
+
+    def padding_steps(self) -> int:
+        return self.schedule(self.start).padding_steps(self._batches.rank, self._batches.world)
+
+    def windows(self, position: Position, rows: int, steps: int | None) -> Iterator[Steps]:
+        for later in itertools.count():
+            schedule = self.schedule(position)
+            for window in schedule.windows(self._batches.rank, self._batches.world, rows, steps):
+                yield self._unpacked(window._replace(epochs=later))
+            if steps is None or (steps := steps - len(schedule)) <= 0:
+                return
+            position = position.at_start(position.epoch + 1)
+
+    def step_at(self, position: Position, step: int) -> Steps:
+        rank, world = self._batches.rank, self._batches.world
+        return self._unpacked(self.schedule(position).steps(step, step + 1, rank, world))
+
+    def _unpacked(self, steps: Steps) -> Steps:
+        packs = self._entries.packs
+        return steps if packs is None else steps.unpacked(*packs.samples(steps.entries))
+
+    def seeds(
+        self, position: Position, entries: np.ndarray, epochs: np.ndarray | int, salt: int
+    ) -> np.ndarray:
+        seeds = np.empty(len(entries), np.uint64)
+        for later, rows in rows_by_epoch(epochs):
+            key = derive("samples", position.seed or 0, position.epoch + later)
+            seeds[rows] = scramble(entries[rows], key ^ salt)
+        return seeds
+
+    def substitute(self, position: Position, bad: np.ndarray, attempt: int) -> tuple[int, int]:
+        buckets, number = self._sample_buckets, int(bad["bucket"][0])
+        key = derive("samples", position.seed or 0, position.epoch + int(bad["epoch"][0]))
+        key = derive(key, "substitute", attempt)
+        draw = int(scramble(bad["entry"], key)[0])
+        if attempt > TRIES_IN_A_BUCKET and len(buckets) > 1:
+            # The whole bucket is bad. Its rows all take one sample, so their sizes agree.
+            draw = int(scramble(bad["bucket"], key)[0])
+            number = (draw >> 32) % len(buckets)
+        return buckets[number].drawn(draw), number
+
+    def spot_check(self, places: range) -> tuple[np.ndarray, np.ndarray]:
+        buckets, count = self._sample_buckets, self._entries.selection.count
+        drawn = Permutation(count, derive("spot check")).at(np.array(places))
+        starts = np.cumsum([0, *(bucket.count for bucket in buckets)])
+        owners = starts.searchsorted(drawn, "right") - 1
+        pairs = zip(owners, (drawn - starts[owners])[:, None], strict=True)
+        return np.concatenate([buckets[at].entries(own) for at, own in pairs]), owners
+
+    def lanes(self, position: Position) -> int:
+        return 1 if position.seed is None else self.schedule(position).lanes // self._batches.world
+
+    def shared_spread(self, position: Position) -> int:
+        shared = self.schedule(position).shared
+        return shared.spread if shared else 0
+
+    def entry_bytes(self, position: Position) -> float:
+        return self._entries.mean_bytes
+
+    def explain(self, position: Position) -> list[tuple[str, str]]:
+        if position.seed is None:
+            return [("order", "stored order")]
+        order = runs.describe(position.run, position.is_permuted)
+        order += " and shared by the buckets" if position.is_shared else ""
+        return [("order", f"{order}, seed {position.seed}")]

@@ -1,0 +1,49 @@
+"""Choose a definition's plan, and tell it what it needs to know of the datasets."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from wdsload.dataset.dataset import Dataset
+from wdsload.plan.blend.plan import BlendPlan
+from wdsload.plan.blend.sources import BlendSource
+from wdsload.plan.epochs import EpochPlan
+from wdsload.plan.plan import Batches, Entries, Plan, Stored
+from wdsload.plan.selection import Selection
+from wdsload.read.class_order import limit_of_classes
+from wdsload.read.feed import RankShare
+from wdsload.spec.definition import Definition
+
+
+def plan_for(definition: Definition, share: RankShare) -> Plan:
+    datasets = (branch.indexed() for branch in definition.branches)
+    selection, buckets = definition.selection, definition.buckets
+    is_batched = definition.batching is not None
+    batches = Batches(
+        share.sizes, share.rank, share.world, buckets, definition.drop_last, is_batched
+    )
+    seed, run = definition.shuffle or (None, None)
+    if not definition.blend:
+        entries = Entries(selection, definition.packs, run, _stored(selection, [*datasets]))
+        return EpochPlan(entries, seed, batches)
+    sources, first = [], 0
+    for part in definition.blend:
+        stored = _stored(part.selection, [*itertools.islice(datasets, part.selection.branches)])
+        entries = Entries(part.selection, part.packs, part.run, stored)
+        sources.append(BlendSource(part.name, part.share, entries, first, buckets))
+        first += part.selection.count
+    assert seed is not None
+    return BlendPlan(sources, selection.nbytes, seed, batches)
+
+
+def _stored(selection: Selection, datasets: Sequence[Dataset]) -> Stored:
+    return Stored(
+        sum(dataset.nbytes for dataset in datasets),
+        tuple(dataset.shard_count for dataset in datasets),
+        functools.partial(_fingerprints, datasets),
+        functools.partial(limit_of_classes, selection, datasets),
+    )
+
+
+def _fingerprints(datasets: Sequence[Dataset], shards: tuple[int, ...]) -> list[str]:
+    return [dataset.fingerprint_of(first) for dataset, first in zip(datasets, shards, strict=True)]
