@@ -2,7 +2,7 @@
 
 import functools
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from PIL import Image
@@ -16,10 +16,14 @@ from wdsload.read.feed import Supply
 from wdsload.read.local import ChunkBytes
 from wdsload.read.samples import BadSamples, Samples
 from wdsload.spec.definition import Branch, Definition
-from wdsload.spec.stages import Decode, Slot, slots_of
+from wdsload.spec.stages import Apply, Decode, Slot, slots_of
 
 TESTED = 32  # files of a field, of which one ordinary picture clears it
 _TIFF_AND_PGM_STARTS = b"II*\0", b"MM\0*", b"P5"
+_MODES_OF_NUMBERS = "P", "I", "F"
+_MOST_IDS, _ID_LIMIT = 40, 200  # in one grey mask, apart from 255, which marks what is ignored
+
+FileTest = Callable[[memoryview], bool | None]  # None: this file does not tell
 
 
 class PictureChecks:
@@ -32,6 +36,8 @@ class PictureChecks:
             at for at, stage in self._stages.items() if any(s.is_target for s in stage.slots)
         }
         self._uncleared = set(self._stages)
+        on_batches = definition.batching.stages if definition.batching else ()
+        self._transformed = [_transformed([*b.stages, *on_batches]) for b in definition.branches]
 
     def check(self, supply: Supply, samples: Samples, stored: ChunkBytes) -> None:
         if not (self._uncleared or self._with_targets):
@@ -56,30 +62,37 @@ class PictureChecks:
         slot, rows = files.slots[number], files.rows(number)[:TESTED]
         if slot.decoder is not None or slot.if_absent == "unlisted" or not rows:
             return True
-        is_image = field_type(files.samples.field(rows[0], number)) in IMAGE_TYPES
-        if not is_image or not _holds_numbers(files.data(rows[0], number)):
+        if field_type(files.samples.field(rows[0], number)) not in IMAGE_TYPES:
             return True
-        is_numbers = _is_lost_in_8_bits if _is_main(supply, files, number) else _holds_numbers
-        if not all(is_numbers(files.data(row, number)) for row in rows):
+        mode = _mode(files.data(rows[0], number))
+        is_grey = mode == "L" and slot.name in self._transformed[files.branch]
+        if not (is_grey or mode.startswith(_MODES_OF_NUMBERS)):
             return True
-        if (is_throughout := self._holds_throughout(is_numbers, supply, files, number)) is None:
+        test: FileTest = _holds_ids if is_grey else _holds_numbers
+        if _is_main(supply, files, number):
+            test = _is_lost_in_8_bits
+        verdicts = _verdicts(test, (files.data(row, number) for row in rows))
+        if False in verdicts:
+            return True
+        if (others := self._other_verdicts(test, verdicts, supply, files, number)) is None:
             return False
-        if not is_throughout:
+        if verdicts | others != {True}:
             return True
         fields = ";".join(slot.fields)
+        held = "a few small grey levels" if is_grey else "palette indices or 16-bit levels"
         raise UsageError(
-            f"{supply.where(files.samples, rows[0])}: {slot} holds palette indices or 16-bit "
-            "levels, here and in every sample tested, as a mask or a depth map does. As an 8-bit "
+            f"{supply.where(files.samples, rows[0])}: {slot} holds {held}, "
+            "here and in every sample tested, as a mask or a depth map does. As an 8-bit "
             f"RGB picture it would lose them. For the stored numbers, write {slot.name}=({fields!r}"
             ", wdsload.decoders.mask) in decode, or use decoders.raw. If it is a picture, write "
             f"{slot.name}=({fields!r}, wdsload.decoders.image())."
         )
 
-    def _holds_throughout(
-        self, test: Callable[[memoryview], bool], supply: Supply, files: "BranchFiles", number: int
-    ) -> bool | None:
-        """Whether a test that these files of the slot pass holds for the others. None: unknown."""
-        return all(map(test, _spot_checked(supply, files, number)))
+    def _other_verdicts(
+        self, test: FileTest, own: set[bool], supply: Supply, files: "BranchFiles", number: int
+    ) -> set[bool] | None:
+        """On more files of the slot than these, whose verdicts are `own`. None: not known yet."""
+        return _verdicts(test, _spot_checked(supply, files, number))
 
 
 class BranchFiles:
@@ -109,8 +122,12 @@ def _own_decoding(branch: Branch) -> Decode | None:
     return first if isinstance(first, Decode) and not first.handlers else None
 
 
+def _transformed(stages: Iterable[object]) -> set[str]:
+    return {name for stage in stages if isinstance(stage, Apply) for name in stage.names or ()}
+
+
 def _is_main(supply: Supply, files: BranchFiles, number: int) -> bool:
-    """Whether the slot has the sample's own image: `png` beside `a.png`, or one beside masks."""
+    """Whether the slot has the sample's own image: a lone one, also beside masks, or `png`."""
     row = files.rows(number)[0]
     field = files.samples.field(row, number)
     stored = supply.stored_fields(files.samples, row)
@@ -118,7 +135,7 @@ def _is_main(supply: Supply, files: BranchFiles, number: int) -> bool:
     targets = {each for slot in files.slots if slot.is_target for each in slot.fields}
     if field in IMAGE_TYPES:
         return not (others - targets) & IMAGE_TYPES
-    return bool(others) and others <= targets
+    return others <= targets
 
 
 def _spot_checked(supply: Supply, files: BranchFiles, number: int) -> Iterator[memoryview]:
@@ -134,8 +151,33 @@ def _spot_checked(supply: Supply, files: BranchFiles, number: int) -> Iterator[m
             yield BranchFiles(one, stored, files.branch, files.slots).data(0, number)
 
 
+def _verdicts(test: FileTest, files: Iterable[memoryview]) -> set[bool]:
+    """Up to the first file that fails."""
+    verdicts = set()
+    for verdict in map(test, files):
+        if verdict is not None:
+            verdicts.add(verdict)
+        if verdict is False:
+            break
+    return verdicts
+
+
+def _holds_ids(file: memoryview) -> bool | None:
+    """Whether an 8-bit grey file has a few small levels. Black and white alone are a picture."""
+    if _mode(file) != "L":
+        return False
+    try:
+        levels = np.flatnonzero(np.bincount(native.open_stored(bytes(file)).ravel()))
+    except DataError:
+        return None
+    if len(levels) == 1:
+        return None
+    ids = levels[levels != 255]
+    return len(ids) <= _MOST_IDS and 0 < int(ids.max()) < _ID_LIMIT
+
+
 def _holds_numbers(file: memoryview) -> bool:
-    return _mode(file).startswith(("P", "I", "F"))
+    return _mode(file).startswith(_MODES_OF_NUMBERS)
 
 
 def _is_lost_in_8_bits(file: memoryview) -> bool:

@@ -2,8 +2,8 @@
 
 import itertools
 import logging
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
@@ -17,7 +17,7 @@ from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.position import BUILD_AS_IT_WAS, Position
 from wdsload.read.feed import Explanation, Feed, RankShare, Supply
 from wdsload.read.local import Arena, ChunkBytes, FieldReader
-from wdsload.read.picture_checks import TESTED, BranchFiles, PictureChecks
+from wdsload.read.picture_checks import TESTED, BranchFiles, FileTest, PictureChecks
 from wdsload.read.samples import INFO, BadSamples, Samples, Window, fill_slots
 from wdsload.read.stream import steps as stream_steps
 from wdsload.read.stream.fields import named_fields
@@ -124,14 +124,16 @@ class _StreamedPictureChecks(PictureChecks):
     def __init__(self, definition: Definition) -> None:
         super().__init__(definition)
         self._enough = min(TESTED, definition.count or TESTED)
-        self._passed: Counter[str] = Counter()  # files, by value
+        self._tested: Counter[str] = Counter()  # files, by value
+        self._verdicts: defaultdict[str, set[bool]] = defaultdict(set)
 
-    def _holds_throughout(
-        self, test: Callable[[memoryview], bool], supply: Supply, files: BranchFiles, number: int
-    ) -> bool | None:
+    def _other_verdicts(
+        self, test: FileTest, own: set[bool], supply: Supply, files: BranchFiles, number: int
+    ) -> set[bool] | None:
         name = files.slots[number].name
-        self._passed[name] += len(files.rows(number)[:TESTED])
-        return True if self._passed[name] >= self._enough else None
+        self._tested[name] += len(files.rows(number)[:TESTED])
+        self._verdicts[name] |= own
+        return self._verdicts[name] if self._tested[name] >= self._enough else None
 
 
 class _StreamedSupply(Supply):
