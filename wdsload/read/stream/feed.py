@@ -20,11 +20,11 @@ from wdsload.read.local import Arena, ChunkBytes, FieldReader
 from wdsload.read.picture_checks import TESTED, BranchFiles, FileTest, PictureChecks
 from wdsload.read.samples import INFO, BadSamples, Samples, Window, fill_slots
 from wdsload.read.stream import steps as stream_steps
-from wdsload.read.stream.fields import named_fields
 from wdsload.read.stream.portions import rows_per_rank
 from wdsload.read.stream.shards import ShardThreads, Streamed
 from wdsload.read.stream.steps import StreamStep, StreamSteps
 from wdsload.spec.definition import Branch, Definition
+from wdsload.spec.names import named_fields
 from wdsload.spec.stages import Decode, slots_of
 
 log = logging.getLogger("wdsload")
