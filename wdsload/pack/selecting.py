@@ -21,8 +21,9 @@ from wdsload.columns.join.join import unchecked_join
 from wdsload.columns.join.tally import Tally, report
 from wdsload.columns.reader.tables import table_files
 from wdsload.common.progress import progress_bar
-from wdsload.dataset.discover import SELECTION_PARTS, request_threads
+from wdsload.dataset.listing import request_threads
 from wdsload.errors import ChangedError, NotFoundError, StorageError
+from wdsload.format.file_names import SELECTION_PARTS
 from wdsload.pack.tasks import run_tasks
 from wdsload.plan.bitmap import BitmapBuilder, Kept
 from wdsload.plan.hashing import derive
@@ -30,7 +31,8 @@ from wdsload.plan.selection import Everything
 from wdsload.select import save
 from wdsload.select.counts import warn_if_empty
 from wdsload.select.joinable import table_or_dataset
-from wdsload.select.saved import VERSION, open_definition
+from wdsload.select.open import open_definition
+from wdsload.select.saved import VERSION
 from wdsload.spec.definition import Definition
 from wdsload.storage import Store, urls
 from wdsload.storage.parallel import map_threads

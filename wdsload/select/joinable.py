@@ -5,9 +5,9 @@ import os
 
 from wdsload.columns.join.matching import SHARD
 from wdsload.columns.reader.files import table_format
-from wdsload.dataset.discover import SELECTION_NAME, is_tar_name
 from wdsload.errors import UsageError
-from wdsload.select.saved import open_definition
+from wdsload.format.file_names import SELECTION_NAME, is_tar_name
+from wdsload.select.open import open_definition
 from wdsload.spec.definition import Branch, Definition
 from wdsload.storage import urls
 
