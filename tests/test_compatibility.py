@@ -13,7 +13,7 @@ import pytest
 import wdsload
 from wdsload.plan.order import run_length
 from wdsload.plan.permutation import Permutation
-from wdsload.plan.schedule import Group, Schedule
+from wdsload.plan.schedule import Bucket, Schedule
 
 FIXTURES = Path(__file__).parent / "fixtures" / "v1"
 
@@ -140,7 +140,7 @@ def test_large_permutations_stay_the_same(count, expected):
 
 def test_the_order_of_a_large_dataset_stays_the_same():
     assert run_length(1_281_167, 147 * 10**9) == 18
-    schedule = Schedule([Group(1_281_167)], [4], seed=0, run=19, epoch=5)
+    schedule = Schedule([Bucket(1_281_167)], [4], seed=0, run=19, epoch=5)
     assert schedule.steps(1000, 1002, 0, 1).entries.reshape(2, 4).tolist() == [
         [1163349, 808782, 665758, 1210227],
         [1163350, 808783, 665759, 1210228],

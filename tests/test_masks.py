@@ -44,7 +44,7 @@ def test_a_mask_keeps_its_ids(tmp_path, kind, mask):
     ("field", "value", "beside"),
     [
         ("png", palette(), {"jpg": PHOTO}),
-        ("a.png", palette(), {}),
+        ("a.png", palette(), {"jpg": PHOTO}),
         ("a.png", DEEP, {"png": palette()}),
         ("tif", DEEP, {"jpg": PHOTO}),
         ("pgm", IDS.astype(np.uint16), {}),
@@ -65,6 +65,7 @@ def test_numbers_are_not_taken_for_a_picture_unless_asked(tmp_path, index, field
     ("samples", "names"),
     [
         ([{"png": palette()}] * 2, {"mask": "png"}),
+        ([{"image.png": palette(), "cls": 1}] * 2, {"image": "image.png"}),
         ([{"png": DEEP, "mask.png": IDS}] * 2, {"image": "png"}),
         ([{"png": palette()}, {"jpg": PHOTO}], {"image": "jpg;png"}),
         ([{"jpg": PHOTO, "b.png": palette()}, {"jpg": PHOTO, "b.png": IDS}], {"image": "b.png"}),

@@ -19,6 +19,7 @@ from wdsload.dataset.discover import describe as describe_urls
 from wdsload.dataset.streams import open_streams
 from wdsload.errors import UsageError
 from wdsload.format.tar.grouping import check_on_error
+from wdsload.plan.blend.plan import NO_LENGTH
 from wdsload.prepare.batch import Collate, batched, check_has_batch
 from wdsload.prepare.decode import decoded
 from wdsload.prepare.labels import check_numbering
@@ -27,7 +28,7 @@ from wdsload.prepare.masks import check_masks_fit
 from wdsload.prepare.to_tuple import as_tuples, check_padding_shows
 from wdsload.prepare.transform import transformed
 from wdsload.read import RankShare, feed_for
-from wdsload.select.blend import NO_LENGTH, blended
+from wdsload.select.blend import blended
 from wdsload.select.bucket import bucketed
 from wdsload.select.everything import everything
 from wdsload.select.expand import expanded

@@ -30,6 +30,7 @@ from benchmarks.data import Settings
 from benchmarks.report import Row, Table
 from wdsload.format import index, manifest
 from wdsload.format.shard_list import ShardEntry
+from wdsload.format.state import state_of
 from wdsload.storage import Store
 from wdsload.storage.backend import Fetched, RangeRequest, Stat
 from wdsload.storage.local import LocalFiles
@@ -159,7 +160,7 @@ def started(rank: Rank, fields: list[str], state: Any = None, url: str = URL) ->
         with pipeline.batch(BATCH).load(rank=rank.number, world_size=rank.world) as loader:
             if state:
                 loader.load_state_dict(state)
-            schedule = loader._feed.schedule(loader._position)
+            schedule = loader._feed.plan.schedule(loader._position)
             next(schedule.windows(rank.number, rank.world, BATCH))
             planned = time.perf_counter() - began
             with contextlib.closing(iter(loader)) as batches:
@@ -179,7 +180,7 @@ def first_step(rank: Rank, state: Any) -> tuple[Row, Any]:
         row = start.row | {"memory MiB": peak_growth(start.memory_before)}
         steps = len(start.loader) // 2
         middle = start.loader._position.advanced((BATCH * rank.world,), steps, finished=False)
-        return row, middle.to_state()
+        return row, state_of(middle)
 
 
 def many_steps(rank: Rank, steps: int) -> Row:

@@ -93,7 +93,7 @@ def test_a_joined_file_that_is_gone_takes_only_its_own_columns(data, tmp_path, t
 
 
 def test_only_the_needed_blocks_of_a_large_bitmap_are_fetched(s3):
-    store, url, limit = wdsload.storage.Store(s3.options), s3.url(), 400 * bitmap.BLOCK + 5
+    store, url, limit = wdsload.storage.Store(s3.options), s3.url(), 400 * bitmap.STRIP + 5
     numbers = np.flatnonzero(np.random.default_rng(0).random(limit) < 0.3)
     builder = bitmap.BitmapBuilder(limit)
     builder.add(numbers)

@@ -12,7 +12,7 @@ import wdsload
 from tests.support.datasets import keys, write
 from tests.support.packing import run
 from wdsload.pack import selecting
-from wdsload.plan.bitmap import BLOCK, BitmapBuilder, Kept
+from wdsload.plan.bitmap import STRIP, BitmapBuilder, Kept
 from wdsload.plan.selection import Everything, Picked
 
 ODD = [1, 3, 5, 7, 9]
@@ -267,7 +267,7 @@ def test_an_error_does_not_pass_a_sample_s_escapes_to_the_terminal(data):
 
 @pytest.mark.parametrize("share", [0, 0.00005, 0.3, 1])
 def test_a_bitmap_is_the_same_selection_as_its_numbers(share):
-    noise, parent = np.random.default_rng(0), Everything(5 * BLOCK + 7, 10**9, "data")
+    noise, parent = np.random.default_rng(0), Everything(5 * STRIP + 7, 10**9, "data")
     numbers = np.flatnonzero(noise.random(parent.count) < share)
     builder = BitmapBuilder(parent.count)
     for lot in np.array_split(numbers, 11):
@@ -299,7 +299,7 @@ def test_without_duckdb_only_conditions_and_json_ask_for_it(tmp_path, monkeypatc
     assert run(*command) == 0
 
 
-@pytest.mark.parametrize("times", [0, 2, BLOCK // 2, BLOCK // 2 + 1])
+@pytest.mark.parametrize("times", [0, 2, STRIP // 2, STRIP // 2 + 1])
 def test_filter_lists_no_numbers_but_is_the_selection_that_select_makes(data, monkeypatch, times):
     monkeypatch.setattr("wdsload.select.counts.MAX_LISTED_ENTRIES", 1)
     many = wdsload.mix([data.select([0]).repeat(times), data.select([1]).repeat(times)])

@@ -14,8 +14,8 @@ import numpy as np
 import xxhash
 
 import wdsload
+from wdsload.dataset.ranges import MAX_PIECE_BYTES
 from wdsload.format import index, manifest
-from wdsload.read.ranges import MAX_PIECE_BYTES
 from wdsload.storage import Fetched, Store
 from wdsload.storage.backend import REQUEST_BYTES
 from wdsload.storage.local import LocalFiles

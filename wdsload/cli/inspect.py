@@ -11,7 +11,7 @@ import numpy as np
 
 from wdsload.cli import arguments, conditions
 from wdsload.cli.columns import print_columns, summarize_columns
-from wdsload.cli.reading import class_name, read_field, rows_in_lots
+from wdsload.cli.reading import class_name, read_field, rows_in_turn
 from wdsload.cli.summary import print_summary, summarize
 from wdsload.cli.terminal import byte_size, say, say_json, say_table, shortened
 from wdsload.common.progress import progress_bar
@@ -129,7 +129,7 @@ def _show_samples(datasets: list[Dataset], args: argparse.Namespace) -> None:
 def _find(dataset: Dataset, key: str) -> list[Rows]:
     found, wanted = [], encode_text(key)
     with progress_bar(f"searching {dataset.split}", dataset.count, "sample") as bar:
-        for rows in rows_in_lots(dataset):
+        for rows in rows_in_turn(dataset):
             found += [rows[[row]] for row in np.flatnonzero(rows.keys == wanted).tolist()]
             bar.update(len(rows))
     return found

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsload.cli.reading import class_name, read_field, rows_in_lots, sample_numbers
+from wdsload.cli.reading import class_name, read_field, rows_in_turn, sample_numbers
 from wdsload.cli.terminal import byte_size, counted, say, say_table, shortened
 from wdsload.common.progress import progress_bar
 from wdsload.dataset.dataset import Dataset, Rows
@@ -37,7 +37,7 @@ def summarize(dataset: Dataset, selection: Selection, limit: int | None) -> dict
     shapes: Counter[tuple[int, int]] = Counter()
     labels: Counter[int | None] = Counter()
     with progress_bar(f"reading {dataset.split}", examined, "sample") as bar:
-        for rows in rows_in_lots(dataset, numbers):
+        for rows in rows_in_turn(dataset, numbers):
             present += (rows.cells["size"] >= 0).sum(0)
             sizes += rows.cells["size"].clip(0).sum(0)
             media = rows.cells[rows.cells["width"] > 0]

@@ -33,7 +33,7 @@ class DirectReader:
 
     def __iter__(self) -> Iterator[Any]:
         feed, start = self._feed, self._feed.start
-        is_by_dataloader = feed.definition.streams is not None and _is_in_dataloader()
+        is_by_dataloader = not feed.can_pick and _is_in_dataloader()
         # A DataLoader tells no epoch. Workers get a new base seed, unless they persist.
         if is_by_dataloader and (worker := get_worker_info()) is not None:
             sizes = (feed.share.sizes[0] * worker.num_workers,)

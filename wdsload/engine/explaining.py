@@ -3,7 +3,7 @@
 from wdsload.engine.engine import Engine
 from wdsload.job.ranks import Placement
 from wdsload.ops.user_code.calls import label
-from wdsload.plan.state import Position
+from wdsload.plan.position import Position
 from wdsload.spec.stages import describe
 
 

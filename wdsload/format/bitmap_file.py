@@ -7,26 +7,26 @@ import xxhash
 
 from wdsload.common.recent import Recent
 from wdsload.errors import DataError
-from wdsload.plan.bitmap import BLOCK, BitmapBuilder, unpack_bits
+from wdsload.plan.bitmap import STRIP, BitmapBuilder, unpack_bits
 from wdsload.storage import Store, urls
 from wdsload.storage.parallel import map_threads
 
 _HEAD = np.dtype([("count", "<u2"), ("size", "<u2")])  # for each block
-_BLOCKS_IN_A_REQUEST = 16
+_STRIPS_IN_A_REQUEST = 16
 _fetched: Recent[memoryview] = Recent(64 * 2**20)
 
 
 def encode(bitmap: BitmapBuilder) -> tuple[bytes, str]:
     """The file, and the checksum of its head. Each block has a checksum of its own."""
     head = np.empty(len(bitmap.counts), _HEAD)
-    head["count"], head["size"] = bitmap.counts, [*map(len, bitmap.blocks)]
-    return b"".join([head.tobytes(), *bitmap.blocks]), xxhash.xxh64_hexdigest(head.tobytes())
+    head["count"], head["size"] = bitmap.counts, [*map(len, bitmap.strips)]
+    return b"".join([head.tobytes(), *bitmap.strips]), xxhash.xxh64_hexdigest(head.tobytes())
 
 
 class StoredBitmap:
     def __init__(self, store: Store, url: str, limit: int, digest: str, checksum: str) -> None:
         self._store, self._url, self._limit, self.digest = store, url, limit, digest
-        head = self._read(0, -(-limit // BLOCK) * _HEAD.itemsize)
+        head = self._read(0, -(-limit // STRIP) * _HEAD.itemsize)
         if xxhash.xxh64_hexdigest(head) != checksum:
             raise self._damaged("its head fails its checksum")
         blocks = np.frombuffer(head, _HEAD)
@@ -34,24 +34,24 @@ class StoredBitmap:
         self._bounds = np.append(0, blocks["size"].cumsum(dtype=np.int64)) + len(head)
 
     def fetch(self, blocks: list[int]) -> None:
-        groups = {block // _BLOCKS_IN_A_REQUEST for block in blocks}
+        groups = {block // _STRIPS_IN_A_REQUEST for block in blocks}
         missing = [group for group in groups if (self._url, group) not in _fetched]
         if urls.local_path(self._url) is None:
             map_threads(self._group, missing)
 
     def places(self, block: int) -> np.ndarray:
-        group = block // _BLOCKS_IN_A_REQUEST
-        start, stop = self._bounds[block : block + 2] - self._bounds[group * _BLOCKS_IN_A_REQUEST]
+        group = block // _STRIPS_IN_A_REQUEST
+        start, stop = self._bounds[block : block + 2] - self._bounds[group * _STRIPS_IN_A_REQUEST]
         try:
             places = unpack_bits(bytes(self._group(group)[start:stop]))
         except ValueError as error:
             raise self._damaged(f"block {block} cannot be unpacked ({error})") from None
-        if len(places) != self.counts[block] or block * BLOCK + int(places[-1]) >= self._limit:
+        if len(places) != self.counts[block] or block * STRIP + int(places[-1]) >= self._limit:
             raise self._damaged(f"block {block} is not the one that its head describes")
         return places
 
     def _group(self, group: int) -> memoryview:
-        bounds = self._bounds[group * _BLOCKS_IN_A_REQUEST :][: _BLOCKS_IN_A_REQUEST + 1]
+        bounds = self._bounds[group * _STRIPS_IN_A_REQUEST :][: _STRIPS_IN_A_REQUEST + 1]
         return _fetched.get(
             (self._url, group), functools.partial(self._read, bounds[0], bounds[-1])
         )

@@ -25,7 +25,7 @@ from torch.utils.data import get_worker_info
 
 from wdsload.errors import StateError, UsageError
 from wdsload.job.ranks import FROM_ARGUMENTS, Placement, RankGroup, process_group
-from wdsload.plan.state import Position
+from wdsload.plan.position import Position
 from wdsload.read.feed import Feed
 
 log = logging.getLogger("wdsload")

@@ -168,7 +168,7 @@ class _AddMarks(Operation):
         self._buckets, self._sources = buckets, sources
 
     def run(self, chunk: Chunk, columns: Columns) -> Columns:
-        variants, groups = chunk.samples.variants, chunk.samples.info["group"]
+        variants, groups = chunk.samples.variants, chunk.samples.info["bucket"]
         if variants is not None and any(wrapped := variants.tolist()):
             columns["__variant__"] = [each[0] if each else Absent for each in wrapped]
         if self._sources:

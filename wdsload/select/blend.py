@@ -10,8 +10,6 @@ from wdsload.select.mix import check_tokens_pad_alike
 from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import BlendPart, Definition, Shuffle
 
-NO_LENGTH = "A blend is endless, so it has no length. Loop over loader.steps(total)."
-
 
 def blended(sources: Mapping[str, Definition], weights: Any, seed: int) -> Definition:
     """The sources are laid out by name, so the order of the dicts does not matter."""

@@ -9,7 +9,7 @@ import numpy as np
 from wdsload.columns.metadata import Metadata, apply_to_metadata
 from wdsload.common import arguments
 from wdsload.errors import UsageError
-from wdsload.plan.schedule import Group
+from wdsload.plan.schedule import Bucket
 from wdsload.prepare.batch import Collate, batching_of
 from wdsload.select.counts import check_listable
 from wdsload.select.expand import checked_name
@@ -35,7 +35,7 @@ def bucketed(
     return definition
 
 
-def _buckets(definition: Definition, key: Any) -> tuple[Group, ...]:
+def _buckets(definition: Definition, key: Any) -> tuple[Bucket, ...]:
     """In order of first appearance, which unlike a hash is the same in every process."""
     numbers: dict[Hashable, int] = {}
 
@@ -58,4 +58,4 @@ def _buckets(definition: Definition, key: Any) -> tuple[Group, ...]:
         owners = np.fromiter(map(number, apply_to_metadata(definition, key)), np.int64)
         names = list(numbers)
     members = np.split(owners.argsort(kind="stable"), np.bincount(owners).cumsum()[:-1])
-    return tuple(Group(len(own), name, own) for name, own in zip(names, members, strict=False))
+    return tuple(Bucket(len(own), name, own) for name, own in zip(names, members, strict=False))

@@ -10,7 +10,7 @@ from wdsload.dataset.dataset import Dataset
 from wdsload.dataset.streams import Streams
 from wdsload.errors import UsageError
 from wdsload.plan.packs import Packs
-from wdsload.plan.schedule import Group
+from wdsload.plan.schedule import Bucket
 from wdsload.plan.selection import Selection
 from wdsload.spec.stages import Apply, Stage
 
@@ -110,7 +110,7 @@ class Batching:
     is_global: bool
     drop_last: bool = False
     collate: Callable[[list[dict[str, Any]]], Any] | None = None
-    buckets: tuple[Group, ...] | None = None
+    buckets: tuple[Bucket, ...] | None = None
     stages: tuple[Apply, ...] = ()  # on whole batches
     # If set, rows that are not valid are dropped, and a step with no valid row keeps this many.
     fewest_rows: int | None = None
@@ -171,17 +171,17 @@ class Definition:
         return bool(self.batching and self.batching.drop_last)
 
     @property
-    def buckets(self) -> tuple[Group, ...] | None:
+    def buckets(self) -> tuple[Bucket, ...] | None:
         return self.batching.buckets if self.batching else None
 
     @property
-    def groups(self) -> tuple[Group, ...]:
-        return self.sample_groups if self.packs is None else (Group(self.packs.count),)
+    def groups(self) -> tuple[Bucket, ...]:
+        return self.sample_groups if self.packs is None else (Bucket(self.packs.count),)
 
     @property
-    def sample_groups(self) -> tuple[Group, ...]:
+    def sample_groups(self) -> tuple[Bucket, ...]:
         """The groups of the selection's own entries, before any packing."""
-        return (Group(self.selection.count),) if self.buckets is None else self.buckets
+        return (Bucket(self.selection.count),) if self.buckets is None else self.buckets
 
     def global_sizes(self, world: int) -> tuple[int, ...]:
         """Each group's global batch size. Unbatched samples go one to a step."""
