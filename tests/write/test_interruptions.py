@@ -310,6 +310,7 @@ def test_what_a_writer_with_a_journal_of_version_1_left_is_hidden_and_cleared(tm
         "train-000001.tar": tar_bytes(members_of(numbered(1, 50))),
         "train-000002.tar": tar_bytes(members_of(numbered(1, 51))),
     }
+    left |= {f"{name}.wdsidx": b"index" for name in left if name.endswith(".tar")}
     for name, data in left.items():
         (folder / name).write_bytes(data)
     assert place.read() == place.read("/*.tar") == samples

@@ -104,4 +104,4 @@ def test_a_damaged_receipt_or_journal_is_named(tmp_path, pattern, tmp_path_facto
         try:
             write(0)
         except wdsload.Error as error:
-            assert name in str(error) or "no manifest to append to" in str(error), content
+            assert name in str(error) or "but no manifest" in str(error), content

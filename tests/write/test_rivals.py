@@ -406,6 +406,8 @@ def test_index_keeps_what_was_published_meanwhile_or_is_refused(local, tmp_path)
         index_dataset(tmp_path, store=local.store, run_tasks=run_tasks)
 
     samples = write_tars(tmp_path, [2])
+    index_dataset(tmp_path, store=local.store)
+    samples += write_tars(tmp_path, [1], "part-05.tar")
     index_during(split="extra", metadata={"a": 1})
     assert (local.read(), local.read(split="extra")) == (samples, numbered(1, 50))
     assert opened(tmp_path).metadata == {"a": 1}

@@ -3,6 +3,7 @@
 import os
 import uuid
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import TypeVar
 
 from wdsload.errors import NotFoundError, OutageError, StorageError, UsageError
@@ -30,6 +31,21 @@ class Folder:
     def has(self, name: str) -> bool:
         return manifest.exists(self.store, self.url_of(name))
 
+    def sizes(self, names: Iterable[str]) -> dict[str, int]:
+        """Of those that exist."""
+
+        def size(name: str) -> int | None:
+            with suppress(NotFoundError):
+                return self.store.stat(self.url_of(name)).size
+            return None
+
+        return {name: n for name, n in self.each(size, names).items() if n is not None}
+
+    def each(self, ask: Callable[[str], Result], names: Iterable[str]) -> dict[str, Result]:
+        """Remote files are asked about side by side."""
+        names, threads = list(names), 1 if urls.local_path(self.url) else MAX_REQUESTS
+        return dict(zip(names, map_threads(ask, names, threads), strict=True))
+
     def read(self, name: str) -> bytes | None:
         return read_if_there(self.store, self.url_of(name))
 
@@ -37,8 +53,7 @@ class Folder:
         self.store.write(self.url_of(name), data)
 
     def remove(self, names: Iterable[str]) -> None:
-        threads = 1 if urls.local_path(self.url) else MAX_REQUESTS
-        map_threads(self.store.remove, [self.url_of(name) for name in names], threads)
+        self.each(lambda name: self.store.remove(self.url_of(name)), names)
 
     def names(self) -> set[str] | None:
         """None where listing is not allowed."""

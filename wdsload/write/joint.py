@@ -16,7 +16,7 @@ from wdsload.errors import Error, StorageError, UsageError
 from wdsload.format.shard_list import ShardEntry
 from wdsload.write import journal, leftovers, presence
 from wdsload.write.journal import OpenWrite
-from wdsload.write.receipts import Receipt, Receipts
+from wdsload.write.parts import Part, Parts
 from wdsload.write.run_names import is_same_run, restarted_at, run_names
 from wdsload.write.transaction import Change, Plan, Transaction, describe, taken_over
 
@@ -36,17 +36,17 @@ class JointTransaction(Transaction):
     ) -> None:
         super().__init__(url, options, write)
         self._rank = rank
-        self._receipt = Receipt("", _process_token(os.getpid()))
+        self._part = Part("", _process_token(os.getpid()))
         named = run_names(rank, write.world_size) if job is None else {"job": job}
         if not named and "RAY_RAYLET_PID" in os.environ:  # a worker of Ray serves many runs
             raise self._needs_job()
-        write.run = named or {"process": self._receipt.process}
+        write.run = named or {"process": self._part.process}
 
     def begin(self, plan: Callable[[set[str]], Plan]) -> None:
         super().begin(plan)
         assert self._presence
-        is_repeated = self._receipts.read(self._rank) is not None
-        self._receipt.holder = self._presence.name
+        is_repeated = self._parts.read(self._rank) is not None
+        self._part.holder = self._presence.name
         self._record("writing")
         self.check()
         if is_repeated:
@@ -54,8 +54,8 @@ class JointTransaction(Transaction):
 
     def check(self) -> None:
         super().check()
-        stored = self._receipts.read(self._rank)
-        if not stored or stored.holder != self._receipt.holder:
+        stored = self._parts.read(self._rank)
+        if not stored or stored.holder != self._part.holder:
             raise taken_over(self.folder, self.write)
 
     def hand_in(
@@ -63,18 +63,18 @@ class JointTransaction(Transaction):
     ) -> None:
         """The last rank calls `publish` with the shards and the metadata of all."""
         self.check()
-        self._receipt.entries = [dataclasses.asdict(entry) for entry in entries]
-        self._receipt.metadata = metadata
+        self._part.entries = [dataclasses.asdict(entry) for entry in entries]
+        self._part.metadata = metadata
         self._record("closed")
 
         def change() -> Change | None:
-            if not (parts := self._receipts.if_all_closed()):  # another rank came first
+            if not (parts := self._parts.if_all_closed()):  # another rank came first
                 return None
             merged = {key: value for part in parts for key, value in part.metadata.items()}
             return publish([ShardEntry(**e) for part in parts for e in part.entries], merged)
 
         try:
-            if self._receipts.if_all_closed():
+            if self._parts.if_all_closed():
                 self.commit(change)
         except StorageError:
             if not self._is_published():  # as by another rank, which could not tidy up
@@ -84,22 +84,22 @@ class JointTransaction(Transaction):
         """A part that was handed in stays, as any rank may be publishing it."""
         with suppress(Error, OSError):
             self.check()
-            stored = self._receipts.read(self._rank)
+            stored = self._parts.read(self._rank)
             if stored and stored.state != "closed":
                 self._remove_own_shards()
                 self._record("failed")
 
     @property
-    def _receipts(self) -> Receipts:
-        return Receipts(self.folder, self.write)
+    def _parts(self) -> Parts:
+        return Parts(self.folder, self.write)
 
     def _is_published(self) -> bool:
         swaps = [write.swap for write in journal.read(self.folder) if write.id == self.write.id]
         return any(swap and swap.has_happened(self.folder) for swap in swaps)
 
     def _record(self, state: str) -> None:
-        self._receipt.state = state
-        self._receipts.store(self._rank, self._receipt)
+        self._part.state = state
+        self._parts.store(self._rank, self._part)
 
     def _remove_own_shards(self) -> None:
         leftovers.remove_files(self.folder, leftovers.files_of(self.folder, self.write, self._rank))
@@ -113,12 +113,12 @@ class JointTransaction(Transaction):
             )
         if rival.holder is None or rival.world_size != self.write.world_size:
             return False
-        earlier = Receipts(self.folder, rival).read(self._rank)
+        earlier = Parts(self.folder, rival).read(self._rank)
         if earlier:
             self._refuse_running_ahead(rival, earlier)
         if not is_same_run(run, rival.run):
             is_unnamed = "process" in run and "process" in rival.run
-            if is_unnamed and not earlier and Receipts(self.folder, rival).present():
+            if is_unnamed and not earlier and Parts(self.folder, rival).present():
                 raise self._needs_job()
             return False
         if earlier and "job" not in run:  # the launcher's run has started its writers again
@@ -135,15 +135,15 @@ class JointTransaction(Transaction):
         is_ours = rival.world_size == self.write.world_size and is_same_run(
             self.write.run, rival.run
         )
-        if not is_ours or Receipts(self.folder, rival).read(self._rank):
+        if not is_ours or Parts(self.folder, rival).read(self._rank):
             return super()._meet_live(rival)
         self.write = rival
         return True
 
-    def _refuse_running_ahead(self, rival: OpenWrite, earlier: Receipt) -> None:
+    def _refuse_running_ahead(self, rival: OpenWrite, earlier: Part) -> None:
         """A process that goes on to its next writer is not a job that starts again."""
-        if earlier.state == "closed" and earlier.process == self._receipt.process:
-            parts = Receipts(self.folder, rival).present()
+        if earlier.state == "closed" and earlier.process == self._part.process:
+            parts = Parts(self.folder, rival).present()
             if not any(part.is_lost() for part in parts) and rival in journal.read(self.folder):
                 raise UsageError(
                     f"This process has written rank {self._rank}'s part of "

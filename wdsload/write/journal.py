@@ -1,13 +1,11 @@
 """A folder's journal: the writes that have begun there and are not yet tidied up.
 
-It names a write's files before they exist, and the files that a swap replaces before that swap.
-So at any moment it tells a reader which tars are no part of the dataset, and the next writer what
-to remove. It changes only under the folder's lock, and is gone when no write is open.
+It reserves a write's names before its files exist, and lists what a swap replaces before that swap.
+So, with the shards' receipts, it tells a reader which tars are no part of the dataset, and the next
+writer what to remove. It changes only under the folder's lock, and is gone when no write is open.
 """
 
 import dataclasses
-import json
-import re
 import time
 import uuid
 from contextlib import suppress
@@ -20,14 +18,12 @@ from wdsload.format.checked_json import is_sealed, seal, unseal
 from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.manifest import UNFINISHED_NAME
 from wdsload.format.shard_list import is_plain_name
+from wdsload.format.upgrade_writes import writes_of_journal_1
 from wdsload.storage import urls
 from wdsload.write import shard_names
 from wdsload.write.folder import Folder
 
 VERSION = 2
-
-_PACK_RECEIPT = re.compile(r"\.wdsload-(.*)\.receipt")
-_VERSION_1_RECEIPT = re.compile(r"\.wdsload-(.+)-\d+\.json")
 
 
 @dataclass
@@ -36,9 +32,9 @@ class Swap:
 
     document: str
     digest: str
-    added: list[str]  # files that it needs, under names that were free
+    added: dict[str, int]  # the sizes of files that it needs, under names that were free
     staged: list[str]  # those whose names are taken; they wait under `staged_name`
-    replaced: list[str]
+    replaced: dict[str, int]  # with their sizes, since another file may come to have the name
 
     def has_happened(self, folder: Folder) -> bool:
         return digest_of(folder.read(self.document) or b"") == self.digest
@@ -55,16 +51,14 @@ class OpenWrite:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     began: float = field(default_factory=time.time)
     superseded: list[dict[str, str]] = field(default_factory=list)  # runs that it put an end to
-    files: list[str] = field(default_factory=list)  # its own, besides the numbered shards
+    files: list[str] = field(default_factory=list)  # those of a write from before receipts
     swap: Swap | None = None
 
-    def owns(self, name: str) -> bool:
-        """Whether this write makes a file of that name."""
-        if receipt := _PACK_RECEIPT.fullmatch(name):
-            name = receipt[1]
+    def reserves(self, name: str) -> bool:
+        """Whether this write may make a shard or an index of that name. See `receipts`."""
         shard = shard_names.parse(name.removesuffix(INDEX_SUFFIX))
         if shard is None or shard.split not in self.first:
-            return name in self.files
+            return False
         is_ranked = shard.rank is not None
         return shard.number >= self.first[shard.split] and is_ranked == (self.world_size > 1)
 
@@ -82,7 +76,8 @@ def parse(folder: Folder, data: bytes | None) -> list[OpenWrite]:
     try:
         document = unseal(data) if data else {}
         if is_of_version_1(data):
-            writes = _upgraded(folder, document)
+            listed = writes_of_journal_1(document, folder.names() or (), folder.read)
+            writes = [OpenWrite(**each) for each in listed]
         elif document["version"] == VERSION:
             writes = [
                 OpenWrite(**each | {"swap": each["swap"] and Swap(**each["swap"])})
@@ -91,8 +86,10 @@ def parse(folder: Folder, data: bytes | None) -> list[OpenWrite]:
         else:
             raise ValueError
         for write in writes:
-            swap = write.swap or Swap("", "", [], [], [])
-            if not all(map(is_plain_name, write.files + swap.added + swap.staged + swap.replaced)):
+            swap = write.swap or Swap("", "", {}, [], {})
+            if not all(
+                map(is_plain_name, [*write.files, *swap.added, *swap.staged, *swap.replaced])
+            ):
                 raise ValueError
     except (KeyError, TypeError, ValueError):
         raise DataError(
@@ -127,22 +124,6 @@ def staged_name(name: str) -> str:
     return f".wdsload-{name}.staged"
 
 
-def pack_receipt_name(shard: str) -> str:
-    return f".wdsload-{shard}.receipt"
-
-
 def is_of_version_1(data: bytes) -> bool:
     """A ShardWriter left the file empty, and a pack listed its files there."""
     return not is_sealed(data)
-
-
-def _upgraded(folder: Folder, document: dict) -> list[OpenWrite]:
-    if "pack" in document:
-        return [OpenWrite("pack", id="", began=0, files=list(document["pack"]))]
-    writes = []
-    for name in sorted(folder.names() or ()):
-        if (match := _VERSION_1_RECEIPT.fullmatch(name)) and (data := folder.read(name)):
-            receipt, split = json.loads(data), match[1]
-            first, size = {split: int(receipt["first"])}, int(receipt["world_size"])
-            writes.append(OpenWrite("ShardWriter", split, first, size, id=name, began=0))
-    return writes

@@ -2,43 +2,54 @@
 
 import itertools
 import re
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
 from wdsload.errors import NotFoundError, OutageError, StorageError
 from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.manifest import SIDE_SUFFIXES
-from wdsload.write import journal, shard_names
+from wdsload.write import journal, receipts, shard_names
 from wdsload.write.folder import Folder
 from wdsload.write.journal import OpenWrite, Swap
-from wdsload.write.receipts import Receipts
-from wdsload.write.shard_names import ShardName
+from wdsload.write.parts import Parts
+from wdsload.write.shard_names import ShardName, receipt_name
 
-# Knocks, receipts, and the locks and receipts that go with a journal of version 1.
+# Knocks, receipts, parts, and the locks and receipts that go with a journal of version 1.
 _NOTES = re.compile(r"\.wdsload-.*(\.(knock|receipt|rank\d+|attempt)|-\d+\.(json|lock(\.\w+)?))")
 
 
-def files_of(folder: Folder, write: OpenWrite, rank: int | None = None) -> list[str]:
-    """The unpublished files of a write, or of one of its ranks."""
-    if (names := folder.names()) is None:
-        ranks = [None] if write.world_size == 1 else range(write.world_size)
-        runs = itertools.product(write.first.items(), ranks if rank is None else [rank])
-        shards = [n for (split, first), r in runs for n in count_shards(folder, split, r, first)]
-        names = shard_names.with_indexes(shards)
-    elif rank is not None:
-        names = {name for name in names if f"-rank{rank:05d}-" in name}
-    return sorted(set(filter(write.owns, names)) - journal.published_files(folder))
+def shards_of(folder: Folder, write: OpenWrite, rank: int | None = None) -> list[str]:
+    """The shards for which a write, or one of its ranks, has stored a receipt."""
+    if write.first and (names := folder.names()) is not None:
+        shards = filter(write.reserves, map(shard_names.shard_of_receipt, names))
+        return [name for name in shards if rank is None or f"-rank{rank:05d}-" in name]
+    ranks = [None] if write.world_size == 1 else range(write.world_size)
+    return [
+        shard
+        for (split, first), each in itertools.product(write.first.items(), ranks)
+        if rank in (None, each)
+        for shard in count_shards(split, each, first, lambda name: folder.has(receipt_name(name)))
+    ]
 
 
-def count_shards(folder: Folder, split: str, rank: int | None, first: int) -> list[str]:
+def count_shards(split: str, rank: int | None, first: int, has: Callable[[str], bool]) -> list[str]:
     """Find shards without a listing: those that follow each other from the number `first`."""
     names = (str(ShardName(split, rank, number)) for number in itertools.count(first))
-    return list(itertools.takewhile(folder.has, names))
+    return list(itertools.takewhile(has, names))
 
 
-def remove_files(folder: Folder, names: list[str]) -> None:
-    """From the last, so that after a kill the rest are still found by counting."""
-    for name in reversed(names):
-        folder.remove([name])
+def files_of(folder: Folder, write: OpenWrite, rank: int | None = None) -> set[str]:
+    """The names of the unpublished files of a write, or of one of its ranks."""
+    shards = shards_of(folder, write, rank)
+    is_foreign = folder.each(lambda name: receipts.is_foreign(folder, name), shards)
+    own = shard_names.with_indexes(name for name in shards if not is_foreign[name])
+    return own.union(map(receipt_name, shards), write.files) - journal.published_files(folder)
+
+
+def remove_files(folder: Folder, names: Collection[str]) -> None:
+    """Receipts go last, so that after a kill they still vouch for the rest."""
+    folder.remove(sorted(itertools.filterfalse(shard_names.shard_of_receipt, names)))
+    folder.remove(sorted(filter(shard_names.shard_of_receipt, names)))
 
 
 def finish_swap(folder: Folder, write: OpenWrite, swap: Swap) -> None:
@@ -47,13 +58,19 @@ def finish_swap(folder: Folder, write: OpenWrite, swap: Swap) -> None:
             folder.write(name, data)
     if swap.replaced:
         folder.flush([swap.document])
-        folder.remove(sorted(set(swap.replaced) - journal.published_files(folder)))
-    folder.remove([*map(journal.staged_name, swap.staged), *Receipts(folder, write).names])
+        _remove_unchanged(folder, swap.replaced)
+    folder.remove([*map(journal.staged_name, swap.staged), *Parts(folder, write).names])
+    folder.remove(map(receipt_name, shards_of(folder, write)))
 
 
 def undo_swap(folder: Folder, swap: Swap) -> None:
-    added = set(swap.added) - journal.published_files(folder)
-    folder.remove([*sorted(added), *map(journal.staged_name, swap.staged)])
+    _remove_unchanged(folder, swap.added)
+    folder.remove(map(journal.staged_name, swap.staged))
+
+
+def _remove_unchanged(folder: Folder, sizes: Mapping[str, int]) -> None:
+    stored = folder.sizes(sorted(sizes.keys() - journal.published_files(folder)))
+    folder.remove(name for name, size in stored.items() if size == sizes[name])
 
 
 def discard_partial_files(folder: Folder, ended: list[OpenWrite], others: list[OpenWrite]) -> None:
@@ -66,9 +83,9 @@ def discard_partial_files(folder: Folder, ended: list[OpenWrite], others: list[O
                 partial.is_ours
                 or name in added
                 or name.endswith((INDEX_SUFFIX, *SIDE_SUFFIXES))
-                or any(write.owns(name) for write in ended)
+                or any(write.reserves(name) or name in write.files for write in ended)
             )
-            if is_ours and not any(write.owns(name) for write in others):
+            if is_ours and not any(write.reserves(name) for write in others):
                 with suppress(NotFoundError):
                     partial.discard()
     except OutageError:

@@ -1,15 +1,17 @@
 """Show a reader only what is published in a folder, while a write is open there or was killed."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
 from wdsload.errors import DataError, NotFoundError, OutageError, StorageError
 from wdsload.format.checked_json import is_sealed
+from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.manifest import UNFINISHED_NAME
 from wdsload.storage import Stat, Store, urls
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
-from wdsload.write import journal, shard_names
+from wdsload.write import journal, receipts, shard_names
 from wdsload.write.folder import Folder
 
 _MOST_JOURNAL_BYTES = 2**30
@@ -19,13 +21,17 @@ class _Moment(NamedTuple):
     """A folder with a journal, at one time."""
 
     unpublished: list[journal.OpenWrite]
-    replaced: set[str]
+    replaced: dict[str, int]
     published: set[str]
 
-    def hides(self, name: str) -> bool:
-        return name not in self.published and (
-            name in self.replaced or any(write.owns(name) for write in self.unpublished)
-        )
+    def hides(self, folder: Folder, name: str) -> bool:
+        if name in self.published:
+            return False
+        if (size := self.replaced.get(name)) is not None:
+            return folder.sizes([name]).get(name, size) == size
+        if any(write.reserves(name) for write in self.unpublished):
+            return name.endswith(INDEX_SUFFIX) or not receipts.is_foreign(folder, name)
+        return any(name in write.files for write in self.unpublished)
 
 
 def listing(
@@ -45,20 +51,19 @@ def listing(
         return files
     after = _moments(store, folders)
     while True:  # until no swap has come between the listing and the journals
-        before, files, after = after, list_files(), _moments(store, folders)
-        if before == after:
-            return {url: stat for url, stat in files.items() if not _is_hidden(after, url)}
+        before, files = after, list_files()
+        hidden = _hidden(store, before, files)
+        if before == (after := _moments(store, folders)):
+            return {url: stat for url, stat in files.items() if url not in hidden}
 
 
 def refuse_unpublished(store: Store, shards: list[str]) -> None:
     """For shards that were named one by one, of which none may be left out."""
-    moments = _moments(store, _written_folders(shards))
-    for url in shards if moments else ():
-        if _is_hidden(moments, url):
-            raise DataError(
-                f"{urls.redact(url)} is no part of its dataset: it belongs to an unfinished write, "
-                "or has just been replaced. Open its folder instead."
-            )
+    if hidden := _hidden(store, _moments(store, _written_folders(shards)), shards):
+        raise DataError(
+            f"{urls.redact(min(hidden))} is no part of its dataset: it belongs to an unfinished "
+            "write, or has just been replaced. Open its folder instead."
+        )
 
 
 def refuse_unfinished(store: Store, folder: str) -> None:
@@ -83,9 +88,12 @@ def _written_folders(files: Iterable[str]) -> set[str]:
     return {urls.parent(url) for url in named if shard_names.parse(urls.basename(url))}
 
 
-def _is_hidden(moments: dict[str, _Moment], url: str) -> bool:
-    moment = moments.get(urls.parent(url))
-    return moment is not None and moment.hides(urls.basename(url))
+def _hidden(store: Store, moments: dict[str, _Moment], files: Iterable[str]) -> set[str]:
+    def is_hidden(url: str) -> bool:
+        return moments[folder := urls.parent(url)].hides(Folder(store, folder), urls.basename(url))
+
+    asked = [url for url in files if urls.parent(url) in moments] if moments else []
+    return set(itertools.compress(asked, map_threads(is_hidden, asked)))
 
 
 def _moments(store: Store, folders: Iterable[str]) -> dict[str, _Moment]:
@@ -99,7 +107,7 @@ def _moment(folder: Folder) -> _Moment | None:
         return None
     if journal.is_of_version_1(data) and not folder.manifest():
         raise _unfinished(folder.url)
-    moment = _Moment([], set(), journal.published_files(folder))
+    moment = _Moment([], {}, journal.published_files(folder))
     for write in journal.parse(folder, data):
         if write.swap and write.swap.has_happened(folder):
             moment.replaced.update(write.swap.replaced)
@@ -115,9 +123,8 @@ def _journal_in(store: Store, folder: str) -> bytes | None:
         raise
     except StorageError:  # missing, or "forbidden" where a bucket or a signature hides that
         return None
-    return (
-        None if urls.is_http(folder) and not is_sealed(data) else data
-    )  # a site's page for any URL
+    is_page = urls.is_http(folder) and not is_sealed(data)  # some sites have one for any URL
+    return None if is_page else data
 
 
 def _unfinished(folder: str) -> DataError:

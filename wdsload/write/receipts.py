@@ -1,68 +1,48 @@
-"""How far each rank has come with its part of a write. Only that rank writes its receipt."""
+"""Tell a write's shards from other programs' tars, which may have just such names.
 
-import dataclasses
-from dataclasses import dataclass, field
+A write stores a shard's receipt before the shard takes its name. A tar is the write's only if it
+has the size and the first bytes that its receipt gives. Any other is never hidden or removed.
+"""
+
 from typing import Any
 
-from wdsload.errors import DataError
-from wdsload.format.checked_json import seal, unseal
-from wdsload.storage import urls
-from wdsload.storage.parallel import MAX_REQUESTS, map_threads
-from wdsload.write import lease
+import xxhash
+
+from wdsload.errors import NotFoundError, StorageError
+from wdsload.format.checked_json import read_if_whole, seal
+from wdsload.format.index import HEAD_BYTES, read_header
+from wdsload.format.shard_list import ShardEntry
 from wdsload.write.folder import Folder
-from wdsload.write.journal import OpenWrite
+from wdsload.write.shard_names import receipt_name
+
+VERSION = 1
 
 
-@dataclass
-class Receipt:
-    """Its format has the version of the journal that names it."""
-
-    holder: str  # the rank's presence
-    process: str
-    state: str = "writing"  # or "failed", or "closed"
-    entries: list[dict[str, Any]] = field(default_factory=list)
-    metadata: dict[str, Any] = field(default_factory=dict)
-
-    def is_lost(self) -> bool:
-        """Whether its rank is known to have ended without a part."""
-        is_dead = self.state == "writing" and lease.is_alive(self.holder.encode()) is False
-        return is_dead or self.state == "failed"
+def claim(folder: Folder, entry: ShardEntry, index: bytes, **notes: Any) -> None:
+    """Call this just before the shard takes its name. `notes` are kept in the receipt."""
+    if is_foreign(folder, entry.name):
+        raise StorageError(
+            f"Another program has put {entry.name} in {folder}, where this write needs that name. "
+            "The file is left as it is, and nothing is published. Run the write again."
+        )
+    receipt = {"version": VERSION, "entry": vars(entry), "head": read_header(index).head_checksum}
+    folder.write(receipt_name(entry.name), seal(receipt | notes))
 
 
-class Receipts:
-    def __init__(self, folder: Folder, write: OpenWrite) -> None:
-        self._folder = folder
-        ranks = range(write.world_size if write.world_size > 1 else 0)
-        self.names = [f".wdsload-{write.id}.rank{rank}" for rank in ranks]
-
-    def read(self, rank: int) -> Receipt | None:
-        data = self._folder.read(self.names[rank])
-        try:
-            return None if data is None else Receipt(**unseal(data))
-        except (ValueError, TypeError):
-            url = urls.redact(self._folder.url_of(self.names[rank]))
-            raise DataError(f"{url} is damaged. Delete it, and start the job again.") from None
-
-    def store(self, rank: int, receipt: Receipt) -> None:
-        self._folder.write(self.names[rank], seal(dataclasses.asdict(receipt)))
-
-    def present(self) -> list[Receipt]:
-        return list(filter(None, map_threads(self.read, range(len(self.names)))))
-
-    def if_all_closed(self) -> list[Receipt] | None:
-        parts, ranks = [], range(len(self.names))
-        for start in ranks[::MAX_REQUESTS]:
-            for part in map_threads(self.read, ranks[start : start + MAX_REQUESTS]):
-                if not (part and part.state == "closed"):
-                    return None
-                parts.append(part)
-        return parts
+def is_foreign(folder: Folder, shard: str) -> bool:
+    """Whether there is a tar of that name for which no receipt vouches."""
+    if (found := _size_and_head(folder, shard)) is None:
+        return False
+    receipt = read_if_whole(folder.store, folder.url_of(receipt_name(shard)))
+    if receipt and found == (receipt["entry"]["size"], receipt.get("head", found[1])):
+        return False
+    return found == _size_and_head(folder, shard)  # or its writer has just removed both
 
 
-def holders_at_work(folder: Folder, write: OpenWrite) -> list[str]:
-    """The presences that have not said that they are done with this write."""
-    if write.holder is None:
-        return []
-    states = {write.holder: "writing"}
-    states |= {part.holder: part.state for part in Receipts(folder, write).present()}
-    return [holder for holder, state in states.items() if state == "writing"]
+def _size_and_head(folder: Folder, shard: str) -> tuple[int, int] | None:
+    try:
+        size = folder.store.stat(url := folder.url_of(shard)).size
+        with folder.store.open_stream(url) as stream:
+            return size, xxhash.xxh64_intdigest(stream.read(HEAD_BYTES))
+    except NotFoundError:
+        return None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from wdsload.format.index import INDEX_SUFFIX
 
 _NAME = re.compile(r"(\w[\w.-]*?)-(?:rank(\d{5,})-)?(\d{6,})\.tar")
+_RECEIPT = re.compile(r"\.wdsload-(.*)\.receipt")
 
 
 class ShardName(NamedTuple):
@@ -33,6 +34,15 @@ def of_split(split: str, names: Iterable[str]) -> dict[str, int]:
 
 def next_number(split: str, names: Iterable[str]) -> int:
     return max(of_split(split, names).values(), default=-1) + 1
+
+
+def receipt_name(shard: str) -> str:
+    return f".wdsload-{shard}.receipt"
+
+
+def shard_of_receipt(name: str) -> str:
+    """Empty if it is no receipt's name."""
+    return match[1] if (match := _RECEIPT.fullmatch(name)) else ""
 
 
 def with_indexes(shards: Iterable[str]) -> set[str]:

@@ -18,7 +18,8 @@ from wdsload.write import journal, leftovers, presence
 from wdsload.write.folder import Folder, WriterStore
 from wdsload.write.journal import OpenWrite, Swap
 from wdsload.write.lease import Lease
-from wdsload.write.receipts import Receipts, holders_at_work
+from wdsload.write.parts import Parts, holders_at_work
+from wdsload.write.shard_names import with_indexes
 
 log = logging.getLogger("wdsload")
 
@@ -152,7 +153,7 @@ class Transaction:
         raise UsageError(
             f"Another {rival.writer} is writing {describe(self.folder, rival)}. Let it finish, or "
             "write elsewhere. The ranks of one job each need their own rank= and world_size=, and "
-            "the same job=."
+            "the same job=. In a notebook, `del` a writer that an error left open."
         )
 
     def _take_over(
@@ -165,15 +166,15 @@ class Transaction:
             self.write.superseded += self._superseded_with(write)
         if any(write.holder for write in dead):  # one that only seems dead must stop first
             journal.store(folder, [*others, *(replace(write, holder=None) for write in dead)])
-        leftovers.remove_files(folder, sorted(left.difference(kept)))
-        folder.remove(name for write in dead for name in Receipts(folder, write).names)
+        leftovers.remove_files(folder, left.difference(kept))
+        folder.remove(name for write in dead for name in Parts(folder, write).names)
         if dead:
             leftovers.discard_partial_files(folder, dead, others)
         journal.store(folder, [*others, self.write])
 
     def _superseded_with(self, dead: OpenWrite) -> list[dict[str, str]]:
         """The runs whose late ranks must learn that their other parts are gone."""
-        closed = sum(part.state == "closed" for part in Receipts(self.folder, dead).present())
+        closed = sum(part.state == "closed" for part in Parts(self.folder, dead).present())
         if closed:
             log.warning(
                 "An earlier run left %d of its %d parts of %s, which are dropped. If they are of "
@@ -188,9 +189,9 @@ class Transaction:
         return Swap(
             change.document,
             journal.digest_of(change.data),
-            [name for name, data in stored.items() if data is None],
+            {name: len(change.files[name]) for name, data in stored.items() if data is None},
             [name for name, data in stored.items() if data not in (None, change.files[name])],
-            sorted(replaced),
+            self.folder.sizes(sorted(replaced)),
         )
 
     def _prepare(self, change: Change, swap: Swap, lease: Lease | None) -> None:
@@ -200,7 +201,7 @@ class Transaction:
         for name, data in files.items():
             folder.write(name, data)
         if swap.replaced:  # or a loss of power could take both the old and the new
-            folder.flush([*files, *leftovers.files_of(folder, self.write)])
+            folder.flush([*files, *with_indexes(leftovers.shards_of(folder, self.write))])
         if not (lease and lease.is_held()):
             raise StorageError(
                 f"Another writer has taken the lock of {folder}, as this one had stood still. "

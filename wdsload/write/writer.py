@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from wdsload.common.arguments import whole
 from wdsload.dataset import discover
-from wdsload.errors import DataError, OutageError, StorageError, UsageError
+from wdsload.errors import UsageError
 from wdsload.format import manifest
 from wdsload.format.index import INDEX_SUFFIX, MAX_FIELDS
 from wdsload.format.manifest import Split
@@ -18,7 +18,7 @@ from wdsload.format.shard_list import ShardEntry
 from wdsload.format.tar.members import BLOCK
 from wdsload.format.tar.names import ADDED_FIELDS
 from wdsload.format.tar.ustar import END_BYTES, TarBuilder, check_key
-from wdsload.write import leftovers, shard_names
+from wdsload.write import leftovers, receipts, refusals, shard_names
 from wdsload.write.encoding import encode_value
 from wdsload.write.folder import one_folder
 from wdsload.write.joint import JointTransaction
@@ -45,7 +45,7 @@ class ShardWriter:
         rank, world_size: This process's place among those that write the split together. It
             appears when all of them have closed, with the samples in the order of the ranks.
         append: Add shards after those that the split has, which stay as they are.
-        job: A name that the ranks of this run share, and no earlier run had. By default it comes
+        job: A name that the ranks of this write share, and no earlier one had. By default it comes
             from their launcher. Ranks in separate processes that have none need it.
     """
 
@@ -81,7 +81,7 @@ class ShardWriter:
         world_size = 1 if world_size is None else whole("world_size", world_size, 1)
         rank = 0 if rank is None else whole("rank", rank, 0, world_size - 1)
         self._split, self._max_count, self._max_bytes = split, max_count, max_bytes
-        self._overwrite, self._append = overwrite, append
+        self._overwrite, self._append, self._job = overwrite, append, job
         self._rank = rank if world_size > 1 else None
         url, write = one_folder(folder), OpenWrite("ShardWriter", split, world_size=world_size)
         self._transaction = (
@@ -107,6 +107,7 @@ class ShardWriter:
     def write(self, sample: Mapping[str, Any]) -> None:
         """Add a sample: a dict of `"__key__"` and fields named by extension, such as `"jpg"`."""
         if self._closed:
+            self._refuse_if_failed()
             raise UsageError("This ShardWriter is closed. Write inside its `with` block.")
         if not isinstance(sample, Mapping) or "__key__" not in sample:
             raise UsageError(
@@ -141,8 +142,7 @@ class ShardWriter:
 
     def close(self) -> None:
         """Finish the last shard. The last rank to do so publishes the split."""
-        if self._failed:
-            raise UsageError(f"Writing to {self._folder} failed; nothing is published.")
+        self._refuse_if_failed()
         if self._closed:
             return
         try:
@@ -169,47 +169,53 @@ class ShardWriter:
         elif not self._closed:
             self._abandon()
 
+    def _refuse_if_failed(self) -> None:
+        if self._failed:
+            raise UsageError(f"Writing to {self._folder} failed; nothing is published.")
+
     def _published(self) -> tuple[dict[str, Split], dict[str, Any]]:
         existing = self._folder.manifest()
         return (existing.splits(), existing.metadata) if existing else ({}, {})
 
     def _plan(self, left: set[str]) -> Plan:
         """The new shards are numbered after all that the folder has under this split's name."""
-        splits, _ = self._published()
+        splits, metadata = self._published()
         if not splits:
             discover.refuse_hiding_selection(self._folder.store, self._folder.url)
-        if self._append and not splits:
-            self._refuse_hiding_tars()
         taken = {entry.name for split in splits.values() for entry in split.table.entries()}
         taken |= self._stored_names(shard_names.next_number(self._split, taken)) - left
-        is_new = not (self._overwrite or self._append)
-        if is_new and (self._split in splits or self._shard_name(0) in taken):
+        self._check_fit(splits, metadata, self._metadata)
+        if not (self._overwrite or self._append) and self._shard_name(0) in taken:
             raise self._occupied()
+        if not splits:
+            refusals.refuse_hiding_tars(
+                self._folder, self._split, append=self._append, overwrite=self._overwrite
+            )
         return Plan({self._split: shard_names.next_number(self._split, taken)})
+
+    def _check_fit(
+        self, splits: dict[str, Split], metadata: dict[str, Any], added: dict[str, Any]
+    ) -> None:
+        """At the start, and again before the swap, as others may have published meanwhile."""
+        if old := splits.get(self._split):
+            refusals.refuse_published_job(self._folder, self._split, old, self._job)
+        if old and self._overwrite:
+            refusals.refuse_leaving_tars(self._folder, self._split, old)
+        elif old and not self._append:
+            raise self._occupied()
+        else:
+            refusals.refuse_other_classes(self._folder, metadata, added)
 
     def _stored_names(self, first: int) -> set[str]:
         if (names := self._folder.names()) is not None:
             return names
-        return set(leftovers.count_shards(self._folder, self._split, self._rank, first))
+        return set(leftovers.count_shards(self._split, self._rank, first, self._folder.has))
 
     def _occupied(self) -> UsageError:
         return UsageError(
             f"{self._folder} already has a split {self._split!r}. Pass overwrite=True to replace "
             "it or append=True to add to it, or choose another split or folder."
         )
-
-    def _refuse_hiding_tars(self) -> None:
-        try:
-            tars = discover.list_tars(self._folder.store, self._folder.url).shards
-        except OutageError:
-            raise
-        except (DataError, StorageError):  # it is unfinished, or may not be listed
-            return
-        if tars:
-            raise UsageError(
-                f"{self._folder} has tars but no manifest to append to. First run "
-                f"`wdsload index {self._folder}`."
-            )
 
     def _shard_name(self, number: int) -> str:
         return str(ShardName(self._split, self._rank, number))
@@ -224,6 +230,7 @@ class ShardWriter:
     def _finish_shard(self, tar: TarBuilder) -> None:
         entry, index = tar.finish(self._open_shard_name())
         self._transaction.check()
+        receipts.claim(self._folder, entry, index)
         self._tar = None
         self._file.close()
         self._entries.append(entry)
@@ -232,22 +239,28 @@ class ShardWriter:
     def _change(self, entries: list[ShardEntry], added_metadata: dict[str, Any]) -> Change:
         splits, metadata = self._published()
         old = splits.get(self._split)
-        if old and not (self._overwrite or self._append):
-            raise self._occupied()
+        self._check_fit(splits, metadata, added_metadata)
         if old and self._append:
             marked = [replace(entry, packed=old.indexed or None) for entry in entries]
             splits[self._split] = old.extended(Split.of(marked))
         else:
             splits[self._split] = Split.of(entries)
+        if self._job:
+            splits[self._split].jobs = [*splits[self._split].jobs, self._job]
         change = manifest_change(
             self._folder, self._folder.manifest(), splits, metadata | added_metadata
         )
         if not self._overwrite:
             return change
-        # Tars under other names are another program's, and stay.
+        first = self._transaction.write.first[self._split]
         names = [entry.name for entry in old.table.entries()] if old else self._stored_names(0)
-        own = shard_names.with_indexes(shard_names.of_split(self._split, names))
-        replaced = [name for name in own if not self._transaction.write.owns(name)]
+        shards = [name for name, n in shard_names.of_split(self._split, names).items() if n < first]
+        if shards and not entries:
+            raise UsageError(
+                f"No sample was written, so the split {self._split!r} of {self._folder} is kept. "
+                "Check what chooses the samples. To be rid of the dataset, delete its folder."
+            )
+        replaced = shard_names.with_indexes(shards)
         return change._replace(replaced=[*change.replaced, *replaced])
 
     def _discard_open_shard(self) -> None:

@@ -1,0 +1,68 @@
+"""How far each rank has come with its part of a write. Only that rank writes its record."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from wdsload.errors import DataError
+from wdsload.format.checked_json import seal, unseal
+from wdsload.storage import urls
+from wdsload.storage.parallel import MAX_REQUESTS, map_threads
+from wdsload.write import lease
+from wdsload.write.folder import Folder
+from wdsload.write.journal import OpenWrite
+
+
+@dataclass
+class Part:
+    """The record's format has the version of the journal that names it."""
+
+    holder: str  # the rank's presence
+    process: str
+    state: str = "writing"  # or "failed", or "closed"
+    entries: list[dict[str, Any]] = field(default_factory=list)
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    def is_lost(self) -> bool:
+        """Whether its rank is known to have ended without a part."""
+        is_dead = self.state == "writing" and lease.is_alive(self.holder.encode()) is False
+        return is_dead or self.state == "failed"
+
+
+class Parts:
+    def __init__(self, folder: Folder, write: OpenWrite) -> None:
+        self._folder = folder
+        ranks = range(write.world_size if write.world_size > 1 else 0)
+        self.names = [f".wdsload-{write.id}.rank{rank}" for rank in ranks]
+
+    def read(self, rank: int) -> Part | None:
+        data = self._folder.read(self.names[rank])
+        try:
+            return None if data is None else Part(**unseal(data))
+        except (ValueError, TypeError):
+            url = urls.redact(self._folder.url_of(self.names[rank]))
+            raise DataError(f"{url} is damaged. Delete it, and start the job again.") from None
+
+    def store(self, rank: int, part: Part) -> None:
+        self._folder.write(self.names[rank], seal(dataclasses.asdict(part)))
+
+    def present(self) -> list[Part]:
+        return list(filter(None, map_threads(self.read, range(len(self.names)))))
+
+    def if_all_closed(self) -> list[Part] | None:
+        parts, ranks = [], range(len(self.names))
+        for start in ranks[::MAX_REQUESTS]:
+            for part in map_threads(self.read, ranks[start : start + MAX_REQUESTS]):
+                if not (part and part.state == "closed"):
+                    return None
+                parts.append(part)
+        return parts
+
+
+def holders_at_work(folder: Folder, write: OpenWrite) -> list[str]:
+    """The presences that have not said that they are done with this write."""
+    if write.holder is None:
+        return []
+    states = {write.holder: "writing"}
+    states |= {part.holder: part.state for part in Parts(folder, write).present()}
+    return [holder for holder, state in states.items() if state == "writing"]

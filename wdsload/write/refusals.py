@@ -1,0 +1,73 @@
+"""Refuse a ShardWriter that would hide, double or relabel what its folder holds."""
+
+import re
+from typing import Any
+
+from wdsload.errors import DataError, OutageError, StorageError, UsageError
+from wdsload.format.manifest import Split
+from wdsload.format.shard_list import is_plain_name
+from wdsload.storage import urls
+from wdsload.write import published, shard_names
+from wdsload.write.folder import Folder
+
+_TAR = re.compile(r"[^.].*\.(tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz|zst))", re.IGNORECASE)
+_NUMBERED = re.compile(r"[^.]*\d\.t.*", re.IGNORECASE)
+
+
+def refuse_hiding_tars(folder: Folder, split: str, *, append: bool, overwrite: bool) -> None:
+    """Before a folder's first manifest, which hides the tars that it does not list."""
+    hidden = _tars_in(folder, recursive=append)
+    if overwrite:
+        hidden -= shard_names.of_split(split, hidden).keys()
+    if not append:  # an archive such as backup.tar is no shard
+        hidden = {n for n in hidden if _NUMBERED.fullmatch(n) or n.startswith(f"{split}.")}
+        hidden = hidden or _tars_in(Folder(folder.store, folder.url_of(split)))
+    if hidden:
+        raise UsageError(
+            f"{folder} has tars, such as {min(hidden)}, but no manifest, and a new manifest would "
+            "hide them. Write to another folder. Or, to keep them in the dataset, first run "
+            f"`wdsload index {folder}`."
+        )
+
+
+def refuse_leaving_tars(folder: Folder, split: str, old: Split) -> None:
+    """An overwrite removes only the tars that are named as we name them."""
+    names = {entry.name for entry in old.table.entries() if is_plain_name(entry.name)}
+    if staying := names - shard_names.of_split(split, names).keys():
+        raise UsageError(
+            f"The split {split!r} of {folder} has another program's tars, such as {min(staying)}. "
+            "They would stay beside the new shards, and a glob would take both. Write to another "
+            "folder."
+        )
+
+
+def refuse_published_job(folder: Folder, split: str, old: Split, job: str | None) -> None:
+    if job in old.jobs:
+        raise UsageError(
+            f"The job {job!r} has already published the split {split!r} of {folder}. A task that "
+            "is tried again has nothing left to do. Give any other write a new job=."
+        )
+
+
+def refuse_other_classes(folder: Folder, stored: dict[str, Any], added: dict[str, Any]) -> None:
+    before, after = stored.get("classes"), added.get("classes")
+    if isinstance(before, list) and isinstance(after, list) and after[: len(before)] != before:
+        raise UsageError(
+            f"The samples in {folder} are numbered by other classes than these, so their labels "
+            'would change. Number yours by its metadata["classes"], adding any new class at the '
+            "end, or write to another folder."
+        )
+
+
+def _tars_in(folder: Folder, *, recursive: bool = False) -> set[str]:
+    store, url = folder.store, folder.url
+    try:
+        files = published.listing(
+            store, lambda: store.list(url, recursive=recursive), is_whole=True
+        )
+    except OutageError:
+        raise
+    except (DataError, StorageError):  # it is unfinished, missing, or may not be listed
+        return set()
+    visible = (each for each in files if "/." not in each.removeprefix(url))
+    return set(filter(_TAR.fullmatch, map(urls.basename, visible)))
