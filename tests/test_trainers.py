@@ -1,9 +1,11 @@
 """Other projects' trainers in one process. tests/distributed has them on two ranks."""
 
 import importlib.metadata
+import re
 import runpy
 import shutil
 
+import lightning
 import pytest
 import timm.data
 import torch
@@ -14,8 +16,10 @@ from torchvision.transforms import v2
 
 import wdsload
 from tests.support.counting import COUNT, numbers, steps_alone, write_numbers
+from tests.support.images import picture
 from tests.support.trainers import SPLITS, Echo, trainer_of, write_captioned
 from wdsload.errors import StateError, UsageError
+from wdsload.lightning import DataModule
 from wdsload.open_clip import get_data
 from wdsload.timm import create_dataset, create_loader
 
@@ -181,7 +185,7 @@ def test_timm_takes_named_tars_and_refuses_what_it_cannot_honour(folder):
         create_dataset("torch/cifar10", str(folder))
 
 
-def clip_data(*flags):
+def clip_data(*flags, **options):
     args = parse_args(["--batch-size", "4", "--workers", "0", "--device", "cpu", *flags])
     args.world_size = 1
 
@@ -189,7 +193,7 @@ def clip_data(*flags):
         return torch.tensor([[int(text.split()[-1])]])
 
     return get_data(
-        args, (v2.PILToTensor(),) * 2, ModelTraits(ModelFamily.CLIP), tokenizer=tokenizer
+        args, (v2.PILToTensor(),) * 2, ModelTraits(ModelFamily.CLIP), tokenizer=tokenizer, **options
     )
 
 
@@ -203,6 +207,49 @@ def test_open_clip_mixes_sources_into_epochs_of_the_size_asked_for(folder):
         train.set_epoch(epoch)
         seen += flat(batch["text"][:, 0].tolist() for batch in train.dataloader)
     assert len(set(seen)) == len(seen) == 24
+
+
+@pytest.mark.parametrize("adapter", ["timm", "open_clip"])
+def test_the_run_that_a_refusal_names_can_be_given_to_the_adapters(tmp_path, adapter):
+    sample = {"jpg": picture(8, 8), "txt": "1", "bin": bytes(36_000)}
+    with wdsload.ShardWriter(tmp_path) as writer:
+        for n in range(1024):
+            writer.write(sample | {"__key__": f"k{n}", "cls": n // 64})
+    tars = "{" + ",".join(["train-000000"] * 7) + "}.tar"
+
+    def first_batch(**run):
+        if adapter == "timm":
+            dataset = create_dataset("", str(tmp_path), tars, **run)
+            return next(iter(create_loader(dataset, 8, 2, True, num_workers=0, device=CPU)))
+        data = clip_data("--train-data", f"{tmp_path}/{tars}", "--batch-size", "2", **run)
+        return tuple(next(iter(data["train"].dataloader)).values())
+
+    with pytest.raises(UsageError, match=f"stored by class.*wdsload.{adapter}") as refusal:
+        first_batch()
+    assert len(first_batch(run=int(re.search(r"run=(\d+)", str(refusal.value))[1]))[0]) == 2
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+def test_lightning_refuses_at_once_an_idle_rank_that_its_strategy_cannot_have(data, limit):
+    class Sharded(lightning.pytorch.strategies.SingleDeviceStrategy):
+        distributed_sampler_kwargs = {"rank": 0, "num_replicas": 4}  # noqa: RUF012
+
+    trainer = lightning.Trainer(strategy=Sharded(), logger=False, limit_val_batches=limit)
+    trainer.strategy.world_size = 4
+
+    def val_loader(count, **options):
+        module = DataModule(val=data.select(range(count)), batch_size=4, workers=0, **options)
+        module.trainer = trainer
+        return module.val_dataloader()
+
+    for count in range(16, 32):
+        *_, last = data.select(range(count)).batch(4).load(workers=0, rank=3, world_size=4)
+        if last["__valid__"].any() or limit:
+            assert val_loader(count) is not None
+            continue
+        with pytest.raises(UsageError, match=r"under Sharded.*valid_only=False"):
+            val_loader(count)
+        assert len(val_loader(count, valid_only=False)) == 2
 
 
 def test_open_clip_is_told_what_cannot_be_honoured(folder):

@@ -1,5 +1,6 @@
 """A LightningDataModule for any pipeline or recipe, which resumes at the batch where it stopped."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -109,22 +110,25 @@ class DataModule(LightningDataModule):
         if split not in self._pipelines:
             raise UsageError(f"This DataModule has no {split} pipeline. Pass {split}= to it.")
         if split not in self._loaders:
-            self._loaders[split] = self._load(self._pipelines[split], split == "train")
+            self._loaders[split] = self._load(self._pipelines[split], split)
         return self._loaders[split]
 
-    def _load(self, data: Pipeline, is_training: bool) -> Loader:
-        options = self._options()
-        if is_training or not options.pop("valid_only", True):
+    def _load(self, data: Pipeline, split: str) -> Loader:
+        options, trainer = self._options(), self.trainer
+        if split == "train" or not options.pop("valid_only", True):
             return data.load(**options)
-        if self.trainer is None:
+        if trainer is None:
             return data.load(**options, valid_only=True)
-        from wdsload.trainers.uneven_steps import allow_uneven_steps  # once the version is checked
+        from wdsload.trainers import uneven_steps  # once the version is checked
 
-        loader, definition = data._valid_rows(0).load(**options), data._definition
+        definition, limit = data._definition, getattr(trainer, f"limit_{split}_batches")
         may_skip = any(branch.max_bad_share is not None for branch in definition.branches)
         is_irregular = may_skip or definition.buckets or definition.streams or definition.blend
-        last = 0 if is_irregular else len(loader) - 1
-        allow_uneven_steps(self.trainer, loader, last)
+        reaches_end = trainer.world_size > 1 and isinstance(limit, float) and limit == 1
+        if reaches_end and not is_irregular and _ends_idle(data, options.get("world_size", 1)):
+            uneven_steps.refuse_idle_ranks(trainer)  # now, and not after an epoch of training
+        loader = data._valid_rows(0).load(**options)
+        uneven_steps.allow_uneven_steps(trainer, loader, 0 if is_irregular else len(loader) - 1)
         return loader
 
     def _options(self) -> dict[str, Any]:
@@ -184,6 +188,15 @@ class _AlignProgress(Callback):
             left = 0 if position.finished else self._loader._feed.steps_left(position) or 0
             shift = len(self._loader) - left - batches["current"]["ready"]
             batches["current"] = {name: n + shift for name, n in batches["current"].items()}
+
+
+def _ends_idle(data: Pipeline, world: int) -> bool:
+    """Whether the last rank gets only padding in the last step."""
+    batching = data._definition.batching
+    if batching is None or batching.drop_last or not isinstance(batching.size, int):
+        return False
+    rows = data._definition.count % (batching.size * (1 if batching.is_global else world))
+    return 0 < rows <= (world - 1) * math.ceil(rows / world)
 
 
 def _batched(

@@ -48,9 +48,13 @@ def get_data(
     model_traits: object,
     *,
     tokenizer: Callable[[str], torch.Tensor],
+    run: int | None = None,
     **options: object,
 ) -> dict[str, object]:
-    """Load `--train-data` and `--val-data` with wdsload, and leave the rest to open_clip."""
+    """Load `--train-data` and `--val-data` with wdsload, and leave the rest to open_clip.
+
+    `run` is that of `Pipeline.shuffle`.
+    """
     _check(args, model_traits)
     rest = copy.copy(args)
     rest.train_data = rest.val_data = None
@@ -70,7 +74,7 @@ def get_data(
     if args.train_data:
         parts = pairs(args.train_data, [], preprocess_fns[0])
         data = _joined(parts, args.train_data_upsampling_factors, args.train_num_samples)
-        loader = load(data.shuffle(args.seed).batch(args.batch_size, drop_last=True))
+        loader = load(data.shuffle(args.seed, run=run).batch(args.batch_size, drop_last=True))
         found["train"] = _ClipData(loader, len(loader) * args.batch_size * args.world_size)
     if args.val_data:
         parts = pairs(args.val_data, ["val", "validation", "test"], preprocess_fns[1])

@@ -36,8 +36,8 @@ class _TimmDataset:
     transform: Callable[[Any], Any]
     loader: Loader | None = None
 
-    def __init__(self, data: Pipeline, seed: int) -> None:
-        self.data, self.seed = data, seed
+    def __init__(self, data: Pipeline, seed: int, run: int | None) -> None:
+        self.data, self.seed, self.run = data, seed, run
 
     def __len__(self) -> int:
         return len(self.data)
@@ -81,9 +81,13 @@ def create_dataset(
     input_img_mode: str = "RGB",
     input_key: str | None = None,
     target_key: str | None = None,
+    run: int | None = None,
     **options: object,
 ) -> _TimmDataset:
-    """Open a split of the packed dataset at `root`, or the tars under it that `split` names."""
+    """Open a split of the packed dataset at `root`, or the tars under it that `split` names.
+
+    `run` is that of `Pipeline.shuffle`.
+    """
     _check(options)
     if name and not name.startswith("wds/"):
         raise _refusal(f"--dataset {name}")
@@ -93,7 +97,8 @@ def create_dataset(
     if repeats > 1:
         data = data.repeat(int(repeats))
     image, label = input_key or "jpg;jpeg;png;webp", target_key or "cls"
-    return _TimmDataset(data.decode(*_DECODERS[input_img_mode], image=image, label=label), seed)
+    data = data.decode(*_DECODERS[input_img_mode], image=image, label=label)
+    return _TimmDataset(data, seed, run)
 
 
 def create_loader(
@@ -119,7 +124,7 @@ def create_loader(
     made = timm.data.create_loader(dataset, input_size, **options)  # type: ignore[arg-type]
     is_prefetched = isinstance(made, timm.data.loader.PrefetchLoader)
 
-    data = dataset.data.shuffle(dataset.seed) if is_training else dataset.data
+    data = dataset.data.shuffle(dataset.seed, run=dataset.run) if is_training else dataset.data
     data = data.transform("image", dataset.transform).to_tuple("image", "label")
     data = data.batch(
         batch_size, drop_last=is_training, collate=collate_fn, tuples=collate_fn is not None

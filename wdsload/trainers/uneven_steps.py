@@ -72,14 +72,19 @@ def _step(
             metric.cumulated_batch_size = metric.cumulated_batch_size.to(metric.value.dtype)
 
 
-def _prepare_model(trainer: Trainer) -> None:
+def refuse_idle_ranks(trainer: Trainer) -> None:
+    """For a loader that leaves some rank no sample in a step."""
     strategy = trainer.strategy
     if not isinstance(strategy, DDPStrategy) or isinstance(strategy, DeepSpeedStrategy):
         raise UsageError(
-            f"A rank has no sample left for this step, but under {type(strategy).__name__} no "
+            f"A rank would have no sample left for a step, but under {type(strategy).__name__} no "
             f"rank can run the model without the others. {_WAY_OUT}"
         )
-    if isinstance(model := strategy.model, DistributedDataParallel):
+
+
+def _prepare_model(trainer: Trainer) -> None:
+    refuse_idle_ranks(trainer)
+    if isinstance(model := trainer.strategy.model, DistributedDataParallel):
         if model.will_sync_module_buffers():  # as the first forward after training does
             model._sync_buffers()
         model.require_forward_param_sync = False
