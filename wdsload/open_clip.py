@@ -99,8 +99,8 @@ def _joined(parts: list[Pipeline], factors: str | None, size: int | None) -> Pip
     scales = [float(each) for each in factors.split("::")] if factors else [1.0] * len(parts)
     if len(scales) != len(parts):
         raise UsageError(
-            f"--train-data names {len(parts)} sources, but --train-data-upsampling-factors has "
-            f"{len(scales)} numbers. Give one for each source."
+            f"--train-data names {len(parts)} datasets, but --train-data-upsampling-factors has "
+            f"{len(scales)} numbers. Give one for each dataset."
         )
     weights = [len(part) * scale for part, scale in zip(parts, scales, strict=True)]
     return mix(parts, weights, size=size)

@@ -55,10 +55,10 @@ class Trainer(transformers.Trainer):
                 "This Trainer gives each rank its own samples, so it cannot do tensor, context or "
                 "sequence parallelism. Write a loop with Accelerate and load(group=...)."
             )
-        args, is_training, columns = self.args, options.get("is_training", False), None
+        args, is_training, wanted = self.args, options.get("is_training", False), None
         if args.remove_unused_columns:
             self._set_signature_columns_if_needed()
-            columns = self._signature_columns
+            wanted = self._signature_columns
         data = self._shuffled(dataset) if is_training else dataset
         if data._definition.batching is None:
             data = data.batch(batch_size, drop_last=is_training and args.dataloader_drop_last)
@@ -66,7 +66,7 @@ class Trainer(transformers.Trainer):
         assert batching is not None
         collate = batching.collate or self.data_collator
         if is_collated := collate is not transformers.default_data_collator:
-            collate = ModelCollate(collate, columns, is_own=batching.collate is not None)
+            collate = ModelCollate(collate, wanted, is_own=batching.collate is not None)
             data = data._with(
                 "collated for the Trainer", batching=replace(batching, collate=collate)
             )
@@ -79,7 +79,7 @@ class Trainer(transformers.Trainer):
         )
         count = data._definition.count if has_length(loader) else None
         kind = EndlessInputs if is_training and count is None else ModelInputs
-        return kind(loader, count, columns, is_collated)
+        return kind(loader, count, wanted, is_collated)
 
     def _shuffled(self, data: Pipeline) -> Pipeline:
         args, strategy = self.args, self.args.train_sampling_strategy

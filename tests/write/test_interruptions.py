@@ -226,8 +226,8 @@ def full_at(point, write):
 @pytest.mark.parametrize(
     ("storage", "kind"),
     [
-        *itertools.product(["disk", "s3"], [Rewrite, Pack, Index, Save]),
-        *itertools.product(["disk"], [FirstWrite, Ranks]),
+        *itertools.product(["disk", "s3"], [FirstWrite, Rewrite, Pack, Index, Save]),
+        ("disk", Ranks),
     ],
 )
 def test_all_or_nothing_is_published_and_a_rerun_leaves_nothing_else(

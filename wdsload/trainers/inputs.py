@@ -11,11 +11,11 @@ from wdsload.loader import Loader
 Inputs = dict[str, Any]
 
 
-def _taken(values: Mapping[str, Any], columns: Collection[str] | None) -> Inputs:
-    """Those that the model takes, or without `columns` all but wdsload's own marks."""
-    if columns is None:
+def _taken(values: Mapping[str, Any], wanted: Collection[str] | None) -> Inputs:
+    """Those that the model takes, or without `wanted` all but wdsload's own marks."""
+    if wanted is None:
         return {name: value for name, value in values.items() if not name.startswith("__")}
-    return {name: value for name, value in values.items() if name in columns}
+    return {name: value for name, value in values.items() if name in wanted}
 
 
 class ModelCollate:
@@ -25,26 +25,26 @@ class ModelCollate:
     """
 
     def __init__(
-        self, func: Callable[[list[Any]], Any], columns: Collection[str] | None, is_own: bool
+        self, func: Callable[[list[Any]], Any], wanted: Collection[str] | None, is_own: bool
     ) -> None:
-        self.func, self._columns, self._is_own = func, columns, is_own
+        self.func, self._wanted, self._is_own = func, wanted, is_own
 
     def __call__(self, samples: list[Inputs]) -> Any:
-        return self.func(samples if self._is_own else [_taken(s, self._columns) for s in samples])
+        return self.func(samples if self._is_own else [_taken(s, self._wanted) for s in samples])
 
 
 class ModelInputs:
     """What the Trainer iterates in place of a DataLoader. It never reads ahead of the Trainer.
 
-    `columns` are the names to keep, or None for all. `valid` marks the last batch's rows.
+    `wanted` are the names to keep, or None for all. `valid` marks the last batch's rows.
     """
 
     remainder = -1  # Accelerate reads this and end_of_dataloader
 
     def __init__(
-        self, loader: Loader, count: int | None, columns: Collection[str] | None, is_collated: bool
+        self, loader: Loader, count: int | None, wanted: Collection[str] | None, is_collated: bool
     ) -> None:
-        self.loader, self._columns, self._is_collated = loader, columns, is_collated
+        self.loader, self._wanted, self._is_collated = loader, wanted, is_collated
         self.dataset = None if count is None else range(count)
         self.valid, self.end_of_dataloader = torch.zeros(0, dtype=torch.bool), False
 
@@ -75,7 +75,7 @@ class ModelInputs:
         # As transformers' default collator does.
         inputs = {
             "labels" if name in ("label", "label_ids") else name: _as_tensor(name, value)
-            for name, value in _taken(batch, self._columns).items()
+            for name, value in _taken(batch, self._wanted).items()
             if not (isinstance(value, list) and isinstance(value[0], str | None))
         }
         if not inputs.keys() - {"labels"}:

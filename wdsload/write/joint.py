@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import os
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -18,42 +18,39 @@ from wdsload.write import journal, leftovers, presence
 from wdsload.write.journal import OpenWrite
 from wdsload.write.parts import Part, Parts
 from wdsload.write.run_names import is_same_run, restarted_at, run_names
-from wdsload.write.transaction import Change, Plan, Transaction, describe, taken_over
+from wdsload.write.transaction import Change, FindStart, Transaction, at_work, taken_over
 
 Publish = Callable[[list[ShardEntry], dict[str, Any]], Change]
 
 
-class JointTransaction(Transaction):
+class JointWrite:
     """One rank's side of it."""
 
-    def __init__(
-        self,
-        url: str,
-        options: Mapping[str, Any] | None,
-        write: OpenWrite,
-        rank: int,
-        job: str | None,
-    ) -> None:
-        super().__init__(url, options, write)
-        self._rank = rank
+    def __init__(self, transaction: Transaction, rank: int, job: str | None) -> None:
+        self._transaction, self._rank = transaction, rank
+        self.folder, write = transaction.folder, transaction.write
         self._part = Part("", _process_token(os.getpid()))
         named = run_names(rank, write.world_size) if job is None else {"job": job}
         if not named and "RAY_RAYLET_PID" in os.environ:  # a worker of Ray serves many runs
             raise self._needs_job()
         write.run = named or {"process": self._part.process}
 
-    def begin(self, plan: Callable[[set[str]], Plan]) -> None:
-        super().begin(plan)
-        assert self._presence
+    @property
+    def write(self) -> OpenWrite:
+        return self._transaction.write
+
+    def begin(self, start: FindStart) -> None:
+        self._transaction.begin(start, self._joins)
+        assert self._transaction.presence
         is_repeated = self._parts.read(self._rank) is not None
-        self._part.holder = self._presence.name
+        self._part.holder = self._transaction.presence.name
         self._record("writing")
         self.check()
         if is_repeated:
             self._remove_own_shards()
 
     def check(self) -> None:
-        super().check()
+        self._transaction.check()
         stored = self._parts.read(self._rank)
         if not stored or stored.holder != self._part.holder:
             raise taken_over(self.folder, self.write)
@@ -75,12 +72,12 @@ class JointTransaction(Transaction):
 
         try:
             if self._parts.if_all_closed():
-                self.commit(change)
+                self._transaction.commit(change)
         except StorageError:
             if not self._is_published():  # as by another rank, which could not tidy up
                 raise
 
-    def abort(self, *, keep_shards: bool = False) -> None:
+    def abort(self) -> None:
         """A part that was handed in stays, as any rank may be publishing it."""
         with suppress(Error, OSError):
             self.check()
@@ -104,8 +101,9 @@ class JointTransaction(Transaction):
     def _remove_own_shards(self) -> None:
         leftovers.remove_files(self.folder, leftovers.files_of(self.folder, self.write, self._rank))
 
-    def _joins(self, rival: OpenWrite) -> bool:
-        run, name = self.write.run, describe(self.folder, rival)
+    def _joins(self, rival: OpenWrite, is_alive: bool) -> bool:
+        """Whether that write is of this run, and has room for this rank."""
+        run, name = self.write.run, rival.place(self.folder)
         if run in rival.superseded:
             raise UsageError(
                 f"Another job has taken over {name} and dropped the parts of the job "
@@ -123,22 +121,10 @@ class JointTransaction(Transaction):
             return False
         if earlier and "job" not in run:  # the launcher's run has started its writers again
             return False
-        if rival.began < restarted_at(run):  # it is ours only if one of its ranks is alive
-            return False
-        at_work = [earlier.holder] if earlier and earlier.state == "writing" else []
-        if presence.is_any_alive(self.folder, at_work):
-            return super()._meet_live(rival)
-        self.write = rival
-        return True
-
-    def _meet_live(self, rival: OpenWrite) -> bool:
-        is_ours = rival.world_size == self.write.world_size and is_same_run(
-            self.write.run, rival.run
-        )
-        if not is_ours or Parts(self.folder, rival).read(self._rank):
-            return super()._meet_live(rival)
-        self.write = rival
-        return True
+        holders = [earlier.holder] if earlier and earlier.state == "writing" else []
+        if presence.is_any_alive(self.folder, holders):
+            raise at_work(self.folder, rival)
+        return is_alive or rival.began >= restarted_at(run)  # else it may be from before a restart
 
     def _refuse_running_ahead(self, rival: OpenWrite, earlier: Part) -> None:
         """A process that goes on to its next writer is not a job that starts again."""
@@ -147,14 +133,14 @@ class JointTransaction(Transaction):
             if not any(part.is_lost() for part in parts) and rival in journal.read(self.folder):
                 raise UsageError(
                     f"This process has written rank {self._rank}'s part of "
-                    f"{describe(self.folder, rival)}, which still waits for other ranks. Wait for "
+                    f"{rival.place(self.folder)}, which still waits for other ranks. Wait for "
                     "them, as with torch.distributed.barrier(), before the next writer. If one of "
                     "them has died, start the job again in new processes."
                 )
 
     def _needs_job(self) -> UsageError:
         return UsageError(
-            f"The ranks that write {describe(self.folder, self.write)} are in separate processes "
+            f"The ranks that write {self.write.place(self.folder)} are in separate processes "
             "that no launcher names, so one run cannot be told from the next. Pass them all the "
             "same job=, a new one for each run, such as a uuid.uuid4().hex or a job array's id."
         )

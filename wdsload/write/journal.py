@@ -62,6 +62,9 @@ class OpenWrite:
         is_ranked = shard.rank is not None
         return shard.number >= self.first[shard.split] and is_ranked == (self.world_size > 1)
 
+    def place(self, folder: Folder) -> str:
+        return f"the split {self.split!r} of {folder}" if self.split else str(folder)
+
     def excludes(self, other: "OpenWrite") -> bool:
         return None in (self.split, other.split) or self.split == other.split
 

@@ -1,16 +1,19 @@
 """How far each rank has come with its part of a write. Only that rank writes its record."""
 
 import dataclasses
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
 from wdsload.errors import DataError
 from wdsload.format.checked_json import seal, unseal
 from wdsload.storage import urls
-from wdsload.storage.parallel import MAX_REQUESTS, map_threads
+from wdsload.storage.parallel import MAX_REQUESTS
 from wdsload.write import lease
 from wdsload.write.folder import Folder
 from wdsload.write.journal import OpenWrite
+
+log = logging.getLogger("wdsload")
 
 
 @dataclass
@@ -36,27 +39,43 @@ class Parts:
         self.names = [f".wdsload-{write.id}.rank{rank}" for rank in ranks]
 
     def read(self, rank: int) -> Part | None:
-        data = self._folder.read(self.names[rank])
+        return self._read(self.names[rank])
+
+    def _read(self, name: str) -> Part | None:
+        data = self._folder.read(name)
         try:
             return None if data is None else Part(**unseal(data))
         except (ValueError, TypeError):
-            url = urls.redact(self._folder.url_of(self.names[rank]))
+            url = urls.redact(self._folder.url_of(name))
             raise DataError(f"{url} is damaged. Delete it, and start the job again.") from None
 
     def store(self, rank: int, part: Part) -> None:
         self._folder.write(self.names[rank], seal(dataclasses.asdict(part)))
 
     def present(self) -> list[Part]:
-        return list(filter(None, map_threads(self.read, range(len(self.names)))))
+        return list(filter(None, self._folder.each(self._read, self.names).values()))
 
     def if_all_closed(self) -> list[Part] | None:
-        parts, ranks = [], range(len(self.names))
-        for start in ranks[::MAX_REQUESTS]:
-            for part in map_threads(self.read, ranks[start : start + MAX_REQUESTS]):
+        parts = []
+        for start in range(0, len(self.names), MAX_REQUESTS):
+            names = self.names[start : start + MAX_REQUESTS]
+            for part in self._folder.each(self._read, names).values():
                 if not (part and part.state == "closed"):
                     return None
                 parts.append(part)
         return parts
+
+
+def superseded_with(folder: Folder, dead: OpenWrite) -> list[dict[str, str]]:
+    """The runs whose late ranks must learn that their other parts are gone."""
+    closed = sum(part.state == "closed" for part in Parts(folder, dead).present())
+    if closed:
+        log.warning(
+            "An earlier run left %d of its %d parts of %s, which are dropped. If they are of "
+            "this run, start it again and give all its ranks the same job=.",
+            *(closed, dead.world_size, dead.place(folder)),
+        )
+    return dead.superseded + [dead.run] * ("job" in dead.run and closed > 0)
 
 
 def holders_at_work(folder: Folder, write: OpenWrite) -> list[str]:

@@ -1,7 +1,7 @@
 """Show a reader only what is published in a folder, while a write is open there or was killed."""
 
-import itertools
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -88,12 +88,14 @@ def _written_folders(files: Iterable[str]) -> set[str]:
     return {urls.parent(url) for url in named if shard_names.parse(urls.basename(url))}
 
 
-def _hidden(store: Store, moments: dict[str, _Moment], files: Iterable[str]) -> set[str]:
-    def is_hidden(url: str) -> bool:
-        return moments[folder := urls.parent(url)].hides(Folder(store, folder), urls.basename(url))
-
-    asked = [url for url in files if urls.parent(url) in moments] if moments else []
-    return set(itertools.compress(asked, map_threads(is_hidden, asked)))
+def _hidden(store: Store, moments: dict[str, _Moment], files: Collection[str]) -> set[str]:
+    hidden = set()
+    for url, moment in moments.items():
+        folder = Folder(store, url)
+        named = {urls.basename(file): file for file in files if urls.parent(file) == url}
+        answers = folder.each(functools.partial(moment.hides, folder), named)
+        hidden |= {named[name] for name, is_hidden in answers.items() if is_hidden}
+    return hidden
 
 
 def _moments(store: Store, folders: Iterable[str]) -> dict[str, _Moment]:

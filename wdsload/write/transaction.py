@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 from wdsload.errors import Error, OutageError, StorageError, UsageError
 from wdsload.format import manifest
 from wdsload.format.shard_list import is_plain_name
-from wdsload.write import journal, leftovers, presence
+from wdsload.write import journal, leftovers
 from wdsload.write.folder import Folder, WriterStore
 from wdsload.write.journal import OpenWrite, Swap
 from wdsload.write.lease import Lease
-from wdsload.write.parts import Parts, holders_at_work
+from wdsload.write.parts import Parts, holders_at_work, superseded_with
+from wdsload.write.presence import Presence, is_any_alive
 from wdsload.write.shard_names import with_indexes
 
 log = logging.getLogger("wdsload")
@@ -35,9 +36,15 @@ class Change(NamedTuple):
     replaced: Collection[str] = ()  # to remove afterwards
 
 
-class Plan(NamedTuple):
+class Start(NamedTuple):
+    """Where a write begins."""
+
     first: dict[str, int]  # the number of the first new shard in each split
     kept: Collection[str] = ()  # files of dead writes that this one goes on with
+
+
+FindStart = Callable[[set[str]], Start]  # from the names of the files that dead writes left
+Joins = Callable[[OpenWrite, bool], bool]  # of a rival, and whether it has been seen at work
 
 
 class Transaction:
@@ -47,16 +54,17 @@ class Transaction:
         self.folder = Folder(WriterStore(options), url)
         self.write = write
         self._may_be_published = False
-        self._presence: presence.Presence | None = None
+        self.presence: Presence | None = None
 
-    def begin(self, plan: Callable[[set[str]], Plan]) -> None:
+    def begin(self, start: FindStart, joins: Joins = lambda *_: False) -> None:
         """Claim the split or the folder, and clear away what dead writers left there.
 
-        `plan` gets the names of those leftovers while the folder is locked, and may refuse.
+        `start` is called while the folder is locked, and may refuse. If `joins` is true of an open
+        write, this one becomes a rank of it instead.
         """
-        self._presence = presence.Presence(self.folder)
-        self.write.holder = self._presence.name
-        while not self._try_to_begin(plan):
+        self.presence = Presence(self.folder)
+        self.write.holder = self.presence.name
+        while not self._try_to_begin(start, joins):
             pass
 
     def check(self) -> None:
@@ -72,7 +80,7 @@ class Transaction:
             writes = self._settled()
             if (wanted := change()) is None:
                 return
-            if self._presence:
+            if self.presence:
                 self.check()
             others = [write for write in writes if write.id != self.write.id]
             swap = self._swap_for(wanted)
@@ -116,54 +124,44 @@ class Transaction:
                 journal.store(self.folder, others)
 
     def close(self) -> None:
-        if self._presence:
-            self._presence.stop()
+        if self.presence:
+            self.presence.stop()
         self.folder.store.close()
 
-    def _try_to_begin(self, plan: Callable[[set[str]], Plan]) -> bool:
+    def _try_to_begin(self, start: FindStart, joins: Joins) -> bool:
         """False if the journal changed meanwhile."""
         folder, rivals = self.folder, self._rivals(journal.read(self.folder))
 
         def is_outdated() -> bool:
             return self._rivals(journal.read(folder)) != rivals
 
-        if not any(rival.swap for rival in rivals) and any(map(self._joins, rivals)):
-            return True
+        for rival in () if any(rival.swap for rival in rivals) else rivals:
+            if joins(rival, False):
+                self.write = rival
+                return True
         with self._locked(unless=is_outdated) as lease:
             if not lease or self._rivals(writes := self._settled()) != rivals:
                 return False
             for rival in rivals:  # under the lock, so that one rank asks for all
                 holders = holders_at_work(folder, rival)
-                if presence.is_any_alive(folder, holders):
-                    return self._meet_live(rival)
+                if is_any_alive(folder, holders):
+                    if not joins(rival, True):
+                        raise at_work(folder, rival)
+                    self.write = rival
+                    return True
                 if holders != holders_at_work(folder, rival):
                     return False
-            self._take_over(rivals, [write for write in writes if write not in rivals], plan)
+            self._take_over(rivals, [write for write in writes if write not in rivals], start)
         return True
 
     def _rivals(self, writes: list[OpenWrite]) -> list[OpenWrite]:
         return list(filter(self.write.excludes, writes))
 
-    def _joins(self, rival: OpenWrite) -> bool:
-        """Whether this is another rank of that write, which it has now taken for its own."""
-        return False
-
-    def _meet_live(self, rival: OpenWrite) -> bool:
-        """Refuse, or return True as a rank of that write."""
-        raise UsageError(
-            f"Another {rival.writer} is writing {describe(self.folder, rival)}. Let it finish, or "
-            "write elsewhere. The ranks of one job each need their own rank= and world_size=, and "
-            "the same job=. In a notebook, `del` a writer that an error left open."
-        )
-
-    def _take_over(
-        self, dead: list[OpenWrite], others: list[OpenWrite], plan: Callable[[set[str]], Plan]
-    ) -> None:
+    def _take_over(self, dead: list[OpenWrite], others: list[OpenWrite], start: FindStart) -> None:
         folder = self.folder
         left = {name for write in dead for name in leftovers.files_of(folder, write)}
-        self.write.first, kept = plan(left)
-        for write in dead:
-            self.write.superseded += self._superseded_with(write)
+        self.write.first, kept = start(left)
+        self.write.superseded = [run for write in dead for run in superseded_with(folder, write)]
         if any(write.holder for write in dead):  # one that only seems dead must stop first
             journal.store(folder, [*others, *(replace(write, holder=None) for write in dead)])
         leftovers.remove_files(folder, left.difference(kept))
@@ -171,17 +169,6 @@ class Transaction:
         if dead:
             leftovers.discard_partial_files(folder, dead, others)
         journal.store(folder, [*others, self.write])
-
-    def _superseded_with(self, dead: OpenWrite) -> list[dict[str, str]]:
-        """The runs whose late ranks must learn that their other parts are gone."""
-        closed = sum(part.state == "closed" for part in Parts(self.folder, dead).present())
-        if closed:
-            log.warning(
-                "An earlier run left %d of its %d parts of %s, which are dropped. If they are of "
-                "this run, start it again and give all its ranks the same job=.",
-                *(closed, dead.world_size, describe(self.folder, dead)),
-            )
-        return dead.superseded + [dead.run] * ("job" in dead.run and closed > 0)
 
     def _swap_for(self, change: Change) -> Swap:
         stored = {name: self.folder.read(name) for name in change.files}
@@ -226,8 +213,10 @@ class Transaction:
 
     def _settled(self) -> list[OpenWrite]:
         """The open writes, once any swap is finished or undone. The folder must be locked."""
-        folder, writes, ended = self.folder, [], []
-        found = journal.read(folder)
+        folder, found = self.folder, journal.read(self.folder)
+        if not any(write.swap for write in found):
+            return found
+        writes, ended = [], []
         for write in found:
             if write.swap and write.swap.has_happened(folder):
                 leftovers.finish_swap(folder, write, write.swap)
@@ -239,11 +228,9 @@ class Transaction:
                 writes.append(replace(write, swap=None))
             else:
                 ended.append(write)
-        if any(write.swap for write in found):
-            leftovers.sweep(folder, ended, writes)
-            journal.store(folder, writes)
-            return writes
-        return found
+        leftovers.sweep(folder, ended, writes)
+        journal.store(folder, writes)
+        return writes
 
     @contextmanager
     def _locked(self, unless: Callable[[], bool] = lambda: False) -> Iterator[Lease | None]:
@@ -271,13 +258,17 @@ def require_open(folder: Folder, write: OpenWrite) -> None:
         raise taken_over(folder, write)
 
 
-def taken_over(folder: Folder, write: OpenWrite) -> StorageError:
-    return StorageError(
-        f"Another writer has taken over {describe(folder, write)}, as this one had seemed dead, or "
-        "this machine has a folder of its own there. Nothing of this one is published. Let one "
-        "writer at a time write there and, on a cluster, to storage that all nodes share."
+def at_work(folder: Folder, rival: OpenWrite) -> UsageError:
+    return UsageError(
+        f"Another {rival.writer} is writing {rival.place(folder)}. Let it finish, or write "
+        "elsewhere. The ranks of one job each need their own rank= and world_size=, and the same "
+        "job=. In a notebook, `del` a writer that an error left open."
     )
 
 
-def describe(folder: Folder, write: OpenWrite) -> str:
-    return f"the split {write.split!r} of {folder}" if write.split else str(folder)
+def taken_over(folder: Folder, write: OpenWrite) -> StorageError:
+    return StorageError(
+        f"Another writer has taken over {write.place(folder)}, as this one had seemed dead, or "
+        "this machine has a folder of its own there. Nothing of this one is published. Let one "
+        "writer at a time write there and, on a cluster, to storage that all nodes share."
+    )

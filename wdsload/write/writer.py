@@ -21,10 +21,10 @@ from wdsload.format.tar.ustar import END_BYTES, TarBuilder, check_key
 from wdsload.write import leftovers, receipts, refusals, shard_names
 from wdsload.write.encoding import encode_value
 from wdsload.write.folder import one_folder
-from wdsload.write.joint import JointTransaction
+from wdsload.write.joint import JointWrite
 from wdsload.write.journal import OpenWrite
 from wdsload.write.shard_names import ShardName
-from wdsload.write.transaction import Change, Plan, Transaction, manifest_change
+from wdsload.write.transaction import Change, Start, Transaction, manifest_change
 
 
 class ShardWriter:
@@ -41,7 +41,7 @@ class ShardWriter:
         metadata: JSON values to store with the dataset, added to those already there.
         storage_options: Options for the URL's fsspec file system.
         overwrite: Replace the split if it exists. The old one opens until the new one appears, so
-            it may be the source of the samples.
+            the samples may be read from it.
         rank, world_size: This process's place among those that write the split together. It
             appears when all of them have closed, with the samples in the order of the ranks.
         append: Add shards after those that the split has, which stay as they are.
@@ -84,11 +84,10 @@ class ShardWriter:
         self._overwrite, self._append, self._job = overwrite, append, job
         self._rank = rank if world_size > 1 else None
         url, write = one_folder(folder), OpenWrite("ShardWriter", split, world_size=world_size)
-        self._transaction = (
-            Transaction(url, storage_options, write)
-            if world_size == 1
-            else JointTransaction(url, storage_options, write, rank, job)
-        )
+        self._transaction = Transaction(url, storage_options, write)
+        self._own_side: Transaction | JointWrite = self._transaction
+        if world_size > 1:
+            self._own_side = JointWrite(self._transaction, rank, job)
         self._folder = self._transaction.folder
         self._fields: set[str] = set()
         self._entries: list[ShardEntry] = []
@@ -97,7 +96,7 @@ class ShardWriter:
         self._last_key: str | None = None
         self._closed = self._failed = False
         try:
-            self._transaction.begin(self._plan)
+            self._own_side.begin(self._start)
             if append and (old := self._published()[0].get(split)):
                 self._fields.update(old.fields)
         except BaseException:
@@ -149,8 +148,8 @@ class ShardWriter:
             if self._tar:
                 self._finish_shard(self._tar)
             self._discard_open_shard()
-            if isinstance(self._transaction, JointTransaction):
-                self._transaction.hand_in(self._entries, self._metadata, self._change)
+            if isinstance(self._own_side, JointWrite):
+                self._own_side.hand_in(self._entries, self._metadata, self._change)
             else:
                 self._transaction.commit(lambda: self._change(self._entries, self._metadata))
         except BaseException:
@@ -177,7 +176,7 @@ class ShardWriter:
         existing = self._folder.manifest()
         return (existing.splits(), existing.metadata) if existing else ({}, {})
 
-    def _plan(self, left: set[str]) -> Plan:
+    def _start(self, left: set[str]) -> Start:
         """The new shards are numbered after all that the folder has under this split's name."""
         splits, metadata = self._published()
         if not splits:
@@ -191,7 +190,7 @@ class ShardWriter:
             refusals.refuse_hiding_tars(
                 self._folder, self._split, append=self._append, overwrite=self._overwrite
             )
-        return Plan({self._split: shard_names.next_number(self._split, taken)})
+        return Start({self._split: shard_names.next_number(self._split, taken)})
 
     def _check_fit(
         self, splits: dict[str, Split], metadata: dict[str, Any], added: dict[str, Any]
@@ -229,7 +228,7 @@ class ShardWriter:
 
     def _finish_shard(self, tar: TarBuilder) -> None:
         entry, index = tar.finish(self._open_shard_name())
-        self._transaction.check()
+        self._own_side.check()
         receipts.claim(self._folder, entry, index)
         self._tar = None
         self._file.close()
@@ -272,7 +271,7 @@ class ShardWriter:
         self._failed = True
         with suppress(OSError):  # the error that brought us here is the one to report
             self._discard_open_shard()
-        self._transaction.abort()
+        self._own_side.abort()
         self._end()
 
     def _end(self) -> None:
