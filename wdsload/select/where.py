@@ -1,4 +1,4 @@
-"""SQL conditions. DuckDB parses the text, and only a checked expression on columns is ever run."""
+"""`where`: DuckDB parses the condition, and only a checked expression on columns is ever run."""
 
 import functools
 import re
@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from wdsload.columns import arrays, json_values
-from wdsload.columns.entries import EntryColumn, entry_lots, quoted
+from wdsload.columns.catalog import entry_column
+from wdsload.columns.entries import EntryColumn, in_stretches, quoted
 from wdsload.columns.sql import syntax
 from wdsload.columns.sql.comparisons import ComparedText, mended
 from wdsload.columns.sql.database import Failure, query
@@ -16,7 +17,7 @@ from wdsload.columns.sql.dates import misleading_date
 from wdsload.columns.sql.syntax import Node
 from wdsload.errors import UsageError
 from wdsload.plan.bitmap import BitmapBuilder, Kept
-from wdsload.plan.selection import Selection
+from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
 
 _MAX_LENGTH = 2**22
@@ -30,8 +31,10 @@ _REFUSED = {
 }
 _EXAMPLE = "such as \"width >= 256 AND txt != ''\""
 _TAKES_JSON = re.compile(r"(?i)json_\w+|to_json|->>")
+_READS_JSON = re.compile(r"(?i)(json|list|array|struct)_\w+|to_json|->>|typeof")
 # What Python and pandas would take: a pattern of the error, one of the condition, and the SQL.
 _HABITS = (
+    ("error_on_division", "", "For null there, divide by nullif(x, 0)."),
     ("aggregates", r"(?i)\b(min|max)\s*\(", "For two values, write least(a, b) or greatest(a, b)."),
     (r"Chained|'[&|~]\(", r"&|~|(?<!\|)\|(?!\|)", "Combine conditions with AND, OR and NOT."),
     ("None", r"\bNone\b", "For a missing value, write IS NULL or IS NOT NULL."),
@@ -77,6 +80,7 @@ class Condition:
         samples = pa.table({"__row": entries, **values})
         try:
             if samples.schema not in self._statements:
+                self._check_json(samples)
                 self._statements[samples.schema] = mended(self._tree, samples.schema)
             sql, texts = self._statements[samples.schema]
             for text in texts:
@@ -142,6 +146,22 @@ class Condition:
                 "random part, use split."
             )
 
+    def _check_json(self, samples: pa.Table) -> None:
+        """DuckDB hands JSON to a function of text, which would see its brackets and quotes."""
+        documents = [
+            [field.name] for field in samples.schema if isinstance(field.type, pa.JsonType)
+        ]
+        for node in syntax.nodes(self._tree) if documents else ():
+            if node.get("class") == "FUNCTION" and not _READS_JSON.fullmatch(node["function_name"]):
+                for name in (each.get("column_names") for each in syntax.arguments(node)):
+                    if name in documents:
+                        column = quoted(self._columns[name[0]].name)
+                        raise UsageError(
+                            f"{self._call} would look at the JSON text of {column}, whose values "
+                            f"have no one type. Write json_array_length({column}) for a list's "
+                            f"length, ({column}->>'$') for a text, or json_type({column})."
+                        )
+
     def _check_text(self, text: ComparedText, samples: pa.Table, entries: np.ndarray) -> None:
         column, values = self._columns[text.column], samples[text.column].chunk(0)
         if text.meets_number:
@@ -173,15 +193,16 @@ class Condition:
         alias = name
         while alias.lower() in map(str.lower, ["__row", *self._columns]):
             alias += "_"
-        self._columns[alias] = EntryColumn(definition, name)
+        self._columns[alias] = entry_column(definition, name)
         return alias
 
 
-def where(definition: Definition, text: str) -> Selection:
+def where(definition: Definition, text: str) -> Definition:
+    check_order("where", definition)
     condition, kept = Condition(definition, text), BitmapBuilder(definition.selection.count)
-    for entries in entry_lots(definition.selection.count):
+    for entries in in_stretches(definition.selection.count):
         kept.add(condition.holds(entries))
-    return Kept(definition.selection, kept.finish())
+    return definition.after(f"where({text!r})", selection=Kept(definition.selection, kept.finish()))
 
 
 def _described(column: EntryColumn, values: pa.Array, entries: np.ndarray, error: str = "") -> str:

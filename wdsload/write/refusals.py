@@ -4,13 +4,13 @@ import re
 from typing import Any
 
 from wdsload.errors import DataError, OutageError, StorageError, UsageError
+from wdsload.format.file_names import is_tar_name
 from wdsload.format.manifest import Split
 from wdsload.format.shard_list import is_plain_name
 from wdsload.storage import urls
 from wdsload.write import published, shard_names
 from wdsload.write.folder import Folder
 
-_TAR = re.compile(r"[^.].*\.(tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz|zst))", re.IGNORECASE)
 _NUMBERED = re.compile(r"[^.]*\d\.t.*", re.IGNORECASE)
 
 
@@ -70,4 +70,4 @@ def _tars_in(folder: Folder, *, recursive: bool = False) -> set[str]:
     except (DataError, StorageError):  # it is unfinished, missing, or may not be listed
         return set()
     visible = (each for each in files if "/." not in each.removeprefix(url))
-    return set(filter(_TAR.fullmatch, map(urls.basename, visible)))
+    return set(filter(is_tar_name, map(urls.basename, visible)))

@@ -9,7 +9,6 @@ from types import TracebackType
 from typing import Any, Self
 
 from wdsload.common.arguments import whole
-from wdsload.dataset import discover
 from wdsload.errors import UsageError
 from wdsload.format import manifest
 from wdsload.format.index import INDEX_SUFFIX, MAX_FIELDS
@@ -18,7 +17,7 @@ from wdsload.format.shard_list import ShardEntry
 from wdsload.format.tar.members import BLOCK
 from wdsload.format.tar.names import ADDED_FIELDS
 from wdsload.format.tar.ustar import END_BYTES, TarBuilder, check_key
-from wdsload.write import leftovers, receipts, refusals, shard_names
+from wdsload.write import contents, leftovers, receipts, refusals, shard_names
 from wdsload.write.encoding import encode_value
 from wdsload.write.folder import one_folder
 from wdsload.write.joint import JointWrite
@@ -180,7 +179,7 @@ class ShardWriter:
         """The new shards are numbered after all that the folder has under this split's name."""
         splits, metadata = self._published()
         if not splits:
-            discover.refuse_hiding_selection(self._folder.store, self._folder.url)
+            contents.refuse_hiding_selection(self._folder.store, self._folder.url)
         taken = {entry.name for split in splits.values() for entry in split.table.entries()}
         taken |= self._stored_names(shard_names.next_number(self._split, taken)) - left
         self._check_fit(splits, metadata, self._metadata)
