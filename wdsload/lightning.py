@@ -192,10 +192,10 @@ class _AlignProgress(Callback):
 
 def _ends_idle(data: Pipeline, world: int) -> bool:
     """Whether the last rank gets only padding in the last step."""
-    batching = data._definition.batching
+    batching, count = data._definition.batching, data._definition.count or 0
     if batching is None or batching.drop_last or not isinstance(batching.size, int):
         return False
-    rows = data._definition.count % (batching.size * (1 if batching.is_global else world))
+    rows = count % (batching.size * (1 if batching.is_global else world))
     return 0 < rows <= (world - 1) * math.ceil(rows / world)
 
 
