@@ -48,6 +48,7 @@ class Split:
     listed: list[str] = field(default_factory=list)  # the folders and globs that found them
     losses: list[str] = field(default_factory=list)
     lacks_scattered: bool = False  # among the losses are samples that a new index would have
+    jobs: list[str] = field(default_factory=list)  # the names of the writes that it came from
 
     def __post_init__(self) -> None:
         if len(self.fields) > MAX_FIELDS:
@@ -119,14 +120,16 @@ class Manifest:
                 raise ValueError(f"split {name!r} claims {count:,} samples; its shards {total:,}")
             fields = _typed(stored, "fields", dict)
             listed, losses = stored.get("listed", []), stored.get("losses", [])
+            jobs = stored.get("jobs", [])
             if not (
                 0 < key_width <= MAX_KEY_BYTES
                 and len(fields) <= MAX_FIELDS
                 and all(type(n) is int and 0 <= n <= count for n in fields.values())
-                and all(isinstance(text, str) for text in listed + losses)
+                and all(isinstance(text, str) for text in listed + losses + jobs)
             ):
                 raise ValueError(f"the description of split {name!r} is impossible")
             split = Split(table, fields, key_width, bool(stored.get("indexed")), listed, losses)
+            split.jobs = jobs
             return replace(split, lacks_scattered=bool(upgrade.split(stored)["lacks_scattered"]))
 
     def splits(self) -> dict[str, Split]:
@@ -311,6 +314,7 @@ def describe_splits(
             "key_width": split.key_width,
         }
         optional = {"indexed": split.indexed, "listed": split.listed, "losses": split.losses}
+        optional["jobs"] = split.jobs
         stored |= {key: value for key, value in optional.items() if value}
         if split.losses:
             stored["lacks_scattered"] = split.lacks_scattered

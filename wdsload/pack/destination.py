@@ -4,7 +4,6 @@ Each finished shard gets a receipt, by which a pack that was killed goes on.
 """
 
 import contextlib
-import dataclasses
 import json
 import logging
 import os
@@ -14,7 +13,7 @@ from typing import Any
 
 from wdsload.errors import DataError, NotFoundError, StorageError, UsageError
 from wdsload.format import manifest
-from wdsload.format.checked_json import read_if_whole, seal
+from wdsload.format.checked_json import read_if_whole
 from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.manifest import MANIFEST_NAME, OWN_MANIFEST_NAME, UNFINISHED_NAME, Split
 from wdsload.format.shard_list import ShardEntry
@@ -22,14 +21,13 @@ from wdsload.pack.layout import PlannedShard
 from wdsload.storage import Stat, urls
 from wdsload.storage.parallel import map_threads
 from wdsload.write import contents, journal, published, shard_names
-from wdsload.write.folder import Folder, one_folder
-from wdsload.write.journal import OpenWrite, pack_receipt_name
-from wdsload.write.shard_names import ShardName, with_indexes
-from wdsload.write.transaction import Change, Plan, Transaction
+from wdsload.write.folder import one_folder
+from wdsload.write.journal import OpenWrite
+from wdsload.write.shard_names import ShardName, receipt_name, with_indexes
+from wdsload.write.transaction import Change, Start, Transaction
 
 log = logging.getLogger("wdsload")
 
-_RECEIPT_VERSION = 1
 _ARCHIVE = re.compile(r"[^.].*\.(tar|tgz|tar\.(gz|bz2|xz))", re.IGNORECASE)
 _NUMBERED = re.compile(r"[^.]*\d\.t.*", re.IGNORECASE)
 _COUNT_FILES = ("sizes.json", "__len__", "_info.json")
@@ -68,7 +66,7 @@ class Destination:
     ) -> Iterator[None]:
         """Claim the folder. If the block raises, the finished shards stay for the next run."""
 
-        def plan(left: set[str]) -> Plan:
+        def start(left: set[str]) -> Start:
             listing = self._listing()
             present = listing.keys() - left
             contents.refuse_hiding_selection(self.folder.store, self.folder.url)
@@ -79,11 +77,11 @@ class Destination:
             splits = {shard.split for shard in shards}
             first = {split: shard_names.next_number(split, taken) for split in sorted(splits)}
             self.finished = self._finished({_name(s, first): s for s in shards}, listing, left)
-            receipts = map(pack_receipt_name, self.finished)
-            return Plan(first, with_indexes(self.finished).union(receipts))
+            receipts = map(receipt_name, self.finished)
+            return Start(first, with_indexes(self.finished).union(receipts))
 
         try:
-            self.transaction.begin(plan)
+            self.transaction.begin(start)
             if done := len(self.finished):
                 log.info("continuing: %d of %d shards are already written", done, len(shards))
             yield
@@ -102,7 +100,7 @@ class Destination:
                     f"({_some(lost)}). Let one pack at a time write there and, on a cluster, write "
                     "to storage that all nodes share."
                 )
-            present = {name for name in listing if not self.transaction.write.owns(name)}
+            present = {name for name in listing if not self.transaction.write.reserves(name)}
             if (old := self._other_dataset(present)) and not overwrite:
                 raise self._occupied(f"another dataset's files ({_some(old)})")
             built = {name: Split.of(entries) for name, entries in splits.items()}
@@ -114,7 +112,7 @@ class Destination:
     def tidy(self) -> None:
         """Clear away what a kill left beside the dataset."""
         if any(name == UNFINISHED_NAME or name.startswith(".wdsload-") for name in self._listing()):
-            self.transaction.begin(lambda left: Plan({}))
+            self.transaction.begin(lambda left: Start({}))
             self.transaction.abort()
 
     def expect_layout(self, shards: Sequence[PlannedShard], files: Mapping[str, bytes]) -> None:
@@ -184,23 +182,15 @@ class Destination:
         self, shards: dict[str, PlannedShard], listing: dict[str, Stat], left: set[str]
     ) -> dict[str, ShardEntry]:
         def entry_of(name: str) -> ShardEntry | None:
-            url = self.folder.url_of(pack_receipt_name(name))
+            url = self.folder.url_of(receipt_name(name))
             receipt = read_if_whole(self.folder.store, url) or {}
             if receipt.get("fingerprint") != shards[name].fingerprint:
                 return None
             entry = ShardEntry(**receipt["entry"])
             return entry if _is_stored(entry, listing) else None
 
-        candidates = [name for name in shards if pack_receipt_name(name) in left]
+        candidates = [name for name in shards if receipt_name(name) in left]
         return {entry.name: entry for entry in map_threads(entry_of, candidates) if entry}
-
-
-def record(folder: Folder, fingerprint: str, entry: ShardEntry) -> None:
-    """Note that a shard and its index are complete."""
-    receipt = {"version": _RECEIPT_VERSION, "fingerprint": fingerprint}
-    folder.write(
-        pack_receipt_name(entry.name), seal(receipt | {"entry": dataclasses.asdict(entry)})
-    )
 
 
 def _name(shard: PlannedShard, first: Mapping[str, int]) -> str:

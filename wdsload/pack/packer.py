@@ -12,12 +12,13 @@ from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.shard_list import ShardEntry
 from wdsload.format.tar.ustar import TarBuilder
 from wdsload.pack.checking import check_media
-from wdsload.pack.destination import Destination, Splits, record
+from wdsload.pack.destination import Destination, Splits
 from wdsload.pack.items import FileSlice, FrameFolder, Item, Media, SourceFile
 from wdsload.pack.layout import PlannedShard, plan_shards, portable_fields
 from wdsload.pack.options import PackOptions
 from wdsload.pack.tasks import run_tasks
 from wdsload.storage import urls
+from wdsload.write import receipts
 from wdsload.write.encoding import encode_value
 from wdsload.write.folder import Folder
 from wdsload.write.journal import OpenWrite
@@ -110,8 +111,8 @@ def _run_task(task: _ShardTask) -> ShardEntry:
         with folder.store.create(folder.url_of(task.name)) as file:
             entry, index = _write_tar(task, file.write)
             require_open(folder, task.write)  # a task on a cluster may outlive its pack
+            receipts.claim(folder, entry, index, fingerprint=task.fingerprint)
         folder.write(task.name + INDEX_SUFFIX, index)
-        record(folder, task.fingerprint, entry)
     return entry
 
 

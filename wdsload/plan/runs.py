@@ -94,7 +94,8 @@ def refusal(limit: RunLimit, run: int, selection: Selection) -> str | None:
     return (
         f"{limit.problem}: each row reads a run of {run:,} neighbours before it moves on. Runs of "
         f"{limit.run} would do, but take {times:.1f} times the requests. To accept that, write "
-        f"shuffle(seed, run={limit.run}). Or {limit.way_out}."
+        f"shuffle(seed, run={limit.run}), or pass that run= to wdsload.timm's create_dataset or "
+        f"wdsload.open_clip's get_data. Or {limit.way_out}."
     )
 
 
