@@ -43,6 +43,18 @@ def test_a_map_of_batches_keeps_their_sources(data):
     assert batched[0]["__source__"] == ["own", "own"]
 
 
+def test_a_map_that_returns_a_new_dict_keeps_bucket_and_marks(data):
+    marked = data.map(lambda sample: sample | {"__valid__": sample["number"] != 1})
+    renewed = marked.map(lambda sample: {"n": sample["number"]})
+    by_parity = renewed.bucket(lambda metadata: metadata.cls % 2, 2)
+    for batched in by_parity, by_parity.map(lambda batch: {"n": batch["n"]}):
+        found = [(b["__bucket__"], b["n"].tolist(), b["__valid__"].tolist()) for b in batched]
+        assert found == [(0, [0, 2], [True, True]), (1, [1], [False])]
+    collated = renewed.batch(3, collate=lambda samples: {"n": len(samples)})[0]
+    _, in_a_tuple = renewed.to_tuple("n", "__valid__").batch(3)[0]
+    assert collated["__valid__"].tolist() == in_a_tuple.tolist() == [True, False, True]
+
+
 @pytest.mark.parametrize(
     "batched",
     [
@@ -56,7 +68,9 @@ def test_unshuffled_tuples_are_not_padded_unseen(data, batched):
     with pytest.raises(wdsload.UsageError, match=r'valid_only=True.*drop_last=True.*"__valid__"'):
         batched(pairs).load(rank=0, world_size=2)
     place = {"rank": 0, "world_size": 2, "workers": 0}
-    assert len(batched(pairs, drop_last=True).load(**place)) < 2
+    uneven = pairs.select([0, 1, 0, 1, 2])
+    kept = batched(uneven, drop_last=True).load(**place)
+    assert len(kept) == len(batched(uneven.shuffle()).load(**place)) - 1 > 0
     assert list(batched(pairs).load(**place, valid_only=True))
     for harmless in data.to_tuple("number", "__valid__"), pairs.shuffle(), pairs.select([0, 1]):
         assert list(batched(harmless).load(**place))

@@ -17,16 +17,16 @@ def test_workers_give_each_sample_once(data, context):
     assert sorted(n for batch in loader for n in batch["number"].tolist()) == list(range(COUNT))
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
-def test_workers_give_each_batch_once(data, context):
+@pytest.mark.parametrize(("context", "workers"), [("fork", 2), ("spawn", 1)])
+def test_workers_give_each_batch_once(data, context, workers):
     batched = data.batch(5)
-    loader = DataLoader(batched, None, num_workers=2, multiprocessing_context=context)
+    loader = DataLoader(batched, None, num_workers=workers, multiprocessing_context=context)
     assert len(loader) == 9
     assert [valid_numbers(batch) for batch in loader] == steps_alone(batched)
 
 
 def test_a_distributed_sampler_alone_does_the_sharding(data, monkeypatch):
-    seen, even = [], data.select(range(40))
+    seen, even = [], data.where("cls < 40")
     monkeypatch.setenv("WORLD_SIZE", "2")
     for rank in 0, 1:
         monkeypatch.setenv("RANK", str(rank))

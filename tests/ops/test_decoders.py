@@ -88,8 +88,9 @@ def test_an_image_can_ignore_exif(format, orientation):
     assert decoders.image()(tagged).tobytes() == ImageOps.exif_transpose(plain).tobytes()
 
 
-@pytest.mark.parametrize("joint", [v2.Compose([v2.CenterCrop(4)]), lambda *both: both])
-def test_a_mask_of_another_size_is_a_bad_sample_and_the_advice_mends_it(tmp_path, joint):
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_mask_of_another_size_is_a_bad_sample_and_the_advice_mends_it(tmp_path, is_own):
+    joint = (lambda *both: both) if is_own else v2.Compose([v2.CenterCrop(4)])
     jpeg, turned = encode(picture(9, 5)), encode(picture(9, 5), exif=exif(6))
     mask, small = (encode(picture(*size, "L"), "PNG") for size in [(9, 5), (8, 5)])
     samples = [
@@ -104,9 +105,12 @@ def test_a_mask_of_another_size_is_a_bad_sample_and_the_advice_mends_it(tmp_path
 
     with pytest.raises(wdsload.DataError, match=r"'turned'.*5x9.*9x5.*EXIF.*upright=False"):
         pairs("jpg")[0]
-    with pytest.raises(wdsload.DataError, match=r"'small'.*9x5.*8x5") as caught:
-        pairs("jpg")[1]
-    assert "EXIF" not in str(caught.value)
+    if is_own:  # it may want unequal sizes, as for super-resolution
+        assert pairs("jpg")[1]["mask"].shape == (5, 8)
+    else:
+        with pytest.raises(wdsload.DataError, match=r"'small'.*9x5.*8x5.*of your own") as caught:
+            pairs("jpg")[1]
+        assert "EXIF" not in str(caught.value)
     mended = pairs(("jpg", decoders.image(upright=False)))[0]
     assert mended["image"].size[::-1] == mended["mask"].shape
     arrays = data.decode(image="jpg", depth=("mask.png", decoders.raw))
