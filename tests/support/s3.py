@@ -39,7 +39,11 @@ class S3Server:
 
     `options` are storage options and `env` the AWS variables, each enough alone.
     `http_endpoint` serves the same objects over plain HTTP with no keys: see `http_url`.
+    With `waits=False` it warms up in the background; call `wait` before using it.
     """
+
+    def __init__(self, waits=True):
+        self._waits = waits
 
     def __enter__(self):
         weed = find_weed()
@@ -48,6 +52,7 @@ class S3Server:
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="weed-")))
             log = stack.enter_context(open(folder / "log", "wb"))
+            self._log = folder / "log"
             command = [weed, f"-logdir={folder}", "server", *self._configure(folder)]
             # A new server takes 2.5 s to add each volume, and by default adds seven at once.
             env = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
@@ -57,7 +62,8 @@ class S3Server:
             stack.callback(self._remove_sockets)
             stack.callback(self.process.wait)
             stack.callback(self.process.kill)  # after SIGTERM it lingers for 30 s
-            self._make_bucket(folder / "log")
+            if self._waits:
+                self.wait()
             self._cleanup = stack.pop_all()
         return self
 
@@ -146,7 +152,8 @@ class S3Server:
             role = name.partition(".")[0]
             Path(f"/tmp/seaweedfs-{role}-grpc-{port}.sock").unlink(missing_ok=True)
 
-    def _make_bucket(self, log):
+    def wait(self):
+        """Until the bucket is there and takes writes without delay."""
         from botocore.exceptions import BotoCoreError, ClientError
 
         give_up = time.monotonic() + 120
@@ -160,4 +167,4 @@ class S3Server:
                     client.delete_object(Bucket=BUCKET, Key="ready")
                     return
                 time.sleep(0.2)
-        raise RuntimeError(f"SeaweedFS did not start:\n{log.read_text()[-3000:]}")
+        raise RuntimeError(f"SeaweedFS did not start:\n{self._log.read_text()[-3000:]}")
