@@ -178,8 +178,9 @@ class Agreement:
         self._meetings.append(meeting)
 
     def _is_settled(self) -> bool:
-        for meeting in list(self._meetings):
-            verdict = meeting.verdict()
+        # The loader's is read last and heeded first, so that all ranks leave the same meeting.
+        verdicts = [(each, each.verdict()) for each in reversed(self._meetings)]
+        for meeting, verdict in reversed(verdicts):
             if verdict == _AGREED:
                 self._meetings.remove(meeting)
             elif verdict is not None:
