@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import os
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,46 +16,43 @@ from wdsload.errors import Error, StorageError, UsageError
 from wdsload.format.shard_list import ShardEntry
 from wdsload.write import journal, leftovers, presence
 from wdsload.write.journal import OpenWrite
-from wdsload.write.receipts import Receipt, Receipts
+from wdsload.write.parts import Part, Parts
 from wdsload.write.run_names import is_same_run, restarted_at, run_names
-from wdsload.write.transaction import Change, Plan, Transaction, describe, taken_over
+from wdsload.write.transaction import Change, FindStart, Transaction, at_work, taken_over
 
 Publish = Callable[[list[ShardEntry], dict[str, Any]], Change]
 
 
-class JointTransaction(Transaction):
+class JointWrite:
     """One rank's side of it."""
 
-    def __init__(
-        self,
-        url: str,
-        options: Mapping[str, Any] | None,
-        write: OpenWrite,
-        rank: int,
-        job: str | None,
-    ) -> None:
-        super().__init__(url, options, write)
-        self._rank = rank
-        self._receipt = Receipt("", _process_token(os.getpid()))
+    def __init__(self, transaction: Transaction, rank: int, job: str | None) -> None:
+        self._transaction, self._rank = transaction, rank
+        self.folder, write = transaction.folder, transaction.write
+        self._part = Part("", _process_token(os.getpid()))
         named = run_names(rank, write.world_size) if job is None else {"job": job}
         if not named and "RAY_RAYLET_PID" in os.environ:  # a worker of Ray serves many runs
             raise self._needs_job()
-        write.run = named or {"process": self._receipt.process}
+        write.run = named or {"process": self._part.process}
 
-    def begin(self, plan: Callable[[set[str]], Plan]) -> None:
-        super().begin(plan)
-        assert self._presence
-        is_repeated = self._receipts.read(self._rank) is not None
-        self._receipt.holder = self._presence.name
+    @property
+    def write(self) -> OpenWrite:
+        return self._transaction.write
+
+    def begin(self, start: FindStart) -> None:
+        self._transaction.begin(start, self._joins)
+        assert self._transaction.presence
+        is_repeated = self._parts.read(self._rank) is not None
+        self._part.holder = self._transaction.presence.name
         self._record("writing")
         self.check()
         if is_repeated:
             self._remove_own_shards()
 
     def check(self) -> None:
-        super().check()
-        stored = self._receipts.read(self._rank)
-        if not stored or stored.holder != self._receipt.holder:
+        self._transaction.check()
+        stored = self._parts.read(self._rank)
+        if not stored or stored.holder != self._part.holder:
             raise taken_over(self.folder, self.write)
 
     def hand_in(
@@ -63,49 +60,50 @@ class JointTransaction(Transaction):
     ) -> None:
         """The last rank calls `publish` with the shards and the metadata of all."""
         self.check()
-        self._receipt.entries = [dataclasses.asdict(entry) for entry in entries]
-        self._receipt.metadata = metadata
+        self._part.entries = [dataclasses.asdict(entry) for entry in entries]
+        self._part.metadata = metadata
         self._record("closed")
 
         def change() -> Change | None:
-            if not (parts := self._receipts.if_all_closed()):  # another rank came first
+            if not (parts := self._parts.if_all_closed()):  # another rank came first
                 return None
             merged = {key: value for part in parts for key, value in part.metadata.items()}
             return publish([ShardEntry(**e) for part in parts for e in part.entries], merged)
 
         try:
-            if self._receipts.if_all_closed():
-                self.commit(change)
+            if self._parts.if_all_closed():
+                self._transaction.commit(change)
         except StorageError:
             if not self._is_published():  # as by another rank, which could not tidy up
                 raise
 
-    def abort(self, *, keep_shards: bool = False) -> None:
+    def abort(self) -> None:
         """A part that was handed in stays, as any rank may be publishing it."""
         with suppress(Error, OSError):
             self.check()
-            stored = self._receipts.read(self._rank)
+            stored = self._parts.read(self._rank)
             if stored and stored.state != "closed":
                 self._remove_own_shards()
                 self._record("failed")
 
     @property
-    def _receipts(self) -> Receipts:
-        return Receipts(self.folder, self.write)
+    def _parts(self) -> Parts:
+        return Parts(self.folder, self.write)
 
     def _is_published(self) -> bool:
         swaps = [write.swap for write in journal.read(self.folder) if write.id == self.write.id]
         return any(swap and swap.has_happened(self.folder) for swap in swaps)
 
     def _record(self, state: str) -> None:
-        self._receipt.state = state
-        self._receipts.store(self._rank, self._receipt)
+        self._part.state = state
+        self._parts.store(self._rank, self._part)
 
     def _remove_own_shards(self) -> None:
         leftovers.remove_files(self.folder, leftovers.files_of(self.folder, self.write, self._rank))
 
-    def _joins(self, rival: OpenWrite) -> bool:
-        run, name = self.write.run, describe(self.folder, rival)
+    def _joins(self, rival: OpenWrite, is_alive: bool) -> bool:
+        """Whether that write is of this run, and has room for this rank."""
+        run, name = self.write.run, rival.place(self.folder)
         if run in rival.superseded:
             raise UsageError(
                 f"Another job has taken over {name} and dropped the parts of the job "
@@ -113,48 +111,36 @@ class JointTransaction(Transaction):
             )
         if rival.holder is None or rival.world_size != self.write.world_size:
             return False
-        earlier = Receipts(self.folder, rival).read(self._rank)
+        earlier = Parts(self.folder, rival).read(self._rank)
         if earlier:
             self._refuse_running_ahead(rival, earlier)
         if not is_same_run(run, rival.run):
             is_unnamed = "process" in run and "process" in rival.run
-            if is_unnamed and not earlier and Receipts(self.folder, rival).present():
+            if is_unnamed and not earlier and Parts(self.folder, rival).present():
                 raise self._needs_job()
             return False
         if earlier and "job" not in run:  # the launcher's run has started its writers again
             return False
-        if rival.began < restarted_at(run):  # it is ours only if one of its ranks is alive
-            return False
-        at_work = [earlier.holder] if earlier and earlier.state == "writing" else []
-        if presence.is_any_alive(self.folder, at_work):
-            return super()._meet_live(rival)
-        self.write = rival
-        return True
+        holders = [earlier.holder] if earlier and earlier.state == "writing" else []
+        if presence.is_any_alive(self.folder, holders):
+            raise at_work(self.folder, rival)
+        return is_alive or rival.began >= restarted_at(run)  # else it may be from before a restart
 
-    def _meet_live(self, rival: OpenWrite) -> bool:
-        is_ours = rival.world_size == self.write.world_size and is_same_run(
-            self.write.run, rival.run
-        )
-        if not is_ours or Receipts(self.folder, rival).read(self._rank):
-            return super()._meet_live(rival)
-        self.write = rival
-        return True
-
-    def _refuse_running_ahead(self, rival: OpenWrite, earlier: Receipt) -> None:
+    def _refuse_running_ahead(self, rival: OpenWrite, earlier: Part) -> None:
         """A process that goes on to its next writer is not a job that starts again."""
-        if earlier.state == "closed" and earlier.process == self._receipt.process:
-            parts = Receipts(self.folder, rival).present()
+        if earlier.state == "closed" and earlier.process == self._part.process:
+            parts = Parts(self.folder, rival).present()
             if not any(part.is_lost() for part in parts) and rival in journal.read(self.folder):
                 raise UsageError(
                     f"This process has written rank {self._rank}'s part of "
-                    f"{describe(self.folder, rival)}, which still waits for other ranks. Wait for "
+                    f"{rival.place(self.folder)}, which still waits for other ranks. Wait for "
                     "them, as with torch.distributed.barrier(), before the next writer. If one of "
                     "them has died, start the job again in new processes."
                 )
 
     def _needs_job(self) -> UsageError:
         return UsageError(
-            f"The ranks that write {describe(self.folder, self.write)} are in separate processes "
+            f"The ranks that write {self.write.place(self.folder)} are in separate processes "
             "that no launcher names, so one run cannot be told from the next. Pass them all the "
             "same job=, a new one for each run, such as a uuid.uuid4().hex or a job array's id."
         )
