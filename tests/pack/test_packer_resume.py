@@ -67,6 +67,11 @@ def test_finished_shards_are_kept_unless_something_changed(photos, tmp_path, cha
         first.write_bytes(first.read_bytes()[:512])
     for path in out.iterdir() if change == "receipt" else ():
         path.write_bytes(path.read_bytes().replace(b'"entry"', b'"entsy"'))
+    if change in ("cut shard", "receipt"):  # no receipt vouches for it, so it may be another's
+        assert run(*pack_command(photos, out)) == 2
+        assert first.samefile(witness)
+        for shard in out.glob("*.tar"):
+            shard.unlink()
     assert packed(photos, out, *flags) == packed(photos, tmp_path / "fresh", *flags)
     assert first.samefile(witness) == (change is None)
 
