@@ -30,7 +30,6 @@ from wdsload.prepare.transform import transformed
 from wdsload.read import RankShare, feed_for
 from wdsload.select.blend import blended
 from wdsload.select.bucket import bucketed
-from wdsload.select.everything import everything
 from wdsload.select.expand import expanded
 from wdsload.select.filter import filtered
 from wdsload.select.mix import mixed
@@ -357,7 +356,7 @@ class Pipeline:
         return sum(-(-group.count // size) for group, size in pairs)
 
     def __bool__(self) -> bool:
-        return self._definition.streams is not None or bool(self._definition.blend) or len(self) > 0
+        return self._definition.count is None or len(self) > 0
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._reader())
@@ -449,7 +448,7 @@ def open(
     if not index:
         count = None if count is None else arguments.whole("count", count, 1)
         streams = open_streams(urls, split, store, count, group, index_dir, refresh)
-        definition = Definition((Branch(streams, (), tolerated),), everything(streams))
+        definition = Definition.of(Branch(streams, (), tolerated))
         call = f"open({streams.name!r}{'' if split is None else f', split={split!r}'}, index=False)"
     elif count is None:
         definition = open_definition(

@@ -133,6 +133,7 @@ def test_a_task_that_is_tried_again_after_its_job_was_published_adds_nothing(tmp
     for job in range(2):
         for rank in range(ranks):
             write(job, rank)
+    assert run("index", tmp_path, "--workers", 0) == 0
     before = sorted(os.listdir(tmp_path))
     for job in range(2):
         with pytest.raises(UsageError, match=r"already published.*new job="):

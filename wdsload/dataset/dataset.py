@@ -101,6 +101,8 @@ class _PageRun(NamedTuple):
 class Dataset:
     """The samples of one split, numbered in stored order. Picklable and thread-safe."""
 
+    may_mix_classes = True
+
     def __init__(
         self,
         name: str,
@@ -124,7 +126,7 @@ class Dataset:
         counted: Counter[str] = Counter()
         for part in parts:
             counted.update(part.split.fields)
-        self.fields = tuple(sorted(counted))
+        self.fields = self.known_fields = tuple(sorted(counted))
         self.field_counts = {field: counted[field] for field in self.fields}
         self._key_width = max(part.split.key_width for part in parts)
 

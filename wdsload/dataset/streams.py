@@ -16,9 +16,10 @@ from wdsload.format.checked_json import seal
 from wdsload.format.manifest import Manifest
 from wdsload.format.shard_list import locate
 from wdsload.format.tar.names import check_group, stored_group
+from wdsload.plan.hashing import derive
 from wdsload.storage import Store
 from wdsload.storage.refusals import unless_refused
-from wdsload.storage.urls import Urls, local_path, redact
+from wdsload.storage.urls import Urls, basename, local_path, parent, redact
 
 log = logging.getLogger("wdsload")
 
@@ -41,6 +42,23 @@ class Streams:
     given: Urls  # with `split`, as the user named the data
     split: str | None
     groups: tuple[str | None, ...]  # where each shard's keys end
+
+    known_fields = ()  # without a request
+    nbytes = 0  # unknown
+
+    @property
+    def count(self) -> int:
+        return self.total or 0
+
+    @property
+    def fingerprint(self) -> str:
+        """The contents are unknown, and a moved copy is the same data, so only names can tell."""
+        return f"streams {derive(*map(basename, self.urls), *(self.counts or ()))}"
+
+    @property
+    def may_mix_classes(self) -> bool:
+        """Shards of one folder are one dataset, whose metadata would cost requests."""
+        return parent(self.urls[0]) != parent(self.urls[-1])
 
     @property
     def shard_count(self) -> int:

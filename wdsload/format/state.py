@@ -13,7 +13,7 @@ from typing import Any, get_args
 
 from wdsload.common.arguments import whole
 from wdsload.errors import StateError
-from wdsload.format.upgrade_plans import keeps_debts, steps_of_version_1
+from wdsload.format.upgrade import keeps_debts, steps_of_version_1
 from wdsload.plan.blend.draws import Ticks
 from wdsload.plan.blend.position import BatchKind, BlendPosition, BlendSetting
 from wdsload.plan.blend.rounds import Added, Drawn, Leg, PoolRecord

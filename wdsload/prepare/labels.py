@@ -4,11 +4,9 @@ from collections import defaultdict
 from typing import Any
 
 from wdsload.dataset import class_lists
-from wdsload.dataset.streams import Streams
 from wdsload.errors import UsageError
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import Apply, Attach, Decode, Stage, is_own_code
-from wdsload.storage.urls import parent
 
 COCO_TARGET = "target"
 _FIELD = "cls"
@@ -20,8 +18,8 @@ def check_numbering(definition: Definition) -> None:
     lists: dict[str, dict[str, list[Any]]] = defaultdict(dict)  # by value, then by dataset
     for branch in definition.branches:
         dataset = branch.dataset
-        if isinstance(dataset, Streams) and parent(dataset.urls[0]) == parent(dataset.urls[-1]):
-            continue  # one dataset, whose metadata would cost requests
+        if not dataset.may_mix_classes:
+            continue
         for name in filter(definition.delivers, _stored_labels(definition.stages_of(branch))):
             lists[name] |= class_lists.lists_of(dataset.name, dataset.metadata)
     for name, own in lists.items():

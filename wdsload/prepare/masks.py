@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from wdsload.dataset.streams import Streams
 from wdsload.errors import UsageError
 from wdsload.format.media_headers import IMAGE_TYPES, field_type
 from wdsload.spec.definition import Branch, Definition
@@ -25,7 +24,7 @@ _RANDOM_MOVES = _FLIPS | {
 def with_packed_masks(branch: Branch, stage: Decode) -> Decode:
     spellings = (MASK_FIELD,), (f"{MASK_FIELD}?",)
     is_named = any(slot.fields in spellings for slot in stage.slots)
-    if stage.handlers or not (is_named or not (stage.slots or isinstance(branch.dataset, Streams))):
+    if stage.handlers or not (is_named if stage.slots else branch.known_fields):
         return stage
     datasets = branch.dataset, *(partner.dataset for _, partner in branch.partners)
     if not any(each.metadata.get("masks") == [MASK_FIELD] for each in datasets):

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from wdsload.common import arguments
-from wdsload.dataset.streams import Streams
 from wdsload.errors import UsageError
 from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
@@ -41,7 +40,5 @@ def _check_record(stage: Apply, definition: Definition) -> None:
         if taken := set(recorded_names(record)).intersection(known_names(branch) or ()):
             raise UsageError(f"record={record!r} would replace {min(taken)!r}. Pick another name.")
         longer = branch._replace(stages=(*branch.stages, stage))
-        fields = branch.dataset.fields
-        if isinstance(branch.dataset, Streams):
-            fields = named_fields(replace(definition, branches=(longer,)))
+        fields = branch.known_fields or named_fields(replace(definition, branches=(longer,)))
         Program(longer.stages, fields)  # refuses a chain that cannot tell

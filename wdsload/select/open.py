@@ -5,7 +5,6 @@ import os
 from wdsload.dataset.discover import SelectionFile
 from wdsload.dataset.open import open_urls
 from wdsload.errors import UsageError
-from wdsload.select.everything import everything
 from wdsload.select.saved import SavedSelection
 from wdsload.spec.definition import Branch, Definition, Opening
 from wdsload.storage import Store, urls
@@ -34,7 +33,7 @@ def open_definition(
     if not isinstance(opened, SelectionFile):
         place = None if index_dir is None else absolute(index_dir)[0]
         branch = Branch(opened, (), tolerated, (), Opening(absolute(given), split, group, place))
-        return Definition((branch,), everything(opened))
+        return Definition.of(branch)
     definition = SavedSelection(store, *opened).definition(tolerated)
     own = definition.branches[0].indexed().split
     if split not in (None, own) or group:

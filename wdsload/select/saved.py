@@ -20,10 +20,9 @@ from wdsload.errors import (
 )
 from wdsload.format.bitmap_file import StoredBitmap
 from wdsload.format.shard_list import is_plain_name
-from wdsload.format.upgrade_verbs import cell_rules_of
+from wdsload.format.upgrade import cell_rules_of
 from wdsload.plan.bitmap import Kept
 from wdsload.plan.selection import Picked, Selection
-from wdsload.select.everything import everything
 from wdsload.spec.definition import Branch, Definition, Join, Opening
 from wdsload.storage import Store, urls
 
@@ -91,7 +90,7 @@ class SavedSelection:
             rules = whole("a join's cell_rules", cell_rules_of(join), 1)
             added = Join(branch, self._joined(join, tolerated), on, names, rules)
             branch = branch._replace(joins=(*branch.joins, added))
-        definition = Definition((branch,), everything(dataset))
+        definition = Definition.of(branch)
         chosen = self._selection(described, definition.selection, int(dataset.starts[shards]))
         return replace(definition, selection=chosen)
 

@@ -11,7 +11,7 @@ from wdsload.dataset.streams import Streams
 from wdsload.errors import UsageError
 from wdsload.plan.packs import Packs
 from wdsload.plan.schedule import Bucket
-from wdsload.plan.selection import Selection
+from wdsload.plan.selection import Everything, Selection
 from wdsload.spec.stages import Apply, Stage
 
 if TYPE_CHECKING:
@@ -59,6 +59,11 @@ class Branch(NamedTuple):
             return self.dataset.fields
         added = (field for _, partner in self.partners for field in partner.fields)
         return tuple(sorted({*self.dataset.fields, *added}))
+
+    @property
+    def known_fields(self) -> tuple[str, ...]:
+        """Empty where only reading would tell them."""
+        return self.fields if self.joins else self.dataset.known_fields
 
     def with_stage(self, stage: Stage) -> "Branch":
         if (merging := self.merging) is None:
@@ -152,6 +157,12 @@ class Definition:
     def delivers(self, name: str) -> bool:
         """Whether `to_tuple` keeps a value, or was not called."""
         return self.tuple_names is None or name in ";".join(self.tuple_names).split(";")
+
+    @classmethod
+    def of(cls, branch: Branch) -> "Definition":
+        """All of one dataset, in stored order."""
+        dataset = branch.dataset
+        return cls((branch,), Everything(dataset.count, dataset.nbytes, dataset.fingerprint))
 
     @property
     def streams(self) -> Streams | None:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from wdsload.common.arguments import choices
-from wdsload.dataset.streams import Streams
 from wdsload.errors import UsageError
 from wdsload.spec.definition import Branch, Definition
 from wdsload.spec.stages import Apply, Attach, Decode, Tokenize, recorded_names
@@ -44,9 +43,7 @@ def _check_in_branch(verb: str, name: Any, branch: Branch) -> None:
 
 def known_names(branch: Branch) -> list[str] | None:
     """The names in a sample after the branch's stages; None where that cannot be told."""
-    names: list[str] | None = None
-    if not isinstance(branch.dataset, Streams):
-        names = list(branch.fields) or None
+    names = list(branch.known_fields) or None
     for stage in branch.stages:
         if isinstance(stage, Decode):
             names = [slot.name for slot in stage.slots] or names

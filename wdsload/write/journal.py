@@ -18,7 +18,7 @@ from wdsload.format.checked_json import is_sealed, seal, unseal
 from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.manifest import UNFINISHED_NAME
 from wdsload.format.shard_list import is_plain_name
-from wdsload.format.upgrade_writes import writes_of_journal_1
+from wdsload.format.upgrade import writes_of_journal_1
 from wdsload.storage import urls
 from wdsload.write import shard_names
 from wdsload.write.folder import Folder

@@ -23,7 +23,7 @@ from wdsload.columns.reader.tables import TableReader, open_table
 from wdsload.common.arguments import choices
 from wdsload.common.recent import Recent
 from wdsload.errors import DataError, NotFoundError, UsageError
-from wdsload.format.upgrade_verbs import upgraded_forms
+from wdsload.format.upgrade import upgraded_forms
 from wdsload.spec.definition import Definition, Join
 from wdsload.storage import urls
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
