@@ -11,7 +11,7 @@ import pytest
 import wdsload
 from tests.support.datasets import keys, write
 from tests.support.packing import run
-from wdsload.pack import selecting
+from wdsload.cli import select_tasks
 from wdsload.plan.bitmap import STRIP, BitmapBuilder, Kept
 from wdsload.plan.selection import Everything, Picked
 
@@ -279,9 +279,9 @@ def test_a_bitmap_is_the_same_selection_as_its_numbers(share):
 
 
 def test_without_duckdb_only_conditions_and_json_ask_for_it(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(wdsload.pack, "selecting", selecting)  # put back after its second import
+    monkeypatch.setattr(wdsload.cli, "select_tasks", select_tasks)  # put back after its re-import
     monkeypatch.setitem(sys.modules, "duckdb", None)
-    for name in "columns.sql.database", "select.where", "pack.selecting":
+    for name in "columns.sql.database", "select.where", "cli.select_tasks":
         monkeypatch.delitem(sys.modules, f"wdsload.{name}", raising=False)
     samples = ({"__key__": key, "cls": 1, "json": {"a": 1}} for key in keys(2))
     data, scores = wdsload.open(write(tmp_path / "data", samples)), tmp_path / "scores.csv"

@@ -9,14 +9,14 @@ from pathlib import Path
 import psutil
 
 from tests.support.packing import run
-from wdsload.pack import packer
+from wdsload.pack import pack
 
 
 def run_task_and_die_once(task):
     """The first worker to get the second shard is killed in the middle of writing it."""
-    from wdsload.pack import packer
+    from wdsload.pack import pack
 
-    encoded_samples = packer._encoded_samples
+    encoded_samples = pack._encoded_samples
 
     def samples_then_death(task):
         yield next(encoded_samples(task))
@@ -24,14 +24,14 @@ def run_task_and_die_once(task):
         os.kill(os.getpid(), signal.SIGKILL)
 
     if task.name == "train-000001.tar" and not os.path.exists(WITNESS):
-        packer._encoded_samples = samples_then_death
-    return packer._run_task(task)
+        pack._encoded_samples = samples_then_death
+    return pack._run_task(task)
 
 
 if __name__ == "__main__":
     WITNESS = os.path.abspath("killed")
     url = sys.argv[1]
-    packer._run_task = run_task_and_die_once
+    pack._run_task = run_task_and_die_once
     ray = ["--workers", 2, "--ray"]
     report = {
         "driver": os.getpid(),

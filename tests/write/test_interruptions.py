@@ -16,7 +16,8 @@ from tests.support.shards import members_of, numbered, read_all, tar_bytes, writ
 from wdsload.dataset.index import index_dataset
 from wdsload.errors import DataError, NotFoundError, OutageError, StorageError
 from wdsload.pack.items import Item
-from wdsload.pack.packer import PackOptions, pack
+from wdsload.pack.options import PackOptions
+from wdsload.pack.pack import pack
 from wdsload.storage import Store, local, urls
 from wdsload.storage import s3 as s3_files
 

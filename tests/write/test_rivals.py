@@ -18,7 +18,8 @@ from tests.support.shards import numbered, opened, read_all, write_packed, write
 from wdsload.dataset.index import index_dataset
 from wdsload.errors import ChangedError, DataError, StorageError, UsageError
 from wdsload.pack.items import Item
-from wdsload.pack.packer import PackOptions, pack
+from wdsload.pack.options import PackOptions
+from wdsload.pack.pack import pack
 from wdsload.storage import Store, urls
 from wdsload.write import joint, lease
 from wdsload.write.writer import ShardWriter
@@ -392,7 +393,7 @@ def test_a_pack_and_any_other_writer_exclude_each_other(local, monkeypatch):
             pack(items, local.folder, PackOptions(overwrite=True), metadata={})
         return map(function, tasks)
 
-    monkeypatch.setattr("wdsload.pack.packer.run_tasks", run_tasks)
+    monkeypatch.setattr("wdsload.pack.pack.run_tasks", run_tasks)
     pack(items, local.folder, PackOptions(overwrite=True), metadata={})
     assert local.read() == [("a", {"cls": b"1"})]
 

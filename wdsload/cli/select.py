@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from wdsload.cli.select_tasks import SelectJob, select
     from wdsload.columns.join.join import table_url
-    from wdsload.pack.selecting import SelectJob, select
     from wdsload.select.open import absolute
 
     if not conditions.are_given(args):

@@ -165,7 +165,7 @@ def open_file(store: Store, url: str, keys: Sequence[str]) -> TableFile:
     except DataError as error:
         raise DataError(f"{name}: {error}.") from error
     del data
-    return read_csv(name, text, keys, _refuse) if kind == "csv" else _read_json(name, text)
+    return read_csv(name, text, keys, _refuse) if kind == "csv" else read_json(name, text, _refuse)
 
 
 def unpacked_text(url: str, data: bytes) -> str:
@@ -198,8 +198,8 @@ def read_csv(
     return HeldTable(name, pa.table(values, names), np.array(lines), header.separator)
 
 
-def _read_json(name: str, text: str) -> TableFile:
-    records, lines = json_records(name, text, _refuse), list[int]()
+def read_json(name: str, text: str, report: Report) -> TableFile:
+    records, lines = json_records(name, text, report), list[int]()
     columns: dict[str, list[pa.Array]] = {}
 
     def place(row: int, first: int = 0) -> str:
