@@ -36,6 +36,11 @@ def test_an_odd_cell_is_a_bad_row_and_renumbers_nothing(tmp_path, capsys):
     "labels",
     [
         ["scab", "rust", "scab rust"],
+        [
+            f"{sky} forest{land}"
+            for sky in ("clear", "haze", "cloudy")
+            for land in ("", " road", " water", " road water")
+        ],
         ["Drama|War", "Comedy|Drama"],
         ["sea lion", "gull", "gull, sea lion"],
         ["1", "1 2", "3 4"],

@@ -88,6 +88,10 @@ def _are_combinations(labels: set[str]) -> bool:
         )
         if several and 2 * built >= len(several):
             return True
+        # Tags that never stand alone: a few words make many cells, each another with one more.
+        grown = sum(any(parts - {part} in sets for part in parts) for parts in several)
+        if len(sets) >= 2 * len(uses) > 0 and 2 * grown >= len(several):
+            return True
     return False
 
 
