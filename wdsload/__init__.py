@@ -20,6 +20,7 @@ from wdsload.errors import (
 if TYPE_CHECKING:
     from wdsload import decoders, recipes, transforms
     from wdsload.loader import Loader
+    from wdsload.ops.decode.video import Video
     from wdsload.ops.vision.compile import compile
     from wdsload.pipeline import Pipeline, blend, mix, open
     from wdsload.write.writer import ShardWriter
@@ -36,6 +37,7 @@ __all__ = [
     "StateError",
     "StorageError",
     "UsageError",
+    "Video",
     "WorkerError",
     "blend",
     "compile",
@@ -50,6 +52,7 @@ _HOMES = {
     "Loader": "loader",
     "Pipeline": "pipeline",
     "ShardWriter": "write.writer",
+    "Video": "ops.decode.video",
     "blend": "pipeline",
     "compile": "ops.vision.compile",
     "mix": "pipeline",

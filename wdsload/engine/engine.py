@@ -11,7 +11,7 @@ from wdsload.engine.device import DeviceSender
 from wdsload.engine.passes import Pass, Stats
 from wdsload.engine.pool import Pool
 from wdsload.errors import UsageError
-from wdsload.ops.compiled import CompiledPipeline
+from wdsload.ops.compiled_pipeline import CompiledPipeline
 from wdsload.read.feed import Feed, Supply
 
 _DECODERS = "exact", "scaled", "nvjpeg"

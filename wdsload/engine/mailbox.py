@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from wdsload.ops.columns import Allocate, as_array
+from wdsload.ops.chunk_values import Allocate, as_array
 
 _OUT_OF_BAND_BYTES = 4096
 
@@ -73,18 +73,18 @@ class Mailbox:
         return offset
 
     def put(self, value: Any, names: dict[int, str] | None = None) -> tuple[int, int]:
-        """Store an object; returns its place. `names` gives, by id, the arrays that are columns."""
+        """Store an object; returns its place. `names` gives, by id, the arrays that are values."""
         stream = io.BytesIO()
         _Packer(stream, self, names or {}).dump(value)
         offset, memory = self.reserve(stream.tell())
         memory.data[:] = stream.getbuffer()
         return offset, len(memory)
 
-    def get(self, offset: int, nbytes: int, column: Allocate, other: Allocate) -> Any:
-        """Load an object. Its arrays are copied out, into memory from `column` or `other`."""
+    def get(self, offset: int, nbytes: int, named: Allocate, other: Allocate) -> Any:
+        """Load an object. Its arrays are copied out, into memory from `named` or `other`."""
 
         def copied(name: str | None, start: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-            out = other("", shape, dtype) if name is None else column(name, shape, dtype)
+            out = other("", shape, dtype) if name is None else named(name, shape, dtype)
             out[...] = self.view(start, out.nbytes).view(dtype).reshape(shape)
             return out
 

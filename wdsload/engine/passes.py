@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from wdsload.engine.blocks import Block, chunk_limits, cut_blocks
+from wdsload.engine.bundles import Bundle, chunk_limits, cut_bundles
 from wdsload.engine.chunks import QUEUED, ChunkRunner, with_original_type
 from wdsload.engine.device import DeviceSender
 from wdsload.engine.pool import Pool
@@ -22,14 +22,14 @@ from wdsload.engine.tolerance import Tolerance
 from wdsload.engine.waiting import Wait
 from wdsload.engine.workers import Workers
 from wdsload.errors import UsageError
-from wdsload.ops.columns import allocate_new
-from wdsload.ops.compiled import CompiledPipeline
+from wdsload.ops.chunk_values import allocate_new
+from wdsload.ops.compiled_pipeline import CompiledPipeline
 from wdsload.read.feed import Supply
 
 log = logging.getLogger("wdsload")
 
 STAGES = "plan", "read", "decode", "user"
-_BLOCKS_AHEAD = 2
+_BUNDLES_AHEAD = 2
 _CHUNKS_AHEAD_PER_THREAD = 2
 _GRACE_SECONDS = 1.0  # for busy workers to finish a chunk, if they can then serve another pass
 
@@ -65,10 +65,10 @@ class Pass:
         self._owner = os.getpid()
         self._workers: Workers | None = None
         self._threads: list[threading.Thread] = []
-        self._planned: queue.Queue[list[Block] | _End] = queue.Queue(2)
-        self._tasks: queue.SimpleQueue[tuple[Block, int] | None] = queue.SimpleQueue()
-        self._waiting: deque[Block] = deque()  # planned, but not yet given to the threads
-        self._active: deque[Block] = deque()
+        self._planned: queue.Queue[list[Bundle] | _End] = queue.Queue(2)
+        self._tasks: queue.SimpleQueue[tuple[Bundle, int] | None] = queue.SimpleQueue()
+        self._waiting: deque[Bundle] = deque()  # planned, but not yet given to the threads
+        self._active: deque[Bundle] = deque()
         self._chunks_ahead = 0
         self._end: _End | None = None
         self._closing = threading.RLock()
@@ -86,22 +86,22 @@ class Pass:
 
     def __iter__(self) -> Iterator[Any]:
         stats, sender, presented = self._stats, self._sender, self._compiled.batches.presented
-        for block in self._threaded() if self._pool.size else self._inline():
-            stats.stored_bytes += sum(block.nbytes)
-            results, block.results = deque(block.results), []
-            sizes = block.sizes[: len(results)]
+        for bundle in self._threaded() if self._pool.size else self._inline():
+            stats.stored_bytes += sum(bundle.nbytes)
+            results, bundle.results = deque(bundle.results), []
+            sizes = bundle.sizes[: len(results)]
             start = 0
             for size in sizes:
                 self._check_open()
                 self._tolerance.rows_reached += size
-                if block.skipped:
-                    self._report_skipped(block, range(start, start + size))
+                if bundle.skipped:
+                    self._report_skipped(bundle, range(start, start + size))
                 start += size
                 stats.batches += 1
                 stats.samples += size
                 yield presented(sender.receive(results.popleft()) if sender else results.popleft())
-            if block.errors:
-                raise with_original_type(block.errors[min(block.errors)])
+            if bundle.errors:
+                raise with_original_type(bundle.errors[min(bundle.errors)])
 
     def _check_open(self) -> None:
         if os.getpid() != self._owner:
@@ -109,7 +109,7 @@ class Pass:
         if self._supply.cancel.is_set():
             raise UsageError("This pass was ended by close() or load_state_dict(). Start another.")
 
-    def _windows(self) -> Iterator[list[Block]]:
+    def _windows(self) -> Iterator[list[Bundle]]:
         supply, compiled, windows = self._supply, self._compiled, self._supply.windows()
         may_split = bool(supply.definition.batching) and not compiled.batches.is_user_code
         while True:
@@ -119,29 +119,29 @@ class Pass:
             rows = supply.rows // max(self._pool.size, 1)
             limits = chunk_limits(rows, supply.share.lookahead, compiled.runs_user_code, may_split)
             written = compiled.pixels if len(window.samples) > 1 else 0  # finding it takes a draw
-            blocks = [*cut_blocks(*window, limits, written)]
+            bundles = [*cut_bundles(*window, limits, written)]
             self._stats.busy["plan"] += time.perf_counter() - began
-            yield blocks
+            yield bundles
 
     def _runner(self) -> ChunkRunner:
         allocate = self._pool.buffers.allocate
         return ChunkRunner(self._supply, self._compiled, allocate, self._workers, self._sender)
 
-    def _inline(self) -> Iterator[Block]:
+    def _inline(self) -> Iterator[Bundle]:
         runner = self._runner()
-        for blocks in self._windows():
-            for block in blocks:
+        for bundles in self._windows():
+            for bundle in bundles:
                 self._check_open()
                 began = time.perf_counter()
-                for chunk in range(len(block.chunks)):
-                    runner.run(block, chunk)
-                    if block.errors:
+                for chunk in range(len(bundle.chunks)):
+                    runner.run(bundle, chunk)
+                    if bundle.errors:
                         break
-                self._blame(block, time.perf_counter() - began)
-                yield block
+                self._blame(bundle, time.perf_counter() - began)
+                yield bundle
             self._check_open()  # before the closed supply is asked for more
 
-    def _threaded(self) -> Iterator[Block]:
+    def _threaded(self) -> Iterator[Bundle]:
         if self._compiled.runs_user_code:
             self._workers = self._pool.lend()
             self._workers.begin_pass(self._compiled, self._pool.size)
@@ -154,15 +154,15 @@ class Pass:
             self._admit()
             if not self._active:
                 break
-            block, wait = self._active[0], self._wait()
+            bundle, wait = self._active[0], self._wait()
             # The timeout also lets in windows that were planned meanwhile.
-            while not block.done.wait(0.05):
+            while not bundle.done.wait(0.05):
                 self._keep_waiting(wait)
                 self._admit()
-            self._blame(block, wait.seconds)
+            self._blame(bundle, wait.seconds)
             self._chunks_ahead -= len(self._active.popleft().chunks)
             self._admit(may_wait=False)
-            yield block
+            yield bundle
         if isinstance(self._end, BaseException):
             raise self._end
 
@@ -175,8 +175,8 @@ class Pass:
         wait.check()
 
     def _awaited(self) -> str:
-        """Later blocks too: the first may only be queued behind one that holds up its worker."""
-        activities = (each.activity(block) for block in self._active for each in self._runners)
+        """Later bundles too: the first may only be queued behind one that holds up its worker."""
+        activities = (each.activity(bundle) for bundle in self._active for each in self._runners)
         if found := sorted(filter(None, activities), key=lambda doing: doing.startswith(QUEUED)):
             return "; and for ".join(found[:4])
         names = dict.fromkeys(branch.dataset.name for branch in self._supply.definition.branches)
@@ -189,14 +189,14 @@ class Pass:
 
     def _admit(self, may_wait: bool = True) -> None:
         enough = _CHUNKS_AHEAD_PER_THREAD * (len(self._threads) - 1)
-        while len(self._active) < _BLOCKS_AHEAD or self._chunks_ahead < enough:
+        while len(self._active) < _BUNDLES_AHEAD or self._chunks_ahead < enough:
             if not self._waiting and not self._take_window(may_wait and not self._active):
                 return
-            block = self._waiting.popleft()
-            self._active.append(block)
-            self._chunks_ahead += len(block.chunks)
-            for chunk in range(len(block.chunks)):
-                self._tasks.put((block, chunk))
+            bundle = self._waiting.popleft()
+            self._active.append(bundle)
+            self._chunks_ahead += len(bundle.chunks)
+            for chunk in range(len(bundle.chunks)):
+                self._tasks.put((bundle, chunk))
 
     def _take_window(self, must_wait: bool) -> bool:
         wait = self._wait()
@@ -217,12 +217,12 @@ class Pass:
 
     def _plan(self) -> None:
         try:
-            for blocks in self._windows():
-                self._planned.put(blocks)
+            for bundles in self._windows():
+                self._planned.put(bundles)
                 if self._supply.cancel.is_set():
                     return
         except BaseException as error:
-            self._end_plan(error)  # a name that outlived this block would form a cycle
+            self._end_plan(error)  # a name that outlived this clause would form a cycle
         else:
             self._end_plan(True)
 
@@ -239,22 +239,22 @@ class Pass:
                 task[0].done.set()
             del task
 
-    def _blame(self, block: Block, waited: float) -> None:
-        """Share the consumer's wait among the stages, as they shared the block's time."""
+    def _blame(self, bundle: Bundle, waited: float) -> None:
+        """Share the consumer's wait among the stages, as they shared the bundle's time."""
         stats = self._stats
-        spent = [item for seconds in block.seconds for item in seconds.copy().items()]
+        spent = [item for seconds in bundle.seconds for item in seconds.copy().items()]
         total = sum(time for _, time in spent)
         for stage, seconds in spent:
             stats.busy[stage] += seconds
             stats.waited[stage] += waited * seconds / total
 
-    def _report_skipped(self, block: Block, rows: range) -> None:
+    def _report_skipped(self, bundle: Bundle, rows: range) -> None:
         for row in rows:
-            if (message := block.skipped.get(row)) is None:
+            if (message := bundle.skipped.get(row)) is None:
                 continue
             log.warning("Skipped a bad sample: %s", message)
             self._stats.bad_samples += 1
-            branch = self._supply.definition.branches[block.samples.info["branch"][row]]
+            branch = self._supply.definition.branches[bundle.samples.info["branch"][row]]
             self._tolerance.count(branch.max_bad_share or 0, message)
 
     def close(self) -> None:
@@ -281,7 +281,7 @@ class Pass:
 
     def _join_threads(self) -> None:
         """A thread cannot be killed. One that outlasts the timeout is left to itself."""
-        if self._workers and not all(block.done.is_set() for block in self._active):
+        if self._workers and not all(bundle.done.is_set() for bundle in self._active):
             try:
                 self._join_for(_GRACE_SECONDS * self._workers.can_serve_again)
             finally:
@@ -304,8 +304,8 @@ class Pass:
                 workers.kill()
             self._pool.take_back(workers)
         self._supply.reader.close()
-        for block in self._active:
-            block.errors.clear()  # their tracebacks hold shared memory, in a cycle
+        for bundle in self._active:
+            bundle.errors.clear()  # their tracebacks hold shared memory, in a cycle
         self._active.clear()
         self._waiting.clear()
         self._threads, self._runners = [], []

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import PIL
 
 if TYPE_CHECKING:
-    from wdsload.native import _kernel as kernel
+    import wdsload.native._kernel as kernel
 else:
     kernel = None
 

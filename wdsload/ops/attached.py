@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from wdsload.ops.columns import Columns
+from wdsload.ops.chunk_values import Values
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.read.feed import Explanation
 from wdsload.spec.stages import Attach, Stage
@@ -15,10 +15,10 @@ class AddAttached(Operation):
         # A value that it replaces must not be written straight into the batch.
         self.inputs = self.outputs = frozenset(stage.names)
 
-    def run(self, chunk: Chunk, columns: Columns) -> Columns:
+    def run(self, chunk: Chunk, values: Values) -> Values:
         assert chunk.samples.attached is not None
-        values = chunk.samples.attached[:, self._first :].T.tolist()
-        return columns | dict(zip(self._stage.names, values, strict=False))
+        found = chunk.samples.attached[:, self._first :].T.tolist()
+        return values | dict(zip(self._stage.names, found, strict=False))
 
     def explain(self) -> Explanation:
         pairs = zip(self._stage.names, self._stage.columns, strict=True)

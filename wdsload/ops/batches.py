@@ -1,4 +1,4 @@
-"""Turn the columns of whole steps into what the user gets: batches, samples or tuples."""
+"""Turn the values of whole steps into what the user gets: batches, samples or tuples."""
 
 import copy
 import time
@@ -10,10 +10,10 @@ import torch
 from torchvision.transforms import v2
 
 from wdsload.errors import StageError, UsageError
+from wdsload.ops.branch_program import Seconds
+from wdsload.ops.chunk_values import Absent, Allocate, Values, allocate_new, as_list, to_samples
 from wdsload.ops.collate import collate, only_rows
-from wdsload.ops.columns import Absent, Allocate, Columns, allocate_new, to_samples, values
 from wdsload.ops.packs import PackMerger
-from wdsload.ops.program import Seconds
 from wdsload.ops.user_code.calls import KEPT_BY_MAP, call_on, label
 from wdsload.ops.user_code.seeding import like_a_worker, seed_generators
 from wdsload.ops.vision.processors import joined_features, processed_names
@@ -55,13 +55,13 @@ class BatchMaker:
         merges_names = any(";" in name for name in self._names or ())
         self.sees_values = bool(self._collate or self._stages or self._merger) or merges_names
 
-    def needed(self, columns: Columns) -> Columns:
-        """Only the columns that a tuple needs, where nothing else can look at the others."""
-        return _only(self._names, columns) if self._names and not self._has_code else columns
+    def needed(self, values: Values) -> Values:
+        """Only the values that a tuple needs, where nothing else can look at the others."""
+        return _only(self._names, values) if self._names and not self._has_code else values
 
     def make(
         self,
-        columns: Columns,
+        values: Values,
         samples: Samples,
         sizes: Sequence[int],
         allocate: Allocate,
@@ -70,22 +70,22 @@ class BatchMaker:
         """The batches of whole steps of these sizes, or the samples of an unbatched pipeline."""
         began = time.perf_counter()
         valid = np.ascontiguousarray(samples.info["valid"])
-        is_marked = "__valid__" in columns
+        is_marked = "__valid__" in values
         if is_marked:  # a map may mark further rows as not valid
-            marks = values(columns["__valid__"])
+            marks = as_list(values["__valid__"])
             valid = valid & np.array(
                 [each is Absent or each is None or bool(each) for each in marks]
             )
         firsts = np.arange(len(samples))  # each entry's first row
         if self._merger:
-            columns, firsts, valid, sizes = self._merger.merged(columns, samples, valid, sizes)
+            values, firsts, valid, sizes = self._merger.merged(values, samples, valid, sizes)
         if not self._is_batched:
             is_marked = is_marked or self._marks_samples or bool(self._names)
-            return to_samples(columns | {"__valid__": valid.tolist()} if is_marked else columns)
+            return to_samples(values | {"__valid__": valid.tolist()} if is_marked else values)
         batches, start = [], 0
         for size in sizes:
             rows, first = slice(start, start + size), int(firsts[start])
-            own = columns if len(sizes) == 1 else {n: c[rows] for n, c in columns.items()}
+            own = values if len(sizes) == 1 else {n: c[rows] for n, c in values.items()}
             if self.is_user_code:
                 seed_generators(derive("batch", int(samples.info["seed"][first])))
             batches.append(self._batch(own, torch.from_numpy(valid[rows]), first, allocate))
@@ -95,22 +95,22 @@ class BatchMaker:
         seconds["user" if self.is_user_code else "decode"] += time.perf_counter() - began
         return batches
 
-    def _batch(self, columns: Columns, valid: torch.Tensor, row: int, allocate: Allocate) -> Any:
+    def _batch(self, values: Values, valid: torch.Tensor, row: int, allocate: Allocate) -> Any:
         if self._fewest_rows is not None and not valid.all():
             if not (kept := valid.nonzero()[:, 0].tolist() or [*range(self._fewest_rows)]):
                 return {}
-            columns, valid = only_rows(columns, kept), valid[kept]
-        marks = {"__key__": columns["__key__"], "__valid__": valid}
-        marks |= {name: values(columns[name]) for name in _ORIGINS if name in columns}
-        if "__bucket__" in columns:
-            marks["__bucket__"] = values(columns["__bucket__"])[0]
+            values, valid = only_rows(values, kept), valid[kept]
+        marks = {"__key__": values["__key__"], "__valid__": valid}
+        marks |= {name: as_list(values[name]) for name in _ORIGINS if name in values}
+        if "__bucket__" in values:
+            marks["__bucket__"] = as_list(values["__bucket__"])[0]
         if self._collate is None:
-            batch: Any = collate(columns, self._paddings, allocate) | marks
+            batch: Any = collate(values, self._paddings, allocate) | marks
             batch |= {n: joined_features(n, batch[n]) for n in self._processed if n in batch}
         stage = f"collate={describe(self._collate)}" + (f" ({_TUPLES})" if self._names else "")
         try:
             if self._collate is not None:
-                samples = to_samples(columns | {"__valid__": valid.tolist()})
+                samples = to_samples(values | {"__valid__": valid.tolist()})
                 batch = _marked(self._collate(samples), marks)
             for call in self._stages:
                 stage = f"{label(call)} on the batch"
@@ -152,9 +152,9 @@ class BatchMaker:
             present = [each for each in (name, *name.split(";")) if each in result]
             if not present:
                 raise UsageError(f"to_tuple wants {name!r}, but there is only {sorted(result)}.")
-            columns = [result[each] for each in dict.fromkeys(present)]
-            is_merged = self._is_batched and name not in result and len(columns) > 1
-            found.append(_first_present(name, columns, result) if is_merged else columns[0])
+            own = [result[each] for each in dict.fromkeys(present)]
+            is_merged = self._is_batched and name not in result and len(own) > 1
+            found.append(_first_present(name, own, result) if is_merged else own[0])
         return tuple(found)
 
 
@@ -182,31 +182,31 @@ def _marked(batch: Any, marks: Mapping[str, Any]) -> Any:
     return marked
 
 
-def _first_present(name: str, columns: list[Any], batch: Mapping[str, Any]) -> Any:
+def _first_present(name: str, values: list[Any], batch: Mapping[str, Any]) -> Any:
     """For "a;b" of a finished batch, whose lists have None where a sample lacks that value."""
-    if not isinstance(columns[0], list) or all(value is not None for value in columns[0]):
-        return columns[0]
-    rows = zip(*columns, strict=True)
+    if not isinstance(values[0], list) or all(value is not None for value in values[0]):
+        return values[0]
+    rows = zip(*values, strict=True)
     merged = [next((value for value in row if value is not None), None) for row in rows]
     keys = batch.get("__key__", ["?"] * len(merged))
     return collate({name: merged, "__key__": keys}, {}, allocate_new)[name]
 
 
-def _only(names: Sequence[str], columns: Columns) -> Columns:
+def _only(names: Sequence[str], values: Values) -> Values:
     """ "a;b" is, in each sample, the first that is present."""
-    kept: Columns = {name: columns[name] for name in ("__key__", "__valid__") if name in columns}
+    kept: Values = {name: values[name] for name in ("__key__", "__valid__") if name in values}
     for name in names:
         if name == "__valid__":
             continue
-        present = [columns[each] for each in name.split(";") if each in columns]
+        present = [values[each] for each in name.split(";") if each in values]
         if not present:
-            cause = f"it has no {name!r} for to_tuple, only {sorted(columns)}"
-            raise BadSamples(dict.fromkeys(range(len(values(kept["__key__"]))), cause))
-        column = present[0]
-        if isinstance(column, list):
-            rows = zip(*map(values, present), strict=True)
-            column = [next((each for each in row if each is not Absent), Absent) for row in rows]
-            if lacking := [row for row, value in enumerate(column) if value is Absent]:
+            cause = f"it has no {name!r} for to_tuple, only {sorted(values)}"
+            raise BadSamples(dict.fromkeys(range(len(as_list(kept["__key__"]))), cause))
+        series = present[0]
+        if isinstance(series, list):
+            rows = zip(*map(as_list, present), strict=True)
+            series = [next((each for each in row if each is not Absent), Absent) for row in rows]
+            if lacking := [row for row, value in enumerate(series) if value is Absent]:
                 raise BadSamples(dict.fromkeys(lacking, f"it has no {name!r} for to_tuple"))
-        kept[name] = column
+        kept[name] = series
     return kept

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wdsload.ops.columns import Allocate, Columns
+from wdsload.ops.chunk_values import Allocate, Values
 from wdsload.read.feed import Explanation
 from wdsload.read.samples import BadSamples, Samples
 
@@ -34,12 +34,12 @@ class Chunk(NamedTuple):
 
 
 class Operation(ABC):
-    """One step from a chunk to its columns.
+    """One step from a chunk to its values.
 
     A row's result depends on that sample's bytes and seed alone, never on its neighbours.
     """
 
-    inputs: frozenset[str] | None = frozenset()  # the columns that it sees; None: all
+    inputs: frozenset[str] | None = frozenset()  # the values that it sees; None: all
     outputs: frozenset[str] | None = frozenset()  # those that it sets; None: any
     is_user_code = False  # whether it may draw from the global generators, or hold the GIL long
     is_random = False
@@ -48,8 +48,8 @@ class Operation(ABC):
     is_final = True  # no later operation sees its outputs, so they may lie in the batch itself
 
     @abstractmethod
-    def run(self, chunk: Chunk, columns: Columns) -> Columns:
-        """The columns after this step. Raises BadSamples or CodeFailed."""
+    def run(self, chunk: Chunk, values: Values) -> Values:
+        """The values after this step. Raises BadSamples or CodeFailed."""
 
     def explain(self) -> Explanation:
         return []

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from wdsload.errors import DataError, UsageError
-from wdsload.ops.columns import Columns, allocate_new, from_samples, to_samples
-from wdsload.ops.compiling import Compilation
+from wdsload.ops.chunk_values import Values, allocate_new, from_samples, to_samples
 from wdsload.ops.operation import Chunk, Operation
+from wdsload.ops.stage_routes import StageRoutes
 from wdsload.ops.user_code.seeding import seed_generators
 from wdsload.plan.hashing import derive
 from wdsload.read.samples import BadSamples, CodeFailed, Samples
@@ -28,7 +28,7 @@ class PackMerger:
     def __init__(self, branches: Sequence[Branch]) -> None:
         self._mergings = [branch.merging for branch in branches]
         self._programs = {
-            number: Compilation(merging.stages, {}).later
+            number: StageRoutes(merging.stages, {}).later
             for number, merging in enumerate(self._mergings)
             if merging and merging.stages
         }
@@ -37,11 +37,11 @@ class PackMerger:
         )
 
     def merged(
-        self, columns: Columns, samples: Samples, valid: np.ndarray, sizes: Sequence[int]
-    ) -> tuple[Columns, np.ndarray, np.ndarray, list[int]]:
-        """The entries' columns, their first rows, which are valid, and how many each step has."""
+        self, values: Values, samples: Samples, valid: np.ndarray, sizes: Sequence[int]
+    ) -> tuple[Values, np.ndarray, np.ndarray, list[int]]:
+        """The entries' values, their first rows, which are valid, and how many each step has."""
         firsts = np.flatnonzero(~samples.info["continues"])
-        rows, is_valid = to_samples(columns), valid.tolist()
+        rows, is_valid = to_samples(values), valid.tolist()
         entries = []
         for first, stop in zip(firsts.tolist(), [*firsts[1:].tolist(), len(rows)], strict=True):
             kept = [rows[row] for row in range(first, stop) if is_valid[row]]
@@ -80,13 +80,13 @@ def _run(
     heads = samples[rows]
     heads.info["seed"] ^= np.uint64(derive("pack"))
     chunk = Chunk(heads, _NO_BYTES, np.empty((0, len(rows)), np.int64), allocate_new)
-    columns = from_samples(entries)
+    values = from_samples(entries)
     try:
         for operation in program:
-            columns = operation.run(chunk, columns)
+            values = operation.run(chunk, values)
     except CodeFailed as failed:
         raise CodeFailed(int(rows[failed.row]), failed.stage, failed.error) from None
     except BadSamples as bad:
         at, cause = min(bad.causes.items())
         raise CodeFailed(int(rows[at]), "a stage on its pack", DataError(cause)) from None
-    return to_samples(columns)
+    return to_samples(values)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from wdsload.errors import UsageError
+from wdsload.ops.chunk_values import Absent, Ragged, Stacked, Values, as_list
 from wdsload.ops.collate import padded
-from wdsload.ops.columns import Absent, Columns, Ragged, Stacked, values
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.read.feed import Explanation
 from wdsload.read.samples import BadSamples, CodeFailed
@@ -23,17 +23,17 @@ class TokenizeTexts(Operation):
         self.inputs = frozenset([stage.name])
         self.outputs = frozenset([stage.lengths_name, *stage.paddings])
 
-    def run(self, chunk: Chunk, columns: Columns) -> Columns:
+    def run(self, chunk: Chunk, values: Values) -> Values:
         stage = self._stage
-        if stage.name not in columns:
-            absent = UsageError(f"the sample has no {stage.name!r}; it has {sorted(columns)}")
+        if stage.name not in values:
+            absent = UsageError(f"the sample has no {stage.name!r}; it has {sorted(values)}")
             raise CodeFailed(0, self._label, absent)
-        lists = self._encode(values(columns[stage.name]))
-        columns[stage.lengths_name] = Stacked(np.array([*map(len, lists)], np.int64), "number")
-        columns[stage.into] = self._padded(lists, stage.into)
+        lists = self._encode(as_list(values[stage.name]))
+        values[stage.lengths_name] = Stacked(np.array([*map(len, lists)], np.int64), "number")
+        values[stage.into] = self._padded(lists, stage.into)
         if stage.mask:
-            columns[stage.mask] = self._padded([[1] * len(ids) for ids in lists], stage.mask)
-        return columns
+            values[stage.mask] = self._padded([[1] * len(ids) for ids in lists], stage.mask)
+        return values
 
     def explain(self) -> Explanation:
         return [("stage", f"{self._label}: built-in, a chunk at a time")]

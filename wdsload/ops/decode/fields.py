@@ -21,10 +21,10 @@ from wdsload.format.media_headers import (
     VIDEO_TYPES,
     field_type,
 )
+from wdsload.format.npy_types import BFLOAT16
 from wdsload.ops.decode.handlers import PICKLE_TYPES, WholeDecoder
 from wdsload.ops.decode.video import Video
 from wdsload.spec.stages import Decode
-from wdsload.write.encoding import BFLOAT16
 
 if TYPE_CHECKING:
     import torch

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from wdsload.errors import DataError, Error
-from wdsload.ops.columns import Absent, Column, Columns, Stacked, values
+from wdsload.ops.chunk_values import Absent, Series, Stacked, Values, as_list
 from wdsload.ops.decode import fields
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.user_code.seeding import seed_generators
@@ -27,8 +27,8 @@ class DecodeValues(Operation):
             module = getattr(slot.decoder, "__module__", None) or ""
             self.is_user_code = slot.decoder is not bytes and not module.startswith("wdsload.")
 
-    def run(self, chunk: Chunk, columns: Columns) -> Columns:
-        return columns | {self._slot.name: self._all_at_once(chunk) or self._one_by_one(chunk)}
+    def run(self, chunk: Chunk, values: Values) -> Values:
+        return values | {self._slot.name: self._all_at_once(chunk) or self._one_by_one(chunk)}
 
     def explain(self) -> Explanation:
         how = "Python, by your decoder" if self.is_user_code else "built-in, by its type"
@@ -45,7 +45,7 @@ class DecodeValues(Operation):
             return None if arrays is None else Stacked(arrays, "array")
         return None
 
-    def _one_by_one(self, chunk: Chunk) -> Column:
+    def _one_by_one(self, chunk: Chunk) -> Series:
         slot, number, memory = self._slot, self._number, chunk.data.data
         names = chunk.samples.fields[chunk.samples.info["branch"][0]]
         is_seeded = self.is_user_code
@@ -93,15 +93,15 @@ class DecodeLists(Operation):
         self.outputs = frozenset([name])
         self.is_user_code = any(member.is_user_code for member in members.values())
 
-    def run(self, chunk: Chunk, columns: Columns) -> Columns:
+    def run(self, chunk: Chunk, values: Values) -> Values:
         cells = chunk.samples.cells[:, list(self._members)]
         found: list[dict[int, Any]] = [{} for _ in cells]
         for at, member in enumerate(self._members.values()):
             if rows := np.flatnonzero(cells["size"][:, at] >= 0).tolist():
-                column = values(member.run(chunk, {})[self._name])
+                series = as_list(member.run(chunk, {})[self._name])
                 for row in rows:
-                    found[row][int(cells["offset"][row, at])] = column[row]
-        return columns | {self._name: [[own[at] for at in sorted(own)] for own in found]}
+                    found[row][int(cells["offset"][row, at])] = series[row]
+        return values | {self._name: [[own[at] for at in sorted(own)] for own in found]}
 
     def explain(self) -> Explanation:
         how = "Python, by your decoder" if self.is_user_code else "built-in"

@@ -50,20 +50,20 @@ class Video:
         return f"Video({len(self.data):,} bytes)"
 
     @contextlib.contextmanager
-    def _source(self) -> Iterator["_Stream | _Stills"]:
+    def _reader(self) -> Iterator["_Stream | _Stills"]:
         """Lend a decoder. It has a position, so passes that overlap each need their own."""
         try:
-            source = self._idle.pop()
+            reader = self._idle.pop()
         except IndexError:
-            source = _Stills(self.data) if self.data.startswith(b"PK") else _Stream(self.data)
+            reader = _Stills(self.data) if self.data.startswith(b"PK") else _Stream(self.data)
         try:
-            yield source
+            yield reader
         finally:
-            self._idle.append(source)
+            self._idle.append(reader)
 
     def __len__(self) -> int:
-        with self._source() as source:
-            return source.count
+        with self._reader() as reader:
+            return reader.count
 
     @cached_property
     def size(self) -> Size:
@@ -95,8 +95,8 @@ class Video:
         wanted = [int(number) for number in numbers]
         if wanted != sorted(wanted) or (wanted and wanted[0] < 0):
             raise UsageError("Video.frames takes rising numbers from 0; index for another order.")
-        with self._source() as source:
-            decoded = source.read(sorted(set(wanted)), cover)
+        with self._reader() as reader:
+            decoded = reader.read(sorted(set(wanted)), cover)
             for position, number in enumerate(wanted):
                 if position == 0 or number != wanted[position - 1]:
                     pixels = next(decoded)
@@ -104,8 +104,8 @@ class Video:
 
     def check(self) -> tuple[int, int, int]:
         """Decode every frame, and return (width, height, frames)."""
-        with self._source() as source:
-            count = source.check()
+        with self._reader() as reader:
+            count = reader.check()
         return (*self.size, count)
 
 

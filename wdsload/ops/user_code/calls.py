@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from wdsload.errors import DataError, UsageError
-from wdsload.ops.columns import Absent, Columns, from_samples, to_samples, values
+from wdsload.ops.chunk_values import Absent, Values, as_list, from_samples, to_samples
 from wdsload.ops.decode.fields import decode_field
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.user_code.seeding import seed_generators
@@ -80,16 +80,16 @@ class Calls(Operation):
         else:
             self.inputs = self.outputs = self.inputs.union(call.names)
 
-    def run(self, chunk: Chunk, columns: Columns) -> Columns:
+    def run(self, chunk: Chunk, values: Values) -> Values:
         names = self.inputs
-        touched = columns if names is None else {n: c for n, c in columns.items() if n in names}
-        lists = (column for column in touched.values() if isinstance(column, list))
+        touched = values if names is None else {n: c for n, c in values.items() if n in names}
+        lists = (series for series in touched.values() if isinstance(series, list))
         images = [c for c in lists if Image.Image in map(type, c) and any(map(pending_pixels, c))]
         if not (images or self.is_user_code) and names and len(self._calls) == len(names) == 1:
             (name,) = names
-            if name in columns:
-                return columns | {name: _each_value(self._calls[0].stage, name, chunk, columns)}
-        samples = to_samples({"__key__": columns["__key__"]} | touched)
+            if name in values:
+                return values | {name: _each_value(self._calls[0].stage, name, chunk, values)}
+        samples = to_samples({"__key__": values["__key__"]} | touched)
         seeds = scramble(chunk.seeds, derive("calls", self._number))
         turn, causes = _Turn(self._calls[0].stage, []), {}
         with noting_functionals, underway(lambda: (label(turn.stage), int(chunk.seeds[turn.row]))):
@@ -98,7 +98,7 @@ class Calls(Operation):
                     seed_generators(seed)
                 turn.row, turn.files = row, _handed_over(images, row)
                 try:
-                    samples[row] = self._on_row(chunk, turn, samples[row], columns)
+                    samples[row] = self._on_row(chunk, turn, samples[row], values)
                     make_images(turn.copies)
                     for file in turn.files:
                         file.settle()
@@ -106,10 +106,10 @@ class Calls(Operation):
                     causes[row] = str(error)
         if causes:
             raise BadSamples(causes)
-        return from_samples(samples) if names is None else columns | from_samples(samples)
+        return from_samples(samples) if names is None else values | from_samples(samples)
 
     def _on_row(
-        self, chunk: Chunk, turn: _Turn, sample: dict[str, Any], columns: Columns
+        self, chunk: Chunk, turn: _Turn, sample: dict[str, Any], values: Values
     ) -> dict[str, Any]:
         for call in self._calls:
             turn.stage = stage = call.stage
@@ -118,7 +118,7 @@ class Calls(Operation):
             for name in sample.keys() & (stage.names or ()) if call.defers else ():
                 sample[name] = deferred(sample[name], turn.copies)
             try:
-                sample = _on_sample(call, sample, columns)
+                sample = _on_sample(call, sample, values)
             except DataError:
                 raise
             except Exception as error:
@@ -140,21 +140,21 @@ class Calls(Operation):
 def _handed_over(images: list[list[Any]], row: int) -> list[StoredImage]:
     """Leave a row's deferred images to its sample, so that those which it drops are never made."""
     files = []
-    for column in images:
-        pending = pending_pixels(column[row])
-        if pending and isinstance(file := pending.sight.source, StoredImage):
+    for series in images:
+        pending = pending_pixels(series[row])
+        if pending and isinstance(file := pending.sight.origin, StoredImage):
             files.append(file)
-            column[row] = None
+            series[row] = None
     return files
 
 
-def _each_value(call: Apply, name: str, chunk: Chunk, columns: Columns) -> list[Any]:
-    column = values(columns[name])
+def _each_value(call: Apply, name: str, chunk: Chunk, values: Values) -> list[Any]:
+    series = as_list(values[name])
     results: list[Any] = []
     causes = {}
-    pending = iter(column)
-    if type in set(map(type, column)):
-        causes = {row: lacks(name) for row, value in enumerate(column) if value is Absent}
+    pending = iter(series)
+    if type in set(map(type, series)):
+        causes = {row: lacks(name) for row, value in enumerate(series) if value is Absent}
     while not causes:
         try:
             with underway(lambda: (label(call), int(chunk.seeds[len(results)]))):
@@ -164,7 +164,7 @@ def _each_value(call: Apply, name: str, chunk: Chunk, columns: Columns) -> list[
         except Exception as error:
             raise CodeFailed(len(results), label(call), error) from None
         else:
-            if len(results) < len(column):  # map took a StopIteration for the end
+            if len(results) < len(series):  # map took a StopIteration for the end
                 raise CodeFailed(len(results), label(call), StopIteration())
             return results
     raise BadSamples(causes)
@@ -180,7 +180,7 @@ def lacks(name: str) -> str:
     return f"it has no {name!r} to transform"
 
 
-def _on_sample(given: Call, sample: dict[str, Any], columns: Columns) -> dict[str, Any]:
+def _on_sample(given: Call, sample: dict[str, Any], values: Values) -> dict[str, Any]:
     call = given.stage
     if call.names is None:
         marks = {name: sample[name] for name in KEPT_BY_MAP if name in sample}
@@ -193,9 +193,9 @@ def _on_sample(given: Call, sample: dict[str, Any], columns: Columns) -> dict[st
         return {**marks, **result}
     for name in call.names:
         if name not in sample:
-            if name in columns:
+            if name in values:
                 raise DataError(lacks(name))
-            raise UsageError(f"the sample has no {name!r}; it has {sorted({*columns, *sample})}")
+            raise UsageError(f"the sample has no {name!r}; it has {sorted({*values, *sample})}")
     if len(call.names) > 1:
         sizes = {name: size_of(sample[name], name in given.pictures) for name in call.names}
         if moves_pixels(call.fn):

@@ -4,7 +4,7 @@ import numpy as np
 from torchvision import tv_tensors
 
 from wdsload import native
-from wdsload.ops.columns import Allocate, Column, Columns, Stacked, values
+from wdsload.ops.chunk_values import Allocate, Series, Stacked, Values, as_list
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.user_code.calls import Call, Calls
 from wdsload.ops.vision.chains.chain import Chain
@@ -23,14 +23,14 @@ class ConvertArrays(Operation):
         for fn in chain.taken:
             self._one_by_one.add(Call(Apply((slot.name,), fn, threads=True)))
 
-    def run(self, chunk: Chunk, columns: Columns) -> Columns:
+    def run(self, chunk: Chunk, values: Values) -> Values:
         name, chain = self._name, self._chain
-        converted = _convert(chain, name, columns[name], chunk.allocate)
+        converted = _convert(chain, name, values[name], chunk.allocate)
         if converted is None:
-            return self._one_by_one.run(chunk, columns)
+            return self._one_by_one.run(chunk, values)
         is_marked = chain.finish.is_image and not self.is_final
-        return columns | {
-            name: [*map(tv_tensors.Image, values(converted))] if is_marked else converted
+        return values | {
+            name: [*map(tv_tensors.Image, as_list(converted))] if is_marked else converted
         }
 
     def explain(self) -> Explanation:
@@ -38,13 +38,13 @@ class ConvertArrays(Operation):
         return [("decode", f"{self._name!r} with {taken}: numpy, a batch at a time")]
 
 
-def _convert(chain: Chain, name: str, column: Column, allocate: Allocate) -> Column | None:
-    """Turn stacked uint8 [H,W] or [H,W,C] arrays into tensors. None for any other column."""
-    if not isinstance(column, Stacked) or not chain.is_tensor:
+def _convert(chain: Chain, name: str, series: Series, allocate: Allocate) -> Series | None:
+    """Turn stacked uint8 [H,W] or [H,W,C] arrays into tensors. None for any other series."""
+    if not isinstance(series, Stacked) or not chain.is_tensor:
         return None
-    if column.array.dtype != np.uint8 or column.array.ndim not in (3, 4):
+    if series.array.dtype != np.uint8 or series.array.ndim not in (3, 4):
         return None
-    levels = column.array[:, None] if column.array.ndim == 3 else np.moveaxis(column.array, 3, 1)
+    levels = series.array[:, None] if series.array.ndim == 3 else np.moveaxis(series.array, 3, 1)
     if chain.scale is None or chain.bias is None:
         return Stacked(np.ascontiguousarray(levels), "tensor")
     if len(chain.scale) not in (1, levels.shape[1]):

@@ -36,7 +36,7 @@ def compile(transform: Callable[..., Any]) -> Callable[..., Any]:
     return (CompiledProcessor if is_processor(transform) else CompiledTransform)(transform)
 
 
-class _Plan:
+class _Parts:
     """A transform's parts as they are called, for one value or for several."""
 
     def __init__(self, transform: Transform, is_joint: bool) -> None:
@@ -65,7 +65,7 @@ class _Plan:
 class CompiledTransform(Wrapper):
     def __init__(self, transform: Transform) -> None:
         self.transforms = (transform,)
-        self._plans: dict[bool, _Plan] = {}
+        self._parts: dict[bool, _Parts] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledTransform, self.transforms
@@ -77,11 +77,11 @@ class CompiledTransform(Wrapper):
         if options or not inputs:
             return self.transforms[0](*inputs, **options)
         is_joint = len(inputs) > 1 or isinstance(inputs[0], dict | list | tuple)
-        plan = self._plans.get(is_joint)
-        if plan is None or plan.settings.have_changed():
-            plan = self._plans[is_joint] = _Plan(self.transforms[0], is_joint)
-        with _seeded_by_torch() if plan.draws_elsewhere else nullcontext():
-            return plan.run(inputs)
+        parts = self._parts.get(is_joint)
+        if parts is None or parts.settings.have_changed():
+            parts = self._parts[is_joint] = _Parts(self.transforms[0], is_joint)
+        with _seeded_by_torch() if parts.draws_elsewhere else nullcontext():
+            return parts.run(inputs)
 
 
 def _draws_elsewhere(fn: Transform) -> bool:

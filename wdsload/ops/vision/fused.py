@@ -79,7 +79,7 @@ class Fused:
         if self._chain.links:
             if (look := self._look_of(image.size)) is None:
                 return None
-            sight = Sight(sight.source if sight.look.is_whole else sight.levels(), look)
+            sight = Sight(sight.origin if sight.look.is_whole else sight.levels(), look)
         size = sight.look.size
         sight.render(out := np.empty(3 * size[0] * size[1], self._type), **self._style)
         return as_result(out, size, self._chain.finish)

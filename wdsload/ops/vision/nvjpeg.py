@@ -15,7 +15,7 @@ from PIL import Image
 
 from wdsload import native
 from wdsload.errors import DataError, UsageError
-from wdsload.ops.columns import Column, values
+from wdsload.ops.chunk_values import Series, as_list
 from wdsload.ops.vision.chains.recognise import Chain
 from wdsload.ops.vision.resampling import render_views
 from wdsload.plan.hashing import uniform
@@ -56,7 +56,7 @@ def defer(
     offsets: np.ndarray,
     sizes: np.ndarray,
     views: np.ndarray,
-    render: Callable[[np.ndarray], Column],
+    render: Callable[[np.ndarray], Series],
 ) -> list[Pending]:
     """`render(rows)` draws those rows on the CPU."""
     pending = [Pending(native.View(*row)) for row in views.tolist()]
@@ -71,7 +71,7 @@ def defer(
         pending[row].jpeg = stored if _suits_nvjpeg(stored, pending[row].view) else None
     if rest := [row for row, each in enumerate(pending) if each.jpeg is None]:
         try:
-            drawn = values(render(np.array(rest)))
+            drawn = as_list(render(np.array(rest)))
         except BadSamples as bad:
             raise BadSamples({rest[row]: cause for row, cause in bad.causes.items()}) from None
         except CodeFailed as failed:

@@ -6,7 +6,7 @@ from PIL import Image
 from torchvision import tv_tensors
 
 from wdsload.native.renditions import Style
-from wdsload.ops.columns import Allocate, Column, Kind, Stacked, values
+from wdsload.ops.chunk_values import Allocate, Kind, Series, Stacked, as_list
 from wdsload.ops.vision.chains.drawing import Finish
 
 
@@ -48,17 +48,17 @@ class Outputs:
         else:
             self.memory = np.empty(counts.sum(), numpy_type(finish))
 
-    def column(self, is_final: bool) -> Column:
+    def series(self, is_final: bool) -> Series:
         """Only later code cares whether a tensor is a tv_tensors.Image."""
         finish = self._finish
         kind: Kind = "bfloat16" if finish.dtype == "bfloat16" else "tensor"
         kind = "mask" if self._is_mask and finish.is_image else kind
-        column: Column = Stacked(self.memory, kind)
+        series: Series = Stacked(self.memory, kind)
         if self.memory.ndim == 1:
             pieces = zip(np.split(self.memory, self.starts[1:]), *self._sizes.tolist(), strict=True)
             if not finish.is_tensor:
                 return [as_result(piece, (w, h), finish) for piece, w, h in pieces]
             outer = (1,) if self._is_mask else (1, -1)
-            column = [values(Stacked(p.reshape(*outer, h, w), kind))[0] for p, w, h in pieces]
+            series = [as_list(Stacked(p.reshape(*outer, h, w), kind))[0] for p, w, h in pieces]
         is_marked = finish.is_image and not (is_final or self._is_mask)
-        return [*map(tv_tensors.Image, values(column))] if is_marked else column
+        return [*map(tv_tensors.Image, as_list(series))] if is_marked else series

@@ -1,8 +1,8 @@
-"""Report which part of its source each result of a chain shows."""
+"""Report which part of its image each result of a chain shows."""
 
 import numpy as np
 
-from wdsload.ops.columns import Columns, Stacked
+from wdsload.ops.chunk_values import Stacked, Values
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.vision.render import ChainedSlot
 from wdsload.read.feed import Explanation
@@ -16,19 +16,19 @@ class RecordCrops(Operation):
         self._member, self._names = member, recorded_names(name)
         self.outputs = frozenset(self._names)
 
-    def run(self, chunk: Chunk, columns: Columns) -> Columns:
+    def run(self, chunk: Chunk, values: Values) -> Values:
         drawing = self._member.draw(chunk)
         first, last = drawing.shown()
         box = np.concatenate([np.minimum(first, last)[::-1], abs(last - first)[::-1]])
-        crop, source, flipped, upside_down = self._names
-        made: Columns = {
+        crop, size, flipped, upside_down = self._names
+        made: Values = {
             crop: Stacked(np.ascontiguousarray(box.T, np.float32), "tensor"),
-            source: Stacked(np.ascontiguousarray(drawing.views.image[::-1].T), "tensor"),
+            size: Stacked(np.ascontiguousarray(drawing.views.image[::-1].T), "tensor"),
             flipped: Stacked(last[0] < first[0], "number"),
         }
         if self._member.chain.may_turn_over:
             made[upside_down] = Stacked(last[1] < first[1], "number")
-        return columns | made
+        return values | made
 
     def explain(self) -> Explanation:
         return [("decode", f"{self._names[0]!r} records what {self._member.name!r} shows")]

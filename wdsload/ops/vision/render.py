@@ -9,7 +9,7 @@ from PIL import Image
 
 from wdsload import native
 from wdsload.errors import DataError
-from wdsload.ops.columns import Absent, Allocate, Column, Columns, allocate_new, values
+from wdsload.ops.chunk_values import Absent, Allocate, Series, Values, allocate_new, as_list
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.user_code.calls import lacks
 from wdsload.ops.vision import nvjpeg
@@ -42,7 +42,7 @@ class ChainedSlot(NamedTuple):
     def pixels(self) -> int:
         return int(self.chain.draw(np.ones((2, 1), int), np.zeros(1, np.uint64)).size.prod())
 
-    def source_sizes(self, chunk: Chunk) -> np.ndarray:
+    def upright_sizes(self, chunk: Chunk) -> np.ndarray:
         """[2, n], from the index; 0 where it could not read the header."""
         cells = chunk.samples.cells[:, self.number]
         return np.stack([cells["width"], cells["height"]])
@@ -55,7 +55,7 @@ class ChainedSlot(NamedTuple):
         """Refuses, before any memory is taken, what cannot be rendered."""
         if self.chain.taken and (absent := np.flatnonzero(chunk.sizes(self.number) < 0).tolist()):
             raise BadSamples(dict.fromkeys(absent, lacks(self.name)))
-        drawing = self.chain.draw(self.source_sizes(chunk), chunk.seeds)
+        drawing = self.chain.draw(self.upright_sizes(chunk), chunk.seeds)
         causes = {}
         for row in sorted({*drawing.too_small, *drawing.too_large}):
             try:
@@ -115,10 +115,10 @@ class RenderImages(ChainOperation):
         super().__init__(members)
         self._decoder, self._on_device = decoder, on_device
 
-    def run(self, chunk: Chunk, columns: Columns) -> Columns:
+    def run(self, chunk: Chunk, values: Values) -> Values:
         members, number = self._members, self._members[0].number
         drawn = {member.name: member.draw(chunk) for member in members}
-        made: Columns = {}
+        made: Values = {}
         try:
             for member in filter(self._is_for_nvjpeg, members):
                 made[member.name] = self._leave_to_nvjpeg(chunk, member, drawn[member.name])
@@ -126,14 +126,14 @@ class RenderImages(ChainOperation):
             made |= self._render(chunk, own, slice(None), chunk.allocate) if own else {}
         except BadSamples as bad:
             raise chunk.undecodable(number, bad.causes) from None
-        return columns | made
+        return values | made
 
     def _is_for_nvjpeg(self, member: ChainedSlot) -> bool:
         is_wanted = self._decoder == "nvjpeg" and member.name in self._on_device
         return is_wanted and nvjpeg.can_draw(member.chain)
 
-    def _leave_to_nvjpeg(self, chunk: Chunk, member: ChainedSlot, drawing: Drawing) -> Column:
-        def render(rows: np.ndarray) -> Column:
+    def _leave_to_nvjpeg(self, chunk: Chunk, member: ChainedSlot, drawing: Drawing) -> Series:
+        def render(rows: np.ndarray) -> Series:
             return self._render(chunk, [(member, drawing)], rows, allocate_new)[member.name]
 
         places = chunk.offsets[member.number], chunk.sizes(member.number)
@@ -145,7 +145,7 @@ class RenderImages(ChainOperation):
         drawn: Sequence[tuple[ChainedSlot, Drawing]],
         rows: np.ndarray | slice,
         allocate: Allocate,
-    ) -> Columns:
+    ) -> Values:
         outputs, renditions, number = [], [], self._members[0].number
         for member, drawing in drawn:
             finish = member.chain.finish
@@ -162,7 +162,7 @@ class RenderImages(ChainOperation):
         if failures := native.render_many(chunk.data, *places, renditions):
             raise BadSamples(failures)
         pairs = zip(drawn, outputs, strict=True)
-        return {member.name: out.column(member.is_final) for (member, _), out in pairs}
+        return {member.name: out.series(member.is_final) for (member, _), out in pairs}
 
 
 class DeferImages(ChainOperation):
@@ -175,39 +175,39 @@ class DeferImages(ChainOperation):
         most = _TINY_PIXELS if any(op.is_user_code for op in later) else _SMALL_PIXELS
         self._most_made_at_once = most if is_plain else 0
 
-    def run(self, chunk: Chunk, columns: Columns) -> Columns:
+    def run(self, chunk: Chunk, values: Values) -> Values:
         first, habit = self._members[0], Habit(len(self._members) > 1)
-        sources: list[StoredImage | Image.Image | None] = []
+        files: list[StoredImage | Image.Image | None] = []
         causes, memory, number = {}, chunk.data.data, first.number
-        places = chunk.offsets[number], chunk.sizes(number), *first.source_sizes(chunk)
+        places = chunk.offsets[number], chunk.sizes(number), *first.upright_sizes(chunk)
         rows = zip(*(each.tolist() for each in places), strict=True)
         for row, (start, nbytes, width, height) in enumerate(rows):
             data = memory[start : start + max(nbytes, 0)].tobytes()
             try:
                 if nbytes < 0:
-                    sources.append(None)
+                    files.append(None)
                 elif width * height < self._most_made_at_once:
-                    sources.append(native.open_image(data))
+                    files.append(native.open_image(data))
                 else:
                     is_known = 0 < width * height <= native.MAX_PIXELS
                     size = (width, height) if is_known else native.check_image(data)
-                    sources.append(StoredImage(data, size, chunk.samples.field(row, number), habit))
+                    files.append(StoredImage(data, size, chunk.samples.field(row, number), habit))
             except DataError as error:
                 causes[row] = str(error)
         if causes:
             raise chunk.undecodable(number, causes)
-        return columns | {each.name: self._images(chunk, each, sources) for each in self._members}
+        return values | {each.name: self._images(chunk, each, files) for each in self._members}
 
     def _images(
-        self, chunk: Chunk, member: ChainedSlot, sources: list[StoredImage | Image.Image | None]
-    ) -> Column:
+        self, chunk: Chunk, member: ChainedSlot, files: list[StoredImage | Image.Image | None]
+    ) -> Series:
         absent = None if member.slot.if_absent == "none" else Absent
         looks = Look.of_rows(member.draw(chunk)) if member.chain.taken else None
         return [
             each.showing(looks[row] if looks else Look.whole(each.size))
             if isinstance(each, StoredImage)
             else each or absent
-            for row, each in enumerate(sources)
+            for row, each in enumerate(files)
         ]
 
     def _way(self, member: ChainedSlot) -> str:
@@ -218,7 +218,7 @@ class DeferImages(ChainOperation):
 class RenderMasks(ChainOperation):
     """As `RenderImages`, for the stored integers of one mask."""
 
-    def run(self, chunk: Chunk, columns: Columns) -> Columns:
+    def run(self, chunk: Chunk, values: Values) -> Values:
         (member,) = self._members
         drawing, dtype = member.draw(chunk), member.chain.finish.dtype
         types, causes = [], {}
@@ -231,11 +231,13 @@ class RenderMasks(ChainOperation):
         if causes:
             raise chunk.undecodable(member.number, causes)
         if len(set(types)) == 1:
-            return columns | {member.name: self._render(chunk, drawing, types[0], chunk.allocate)}
-        masks = zip(values(self._render(chunk, drawing, "int32", allocate_new)), types, strict=True)
-        return columns | {member.name: [m.byte() if t == "uint8" else m for m, t in masks]}
+            return values | {member.name: self._render(chunk, drawing, types[0], chunk.allocate)}
+        masks = zip(
+            as_list(self._render(chunk, drawing, "int32", allocate_new)), types, strict=True
+        )
+        return values | {member.name: [m.byte() if t == "uint8" else m for m, t in masks]}
 
-    def _render(self, chunk: Chunk, drawing: Drawing, dtype: str, allocate: Allocate) -> Column:
+    def _render(self, chunk: Chunk, drawing: Drawing, dtype: str, allocate: Allocate) -> Series:
         (member,) = self._members
         finish = replace(member.chain.finish, dtype=dtype)
         out = Outputs(member.name, drawing.size, finish, allocate, is_mask=True)
@@ -247,7 +249,7 @@ class RenderMasks(ChainOperation):
         )
         if failures:
             raise chunk.undecodable(member.number, failures)
-        return out.column(member.is_final)
+        return out.series(member.is_final)
 
 
 class CheckSizes(Operation):
@@ -256,8 +258,8 @@ class CheckSizes(Operation):
     def __init__(self, members: Sequence[ChainedSlot]) -> None:
         self._members = members
 
-    def run(self, chunk: Chunk, columns: Columns) -> Columns:
-        sizes = np.stack([member.source_sizes(chunk) for member in self._members])
+    def run(self, chunk: Chunk, values: Values) -> Values:
+        sizes = np.stack([member.upright_sizes(chunk) for member in self._members])
         causes = {}
         for row in np.flatnonzero((sizes != sizes[0]).any((0, 1))).tolist():
             own = zip(self._members, sizes[:, :, row].tolist(), strict=True)
@@ -267,4 +269,4 @@ class CheckSizes(Operation):
                 causes[row] = str(error)
         if causes:
             raise BadSamples(causes)
-        return columns
+        return values

@@ -98,7 +98,7 @@ class Drawing:
             self.too_large.setdefault(int(rows[at]), tuple(size[:, at].tolist()))
 
     def shown(self) -> tuple[np.ndarray, np.ndarray]:
-        """The source's coordinates of each result's first and last corner, [2, n] each."""
+        """The stored image's coordinates of each result's first and last corner, [2, n] each."""
         start, pitch = np.zeros(self.size.shape), np.ones(self.size.shape)
         for move in Move(np.arange(self.size.shape[1]), self.views), *self.moves:
             rows, views = move.rows, move.views

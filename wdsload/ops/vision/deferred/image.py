@@ -79,9 +79,9 @@ class StoredImage:
 
 
 class Sight(NamedTuple):
-    """An image's pixels, in a form that never changes. An array as the source is RGB."""
+    """An image's pixels, in a form that never changes. An array as the origin is RGB."""
 
-    source: StoredImage | np.ndarray
+    origin: StoredImage | np.ndarray
     look: Look
 
     @classmethod
@@ -89,21 +89,21 @@ class Sight(NamedTuple):
         return cls(levels, Look.whole(levels.shape[1::-1]))
 
     def render(self, out: np.ndarray, **style: Unpack[Style]) -> None:
-        source, look = self
+        origin, look = self
         style |= {
             "filter": native.FILTERS[look.filter],
             "fill": look.fill,
             "edits": look.edit_table,
         }
-        if isinstance(source, StoredImage):
-            source.render(look.view, out, **style)
+        if isinstance(origin, StoredImage):
+            origin.render(look.view, out, **style)
         else:
-            native.render_pixels(source, look.view, out, **style)
+            native.render_pixels(origin, look.view, out, **style)
 
     def levels(self) -> np.ndarray:
         """[height, width, 3]"""
-        if isinstance(self.source, np.ndarray) and self.look.is_whole:
-            return self.source
+        if isinstance(self.origin, np.ndarray) and self.look.is_whole:
+            return self.origin
         levels = np.empty((*self.look.size[::-1], 3), np.uint8)
         self.render(levels, planar=False)
         return levels
@@ -139,10 +139,10 @@ class PendingPixels:
 
     def noted(self, note: Callable[..., Look | None], /, *args: Any, **options: Any) -> Any:
         """A new image with the look that `note` makes of this one's, or None if it makes none."""
-        source, look = self.shared()
+        origin, look = self.shared()
         if (changed := note(look, *args, **options)) is None:
             return None
-        return _new_image(Sight(source, changed), self._family, self._attributes["info"].copy())
+        return _new_image(Sight(origin, changed), self._family, self._attributes["info"].copy())
 
     def shared(self) -> Sight:
         """For another result to build on. Edits that a second one needs too are done once."""
@@ -152,15 +152,15 @@ class PendingPixels:
         return self.sight
 
     def levels(self) -> np.ndarray:
-        """They are the image's source from now on."""
+        """They are the image's origin from now on."""
         self.sight = Sight.of(levels := self.sight.levels())
         return levels
 
     def made(self) -> Image.Image:
         """Give the image its pixels and Pillow's methods. Returns a twin, as it may be gone."""
         if self.is_pending:
-            source, look = self.sight
-            whole = source.whole() if isinstance(source, StoredImage) and look.is_whole else None
+            origin, look = self.sight
+            whole = origin.whole() if isinstance(origin, StoredImage) and look.is_whole else None
             made = whole or Image.frombytes("RGB", look.size, self.levels().data)  # type: ignore[arg-type]
             self._attributes.update(_im=made.im, _size=made.size)
         self._leave()

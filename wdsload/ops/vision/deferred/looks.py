@@ -1,4 +1,4 @@
-"""What a deferred image shows of its source: a view, then edits."""
+"""What a deferred image shows of its origin: a view, then edits."""
 
 from typing import NamedTuple
 
@@ -38,7 +38,7 @@ class Look(NamedTuple):
 
     @property
     def is_crop(self) -> bool:
-        """Whether it is a box of the source as it is, apart from flips."""
+        """Whether it is a box of the origin as it is, apart from flips."""
         view = self.view
         is_kept = view[4:6] == view[6:8] == view[10:12] and view[8:10] == (0, 0)
         return is_kept and not self.edits

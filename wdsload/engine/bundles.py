@@ -1,6 +1,6 @@
 """Cut a window of steps into units of work that take up to a tenth of a second.
 
-A block is one step split among threads, or several small steps done at once.
+A bundle is one step split among threads, or several small steps done at once.
 """
 
 import itertools
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from wdsload.ops.columns import Allocate, Columns
+from wdsload.ops.chunk_values import Allocate, Values
 from wdsload.read.samples import Samples
 
 # A sample's cost is its stored bytes and its pixels; a photo's is about 350,000. Steps are joined
@@ -27,14 +27,14 @@ _MOST_ROWS_FOR_USER_CODE = 32  # whose cost is unknown
 _MOST_STEPS = 64
 
 
-class Block:
+class Bundle:
     """Whole steps, done as one or more chunks. `done` is set once results or errors are here."""
 
     def __init__(self, samples: Samples, sizes: list[int], chunk_count: int) -> None:
         self.samples, self.sizes = samples, sizes
         bounds = [len(samples) * at // chunk_count for at in range(chunk_count + 1)]
         self.chunks = [slice(*pair) for pair in itertools.pairwise(bounds)]
-        self.parts: dict[int, Columns] = {}
+        self.parts: dict[int, Values] = {}
         self.whole: dict[str, np.ndarray] = {}
         self.results: list[Any] = []
         self.errors: dict[int, BaseException] = {}  # by chunk; the first is raised
@@ -82,9 +82,9 @@ def chunk_limits(
     return ChunkLimits(min(rows, share), max(min(_MOST_BYTES, lookahead // 32), 1), may_split)
 
 
-def cut_blocks(
+def cut_bundles(
     samples: Samples, sizes: list[int], limits: ChunkLimits, written: int
-) -> Iterator[Block]:
+) -> Iterator[Bundle]:
     """`written` is about how many pixels the operations write for each sample."""
     cells = samples.cells
     stored = cells["size"].clip(0)
@@ -107,5 +107,5 @@ def cut_blocks(
         rows = samples[bounds[first] : bounds[stop]]
         wanted = max(cost / _CHUNK_COST, size / limits.nbytes, len(rows) / limits.rows)
         chunk_count = min(math.ceil(wanted), len(rows)) if limits.may_split else 1
-        yield Block(rows, sizes[first:stop], chunk_count)
+        yield Bundle(rows, sizes[first:stop], chunk_count)
         first = stop

@@ -1,14 +1,14 @@
-"""Compile one branch's stages into the operations that turn a chunk's bytes into columns."""
+"""Compile one branch's stages into the operations that turn a chunk's bytes into values."""
 
 import time
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 
 from wdsload.format.media_headers import IMAGE_TYPES, field_type
-from wdsload.ops.columns import Absent, Columns, allocate_new
-from wdsload.ops.compiling import Compilation
+from wdsload.ops.chunk_values import Absent, Values, allocate_new
 from wdsload.ops.decode.images import ImageDecoder, mask, raw
 from wdsload.ops.decode.values import DecodeLists, DecodeValues
 from wdsload.ops.operation import Chunk, Operation
+from wdsload.ops.stage_routes import StageRoutes
 from wdsload.ops.user_code.calls import Calls
 from wdsload.ops.vision.arrays import ConvertArrays
 from wdsload.ops.vision.chains.chain import Chain
@@ -47,7 +47,7 @@ class Program:
         empty = {slot.name: chain for slot in slots if (chain := self._empty_chain(slot))}
         optional = {slot.name for slot in slots if slot.if_absent == "none"}  # fn may get None
         arrays = frozenset(slot.name for slot in slots if slot.decoder is raw)
-        found = Compilation(stages, {n: c for n, c in empty.items() if n not in optional}, arrays)
+        found = StageRoutes(stages, {n: c for n, c in empty.items() if n not in optional}, arrays)
         self.chains = {name: chain for name, chain in found.chains.items() if chain.taken}
         later = self._later = found.later
         members = {
@@ -80,14 +80,14 @@ class Program:
         """Whether no stage can see the value `name` after its chain."""
         return not any(each.inputs is None or name in each.inputs for each in self._later)
 
-    def run(self, chunk: Chunk, seconds: Seconds) -> Columns:
-        columns: Columns = {"__key__": chunk.samples.key_list()}
+    def run(self, chunk: Chunk, seconds: Seconds) -> Values:
+        values: Values = {"__key__": chunk.samples.key_list()}
         passing = chunk._replace(allocate=allocate_new)
         for operation in self.operations:
             began = time.perf_counter()
-            columns = operation.run(chunk if operation.is_final else passing, columns)
+            values = operation.run(chunk if operation.is_final else passing, values)
             seconds[operation.timed_as] += time.perf_counter() - began
-        return columns
+        return values
 
     def _types(self, slot: Slot) -> set[str]:
         """The types of the fields that fill a slot; none if it is not decoded by type."""
@@ -167,13 +167,13 @@ class _AddMarks(Operation):
     def __init__(self, buckets: Sequence[Hashable], sources: Sequence[str]) -> None:
         self._buckets, self._sources = buckets, sources
 
-    def run(self, chunk: Chunk, columns: Columns) -> Columns:
-        variants, groups = chunk.samples.variants, chunk.samples.info["group"]
+    def run(self, chunk: Chunk, values: Values) -> Values:
+        variants, buckets = chunk.samples.variants, chunk.samples.info["group"]
         if variants is not None and any(wrapped := variants.tolist()):
-            columns["__variant__"] = [each[0] if each else Absent for each in wrapped]
+            values["__variant__"] = [each[0] if each else Absent for each in wrapped]
         if self._sources:
             branches = chunk.samples.info["branch"].tolist()
-            columns["__source__"] = [self._sources[at] for at in branches]
+            values["__source__"] = [self._sources[at] for at in branches]
         if self._buckets:
-            columns["__bucket__"] = [self._buckets[at] for at in groups.tolist()]
-        return columns
+            values["__bucket__"] = [self._buckets[at] for at in buckets.tolist()]
+        return values

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from wdsload.ops.batches import BatchMaker
-from wdsload.ops.columns import Columns, allocate_new, from_samples, to_samples
+from wdsload.ops.branch_program import Program, Seconds
+from wdsload.ops.chunk_values import Values, allocate_new, from_samples, to_samples
 from wdsload.ops.operation import Chunk
-from wdsload.ops.program import Program, Seconds
 from wdsload.ops.user_code.generators import HeldGenerators
 from wdsload.ops.user_code.held_objects import code_of
 from wdsload.ops.vision.chains.recognise import Chain
@@ -32,7 +32,7 @@ class CompiledPipeline:
         has_device: bool = False,
     ) -> None:
         self._stages = [branch.stages for branch in definition.branches]
-        self._buckets = [group.name for group in definition.buckets or ()]
+        self._buckets = [bucket.name for bucket in definition.buckets or ()]
         self._sources = [each.source for each in definition.branches if each.source is not None]
         self._decoder = decoder
         # Branches that do the same run as one, so that a blend of many costs no more than one.
@@ -78,7 +78,7 @@ class CompiledPipeline:
             if is_alike and is_levels and chain.is_tensor and chain.subject == "image":
                 self.on_device[name] = chain
 
-    def columns(self, chunk: Chunk, seconds: Seconds) -> Columns:
+    def values(self, chunk: Chunk, seconds: Seconds) -> Values:
         branches = self._alike.take(chunk.samples.info["branch"])
         present = np.unique(branches).tolist() if len(self._stages) > 1 else [0]
         if len(present) == 1:
@@ -89,15 +89,15 @@ class CompiledPipeline:
             own = rows.tolist()
             part = Chunk(chunk.samples[rows], chunk.data, chunk.offsets[:, rows], allocate_new)
             try:
-                columns = self._run(branch, part, seconds)
+                values = self._run(branch, part, seconds)
             except BadSamples as bad:
                 raise BadSamples({own[row]: cause for row, cause in bad.causes.items()}) from None
             except CodeFailed as failed:
                 raise CodeFailed(own[failed.row], failed.stage, failed.error) from None
-            for row, sample in zip(own, to_samples(columns), strict=True):
+            for row, sample in zip(own, to_samples(values), strict=True):
                 merged[row] = sample
         return from_samples(merged)
 
-    def _run(self, branch: int, chunk: Chunk, seconds: Seconds) -> Columns:
+    def _run(self, branch: int, chunk: Chunk, seconds: Seconds) -> Values:
         program = self._program(branch, chunk.samples.fields[branch])
         return self.batches.needed(program.run(chunk, seconds))

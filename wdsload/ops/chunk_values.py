@@ -1,4 +1,4 @@
-"""A chunk's values, one column a name, so that most stages need no Python per sample."""
+"""A chunk's values, a series for each name, so that most stages need no Python per sample."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import torch
 from numpy.typing import DTypeLike
 from torchvision import tv_tensors
 
-# (name, shape, dtype) -> memory for a column; where it can be, that is the batch itself.
+# (name, shape, dtype) -> memory for a series; where it can be, that is the batch itself.
 Allocate = Callable[[str, tuple[int, ...], DTypeLike], np.ndarray]
 # numpy has no bfloat16, so such an array holds the bits as uint16.
 Kind = Literal["number", "array", "tensor", "bfloat16", "mask"]
@@ -20,7 +20,7 @@ def allocate_new(name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndar
 
 
 class Absent:
-    """Stands in a column for a sample that lacks that value."""
+    """Stands in a series for a sample that lacks that value."""
 
 
 @dataclass(slots=True)
@@ -48,33 +48,33 @@ class Ragged:
         return Ragged(self.lists[rows])
 
 
-Column = list[Any] | Stacked | Ragged
-Columns = dict[str, Column]
+Series = list[Any] | Stacked | Ragged
+Values = dict[str, Series]
 
 
-def values(column: Column) -> list[Any]:
-    if isinstance(column, list):
-        return column
-    if isinstance(column, Ragged):
-        return [torch.tensor(ids, dtype=torch.int64) for ids in column.lists]
-    if column.kind == "number":
-        return column.array.tolist()
-    rows = [column.array[row, ...] for row in range(len(column.array))]
-    if column.kind == "array":
+def as_list(series: Series) -> list[Any]:
+    if isinstance(series, list):
+        return series
+    if isinstance(series, Ragged):
+        return [torch.tensor(ids, dtype=torch.int64) for ids in series.lists]
+    if series.kind == "number":
+        return series.array.tolist()
+    rows = [series.array[row, ...] for row in range(len(series.array))]
+    if series.kind == "array":
         return rows
-    tensors = [Stacked(row, column.kind).tensor() for row in rows]
-    return [*map(tv_tensors.Mask, tensors)] if column.kind == "mask" else tensors
+    tensors = [Stacked(row, series.kind).tensor() for row in rows]
+    return [*map(tv_tensors.Mask, tensors)] if series.kind == "mask" else tensors
 
 
-def to_samples(columns: Columns) -> list[dict[str, Any]]:
-    rows = zip(*map(values, columns.values()), strict=True)
+def to_samples(values: Values) -> list[dict[str, Any]]:
+    rows = zip(*map(as_list, values.values()), strict=True)
     return [
-        {name: value for name, value in zip(columns, row, strict=True) if value is not Absent}
+        {name: value for name, value in zip(values, row, strict=True) if value is not Absent}
         for row in rows
     ]
 
 
-def from_samples(samples: Sequence[dict[str, Any]]) -> Columns:
+def from_samples(samples: Sequence[dict[str, Any]]) -> Values:
     names = dict.fromkeys(name for sample in samples for name in sample)
     return {name: [sample.get(name, Absent) for sample in samples] for name in names}
 
@@ -91,15 +91,15 @@ def as_array(value: Any) -> np.ndarray | None:
     return None
 
 
-def stacked(name: str, column: Column, allocate: Allocate) -> Column:
-    """The column as one array, if it holds arrays or tensors that are all alike."""
-    if not isinstance(column, list) or (first := as_array(column[0])) is None:
-        return column
+def stacked(name: str, series: Series, allocate: Allocate) -> Series:
+    """The series as one array, if it holds arrays or tensors that are all alike."""
+    if not isinstance(series, list) or (first := as_array(series[0])) is None:
+        return series
     arrays = []
-    for array in map(as_array, column):
+    for array in map(as_array, series):
         if array is None or array.shape != first.shape or array.dtype != first.dtype:
-            return column
+            return series
         arrays.append(array)
     out = allocate(name, (len(arrays), *first.shape), first.dtype.newbyteorder("="))
     np.stack(arrays, out=out)
-    return Stacked(out, "array" if isinstance(column[0], np.ndarray) else "tensor")
+    return Stacked(out, "array" if isinstance(series[0], np.ndarray) else "tensor")

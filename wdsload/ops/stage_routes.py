@@ -21,7 +21,7 @@ from wdsload.ops.vision.targets import moves_pixels
 from wdsload.spec.stages import Apply, Attach, Decode, Stage, Tokenize, describe
 
 
-class Compilation:
+class StageRoutes:
     """A value's chain grows until the first Python code that can see that value."""
 
     def __init__(

@@ -1,1 +1,0 @@
-"""Holds only `video`, whose path is public."""
