@@ -34,6 +34,7 @@ class Bundle:
         self.samples, self.sizes = samples, sizes
         bounds = [len(samples) * at // chunk_count for at in range(chunk_count + 1)]
         self.chunks = [slice(*pair) for pair in itertools.pairwise(bounds)]
+        self.is_split = chunk_count > 1
         self.parts: dict[int, Values] = {}
         self.whole: dict[str, np.ndarray] = {}
         self.results: list[Any] = []
@@ -56,7 +57,7 @@ class Bundle:
             own = self.whole[name][rows]
             return own if own.shape == shape and own.dtype == dtype else np.empty(shape, dtype)
 
-        return own_rows if len(self.chunks) > 1 else allocate
+        return own_rows if self.is_split else allocate
 
     def finish_chunk(self) -> bool:
         """Whether that was the last."""

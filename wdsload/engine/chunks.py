@@ -4,7 +4,6 @@ import contextlib
 import threading
 import time
 import traceback
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from wdsload.engine.bundles import Bundle
 from wdsload.engine.device import DeviceSender
 from wdsload.engine.workers import Line, Workers
 from wdsload.errors import Advice, DataError, StageError
-from wdsload.ops.chunk_values import Allocate, stacked
+from wdsload.ops.chunk_values import Allocate
 from wdsload.ops.collate import join
 from wdsload.ops.compiled_pipeline import CompiledPipeline
 from wdsload.ops.operation import Chunk
@@ -177,17 +176,8 @@ class ChunkRunner:
         if line:
             result = line.call(samples, stored, sizes, (allocate, self._allocate), seconds)
         else:
-
-            def work() -> Any:
-                whole = Chunk(samples, stored.data, stored.offsets, allocate)
-                values = compiled.values(whole, seconds)
-                if sizes:
-                    return compiled.batches.make(values, samples, sizes, self._allocate, seconds)
-                if len(bundle.chunks) > 1:
-                    return {name: stacked(name, each, allocate) for name, each in values.items()}
-                return values
-
-            result = compiled.generators.run(work) if compiled.runs_user_code else work()
+            whole, stacks = Chunk(samples, stored.data, stored.offsets, allocate), bundle.is_split
+            result = compiled.run(whole, sizes, self._allocate, seconds, stacks)
         if sizes:
             bundle.results = result
         else:

@@ -8,7 +8,14 @@ import numpy as np
 
 from wdsload.ops.batches import BatchMaker
 from wdsload.ops.branch_program import Program, Seconds
-from wdsload.ops.chunk_values import Values, allocate_new, from_samples, to_samples
+from wdsload.ops.chunk_values import (
+    Allocate,
+    Values,
+    allocate_new,
+    from_samples,
+    stacked,
+    to_samples,
+)
 from wdsload.ops.operation import Chunk
 from wdsload.ops.user_code.generators import HeldGenerators
 from wdsload.ops.user_code.held_objects import code_of
@@ -78,7 +85,30 @@ class CompiledPipeline:
             if is_alike and is_levels and chain.is_tensor and chain.subject == "image":
                 self.on_device[name] = chain
 
-    def values(self, chunk: Chunk, seconds: Seconds) -> Values:
+    def run(
+        self,
+        chunk: Chunk,
+        sizes: Sequence[int] | None,
+        allocate: Allocate,
+        seconds: Seconds,
+        stacks: bool = True,
+    ) -> Any:
+        """The chunk's values; or with `sizes`, its batches, in memory from `allocate`.
+
+        `stacks`: whether alike arrays are joined here, since the values have further to go.
+        """
+
+        def work() -> Any:
+            values = self._values(chunk, seconds)
+            if sizes:
+                return self.batches.make(values, chunk.samples, sizes, allocate, seconds)
+            if stacks:
+                return {name: stacked(name, each, chunk.allocate) for name, each in values.items()}
+            return values
+
+        return self.generators.run(work) if self.runs_user_code else work()
+
+    def _values(self, chunk: Chunk, seconds: Seconds) -> Values:
         branches = self._alike.take(chunk.samples.info["branch"])
         present = np.unique(branches).tolist() if len(self._stages) > 1 else [0]
         if len(present) == 1:
