@@ -78,6 +78,64 @@ def test_equal_generators_stay_equal_others_differ_and_all_are_restored(data):
     assert [*map(draw, held)] == expected
 
 
+def test_equal_generators_stay_equal_across_operations_and_none_repeats_itself(folder):
+    first, second, third = ([make(1) for make in MAKERS] for _ in range(3))
+
+    def drawn(held):
+        return [*map(draw, held)]
+
+    data = wdsload.open(folder).decode(a=("cls", lambda _: drawn(first)), b="cls")
+    data = data.transform("b", lambda _: drawn(second)).attach("index")
+    data = data.map(lambda s: {"x": np.array([s["a"], s["b"], *map(drawn, (third, first))])})
+    for decoded, transformed, mapped, again in check_seeded(data.batch(4)):
+        assert decoded == transformed == mapped and not {*again} & {*decoded}
+
+
+@pytest.mark.skipif(np.__version__ < "2", reason="numpy 1 cannot replace a generator's seed")
+def test_spawned_generators_are_seeded_and_the_users_own_goes_on(data):
+    rng = np.random.default_rng(0)
+    check_seeded(data.map(lambda _: {"x": rng.spawn(1)[0].random()}).batch(4))
+    assert rng.spawn(1)[0].random() == np.random.default_rng(0).spawn(1)[0].random()
+
+
+def test_code_that_makes_a_generator_for_each_sample_runs_once_on_each(data):
+    held, seen = types.SimpleNamespace(), []
+
+    def by_key(sample):
+        held.rng = random.Random(sample["__key__"])
+        seen.append(sample["__key__"])
+        return {"x": held.rng.random()}
+
+    draws(data.map(by_key).batch(4))
+    assert seen == 2 * datasets.keys(COUNT)
+
+
+class Permuted:
+    def __init__(self):
+        self.rng, self.noise, self.order = np.random.RandomState(0), random.Random(0), None
+
+    def __call__(self, _):
+        if self.order is None:
+            self.order = self.rng.permutation(9)
+        return {"x": np.array([*self.order, self.noise.random()])}
+
+
+def test_a_constant_that_is_drawn_at_the_first_call_follows_the_users_seed(data):
+    expected = np.random.RandomState(0).permutation(9).tolist()
+    assert all(row[:9] == expected for row in check_seeded(data.map(Permuted()).batch(4)))
+    assert data.map(Permuted())[3]["x"][:9].tolist() == expected
+
+
+def test_indexing_seeds_held_generators_and_reads_the_transforms_each_time(data, folder):
+    rng, resize = random.Random(0), v2.Resize((8, 8))
+    drawn = data.map(lambda _: {"x": rng.random()})
+    assert [drawn[at]["x"] for at in range(COUNT)] == [sample["x"] for sample in drawn]
+    resized = wdsload.open(folder).decode(x="png").transform("x", resize)
+    assert resized[0]["x"].size == (8, 8)
+    resize.size = [4, 4]
+    assert resized[0]["x"].size == (4, 4)
+
+
 class InSlot:
     __slots__ = ("rng",)
 

@@ -263,6 +263,47 @@ def test_sizes_may_differ_for_a_function_but_not_for_one_draw(tmp_path):
         run(lambda a, b: (a, b), ("tall.png", decoders.mask))
 
 
+def beside_photo(folder, array, turn=1, size=(64, 48)):
+    photo = encode(picture(*size), "JPEG", exif=exif(turn))
+    return wdsload.open(datasets.write(folder, [{"__key__": "a", "jpg": photo, "npy": array}]))
+
+
+@pytest.mark.parametrize("shape", [(24, 32), (64, 48), (2, 96, 128), (24, 32, 1)])
+def test_an_array_of_the_images_shape_at_another_size_is_refused(tmp_path, shape):
+    data = beside_photo(tmp_path, np.zeros(shape)).decode(image="jpg", depth="npy")
+    with pytest.raises(wdsload.DataError, match="'image' is 64x48, 'depth' is"):
+        data.transform(("image", "depth"), MIRROR)[0]
+    assert data.transform("image", MIRROR)[0]["depth"].shape == shape
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (77, 512), (48,)])
+@pytest.mark.parametrize("fn", [MIRROR, v2.RandAugment()])
+def test_an_array_that_is_no_picture_passes_a_joint_transform(tmp_path, shape, fn):
+    array = np.random.default_rng(0).random(shape)
+    data = beside_photo(tmp_path, array, 3, (48, 48)).decode(image="jpg", side="npy")
+    assert np.array_equal(data.transform(("image", "side"), fn)[0]["side"], array)
+
+
+@pytest.mark.parametrize("policy", [v2.RandAugment(), v2.RandomApply([v2.TrivialAugmentWide()])])
+def test_a_policy_that_would_leave_a_depth_map_behind_is_refused(tmp_path, policy):
+    data = beside_photo(tmp_path, np.zeros((48, 64))).decode(image="jpg", depth="npy")
+    with pytest.raises(wdsload.StageError, match="RandomAffine for both"):
+        data.transform(("image", "depth"), policy)[0]
+    assert data.transform(("image", "depth"), v2.RandomAffine(9))[0]["depth"].shape == (48, 64)
+
+
+@pytest.mark.parametrize("turn, size", [(3, (64, 48)), (6, (48, 48))])
+def test_a_depth_array_beside_a_turned_photo_needs_a_word(tmp_path, turn, size):
+    depth = np.random.default_rng(0).random(size[::-1])
+    data = beside_photo(tmp_path, depth, turn, size)
+    with pytest.raises(wdsload.DataError, match="upright=False"):
+        data.decode(image="jpg", depth="npy").transform(("image", "depth"), MIRROR)[0]
+    for upright in True, False:
+        said = data.decode(image=("jpg", decoders.image(upright)), depth="npy")
+        moved = said.transform(("image", "depth"), MIRROR)[0]
+        assert np.array_equal(moved["depth"], depth[:, ::-1])
+
+
 def test_a_coloured_mask_is_a_bad_sample(scenes):
     data = scenes.decode(image="png", mask=("ruler.png", decoders.mask))
     with pytest.raises(wdsload.DataError, match=r"'0'.*'ruler.png'.*colours"):

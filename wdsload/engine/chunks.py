@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 import traceback
+from typing import Any
 
 import numpy as np
 

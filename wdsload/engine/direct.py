@@ -10,6 +10,8 @@ from torch.utils.data import get_worker_info
 
 from wdsload.engine.engine import Engine
 from wdsload.errors import UsageError
+from wdsload.ops.user_code.generators import HeldGenerators
+from wdsload.ops.user_code.held_objects import code_of
 from wdsload.ops.user_code.seeding import salt_of_nested_read
 from wdsload.plan.hashing import derive
 from wdsload.read import RankShare, feed_for
@@ -27,9 +29,10 @@ class DirectReader:
 
     def __init__(self, definition: Definition) -> None:
         self._feed = feed_for(definition, RankShare(definition.global_sizes(1), is_padded=False))
+        self._is_shuffled = definition.batching is not None and self._feed.start.seed is not None
         self._worker_passes = self._whole_loops = self._whole_rounds = 0
-        self._has_taken = False
-        self._round: set[int] = set()  # of a thinned pipeline: the steps that were taken by number
+        self._round: set[int] = set()  # the steps that were taken by number
+        self._generators = HeldGenerators(code_of(definition))  # the search takes milliseconds
 
     def __iter__(self) -> Iterator[Any]:
         feed, start = self._feed, self._feed.start
@@ -43,9 +46,10 @@ class DirectReader:
             self._worker_passes += 1
         elif is_by_dataloader:
             start = start.at_start(_from_torch())
-        is_shuffled = feed.definition.batching is not None and start.seed is not None
         with Engine(feed).start(feed.supply(start)) as running:
-            yield from self._once(running) if is_shuffled and not is_by_dataloader else running
+            yield from (
+                self._once(running) if self._is_shuffled and not is_by_dataloader else running
+            )
 
     def _once(self, batches: Any) -> Iterator[Any]:
         """A loop is whole at its last batch, as some never ask for more. One batch is a look."""
@@ -72,32 +76,35 @@ class DirectReader:
             self._check_not_frozen(steps, is_dataloader)
             # A DataLoader tells no epoch, so augmentation follows torch's generator, as is usual.
             salt = _from_torch() if is_dataloader and engine.compiled.is_random else 0
-        engine.compiled.generators.has_run = self._has_taken
+        engine.compiled.generators = self._generators
         taken: dict[int, Any] = {}
         for turn, places in enumerate(_without_repeats(steps) if salt else [range(len(steps))]):
             own = [steps[at] for at in places]
             supply = self._feed.pick(self._feed.start, own, derive(salt, turn) if turn else salt)
             taken.update(zip(places, engine.take(supply), strict=True))
-        self._has_taken = True
         return [taken[at] for at in range(len(steps))]
 
     def _check_not_frozen(self, steps: Sequence[int], is_dataloader: bool) -> None:
-        """Indexing is refused only once it has gone through all the entries for a second time."""
-        if (thinning := self._feed.definition.selection.thinning) is None:
+        """Refuse at the end of a second round of epoch 0, where later epochs would differ."""
+        thinning = self._feed.definition.selection.thinning
+        if thinning is None and not (self._is_shuffled and is_dataloader):
             return
         if (length := self._feed.steps_left(self._feed.start)) is None:  # a blend has no epochs
             return
         self._round.update(steps)
         if len(self._round) == length > 1:
             self._round, self._whole_rounds = set(), self._whole_rounds + 1
-        if is_dataloader or self._whole_rounds > 1:
-            self._whole_rounds = min(self._whole_rounds, 1)
+        is_again, self._whole_rounds = self._whole_rounds > 1, min(self._whole_rounds, 1)
+        # A DataLoader's worker sees only its part of one round, so it cannot wait for a second.
+        if thinning and (is_again or get_worker_info() is not None):
             raise UsageError(
                 f"{thinning.method} takes only some of its samples each epoch, but "
                 f"{'a DataLoader' if is_dataloader else 'indexing'} always gets epoch 0, so the "
                 "rest would never come. Loop over batch(n).load() instead, or pass "
                 f"size={thinning.size} to {thinning.method}, which then takes them all."
             )
+        if is_again:
+            raise UsageError(_SAME_EPOCH)
 
 
 def _without_repeats(steps: Sequence[int]) -> list[Sequence[int]]:

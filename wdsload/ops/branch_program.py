@@ -1,5 +1,6 @@
 """Compile one branch's stages into the operations that turn a chunk's bytes into values."""
 
+import itertools
 import time
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 
@@ -17,6 +18,7 @@ from wdsload.ops.vision.records import RecordCrops
 from wdsload.ops.vision.render import (
     ChainedSlot,
     CheckSizes,
+    CheckTurns,
     DeferImages,
     RenderImages,
     RenderMasks,
@@ -62,6 +64,7 @@ class Program:
                 RecordCrops(record, members[name]._replace(chain=chain))
                 for record, (name, chain) in found.records.items()
             ),
+            *_turn_checks([*members.values()], found.moved),
             _AddMarks(buckets, sources),
             *later,
         ]
@@ -151,6 +154,17 @@ class Program:
 
     def _plain(self, slot: Slot, number: int) -> DecodeValues:
         return DecodeValues(slot, number, self._types(slot), self._options)
+
+
+def _turn_checks(
+    members: Sequence[ChainedSlot], moved: Sequence[tuple[str, ...] | None]
+) -> Iterator[Operation]:
+    """For each photo that EXIF may turn unasked, and each stored array that is moved with it."""
+    photos = [each for each in members if each.chain.subject == "image" and not each.slot.decoder]
+    arrays = [each.slot for each in members if each.chain.subject == "array"]
+    for photo, array in itertools.product(photos, arrays):
+        if any(names is None or {photo.name, array.name} <= {*names} for names in moved):
+            yield CheckTurns(photo, array)
 
 
 def _share_a_decode(other: ChainedSlot, member: ChainedSlot) -> bool:

@@ -39,6 +39,8 @@ class StageRoutes:
         self.later: list[Operation] = []
         self.records: dict[str, tuple[str, Chain]] = {}  # -> the value, and its chain so far
         self.together: list[tuple[str, ...]] = []  # values that a chain's draws serve alike
+        # The names of each Python call that moves arrays along with images; None: all.
+        self.moved: list[tuple[str, ...] | None] = []
         for number, stage in enumerate(stages):
             if isinstance(stage, Tokenize):
                 self.later.append(TokenizeTexts(stage))
@@ -99,7 +101,9 @@ class StageRoutes:
             self.later.append(last := Calls(len(self.later)))
         is_known = is_library_transform(call.fn)
         last.add(Call(call, refusal, self._raw, is_known and not call.threads))
-        if not (is_known or moves_pixels(call.fn)):
+        if moves_pixels(call.fn):
+            self.moved.append(call.names)
+        elif not is_known:
             self._raw = self._raw.difference(call.names or self._raw)
 
     def _add_record(

@@ -61,7 +61,7 @@ class DecodeValues(Operation):
                     decoded.append(None if slot.if_absent == "none" else Absent)
                     continue
                 if is_seeded:
-                    seed_generators(seeds[row])
+                    seed_generators(seeds[row], int(chunk.seeds[row]))
                 stored = memory[start : start + size].tobytes()
                 try:
                     if slot.decoder is not None:

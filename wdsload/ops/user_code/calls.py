@@ -22,7 +22,7 @@ from wdsload.ops.vision.deferred.image import (
 )
 from wdsload.ops.vision.fused import Fused
 from wdsload.ops.vision.processors import CompiledProcessor
-from wdsload.ops.vision.sizes import check_equal, check_upright, size_of
+from wdsload.ops.vision.sizes import check_equal, check_upright, size_of, sizes_on_canvas
 from wdsload.ops.vision.targets import called_jointly, is_image, moves_pixels
 from wdsload.plan.hashing import derive, scramble
 from wdsload.read.feed import Explanation
@@ -95,7 +95,7 @@ class Calls(Operation):
         with noting_functionals, underway(lambda: (label(turn.stage), int(chunk.seeds[turn.row]))):
             for row, seed in enumerate(seeds.tolist()):
                 if self.is_user_code:
-                    seed_generators(seed)
+                    seed_generators(seed, int(chunk.seeds[row]))
                 turn.row, turn.files = row, _handed_over(images, row)
                 try:
                     samples[row] = self._on_row(chunk, turn, samples[row], values)
@@ -196,12 +196,11 @@ def _on_sample(given: Call, sample: dict[str, Any], values: Values) -> dict[str,
             if name in values:
                 raise DataError(lacks(name))
             raise UsageError(f"the sample has no {name!r}; it has {sorted({*values, *sample})}")
-    if len(call.names) > 1:
+    if len(call.names) > 1 and moves_pixels(call.fn):
+        check_equal(sizes_on_canvas({name: sample[name] for name in call.names}, given.pictures))
+    elif len(call.names) > 1:
         sizes = {name: size_of(sample[name], name in given.pictures) for name in call.names}
-        if moves_pixels(call.fn):
-            check_equal(sizes)
-        else:
-            check_upright(sizes, {name for name in sizes if not is_image(sample[name])})
+        check_upright(sizes, {name for name in sizes if not is_image(sample[name])})
     call_on(call.fn, call.names, sample)
     return sample
 

@@ -1,6 +1,7 @@
 """Seed the generators that the user's code holds, and those of the libraries that it may use."""
 
 import functools
+import itertools
 import pickle
 import random
 import sys
@@ -13,7 +14,8 @@ import torch
 
 from wdsload.ops.user_code import library_patches
 from wdsload.ops.user_code.held_objects import held_by
-from wdsload.ops.user_code.seeding import Seeder, global_generators, running
+from wdsload.ops.user_code.seeding import global_generators, running
+from wdsload.ops.user_code.snapshots import OwnAttributes
 from wdsload.plan.hashing import derive
 
 Result = TypeVar("Result")
@@ -25,9 +27,88 @@ class _Handle(NamedTuple):
     """One generator, of any kind."""
 
     generator: object
-    seed: Seeder
+    seed: Callable[[int], object]
     save: Callable[[], Any]
     restore: Callable[[Any], object]
+
+
+Streams = list[list[_Handle]]  # the generators of one stream start equal
+
+
+class _Turns:
+    """Seeds further generators for one chunk's samples, which take turns in each operation.
+
+    The held ones start from the sample's own seed and go on from one operation to the next. So
+    equal ones draw alike wherever they are used, and one that is used twice does not repeat itself.
+    """
+
+    def __init__(self, streams: Streams, libraries: dict[str, _Handle | None]) -> None:
+        self._global = [(derive(name), each) for name, each in libraries.items() if each]
+        self._held = [(derive(str(at)), each) for at, own in enumerate(streams) for each in own]
+        self._left: defaultdict[int, dict[int, list[Any]]] = defaultdict(dict)  # by sample and seed
+        self._turn: tuple[int, int] | None = None
+
+    def run(self, work: Callable[[], Result], is_seeded: bool = True) -> Result:
+        """The generators are restored afterwards."""
+        saved = [(handle, handle.save()) for _, handle in (*self._global, *self._held)]
+        outer = running.further, running.seed_further
+        running.further = {id(handle.generator) for handle, _ in saved}
+        running.seed_further = self._begin if is_seeded else None
+        try:
+            result = work()
+            self._end()
+            return result
+        finally:
+            running.further, running.seed_further = outer
+            for handle, state in saved:
+                handle.restore(state)
+
+    def _begin(self, seed: int, sample: int) -> None:
+        self._end()
+        self._turn = seed, sample
+        for key, handle in self._global:
+            handle.seed(seed ^ key)
+        # A chunk may hold a sample twice, so this operation too may have left states.
+        earlier = [*itertools.takewhile(seed.__ne__, self._left[sample])]
+        for at, (key, handle) in enumerate(self._held):
+            if earlier:
+                handle.restore(self._left[sample][earlier[-1]][at])
+            else:
+                handle.seed(sample ^ key)
+
+    def _end(self) -> None:
+        if self._turn:
+            seed, sample = self._turn
+            self._left[sample][seed] = [handle.save() for _, handle in self._held]
+
+
+class _FirstTurns(_Turns):
+    """Those of a process's first chunk, which show what the code sets up at its first call."""
+
+    def __init__(self, find: Callable[[], Streams], libraries: dict[str, _Handle | None]) -> None:
+        self._find, self.searches = find, [find()]  # and one after each turn of the first sample
+        super().__init__(self.searches[0], libraries)
+        self._drawn_first: set[int] = set()
+        self._drawn_later: set[int] = set()
+
+    @property
+    def has_drawn_once(self) -> bool:
+        """Whether some held generator served the first sample and no other."""
+        return bool(self._drawn_first - self._drawn_later)
+
+    def _begin(self, seed: int, sample: int) -> None:
+        super()._begin(seed, sample)
+        self._states = [_comparable(handle) for _, handle in self._held]
+
+    def _end(self) -> None:
+        super()._end()
+        if self._turn:
+            is_first = self._turn[1] == next(iter(self._left))
+            pairs = enumerate(zip(self._held, self._states, strict=True))
+            drawn = {at for at, ((_, handle), state) in pairs if _comparable(handle) != state}
+            (self._drawn_first if is_first else self._drawn_later).update(drawn)
+            if is_first:
+                self.searches.append(self._find())
 
 
 class HeldGenerators:
@@ -39,8 +120,7 @@ class HeldGenerators:
 
     def __init__(self, code: Sequence[object]) -> None:
         self._code = code
-        self._streams: list[list[_Handle]] | None = None
-        self.has_run = False  # if so, the code has made what it makes at its first call
+        self._streams: Streams | None = None  # known once the code has run
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HeldGenerators, (self._code,)
@@ -48,39 +128,37 @@ class HeldGenerators:
     def run(self, work: Callable[[], Result]) -> Result:
         """Do `work` while `seed_generators` reaches these too, and then restore them.
 
-        Code may make a generator or import a library at its first call. Its first samples were
-        then not seeded, so they are made again.
+        It is done again if the code imported a library, whose generator was then not seeded.
         """
         libraries = _libraries()
-        streams = self._streams = self._find() if self._streams is None else self._streams
-        result = self._seeded(work, streams, libraries)
-        is_new = False
-        if not self.has_run:
-            self._streams, self.has_run = self._find(), True
-            is_new = not _ids(self._streams) <= _ids(streams)
-        if len(loaded := _libraries()) > len(libraries) or is_new:
-            return self._seeded(work, self._streams, loaded)
+        if self._streams is None:
+            result = self._run_first(work, libraries)
+        else:
+            result = _Turns(self._streams, libraries).run(work)
+        if len(loaded := _libraries()) > len(libraries):
+            return _Turns(self._streams or [], loaded).run(work)
         return result
 
-    def _seeded(
-        self,
-        work: Callable[[], Result],
-        streams: list[list[_Handle]],
-        libraries: dict[str, _Handle | None],
+    def _run_first(
+        self, work: Callable[[], Result], libraries: dict[str, _Handle | None]
     ) -> Result:
-        handles = [(name, handle) for name, handle in libraries.items() if handle]
-        handles += [(str(at), handle) for at, stream in enumerate(streams) for handle in stream]
-        saved = [(handle, handle.save()) for _, handle in handles]
-        outer = running.seeders
-        running.seeders = {id(each.generator): (derive(at), each.seed) for at, each in handles}
-        try:
-            return work()
-        finally:
-            running.seeders = outer
-            for handle, state in saved:
-                handle.restore(state)
+        """Also done again if the code set itself up in a way that would differ among workers."""
+        first = _FirstTurns(self._find, libraries)
+        attributes = OwnAttributes(self._code if first.searches[0] else ())
+        result = first.run(work)
+        streams = self._streams = self._find()
+        # A constant, such as a permutation, must come from the generator as the user seeded it.
+        if first.has_drawn_once and attributes.were_filled():
+            attributes.put_back()
+            _Turns(first.searches[0], libraries).run(work, is_seeded=False)
+            streams = self._streams = self._find()
+            return _Turns(streams, libraries).run(work)
+        # A new generator was not seeded. That cannot be mended if each sample replaces it.
+        found, lasting = [*map(_ids, first.searches)], _ids(streams)
+        is_new = lasting > found[0] and all(each <= lasting for each in found)
+        return _Turns(streams, libraries).run(work) if is_new else result
 
-    def _find(self) -> list[list[_Handle]]:
+    def _find(self) -> Streams:
         held = list(held_by(*self._code))
         kinds = {kind for kind in {*map(type, held)} if issubclass(kind, _KINDS)}
         roles = library_patches.albumentations_roles(held)
@@ -88,18 +166,21 @@ class HeldGenerators:
         handles = {id(each.generator): each for each in found if each}
         streams: defaultdict[tuple[object, object], list[_Handle]] = defaultdict(list)
         for key, handle in handles.items():
-            streams[roles.get(key), _comparable(handle.save())].append(handle)
+            streams[roles.get(key), _comparable(handle)].append(handle)
         # Albumentations has two for each transform. Unless paired, the global ones serve for them.
         return [each for (role, _), each in streams.items() if not role or len(each) > 1]
 
 
-def _comparable(state: Any) -> object:
+def _comparable(handle: _Handle) -> object:
+    """The state, without the seed that numpy keeps for `spawn`."""
+    is_bits = isinstance(handle.generator, np.random.BitGenerator)
+    state = handle.generator.state if is_bits else handle.save()  # type: ignore[attr-defined]
     if isinstance(state, tuple):
         return state
     return pickle.dumps(state.numpy() if isinstance(state, torch.Tensor) else state)
 
 
-def _ids(streams: list[list[_Handle]]) -> set[int]:
+def _ids(streams: Streams) -> set[int]:
     return {id(handle.generator) for stream in streams for handle in stream}
 
 
@@ -116,6 +197,11 @@ def _handle(value: Any) -> _Handle | None:
     if isinstance(value, torch.Generator):
         handle = _Handle(value, value.manual_seed, value.get_state, value.set_state)
         return handle if value.device.type == "cpu" else None
+    if isinstance(value, np.random.BitGenerator) and type(value) is not np.random.MT19937:
+        new, restore = type(value), value.__setstate__  # as pickled, it has the seed for `spawn`
+        return _Handle(
+            value, lambda seed: restore(new(seed).__getstate__()), value.__getstate__, restore
+        )
     # A RandomState shares the state of the bit generator that it is made of.
     legacy: Any = (
         value if isinstance(value, np.random.RandomState) else np.random.RandomState(value)

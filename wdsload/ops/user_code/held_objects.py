@@ -3,6 +3,7 @@
 The search is bounded. It goes through narrow places first, so large data cannot use it up.
 """
 
+import dis
 import functools
 import gc
 import heapq
@@ -16,15 +17,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import Apply, Decode
 
 _MOST_OBJECTS = 4000
 _MOST_ITEMS, _ITEMS_OF_DATA = 1000, 16  # a longer container is data, of which a few items tell
-_MOST_ARRAY_BYTES = 2**20
-_UNSEEN = object()  # stands for what the search left out
+UNSEEN = object()  # stands for what the search left out
 _CONTAINERS = dict, list, tuple, set, frozenset, deque
 _PLAIN = int, float, str, bytes, types.NoneType, types.CodeType, types.FrameType
 _LEAVES = types.ModuleType, random.Random, np.ndarray, np.generic
@@ -52,44 +51,14 @@ def code_of(definition: Definition) -> list[object]:
 
 def held_by(*roots: object) -> Iterator[object]:
     """The objects that some callables can reach, themselves included, in a repeatable order."""
-    return (value for value, _ in _search(roots) if value is not _UNSEEN)
+    return (value for value, _ in search(roots, is_thorough=False) if value is not UNSEEN)
 
 
-class Snapshot:
-    """What some callables hold at one moment, to tell later whether any of it was changed."""
+def search(roots: Iterable[object], is_thorough: bool) -> Iterator[tuple[object, list[object]]]:
+    """Each object with its parts. An object's turn comes by how many others share its way.
 
-    def __init__(self, *roots: object) -> None:
-        self._roots = roots
-        self._found = list(_search(roots))  # which also keeps their ids from being used again
-        self._marks = _marks(self._found)
-
-    def may_have_changed(self) -> bool:
-        return self._marks is None or self._marks != _marks(list(_search(self._roots)))
-
-
-def _marks(found: list[tuple[object, list[object]]]) -> list[object] | None:
-    """None if there is too much to compare."""
-    marks: list[object] = []
-    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-    for value, parts in found:
-        held: Any = value
-        if value is _UNSEEN:
-            return None
-        marks.append([*map(id, parts)])
-        if issubclass(type(value), tensor):
-            try:
-                held = held.detach().numpy()
-            except (TypeError, RuntimeError):  # not in this memory, or of a type that numpy lacks
-                return None
-        if issubclass(type(held), np.ndarray) and (held.flags.writeable or held.flags.owndata):
-            if held.nbytes > _MOST_ARRAY_BYTES:
-                return None
-            marks.append(xxhash.xxh64_intdigest(np.ndarray.tobytes(held)))
-    return marks
-
-
-def _search(roots: Iterable[object]) -> Iterator[tuple[object, list[object]]]:
-    """Each object with its parts. An object's turn comes by how many others share its way."""
+    A thorough search, for comparing, lists all items of plain data, and only the globals in use.
+    """
     seen = {id(root): root for root in roots if not _is_opaque(type(root))}  # type: ignore[arg-type]
     turns = itertools.count()
     pending = [(1, next(turns), root) for root in seen.values()]
@@ -97,13 +66,13 @@ def _search(roots: Iterable[object]) -> Iterator[tuple[object, list[object]]]:
         if not pending:
             return
         width, _, value = heapq.heappop(pending)
-        yield value, (parts := _parts(value))
+        yield value, (parts := _parts(value, is_thorough))
         if kinds := {*itertools.filterfalse(_is_opaque, {*map(type, parts)})}:
             new = {id(each): each for each in parts if type(each) in kinds and id(each) not in seen}
             seen |= new
             for part in new.values():
                 heapq.heappush(pending, (width * len(new), next(turns), part))
-    yield _UNSEEN, []
+    yield UNSEEN, []
 
 
 @functools.lru_cache(1024)
@@ -119,42 +88,46 @@ def _is_opaque(kind: type) -> bool:
     return False
 
 
-def _parts(value: Any) -> list[object]:
+def _parts(value: Any, is_thorough: bool) -> list[object]:
     kind = type(value)
     if kind in _CONTAINERS:
-        return _items(value, kind)
+        return _items(value, kind, is_thorough)
     if kind is types.FunctionType:
-        return _parts_of_function(value)
+        return _parts_of_function(value, is_thorough)
     if isinstance(value, type):
-        return [] if _is_library(value) else [*vars(value).values(), *value.__bases__]
+        return [] if is_library(value) else [*vars(value).values(), *value.__bases__]
     if isinstance(value, _LEAVES) or str(kind.__module__).startswith(_SELF_CONTAINED):
         return []
     own = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
     base = next((each for each in _CONTAINERS if isinstance(value, each)), None)
     # The collector knows of slots, and of what partials, methods, caches and iterators refer to.
-    others = _items(value, base) if base else gc.get_referents(value)[:_MOST_ITEMS]
-    return [*_items(own, dict), *(each for each in others if each is not own), kind]
+    others = _items(value, base, is_thorough) if base else gc.get_referents(value)[:_MOST_ITEMS]
+    return [*_items(own, dict, is_thorough), *(each for each in others if each is not own), kind]
 
 
-def _items(container: Any, base: Any) -> list[object]:
+def _items(container: Any, base: Any, is_thorough: bool) -> list[object]:
     """By the base's methods, since a subclass's own may load what they list."""
-    if base.__len__(container) <= _MOST_ITEMS:
-        return [*base.__iter__(container), *(dict.values(container) if base is dict else ())]
+    is_short = base.__len__(container) <= _MOST_ITEMS
+    if is_short or is_thorough:
+        every = [*base.__iter__(container), *(dict.values(container) if base is dict else ())]
+        if is_short or all(map(_is_opaque, {*map(type, every)})):
+            return every
     items = dict.values(container) if base is dict else base.__iter__(container)
-    return [_UNSEEN, *itertools.islice(items, _ITEMS_OF_DATA)]
+    return [UNSEEN, *itertools.islice(items, _ITEMS_OF_DATA)]
 
 
-def _parts_of_function(fn: types.FunctionType) -> list[object]:
+def _parts_of_function(fn: types.FunctionType, is_thorough: bool) -> list[object]:
     """A library's wrapper, such as `no_grad`, has the user's function in its closure."""
     parts = gc.get_referents(*fn.__closure__ or ())
-    if _is_library(fn):
+    if is_library(fn):
         return parts
     parts += [fn.__defaults__, fn.__kwdefaults__, *vars(fn).values()]
     codes = [fn.__code__]
     for code in codes:
         codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
     names = dict.fromkeys(name for code in codes for name in code.co_names)
-    parts += [fn.__globals__[name] for name in names if name in fn.__globals__]
+    used = [name for code in codes for name in _globals_of(code)] if is_thorough else names
+    parts += [fn.__globals__[name] for name in used if name in fn.__globals__]
     parts += [sys.modules[name] for name in names if name in sys.modules]  # for its own imports
     modules = set()
     for part in parts:  # which grows, to follow `package.module.name`
@@ -165,7 +138,14 @@ def _parts_of_function(fn: types.FunctionType) -> list[object]:
     return parts
 
 
-def _is_library(code: types.FunctionType | type) -> bool:
+@functools.lru_cache(1024)
+def _globals_of(code: types.CodeType) -> list[str]:
+    """`co_names` has those of attributes too: `self.step` is no use of a global `step`."""
+    loads = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"
+    return [each.argval for each in dis.get_instructions(code) if each.opname in loads]
+
+
+def is_library(code: types.FunctionType | type) -> bool:
     """Whether a function or class is of a package that is known, wherever that is installed."""
     is_function = isinstance(code, types.FunctionType)
     return _is_of_library(code.__globals__.get("__name__") if is_function else code.__module__)  # type: ignore[union-attr]

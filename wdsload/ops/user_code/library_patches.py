@@ -98,8 +98,8 @@ class _GlobalWhileSeeded:
         if running.seed is None or id(transform) in running.own:
             return own
         if self._name == "py_random":
-            return own if id(own) in running.seeders else _PYTHONS
-        is_seeded = _identity(own) in running.seeders
+            return own if id(own) in running.further else _PYTHONS
+        is_seeded = _identity(own) in running.further
         return own if is_seeded else _wrapped(np.random.get_bit_generator())  # type: ignore[attr-defined]
 
     def __set__(self, transform: object, generator: object) -> None:

@@ -2,17 +2,14 @@
 
 import random
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 
 from wdsload.plan.hashing import derive
-
-Seeder = Callable[[int], object]
 
 
 class _Running(threading.local):
@@ -21,8 +18,8 @@ class _Running(threading.local):
     seed: int | None = None  # None: no such code is running in this thread
     reads = 0  # of other pipelines, by this call
     own: dict[int, object]  # the transforms that this call has seeded itself
-    # Further generators by their ids, each with the key of its stream.
-    seeders: Mapping[int, tuple[int, Seeder]] = MappingProxyType({})
+    further: Container[int] = ()  # the ids of the generators that are seeded beside the global ones
+    seed_further: Callable[[int, int], None] | None = None
 
 
 running = _Running()
@@ -33,13 +30,14 @@ def global_generators() -> tuple[Any, Any, Any]:
     return random.random.__self__, np.random.get_bit_generator(), torch.default_generator  # type: ignore[attr-defined]
 
 
-def seed_generators(seed: int) -> None:
+def seed_generators(seed: int, sample: int | None = None) -> None:
+    """`sample` is the sample's own seed, if `seed` is for one of its operations."""
     random.seed(seed)
     # numpy and torch would make the same Mersenne Twister from the same 32 bits.
     np.random.seed(seed >> 32)
     torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
-    for key, seeder in running.seeders.values():
-        seeder(seed ^ key)
+    if running.seed_further:
+        running.seed_further(seed, seed if sample is None else sample)
     running.seed, running.reads, running.own = seed, 0, {}
 
 

@@ -16,11 +16,12 @@ from torch.utils._pytree import tree_map
 from torchvision import transforms as v1
 
 from wdsload.common import arguments
+from wdsload.ops.user_code.snapshots import AttributeSnapshot
 from wdsload.ops.vision.chains.chain import Transform
 from wdsload.ops.vision.chains.recognise import Wrapper, flatten, is_library_transform, parts_within
 from wdsload.ops.vision.deferred.functionals import noting_functionals
 from wdsload.ops.vision.deferred.image import Family, deferred, make_images
-from wdsload.ops.vision.fused import AttributeSnapshot, Fused, fused
+from wdsload.ops.vision.fused import Fused, fused
 from wdsload.ops.vision.processors import CompiledProcessor, is_processor
 
 

@@ -1,11 +1,10 @@
 """Transforms that draw no numbers, as one call of the kernel from Python code."""
 
-import dataclasses
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -28,29 +27,6 @@ def in_order(parts: Sequence[Transform], inputs: tuple[Any, ...]) -> Any:
     return inputs if len(inputs) > 1 else inputs[0]
 
 
-class AttributeSnapshot:
-    """The attributes of some transforms when they were read, to tell when they must be again."""
-
-    def __init__(self, transforms: Sequence[object]) -> None:
-        self._holders: list[Any] = [vars(fn) for fn in transforms]
-        for value in [value for holder in self._holders for value in holder.values()]:
-            if isinstance(value, list) or (isinstance(value, dict) and value):
-                self._holders.append(value)
-            elif dataclasses.is_dataclass(value):  # a processor's size
-                self._holders.append(vars(value))
-        self._values = self._now()
-
-    def have_changed(self) -> bool:
-        now = self._now()
-        return len(now) != len(self._values) or not all(map(operator.is_, now, self._values))
-
-    def _now(self) -> list[object]:
-        values: list[object] = []
-        for holder in self._holders:
-            values += holder.values() if isinstance(holder, dict) else holder
-        return values
-
-
 class Fused:
     """A chain that makes a tensor of an RGB PIL image. Other values get its transforms."""
 
@@ -58,16 +34,22 @@ class Fused:
         self._chain, self._is_joint, self.transforms = chain, is_joint, chain.taken
         self._type, self._style = numpy_type(chain.finish), style_of(chain.finish)
         self._looks: dict[tuple[int, int], Look | None] = {}
+        self._passed_on: set[object] = set()  # the kinds of inputs whose targets stay as they are
 
     def __call__(self, *inputs: Any) -> Any:
         if not self._is_joint:
             tensor = self.tensor_of(inputs[0]) if is_rgb(inputs[0]) else None
             return in_order(self.transforms, inputs) if tensor is None else tensor
-        # The transforms convert the targets, beside an image of one pixel that costs nothing.
         leaves, shape = tree_flatten(inputs)
-        others = [Image.new("RGB", (1, 1)) if is_rgb(leaf) else leaf for leaf in leaves]
-        converted = in_order(self.transforms, tree_unflatten(others, shape))
-        pairs = zip(leaves, tree_flatten(converted)[0], strict=True)
+        kinds = tuple(map(_kind, leaves))
+        converted = leaves
+        if kinds not in self._passed_on:
+            # The transforms convert the targets, beside an image of one pixel.
+            others = [Image.new("RGB", (1, 1)) if is_rgb(leaf) else leaf for leaf in leaves]
+            converted = tree_flatten(in_order(self.transforms, tree_unflatten(others, shape)))[0]
+            if all(is_rgb(old) or old is new for old, new in zip(leaves, converted, strict=True)):
+                self._passed_on.add(kinds)
+        pairs = zip(leaves, converted, strict=True)
         results = [self.tensor_of(leaf) if is_rgb(leaf) else other for leaf, other in pairs]
         outputs = tree_unflatten(results, shape)
         return outputs if len(outputs) > 1 else outputs[0]
@@ -92,6 +74,11 @@ class Fused:
         if len(self._looks) < _MOST_SIZES_KEPT:
             self._looks[size] = look
         return look
+
+
+def _kind(value: object) -> object:
+    """All that decides whether a conversion takes a value."""
+    return type(value), value.dtype if isinstance(value, torch.Tensor) else is_rgb(value)
 
 
 def fused(transforms: Sequence[Transform], is_joint: bool) -> list[Transform]:

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 
 from wdsload.errors import UsageError
+from wdsload.ops.user_code.snapshots import AttributeSnapshot
 from wdsload.ops.vision.chains import geometry, rules
 from wdsload.ops.vision.chains.chain import Chain, Refusal, Transform
 from wdsload.ops.vision.chains.recognise import check_known, parts_within
 from wdsload.ops.vision.deferred.image import is_rgb
-from wdsload.ops.vision.fused import AttributeSnapshot, Fused
+from wdsload.ops.vision.fused import Fused
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import Apply
 
@@ -38,7 +39,7 @@ class CompiledProcessor:
 
     def __init__(self, processor: Any) -> None:
         self.processor, self.__name__ = processor, f"compile({type(processor).__name__})"
-        self._plan: tuple[AttributeSnapshot, Fused | None] | None = None
+        self._compiled: tuple[AttributeSnapshot, Fused | None] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledProcessor, (self.processor,)
@@ -70,12 +71,12 @@ class CompiledProcessor:
             raise Refusal(f"its settings are unusual ({error})") from None
 
     def _fused(self) -> Fused | None:
-        if self._plan is None or self._plan[0].have_changed():
+        if self._compiled is None or self._compiled[0].have_changed():
             try:
-                self._plan = AttributeSnapshot([self.processor]), Fused(self.chain())
+                self._compiled = AttributeSnapshot([self.processor]), Fused(self.chain())
             except Refusal:
-                self._plan = AttributeSnapshot([self.processor]), None
-        return self._plan[1]
+                self._compiled = AttributeSnapshot([self.processor]), None
+        return self._compiled[1]
 
 
 def as_features(pixels: torch.Tensor) -> Any:

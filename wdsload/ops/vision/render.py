@@ -1,5 +1,6 @@
 """The operations that run chains over a chunk's stored images and masks."""
 
+import itertools
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from PIL import Image
 
 from wdsload import native
 from wdsload.errors import DataError
+from wdsload.native.orientation import orientation
 from wdsload.ops.chunk_values import Absent, Allocate, Series, Values, allocate_new, as_list
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.user_code.calls import lacks
@@ -267,6 +269,31 @@ class CheckSizes(Operation):
                 check_equal({member.name: (w, h) if w else None for member, (w, h) in own})
             except DataError as error:
                 causes[row] = str(error)
+        if causes:
+            raise BadSamples(causes)
+        return values
+
+
+class CheckTurns(Operation):
+    """An array of its photo's size need not fit it, if EXIF turns the photo within that size."""
+
+    def __init__(self, photo: ChainedSlot, array: Slot) -> None:
+        self._photo, self._array = photo, array
+
+    def run(self, chunk: Chunk, values: Values) -> Values:
+        photo, causes = self._photo, {}
+        rows = zip(as_list(values[self._array.name]), *photo.upright_sizes(chunk), strict=True)
+        for row, (array, width, height) in enumerate(rows):
+            if (height, width) in itertools.pairwise(getattr(array, "shape", ())):
+                turn = orientation(photo.stored(chunk, row).data)
+                if turn > 1 and (turn < 5 or width == height):
+                    causes[row] = (
+                        f"its EXIF tag turns {photo.slot} but not {self._array}, and their sizes "
+                        "do not tell whether they then fit. If the array goes with the pixels as "
+                        f"stored, write {photo.name}=({';'.join(photo.slot.fields)!r}, wdsload."
+                        "decoders.image(upright=False)) in decode; if with the upright photo, "
+                        "upright=True"
+                    )
         if causes:
             raise BadSamples(causes)
         return values

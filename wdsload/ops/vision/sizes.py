@@ -1,14 +1,18 @@
 """Check that the values which one draw serves lie on one canvas."""
 
+import itertools
 from collections.abc import Container, Mapping
+from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torchvision import tv_tensors
 
 from wdsload.errors import DataError
 
 Size = tuple[int, int]  # width and height
+_SHORTEST_SIDE = 16  # of an array that is taken for a picture; a camera's matrix is square too
 
 
 def size_of(value: object, is_picture: bool = False) -> Size | None:
@@ -24,6 +28,25 @@ def size_of(value: object, is_picture: bool = False) -> Size | None:
     return None
 
 
+def sizes_on_canvas(values: Mapping[str, Any], pictures: Container[str]) -> dict[str, Size | None]:
+    """Also of the arrays that have a picture's shape at another scale, or on its side."""
+    sizes = {name: size_of(value, name in pictures) for name, value in values.items()}
+    if canvas := next(filter(None, sizes.values()), None):
+        sizes |= {name: _alike(values[name], canvas) for name, size in sizes.items() if not size}
+    return sizes
+
+
+def _alike(value: Any, canvas: Size) -> Size | None:
+    if not isinstance(value, np.ndarray | torch.Tensor) or value.ndim not in (2, 3):
+        return None
+    sizes = [(int(width), int(height)) for height, width in itertools.pairwise(value.shape)]
+    if canvas in sizes:
+        return canvas
+    short, long = sorted(canvas)
+    is_scaled = (size for size in sizes if abs(min(size) - max(size) * short / long) < 1)
+    return next((size for size in is_scaled if min(size) >= _SHORTEST_SIDE), None)
+
+
 def check_upright(sizes: Mapping[str, Size | None], targets: Container[str]) -> None:
     """The user's code may take values of any sizes, but no target is its image on its side."""
     for target in filter(targets.__contains__, sizes):
@@ -37,7 +60,10 @@ def check_equal(sizes: Mapping[str, Size | None]) -> None:
     if len(distinct := set(known.values())) < 2:
         return
     listed = ", ".join(f"{name!r} is {width}x{height}" for name, (width, height) in known.items())
-    advice = "Give them one size first, or use a function of your own if they are meant to differ"
+    advice = (
+        "Give them one size first, leave out of the call a value that is no picture, or use a "
+        "function of your own if they are meant to differ"
+    )
     if len({frozenset(size) for size in distinct}) == 1:
         advice = (
             "One is the other on its side: each file is turned upright by its own EXIF tag, and "

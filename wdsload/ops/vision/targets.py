@@ -14,10 +14,12 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+from wdsload.errors import UsageError
 from wdsload.ops.vision.chains.chain import Transform
 from wdsload.ops.vision.chains.recognise import Wrapper, flatten, parts_within
 from wdsload.ops.vision.fused import in_order
 from wdsload.ops.vision.sizes import Size, size_of
+from wdsload.spec.stages import describe
 
 # torch cannot flip or pad the former.
 _WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.bool: torch.uint8}
@@ -28,9 +30,13 @@ class _Layer(tv_tensors.Mask):
 
 
 def moves_pixels(fn: Transform) -> bool:
-    """Whether it is, or holds, one of v2's crops, resizes, flips or warps."""
+    """Whether it is, or holds, one of v2's crops, resizes, flips, warps or policies of warps."""
+    return _holds(fn, v2.Resize.__module__, v2.RandAugment.__module__)
+
+
+def _holds(fn: Transform, *modules: str) -> bool:
     homes = (base.__module__ for part in parts_within(fn) for base in type(part).__mro__)
-    return isinstance(fn, v2.Transform | Wrapper) and v2.Resize.__module__ in homes
+    return isinstance(fn, v2.Transform | Wrapper) and any(home in modules for home in homes)
 
 
 def called_jointly(fn: Transform, *inputs: Any) -> Any:
@@ -51,6 +57,12 @@ def _moved(fn: Transform, *inputs: Any) -> Any:
     given = [value if value is image else _as_layer(value, canvas) for value in values]
     if all(map(operator.is_, given, values)):
         return fn(*inputs)
+    if _holds(fn, v2.RandAugment.__module__):
+        raise UsageError(
+            f"{describe(fn)} may rotate, shear or shift the image, but cannot move the array of "
+            "its size along with it. Use v2's RandomAffine for both and ColorJitter for the image, "
+            "or name only the image if the array is no picture"
+        )
     result = fn(*tree_unflatten(given, shape))
     # FiveCrop makes five of each value.
     moved = shape.flatten_up_to(result if len(inputs) > 1 else (result,))
