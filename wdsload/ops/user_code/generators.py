@@ -35,7 +35,7 @@ class _Handle(NamedTuple):
 Streams = list[list[_Handle]]  # the generators of one stream start equal
 
 
-class _Turns:
+class _Seeding:
     """Seeds further generators for one chunk's samples, which take turns in each operation.
 
     The held ones start from the sample's own seed and go on from one operation to the next. So
@@ -82,7 +82,7 @@ class _Turns:
             self._left[sample][seed] = [handle.save() for _, handle in self._held]
 
 
-class _FirstTurns(_Turns):
+class _FirstSeeding(_Seeding):
     """Those of a process's first chunk, which show what the code sets up at its first call."""
 
     def __init__(self, find: Callable[[], Streams], libraries: dict[str, _Handle | None]) -> None:
@@ -134,29 +134,29 @@ class HeldGenerators:
         if self._streams is None:
             result = self._run_first(work, libraries)
         else:
-            result = _Turns(self._streams, libraries).run(work)
+            result = _Seeding(self._streams, libraries).run(work)
         if len(loaded := _libraries()) > len(libraries):
-            return _Turns(self._streams or [], loaded).run(work)
+            return _Seeding(self._streams or [], loaded).run(work)
         return result
 
     def _run_first(
         self, work: Callable[[], Result], libraries: dict[str, _Handle | None]
     ) -> Result:
         """Also done again if the code set itself up in a way that would differ among workers."""
-        first = _FirstTurns(self._find, libraries)
+        first = _FirstSeeding(self._find, libraries)
         attributes = OwnAttributes(self._code if first.searches[0] else ())
         result = first.run(work)
         streams = self._streams = self._find()
         # A constant, such as a permutation, must come from the generator as the user seeded it.
         if first.has_drawn_once and attributes.were_filled():
             attributes.put_back()
-            _Turns(first.searches[0], libraries).run(work, is_seeded=False)
+            _Seeding(first.searches[0], libraries).run(work, is_seeded=False)
             streams = self._streams = self._find()
-            return _Turns(streams, libraries).run(work)
+            return _Seeding(streams, libraries).run(work)
         # A new generator was not seeded. That cannot be mended if each sample replaces it.
         found, lasting = [*map(_ids, first.searches)], _ids(streams)
         is_new = lasting > found[0] and all(each <= lasting for each in found)
-        return _Turns(streams, libraries).run(work) if is_new else result
+        return _Seeding(streams, libraries).run(work) if is_new else result
 
     def _find(self) -> Streams:
         held = list(held_by(*self._code))
@@ -198,7 +198,8 @@ def _handle(value: Any) -> _Handle | None:
         handle = _Handle(value, value.manual_seed, value.get_state, value.set_state)
         return handle if value.device.type == "cpu" else None
     if isinstance(value, np.random.BitGenerator) and type(value) is not np.random.MT19937:
-        new, restore = type(value), value.__setstate__  # as pickled, it has the seed for `spawn`
+        # Its pickled state has the seed for `spawn` too.
+        new, restore = type(value), value.__setstate__  # type: ignore[attr-defined]
         return _Handle(
             value, lambda seed: restore(new(seed).__getstate__()), value.__getstate__, restore
         )
