@@ -226,8 +226,8 @@ def full_at(point, write):
 @pytest.mark.parametrize(
     ("storage", "kind"),
     [
-        *itertools.product(["disk", "s3"], [Rewrite, Pack, Index, Save]),
-        *itertools.product(["disk"], [FirstWrite, Ranks]),
+        *itertools.product(["disk", "s3"], [FirstWrite, Rewrite, Pack, Index, Save]),
+        ("disk", Ranks),
     ],
 )
 def test_all_or_nothing_is_published_and_a_rerun_leaves_nothing_else(
@@ -310,6 +310,7 @@ def test_what_a_writer_with_a_journal_of_version_1_left_is_hidden_and_cleared(tm
         "train-000001.tar": tar_bytes(members_of(numbered(1, 50))),
         "train-000002.tar": tar_bytes(members_of(numbered(1, 51))),
     }
+    left |= {f"{name}.wdsidx": b"index" for name in left if name.endswith(".tar")}
     for name, data in left.items():
         (folder / name).write_bytes(data)
     assert place.read() == place.read("/*.tar") == samples

@@ -182,7 +182,7 @@ class _AddMarks(Operation):
         self._buckets, self._sources = buckets, sources
 
     def run(self, chunk: Chunk, values: Values) -> Values:
-        variants, buckets = chunk.samples.variants, chunk.samples.info["group"]
+        variants, buckets = chunk.samples.variants, chunk.samples.info["bucket"]
         if variants is not None and any(wrapped := variants.tolist()):
             values["__variant__"] = [each[0] if each else Absent for each in wrapped]
         if self._sources:
