@@ -168,10 +168,27 @@ def thinned(data, size=None):
         lambda mixed: DataLoader(ConcatDataset([mixed]), batch_size=8),
     ],
 )
-def test_a_dataloader_refuses_a_thinned_mix_and_the_way_out_gives_every_sample(data, make):
+def test_a_dataloader_passes_a_thinned_mix_once_and_the_way_out_gives_all(data, make):
+    loader = make(thinned(data, 20))
+    assert len(keys(loader)) == 20
     with pytest.raises(wdsload.UsageError, match="size=60 to mix"):
-        next(iter(make(thinned(data))))
+        list(loader)
     assert len({*keys(make(thinned(data, 60)))}) == 40
+
+
+def test_a_dataloaders_workers_refuse_a_thinned_mix_at_once(data):
+    with pytest.raises(wdsload.UsageError, match="size=60 to mix"):
+        next(iter(DataLoader(thinned(data), batch_size=8, num_workers=1)))
+
+
+def test_a_dataloader_refuses_to_repeat_shuffled_batches(folder):
+    batches = wdsload.open(folder).shuffle().batch(8)
+    loader = DataLoader(batches, batch_size=None)
+    assert keys(loader) == keys(batches[at] for at in range(5))
+    with pytest.raises(wdsload.UsageError, match="second whole loop"):
+        list(loader)
+    plain = DataLoader(wdsload.open(folder).batch(8), batch_size=None)
+    assert keys(plain) == keys(plain)
 
 
 def test_indexing_a_thinned_mix_is_refused_at_the_end_of_its_second_round(data):

@@ -225,7 +225,7 @@ def test_metadata_names_what_it_has(pictures):
 @pytest.mark.parametrize("to_tensor", [datasets.TO_FLOAT[0], np.array])
 @pytest.mark.parametrize("cost", [5000, 10**7])
 def test_images_of_unequal_size_are_named(pictures, to_tensor, cost, monkeypatch):
-    monkeypatch.setattr("wdsload.engine.blocks._CHUNK_COST", cost)
+    monkeypatch.setattr("wdsload.engine.bundles._CHUNK_COST", cost)
     data = open_pictures(pictures).transform("image", to_tensor)
     with pytest.raises(wdsload.UsageError, match=r"'s0000' has shape.*'s0001' has.*bucket"):
         list(data.batch(4).load(workers=2))

@@ -190,9 +190,37 @@ def test_a_changed_transform_holds_from_the_next_epoch(folder, workers):
     assert [step[0]["image"][0][-1] for step in by_epochs[0]] == [8] * 2 + [12] * 6
 
 
-@pytest.mark.parametrize("items, workers_in_all", [(10, 1), (5000, 3)])
-def test_workers_stay_unless_the_code_holds_too_much_to_compare(folder, items, workers_in_all):
-    table = list(range(items))
+@pytest.mark.parametrize(
+    "table, workers_in_all",
+    [([0], 1), ([*range(5000)], 1), (np.zeros(2**18), 1), ([[n] for n in range(5000)], 3)],
+)
+def test_workers_stay_unless_the_code_holds_too_much_to_compare(folder, table, workers_in_all):
     tagged = wdsload.open(folder).map(lambda _: {"pid": os.getpid(), "n": table[-1]})
     with tagged.batch(23).load(workers=1, start_method="fork") as loader:
         assert len({batch["pid"][0].item() for batch in loader.steps(3)}) == workers_in_all
+
+
+@pytest.mark.parametrize("make", [list, np.array, dict.fromkeys])
+def test_a_change_deep_in_a_large_table_holds_from_the_next_epoch(folder, make):
+    table, seen = make(range(2**18)), []
+    table[200_000] = 0
+    with (
+        wdsload.open(folder)
+        .map(lambda _: {"n": table[200_000]})
+        .batch(23)
+        .load(workers=1) as loader
+    ):
+        for batch in loader.steps(3):
+            seen.append(batch["n"][0].item())
+            table[200_000] += 1
+    assert seen == [0, 1, 2]
+
+
+def test_a_global_with_the_name_of_an_attribute_does_not_restart_the_workers(folder):
+    script = {"os": os, "step": 0}
+    exec("def tag(sample): return {'pid': os.getpid(), 'n': range(3).step}", script)
+    with wdsload.open(folder).map(script["tag"]).batch(23).load(workers=1) as loader:
+        pids = set()
+        for script["step"], batch in enumerate(loader.steps(3), 1):
+            pids.add(batch["pid"][0].item())
+    assert len(pids) == 1

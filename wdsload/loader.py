@@ -12,7 +12,8 @@ from wdsload.errors import UsageError
 from wdsload.format.state import position_in, state_of
 from wdsload.job.agreement import Agreement
 from wdsload.job.ranks import Placement
-from wdsload.ops.user_code.held_objects import Snapshot, code_of
+from wdsload.ops.user_code.held_objects import code_of
+from wdsload.ops.user_code.snapshots import Snapshot
 from wdsload.plan.cursor import Cursor, Loop
 from wdsload.plan.position import Position
 from wdsload.read.feed import Supply

@@ -66,7 +66,6 @@ MODULES = {
     "wdsload.lightning": [],
     "wdsload.open_clip": [],
     "wdsload.recipes": [],
-    "wdsload.stages.video": ["Video"],
     "wdsload.timm": [],
     "wdsload.transformers": [],
     "wdsload.transforms": ["covering_size"],

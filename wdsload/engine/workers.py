@@ -24,10 +24,10 @@ import torch
 
 from wdsload.engine.mailbox import Mailbox
 from wdsload.errors import Error, UsageError, WorkerError
-from wdsload.ops.columns import Allocate, Stacked, allocate_new, stacked
-from wdsload.ops.compiled import CompiledPipeline
+from wdsload.ops.branch_program import Seconds
+from wdsload.ops.chunk_values import Allocate, Stacked, allocate_new
+from wdsload.ops.compiled_pipeline import CompiledPipeline
 from wdsload.ops.operation import Chunk
-from wdsload.ops.program import Seconds
 from wdsload.ops.user_code.underway import Progress, progress_of
 from wdsload.read.local import ChunkBytes
 from wdsload.read.samples import BadSamples, CodeFailed, Samples
@@ -69,7 +69,7 @@ class Line:
         allocators: tuple[Allocate, Allocate],
         seconds: Seconds,
     ) -> Any:
-        """The chunk's columns, or its finished batches if `sizes` is given."""
+        """The chunk's values, or its finished batches if `sizes` is given."""
         place = self.mailbox.put((samples, stored.offsets, stored.nbytes, sizes))
         try:
             self.connection.send_bytes(_REQUEST.pack(*place, *self.stages))
@@ -286,16 +286,9 @@ def _answer(
     try:
         samples, offsets, size, sizes = mailbox.get(offset, nbytes, allocate_new, allocate_new)
         chunk = Chunk(samples, mailbox.view(0, size), offsets, mailbox.allocate)
-
-        def work() -> Any:
-            columns = compiled.columns(chunk, seconds)
-            if sizes is not None:
-                return compiled.batches.make(columns, samples, sizes, mailbox.allocate, seconds)
-            return {name: stacked(name, each, mailbox.allocate) for name, each in columns.items()}
-
-        made = compiled.generators.run(work)
-        columns = made if sizes is None else {}
-        names = {id(c.array): name for name, c in columns.items() if isinstance(c, Stacked)}
+        made = compiled.run(chunk, sizes, mailbox.allocate, seconds)
+        values = made if sizes is None else {}
+        names = {id(c.array): name for name, c in values.items() if isinstance(c, Stacked)}
         return _reply(mailbox, samples, (made, seconds), names)
     except CodeFailed as failed:
         return mailbox.put((CodeFailed(failed.row, failed.stage, _portable(failed.error)), seconds))

@@ -30,7 +30,7 @@ def transformed(
 
 def _check_record(stage: Apply, definition: Definition) -> None:
     """`definition` is still without the stage."""
-    from wdsload.ops.program import Program
+    from wdsload.ops.branch_program import Program
 
     record = stage.record
     if not isinstance(record, str) or not record or record.startswith("__"):

@@ -13,12 +13,10 @@ import numpy as np
 
 from wdsload.errors import UsageError
 from wdsload.format.media_headers import IMAGE_TYPES, MEDIA_TYPES, field_type
+from wdsload.format.npy_types import BFLOAT16
 
 if TYPE_CHECKING:
     from PIL import Image
-
-# NumPy has no such type. The name keeps any reader from taking the bits for integers.
-BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 
 _INTEGER_TYPES = frozenset({"cls", "cls2", "class", "count", "index", "inx", "id"})
 _BINARY_TYPES = MEDIA_TYPES | {"npy", "npz"}
