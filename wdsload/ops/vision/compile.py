@@ -16,11 +16,12 @@ from torch.utils._pytree import tree_map
 from torchvision import transforms as v1
 
 from wdsload.common import arguments
+from wdsload.ops.user_code.snapshots import AttributeSnapshot
 from wdsload.ops.vision.chains.chain import Transform
 from wdsload.ops.vision.chains.recognise import Wrapper, flatten, is_library_transform, parts_within
 from wdsload.ops.vision.deferred.functionals import noting_functionals
 from wdsload.ops.vision.deferred.image import Family, deferred, make_images
-from wdsload.ops.vision.fused import AttributeSnapshot, Fused, fused
+from wdsload.ops.vision.fused import Fused, fused
 from wdsload.ops.vision.processors import CompiledProcessor, is_processor
 
 
@@ -36,7 +37,7 @@ def compile(transform: Callable[..., Any]) -> Callable[..., Any]:
     return (CompiledProcessor if is_processor(transform) else CompiledTransform)(transform)
 
 
-class _Plan:
+class _Parts:
     """A transform's parts as they are called, for one value or for several."""
 
     def __init__(self, transform: Transform, is_joint: bool) -> None:
@@ -65,7 +66,7 @@ class _Plan:
 class CompiledTransform(Wrapper):
     def __init__(self, transform: Transform) -> None:
         self.transforms = (transform,)
-        self._plans: dict[bool, _Plan] = {}
+        self._parts: dict[bool, _Parts] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledTransform, self.transforms
@@ -77,11 +78,11 @@ class CompiledTransform(Wrapper):
         if options or not inputs:
             return self.transforms[0](*inputs, **options)
         is_joint = len(inputs) > 1 or isinstance(inputs[0], dict | list | tuple)
-        plan = self._plans.get(is_joint)
-        if plan is None or plan.settings.have_changed():
-            plan = self._plans[is_joint] = _Plan(self.transforms[0], is_joint)
-        with _seeded_by_torch() if plan.draws_elsewhere else nullcontext():
-            return plan.run(inputs)
+        parts = self._parts.get(is_joint)
+        if parts is None or parts.settings.have_changed():
+            parts = self._parts[is_joint] = _Parts(self.transforms[0], is_joint)
+        with _seeded_by_torch() if parts.draws_elsewhere else nullcontext():
+            return parts.run(inputs)
 
 
 def _draws_elsewhere(fn: Transform) -> bool:

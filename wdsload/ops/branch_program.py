@@ -1,14 +1,15 @@
-"""Compile one branch's stages into the operations that turn a chunk's bytes into columns."""
+"""Compile one branch's stages into the operations that turn a chunk's bytes into values."""
 
+import itertools
 import time
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 
 from wdsload.format.media_headers import IMAGE_TYPES, field_type
-from wdsload.ops.columns import Absent, Columns, allocate_new
-from wdsload.ops.compiling import Compilation
+from wdsload.ops.chunk_values import Absent, Values, allocate_new
 from wdsload.ops.decode.images import ImageDecoder, mask, raw
 from wdsload.ops.decode.values import DecodeLists, DecodeValues
 from wdsload.ops.operation import Chunk, Operation
+from wdsload.ops.stage_routes import StageRoutes
 from wdsload.ops.user_code.calls import Calls
 from wdsload.ops.vision.arrays import ConvertArrays
 from wdsload.ops.vision.chains.chain import Chain
@@ -17,6 +18,7 @@ from wdsload.ops.vision.records import RecordCrops
 from wdsload.ops.vision.render import (
     ChainedSlot,
     CheckSizes,
+    CheckTurns,
     DeferImages,
     RenderImages,
     RenderMasks,
@@ -47,7 +49,7 @@ class Program:
         empty = {slot.name: chain for slot in slots if (chain := self._empty_chain(slot))}
         optional = {slot.name for slot in slots if slot.if_absent == "none"}  # fn may get None
         arrays = frozenset(slot.name for slot in slots if slot.decoder is raw)
-        found = Compilation(stages, {n: c for n, c in empty.items() if n not in optional}, arrays)
+        found = StageRoutes(stages, {n: c for n, c in empty.items() if n not in optional}, arrays)
         self.chains = {name: chain for name, chain in found.chains.items() if chain.taken}
         later = self._later = found.later
         members = {
@@ -62,6 +64,7 @@ class Program:
                 RecordCrops(record, members[name]._replace(chain=chain))
                 for record, (name, chain) in found.records.items()
             ),
+            *_turn_checks([*members.values()], found.moved),
             _AddMarks(buckets, sources),
             *later,
         ]
@@ -80,14 +83,14 @@ class Program:
         """Whether no stage can see the value `name` after its chain."""
         return not any(each.inputs is None or name in each.inputs for each in self._later)
 
-    def run(self, chunk: Chunk, seconds: Seconds) -> Columns:
-        columns: Columns = {"__key__": chunk.samples.key_list()}
+    def run(self, chunk: Chunk, seconds: Seconds) -> Values:
+        values: Values = {"__key__": chunk.samples.key_list()}
         passing = chunk._replace(allocate=allocate_new)
         for operation in self.operations:
             began = time.perf_counter()
-            columns = operation.run(chunk if operation.is_final else passing, columns)
+            values = operation.run(chunk if operation.is_final else passing, values)
             seconds[operation.timed_as] += time.perf_counter() - began
-        return columns
+        return values
 
     def _types(self, slot: Slot) -> set[str]:
         """The types of the fields that fill a slot; none if it is not decoded by type."""
@@ -153,6 +156,17 @@ class Program:
         return DecodeValues(slot, number, self._types(slot), self._options)
 
 
+def _turn_checks(
+    members: Sequence[ChainedSlot], moved: Sequence[tuple[str, ...] | None]
+) -> Iterator[Operation]:
+    """For each photo that EXIF may turn unasked, and each stored array that is moved with it."""
+    photos = [each for each in members if each.chain.subject == "image" and not each.slot.decoder]
+    arrays = [each.slot for each in members if each.chain.subject == "array"]
+    for photo, array in itertools.product(photos, arrays):
+        if any(names is None or {photo.name, array.name} <= {*names} for names in moved):
+            yield CheckTurns(photo, array)
+
+
 def _share_a_decode(other: ChainedSlot, member: ChainedSlot) -> bool:
     is_required = other.slot.required and member.slot.required
     is_alike = other.chain.subject == "image" and other.slot.fields == member.slot.fields
@@ -167,13 +181,13 @@ class _AddMarks(Operation):
     def __init__(self, buckets: Sequence[Hashable], sources: Sequence[str]) -> None:
         self._buckets, self._sources = buckets, sources
 
-    def run(self, chunk: Chunk, columns: Columns) -> Columns:
-        variants, groups = chunk.samples.variants, chunk.samples.info["bucket"]
+    def run(self, chunk: Chunk, values: Values) -> Values:
+        variants, buckets = chunk.samples.variants, chunk.samples.info["bucket"]
         if variants is not None and any(wrapped := variants.tolist()):
-            columns["__variant__"] = [each[0] if each else Absent for each in wrapped]
+            values["__variant__"] = [each[0] if each else Absent for each in wrapped]
         if self._sources:
             branches = chunk.samples.info["branch"].tolist()
-            columns["__source__"] = [self._sources[at] for at in branches]
+            values["__source__"] = [self._sources[at] for at in branches]
         if self._buckets:
-            columns["__bucket__"] = [self._buckets[at] for at in groups.tolist()]
-        return columns
+            values["__bucket__"] = [self._buckets[at] for at in buckets.tolist()]
+        return values
