@@ -32,7 +32,7 @@ from wdsload.select import save
 from wdsload.select.counts import warn_if_empty
 from wdsload.select.joinable import table_or_dataset
 from wdsload.select.open import open_definition
-from wdsload.select.saved import VERSION
+from wdsload.select.reopen import VERSION
 from wdsload.spec.definition import Definition
 from wdsload.storage import Store, urls
 from wdsload.storage.parallel import map_threads

@@ -5,7 +5,7 @@ import os
 from wdsload.dataset.discover import SelectionFile
 from wdsload.dataset.open import open_urls
 from wdsload.errors import UsageError
-from wdsload.select.saved import SavedSelection
+from wdsload.select.reopen import SavedSelection
 from wdsload.spec.definition import Branch, Definition, Opening
 from wdsload.storage import Store, urls
 

@@ -18,7 +18,7 @@ from wdsload.format.file_names import SELECTION_NAME, is_tar_name
 from wdsload.plan.bitmap import BitmapBuilder
 from wdsload.plan.selection import Selection
 from wdsload.select.counts import check_listable
-from wdsload.select.saved import VERSION, SavedSelection
+from wdsload.select.reopen import VERSION, SavedSelection
 from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition, Join
 from wdsload.storage import Store, urls

@@ -137,7 +137,7 @@ def test_streams_count_steps_too(folder, tmp_path, counted):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_distributed_checkpoints_of_both_versions_load(tmp_path):
-    fixtures = Path(__file__).parent / "fixtures" / "v1-runs"
+    fixtures = Path(__file__).parents[1] / "fixtures" / "v1-runs"
     old = json.loads((fixtures / "runs.json").read_text())["runs"]["state"]
     batches = wdsload.open(fixtures / "rulers").shuffle().batch(4)
     first, second = batches.load(workers=0), batches.load(workers=0)

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import released_jobs
 
-FIXTURES = Path(__file__).parent / "fixtures" / "v1-runs"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "v1-runs"
 PINNED = json.loads((FIXTURES / "runs.json").read_text())
 ABOVE_256_MIB = "default runs", "thinned mix"  # where a fresh run permutes inside its runs
 

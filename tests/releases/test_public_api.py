@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tests.support.public_api import MODULES, public_api
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 RELEASED = set((ROOT / "tests" / "fixtures" / "released-api.txt").read_text().splitlines())
 # Each released name that was given up on purpose, and the name that took its place, if one did.
 BREAKS = {"wdsload.stages.video.Video": "wdsload.Video"}

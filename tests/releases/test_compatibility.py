@@ -15,7 +15,7 @@ from wdsload.plan.order import run_length
 from wdsload.plan.permutation import Permutation
 from wdsload.plan.schedule import Bucket, Schedule
 
-FIXTURES = Path(__file__).parent / "fixtures" / "v1"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "v1"
 
 
 @pytest.fixture

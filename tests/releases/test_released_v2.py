@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 
 from tests.support import v2_jobs
 
-FIXTURES = Path(__file__).parent / "fixtures" / "v2"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "v2"
 PINNED = json.loads((FIXTURES / "pinned.json").read_text())
 RUNS = PINNED["runs"]
 
