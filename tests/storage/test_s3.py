@@ -29,7 +29,7 @@ def test_reads_with_a_profile(s3, url, data, tmp_path):
         f"aws_access_key_id={KEY}\naws_secret_access_key={SECRET}\n"
     )
     store = Store({"profile": "lab"})
-    assert aws.Account(store.options).endpoint("us-east-1") == s3.endpoint
+    assert aws.Account(store.options).endpoint == s3.endpoint
     assert store.read(url) == data
     with pytest.raises(UsageError, match="nobody"):
         Store({"profile": "nobody", "endpoint_url": s3.endpoint}).read(url)
@@ -179,8 +179,8 @@ def test_signs_as_botocore_does():
     from botocore.awsrequest import AWSRequest
     from botocore.credentials import Credentials
 
-    keys, address = aws.Keys("a", "b", "c"), "https://127.0.0.1:9/b/%C3%A9%20k?list-type=2&prefix="
-    ours = aws.sign(keys, "eu-west-3", "GET", address, {"x-amz-acl": "private"}, "UNSIGNED-PAYLOAD")
+    keys, address = aws.Keys("a", "b", "c"), "https://127.0.0.1:9/b/%C3%A9%20k"
+    ours = aws.sign(keys, "eu-west-3", "GET", address, {"x-amz-request-payer": "requester"})
     signature = ours.pop("Authorization").rpartition("=")[2]
     request = AWSRequest("GET", address, ours)
     request.context["timestamp"] = ours["x-amz-date"]

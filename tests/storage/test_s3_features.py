@@ -60,7 +60,7 @@ def test_a_redirect_without_a_region_is_settled_by_asking_the_bucket(status, cod
     with scripted_server(answer) as server:
         store = store_at(server)
         assert store.read("s3://bucket/a") == store.read("s3://bucket/b") == b"hello"
-    assert len(server.seen) == 4
+    assert len(server.seen) == 5  # botocore repeats its question in the right region
 
 
 @pytest.mark.parametrize(
@@ -250,3 +250,59 @@ def test_an_option_without_effect_is_named_once(caplog):
         assert not caplog.text
         Store({"client_kwargs": {"cookies": {}}}).read(f"{server.endpoint}/a")
         assert "no effect on http:// URLs: cookies" in caplog.text
+
+
+def test_writes_and_listings_follow_a_bucket_to_its_region_at_amazon():
+    """The mock stands in as a proxy, so no name is looked up."""
+
+    def answer(request):
+        asked.append((request.command, urlsplit(request.path).netloc))
+        if "/eu-west-3/s3/" in request.headers["Authorization"]:
+            return 200, {}, b"" if request.command == "PUT" else b"<Result/>"
+        return refusal(301, "PermanentRedirect", **{"x-amz-bucket-region": "eu-west-3"})
+
+    asked, home = [], "bucket.s3.eu-west-3.amazonaws.com"
+    with scripted_server(answer) as server:
+        proxied = {"use_ssl": False, "config_kwargs": {"proxies": {"http": server.endpoint}}}
+        store = Store({"key": "a", "secret": "b", "region_name": "us-west-2"} | proxied)
+        store.write("s3://bucket/a", b"hello")
+        assert store.list("s3://bucket") == {} and store.read("s3://bucket/a")
+    first = "PUT", "bucket.s3.us-west-2.amazonaws.com"
+    assert asked == [first, ("PUT", home), ("GET", home), ("GET", home)]
+    assert store.counters()["requests"] == 4
+
+
+def test_options_reach_every_request_and_the_token_reaches_no_log(monkeypatch, caplog):
+    def answer(request):
+        return 200, {"ETag": '"e"'}, b"<Result><UploadId>1</UploadId></Result>"
+
+    caplog.set_level("DEBUG")
+    monkeypatch.setattr(s3_module, "PART_SIZE", 10)
+    with scripted_server(answer) as server:
+        cold = {"StorageClass": "GLACIER"}
+        store = store_at(server, token="hush", requester_pays=True, s3_additional_kwargs=cold)
+        store.write("s3://bucket/small", bytes(5))
+        store.write("s3://bucket/large", bytes(15))
+        assert not store.list("s3://bucket") and not list(store.partial_files("s3://bucket"))
+        store.read("s3://bucket/small")
+        store.remove("s3://bucket/small")
+    assert [seen["x-amz-storage-class"] for seen in server.seen[:2]] == ["GLACIER"] * 2
+    assert {(s["x-amz-request-payer"], s["x-amz-security-token"]) for s in server.seen} == {
+        ("requester", "hush")
+    }
+    assert "hush" not in caplog.text
+
+
+@pytest.mark.parametrize("body", [b"", b"<Result><Contents>", b"<Error><Code>X</Code></Error>"])
+def test_a_listing_that_is_not_whole_is_asked_for_again(body):
+    bodies = [body, b"<Result><Contents><Key>a</Key><Size>1</Size></Contents></Result>"]
+    with scripted_server(lambda request: (200, {}, bodies.pop(0))) as server:
+        assert list(store_at(server).list("s3://bucket")) == ["s3://bucket/a"]
+
+
+def test_an_upload_that_is_handed_to_another_host_goes_there_without_the_keys():
+    with scripted_server(lambda request: (200, {}, b"")) as home:
+        moved = 307, {"Location": f"http://localhost:{home.server_port}/a"}, b""
+        with scripted_server(lambda request: moved) as server:
+            store_at(server).write("s3://bucket/a", b"hello")
+    assert [(seen["Content-Length"], seen["Authorization"]) for seen in home.seen] == [("5", None)]

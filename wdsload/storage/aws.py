@@ -4,23 +4,17 @@ import functools
 import hashlib
 import hmac
 import os
-import re
 import threading
 import time
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from wdsload.errors import StorageError, UsageError
+from wdsload.storage import boto_calls
 from wdsload.storage.process_resources import last_change, shared
 from wdsload.storage.retry import Fault
 
-# s3_additional_kwargs that are plain headers of a write.
-WRITE_HEADERS = {
-    "ACL": "x-amz-acl",
-    "ServerSideEncryption": "x-amz-server-side-encryption",
-    "SSEKMSKeyId": "x-amz-server-side-encryption-aws-kms-key-id",
-    "StorageClass": "x-amz-storage-class",
-}
+_WRITE_OPTIONS = {"ACL", "ServerSideEncryption", "SSEKMSKeyId", "StorageClass"}
 CLIENT_OPTIONS = {
     *("endpoint_url", "region_name", "use_ssl", "verify"),
     *("aws_access_key_id", "aws_secret_access_key", "aws_session_token"),
@@ -60,7 +54,7 @@ def needs_s3fs(options: dict[str, Any]) -> bool:
     return bool(
         options.keys() - OPTIONS - _UNUSED
         or (options.get("client_kwargs") or {}).keys() - CLIENT_OPTIONS
-        or (options.get("s3_additional_kwargs") or {}).keys() - WRITE_HEADERS.keys()
+        or (options.get("s3_additional_kwargs") or {}).keys() - _WRITE_OPTIONS
         or config.keys() - _CONFIG
         or (config.get("s3") or {}).keys() - {"addressing_style", "payload_signing_enabled"}
         or (isinstance(version, str) and version not in ("s3v4", "v4"))
@@ -108,7 +102,9 @@ class Account:
         self._lock = threading.RLock()
         self._session = self._new_session()
         self._credentials: Any = None
-        self._endpoints: dict[str, str] = {}
+        self._clients: dict[tuple[str, bool], tuple[Keys | None, Any]] = {}
+        self._addresses: dict[tuple[str, str], str] = {}
+        self._given_endpoint = (options.get("endpoint_url") or "").rstrip("/")
         self._anonymous = (
             options.get("anon") or config.get("signature_version") is botocore.UNSIGNED
         )
@@ -129,22 +125,28 @@ class Account:
             or "us-east-1"
         )
 
-    def endpoint(self, region: str) -> str:
-        if region not in self._endpoints:
-            with self._lock:
-                if region not in self._endpoints:
-                    endpoint = self._options.get("endpoint_url") or self._ask_for_endpoint(region)
-                    self._endpoints[region] = endpoint.rstrip("/")
-        return self._endpoints[region]
+    @functools.cached_property
+    def endpoint(self) -> str:
+        return self._given_endpoint or self.client(
+            self.default_region, None
+        ).meta.endpoint_url.rstrip("/")
 
     def bucket_address(self, bucket: str, region: str) -> str:
-        endpoint = self.endpoint(region)
-        scheme, _, host = endpoint.partition("://")
-        at_amazon = re.fullmatch(r"s3[\w.-]*\.amazonaws\.com(\.cn)?", host)
-        in_host = self._addressing == "virtual" or (self._addressing == "auto" and at_amazon)
-        if in_host and re.fullmatch(r"[a-z0-9-]{3,63}", bucket):
-            return f"{scheme}://{bucket}.{host}"
-        return f"{endpoint}/{bucket}"
+        given = self._given_endpoint
+        if given and "amazonaws.com" not in given and self._addressing != "virtual":
+            return f"{given}/{bucket}"  # as botocore would say, whose client takes 0.1 s to make
+        if (bucket, region) not in self._addresses:
+            address = boto_calls.bucket_address(self.client(region, None), bucket)
+            self._addresses[bucket, region] = address
+        return self._addresses[bucket, region]
+
+    def client(self, region: str, keys: Keys | None) -> Any:
+        """A botocore client, for `boto_calls.call`."""
+        with self._lock:
+            place = region, keys is None
+            if place not in self._clients or self._clients[place][0] != keys:
+                self._clients[place] = keys, self._new_client(region, keys)
+            return self._clients[place][1]
 
     def keys(self) -> Keys | None:
         """The current keys, or None for anonymous access. botocore renews those that expire."""
@@ -190,41 +192,47 @@ class Account:
 
     def _new_session(self) -> Any:
         import botocore.exceptions
-        import botocore.session
 
-        session = botocore.session.Session(profile=self._options.get("profile"))
         try:
+            session = boto_calls.new_session(self._options.get("profile"))
             session.get_scoped_config()
         except botocore.exceptions.BotoCoreError as error:
             raise UsageError(f"{error}. Check AWS_PROFILE and the AWS config files.") from None
         return session
 
-    def _ask_for_endpoint(self, region: str) -> str:
-        import botocore.config
+    def _new_client(self, region: str, keys: Keys | None) -> Any:
+        from botocore import UNSIGNED
 
+        names = "aws_access_key_id", "aws_secret_access_key", "aws_session_token"
+        config = {
+            "signature_version": "s3v4" if keys else UNSIGNED,
+            "s3": {"addressing_style": self._addressing},
+        }
         try:
-            client = self._session.create_client(
-                "s3",
+            return boto_calls.new_client(
+                self._session,
+                config,
                 region_name=region,
+                endpoint_url=self._given_endpoint or None,
                 use_ssl=self._options.get("use_ssl", True),
-                config=botocore.config.Config(signature_version=botocore.UNSIGNED),
+                **dict(zip(names, keys or (), strict=False)),
             )
         except ValueError:
             raise UsageError(
-                "The S3 endpoint or region is not valid. AWS_ENDPOINT_URL must look like "
-                "https://host[:port], and the region like us-east-1."
+                "The S3 endpoint or region is not valid. AWS_ENDPOINT_URL or endpoint_url must "
+                "look like https://host[:port], with no _ in the host, and the region like "
+                "us-east-1."
             ) from None
-        client.close()
-        return client.meta.endpoint_url
 
 
 def sign(
-    keys: Keys, region: str, method: str, address: str, headers: dict[str, str], body_hash: str
+    keys: Keys, region: str, method: str, address: str, headers: dict[str, str]
 ) -> dict[str, str]:
-    """`headers` (in lower case) with a Signature Version 4. `address` must be in canonical form.
+    """A read's `headers` (in lower case) with a Signature Version 4, for a canonical `address`.
 
-    botocore's signer is not used because it writes the session token to the debug log.
+    A request through botocore costs several times the CPU of the read itself.
     """
+    body_hash = hashlib.sha256().hexdigest()
     parts = urlsplit(address)
     moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
     headers = headers | {"x-amz-content-sha256": body_hash, "x-amz-date": moment}

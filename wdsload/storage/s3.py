@@ -1,18 +1,20 @@
-"""Objects in S3 or a compatible service."""
+"""Objects in S3 or a compatible service.
+
+Reads are our own signed requests, for speed. botocore lists, uploads, deletes and finds regions.
+"""
 
 import base64
 import contextlib
 import functools
 import hashlib
+import os
 import re
 from collections.abc import Iterator
-from typing import Any
-from urllib.parse import quote, unquote_plus, urljoin
-from xml.etree import ElementTree
-from xml.sax.saxutils import escape
+from typing import Any, NamedTuple
+from urllib.parse import quote, urljoin
 
 from wdsload.errors import Advice, NotFoundError, StorageError, UsageError
-from wdsload.storage import aws
+from wdsload.storage import aws, boto_calls
 from wdsload.storage.backend import Buffer, PartialFile, Stat, Writer
 from wdsload.storage.http.backend import ERROR_BODY_LIMIT, REDIRECTS, RangedFiles, passing_fault
 from wdsload.storage.http.connections import Answer, Connections, parse
@@ -24,11 +26,20 @@ PART_SIZE = 32 << 20
 _DOCUMENT_LIMIT = 16 << 20
 _ABORT_SECONDS = 2.0
 _PASSING = {"RequestTimeout", "SlowDown", "InternalError", "IncompleteBody", "OperationAborted"}
+_ACTIONS = {"list": "read and list", "delete": "delete from"}
 _NO_CHECKSUM = {"InvalidRequest", "MissingContentMD5"}
+_WRONG_REGION = {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException"}
 _BAD_KEYS = {
     *("InvalidAccessKeyId", "SignatureDoesNotMatch"),
     *("ExpiredToken", "InvalidToken", "TokenRefreshRequired"),
 }
+
+
+class _Refusal(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    code: str
+    region: str = ""
 
 
 class S3Files(RangedFiles):
@@ -38,45 +49,37 @@ class S3Files(RangedFiles):
         connections = Connections(policy, account.verify, account.proxies, account.client_cert)
         super().__init__(policy, connections)
         self._account = account
-        self._regionless: set[str] = set()
         self._wants_md5: set[str] = set()  # as buckets with Object Lock do; it costs 2 s a GB
         self._regions: dict[str, str] = {}
-        self._payer = {"x-amz-request-payer": "requester"} if options.get("requester_pays") else {}
-        extra = options.get("s3_additional_kwargs") or {}
-        self._write_headers = {aws.WRITE_HEADERS[name]: value for name, value in extra.items()}
+        self._asked_for_region: set[str] = set()
+        self._requester_pays = bool(options.get("requester_pays"))
+        self._write_options = options.get("s3_additional_kwargs") or {}
 
     def endpoint(self) -> str:
-        return self._account.endpoint(self._account.default_region)
+        return self._account.endpoint
 
     def list(self, folder: str, recursive: bool) -> dict[str, Stat]:
-        prefix = _split(folder)[1].rstrip("/")
-        prefix += "/" if prefix else ""
-        query = {"list-type": "2", "prefix": prefix, "encoding-type": "url"}
-        if not recursive:
-            query["delimiter"] = "/"
-        found = {}
+        prefix, found = _prefix(folder), {}
+        query = {"Prefix": prefix} | ({} if recursive else {"Delimiter": "/"})
         while True:
-            page, _ = self.exchange("GET", folder, query)
-            for entry in page.iterfind("{*}Contents"):
-                key = _text(entry, "Key")
-                if _text(page, "EncodingType") == "url":
-                    key = unquote_plus(key, errors="surrogateescape")
-                if not key.endswith("/"):  # a console's marker for a folder
-                    url = f"{folder.rstrip('/')}/{key.removeprefix(prefix)}"
-                    found[url] = Stat(int(_text(entry, "Size")), _text(entry, "ETag").strip('"'))
-            if _text(page, "IsTruncated") != "true":
+            page = self.call("list_objects_v2", folder, **query)
+            for entry in page.get("Contents", ()):
+                if not entry["Key"].endswith("/"):  # a console's marker for a folder
+                    url = f"{folder.rstrip('/')}/{entry['Key'].removeprefix(prefix)}"
+                    found[url] = Stat(entry["Size"], entry.get("ETag", "").strip('"'))
+            if not page.get("IsTruncated"):
                 return found
-            token = _text(page, "NextContinuationToken")
-            if token in ("", query.get("continuation-token")):
+            token = page.get("NextContinuationToken", "")
+            if token in ("", query.get("ContinuationToken")):
                 raise StorageError(
                     f"{redact(folder)}: the server cannot continue its listing. "
                     "Name the shards with braces, as in train-{000000..000099}.tar."
                 )
-            query["continuation-token"] = token
+            query["ContinuationToken"] = token
 
     @contextlib.contextmanager
     def create(self, url: str) -> Iterator[Writer]:
-        upload = _Upload(self, url, self._write_headers)
+        upload = _Upload(self, url, self._write_options)
         try:
             yield upload
             upload.finish()
@@ -86,139 +89,162 @@ class S3Files(RangedFiles):
 
     def remove(self, url: str) -> None:
         with contextlib.suppress(NotFoundError):
-            self.exchange("DELETE", url)
+            self.call("delete_object", url)
 
     def partial_files(self, folder: str) -> Iterator[PartialFile]:
         """Multipart uploads, which no listing of objects shows, but which are paid for."""
-        prefix = f"{_split(folder)[1].rstrip('/')}/".lstrip("/")
-        query = {"uploads": "", "prefix": prefix}
+        query = {"Prefix": (prefix := _prefix(folder))}
         while True:
-            page, _ = self.exchange("GET", folder, query)
-            for upload in page.iterfind("{*}Upload"):
-                key = _text(upload, "Key")
+            page = self.call("list_multipart_uploads", folder, **query)
+            for upload in page.get("Uploads", ()):
+                key = upload["Key"]
                 if key.startswith(prefix) and "/" not in (name := key.removeprefix(prefix)):
-                    url, which = f"{folder.rstrip('/')}/{name}", _text(upload, "UploadId")
-                    discard = functools.partial(self.abandon, url, {"uploadId": which})
+                    url = f"{folder.rstrip('/')}/{name}"
+                    discard = functools.partial(self.abandon, url, upload["UploadId"])
                     yield PartialFile(name, False, discard)
-            following = query | {
-                "key-marker": _text(page, "NextKeyMarker"),
-                "upload-id-marker": _text(page, "NextUploadIdMarker"),
+            markers = {
+                name: page.get(f"Next{name}", "") for name in ("KeyMarker", "UploadIdMarker")
             }
-            if _text(page, "IsTruncated") != "true" or following == query:
+            if not page.get("IsTruncated") or query | markers == query:
                 return
-            query = following
+            query |= markers
 
-    def exchange(
-        self,
-        method: str,
-        url: str,
-        query: dict[str, str] | None = None,
-        body: Buffer | None = None,
-        headers: dict[str, str] | None = None,
-    ) -> tuple[ElementTree.Element, str]:
-        """Send a request until it succeeds, and return the answer's XML and ETag."""
+    def call(self, operation: str, url: str, **parameters: Any) -> dict[str, Any]:
+        """Try one of botocore's operations until it succeeds."""
+        if "Prefix" not in parameters:
+            parameters["Key"] = _key(url)
         attempts = Attempts(self._policy, url)
+        patient = bool(parameters.get("Body") or parameters.get("MultipartUpload"))
+        return attempts.run(
+            lambda: self._call_once(operation, url, parameters, attempts.watch(patient=patient))
+        )
 
-        def once() -> tuple[ElementTree.Element, str]:
-            watch = attempts.watch(patient=bool(body))
-            answer = self._send(method, url, headers or {}, watch, query, body)
-            document = _parse(answer.read(_DOCUMENT_LIMIT))
-            if method in ("GET", "POST") and document.tag in ("Error", "html"):
-                if "html" in answer.headers.get("content-type", ""):
-                    raise StorageError(
-                        f"{redact(self.endpoint())} answered with a web page, so it is not an S3 "
-                        "endpoint. Check its port."
-                    )
-                # S3 may fail after it has sent status 200.
-                raise Fault(_code(document) or "the answer was not a whole XML document")
-            return document, answer.headers.get("etag", "")
-
-        return attempts.run(once)
-
-    def abandon(self, url: str, upload: dict[str, str]) -> None:
+    def abandon(self, url: str, upload_id: str) -> None:
         """Free an upload's parts. One short try, since no data depends on it."""
+        upload = {"Key": _key(url), "UploadId": upload_id}
         with contextlib.suppress(StorageError, Fault):
-            self._send("DELETE", url, {}, Watch(_ABORT_SECONDS, 1, None), upload).close()
+            self._call_once("abort_multipart_upload", url, upload, Watch(_ABORT_SECONDS, 1, None))
 
-    def _send(
-        self,
-        method: str,
-        url: str,
-        headers: dict[str, str],
-        watch: Watch,
-        query: dict[str, str] | None = None,
-        body: Buffer | None = None,
-    ) -> Answer:
-        bucket, key = _split(url)
-        if query and "prefix" in query:  # a listing
-            key = ""
-        elif not key:
-            raise NotFoundError(f"{redact(url)} is a bucket, not a file.")
-        target = f"/{_quote(key, '/')}"
-        if query:
-            target += "?" + "&".join(f"{k}={_quote(v)}" for k, v in sorted(query.items()))
-        # Range is left unsigned, so that a cache on the way may change it.
-        public = {name: value for name, value in headers.items() if name == "Range"}
-        amazon = {name: value for name, value in headers.items() if name != "Range"} | self._payer
-        body_hash = hashlib.sha256(body or b"").hexdigest()
-        moved_to = None
-        for _ in range(5):  # at most one new region, redirect, checksum and renewal of the keys
-            region = self._regions.get(bucket, self._account.default_region)
-            address = moved_to or self._account.bucket_address(bucket, region) + target
-            is_upload = method == "PUT" and body is not None
-            if is_upload and bucket in self._wants_md5:
-                digest = hashlib.md5(body or b"", usedforsecurity=False).digest()
-                amazon["content-md5"] = base64.b64encode(digest).decode()
+    def _call_once(
+        self, operation: str, url: str, parameters: dict[str, Any], watch: Watch
+    ) -> dict[str, Any]:
+        from botocore.exceptions import BotoCoreError, ClientError
+        from botocore.parsers import ResponseParserError
+
+        bucket, body = _split(url)[0], parameters.get("Body")
+        parameters = parameters | {"Bucket": bucket}
+        if self._requester_pays and operation != "head_bucket":
+            parameters["RequestPayer"] = "requester"
+        for _ in range(3):  # at most one checksum and one renewal of the keys
+            if body is not None and bucket in self._wants_md5:
+                digest = hashlib.md5(body, usedforsecurity=False).digest()
+                parameters["ContentMD5"] = base64.b64encode(digest).decode()
             keys = self._account.keys()
-            signed = aws.sign(keys, region, method, address, amazon, body_hash) if keys else amazon
+            client = self._account.client(self._region(bucket), keys)
+            send = functools.partial(self._send_for_botocore, bucket, watch)
+            try:
+                return boto_calls.call(client, operation, parameters, send)
+            except ClientError as error:
+                said, code = error.response["ResponseMetadata"], error.response["Error"].get("Code")
+                refusal = _Refusal(said["HTTPStatusCode"], said["HTTPHeaders"], _plain(code))
+            except ResponseParserError:
+                raise Fault("the answer was not a whole XML document") from None
+            except (BotoCoreError, UnicodeError) as error:
+                raise UsageError(
+                    f"{redact(url)}: S3 takes no such request ({type(error).__name__}).",
+                    Advice("Check the URL and {}.", "storage_options"),
+                ) from None
+            if body is not None and refusal.code in _NO_CHECKSUM and "ContentMD5" not in parameters:
+                self._wants_md5.add(bucket)
+            elif not self._renews(keys, refusal):
+                break
+        raise self._explain(_ACTIONS.get(operation.partition("_")[0], "write to"), url, refusal)
+
+    def _send_for_botocore(self, bucket: str, watch: Watch, request: Any) -> boto_calls.Reply:
+        method, address, body = request.method, request.url, request.body
+        headers = {name.title(): os.fsdecode(value) for name, value in request.headers.items()}
+        origin, parts = parse(address)
+        default_port = ":443" if origin.scheme == "https" else ":80"
+        headers["Host"] = (
+            parts.netloc.rpartition("@")[2].lower().removesuffix(default_port)
+        )  # as signed
+        watch.restart()
+        answer = self._connections.request(method, address, headers, body, watch)
+        home = answer.headers.get("x-amz-bucket-region", "") if answer.status >= 300 else ""
+        if method == "HEAD" and answer.status in REDIRECTS and not home:
+            answer.close()
+            return 400, {}, b""  # botocore would ask the bucket for its region without end
+        if not self._note_region(bucket, home) and _hands_on(address, answer):
+            answer = self._follow(answer, method, address, {}, {}, watch, body)
+        document = answer.read(_DOCUMENT_LIMIT).lstrip()
+        if answer.status < 300 and method in ("GET", "POST"):
+            is_page = not document.startswith(b"<?xml") or b"<html" in document[:512]
+            if is_page and "html" in answer.headers.get("content-type", ""):
+                raise StorageError(
+                    f"{redact(self.endpoint())} answered with a web page, so it is not an S3 "
+                    "endpoint. Check its port."
+                )
+            if not document:  # botocore would take it for an empty listing
+                raise Fault("the answer was not a whole XML document")
+        return answer.status, answer.headers, document
+
+    def _send(self, method: str, url: str, headers: dict[str, str], watch: Watch) -> Answer:
+        """A read. Its Range is left unsigned, so that a cache on the way may change it."""
+        bucket, moved_to = _split(url)[0], None
+        target = "/" + quote(_key(url), errors="surrogateescape")
+        payer = {"x-amz-request-payer": "requester"} if self._requester_pays else {}
+        for _ in range(4):  # at most one new region, redirect and renewal of the keys
+            region, keys = self._region(bucket), self._account.keys()
+            address = moved_to or self._account.bucket_address(bucket, region) + target
+            signed = aws.sign(keys, region, method, address, payer) if keys else payer
             watch.restart()
-            answer = self._connections.request(method, address, signed | public, body, watch)
+            answer = self._connections.request(method, address, signed | headers, None, watch)
             if answer.status < 300 or answer.status == 416:
                 return answer
-            error = _parse(answer.read(ERROR_BODY_LIMIT))
-            home = answer.headers.get("x-amz-bucket-region") or _text(error, "Region")
-            if answer.status in REDIRECTS and not home:
-                home = self._ask_for_region(bucket, region, watch)
-            location = urljoin(address, answer.headers.get("location", ""))
-            if home != region and re.fullmatch(r"[a-z0-9-]+", home):
-                self._regions[bucket], moved_to = home, None
-            elif answer.status in REDIRECTS and location != address:
-                is_presigned = "signature=" in location.lower()
-                if not (moved_to or is_presigned) and _is_same_service(address, location):
+            refusal = _refusal_in(answer)
+            is_misdirected = answer.status in REDIRECTS or refusal.code in _WRONG_REGION
+            self._note_region(bucket, refusal.region)
+            if is_misdirected and not refusal.region:
+                self._ask_for_region(url, watch)
+            if self._region(bucket) != region:
+                moved_to = None
+            elif location := _redirect(address, answer):
+                if not (moved_to or _hands_on(address, answer)):
                     moved_to = location
                     continue
-                answer = self._follow(answer, method, address, public, {}, watch, body)
+                answer = self._follow(answer, method, address, headers, {}, watch)
                 if answer.status < 300 or answer.status == 416:
                     return answer
-                error = _parse(answer.read(ERROR_BODY_LIMIT))
+                refusal = _refusal_in(answer)
                 break
-            elif keys and _code(error) in _BAD_KEYS:
-                if not self._account.renew(keys):
-                    break
-            elif is_upload and _code(error) in _NO_CHECKSUM and "content-md5" not in amazon:
-                self._wants_md5.add(bucket)
-            else:
+            elif not self._renews(keys, refusal):
                 break
-        raise self._explain(method, url, answer, _code(error))
+        raise self._explain("read and list", url, refusal)
 
-    def _ask_for_region(self, bucket: str, region: str, watch: Watch) -> str:
+    def _region(self, bucket: str) -> str:
+        return self._regions.get(bucket, self._account.default_region)
+
+    def _note_region(self, bucket: str, home: str) -> bool:
+        """Whether it is news that the bucket lies there."""
+        if is_new := home != self._region(bucket) and bool(re.fullmatch(r"[a-z0-9-]+", home)):
+            self._regions[bucket] = home
+        return is_new
+
+    def _ask_for_region(self, url: str, watch: Watch) -> None:
         """A HEAD of the bucket names its region, even when it is refused."""
-        if bucket not in self._regionless:
-            address = self._account.bucket_address(bucket, region)
-            keys, empty = self._account.keys(), hashlib.sha256().hexdigest()
-            headers = aws.sign(keys, region, "HEAD", address, {}, empty) if keys else {}
-            answer = self._connections.request("HEAD", address, headers, None, watch)
-            answer.close()
-            if home := answer.headers.get("x-amz-bucket-region"):
-                return home
-            self._regionless.add(bucket)
-        return ""
+        if (bucket := _split(url)[0]) not in self._asked_for_region:
+            with contextlib.suppress(StorageError):
+                self._call_once("head_bucket", url, {}, watch)
+            self._asked_for_region.add(bucket)
 
-    def _explain(self, method: str, url: str, answer: Answer, code: str) -> Exception:
+    def _renews(self, keys: aws.Keys | None, refusal: _Refusal) -> bool:
+        return keys is not None and refusal.code in _BAD_KEYS and self._account.renew(keys)
+
+    def _explain(self, action: str, url: str, refusal: _Refusal) -> Exception:
         """The server's own message is left out, since it may quote the credentials."""
-        name, server = redact(url), redact(self.endpoint())
-        status = f"HTTP {answer.status} {code}".strip()
-        if fault := passing_fault(answer, f"{status} from {server}"):
+        name, server, code = redact(url), redact(self.endpoint()), refusal.code
+        status = f"HTTP {refusal.status} {code}".strip()
+        if fault := passing_fault(refusal.status, refusal.headers, f"{status} from {server}"):
             return fault
         if code in _PASSING:
             return Fault(f"{status} from {server}")
@@ -227,7 +253,7 @@ class S3Files(RangedFiles):
                 f"{name}: the bucket {_split(url)[0]!r} does not exist at {server}. "
                 "Check its name and the endpoint (AWS_ENDPOINT_URL)."
             )
-        if answer.status == 404:
+        if refusal.status == 404:
             return NotFoundError(f"{name} does not exist at {server} ({status}). Check the URL.")
         if code in _BAD_KEYS:
             return StorageError(
@@ -245,9 +271,7 @@ class S3Files(RangedFiles):
             )
         if code == "RequestTimeTooSkewed":
             return StorageError(f"{name}: {server} says that this machine's clock is off. Set it.")
-        if answer.status in (401, 403):
-            action = "read and list" if method in ("GET", "HEAD") else "write to"
-            action = "delete from" if method == "DELETE" else action
+        if refusal.status in (401, 403):
             return StorageError(
                 f"{name}: access is denied by {server} ({status}). "
                 f"Use credentials that may {action} this bucket."
@@ -260,11 +284,11 @@ class S3Files(RangedFiles):
 class _Upload:
     """One PUT for a small object, parts for a large one. Neither shows until it is complete."""
 
-    def __init__(self, files: S3Files, url: str, headers: dict[str, str]) -> None:
-        self._files, self._url, self._headers = files, url, headers
+    def __init__(self, files: S3Files, url: str, options: dict[str, str]) -> None:
+        self._files, self._url, self._options = files, url, options
         self._pending = bytearray()
-        self._upload: dict[str, str] = {}
-        self._tags: list[str] = []
+        self._id = ""
+        self._parts: list[dict[str, Any]] = []
         self._size = 0
 
     def write(self, data: Buffer, /) -> int:
@@ -280,34 +304,27 @@ class _Upload:
         return size
 
     def finish(self) -> None:
-        if not self._upload:
-            self._files.exchange("PUT", self._url, None, self._pending, self._headers)
+        if not self._id:
+            self._files.call("put_object", self._url, Body=self._pending, **self._options)
             return
         self._send_part()
-        parts = "".join(
-            f"<Part><PartNumber>{number}</PartNumber><ETag>{escape(tag)}</ETag></Part>"
-            for number, tag in enumerate(self._tags, 1)
-        )
-        body = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
+        upload = {"UploadId": self._id, "MultipartUpload": {"Parts": self._parts}}
         try:
-            self._files.exchange("POST", self._url, self._upload, body)
+            self._files.call("complete_multipart_upload", self._url, **upload)
         except NotFoundError:  # an earlier try may have succeeded, and its answer been lost
             found = self._files.stat(self._url)
-            if found.size != self._size or not found.version.endswith(f"-{len(self._tags)}"):
+            if found.size != self._size or not found.version.endswith(f"-{len(self._parts)}"):
                 raise
 
     def abort(self) -> None:
-        if self._upload:
-            self._files.abandon(self._url, self._upload)
+        if self._id:
+            self._files.abandon(self._url, self._id)
 
     def _send_part(self) -> None:
-        if not self._upload:
-            started, _ = self._files.exchange(
-                "POST", self._url, {"uploads": ""}, b"", self._headers
-            )
-            self._upload = {"uploadId": _text(started, "UploadId")}
-        query = self._upload | {"partNumber": str(len(self._tags) + 1)}
-        self._tags.append(self._files.exchange("PUT", self._url, query, self._pending)[1])
+        call, url, number = self._files.call, self._url, len(self._parts) + 1
+        self._id = self._id or call("create_multipart_upload", url, **self._options)["UploadId"]
+        sent = call("upload_part", url, UploadId=self._id, PartNumber=number, Body=self._pending)
+        self._parts.append({"PartNumber": number, "ETag": sent.get("ETag", "")})
         self._pending = bytearray()
 
 
@@ -321,28 +338,39 @@ def _split(url: str) -> tuple[str, str]:
     return bucket, key
 
 
-def _is_same_service(address: str, other: str) -> bool:
-    """Whether a request for `address` may be signed anew for `other`, with its session token."""
-    here, there = parse(address)[0], parse(other)[0]
+def _key(url: str) -> str:
+    if not (key := _split(url)[1]):
+        raise NotFoundError(f"{redact(url)} is a bucket, not a file.")
+    return key
+
+
+def _prefix(folder: str) -> str:
+    path = _split(folder)[1].rstrip("/")
+    return path and f"{path}/"
+
+
+def _redirect(address: str, answer: Answer) -> str | None:
+    location = urljoin(address, answer.headers.get("location", ""))
+    return location if answer.status in REDIRECTS and location != address else None
+
+
+def _hands_on(address: str, answer: Answer) -> bool:
+    """Whether it redirects to a signed URL or to another service, which must not get our keys."""
+    if (location := _redirect(address, answer)) is None:
+        return False
+    here, there = parse(address)[0], parse(location)[0]
     at_amazon = all(re.search(r"\.amazonaws\.com(\.cn)?$", each.host) for each in (here, there))
-    return there.scheme in (here.scheme, "https") and (here.host == there.host or at_amazon)
+    is_same = there.scheme in (here.scheme, "https") and (here.host == there.host or at_amazon)
+    return "signature=" in location.lower() or not is_same
 
 
-def _quote(text: str, safe: str = "") -> str:
-    return quote(text, safe=safe, errors="surrogateescape")
+def _refusal_in(answer: Answer) -> _Refusal:
+    body = os.fsdecode(answer.read(ERROR_BODY_LIMIT))
+    said = dict(re.findall(r"<(Code|Region)>([^<]*)<", body))
+    region = answer.headers.get("x-amz-bucket-region") or said.get("Region", "")
+    return _Refusal(answer.status, answer.headers, _plain(said.get("Code")), region)
 
 
-def _parse(data: bytes) -> ElementTree.Element:
-    try:
-        return ElementTree.fromstring(data.lstrip())
-    except ElementTree.ParseError:
-        return ElementTree.Element("Error")
-
-
-def _text(element: ElementTree.Element, name: str) -> str:
-    return element.findtext("{*}" + name) or ""
-
-
-def _code(error: ElementTree.Element) -> str:
-    code = _text(error, "Code")
-    return code if re.fullmatch(r"[A-Za-z0-9.]{1,64}", code) else ""
+def _plain(code: str | None) -> str:
+    """An error's code, if it is one that can be shown."""
+    return code if code and re.fullmatch(r"[A-Za-z][A-Za-z0-9.]{0,63}", code) else ""

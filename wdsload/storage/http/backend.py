@@ -218,7 +218,7 @@ class WebFiles(RangedFiles):
         """Close an answer that is no success, and say what it means."""
         answer.read(ERROR_BODY_LIMIT)
         status = f"HTTP {answer.status}"
-        if fault := passing_fault(answer, status):
+        if fault := passing_fault(answer.status, answer.headers, status):
             return fault
         if answer.status in (404, 410):
             return NotFoundError(f"{redact(url)} does not exist ({status}). Check the URL.")
@@ -230,14 +230,12 @@ class WebFiles(RangedFiles):
         return StorageError(f"{redact(url)}: the server refused the request ({status}).")
 
 
-def passing_fault(answer: Answer, cause: str) -> Fault | None:
-    spent = re.findall(
-        r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d{1,9})", answer.headers.get("ratelimit", "")
-    )
-    if answer.status == 429 and spent:  # the header is on every answer, so only r=0 is a cause
+def passing_fault(status: int, headers: dict[str, str], cause: str) -> Fault | None:
+    spent = re.findall(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d{1,9})", headers.get("ratelimit", ""))
+    if status == 429 and spent:  # the header is on every answer, so only r=0 is a cause
         return QuotaSpent(f"{cause}, the quota of requests is spent", pause=max(map(int, spent)))
-    if answer.status in (408, 429) or (answer.status >= 500 and answer.status not in (501, 505)):
-        pause = answer.headers.get("retry-after", "")
+    if status in (408, 429) or (status >= 500 and status not in (501, 505)):
+        pause = headers.get("retry-after", "")
         return Fault(cause, pause=min(int(pause), 30) if pause.isdecimal() else 0)
     return None
 
