@@ -11,6 +11,7 @@ DEPENDENCIES = [
     "braceexpand",
     "cloudpickle",
     "deflate>=0.8,<1",
+    "filelock>=3.30",
     "fsspec",
     "numpy>=1.26",
     "pillow>=11.3",

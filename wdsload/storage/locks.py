@@ -1,7 +1,6 @@
 """Locks on files, which the system frees if their holder is killed, but not if it is stopped."""
 
 import contextlib
-import fcntl
 import os
 import socket
 import time
@@ -12,9 +11,9 @@ _LOCK_SECONDS = 2  # the workers of a killed process take a moment to follow it
 
 def try_lock(descriptor: int) -> bool:
     """Take the lock if it is free, and note who holds it. Raises on a file system without locks."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+    from filelock import lock_descriptor  # here, as most programs take no lock and it takes 30 ms
+
+    if not lock_descriptor(descriptor, blocking=False):
         return False
     note = f"process {os.getpid()} on {socket.gethostname()}"
     with contextlib.suppress(OSError):
@@ -24,16 +23,12 @@ def try_lock(descriptor: int) -> bool:
 
 def lock_folder(descriptor: int) -> bool:
     deadline = time.monotonic() + _LOCK_SECONDS
-    while time.monotonic() < deadline:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+    with contextlib.suppress(OSError):  # a file system that cannot lock folders
+        while not try_lock(descriptor):
+            if time.monotonic() > deadline:
+                return False
             time.sleep(0.05)
-            continue
-        except OSError:
-            pass  # a file system that cannot lock folders
-        return True
-    return False
+    return True
 
 
 def holder(descriptor: int) -> str:
@@ -42,6 +37,8 @@ def holder(descriptor: int) -> str:
 
 def release(descriptor: int) -> None:
     """Unlock and close. Closing is not enough if a forked child holds a copy."""
+    from filelock import unlock_descriptor
+
     with contextlib.suppress(OSError):
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        unlock_descriptor(descriptor)
     os.close(descriptor)
