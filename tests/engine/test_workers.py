@@ -233,19 +233,14 @@ def test_forked_workers_see_the_globals_of_each_pass(data, monkeypatch):
         assert next(iter(loader))["n"].tolist() == [value] * 50
 
 
-@pytest.mark.parametrize("is_guarded", [False, True])
-def test_a_script_without_a_guard_is_not_run_again_by_a_fork_server(folder, tmp_path, is_guarded):
-    (script := tmp_path / "job.py").write_text(f"""
+@pytest.mark.skipif(sys.platform == "darwin", reason="it spawns")
+def test_a_script_needs_no_guard_whatever_pythons_own_start_method(folder, tmp_path):
+    (script := tmp_path / "job.py").write_text("""
 import multiprocessing, sys, wdsload
-from wdsload.engine.workers import Workers
 multiprocessing.set_start_method("forkserver", force=True)  # the default from Python 3.14 on
-if {'__name__ == "__main__"' if is_guarded else True}:
-    print(Workers(None)._method)
-if {not is_guarded}:
-    print(len(list(wdsload.open(sys.argv[1]).map(lambda s: s).batch(10).load(workers=1))))
+print(len(list(wdsload.open(sys.argv[1]).map(lambda s: s).batch(10).load(workers=1))))
 """)
-    output = subprocess.check_output([warm_python(), script, folder], text=True)
-    assert output.split() == (["forkserver"] if is_guarded else ["fork", "5"])
+    assert subprocess.check_output([warm_python(), script, folder], text=True) == "5\n"
 
 
 def test_a_fork_servers_busy_workers_end_with_a_killed_job(folder):

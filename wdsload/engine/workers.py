@@ -37,6 +37,8 @@ LINES_PER_WORKER = 2
 _PLACE = struct.Struct("<qq")
 _NOTICE = struct.Struct("<Q200s")  # a sample's seed, and the stage
 _REQUEST = struct.Struct("<qqqqq")  # the chunk's place, the pass's number, and its stages' place
+# Any other method runs a script without a guard once more. macOS's libraries crash in a fork.
+_DEFAULT_METHOD = "spawn" if sys.platform == "darwin" else "fork"
 _GUARD_ADVICE = 'A script that spawns workers needs `if __name__ == "__main__":`.'
 
 
@@ -109,7 +111,7 @@ class Workers:
     """
 
     def __init__(self, start_method: str | None) -> None:
-        self._method = start_method or _default_method()
+        self._method = start_method or _DEFAULT_METHOD
         self.lines: list[Line] = []
         self._processes: list[BaseProcess] = []
         # As a large argument, the stages would make each start() wait for that worker's imports.
@@ -201,22 +203,6 @@ class Workers:
         if self._parcel:
             self._parcel.close()
         self.lines, self._processes, self._parcel = [], [], None
-
-
-def _default_method() -> str:
-    """A fork server, the default from Python 3.14 on, would run an unguarded script once more."""
-    method = multiprocessing.get_start_method(allow_none=True)
-    method = method or multiprocessing.get_all_start_methods()[0]
-    return "fork" if method == "forkserver" and _is_in_unguarded_script() else method
-
-
-def _is_in_unguarded_script() -> bool:
-    names = vars(sys.modules["__main__"])
-    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
-    codes = [
-        frame.f_code for frame, _ in traceback.walk_stack(innermost) if frame.f_globals is names
-    ]
-    return "__file__" in names and bool(codes) and "__main__" not in codes[-1].co_consts
 
 
 def _pickled(compiled: CompiledPipeline) -> bytes:
