@@ -4,7 +4,8 @@ import subprocess
 import pytest
 
 from wdsload import UsageError
-from wdsload.job import ranks
+from wdsload.job import job, launchers
+from wdsload.job.job import Job
 
 TORCHRUN = {"RANK": "2", "WORLD_SIZE": "4"}
 SRUN = {"SLURM_PROCID": "5", "SLURM_NTASKS": "16", "SLURM_STEP_NUM_TASKS": "8"}
@@ -51,7 +52,7 @@ def launch(monkeypatch):
 )
 def test_the_launcher_gives_rank_and_world_size(launch, variables, expected):
     launch(variables)
-    assert ranks.find_placement(None, None, None)[:2] == expected
+    assert Job.find(None, None, None)[:2] == expected
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/cmdline"), reason="SLURM runs on Linux")
@@ -61,10 +62,10 @@ def test_the_launcher_gives_rank_and_world_size(launch, variables, expected):
 )
 def test_only_an_interactive_shell_runs_alone(launch, tmp_path, warned, command, is_warned, world):
     (tmp_path / "run.sh").write_text("read line")
-    ranks._warn_of_shell.cache_clear()
+    launchers._warn_of_shell.cache_clear()
     with subprocess.Popen(command, stdin=subprocess.PIPE, cwd=tmp_path) as task:
         launch(SHELL | {"SLURM_TASK_PID": str(task.pid)})
-        assert [ranks.find_placement(None, None, None).world for _ in "12"] == [world] * 2
+        assert [Job.find(None, None, None).world for _ in "12"] == [world] * 2
     assert len(warned()) == is_warned
 
 
@@ -74,7 +75,7 @@ def test_only_an_interactive_shell_runs_alone(launch, tmp_path, warned, command,
 )
 def test_arguments_come_before_the_launcher(launch, rank, world_size, expected):
     launch(TORCHRUN)
-    assert ranks.find_placement(rank, world_size, None)[:2] == expected
+    assert Job.find(rank, world_size, None)[:2] == expected
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_arguments_come_before_the_launcher(launch, rank, world_size, expected):
 def test_an_impossible_place_is_refused(launch, variables, arguments, message):
     launch(variables)
     with pytest.raises(UsageError, match=message):
-        ranks.find_placement(*arguments)
+        Job.find(*arguments)
 
 
 @pytest.mark.parametrize(
@@ -116,14 +117,14 @@ def test_a_machines_ranks_share_its_cores(
     launch(variables)
     monkeypatch.setattr(os, "cpu_count", lambda: 32)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(allowed), raising=False)
-    monkeypatch.setattr(ranks, "_container_limit", lambda: quota)
-    assert ranks.core_share(local_ranks) == expected
+    monkeypatch.setattr(job, "_container_limit", lambda: quota)
+    assert Job.cores(local_ranks) == expected
 
 
 @pytest.mark.parametrize("name", ["RANK", "PMIX_RANK", "PALS_RANKID"])
 def test_a_rank_without_a_world_size_is_refused(launch, name):
     launch({name: "3"})
     with pytest.raises(UsageError, match=rf"\${name} names a rank.*rank=0, world_size=1"):
-        ranks.find_placement(None, None, None)
+        Job.find(None, None, None)
     for place in (3, 4), (0, 1):
-        assert ranks.find_placement(*place, None)[:2] == place
+        assert Job.find(*place, None)[:2] == place

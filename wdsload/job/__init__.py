@@ -1,1 +1,1 @@
-"""Finding the ranks of a job, and comparing them."""
+"""This process among the others of its job."""

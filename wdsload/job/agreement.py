@@ -16,7 +16,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -24,9 +23,9 @@ import xxhash
 from torch.utils.data import get_worker_info
 
 from wdsload.errors import StateError, UsageError
-from wdsload.job.ranks import FROM_ARGUMENTS, Placement, RankGroup, process_group
-from wdsload.plan.state import Position
-from wdsload.read.feed import Feed
+from wdsload.job import launchers
+from wdsload.job.job import FROM_ARGUMENTS, Job, RankGroup, process_group
+from wdsload.job.process import process_age, process_name
 
 log = logging.getLogger("wdsload")
 
@@ -47,16 +46,13 @@ _endings: Counter[str] = Counter()  # of whole passes, by what they read
 class Agreement:
     """One loader's check. Each pass costs a rank a few requests, at any world size."""
 
-    def __init__(
-        self, feed: Feed, placement: Placement, group: RankGroup, name: str | None
-    ) -> None:
-        definition, sizes, start = feed.definition, feed.share.sizes, feed.start
-        self._placement, self._group, self._owner = placement, process_group(group), os.getpid()
-        self._wait = _wait_setting() if placement.world > 1 else None
+    def __init__(self, facts: Facts, job: Job, group: RankGroup, name: str | None) -> None:
+        self._facts = facts
+        self._job, self._group, self._owner = job, process_group(group), os.getpid()
+        self._wait = _wait_setting() if job.world > 1 else None
         self._meetings: list[_Meeting] = []  # those with no verdict yet
-        self._is_placed_by_hand = placement.origin == FROM_ARGUMENTS
+        self._is_placed_by_hand = job.origin == FROM_ARGUMENTS
         self._predates_group = not self._is_placed_by_hand and not _has_group()
-        self._steps_left = feed.steps_left
         if not isinstance(name, str | None):
             raise UsageError(f'name must be a str, such as "train", not {name!r}.')
         if self._wait is None:
@@ -68,17 +64,8 @@ class Agreement:
         self._passes: Counter[str] = Counter()  # by place
         self._attended: set[str] = set()
         self._uncounted = ""  # the place of a pass that may yet turn out to be one look
-        self._facts = {
-            "data and selection": f"{definition.selection.count:,} samples ({start.fingerprint})",
-            "the blend": {part.name: str(part.share) for part in definition.blend},
-            "shuffle": _shuffle(start),
-            "global batch size": _sizes(sizes),
-            "drop_last": definition.drop_last,
-        }
 
-    def begin(
-        self, start: Position, is_nested: bool, steps: int | None = None
-    ) -> Callable[[], None]:
+    def begin(self, position: Facts, is_whole: bool, is_nested: bool) -> Callable[[], None]:
         """Say where this pass starts, and wait a short time for the others to say the same.
 
         Returns what to call if the caller's loop runs to its end.
@@ -100,12 +87,11 @@ class Agreement:
             kept = f"{room}/loader", f"{room}/{site}.{turn}"
             self._meetings = [each for each in self._meetings if each.key in kept]
             self._attend(group, kept[0], self._facts)
-            position = _position_facts(start, steps)
             self._attend(group, kept[1], position)
             wait = 0 if is_nested or (self._site, site) in _lonely else min(self._wait, START_WAIT)
             if not _comes_true(self._is_settled, wait) and wait:
                 _lonely.add((self._site, site))
-            if steps is None or steps >= (self._steps_left(start) or math.inf):
+            if is_whole:
                 return functools.partial(self._end, kept[1], self._facts | position)
         return lambda: None
 
@@ -135,7 +121,7 @@ class Agreement:
             self._is_settled()  # raises if one came and disagreed
             return max(store.add(f"{key}/came", 0), store.add(ended, 0))
 
-        rank, world, _ = self._placement
+        rank, world, _ = self._job
         with self._store_may_go():
             store.add(ended, 1)
             if _comes_true(lambda: joined() >= world, self._wait):
@@ -152,7 +138,7 @@ class Agreement:
             )
 
     def _require_its_world(self) -> None:
-        rank, world, _ = self._placement
+        rank, world, _ = self._job
         if self._predates_group and _has_group() and dist.get_world_size() > world:
             raise UsageError(
                 f"This loader was made before init_process_group, as rank {rank} of {world}, so "
@@ -167,7 +153,7 @@ class Agreement:
         if is_child or not _has_group():
             return None
         group = self._group or dist.group.WORLD
-        return group if group and self._placement[:2] == (group.rank(), group.size()) else None
+        return group if group and self._job[:2] == (group.rank(), group.size()) else None
 
     def _attend(self, group: "dist.ProcessGroup", key: str, facts: Facts) -> None:
         if key in self._attended:
@@ -249,11 +235,9 @@ def _lifetime(group: "dist.ProcessGroup") -> str:
 
 def _worker_start() -> float:
     """When torchrun started this process. Other launchers start theirs at any time: then 0."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ or not os.path.exists("/proc/self/stat"):
+    if not (launchers.is_under_torchrun() and process_name()):
         return 0
-    ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-    return time.time() - max(age, time.monotonic() - _IMPORTED)
+    return time.time() - max(process_age(), time.monotonic() - _IMPORTED)
 
 
 def _conflict(first: int, its_facts: Facts, rank: int, facts: Facts) -> str:
@@ -267,28 +251,6 @@ def _conflict(first: int, its_facts: Facts, rank: int, facts: Facts) -> str:
         "(each rank takes its own part), and give all the same set_epoch and load_state_dict. If "
         f"they are meant to differ, use load(rank=0, world_size=1) or set {SETTING}=off."
     )
-
-
-def _position_facts(start: Position, wanted: int | None) -> Facts:
-    if start.order == "blend":
-        place = f"step {start.step:,} ({start.fingerprint})"
-        return {"position": place, "the length of the loop": wanted or "endless"}
-    steps = (f"{steps} steps of {_sizes(sizes)}" for sizes, steps in start.history)
-    return {
-        "shuffle": _shuffle(start),
-        "epoch": None if start.seed is None else start.epoch,  # stored order has no epochs
-        "position": f"after {' and '.join(steps)}" if start.history else "the epoch's start",
-        "the length of the loop": "an epoch" if wanted is None else f"{wanted} steps",
-    }
-
-
-def _shuffle(position: Position) -> str:
-    order = f", {position.order}" if position.is_permuted else ""
-    return "off" if position.seed is None else f"(seed={position.seed}, run={position.run}{order})"
-
-
-def _sizes(sizes: tuple[int, ...]) -> str:
-    return "/".join(map(str, sizes))
 
 
 def _call_site() -> str:

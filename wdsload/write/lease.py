@@ -1,18 +1,16 @@
 """Let one process at a time do a job, with no more than the files of any storage."""
 
-import functools
 import json
-import os
 import threading
 import time
 import uuid
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from wdsload.errors import StorageError
 from wdsload.format.checked_json import read_if_there
+from wdsload.job.process import name_of, process_name
 from wdsload.storage import Store
 
 BEAT_SECONDS = 2.0
@@ -20,7 +18,6 @@ EXPIRY_SECONDS = 30.0
 SETTLE_SECONDS = 1.0
 
 _VERSION = 1
-_IMPORTED = time.time()
 in_use: "weakref.WeakValueDictionary[str, object]" = weakref.WeakValueDictionary()
 
 
@@ -110,32 +107,6 @@ class Lease:
         return time.monotonic() - since > EXPIRY_SECONDS if lives is None else not lives
 
 
-def process_name() -> str:
-    """Tells this process from any other, on any machine. Empty where Linux cannot tell."""
-    return _own_name(os.getpid())
-
-
-def _name_of(pid: int) -> str:
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        state, *status = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        place = f"{boot}/{os.readlink('/proc/self/ns/pid')}/{os.getuid()}"
-    except OSError:
-        return ""
-    return "" if state == b"Z" else f"{place} {pid} {int(status[18])}"
-
-
-_own_name = functools.cache(_name_of)
-
-
-def process_age() -> float:
-    """Seconds since this process began, or else since it imported this module."""
-    if not (name := process_name()):
-        return time.time() - _IMPORTED
-    began = int(name.rpartition(" ")[2]) / os.sysconf("SC_CLK_TCK")
-    return time.clock_gettime(time.CLOCK_BOOTTIME) - began
-
-
 def is_alive(data: bytes) -> bool | None:
     """Whether the holder that signed so is at work. None if only watching can tell."""
     with suppress(ValueError, KeyError, TypeError, AttributeError):
@@ -143,7 +114,7 @@ def is_alive(data: bytes) -> bool | None:
         place, pid, _ = record["process"].split()
         if record["process"] == own:
             return record["token"] in in_use
-        if own.startswith(f"{place} ") and _name_of(int(pid)) != record["process"]:
+        if own.startswith(f"{place} ") and name_of(int(pid)) != record["process"]:
             return False
     return None
 
