@@ -4,6 +4,7 @@ A call into the file system cannot be interrupted, so stalls are left to its own
 """
 
 import contextlib
+import glob
 import inspect
 import io
 import os
@@ -98,7 +99,7 @@ class FsspecFiles(Backend):
                 system.makedirs(folder, exist_ok=True)
             try:
                 system.put_file(staged.name, partial)
-                system.mv(partial, path)
+                _move(system, partial, path)
             except BaseException:
                 with contextlib.suppress(Exception):
                     system.rm_file(partial)
@@ -112,7 +113,7 @@ class FsspecFiles(Backend):
 
     def remove(self, url: str) -> None:
         with contextlib.suppress(NotFoundError):
-            self._call(url, lambda system, path: system.rm(path))
+            self._call(url, _remove)
 
     def _read(
         self, url: str, start: int, stop: int, pin: Pin, cancel: Cancel, is_checked: bool
@@ -230,6 +231,19 @@ class _Ranges(io.RawIOBase):
 
     def readall(self) -> bytes:
         return b"".join(iter(lambda: self.read(_STREAM_BUFFER), b""))
+
+
+def _move(system: Any, path: str, to: str) -> None:
+    """fsspec's own `mv` and `rm` take a name with `*`, `?` or `[` for a pattern."""
+    if glob.has_magic(path):
+        with contextlib.suppress(NotImplementedError):  # then it has an `mv` of its own
+            system.cp_file(path, to)
+            return system.rm_file(path)
+    return system.mv(path, to)
+
+
+def _remove(system: Any, path: str) -> None:
+    (system.rm_file if glob.has_magic(path) else system.rm)(path)
 
 
 def _entry(system: Any, path: str) -> dict[str, Any]:

@@ -71,8 +71,9 @@ class Lease:
                 daemon=True,
             )
             self._beater.start()
-        self._store.remove(door)
-        self._store.remove(bid)
+        with suppress(StorageError):  # without the right to delete, they expire by themselves
+            self._store.remove(door)
+            self._store.remove(bid)
         return is_free
 
     def is_held(self) -> bool:
