@@ -1,4 +1,4 @@
-"""Where an S3 request goes and who signs it: s3fs-style options, then botocore's usual sources."""
+"""Where an S3 request goes and who signs it: s3fs-style options, then botocore's usual places."""
 
 import functools
 import hashlib

@@ -209,6 +209,6 @@ def _seconds(options: dict[str, Any], name: str, default: float) -> float:
     except (TypeError, ValueError):
         seconds = math.nan
     if not seconds > 0:
-        source = f"storage_options[{name!r}]" if name in options else variable
-        raise UsageError(f"{source} must be a positive number of seconds, not {value!r}.")
+        setting = f"storage_options[{name!r}]" if name in options else variable
+        raise UsageError(f"{setting} must be a positive number of seconds, not {value!r}.")
     return seconds

@@ -42,7 +42,7 @@ _SIGNATURE_FIELD = re.compile(
     r"|signature|sig|s[etpvr]|sk[a-z]+|spr|.*token",
     re.IGNORECASE,
 )
-_GROUPS = ("s3", "s3a", "http", "https", "hf")
+_PROTOCOLS = ("s3", "s3a", "http", "https", "hf")
 
 log = logging.getLogger("wdsload")
 T = TypeVar("T")
@@ -295,7 +295,7 @@ class _Clients:
         from wdsload.storage.http import backend as web
 
         # As in fsspec, options may be grouped by protocol, and have defaults in its config.
-        common = {k: v for k, v in self._options.items() if k not in _GROUPS}
+        common = {k: v for k, v in self._options.items() if k not in _PROTOCOLS}
         options = fsspec.config.conf.get(scheme, {}) | common | self._options.get(scheme, {})
         given = (options.get("client_kwargs") or {}) | options
         if scheme in ("http", "https"):
@@ -334,7 +334,7 @@ def _entered(
     make: Callable[[], AbstractContextManager[T]],
     is_exiting: Callable[[], bool] = sys.is_finalizing,
 ) -> Iterator[T]:
-    """A block that is left open until the interpreter exits cleans up as far as it still can."""
+    """A `with` that is left open until the interpreter exits cleans up as far as it still can."""
     is_finished = False
     try:
         with make() as value:

@@ -204,27 +204,27 @@ def _check_size(patterns: list[str]) -> None:
 
 def _measure(pattern: str) -> tuple[float, int]:
     """How many names the braces give, and the length of the longest."""
-    groups = [[(1.0, 0)]]  # for each brace that is open, the same of each choice so far
+    braces = [[(1.0, 0)]]  # for each brace that is open, the same of each choice so far
     for token in _BRACE_TOKEN.finditer(pattern):
         count, length = 1.0, 1
         if token[0] == "{":
-            groups.append([(1.0, 0)])
+            braces.append([(1.0, 0)])
             continue
-        if token[0] == "," and len(groups) > 1:
-            groups[-1].append((1.0, 0))
+        if token[0] == "," and len(braces) > 1:
+            braces[-1].append((1.0, 0))
             continue
-        if token[0] == "}" and len(groups) > 1:
-            counts, lengths = zip(*groups.pop(), strict=True)
+        if token[0] == "}" and len(braces) > 1:
+            counts, lengths = zip(*braces.pop(), strict=True)
             count, length = sum(counts), max(lengths)
         elif token[1]:
             count = abs(float(token[2]) - float(token[1])) // max(float(token[3] or 1), 1) + 1
             length = max(len(token[1]), len(token[2]))
         elif token[0][0] == "{":  # a range of letters
             count = len(list(_expand_braces(token[0])))
-        groups[-1][-1] = groups[-1][-1][0] * count, groups[-1][-1][1] + length
-    if len(groups) > 1:
+        braces[-1][-1] = braces[-1][-1][0] * count, braces[-1][-1][1] + length
+    if len(braces) > 1:
         raise _unpaired(pattern)
-    return groups[0][0]
+    return braces[0][0]
 
 
 def _expand_braces(pattern: str) -> Iterator[str]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from wdsload.errors import UsageError
 from wdsload.storage.backend import Backend, Cancel, Fetched, RangeRequest
-from wdsload.storage.cache.space import BLOCK, RANGES, on_disk, space_of, unlink
+from wdsload.storage.cache.space import PAGE, RANGES, on_disk, space_of, unlink
 
 DEFAULT_SIZE = 50 * 10**9
 
@@ -140,9 +140,7 @@ class DiskCache:
 
     def _write(self, ledger: int, folder: str, name: str, data: memoryview) -> None:
         folder = f"{self._root}/{folder}"
-        if not self._space.reserve(
-            ledger, on_disk(len(data)) + BLOCK * (not os.path.isdir(folder))
-        ):
+        if not self._space.reserve(ledger, on_disk(len(data)) + PAGE * (not os.path.isdir(folder))):
             return
         # Not one fixed name: after the cache is deleted, two writers may briefly hold a lock each.
         partial = f"{self._root}/{os.urandom(8).hex()}.partial"

@@ -21,9 +21,9 @@ from wdsload.storage.backend import Cancel
 from wdsload.storage.process_resources import shared
 
 RANGES = "ranges-v1"
-BLOCK = 4096
+PAGE = 4096
 
-_OVERHEAD = 8 * BLOCK  # the top folders, the total, and a list of files in use
+_OVERHEAD = 8 * PAGE  # the top folders, the total, and a list of files in use
 _EVICT_TO = 0.9  # of the limit, so that one scan pays for many writes
 _LOCK_WAIT = 5.0
 _TOTAL = re.compile(rb"\d{20}\n")  # without the line break, it counts ranges only
@@ -49,7 +49,7 @@ def make_cache_folder(cache: Path, name: str) -> Path:
 
 
 def on_disk(size: int) -> int:
-    return -(-size // BLOCK) * BLOCK + 128  # and its entry in the folder
+    return -(-size // PAGE) * PAGE + 128  # and its entry in the folder
 
 
 class CacheSpace:
@@ -141,7 +141,7 @@ class CacheSpace:
             with contextlib.suppress(FileNotFoundError):
                 status = entry.stat(follow_symlinks=False)
                 files.append((status.st_mtime_ns, on_disk(status.st_size), entry.path, entry.name))
-        total = _OVERHEAD + BLOCK * len(regions) + sum(file[1] for file in files)
+        total = _OVERHEAD + PAGE * len(regions) + sum(file[1] for file in files)
         in_use, target = self._names_in_use(), self._limit * _EVICT_TO - room
         for _, cost, path, name in sorted(files) if total + room > self._limit else ():
             if total <= target:
@@ -155,7 +155,7 @@ class CacheSpace:
             if not left_in[region]:
                 with contextlib.suppress(OSError):
                     os.rmdir(region)
-                    total -= BLOCK
+                    total -= PAGE
         spent = time.monotonic() - began
         if total > target and spent > 0.05:  # the next write would scan again, and as uselessly
             self._next_scan = began + 10 * spent

@@ -81,14 +81,14 @@ class WatchedSocket:
 
 
 class _Incoming(io.RawIOBase):
-    def __init__(self, source: WatchedSocket) -> None:
-        self._source = source
+    def __init__(self, watched: WatchedSocket) -> None:
+        self._watched = watched
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        return self._source.receive(buffer)
+        return self._watched.receive(buffer)
 
 
 def _read_records(secure: ssl.SSLSocket, buffer: memoryview) -> int:
