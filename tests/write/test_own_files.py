@@ -58,7 +58,9 @@ def test_the_damaged_work_of_a_killed_job_is_done_again(
 ):
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(
-            shared_tasks.Lots, "results" if "done" in pattern else "work", lambda *_: sys.exit()
+            shared_tasks.SharedTasks,
+            "results" if "done" in pattern else "work",
+            lambda *_: sys.exit(),
         )
         wdsload.open(data, index_dir=tmp_path / "mine")
     for _ in tries(tmp_path / "mine", f"work-*/{pattern}", tmp_path_factory):
@@ -104,4 +106,4 @@ def test_a_damaged_receipt_or_journal_is_named(tmp_path, pattern, tmp_path_facto
         try:
             write(0)
         except wdsload.Error as error:
-            assert name in str(error) or "no manifest to append to" in str(error), content
+            assert name in str(error) or "but no manifest" in str(error), content

@@ -3,7 +3,7 @@
 import math
 
 from wdsload.job.agreement import Facts
-from wdsload.plan.state import Position
+from wdsload.plan.position import Position
 from wdsload.read.feed import Feed
 
 
