@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from wdsload.errors import UsageError
-from wdsload.job.ranks import core_share
+from wdsload.job.job import Job
 from wdsload.loader import Loader
 from wdsload.pipeline import Pipeline
 
@@ -135,7 +135,7 @@ class DataModule(LightningDataModule):
         options = dict(self._load_options)
         if self.trainer is None:
             return options
-        options.setdefault("workers", core_share(self.trainer.num_devices))
+        options.setdefault("workers", Job.cores(self.trainer.num_devices))
         if not options.keys() & {"rank", "world_size", "group"}:
             # The strategy knows which ranks share the data under model parallelism.
             sharing = getattr(self.trainer.strategy, "distributed_sampler_kwargs", None) or {}

@@ -8,10 +8,11 @@ from typing import Any, NoReturn, Self
 from wdsload.common import arguments
 from wdsload.engine.engine import Engine
 from wdsload.engine.explaining import explain
+from wdsload.engine.rank_facts import pass_facts
 from wdsload.errors import UsageError
 from wdsload.format.state import position_in, state_of
 from wdsload.job.agreement import Agreement
-from wdsload.job.ranks import Placement
+from wdsload.job.job import Job
 from wdsload.ops.user_code.held_objects import Snapshot, code_of
 from wdsload.plan.cursor import Cursor, Loop
 from wdsload.plan.position import Position
@@ -28,7 +29,7 @@ class Loader:
     batch_sampler = None  # Lightning reads this on whatever has a sampler
 
     def __init__(
-        self, engine: Engine, description: str, placement: Placement, agreement: Agreement
+        self, engine: Engine, description: str, placement: Job, agreement: Agreement
     ) -> None:
         self._engine, self._feed, self._description = engine, engine.feed, description
         self._placement, self._agreement = placement, agreement
@@ -116,7 +117,8 @@ class Loader:
     def _pass(self, start: Position, most: int | None) -> Iterator[Any]:
         """The rest of an epoch, or at most so many steps."""
         cursor = self._cursor
-        check_whole_pass = self._agreement.begin(start, is_nested=cursor.is_in_a_loop, steps=most)
+        facts, is_whole = pass_facts(self._feed, start, most)
+        check_whole_pass = self._agreement.begin(facts, is_whole, cursor.is_in_a_loop)
         loop = cursor.begin(start, is_plain=most is None)
         try:
             while (yield from self._run(loop, most)):

@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     import torch
 
     from wdsload.engine.direct import DirectReader
-    from wdsload.job.ranks import RankGroup
+    from wdsload.job.job import RankGroup
     from wdsload.loader import Loader
 
 
@@ -313,7 +313,7 @@ class Pipeline:
         rank, world_size: from torch.distributed, else the launcher, unless given.
         group: the data-parallel process group, under tensor or pipeline parallelism.
         lookahead: the most remote bytes to hold ahead of use; 1 GiB unless given.
-        start_method: of worker processes; multiprocessing's, but an unguarded script is forked.
+        start_method: of worker processes; "fork" by default, and "spawn" on macOS.
         decoder: "exact"; "scaled" decodes large JPEGs at a reduced size; "nvjpeg" uses the GPU.
         name: loaders of one name are compared among ranks; without it, those made by the same code.
         timeout: raise StallError after waiting this many seconds for a batch; None waits on.
@@ -321,8 +321,9 @@ class Pipeline:
         """
         from wdsload.engine.device import resolve_device
         from wdsload.engine.engine import Engine
+        from wdsload.engine.rank_facts import loader_facts
         from wdsload.job.agreement import Agreement
-        from wdsload.job.ranks import core_share, find_placement
+        from wdsload.job.job import Job
         from wdsload.loader import Loader, ValidLoader
 
         self._check_finished()
@@ -331,19 +332,20 @@ class Pipeline:
                 "load needs batches: call batch(size) or bucket(key, size) first. To look at "
                 "single samples, index or iterate over the pipeline itself."
             )
-        placement = find_placement(rank, world_size, group)
+        placement = Job.find(rank, world_size, group)
         share = RankShare(self._definition.global_sizes(placement.world), *placement[:2])
         check_has_batch(self._definition, placement.world)
         if not valid_only:
             check_padding_shows(self._definition, placement.world, self)
         if lookahead is not None:
             share = share._replace(lookahead=parse_size(lookahead))
-        count = core_share() if workers is None else arguments.whole("workers", workers, 0)
+        count = Job.cores() if workers is None else arguments.whole("workers", workers, 0)
         feed = feed_for((self._valid_rows(0) if valid_only else self)._definition, share)
         engine = Engine(feed, count, resolve_device(device), start_method, decoder, timeout)
         native.warn_if_missing()
         kind = ValidLoader if valid_only else Loader
-        return kind(engine, repr(self), placement, Agreement(feed, placement, group, name))
+        agreement = Agreement(loader_facts(feed), placement, group, name)
+        return kind(engine, repr(self), placement, agreement)
 
     def __len__(self) -> int:
         definition = self._definition

@@ -16,9 +16,9 @@ from PIL import ExifTags, Image
 
 import wdsload
 from wdsload import native
-from wdsload.job.ranks import core_share
+from wdsload.job.job import Job
 
-CORES = core_share()
+CORES = Job.cores()
 WORDS = "a photo of the small large red green old dog bird car on in near grass road water".split()  # noqa: SIM905
 
 

@@ -19,6 +19,7 @@ from wdsload.pack.items import Item
 from wdsload.pack.packer import PackOptions, pack
 from wdsload.storage import Store, local, urls
 from wdsload.storage import s3 as s3_files
+from wdsload.storage.http.connections import Connections
 
 
 class Place:
@@ -161,7 +162,7 @@ def before_each_change(act):
     def guarded(original, is_delete):
         return lambda *arguments: (act(is_delete), original(*arguments))[1]
 
-    def send(files, method, *rest, original=s3_files.S3Files._send):
+    def send(files, method, *rest, original=Connections.request):
         if method not in ("GET", "HEAD"):
             try:
                 act(method == "DELETE")
@@ -173,7 +174,7 @@ def before_each_change(act):
         patch.setattr(local._FileWriter, "write", guarded_write(act))
         patch.setattr(os, "replace", guarded(os.replace, False))
         patch.setattr(os, "unlink", guarded(os.unlink, True))
-        patch.setattr(s3_files.S3Files, "_send", send)
+        patch.setattr(Connections, "request", send)
         yield
 
 

@@ -16,19 +16,17 @@ import xxhash
 from wdsload.errors import Advice, DataError, NotFoundError, UsageError
 from wdsload.format import manifest
 from wdsload.format.checked_json import read_if_whole, seal, unseal
+from wdsload.job.launchers import job_marks
+from wdsload.job.process import process_age
 from wdsload.storage import Stat, Store, urls
 from wdsload.write.folder import one_folder
-from wdsload.write.lease import Lease, process_age
+from wdsload.write.lease import Lease
 
 VERSION = 1
 KEPT_REFRESHES = 8  # for their late ranks
 
 _LONGEST_PAUSE = 10.0
 _COPY = re.compile(r"/(\d+\.\d+)-(\w+)\.json$")  # its time and its job
-_JOB_VARIABLES = (
-    *("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"),
-    *("SLURM_JOB_ID", "SLURM_STEP_ID", "OMPI_COMM_WORLD_SIZE"),
-)
 _refreshes: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)  # of each list, so far
 
 Document = dict[str, Any]
@@ -60,7 +58,7 @@ class StoredList:
         self.key = xxhash.xxh3_64_hexdigest(json.dumps([expanded, choice]).encode())
         self.url = urls.join(self.folder, f"list-{self.key}.json")
         self._refresh, self.began = refresh, time.time()
-        job = [os.environ.get(name) for name in _JOB_VARIABLES]
+        job = job_marks()
         turn = next(_refreshes[self.url]) if refresh else None
         self._job = xxhash.xxh3_64_hexdigest(json.dumps([job, turn]).encode()) if any(job) else None
         self.work_folder = urls.join(self.folder, f"work-{self.key}")

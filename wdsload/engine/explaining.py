@@ -1,13 +1,13 @@
 """The text of `Loader.explain`."""
 
 from wdsload.engine.engine import Engine
-from wdsload.job.ranks import Placement
+from wdsload.job.job import Job
 from wdsload.ops.user_code.calls import label
 from wdsload.plan.position import Position
 from wdsload.spec.stages import describe
 
 
-def explain(engine: Engine, placement: Placement, position: Position, steps: int | None) -> str:
+def explain(engine: Engine, placement: Job, position: Position, steps: int | None) -> str:
     feed, compiled, sender = engine.feed, engine.compiled, engine.sender
     definition, share = feed.definition, feed.share
     sizes = " or ".join(map(str, sorted(set(share.sizes))))

@@ -14,10 +14,10 @@ from typing import Any
 
 from wdsload.errors import Error, StorageError, UsageError
 from wdsload.format.shard_list import ShardEntry
+from wdsload.job.job import Job, is_same_run, restarted_at
 from wdsload.write import journal, leftovers, presence
 from wdsload.write.journal import OpenWrite
 from wdsload.write.parts import Part, Parts
-from wdsload.write.run_names import is_same_run, restarted_at, run_names
 from wdsload.write.transaction import Change, FindStart, Transaction, at_work, taken_over
 
 Publish = Callable[[list[ShardEntry], dict[str, Any]], Change]
@@ -30,7 +30,7 @@ class JointWrite:
         self._transaction, self._rank = transaction, rank
         self.folder, write = transaction.folder, transaction.write
         self._part = Part("", _process_token(os.getpid()))
-        named = run_names(rank, write.world_size) if job is None else {"job": job}
+        named = Job(rank, write.world_size).run_names() if job is None else {"job": job}
         if not named and "RAY_RAYLET_PID" in os.environ:  # a worker of Ray serves many runs
             raise self._needs_job()
         write.run = named or {"process": self._part.process}

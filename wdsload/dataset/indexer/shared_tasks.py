@@ -6,7 +6,6 @@ come late or die, and a job that was killed goes on where it stopped.
 
 import itertools
 import logging
-import os
 import random
 import threading
 import time
@@ -19,6 +18,7 @@ from wdsload.common.progress import progress_bar
 from wdsload.dataset.stored_list import pause
 from wdsload.errors import NotFoundError
 from wdsload.format.checked_json import read_if_there, read_if_whole, seal
+from wdsload.job.launchers import is_first_on_machine
 from wdsload.storage import Stat, Store, urls
 from wdsload.storage.parallel import map_threads
 from wdsload.write.lease import Lease
@@ -172,7 +172,7 @@ class _Progress:
 
     def __init__(self, title: str, bar: Any, bytes_done: Callable[[float], float]) -> None:
         self._title, self._bar, self._bytes_done = title, bar, bytes_done
-        self._is_shown = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0"
+        self._is_shown = is_first_on_machine()
         self._began, self._showings = time.monotonic(), 0
         self._lock = threading.Lock()
         self._due, self._first = self._began + SHOW_SECONDS, self._is_shown and bytes_done(0)
