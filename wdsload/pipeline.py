@@ -312,7 +312,7 @@ class Pipeline:
         rank, world_size: from torch.distributed, else the launcher, unless given.
         group: the data-parallel process group, under tensor or pipeline parallelism.
         lookahead: the most remote bytes to hold ahead of use; 1 GiB unless given.
-        start_method: of worker processes; "fork" by default, and "spawn" on macOS.
+        start_method: of worker processes; "fork", but "spawn" on macOS or if the program set it.
         decoder: "exact"; "scaled" decodes large JPEGs at a reduced size; "nvjpeg" uses the GPU.
         name: loaders of one name are compared among ranks; without it, those made by the same code.
         timeout: raise StallError after waiting this many seconds for a batch; None waits on.

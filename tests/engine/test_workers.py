@@ -243,6 +243,11 @@ print(len(list(wdsload.open(sys.argv[1]).map(lambda s: s).batch(10).load(workers
     assert subprocess.check_output([warm_python(), script, folder], text=True) == "5\n"
 
 
+def test_a_program_that_has_chosen_spawn_is_not_forked(folder, monkeypatch):
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "spawn")
+    assert "spawn" in wdsload.open(folder).map(dict).batch(10).load(workers=1).explain()
+
+
 def test_a_fork_servers_busy_workers_end_with_a_killed_job(folder):
     script = """
 import os, sys, time, wdsload

@@ -37,8 +37,6 @@ LINES_PER_WORKER = 2
 _PLACE = struct.Struct("<qq")
 _NOTICE = struct.Struct("<Q200s")  # a sample's seed, and the stage
 _REQUEST = struct.Struct("<qqqqq")  # the chunk's place, the pass's number, and its stages' place
-# Any other method runs a script without a guard once more. macOS's libraries crash in a fork.
-_DEFAULT_METHOD = "spawn" if sys.platform == "darwin" else "fork"
 _GUARD_ADVICE = 'A script that spawns workers needs `if __name__ == "__main__":`.'
 
 
@@ -111,7 +109,7 @@ class Workers:
     """
 
     def __init__(self, start_method: str | None) -> None:
-        self._method = start_method or _DEFAULT_METHOD
+        self._method = start_method or _default_method()
         self.lines: list[Line] = []
         self._processes: list[BaseProcess] = []
         # As a large argument, the stages would make each start() wait for that worker's imports.
@@ -307,3 +305,9 @@ def _portable(error: BaseException) -> BaseException:
         portable = RuntimeError(f"{type(error).__name__}: {error}")
     portable.__notes__ = [f"In the worker process:\n{trace}"]
     return portable
+
+
+def _default_method() -> str:
+    """Any but fork runs a script without a guard once more. macOS's libraries crash in a fork."""
+    is_asked = multiprocessing.get_start_method(allow_none=True) == "spawn"
+    return "spawn" if is_asked or sys.platform == "darwin" else "fork"
