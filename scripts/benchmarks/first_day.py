@@ -26,7 +26,7 @@ from wdsload.dataset.open import open_dataset
 from wdsload.errors import NotFoundError
 from wdsload.format.tar.ustar import TarBuilder
 from wdsload.storage import Store
-from wdsload.storage.backend import Fetched, RangeRequest, Stat
+from wdsload.storage.backend import Backend, Fetched, RangeRequest, Stat
 
 BUCKET, INDEX_DIR = "made-up://theirs/data", "made-up://ours/index"
 FILES_A_SHARD = 3  # img2dataset stores a Parquet file and its statistics beside each tar
@@ -34,7 +34,7 @@ LISTED_AT_ONCE = 1000
 BYTES_A_LISTED_FILE = 250
 
 
-class MadeUpBuckets:
+class MadeUpBuckets(Backend):
     def __init__(self, seconds_a_tar: float) -> None:
         self.counts: Counter[str] = Counter()
         self._seconds = seconds_a_tar
@@ -52,9 +52,6 @@ class MadeUpBuckets:
             self._put(f"{BUCKET}/{number:05d}.tar", file.getvalue())
             self._put(f"{BUCKET}/{number:05d}.parquet", b"")
             self._put(f"{BUCKET}/{number:05d}_stats.json", b'{"successes": 1}')
-
-    def endpoint(self) -> str:
-        return ""
 
     def stat(self, url: str) -> Stat:
         self._count(url, 0)
@@ -88,6 +85,13 @@ class MadeUpBuckets:
         yield (file := io.BytesIO())
         self._count(url, file.tell())
         self._put(url, file.getvalue())
+
+    def write_new(self, url: str, data: bytes) -> bool:
+        self._count(url, len(data))
+        with self._lock:
+            if is_new := url not in self._folders[url.rpartition("/")[0]]:
+                self._put(url, data)
+        return is_new
 
     def remove(self, url: str) -> None:
         self._count(url, 0)

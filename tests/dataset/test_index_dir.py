@@ -343,3 +343,31 @@ def test_refreshes_keep_only_the_shard_tables_that_are_still_wanted(
     assert len([*mine.glob("*.wdstab")]) == len([*mine.glob("*.shardlist.json")]) == kept + 1
     assert len(wdsload.open(data / "*.tar", index_dir=mine)) == 1
     assert late() == (5 if job else 13)  # in a job, it is eight refreshes behind
+
+
+@pytest.mark.parametrize("launcher", ["srun", "torchrun"])
+def test_a_rank_that_starts_after_its_runs_refresh_gets_that_list(data, mine, tmp_path, launcher):
+    def program(run, rank):
+        if not (logs := tmp_path / f"attempt_{run}").exists():
+            logs.mkdir()
+        variables = {"SLURM_PROCID": rank, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_ID": run}
+        if launcher == "torchrun":  # on several machines, where every run has the same id
+            variables = {"RANK": rank, "WORLD_SIZE": 2, "TORCHELASTIC_RUN_ID": "constant"}
+            variables["TORCHELASTIC_ERROR_FILE"] = logs / "0/error.json"
+        time.sleep(0.03)  # a process's age is counted in hundredths of a second
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            process.submit(set_variables, variables).result()
+            count = process.submit(refresh_and_count, data, mine, "1", True).result()
+        write_tars(data, [1], f"new-{len(os.listdir(data))}.tar")
+        time.sleep(0.03)
+        return count
+
+    write_tars(data, [1])
+    assert [program(1, 0), program(1, 1)] == [1, 1]
+    assert [program(1, 1), program(1, 0)] == [3, 3]  # the next program of the same script
+    assert program(2, 0) == 5  # whose other rank never comes
+    assert [program(3, 1), program(3, 0)] == [6, 6]
+
+
+def set_variables(variables):
+    os.environ.update({name: str(value) for name, value in variables.items()})

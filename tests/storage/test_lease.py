@@ -1,10 +1,17 @@
 """The lease, on storage that is awkward for it."""
 
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+import xxhash
 
 import wdsload
+from tests.support.buckets import mock_bucket
 from tests.support.scripted import scripted_server
 from tests.support.shards import members_of, numbered, tar_bytes
+from wdsload.job.process import process_name
 from wdsload.storage import Store
 from wdsload.write.lease import Lease
 
@@ -44,3 +51,28 @@ def test_a_lease_needs_no_right_to_delete():
         first.release()
         assert second.try_acquire()
         second.release()
+
+
+@pytest.mark.parametrize("conditions", ["kept", "ignored", "refused"])
+def test_a_condition_is_trusted_only_once_it_has_been_seen_to_hold(conditions):
+    with mock_bucket(conditions=conditions) as bucket:
+        store = Store(bucket.options)
+        assert store.has_conditional_writes(bucket.url) == (conditions == "kept")
+        assert not bucket.objects
+
+
+@pytest.mark.parametrize("storage", ["disk", "s3"])
+@pytest.mark.parametrize("left", [[], ["lock"], ["lock", "its heir"]])
+def test_of_many_exactly_one_takes_a_free_lease_or_a_dead_holders(request, tmp_path, storage, left):
+    s3 = request.getfixturevalue("s3") if storage == "s3" else None
+    store, folder = (Store(s3.options), s3.url()) if s3 else (Store(), str(tmp_path))
+    url = name = f"{folder}/lock"
+    for token in left:
+        store.write(name, dead := json.dumps({"token": token, "process": process_name()}).encode())
+        name = f"{url}.{xxhash.xxh3_64_hexdigest(dead)}.heir"
+    leases, barrier = [Lease(store, url) for _ in range(8)], threading.Barrier(8, timeout=60)
+    with ThreadPoolExecutor(8) as pool:  # all have seen it free before any takes it
+        won = list(pool.map(lambda each: each.try_acquire(lambda: barrier.wait() >= 0), leases))
+    assert sum(won) == 1 and won == [each.is_held() for each in leases]
+    leases[won.index(True)].release()
+    assert store.list(folder) == {}

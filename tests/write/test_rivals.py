@@ -21,15 +21,15 @@ from wdsload.pack.items import Item
 from wdsload.pack.options import PackOptions
 from wdsload.pack.pack import pack
 from wdsload.storage import Store, urls
-from wdsload.write import joint, lease
+from wdsload.write import joint, lease, presence
 from wdsload.write.writer import ShardWriter
 
 WRITE_AND_WAIT = """
 import ast, sys
-from wdsload.write import lease
+from wdsload.write import presence
 from wdsload.write.writer import ShardWriter
 
-lease.BEAT_SECONDS = 0.1
+presence.ANSWER_SECONDS = 0.1
 writer = ShardWriter(sys.argv[1], max_count=2, **ast.literal_eval(sys.argv[2]))
 for number in range(9):
     writer.write({"__key__": f"other{number}", "cls": number})
@@ -134,7 +134,7 @@ def test_a_writer_that_was_dropped_does_not_lock_the_folder(local):
 
 
 def test_a_silent_writer_is_replaced_and_then_harms_nothing(local, on_another_machine, monkeypatch):
-    monkeypatch.setattr(lease, "BEAT_SECONDS", 600)
+    monkeypatch.setattr(presence, "ANSWER_SECONDS", 600)
     silent = local.writer(max_count=1)
     for key in "ab":
         silent.write({"__key__": key, "cls": 1})
@@ -372,7 +372,7 @@ def test_torchrun_restarts_on_several_machines_are_not_mixed(tmp_path, monkeypat
 def test_an_idle_writer_writes_nothing_but_answers_another_machine(
     local, on_another_machine, monkeypatch
 ):
-    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(presence, "ANSWER_SECONDS", 0.01)
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 30)
     with local.writer():
         before = local.files()

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import random
 import re
 import time
 from collections import defaultdict
@@ -15,8 +14,9 @@ import xxhash
 
 from wdsload.errors import Advice, DataError, NotFoundError, UsageError
 from wdsload.format import manifest
-from wdsload.format.checked_json import read_if_whole, seal, unseal
-from wdsload.job.launchers import job_marks
+from wdsload.format.checked_json import read_if_there, read_if_whole, seal, unseal
+from wdsload.job import launchers
+from wdsload.job.job import restarted_at
 from wdsload.job.process import process_age
 from wdsload.storage import Stat, Store, urls
 from wdsload.write.folder import one_folder
@@ -25,7 +25,6 @@ from wdsload.write.lease import Lease
 VERSION = 1
 KEPT_REFRESHES = 8  # for their late ranks
 
-_LONGEST_PAUSE = 10.0
 _COPY = re.compile(r"/(\d+\.\d+)-(\w+)\.json$")  # its time and its job
 _refreshes: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)  # of each list, so far
 
@@ -58,12 +57,15 @@ class StoredList:
         self.key = xxhash.xxh3_64_hexdigest(json.dumps([expanded, choice]).encode())
         self.url = urls.join(self.folder, f"list-{self.key}.json")
         self._refresh, self.began = refresh, time.time()
-        job = job_marks()
+        rank, self._run = _named_run() if refresh else (0, {})
+        job = [*launchers.job_marks(), self._run.get("logs")]
         turn = next(_refreshes[self.url]) if refresh else None
         self._job = xxhash.xxh3_64_hexdigest(json.dumps([job, turn]).encode()) if any(job) else None
         self.work_folder = urls.join(self.folder, f"work-{self.key}")
         self._lease = Lease(store, urls.join(self.work_folder, "lock"))
         self._taken_folder = urls.join(self.work_folder, "taken")
+        self._marks_folder = urls.join(self.work_folder, "ranks")
+        self._mark_url = urls.join(self._marks_folder, f"{self._job}-{rank}")
         self._own_copy: Document | None = None
         self._last: tuple[Stat, Document] | None = None
 
@@ -125,18 +127,23 @@ class StoredList:
         return not self._current()
 
     def _agreed(self, document: Document) -> Document:
-        """What the job's first rank took. A copy is kept, as a newer refresh replaces the list."""
-        if not (self._refresh and self._job):
-            return document
-
-        def keep() -> None:
-            name = f"{time.time():017.6f}-{self._job}.json"
-            self.store.write(urls.join(self._taken_folder, name), seal(document))
-            for url in self._copies()[:-KEPT_REFRESHES]:
-                self.store.remove(url)
-
-        self.once(lambda: not self._taken(), keep)
+        """What the job's first rank took."""
+        if self._refresh and self._job:
+            self.once(lambda: not self._taken(), lambda: None)
         return self._taken() or document
+
+    def _keep_copy(self) -> None:
+        """For the job's other ranks, as a newer refresh replaces the list."""
+        if not (self._refresh and self._job) or self._taken() or not (document := self._current()):
+            return
+        name = f"{time.time():017.6f}-{self._job}.json"
+        self.store.write(urls.join(self._taken_folder, name), seal(document))
+        if old := (copies := self._copies())[:-KEPT_REFRESHES]:
+            kept = "".join(copies[-KEPT_REFRESHES:])
+            self.store.remove_all(old)
+            with suppress(NotFoundError):
+                marks = self.store.list(self._marks_folder)
+                self.store.remove_all([m for m in marks if urls.basename(m)[:16] not in kept])
 
     def _copies(self) -> list[str]:
         """From the oldest."""
@@ -146,11 +153,27 @@ class StoredList:
 
     def _taken(self) -> Document | None:
         if self._refresh and self._job and not self._own_copy:
-            for found in filter(None, map(_COPY.search, self._copies())):
-                # One from before this process began is of an earlier job with the same variables.
-                if found[2] == self._job and float(found[1]) >= time.time() - process_age():
-                    self._own_copy = self._own_copy or read_if_whole(self.store, found.string)
+            found = filter(None, map(_COPY.search, self._copies()))
+            times = {each.string: float(each[1]) for each in found if each[2] == self._job}
+            began = time.time() - process_age()
+            for url in [u for u in times if times[u] >= began] or self._missed(times):
+                if copy := read_if_whole(self.store, url):
+                    if self._run:
+                        self.store.write(self._mark_url, urls.basename(url).encode())
+                    self._own_copy = copy
+                    break
         return self._own_copy
+
+    def _missed(self, times: dict[str, float]) -> list[str]:
+        """Of the copies from before this process began, the one that its run has taken.
+
+        Only a launcher's name tells a run from an earlier one. A script may start one program after
+        another under that name, so each rank marks the copy that it has had.
+        """
+        if not (self._run and times) or times[newest := max(times)] < restarted_at(self._run):
+            return []
+        had = read_if_there(self.store, self._mark_url) == urls.basename(newest).encode()
+        return [] if had else [newest]
 
     def stamp(self) -> Document:
         """What a list holds as its `listing`. Take it just before the shards are listed."""
@@ -158,16 +181,7 @@ class StoredList:
 
     def once(self, is_needed: Callable[[], bool], action: Callable[[], object]) -> None:
         """Return when `action` is no longer needed, or this process has done it."""
-        since = time.monotonic()
-        while is_needed():
-            if self._lease.try_acquire():
-                try:
-                    if is_needed():
-                        action()
-                    return
-                finally:
-                    self._lease.release()
-            pause(since)
+        self._lease.once(is_needed, lambda: (action(), self._keep_copy()))
 
     def unusable(self) -> DataError:
         return DataError(
@@ -177,7 +191,10 @@ class StoredList:
         )
 
 
-def pause(since: float) -> None:
-    """Sleep for about a fifth of the time waited so far, so that waiting costs few requests."""
-    seconds = min(max((time.monotonic() - since) / 5, 0.05), _LONGEST_PAUSE)
-    time.sleep(seconds * random.SystemRandom().uniform(0.5, 1))
+def _named_run() -> tuple[int, dict[str, str]]:
+    """This rank, and what its launcher calls the run. Nothing for a process that is alone."""
+    with suppress(UsageError):
+        rank, world, _ = launchers.place()
+        if world > 1:
+            return rank, launchers.run_names(rank, world)
+    return 0, {}

@@ -2,14 +2,16 @@
 
 import functools
 import re
+import sys
 import threading
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from wdsload.errors import ChangedError
+from wdsload.errors import ChangedError, StorageError
+from wdsload.storage.parallel import map_threads
 from wdsload.storage.urls import basename, redact
 
 Buffer = bytes | bytearray | memoryview
@@ -94,6 +96,14 @@ class Writer(Protocol):
     def write(self, data: Buffer, /) -> int: ...
 
 
+def start_of(stream: ByteStream, most: int | None) -> bytes:
+    chunks, left = [], sys.maxsize if most is None else most
+    while left and (chunk := stream.read(min(left, 1 << 20))):
+        chunks.append(chunk)
+        left -= len(chunk)
+    return b"".join(chunks)
+
+
 class Backend(Protocol):
     """One kind of storage, in one process. It retries by itself, and raises only our errors."""
 
@@ -113,9 +123,21 @@ class Backend(Protocol):
 
     def open_stream(self, url: str, cancel: Cancel) -> AbstractContextManager[ByteStream]: ...
 
+    def read(self, url: str, most: int | None) -> bytes:
+        """A whole object, or its first `most` bytes."""
+        with self.open_stream(url, None) as stream:
+            return start_of(stream, most)
+
     def create(self, url: str) -> AbstractContextManager[Writer]: ...
 
+    def write_new(self, url: str, data: bytes) -> bool:
+        """Ask the storage to write only if there is no such file. False if it says there is."""
+        raise StorageError(f"{redact(url)}: this storage has no conditional writes.")
+
     def remove(self, url: str) -> None: ...
+
+    def remove_all(self, files: Sequence[str]) -> None:
+        map_threads(self.remove, files)
 
     def partial_files(self, folder: str) -> Iterable[PartialFile]:
         for url in self.list(folder, False):

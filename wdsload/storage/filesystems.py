@@ -90,30 +90,39 @@ class FsspecFiles(Backend):
 
     @contextlib.contextmanager
     def create(self, url: str) -> Iterator[Writer]:
-        def publish(system: Any, path: str) -> None:
-            folder = path.rpartition("/")[0]
-            partial = f"{folder}/{partial_name(url)}"
-            with contextlib.suppress(
-                FileExistsError, PermissionError
-            ):  # a bucket, not ours to make
-                system.makedirs(folder, exist_ok=True)
-            try:
-                system.put_file(staged.name, partial)
-                _move(system, partial, path)
-            except BaseException:
-                with contextlib.suppress(Exception):
-                    system.rm_file(partial)
-                raise
-
         # Staged on disk, so that a failed upload can start again.
         with tempfile.NamedTemporaryFile(prefix="wdsload-") as staged:
             yield staged
             staged.flush()
-            self._call(url, publish)
+            self._call(url, lambda system, path: self._publish(system, path, url, staged.name))
 
     def remove(self, url: str) -> None:
         with contextlib.suppress(NotFoundError):
-            self._call(url, _remove)
+            self._call(url, self._remove)
+
+    def _publish(self, system: Any, path: str, url: str, staged: str) -> None:
+        folder = path.rpartition("/")[0]
+        partial = f"{folder}/{partial_name(url)}"
+        with contextlib.suppress(FileExistsError, PermissionError):  # a bucket, not ours to make
+            system.makedirs(folder, exist_ok=True)
+        try:
+            system.put_file(staged, partial)
+            self._move(system, partial, path)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                system.rm_file(partial)
+            raise
+
+    def _move(self, system: Any, path: str, to: str) -> None:
+        """fsspec's own `mv` and `rm` take a name with `*`, `?` or `[` for a pattern."""
+        if glob.has_magic(path):
+            with contextlib.suppress(NotImplementedError):  # then it has an `mv` of its own
+                system.cp_file(path, to)
+                return system.rm_file(path)
+        return system.mv(path, to)
+
+    def _remove(self, system: Any, path: str) -> None:
+        (system.rm_file if glob.has_magic(path) else system.rm)(path)
 
     def _read(
         self, url: str, start: int, stop: int, pin: Pin, cancel: Cancel, is_checked: bool
@@ -211,6 +220,40 @@ class FsspecFiles(Backend):
         return text[:300]
 
 
+class GoogleFiles(FsspecFiles):
+    """Google Cloud Storage, without the requests by which fsspec asks if a name is a folder."""
+
+    def read(self, url: str, most: int | None) -> bytes:
+        """One request, so it has one generation."""
+
+        def once(system: Any, path: str) -> bytes:
+            try:
+                data = system.cat_file(path, start=None if most is None else 0, end=most)
+            except Exception as error:
+                if _status(error) != 416:  # an empty object has no range
+                    raise
+                return b""
+            self._policy.count("bytes", len(data))
+            return data[:most]
+
+        return self._call(url, once)
+
+    def write_new(self, url: str, data: bytes) -> bool:
+        def once(system: Any, path: str) -> bool:
+            with contextlib.suppress(FileExistsError):
+                system.pipe_file(path, data, mode="create")  # ifGenerationMatch=0
+                return True
+            return False
+
+        return self._call(url, once)
+
+    def _move(self, system: Any, path: str, to: str) -> None:
+        getattr(system, "mv_file", system.mv)(path, to)
+
+    def _remove(self, system: Any, path: str) -> None:
+        system.rm_file(path)
+
+
 class _Ranges(io.RawIOBase):
     def __init__(self, read: Callable[[int, int], Fetched]) -> None:
         self._read = read
@@ -231,19 +274,6 @@ class _Ranges(io.RawIOBase):
 
     def readall(self) -> bytes:
         return b"".join(iter(lambda: self.read(_STREAM_BUFFER), b""))
-
-
-def _move(system: Any, path: str, to: str) -> None:
-    """fsspec's own `mv` and `rm` take a name with `*`, `?` or `[` for a pattern."""
-    if glob.has_magic(path):
-        with contextlib.suppress(NotImplementedError):  # then it has an `mv` of its own
-            system.cp_file(path, to)
-            return system.rm_file(path)
-    return system.mv(path, to)
-
-
-def _remove(system: Any, path: str) -> None:
-    (system.rm_file if glob.has_magic(path) else system.rm)(path)
 
 
 def _entry(system: Any, path: str) -> dict[str, Any]:

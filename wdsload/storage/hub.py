@@ -5,11 +5,12 @@ to. So each folder is listed once, and each file is resolved once for as long as
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urljoin
 
@@ -28,6 +29,7 @@ _NEXT_PAGE = re.compile(r'<([^>]+)>\s*;\s*rel="?next')
 _DOCUMENT_LIMIT = 16 << 20
 _MOST_ADDRESSES = 2**14
 _LOCKS = 256
+_REMOVED_AT_ONCE = 500
 
 Commits = dict[str, str]  # by repository and revision
 T = TypeVar("T")
@@ -139,6 +141,45 @@ class _Path(NamedTuple):
     inside: str
 
 
+class _Committing(FsspecFiles):
+    """Commits have an hourly quota. One adds a file whole, and one removes many."""
+
+    def __init__(
+        self, policy: Policy, options: dict[str, Any], endpoint: str, split: Callable[[str], _Path]
+    ) -> None:
+        super().__init__(policy, options)
+        self._endpoint, self._split = endpoint, split
+
+    def remove_all(self, files: Sequence[str]) -> None:
+        for start in range(0, len(files), _REMOVED_AT_ONCE):
+            some = files[start : start + _REMOVED_AT_ONCE]
+            self._call(some[0], functools.partial(self._remove_some, some))
+
+    def _publish(self, system: Any, path: str, url: str, staged: str) -> None:
+        api, repository = self._api(system, url)
+        api.upload_file(path_or_fileobj=staged, path_in_repo=self._split(url).inside, **repository)
+
+    def _remove_some(self, files: Sequence[str], system: Any, path: str) -> None:
+        from huggingface_hub import CommitOperationDelete
+
+        api, repository = self._api(system, files[0])
+        found = api.get_paths_info(paths=[self._split(url).inside for url in files], **repository)
+        if removals := [CommitOperationDelete(entry.path, is_folder=False) for entry in found]:
+            try:
+                api.create_commit(operations=removals, commit_message="Remove files", **repository)
+            except Exception as error:
+                if type(error).__name__.endswith("EntryNotFoundError"):  # it refuses them all
+                    raise Fault("another writer has removed one of the files") from None
+                raise
+
+    def _api(self, system: Any, url: str) -> tuple[Any, dict[str, str]]:
+        from huggingface_hub import HfApi
+
+        kind, name, revision, _ = self._split(url)
+        repository = {"repo_id": name, "repo_type": kind.removesuffix("s"), "revision": revision}
+        return HfApi(endpoint=self._endpoint, token=system.token), repository
+
+
 class RepositoryFiles(ResolvedFiles):
     """`hf://` URLs. A commit never changes, so no listing is asked for twice."""
 
@@ -158,7 +199,7 @@ class RepositoryFiles(ResolvedFiles):
         endpoint = options.get("endpoint") or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
         self._endpoint: str = endpoint.rstrip("/")
         self._revision: str = options.get("revision") or "main"
-        self._writing = FsspecFiles(policy, options)
+        self._writing = _Committing(policy, options, self._endpoint, self._split)
         self._listings: dict[tuple[str, bool], dict[str, Stat]] = {}
         self._pinning, self._listing = threading.Lock(), threading.Lock()
 
@@ -190,7 +231,10 @@ class RepositoryFiles(ResolvedFiles):
         self._move_on()
 
     def remove(self, url: str) -> None:
-        self._writing.remove(url)
+        self.remove_all([url])
+
+    def remove_all(self, files: Sequence[str]) -> None:
+        self._writing.remove_all(files)
         self._move_on()
 
     def _move_on(self) -> None:

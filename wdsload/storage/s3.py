@@ -25,7 +25,10 @@ PART_SIZE = 32 << 20
 
 _DOCUMENT_LIMIT = 16 << 20
 _ABORT_SECONDS = 2.0
-_PASSING = {"RequestTimeout", "SlowDown", "InternalError", "IncompleteBody", "OperationAborted"}
+_PASSING = {
+    *("RequestTimeout", "SlowDown", "InternalError", "IncompleteBody"),
+    *("OperationAborted", "ConditionalRequestConflict"),
+}
 _ACTIONS = {"list": "read and list", "delete": "delete from"}
 _NO_CHECKSUM = {"InvalidRequest", "MissingContentMD5"}
 _WRONG_REGION = {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException"}
@@ -86,6 +89,13 @@ class S3Files(RangedFiles):
         except BaseException:
             upload.abort()
             raise
+
+    def write_new(self, url: str, data: bytes) -> bool:
+        try:
+            self.call("put_object", url, Body=data, IfNoneMatch="*", **self._write_options)
+        except FileExistsError:
+            return False
+        return True
 
     def remove(self, url: str) -> None:
         with contextlib.suppress(NotFoundError):
@@ -158,6 +168,8 @@ class S3Files(RangedFiles):
                 self._wants_md5.add(bucket)
             elif not self._renews(keys, refusal):
                 break
+        if refusal.status == 412 and "IfNoneMatch" in parameters:
+            raise FileExistsError
         raise self._explain(_ACTIONS.get(operation.partition("_")[0], "write to"), url, refusal)
 
     def _send_for_botocore(self, bucket: str, watch: Watch, request: Any) -> boto_calls.Reply:

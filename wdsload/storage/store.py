@@ -7,14 +7,21 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from wdsload.errors import DataError, NotFoundError, UsageError
+from wdsload.errors import (
+    ChangedError,
+    DataError,
+    NotFoundError,
+    OutageError,
+    StorageError,
+    UsageError,
+)
 from wdsload.storage import urls
 from wdsload.storage.backend import (
     Backend,
@@ -27,6 +34,8 @@ from wdsload.storage.backend import (
     RangeRequest,
     Stat,
     Writer,
+    partial_name,
+    start_of,
 )
 from wdsload.storage.cache.ranges import DEFAULT_SIZE, DiskCache, parse_size
 from wdsload.storage.cache.space import FilesInUse, space_of
@@ -35,7 +44,8 @@ from wdsload.storage.process_resources import holding, request_slots
 from wdsload.storage.retry import Policy
 
 _MOST_PINS = 2**15
-_SWEPT_WRITES = 2
+_REPEATS = 4
+_TRIAL_WRITES = 3  # one more than it takes, as a writer that tidies the folder may remove the file
 _OWN_OPTIONS = ("deadline", "stall_timeout")
 _SIGNATURE_FIELD = re.compile(
     r"x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|key-pair-id|policy|expires"
@@ -148,18 +158,22 @@ class Store:
         }
 
     def read(self, url: str, *, limit: int | None = None) -> bytes:
-        """A whole small object, never from the cache."""
-        chunks, size = [], 0
-        with self._slot(url), self.open_stream(url) as stream:
-            while chunk := stream.read(1 << 20):
-                chunks.append(chunk)
-                size += len(chunk)
-                if limit is not None and size > limit:
-                    raise DataError(
-                        f"{urls.redact(url)} is larger than the limit of {limit:,} bytes for such "
-                        "a file. Check that the URL names the right one."
-                    )
-        return b"".join(chunks)
+        """A whole small object, never from the cache. Its writer may replace it meanwhile."""
+        data = self.read_start(url, None if limit is None else limit + 1)
+        if limit is not None and len(data) > limit:
+            raise DataError(
+                f"{urls.redact(url)} is larger than the limit of {limit:,} bytes for such "
+                "a file. Check that the URL names the right one."
+            )
+        return data
+
+    def read_start(self, url: str, most: int | None) -> bytes:
+        """As `read`, but only the first bytes."""
+        if urls.is_pipe(url):
+            with self.open_stream(url) as stream:
+                return start_of(stream, most)
+        with self._slot(url):
+            return _again_after(ChangedError, lambda: self._backend(url).read(url, most))
 
     def read_range(
         self,
@@ -207,14 +221,32 @@ class Store:
         return _entered(lambda: self._backend(url).open_stream(url, cancel))
 
     def write(self, url: str, data: Buffer) -> None:
-        for _ in range(_SWEPT_WRITES):  # a writer that tidies the folder may take the partial file
-            with suppress(NotFoundError):
-                return self._write_once(url, data)
-        return self._write_once(url, data)
+        def once() -> None:
+            with self.create(url) as file:
+                file.write(data)
 
-    def _write_once(self, url: str, data: Buffer) -> None:
-        with self.create(url) as file:
-            file.write(data)
+        _again_after(NotFoundError, once)  # a writer that tidies the folder took the partial file
+
+    def write_new(self, url: str, data: bytes) -> bool:
+        """Write unless the file exists, in one step. Only for where `has_conditional_writes`."""
+        return _again_after(NotFoundError, lambda: self._backend(url).write_new(url, data))
+
+    def has_conditional_writes(self, folder: str) -> bool:
+        """Whether `write_new` has been seen to spare a file. Some servers ignore the condition."""
+        seen = self._clients.conditional
+        if folder not in seen:
+            trial, made = urls.join(folder, partial_name("trial")), 0
+            try:
+                while made < _TRIAL_WRITES and self.write_new(trial, b"?"):
+                    made += 1
+                seen[folder] = made < _TRIAL_WRITES
+            except OutageError:
+                raise
+            except (StorageError, UsageError):  # if no write is allowed, the next one will say so
+                seen[folder] = False
+            with suppress(StorageError):
+                self.remove_all([trial] * bool(made))
+        return seen[folder]
 
     @contextmanager
     def create(self, url: str) -> Iterator[Writer]:
@@ -227,6 +259,13 @@ class Store:
         """Remove a file, if it exists."""
         self._backend(url).remove(url)
         self._pins.pop(url, None)
+
+    def remove_all(self, files: Sequence[str]) -> None:
+        """Remove files of one folder, side by side or in one request."""
+        if files:
+            self._backend(files[0]).remove_all(files)
+        for url in files:
+            self._pins.pop(url, None)
 
     def partial_files(self, folder: str) -> Iterable[PartialFile]:
         return self._backend(folder).partial_files(folder)
@@ -270,6 +309,7 @@ class _Clients:
         self.policy.has_answered = has_answered
         self.cache = DiskCache(store.cache_dir, store.cache_size) if store.cache_dir else None
         self.in_use: dict[str, FilesInUse] = {}  # by folder
+        self.conditional: dict[str, bool] = {}  # by folder
         self._commits = store.commits
         self.slots = request_slots()
         self._options = {k: v for k, v in store.options.items() if k not in _OWN_OPTIONS}
@@ -316,7 +356,16 @@ class _Clients:
             if service.endswith(" multi-region") and given.get("endpoint_url"):
                 log.warning("A multi-region access point has its own address, not endpoint_url.")
             return filesystems.FsspecFiles(self.policy, aws.for_s3fs(options))
+        if scheme in ("gs", "gcs"):
+            return filesystems.GoogleFiles(self.policy, self._options)
         return filesystems.FsspecFiles(self.policy, self._options)
+
+
+def _again_after(kind: type[Exception], action: Callable[[], T]) -> T:
+    for _ in range(_REPEATS):
+        with suppress(kind):
+            return action()
+    return action()
 
 
 def _warn_unused(scheme: str, names: set[str]) -> None:

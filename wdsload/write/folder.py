@@ -10,6 +10,7 @@ from wdsload.errors import NotFoundError, OutageError, StorageError, UsageError
 from wdsload.format import manifest
 from wdsload.format.checked_json import read_if_there
 from wdsload.storage import Stat, Store, urls
+from wdsload.storage.backend import partial_name
 from wdsload.storage.local import flush_to_disk
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
 
@@ -53,7 +54,26 @@ class Folder:
         self.store.write(self.url_of(name), data)
 
     def remove(self, names: Iterable[str]) -> None:
-        self.each(lambda name: self.store.remove(self.url_of(name)), names)
+        self.store.remove_all([self.url_of(name) for name in names])
+
+    def require_replacing(self) -> None:
+        """A transaction ends by replacing a file. Where none can be, no work should begin."""
+        place = self.url
+        while (path := urls.local_path(place)) and not os.path.lexists(path):
+            place = os.path.dirname(path)  # so that the folder is not made yet
+        self.store.write(trial := urls.join(place, partial_name("trial")), b"1")
+        try:
+            self.store.write(trial, b"2")
+        except OutageError:
+            raise
+        except StorageError as error:
+            raise StorageError(
+                f"{self} does not let a file be replaced, so nothing could be published there. "
+                f"Allow overwriting and deleting in it, or write elsewhere. {error}"
+            ) from error
+        finally:
+            with suppress(StorageError):
+                self.store.remove(trial)
 
     def names(self) -> set[str] | None:
         """None where listing is not allowed."""

@@ -1,12 +1,14 @@
 """A transaction that several ranks share. They meet through files, with no collective call.
 
 The first rank to come enters the write in the journal. The others only read that, and join it if
-it is of their run. The last to hand in its part commits.
+it is of their run. When they close, one at a time reads all parts, and either commits or names a
+rank that is still awaited. The others only read that name.
 """
 
 import dataclasses
 import functools
 import os
+import random
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,7 +19,8 @@ from wdsload.format.shard_list import ShardEntry
 from wdsload.job.job import Job, is_same_run, restarted_at
 from wdsload.write import journal, leftovers, presence
 from wdsload.write.journal import OpenWrite
-from wdsload.write.parts import Part, Parts
+from wdsload.write.lease import Lease
+from wdsload.write.parts import Part, Parts, is_closed
 from wdsload.write.transaction import Change, FindStart, Transaction, at_work, taken_over
 
 Publish = Callable[[list[ShardEntry], dict[str, Any]], Change]
@@ -65,14 +68,25 @@ class JointWrite:
         self._record("closed")
 
         def change() -> Change | None:
-            if not (parts := self._parts.if_all_closed()):  # another rank came first
+            found = self._parts.each()
+            if late := [rank for rank, part in enumerate(found) if not is_closed(part)]:
+                if any(found):  # or another rank has published them
+                    self._parts.wait_for(random.SystemRandom().choice(late))
                 return None
+            parts = list(filter(None, found))
             merged = {key: value for part in parts for key, value in part.metadata.items()}
             return publish([ShardEntry(**e) for part in parts for e in part.entries], merged)
 
+        def commit_after(rank: int) -> None:
+            # A lock of its own for each round, as a key may take only one write a second.
+            url = self.folder.url_of(f".wdsload-{self.write.id}-{rank}.lock")
+            Lease(self.folder.store, url).once(
+                lambda: self._due_after() == rank, lambda: self._transaction.commit(change)
+            )
+
         try:
-            if self._parts.if_all_closed():
-                self._transaction.commit(change)
+            while (awaited := self._due_after()) is not None:
+                commit_after(awaited)
         except StorageError:
             if not self._is_published():  # as by another rank, which could not tidy up
                 raise
@@ -89,6 +103,12 @@ class JointWrite:
     @property
     def _parts(self) -> Parts:
         return Parts(self.folder, self.write)
+
+    def _due_after(self) -> int | None:
+        """The awaited rank, if it has closed and the write is still to be published."""
+        awaited = self._parts.awaited()
+        is_due = is_closed(self._parts.read(awaited)) and not self._is_published()
+        return awaited if is_due else None
 
     def _is_published(self) -> bool:
         swaps = [write.swap for write in journal.read(self.folder) if write.id == self.write.id]

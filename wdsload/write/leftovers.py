@@ -14,8 +14,10 @@ from wdsload.write.journal import OpenWrite, Swap
 from wdsload.write.parts import Parts
 from wdsload.write.shard_names import ShardName, receipt_name
 
-# Knocks, receipts, parts, and the locks and receipts that go with a journal of version 1.
-_NOTES = re.compile(r"\.wdsload-.*(\.(knock|receipt|rank\d+|attempt)|-\d+\.(json|lock(\.\w+)?))")
+# Knocks, receipts, parts, the locks of ranks and heirs, and what goes with a journal of version 1.
+_NOTES = re.compile(
+    r"\.wdsload-.*(\.(knock|receipt|rank\d+|awaited|heir|attempt)|-\d+\.(json|lock(\.\w+)?))"
+)
 
 
 def shards_of(folder: Folder, write: OpenWrite, rank: int | None = None) -> list[str]:
@@ -59,7 +61,7 @@ def finish_swap(folder: Folder, write: OpenWrite, swap: Swap) -> None:
     if swap.replaced:
         folder.flush([swap.document])
         _remove_unchanged(folder, swap.replaced)
-    folder.remove([*map(journal.staged_name, swap.staged), *Parts(folder, write).names])
+    folder.remove([*map(journal.staged_name, swap.staged), *Parts(folder, write).files])
     folder.remove(map(receipt_name, shards_of(folder, write)))
 
 

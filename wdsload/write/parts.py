@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wdsload.errors import DataError
-from wdsload.format.checked_json import seal, unseal
+from wdsload.format.checked_json import read_if_whole, seal, unseal
 from wdsload.storage import urls
-from wdsload.storage.parallel import MAX_REQUESTS
 from wdsload.write import lease
 from wdsload.write.folder import Folder
 from wdsload.write.journal import OpenWrite
@@ -32,14 +31,20 @@ class Part:
         return is_dead or self.state == "failed"
 
 
+def is_closed(part: Part | None) -> bool:
+    return part is not None and part.state == "closed"
+
+
 class Parts:
     def __init__(self, folder: Folder, write: OpenWrite) -> None:
         self._folder = folder
         ranks = range(write.world_size if write.world_size > 1 else 0)
-        self.names = [f".wdsload-{write.id}.rank{rank}" for rank in ranks]
+        self._names = [f".wdsload-{write.id}.rank{rank}" for rank in ranks]
+        self._awaited = f".wdsload-{write.id}.awaited"
+        self.files = [*self._names, self._awaited] if ranks else []
 
     def read(self, rank: int) -> Part | None:
-        return self._read(self.names[rank])
+        return self._read(self._names[rank])
 
     def _read(self, name: str) -> Part | None:
         data = self._folder.read(name)
@@ -50,20 +55,21 @@ class Parts:
             raise DataError(f"{url} is damaged. Delete it, and start the job again.") from None
 
     def store(self, rank: int, part: Part) -> None:
-        self._folder.write(self.names[rank], seal(dataclasses.asdict(part)))
+        self._folder.write(self._names[rank], seal(dataclasses.asdict(part)))
+
+    def each(self) -> list[Part | None]:
+        return list(self._folder.each(self._read, self._names).values())
 
     def present(self) -> list[Part]:
-        return list(filter(None, self._folder.each(self._read, self.names).values()))
+        return list(filter(None, self.each()))
 
-    def if_all_closed(self) -> list[Part] | None:
-        parts = []
-        for start in range(0, len(self.names), MAX_REQUESTS):
-            names = self.names[start : start + MAX_REQUESTS]
-            for part in self._folder.each(self._read, names).values():
-                if not (part and part.state == "closed"):
-                    return None
-                parts.append(part)
-        return parts
+    def awaited(self) -> int:
+        """A rank that had not closed when all parts were last read. Until it has, none need be."""
+        note = read_if_whole(self._folder.store, self._folder.url_of(self._awaited))
+        return note["rank"] if note else len(self._names) - 1
+
+    def wait_for(self, rank: int) -> None:
+        self._folder.write(self._awaited, seal({"rank": rank}))
 
 
 def superseded_with(folder: Folder, dead: OpenWrite) -> list[dict[str, str]]:

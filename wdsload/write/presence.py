@@ -15,6 +15,8 @@ from wdsload.storage.parallel import map_threads
 from wdsload.write import lease
 from wdsload.write.folder import Folder
 
+ANSWER_SECONDS = 2.0
+
 
 class Presence:
     """Answers knocks until it is stopped or dropped. Others know it by its `name`."""
@@ -43,7 +45,7 @@ def is_any_alive(folder: Folder, presences: list[str]) -> bool:
         map_threads(lambda knock: folder.write(knock, b"?"), knocks)
         began, pause = time.monotonic(), 0.02
         while time.monotonic() - began < lease.EXPIRY_SECONDS:
-            time.sleep(pause := min(2 * pause, lease.BEAT_SECONDS / 2))
+            time.sleep(pause := min(2 * pause, ANSWER_SECONDS / 2))
             if not all(map_threads(folder.has, knocks)):
                 return True
         return False
@@ -56,7 +58,7 @@ def _knock_name(presence: str) -> str:
 
 
 def _answer(folder: Folder, knock: str, stop: threading.Event) -> None:
-    while not stop.wait(lease.BEAT_SECONDS):
+    while not stop.wait(ANSWER_SECONDS):
         with suppress(StorageError):
             if folder.read(knock) is not None:
                 folder.remove([knock])

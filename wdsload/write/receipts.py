@@ -42,7 +42,6 @@ def is_foreign(folder: Folder, shard: str) -> bool:
 def _size_and_head(folder: Folder, shard: str) -> tuple[int, int] | None:
     try:
         size = folder.store.stat(url := folder.url_of(shard)).size
-        with folder.store.open_stream(url) as stream:
-            return size, xxhash.xxh64_intdigest(stream.read(HEAD_BYTES))
+        return size, xxhash.xxh64_intdigest(folder.store.read_start(url, HEAD_BYTES))
     except NotFoundError:
         return None

@@ -132,14 +132,14 @@ class Transaction:
         """False if the journal changed meanwhile."""
         folder, rivals = self.folder, self._rivals(journal.read(self.folder))
 
-        def is_outdated() -> bool:
-            return self._rivals(journal.read(folder)) != rivals
+        def is_unchanged() -> bool:
+            return self._rivals(journal.read(folder)) == rivals
 
         for rival in () if any(rival.swap for rival in rivals) else rivals:
             if joins(rival, False):
                 self.write = rival
                 return True
-        with self._locked(unless=is_outdated) as lease:
+        with self._locked(is_unchanged) as lease:
             if not lease or self._rivals(writes := self._settled()) != rivals:
                 return False
             for rival in rivals:  # under the lock, so that one rank asks for all
@@ -161,11 +161,12 @@ class Transaction:
         folder = self.folder
         left = {name for write in dead for name in leftovers.files_of(folder, write)}
         self.write.first, kept = start(left)
+        folder.require_replacing()
         self.write.superseded = [run for write in dead for run in superseded_with(folder, write)]
         if any(write.holder for write in dead):  # one that only seems dead must stop first
             journal.store(folder, [*others, *(replace(write, holder=None) for write in dead)])
         leftovers.remove_files(folder, left.difference(kept))
-        folder.remove(name for write in dead for name in Parts(folder, write).names)
+        folder.remove(name for write in dead for name in Parts(folder, write).files)
         if dead:
             leftovers.discard_partial_files(folder, dead, others)
         journal.store(folder, [*others, self.write])
@@ -233,10 +234,10 @@ class Transaction:
         return writes
 
     @contextmanager
-    def _locked(self, unless: Callable[[], bool] = lambda: False) -> Iterator[Lease | None]:
+    def _locked(self, is_needed: Callable[[], bool] = lambda: True) -> Iterator[Lease | None]:
         lease = Lease(self.folder.store, self.folder.url_of(_LOCK_NAME))
         try:
-            yield lease if lease.acquire(unless) else None
+            yield lease if lease.acquire(is_needed) else None
         finally:
             lease.release()
 

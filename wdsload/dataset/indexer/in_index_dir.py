@@ -173,9 +173,12 @@ class SharedIndexing:
         def is_wanted() -> bool:
             return self._agenda() == agenda
 
+        def publish() -> None:
+            self._stored.once(is_wanted, lambda: self._publish(agenda, tasks))
+
         try:
             tasks.work(title, self._index_one, agenda["threads"], is_wanted)
-            self._stored.once(is_wanted, lambda: self._publish(agenda, tasks))
+            tasks.finish(is_wanted, publish)
         except (DataError, NotFoundError, UsageError) as error:
             if not is_wanted():  # it was finished or given up meanwhile
                 return

@@ -11,17 +11,17 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import wdsload.write.lease
 from wdsload.common.progress import progress_bar
-from wdsload.dataset.stored_list import pause
 from wdsload.errors import NotFoundError
 from wdsload.format.checked_json import read_if_there, read_if_whole, seal
 from wdsload.job.launchers import is_first_on_machine
 from wdsload.storage import Stat, Store, urls
 from wdsload.storage.parallel import map_threads
-from wdsload.write.lease import Lease
+from wdsload.write.lease import Lease, pause
 
 log = logging.getLogger("wdsload")
 
@@ -79,11 +79,15 @@ class SharedTasks:
                 tries = self._random.sample(free, min(len(free), at_once + _SPARE_TRIES))
                 # The lease of a process that died on this machine need not run out first.
                 tries += self._random.sample(leased, min(len(leased), 1))
-                if self._do_some(tries, at_once, function, threads, progress):
+                if self._do_some(tries, at_once, function, threads, progress, is_wanted):
                     since = time.monotonic()
                 else:
                     progress.show(0)
                     pause(since)
+
+    def finish(self, is_wanted: Callable[[], bool], action: Callable[[], object]) -> None:
+        """Have one process do the last step, while the others wait."""
+        Lease(self._store, f"{self._url('done', len(self.sizes))}.lock").once(is_wanted, action)
 
     def results(self) -> list[Item]:
         tasks = map_threads(lambda n: self._read("done", n), range(len(self.sizes)))
@@ -93,7 +97,7 @@ class SharedTasks:
         """Remove the files of any agenda."""
         for kind in ("todo", "done"):
             written = [url for url in self._files(kind) if not url.endswith(".partial")]
-            map_threads(self._store.remove, written)
+            self._store.remove_all(written)
 
     def _do_some(
         self,
@@ -102,6 +106,7 @@ class SharedTasks:
         function: Callable[[Item, threading.Event], Item],
         threads: int,
         progress: "_Progress",
+        is_wanted: Callable[[], bool],
     ) -> bool:
         held: dict[int, Lease] = {}
         stop, finished = threading.Event(), itertools.count(1)
@@ -111,6 +116,9 @@ class SharedTasks:
             progress.show(next(finished) / (len(held) * self.length))
             return result
 
+        def is_needed(number: int) -> bool:
+            return not read_if_there(self._store, self._url("done", number)) and is_wanted()
+
         def do_task(number: int) -> None:
             if not read_if_there(self._store, self._url("done", number)):
                 results = map_threads(do_item, self._read("todo", number), threads, stop)
@@ -119,8 +127,8 @@ class SharedTasks:
 
         try:
             for number in tries:
-                lease = Lease(self._store, f"{self._url('done', number)}.lock", is_patient=True)
-                if len(held) < at_once and lease.try_acquire():
+                lease = Lease(self._store, f"{self._url('done', number)}.lock")
+                if len(held) < at_once and lease.try_acquire(partial(is_needed, number)):
                     held[number] = lease
             map_threads(do_task, list(held), at_once, stop)
         finally:
