@@ -16,6 +16,7 @@ PATHS = {
     for path in PACKAGE.rglob("*.py")
 }
 NODES = {name: list(ast.walk(ast.parse(path.read_bytes()))) for name, path in PATHS.items()}
+ARCHITECTURE = (ROOT / "docs" / "architecture.md").read_text()
 HOMES_OF_PUBLIC_CLASSES = {"loader", "pipeline"}
 MOST_MODULES = 20
 
@@ -36,7 +37,7 @@ def imports_of(module):
 
 def rows_of_the_layers():
     """The row of each folder and module in the table of docs/architecture.md."""
-    section = (ROOT / "docs" / "architecture.md").read_text().split("## The folders")[1]
+    section = ARCHITECTURE.split("## The folders")[1]
     cells = re.findall(r"^\| (`.+?) \|", section.split("\n## ")[0], re.MULTILINE)
     return {name: row for row, cell in enumerate(cells) for name in re.findall(r"`(\w+)", cell)}
 
@@ -58,6 +59,12 @@ def test_each_folder_imports_only_from_the_rows_below_it():
     assert upward == []
 
 
+def test_the_architecture_names_only_files_that_exist():
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", ARCHITECTURE))
+    assert "loader.py" in named
+    assert {n for n in named if not ((PACKAGE / n).exists() or (ROOT / n).exists())} == set()
+
+
 def test_no_modules_import_each_other_in_a_circle():
     order = graphlib.TopologicalSorter({module: set(imports_of(module)) for module in PATHS})
     assert set(order.static_order()) == set(PATHS)
@@ -70,7 +77,7 @@ def test_no_folder_has_too_many_modules():
 
 def test_each_public_verb_has_a_file_of_its_name():
     methods = (name for name, member in vars(wdsload.Pipeline).items() if callable(member))
-    verbs = {name for name in methods if not name.startswith("_")} - {"read_file"}
+    verbs = {name for name in methods if not name.startswith("_")} - {"read_file", "load"}
     verbs |= {"open", "mix", "blend", "compile", "index", "pack"}
     assert verbs - {path.stem for path in PATHS.values() if path.parent.name != "cli"} == set()
 

@@ -65,10 +65,7 @@ def write_pool(folder: Path, shard_count: int) -> None:
 
 def choose(way: str, folder: Path) -> Row:
     """From `open` to the count, with the import of pyarrow and DuckDB."""
-    from wdsload import (
-        cli,
-        pipeline,  # noqa: F401
-    )
+    from wdsload import cli, pipeline  # noqa: F401
 
     before, began, cpu = psutil.Process().memory_info().rss, time.time(), time.process_time()
     table = str(folder / WAYS[way]) if "shard" not in WAYS[way] else WAYS[way]

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import multiprocessing
 import os
 import pickle
 import random
@@ -245,7 +246,9 @@ print(len(list(wdsload.open(sys.argv[1]).map(lambda s: s).batch(10).load(workers
 
 def test_a_program_that_has_chosen_spawn_is_not_forked(folder, monkeypatch):
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "spawn")
-    assert "spawn" in wdsload.open(folder).map(dict).batch(10).load(workers=1).explain()
+    data = wdsload.open(folder).map(lambda _: {"is_copy": "_pytest" in sys.modules})
+    with data.batch(10).load(workers=1) as loader:
+        assert not next(iter(loader))["is_copy"].any()
 
 
 def test_a_fork_servers_busy_workers_end_with_a_killed_job(folder):

@@ -11,8 +11,8 @@ from typing import NoReturn
 from wdsload import __version__
 from wdsload.cli.arguments import add_command
 from wdsload.cli.terminal import printable
-from wdsload.common.redaction import scrub
 from wdsload.errors import Error, UsageError
+from wdsload.errors.redaction import scrub
 
 __all__ = ["main"]
 

@@ -7,9 +7,9 @@ from urllib.parse import quote, unquote
 
 import braceexpand
 
-from wdsload.common.redaction import SCHEME, SEPARATOR
-from wdsload.common.redaction import redact as redact
 from wdsload.errors import UsageError
+from wdsload.errors.redaction import SCHEME, SEPARATOR
+from wdsload.errors.redaction import redact as redact
 
 MAX_URLS = 2_000_000
 _MAX_CHARACTERS = 2**30  # in all of them

@@ -3,7 +3,7 @@
 import logging
 from typing import NamedTuple
 
-from wdsload.common.redaction import scrub, scrub_record
+from wdsload.errors.redaction import scrub, scrub_record
 
 logging.getLogger("wdsload").addFilter(scrub_record)  # warnings show no more than errors do
 
