@@ -16,7 +16,7 @@ import wdsload
 from tests.support import datasets
 from tests.support.datasets import flip_a_bit, keys, open_pictures, train_chain
 from tests.support.promises import check_promises, keys_of, loaders, run_job
-from wdsload.engine import blocks
+from wdsload.engine import bundles
 from wdsload.plan.hashing import derive
 from wdsload.plan.permutation import Permutation
 from wdsload.transforms import character_tokenizer
@@ -40,7 +40,7 @@ def pictures(tmp_path):
 @pytest.fixture(params=["whole steps", "split steps"])
 def chunking(request, monkeypatch):
     if request.param == "split steps":
-        monkeypatch.setattr(blocks, "_CHUNK_COST", 5000)
+        monkeypatch.setattr(bundles, "_CHUNK_COST", 5000)
 
 
 def noisy(sample):

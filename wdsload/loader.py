@@ -29,11 +29,9 @@ class Loader:
 
     batch_sampler = None  # Lightning reads this on whatever has a sampler
 
-    def __init__(
-        self, engine: Engine, description: str, placement: Job, agreement: Agreement
-    ) -> None:
+    def __init__(self, engine: Engine, description: str, job: Job, agreement: Agreement) -> None:
         self._engine, self._feed, self._description = engine, engine.feed, description
-        self._placement, self._agreement = placement, agreement
+        self._job, self._agreement = job, agreement
         self._cursor = Cursor(self._feed.start)
         self._length = self._feed.steps_left(self._position)
         self._datasets = [own.dataset for own in branches_to_read(self._feed.definition.branches)]
@@ -42,7 +40,7 @@ class Loader:
         weakref.finalize(self, engine.close)  # also runs at exit
 
     def __repr__(self) -> str:
-        rank, world, _ = self._placement
+        rank, world, _ = self._job
         return f"Loader(rank {rank} of {world}, epoch {self.epoch}) over {self._description}"
 
     def __bool__(self) -> bool:
@@ -190,7 +188,7 @@ class Loader:
 
     def explain(self) -> str:
         """The plan, and which path each stage takes and why."""
-        return explain(self._engine, self._placement, self._position, self._length)
+        return explain(self._engine, self._job, self._position, self._length)
 
     def stats(self) -> dict[str, Any]:
         """Totals since `load`.

@@ -331,11 +331,11 @@ class Pipeline:
                 "load needs batches: call batch(size) or bucket(key, size) first. To look at "
                 "single samples, index or iterate over the pipeline itself."
             )
-        placement = Job.find(rank, world_size, group)
-        share = RankShare(self._definition.global_sizes(placement.world), *placement[:2])
-        check_has_batch(self._definition, placement.world)
+        job = Job.find(rank, world_size, group)
+        share = RankShare(self._definition.global_sizes(job.world), *job[:2])
+        check_has_batch(self._definition, job.world)
         if not valid_only:
-            check_padding_shows(self._definition, placement.world, self)
+            check_padding_shows(self._definition, job.world, self)
         if lookahead is not None:
             share = share._replace(lookahead=parse_size(lookahead))
         count = Job.cores() if workers is None else arguments.whole("workers", workers, 0)
@@ -343,8 +343,8 @@ class Pipeline:
         engine = Engine(feed, count, resolve_device(device), start_method, decoder, timeout)
         native.warn_if_missing()
         kind = ValidLoader if valid_only else Loader
-        agreement = Agreement(loader_facts(feed), placement, group, name)
-        return kind(engine, repr(self), placement, agreement)
+        agreement = Agreement(loader_facts(feed), job, group, name)
+        return kind(engine, repr(self), job, agreement)
 
     def __len__(self) -> int:
         definition = self._definition
@@ -352,10 +352,10 @@ class Pipeline:
             raise TypeError(NO_LENGTH)
         if definition.count is None:
             raise TypeError("The length is unknown: pass count to open(), or index the shards.")
-        pairs = zip(definition.groups, definition.global_sizes(1), strict=True)
+        pairs = zip(definition.entry_buckets, definition.global_sizes(1), strict=True)
         if definition.drop_last:
-            return sum(group.count // size for group, size in pairs)
-        return sum(-(-group.count // size) for group, size in pairs)
+            return sum(bucket.count // size for bucket, size in pairs)
+        return sum(-(-bucket.count // size) for bucket, size in pairs)
 
     def __bool__(self) -> bool:
         return self._definition.count is None or len(self) > 0

@@ -246,7 +246,8 @@ print(len(list(wdsload.open(sys.argv[1]).map(lambda s: s).batch(10).load(workers
 
 def test_a_program_that_has_chosen_spawn_is_not_forked(folder, monkeypatch):
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "spawn")
-    data = wdsload.open(folder).map(lambda _: {"is_copy": "_pytest" in sys.modules})
+    monkeypatch.setattr(sys, "only_in_this_process", True, raising=False)
+    data = wdsload.open(folder).map(lambda _: {"is_copy": hasattr(sys, "only_in_this_process")})
     with data.batch(10).load(workers=1) as loader:
         assert not next(iter(loader))["is_copy"].any()
 

@@ -202,3 +202,11 @@ def test_calls_that_part_no_mask_from_its_image_are_left_alone(stored, warned):
     assert len(flipped.to_tuple("image")[0]) == 1
     assert flipped.transform("mask", lambda mask: int(mask.max()))[0]["mask"] == 3
     assert not warned()
+
+
+def test_an_untouched_copy_of_the_image_is_no_mask(tmp_path):
+    with wdsload.ShardWriter(tmp_path) as writer:
+        writer.write({"__key__": "a", "png": Image.new("RGB", (12, 8))})
+    data = wdsload.open(tmp_path).decode(image="png", clean=("png", decoders.raw))
+    sample = data.transform("image", v2.RandomResizedCrop(4))[0]
+    assert (sample["image"].size, sample["clean"].shape) == ((4, 4), (8, 12, 3))

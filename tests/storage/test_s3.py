@@ -108,6 +108,16 @@ def test_a_web_page_is_not_taken_for_a_listing():
         Store({"endpoint_url": server.endpoint, "anon": True}).list("s3://bucket")
 
 
+def test_a_page_that_calls_itself_xml_is_no_empty_listing():
+    listing = (
+        b"<ListBucketResult><Contents><Key>a</Key><Size>1</Size></Contents></ListBucketResult>"
+    )
+    answers = iter([b"<html><body>busy</body></html>", listing])
+    with scripted_server(lambda request: (200, {}, next(answers))) as server:
+        store = Store({"endpoint_url": server.endpoint, "anon": True})
+        assert list(store.list("s3://bucket")) == ["s3://bucket/a"]
+
+
 def test_no_secret_reaches_a_log_an_error_or_a_cache_name(proxy, url, tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
     store = Store(proxy.options | {"deadline": 0.3}, cache_dir=tmp_path)

@@ -150,6 +150,17 @@ def test_classes_may_be_added_but_not_renumbered(tmp_path, options):
     assert wdsload.open(tmp_path).metadata == {"classes": ["cat", "dog", "eel"]}
 
 
+def test_a_split_that_stays_keeps_the_classes_that_it_is_numbered_by(tmp_path):
+    old, new = {"classes": ["cat", "dog"]}, {"classes": ["bird", "cat", "dog"]}
+    for split in "train", "val":
+        write_packed(tmp_path, numbered(2), split=split, metadata=old)
+    write_packed(tmp_path, numbered(3), metadata=new, overwrite=True)
+    assert run("index", tmp_path, "--workers", 0) == 0
+    assert [wdsload.open(tmp_path, split=s).metadata for s in ("train", "val")] == [new, old]
+    write_packed(tmp_path, numbered(3), split="val", metadata=new, overwrite=True)
+    assert wdsload.open(tmp_path, split="val").metadata == new
+
+
 def test_a_writer_that_has_failed_says_so(tmp_path):
     (tmp_path / "train-000000.tar").mkdir()
     writer = ShardWriter(tmp_path, max_count=1)

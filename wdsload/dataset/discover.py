@@ -43,8 +43,8 @@ class Found:
         first, *others = self.origins
         return [name for name in first.split_names if all(name in o.split_names for o in others)]
 
-    def metadata(self) -> dict[str, Any]:
-        return class_lists.common_metadata(self.name, self.manifests)
+    def metadata(self, split: str) -> dict[str, Any]:
+        return class_lists.common_metadata(self.name, [m.for_split(split) for m in self.manifests])
 
 
 class SelectionFile(NamedTuple):

@@ -128,7 +128,8 @@ def index_dataset(
             entry.etag, entry.packed = etag_of(url, stats[url]), url in packed or None
         splits[name] = split = Split.of([entry for _, entry in present])
         split.indexed, split.listed = want.indexed, [_relative(folder, w) for w in want.listed]
-        split.jobs = old_splits[name].jobs if name in old_splits else []
+        if before := old_splits.get(name):
+            split.jobs, split.classes = before.jobs, before.classes
         split.losses += [f"{redact(url)}: it is missing" for url in want.shards if url not in stats]
         split.losses += [entry.loss for _, entry in own if entry.loss and not entry.digest]
 

@@ -80,7 +80,9 @@ def open_found(
     parts = [of_tars(o) if isinstance(o, Tars) else of_manifest(o) for o in found.origins]
     _log_losses([part.split for part in parts])
     chosen, splits = discover.split_name(found.origins[0], split), found.split_names
-    return Dataset(found.name, parts, store, split=chosen, splits=splits, metadata=found.metadata())
+    return Dataset(
+        found.name, parts, store, split=chosen, splits=splits, metadata=found.metadata(chosen)
+    )
 
 
 def _open_stored_list(

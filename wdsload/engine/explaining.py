@@ -7,7 +7,7 @@ from wdsload.plan.position import Position
 from wdsload.spec.stages import describe
 
 
-def explain(engine: Engine, placement: Job, position: Position, steps: int | None) -> str:
+def explain(engine: Engine, job: Job, position: Position, steps: int | None) -> str:
     feed, compiled, sender = engine.feed, engine.compiled, engine.sender
     definition, share = feed.definition, feed.share
     sizes = " or ".join(map(str, sorted(set(share.sizes))))
@@ -18,7 +18,7 @@ def explain(engine: Engine, placement: Job, position: Position, steps: int | Non
     length = "" if steps is None else f"{steps} "
     lines = [
         ("plan", f"{count} {entries}{buckets}, {length}steps of {sizes} over all ranks"),
-        ("rank", f"{placement.rank} of {placement.world} (from {placement.origin})"),
+        ("rank", f"{job.rank} of {job.world} (from {job.origin})"),
         *feed.explain(position),
     ]
     for branch, program in zip(definition.branches, compiled.programs, strict=True):

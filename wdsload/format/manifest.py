@@ -3,6 +3,7 @@
 Opening a dataset reads the manifest alone, and writers publish it last.
 """
 
+import copy
 import json
 import re
 from collections import Counter
@@ -49,6 +50,7 @@ class Split:
     losses: list[str] = field(default_factory=list)
     lacks_scattered: bool = False  # among the losses are samples that a new index would have
     jobs: list[str] = field(default_factory=list)  # the names of the writes that it came from
+    classes: list[Any] | None = None  # if a rewrite of another split has changed the dataset's
 
     def __post_init__(self) -> None:
         if len(self.fields) > MAX_FIELDS:
@@ -129,8 +131,15 @@ class Manifest:
             ):
                 raise ValueError(f"the description of split {name!r} is impossible")
             split = Split(table, fields, key_width, bool(stored.get("indexed")), listed, losses)
-            split.jobs = jobs
+            split.jobs, split.classes = jobs, stored.get("classes")
             return replace(split, lacks_scattered=bool(upgrade.split(stored)["lacks_scattered"]))
+
+    def for_split(self, name: str) -> "Manifest":
+        """This manifest, with the classes by which that split is numbered."""
+        own, stored = copy.copy(self), self._splits.get(name)
+        if isinstance(stored, dict) and "classes" in stored:
+            own.metadata = self.metadata | {"classes": stored["classes"]}
+        return own
 
     def splits(self) -> dict[str, Split]:
         return {name: self.split(name) for name in self.split_names}
@@ -314,7 +323,7 @@ def describe_splits(
             "key_width": split.key_width,
         }
         optional = {"indexed": split.indexed, "listed": split.listed, "losses": split.losses}
-        optional["jobs"] = split.jobs
+        optional |= {"jobs": split.jobs, "classes": split.classes}
         stored |= {key: value for key, value in optional.items() if value}
         if split.losses:
             stored["lacks_scattered"] = split.lacks_scattered

@@ -1,6 +1,6 @@
 """Turn what earlier releases stored into today's form, as plain data.
 
-No other module knows how older data differs.
+Where old data must go on behaving as it did, a function here gives the flag that says so.
 """
 
 import json

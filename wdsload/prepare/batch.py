@@ -56,7 +56,7 @@ def check_has_batch(definition: Definition, world: int) -> None:
             "before load."
         )
     sizes = definition.global_sizes(world)
-    pairs = zip(definition.groups, sizes, strict=True)
+    pairs = zip(definition.entry_buckets, sizes, strict=True)
     if definition.drop_last and definition.count and all(own.count < size for own, size in pairs):
         raise UsageError(
             f"drop_last leaves no batch: the {definition.count:,} samples fill no global batch of "

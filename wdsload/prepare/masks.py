@@ -69,8 +69,9 @@ def _check_calls(definition: Definition, slots: Sequence[Slot], later: Sequence[
 
     images = {slot.name: moves(slot) for slot in slots if _is_image(slot) and not slot.is_target}
     of_images = [move for own in images.values() for move in own.values()]
+    pictures = {slot.fields for slot in slots if slot.name in images}  # a copy of one is no mask
     for slot in slots if images else ():
-        if slot.name not in images and is_mask(slot) and moves(slot) not in images.values():
+        if slot.fields not in pictures and is_mask(slot) and moves(slot) not in images.values():
             names = next(iter(images)), slot.name
             move = [*moves(slot).values(), *of_images][0]
             raise UsageError(

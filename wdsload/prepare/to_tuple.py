@@ -29,7 +29,7 @@ def check_padding_shows(definition: Definition, world: int, batches: Iterable[An
     assert batching is not None
     if definition.shuffle or batching.drop_last or batching.fewest_rows is not None:
         return
-    if not (repeats := sum(-group.count % world for group in definition.groups)):
+    if not (repeats := sum(-bucket.count % world for bucket in definition.entry_buckets)):
         return
     if isinstance(batching.collate, TupleCollate) and names is None:
         is_marked = "__valid__" in batching.collate.names or _has_marks(next(iter(batches)))

@@ -186,22 +186,22 @@ class Definition:
         return self.batching.buckets if self.batching else None
 
     @property
-    def groups(self) -> tuple[Bucket, ...]:
-        return self.sample_groups if self.packs is None else (Bucket(self.packs.count),)
+    def entry_buckets(self) -> tuple[Bucket, ...]:
+        return self.sample_buckets if self.packs is None else (Bucket(self.packs.count),)
 
     @property
-    def sample_groups(self) -> tuple[Bucket, ...]:
-        """The groups of the selection's own entries, before any packing."""
+    def sample_buckets(self) -> tuple[Bucket, ...]:
+        """The buckets of the selection's own entries, before any packing."""
         return (Bucket(self.selection.count),) if self.buckets is None else self.buckets
 
     def global_sizes(self, world: int) -> tuple[int, ...]:
-        """Each group's global batch size. Unbatched samples go one to a step."""
+        """Each bucket's global batch size. Unbatched samples go one to a step."""
         if (batching := self.batching) is None:
             return (world,)
         sizes = []
-        for group in self.groups:
-            size = batching.size(group.name) if callable(batching.size) else batching.size
-            size = whole(f"The size of bucket {group.name!r}", size, 1)
+        for bucket in self.entry_buckets:
+            size = batching.size(bucket.name) if callable(batching.size) else batching.size
+            size = whole(f"The size of bucket {bucket.name!r}", size, 1)
             if batching.is_global and size % world:
                 below = size - size % world
                 fitting = f"{below} or {below + world}" if below else world

@@ -23,6 +23,7 @@ from wdsload.storage.urls import redact
 
 PART_SIZE = 32 << 20
 
+_RESULT = re.compile(rb"(?:\xef\xbb\xbf)?(?:<[?!][^>]*>\s*)*<(?:[\w:]*(?:Result|Response)|Error)\b")
 _DOCUMENT_LIMIT = 16 << 20
 _ABORT_SECONDS = 2.0
 _PASSING = {"RequestTimeout", "SlowDown", "InternalError", "IncompleteBody", "OperationAborted"}
@@ -184,7 +185,7 @@ class S3Files(RangedFiles):
                     f"{redact(self.endpoint())} answered with a web page, so it is not an S3 "
                     "endpoint. Check its port."
                 )
-            if not document:  # botocore would take it for an empty listing
+            if not _RESULT.match(document):  # botocore would take it for an empty one
                 raise Fault("the answer was not a whole XML document")
         return answer.status, answer.headers, document
 

@@ -49,14 +49,17 @@ def refuse_published_job(folder: Folder, split: str, old: Split, job: str | None
         )
 
 
-def refuse_other_classes(folder: Folder, stored: dict[str, Any], added: dict[str, Any]) -> None:
-    before, after = stored.get("classes"), added.get("classes")
-    if isinstance(before, list) and isinstance(after, list) and after[: len(before)] != before:
-        raise UsageError(
-            f"The samples in {folder} are numbered by other classes than these, so their labels "
-            'would change. Number yours by its metadata["classes"], adding any new class at the '
-            "end, or write to another folder."
-        )
+def renumbers(before: Any, after: Any) -> bool:
+    """Whether one list of classes gives the numbers of another a new meaning."""
+    return isinstance(before, list) and isinstance(after, list) and after[: len(before)] != before
+
+
+def other_classes(folder: Folder) -> UsageError:
+    return UsageError(
+        f"The samples in {folder} are numbered by other classes than these, so their labels "
+        'would change. Number yours by its metadata["classes"], adding any new class at the '
+        "end, or write to another folder."
+    )
 
 
 def _tars_in(folder: Folder, *, recursive: bool = False) -> set[str]:

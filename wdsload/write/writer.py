@@ -22,6 +22,7 @@ from wdsload.write.encoding import encode_value
 from wdsload.write.folder import one_folder
 from wdsload.write.joint import JointWrite
 from wdsload.write.journal import OpenWrite
+from wdsload.write.refusals import renumbers
 from wdsload.write.shard_names import ShardName
 from wdsload.write.transaction import Change, Start, Transaction, manifest_change
 
@@ -201,8 +202,8 @@ class ShardWriter:
             refusals.refuse_leaving_tars(self._folder, self._split, old)
         elif old and not self._append:
             raise self._occupied()
-        else:
-            refusals.refuse_other_classes(self._folder, metadata, added)
+        elif renumbers((old and old.classes) or metadata.get("classes"), added.get("classes")):
+            raise refusals.other_classes(self._folder)
 
     def _stored_names(self, first: int) -> set[str]:
         if (names := self._folder.names()) is not None:
@@ -243,6 +244,10 @@ class ShardWriter:
             splits[self._split] = old.extended(Split.of(marked))
         else:
             splits[self._split] = Split.of(entries)
+        before, after = metadata.get("classes"), added_metadata.get("classes")
+        for split in splits.values() if renumbers(before, after) else ():
+            split.classes = split.classes or before  # so that their labels keep their meaning
+        splits[self._split].classes = old.classes if old and after is None else None
         if self._job:
             splits[self._split].jobs = [*splits[self._split].jobs, self._job]
         change = manifest_change(

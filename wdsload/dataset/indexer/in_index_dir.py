@@ -142,8 +142,8 @@ class SharedIndexing:
         agenda = {
             "lots": [tasks.name, tasks.sizes, tasks.length],  # as a killed job stored them
             "threads": scanning_threads(everything),
-            "split": discover.split_name(found.origins[0], self._split),
-            "metadata": found.metadata(),
+            "split": (split := discover.split_name(found.origins[0], self._split)),
+            "metadata": found.metadata(split),
             "listing": stamp | {"home": found.origins[0].folder, "splits": found.split_names},
         }
         store.write(self._agenda_url, seal(agenda))

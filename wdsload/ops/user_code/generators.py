@@ -32,7 +32,7 @@ class _Handle(NamedTuple):
     restore: Callable[[Any], object]
 
 
-Streams = list[list[_Handle]]  # the generators of one stream start equal
+Seeders = list[list[_Handle]]  # the generators of one stream start equal
 
 
 class _Seeding:
@@ -42,7 +42,7 @@ class _Seeding:
     equal ones draw alike wherever they are used, and one that is used twice does not repeat itself.
     """
 
-    def __init__(self, streams: Streams, libraries: dict[str, _Handle | None]) -> None:
+    def __init__(self, streams: Seeders, libraries: dict[str, _Handle | None]) -> None:
         self._global = [(derive(name), each) for name, each in libraries.items() if each]
         self._held = [(derive(str(at)), each) for at, own in enumerate(streams) for each in own]
         self._left: defaultdict[int, dict[int, list[Any]]] = defaultdict(dict)  # by sample and seed
@@ -85,7 +85,7 @@ class _Seeding:
 class _FirstSeeding(_Seeding):
     """Those of a process's first chunk, which show what the code sets up at its first call."""
 
-    def __init__(self, find: Callable[[], Streams], libraries: dict[str, _Handle | None]) -> None:
+    def __init__(self, find: Callable[[], Seeders], libraries: dict[str, _Handle | None]) -> None:
         self._find, self.searches = find, [find()]  # and one after each turn of the first sample
         super().__init__(self.searches[0], libraries)
         self._drawn_first: set[int] = set()
@@ -120,7 +120,7 @@ class HeldGenerators:
 
     def __init__(self, code: Sequence[object]) -> None:
         self._code = code
-        self._streams: Streams | None = None  # known once the code has run
+        self._streams: Seeders | None = None  # known once the code has run
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HeldGenerators, (self._code,)
@@ -158,7 +158,7 @@ class HeldGenerators:
         is_new = lasting > found[0] and all(each <= lasting for each in found)
         return _Seeding(streams, libraries).run(work) if is_new else result
 
-    def _find(self) -> Streams:
+    def _find(self) -> Seeders:
         held = list(held_by(*self._code))
         kinds = {kind for kind in {*map(type, held)} if issubclass(kind, _KINDS)}
         roles = library_patches.albumentations_roles(held)
@@ -180,7 +180,7 @@ def _comparable(handle: _Handle) -> object:
     return pickle.dumps(state.numpy() if isinstance(state, torch.Tensor) else state)
 
 
-def _ids(streams: Streams) -> set[int]:
+def _ids(streams: Seeders) -> set[int]:
     return {id(handle.generator) for stream in streams for handle in stream}
 
 
