@@ -88,6 +88,14 @@ class Case:
     def good(self, entries):
         return Counter({each: n for each, n in entries.items() if not self.maker.is_bad(each[0])})
 
+    def shares(self, data, epoch):
+        """The entries of each row of the global batch, which is a rank's whole batch here."""
+        batches = data.bucket("cls", 1) if self.buckets else data.batch(1)
+        ranks = [batches.load(workers=0, rank=rank, world_size=4) for rank in range(4)]
+        for loader in ranks:
+            loader.set_epoch(epoch)
+        return [self.entries(flat(map(valid_rows, loader))) for loader in ranks]
+
     def check_resumes(self, data, expected):
         """Jobs of changing world sizes hand on their state, and give the steps of one alone."""
         seen, state = [], None
@@ -107,13 +115,17 @@ def in_any_order(steps):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_epochs(root, seed):
-    case = Case(root, f"epochs {seed}")
+    case, sticky = Case(root, f"epochs {seed}"), seed % 3 == 2
     chosen = case.maker.source(may_vary=not case.packs)
     case.buckets &= not chosen.is_thinned
-    run = case.random.choice(["unshuffled", None, 1, 3, 50])
-    data = chosen.pipeline if run == "unshuffled" else chosen.pipeline.shuffle(seed, run=run)
-    data = case.staged(data)
+    run = case.random.choice([None, 1, 3, 50] if sticky else ["unshuffled", None, 1, 3, 50])
+    data = chosen.pipeline
+    data = case.staged(data if run == "unshuffled" else data.shuffle(seed, run=run, sticky=sticky))
     print(data, f"buckets={case.buckets} size={case.size} skips={case.maker.skips}")
+    if sticky and chosen.moves and not (case.buckets or case.packs):
+        with pytest.raises(wdsload.UsageError, match="other samples in each epoch"):
+            data.batch(1).load()
+        return
 
     first, state = case.run(data, case.size, None, world=1, stays_in_epoch=True)
     second, _ = case.run(data, case.size, len(first), state, world=1)
@@ -127,6 +139,8 @@ def test_epochs(root, seed):
         if run == "unshuffled":
             stored = [key for key in model.stored_keys(data) if not case.maker.is_bad(key)]
             assert [row["__key__"] for row in flat(first)] == stored
+    if sticky:
+        assert case.shares(data, 0) == case.shares(data, 1)
 
     case.check_resumes(data, first + second)
 

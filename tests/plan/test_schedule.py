@@ -14,6 +14,7 @@ orders = st.fixed_dictionaries(
         "run": st.sampled_from([1, 2, 7, 1000]),
         "is_permuted": st.booleans(),
         "is_shared": st.booleans(),
+        "is_sticky": st.booleans(),
         "epoch": st.integers(0, 2),
     }
 )
@@ -25,8 +26,11 @@ def buckets_of(counts):
     return [Bucket(count, at, np.arange(count) + starts[at]) for at, count in enumerate(counts)]
 
 
-def schedule_of(buckets, sizes, is_shared, **options):
+def schedule_of(buckets, sizes, is_shared, is_sticky, **options):
     """If it is shared, the third bucket keeps to itself."""
+    if is_sticky and options["seed"] is not None:
+        fixed = [ShuffledRuns(bucket.count, options["run"], 0) for bucket in buckets]
+        return Schedule(buckets, sizes, fixed=fixed, **options)
     return Schedule(buckets, sizes, sharing=range(min(len(buckets), 2) * is_shared), **options)
 
 

@@ -61,6 +61,7 @@ class Chosen(NamedTuple):
 
     pipeline: wdsload.Pipeline
     turns: list[tuple[tuple[str, object], Fraction]]
+    moves: bool = False  # whether an entry's place may hold another sample in another epoch
 
     @property
     def count(self):
@@ -90,12 +91,12 @@ class Chosen(NamedTuple):
     def keeping(self, pipeline, accepts):
         return Chosen(pipeline, [turn for turn in self.turns if accepts(turn[0][0])])
 
-    def scaled(self, pipeline, factor):
+    def scaled(self, pipeline, factor, moves):
         turns = []
         for entry, share in self.turns:
             share *= factor(entry[0])
             turns += [(entry, 1)] * int(share) if share % 1 == 0 else [(entry, share)]
-        return Chosen(pipeline, turns)
+        return Chosen(pipeline, turns, moves)
 
 
 def stored_keys(pipeline):
@@ -189,7 +190,7 @@ class Maker:
 
     def repeat(self, chosen):
         times = self.random.randint(1, 3)
-        return chosen.scaled(chosen.pipeline.repeat(times), lambda _: times)
+        return chosen.scaled(chosen.pipeline.repeat(times), lambda _: times, chosen.moves)
 
     def expand(self, chosen):
         def variants(key, earlier):
@@ -204,20 +205,21 @@ class Maker:
         each = self.random.choice([math.lcm(*counts.values()), max(counts.values()), 7])
         each = min(each, MOST_ENTRIES)
         pipeline = chosen.pipeline.balance("cls", size=each * len(counts))
-        return chosen.scaled(pipeline, lambda key: Fraction(each, counts[label(key)]))
+        return chosen.scaled(pipeline, lambda key: Fraction(each, counts[label(key)]), True)
 
     def weighted(self, chosen):
         total = sum(tokens(key) for (key, _), _ in chosen.turns)
         size = self.random.choice([total, chosen.count])
         pipeline = chosen.pipeline.weighted("json.tokens", size=size)
-        return chosen.scaled(pipeline, lambda key: Fraction(tokens(key) * size, total))
+        return chosen.scaled(pipeline, lambda key: Fraction(tokens(key) * size, total), True)
 
     def mix(self, chosen):
         parts = self.random.sample([chosen, self._chosen(self.random.randint(0, 1))], 2)
         sizes = [self.random.choice([part.count, 2 * part.count, 9, 40]) for part in parts]
         pipeline = wdsload.mix([part.pipeline for part in parts], sizes, size=sum(sizes))
-        turns = []
+        turns, moves = [], False
         for part, size in zip(parts, sizes, strict=True):
             factor = Fraction(size, part.count)
-            turns += part.scaled(pipeline, lambda _, factor=factor: factor).turns
-        return Chosen(pipeline, turns)
+            turns += part.scaled(pipeline, lambda _, factor=factor: factor, False).turns
+            moves |= part.moves or factor.denominator > 1
+        return Chosen(pipeline, turns, moves)

@@ -19,7 +19,7 @@ from wdsload.plan.blend.position import BatchKind, BlendPosition, BlendSetting
 from wdsload.plan.blend.rounds import Added, Drawn, Leg, PoolRecord
 from wdsload.plan.blend.steps import MOST_STEPS, Contents, SourceRecord
 from wdsload.plan.hashing import derive
-from wdsload.plan.position import BUILD_AS_IT_WAS, ORDERS, WAY_OUT, Outset, Position
+from wdsload.plan.position import BUILD_AS_IT_WAS, WAY_OUT, Outset, Position
 from wdsload.plan.schedule import Stretch
 
 VERSION = 2
@@ -117,8 +117,8 @@ def _epoch(
         return replace(saved, step=step, origin=_outset(*since))
     marks = _UNSAID | marks
     step, since = whole("step", int(marks["step"]), 0, _LARGEST), json.loads(marks["since"])
-    origin, order = None if since is None else _outset(*since), ORDERS.index(marks["order"])
-    return replace(saved, is_permuted=order > 0, is_shared=order > 1, step=step, origin=origin)
+    origin = None if since is None else _outset(*since)
+    return replace(saved.in_order(marks["order"]), step=step, origin=origin)
 
 
 def _outset(step: Any, epoch: Any, history: Any, sizes: Any) -> Outset:

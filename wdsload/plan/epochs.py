@@ -1,5 +1,6 @@
 """The plan that gives every entry once an epoch."""
 
+import functools
 import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
@@ -15,12 +16,15 @@ from wdsload.plan.position import Position
 from wdsload.plan.schedule import Bucket, Schedule, Steps, earlier_and_present, rows_by_epoch
 from wdsload.plan.selection import digest
 from wdsload.plan.shared_lanes import sharing_buckets
+from wdsload.plan.shares import check_can_stick, fixed_orders
 
 
 class EpochPlan(Plan):
     """Each epoch has a `Schedule` of its own. A `seed` of None keeps stored order."""
 
-    def __init__(self, entries: Entries, seed: int | None, batches: Batches) -> None:
+    def __init__(
+        self, entries: Entries, seed: int | None, batches: Batches, is_sticky: bool = False
+    ) -> None:
         super().__init__(batches)
         self._entries, self.samples_an_entry = entries, entries.mean_samples
         buckets = batches.buckets
@@ -28,7 +32,12 @@ class EpochPlan(Plan):
         self._buckets = (Bucket(entries.count),) if entries.packs else self._sample_buckets
         self._newest: tuple[Hashable, Schedule] | None = None
         self._lengths: dict[Hashable, int] = {}
-        self.start = self._first_position(seed)
+        self._fixed = functools.lru_cache(1)(
+            functools.partial(fixed_orders, entries, self._buckets)
+        )
+        if is_sticky:
+            check_can_stick(entries, buckets is not None)
+        self.start = self._first_position(seed, is_sticky)
 
     def _fingerprint(self) -> str:
         identity, batches = self._entries.selection.identity, self._batches
@@ -39,16 +48,17 @@ class EpochPlan(Plan):
             identity = derive(identity, self._entries.packs.identity())
         return f"{identity:016x}"
 
-    def _first_position(self, seed: int | None) -> Position:
+    def _first_position(self, seed: int | None, is_sticky: bool) -> Position:
         entries, fingerprint = self._entries, self._fingerprint()
         if seed is None:
             return Position(fingerprint, None, 1)
         if entries.run is not None:
-            return Position(fingerprint, seed, entries.run)
+            return Position(fingerprint, seed, entries.run, is_sticky=is_sticky)
         samples = runs.run_of_samples(entries.selection, entries.stored.nbytes)
         run, is_permuted = default_run(samples, entries.packs)
         start = Position(fingerprint, seed, self._varied_run(run, entries), is_permuted=is_permuted)
-        return replace(start, is_shared=is_permuted and bool(self._sharing(start.run)))
+        is_shared = is_permuted and not is_sticky and bool(self._sharing(start.run))
+        return replace(start, is_shared=is_shared, is_sticky=is_sticky)
 
     def _sharing(self, run: int) -> list[int]:
         members = [bucket.members for bucket in self._buckets]
@@ -78,6 +88,7 @@ class EpochPlan(Plan):
                 run=position.run,
                 is_permuted=position.is_permuted,
                 sharing=self._sharing(position.run) if position.is_shared else (),
+                fixed=self._fixed(position.seed or 0, position.run) if position.is_sticky else (),
                 epoch=position.epoch,
                 drop_last=self._batches.drop_last,
                 history=position.history,
@@ -155,4 +166,5 @@ class EpochPlan(Plan):
             return [("order", "stored order")]
         order = runs.describe(position.run, position.is_permuted)
         order += " and shared by the buckets" if position.is_shared else ""
+        order += ", within each row's own share" if position.is_sticky else ""
         return [("order", f"{order}, seed {position.seed}")]

@@ -43,19 +43,22 @@ class Lanes:
 
     def at(self, lanes: np.ndarray, turns: np.ndarray) -> np.ndarray:
         """The position that each lane takes at that turn."""
-        starts = self._starts.take(lanes)
-        positions = starts + turns
+        positions = self._starts.take(lanes) + turns
         if self._sweep == 1 or not len(positions):
             return positions
-        stops = self._stops.take(lanes)
-        last = (stops // self._sweep - 1) * self._sweep
-        aligned = np.minimum(positions - positions % self._sweep, last)
-        first = np.maximum(aligned, starts)
-        sizes = np.where(aligned == last, stops, aligned + self._sweep) - first
+        first, sizes = self._sweeps(lanes, positions)
         distinct, which = np.unique(sizes, return_inverse=True)
         strides = np.array([*map(_stride, distinct.tolist())]).take(which)
         offsets = (scramble(first, self._key) >> np.uint64(32)).view(np.int64)
         return first + ((positions - first) * strides + offsets) % sizes
+
+    def _sweeps(self, lanes: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where each position's sweep begins, and its length."""
+        stops = self._stops.take(lanes)
+        last = (stops // self._sweep - 1) * self._sweep
+        aligned = np.minimum(positions - positions % self._sweep, last)
+        first = np.maximum(aligned, self._starts.take(lanes))
+        return first, np.where(aligned == last, stops, aligned + self._sweep) - first
 
 
 class Tails:

@@ -39,6 +39,17 @@ class StoredOrder:
         return positions
 
 
+@dataclass(frozen=True)
+class ListedOrder:
+    """Its table is not made before an entry is asked for."""
+
+    count: int
+    table: Callable[[], np.ndarray]
+
+    def at(self, positions: np.ndarray) -> np.ndarray:
+        return self.table().take(positions)
+
+
 class ShuffledRuns:
     """Runs of neighbours, cut at a random offset and permuted. The one short run comes last."""
 
@@ -121,25 +132,34 @@ class Deal:
         return lambda positions: positions + np.minimum(positions // lane_rest + 1, size) * steps
 
 
-class PermutedDeal(Deal):
+class LaneDeal(Deal):
+    """Each slot walks one of `lanes`. The short batch takes the last turn of the longer ones."""
+
+    def __init__(self, order: Order, size: int, lanes: Lanes) -> None:
+        super().__init__(order, size, lanes=True)
+        self._lanes = lanes
+
+    def _positions(self, slots: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return self._lanes.at(slots, steps)
+
+    def _last_positions(self, slots: np.ndarray) -> np.ndarray:
+        longer = np.flatnonzero(self._lanes.lengths > self.full_steps)
+        return self._lanes.at(longer.take(slots), np.full(len(slots), self.full_steps))
+
+    def _places_after(self, steps: int) -> Callable[[np.ndarray], np.ndarray]:
+        return Tails(self._lanes, np.array(steps)).place
+
+
+class PermutedDeal(LaneDeal):
     """Each lane takes `sweep` neighbours in a permuted order.
 
     The short batch takes one more from each of the first lanes, so it is as varied as the others.
     """
 
     def __init__(self, order: Order, size: int, sweep: int, key: int) -> None:
-        super().__init__(order, size, lanes=True)
-        lengths = self.full_steps + (np.arange(min(size, order.count)) < self._left)
-        self._lanes = Lanes(lengths, sweep, key)
-
-    def _positions(self, slots: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        return self._lanes.at(slots, steps)
-
-    def _last_positions(self, slots: np.ndarray) -> np.ndarray:
-        return self._lanes.at(slots, np.full(len(slots), self.full_steps))
-
-    def _places_after(self, steps: int) -> Callable[[np.ndarray], np.ndarray]:
-        return Tails(self._lanes, np.array(steps)).place
+        steps, left = divmod(order.count, size)
+        lengths = steps + (np.arange(min(size, order.count)) < left)
+        super().__init__(order, size, Lanes(lengths, sweep, key))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,7 +6,15 @@ from typing import ClassVar, NamedTuple, Self
 from wdsload.errors import StateError
 from wdsload.plan.schedule import Stretch
 
-ORDERS = "runs", "permuted", "shared"
+# What a state calls each order: whether it is permuted, shared and sticky.
+ORDERS = {
+    "runs": (False, False, False),
+    "permuted": (True, False, False),
+    "shared": (True, True, False),
+    "sticky-runs": (False, False, True),
+    "sticky-permuted": (True, False, True),
+}
+_ORDER_NAMES = {kind: name for name, kind in ORDERS.items()}
 WAY_OUT = "Pass what loader.state_dict() returned, unchanged."
 BUILD_AS_IT_WAS = "Build the loader as it was, or leave the state out and call set_epoch."
 
@@ -33,6 +41,7 @@ class Position:
     world: int | None = None  # if the steps hold only at this world size
     is_permuted: bool = False  # whether a run's samples are permuted among themselves
     is_shared: bool = False  # whether scattered buckets share their permuted runs
+    is_sticky: bool = False  # whether each row keeps its entries in every epoch
     step: int = 0
     origin: Outset | None = None  # None: here
     has_epochs: ClassVar[bool] = True
@@ -69,7 +78,11 @@ class Position:
 
     @property
     def order(self) -> str:
-        return ORDERS[self.is_permuted + self.is_shared]
+        return _ORDER_NAMES[self.is_permuted, self.is_shared, self.is_sticky]
+
+    def in_order(self, name: str) -> Self:
+        is_permuted, is_shared, is_sticky = ORDERS[name]
+        return replace(self, is_permuted=is_permuted, is_shared=is_shared, is_sticky=is_sticky)
 
     def check_belongs_to(self, start: "Position", sizes: tuple[int, ...]) -> None:
         """Refuse a saved position that a loader with this start and these sizes cannot have."""

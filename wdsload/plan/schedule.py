@@ -12,6 +12,7 @@ from wdsload.plan.hashing import derive, scramble, uniform
 from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.order import Deal, Order, PermutedDeal, ShuffledRuns, StoredOrder
 from wdsload.plan.shared_lanes import Remainder, SharedLanes
+from wdsload.plan.sticky_lanes import StickyDeal
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Schedule:
     """The steps of an epoch that are left after `history`. A `seed` of None keeps stored order.
 
     In a permuted order, the buckets whose numbers are in `sharing` walk the same lanes.
+    A sticky one has `fixed`: each bucket's order in all epochs.
     """
 
     def __init__(
@@ -95,11 +97,12 @@ class Schedule:
         run: int = 1,
         is_permuted: bool = False,
         sharing: Sequence[int] = (),
+        fixed: Sequence[Order] = (),
         epoch: int = 0,
         drop_last: bool = False,
         history: Sequence[Stretch] = (),
     ) -> None:
-        self._buckets, self._drop_last = buckets, drop_last
+        self._buckets, self._drop_last, self._fixed = buckets, drop_last, fixed
         self._key = None if seed is None else derive("order", seed, epoch)
         self._run, self._is_permuted = run, is_permuted and seed is not None
         self._runs = [run] * len(buckets)
@@ -117,7 +120,7 @@ class Schedule:
                 permuted_grain(run, length, width).run,
                 derive(self._key, "shared"),
             )
-        orders: list[Order] = [
+        orders: Sequence[Order] = fixed or [
             StoredOrder(bucket.count)
             if self._key is None or number in self._sharing
             else ShuffledRuns(bucket.count, self._runs[number], derive(self._key, number))
@@ -189,10 +192,15 @@ class Schedule:
             self.shared = SharedLanes(buckets, self._shared_runs, derive(self._key, "times"))
         self._deals: list[Deal] = []
         for number, (order, size, run) in enumerate(zip(orders, sizes, self._runs, strict=True)):
+            sweep = permuted_grain(self._run, run, self.lanes).sweep if self._is_permuted else 1
             if self.shared and number in self._sharing:
                 self._deals.append(self.shared.deal(number))
+            elif self._fixed:
+                moving = self._run if orders is self._fixed else None
+                self._deals.append(
+                    StickyDeal(order, size, sweep, derive(self._key, number), moving)
+                )
             elif self._is_permuted:
-                sweep = permuted_grain(self._run, run, self.lanes).sweep
                 self._deals.append(PermutedDeal(order, size, sweep, derive(self._key, "blocks")))
             else:
                 self._deals.append(Deal(order, size, lanes=self._key is not None))

@@ -137,7 +137,7 @@ class Mixed(Selection):
         self, parts: Sequence[Selection], counts: Sequence[int], full_size: int = 0
     ) -> None:
         """`full_size` is a total at which the same weights would thin no part."""
-        self._parts, self.counts = parts, counts
+        self.parts, self.counts = parts, counts
         self._starts = np.cumsum([0, *counts])
         self._first_branches = np.cumsum([0, *(part.branches for part in parts)]).tolist()
         self._remainders = [ShuffledRuns(part.count, part.run, derive("mix")) for part in parts]
@@ -158,12 +158,12 @@ class Mixed(Selection):
         for owner in np.unique(owners).tolist():
             rows = np.flatnonzero(owners == owner)
             own = self._own_entries(owner, entries[rows] - self._starts[owner], epoch)
-            found = self._parts[owner].resolve(own, epoch)
+            found = self.parts[owner].resolve(own, epoch)
             parts.append((rows, found._replace(branch=found.branch + self._first_branches[owner])))
         return scattered(parts, len(entries))
 
     def _own_entries(self, owner: int, positions: np.ndarray, epoch: int) -> np.ndarray:
-        size = self._parts[owner].count
+        size = self.parts[owner].count
         remainder = self.counts[owner] % size
         own = positions % size
         extra = positions >= self.counts[owner] - remainder

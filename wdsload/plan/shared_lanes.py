@@ -3,14 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.lanes import permuted_grain
-from wdsload.plan.order import Deal, Order, ShuffledRuns
+from wdsload.plan.order import Deal, ListedOrder, Order, ShuffledRuns
 from wdsload.plan.runs import cost_of_gaps
 
 _CHEAP_GAPS = 1 / 4  # of the bytes of the samples between them
@@ -71,7 +70,7 @@ class SharedLanes:
         return min(self._length // self._sweeps + round(2 * drift), self._length)
 
     def deal(self, bucket: int) -> Deal:
-        order = _Listed(self._counts[bucket], lambda: self.dealt[bucket].positions)
+        order = ListedOrder(self._counts[bucket], lambda: self.dealt[bucket].positions)
         return _ListedDeal(order, self._buckets[bucket].size, lanes=False)
 
     @functools.cached_property
@@ -141,17 +140,8 @@ def _listed(order: Order) -> np.ndarray:
     return order.at(np.arange(order.count, dtype=np.int32))
 
 
-@dataclass(frozen=True)
-class _Listed:
-    count: int
-    table: Callable[[], np.ndarray]
-
-    def at(self, positions: np.ndarray) -> np.ndarray:
-        return self.table().take(positions)
-
-
 class _ListedDeal(Deal):
     def after(self, steps: int) -> Order:
         """A list of its own, or a long history would keep every earlier one."""
         rest = _listed(super().after(steps))
-        return _Listed(len(rest), lambda: rest)
+        return ListedOrder(len(rest), lambda: rest)

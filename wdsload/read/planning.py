@@ -22,10 +22,10 @@ def plan_for(definition: Definition, share: RankShare) -> Plan:
     batches = Batches(
         share.sizes, share.rank, share.world, buckets, definition.drop_last, is_batched
     )
-    seed, run = definition.shuffle or (None, None)
+    seed, run, is_sticky = definition.shuffle or (None, None, False)
     if not definition.blend:
         entries = Entries(selection, definition.packs, run, _stored(selection, [*datasets]))
-        return EpochPlan(entries, seed, batches)
+        return EpochPlan(entries, seed, batches, is_sticky)
     sources, first = [], 0
     for part in definition.blend:
         stored = _stored(part.selection, [*itertools.islice(datasets, part.selection.branches)])
