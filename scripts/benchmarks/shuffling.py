@@ -1,9 +1,11 @@
 """What the default shuffle gives up against a full one, and what it costs against plain runs.
 
-The data is the worst case: small samples, stored class after class.
+The data is the worst case: small samples, stored class after class. A sticky shuffle should train
+as well as the default, and fetch next to nothing again into a cache of a rank's share.
 """
 
 import statistics
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +19,7 @@ from benchmarks.report import Row, Table
 
 CLASSES, FEATURES, NOISE = 1000, 64, 1.35
 SAMPLE_BYTES, BATCH, EPOCHS = 3000, 128, 2
+WORLD, CACHED_SHARES = 4, 1.1
 
 
 def drawn(labels: np.ndarray, seed: int) -> np.ndarray:
@@ -72,32 +75,54 @@ def one_epoch(data: wdsload.Pipeline, batch: int) -> Row:
     }
 
 
+def cached_epochs(url: str, options: dict[str, Any], order: dict[str, Any], share: float) -> Row:
+    """Each epoch opens the data afresh, so that only the disk cache can spare a request."""
+    row: Row = {}
+    with tempfile.TemporaryDirectory() as cache:
+        size = int(CACHED_SHARES * share)
+        for epoch in range(3):
+            data = wdsload.open(url, storage_options=options, cache_dir=cache, cache_size=size)
+            batches = data.shuffle(**order).batch(global_size=BATCH)
+            with batches.load(rank=1, world_size=WORLD) as loader:
+                loader.set_epoch(epoch)
+                for _ in loader:
+                    pass
+                row[f"epoch {epoch}"] = 100 * loader.stats()["bytes"] / share
+    return row
+
+
 def measure(settings: Settings, s3: Any) -> Iterator[Table]:
     from tests.support.proxy import ProxyProcess
 
     folder = write_sorted(settings)
     local = wdsload.open(folder)
     with local.shuffle().batch(BATCH).load() as loader:
-        orders = {"default": None, "runs in stored order": loader.state_dict()["run"], "full": 1}
+        orders: dict[str, dict[str, Any]] = {
+            "default": {},
+            "sticky": {"sticky": True},
+            "runs in stored order": {"run": loader.state_dict()["run"]},
+            "full": {"run": 1},
+        }
     features = drawn(np.arange(CLASSES).repeat(len(local) // CLASSES), 1)
     rows: list[Row] = []
-    for name, length in orders.items():
+    for name, order in orders.items():
         seeds = range(settings.rounds)
-        scores = [accuracy(local.shuffle(seed, run=length), features, seed) for seed in seeds]
+        scores = [accuracy(local.shuffle(seed, **order), features, seed) for seed in seeds]
         rows.append({"order": name, "accuracy": statistics.mean(scores), "worst": min(scores)})
     title = f"{len(local):,} samples of 3 KB sorted into {CLASSES:,} classes"
     yield Table(f"{title}, {EPOCHS} epochs at batch {BATCH}", rows)
 
     del orders["full"]
+    url = s3.upload(folder)
     with ProxyProcess(s3.endpoint, latency=0.05) as proxy:
         options = s3.options | {"endpoint_url": proxy.endpoint}
-        places = {"S3 + 50 ms": wdsload.open(s3.upload(folder), storage_options=options)}
+        places = {"S3 + 50 ms": wdsload.open(url, storage_options=options)}
         places["disk"] = local
         epochs: dict[tuple[str, int, str], list[Row]] = {}
         for seed in range(settings.rounds):
             for place, batch in ("S3 + 50 ms", BATCH), ("S3 + 50 ms", 1024), ("disk", BATCH):
-                for name, length in orders.items():
-                    row = one_epoch(places[place].shuffle(seed, run=length), batch)
+                for name, order in orders.items():
+                    row = one_epoch(places[place].shuffle(seed, **order), batch)
                     epochs.setdefault((place, batch, name), []).append(row)
     rows = [
         dict(zip(("from", "batch", "order"), labels, strict=True))
@@ -105,6 +130,16 @@ def measure(settings: Settings, s3: Any) -> Iterator[Table]:
         for labels, own in epochs.items()
     ]
     yield Table("an epoch of the same data", rows)
+
+    share = sum(tar.stat().st_size for tar in folder.glob("*.tar")) / WORLD
+    rows = [
+        {"order": name} | cached_epochs(url, s3.options, orders[name], share)
+        for name in ("default", "sticky")
+    ]
+    title = (
+        f"% of its share that a rank of {WORLD} fetches, with a cache of {CACHED_SHARES} times that"
+    )
+    yield Table(title, rows)
 
 
 def run(settings: Settings) -> Iterator[Table]:
