@@ -15,6 +15,7 @@ from wdsload.job.agreement import Agreement
 from wdsload.job.job import Job
 from wdsload.ops.user_code.held_objects import code_of
 from wdsload.ops.user_code.snapshots import Snapshot
+from wdsload.plan.blend.position import BlendPosition
 from wdsload.plan.cursor import Cursor, Loop
 from wdsload.plan.position import Position
 from wdsload.read.feed import Supply
@@ -195,6 +196,8 @@ class Loader:
 
         bytes, requests, retries: network traffic; for local shards, `bytes` are those read.
         batches, samples, bad_samples: of what was handed over.
+        skipped: the latest 1,000 of those bad samples, each with step, shard, key and reason.
+        sources: of each source of a blend, its part of `samples` and the round that it is in.
         waited: seconds that the caller waited for each stage (plan, read, decode, user).
         busy: seconds that the workers spent in each.
         """
@@ -207,9 +210,24 @@ class Loader:
             "batches": stats.batches,
             "samples": stats.samples,
             "bad_samples": stats.bad_samples,
+            "skipped": [{"step": step, **fault._asdict()} for step, fault in list(stats.skipped)],
+            "sources": self._sources(),
             "waited": dict(stats.waited),
             "busy": dict(stats.busy),
         }
+
+    def _sources(self) -> dict[str, dict[str, int]]:
+        if not isinstance(position := self._position, BlendPosition):
+            return {}
+        definition, samples = self._feed.definition, self._engine.stats.by_branch
+        rounds = {each.name: each.round for each in position.setting.blending.records_at(self.step)}
+        sources = {
+            part.name: {"samples": 0, "round": int(rounds.get(part.name, 0))}
+            for part in definition.blend
+        }
+        for number, branch in enumerate(definition.branches):
+            sources[str(branch.source)]["samples"] += samples[number]
+        return sources
 
     def _traffic(self) -> Counter[str]:
         return sum((Counter(store.counters()) for store in self._stores.values()), Counter())

@@ -159,7 +159,7 @@ def test_a_step_is_shown_with_its_shards_and_keys(packed, page, tmp_path, capsys
     assert len(page(packed, *flags, "--rank", 1).pictures) == 2
 
 
-def test_a_step_of_packs_names_each_pack_s_first_sample(packed, page, tmp_path, capsys):
+def test_a_step_of_packs_names_every_sample(packed, page, tmp_path, capsys):
     script = tmp_path / "packs.py"
     script.write_text(
         "import wdsload\n"
@@ -167,6 +167,14 @@ def test_a_step_of_packs_names_each_pack_s_first_sample(packed, page, tmp_path, 
         "    packs = wdsload.open(url).pack_sequences('frames', 3)\n"
         "    return wdsload.blend({'a': packs}, {'a': 1}).batch(2)\n"
     )
-    page(packed, "--pipeline", f"{script}:make", "--step", 7)
-    keys = runpy.run_path(str(script))["make"](packed)[7]["__key__"]
-    assert re.findall("sample '(.*)'", capsys.readouterr().out) == keys
+    flags = "--pipeline", f"{script}:make", "--step", 7
+    shown = page(packed, *flags)
+    packs = runpy.run_path(str(script))["make"](packed)[7]["__keys__"]
+    expected = [(str(number), key) for number, pack in enumerate(packs) for key in pack]
+    assert re.findall(r"pack (\d): .*, sample '(.*)'\n", capsys.readouterr().out) == expected
+    assert len(expected) > 2 and {", ".join(pack) for pack in packs} <= set(shown.texts)
+
+    gone, *rest = max(packs, key=len)
+    (tmp_path / "gone.json").write_text(json.dumps([gone]))
+    assert ", ".join(rest) in page(packed, *flags, "--exclude", tmp_path / "gone.json").texts
+    assert f"sample {gone!r} (excluded)" in capsys.readouterr().out

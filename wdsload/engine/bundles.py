@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from wdsload.ops.chunk_values import Allocate, Values
-from wdsload.read.samples import Samples
+from wdsload.read.samples import SampleFault, Samples
 
 # A sample's cost is its stored bytes and its pixels; a photo's is about 350,000. Steps are joined
 # only up to a fifth of a chunk's, since each one ahead takes memory.
@@ -39,7 +39,8 @@ class Bundle:
         self.whole: dict[str, np.ndarray] = {}
         self.results: list[Any] = []
         self.errors: dict[int, BaseException] = {}  # by chunk; the first is raised
-        self.skipped: dict[int, str] = {}  # row -> message
+        self.skipped: dict[int, SampleFault] = {}  # by row
+        self.strays: set[int] = set()  # rows whose substitute is of another bucket
         self.seconds: list[dict[str, float]] = [defaultdict(float) for _ in self.chunks]
         self.nbytes = [0] * chunk_count
         self.done = threading.Event()

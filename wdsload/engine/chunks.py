@@ -1,6 +1,8 @@
 """Do one chunk of a bundle: read it, compute it, and stand in for its bad samples."""
 
 import contextlib
+import functools
+import itertools
 import threading
 import time
 import traceback
@@ -11,6 +13,7 @@ import numpy as np
 from wdsload.engine.buffers import Scratch
 from wdsload.engine.bundles import Bundle
 from wdsload.engine.device import DeviceSender
+from wdsload.engine.substitutes import MOST_SEARCHED, BucketSearch, Substitution
 from wdsload.engine.workers import Line, Workers
 from wdsload.errors import Advice, DataError, StageError
 from wdsload.ops.chunk_values import Allocate
@@ -20,9 +23,8 @@ from wdsload.ops.operation import Chunk
 from wdsload.ops.user_code.seeding import like_a_worker
 from wdsload.ops.user_code.underway import progress_of
 from wdsload.read.feed import Supply
-from wdsload.read.samples import BadSamples, CodeFailed, Samples, scatter
+from wdsload.read.samples import BadSamples, CodeFailed, SampleFault, Samples
 
-MAX_SUBSTITUTES = 32
 QUEUED = "its turn after"
 _SKIP_ADVICE = Advice(
     "Mend or replace the shard, or use {} to go on without its bad samples. `wdsload verify "
@@ -40,12 +42,13 @@ class ChunkRunner:
     def __init__(
         self,
         supply: Supply,
+        search: BucketSearch,
         compiled: CompiledPipeline,
         allocate: Allocate,
         workers: Workers | None,
         sender: DeviceSender | None,
     ) -> None:
-        self._supply, self._compiled = supply, compiled
+        self._supply, self._search, self._compiled = supply, search, compiled
         self._allocate, self._workers, self._sender = allocate, workers, sender
         self._scratch = Scratch()
         self._doing: tuple[Bundle, str, Samples, Line | None, int] | None = None
@@ -89,18 +92,22 @@ class ChunkRunner:
         self._doing = None
 
     def count_bad(self, samples: Samples) -> int:
+        with like_a_worker():
+            return len(self._find_bad(None, samples))
+
+    def _find_bad(self, line: Line | None, samples: Samples) -> list[int]:
         """Try samples that are in no batch. Errors of the user's code wait for their turn."""
-        bad = 0
-        while len(samples):
+        rows, bad = np.arange(len(samples)), []
+        while len(rows):
             try:
-                with like_a_worker():
-                    self._attempt(Bundle(samples, [], 1), 0, samples, None)
+                self._attempt(Bundle(tried := samples[rows], [], 1), 0, tried, line)
                 break
             except BadSamples as found:
-                bad, done = bad + len(found.causes), list(found.causes)
+                done = list(found.causes)
+                bad += rows[done].tolist()
             except CodeFailed as failed:
                 done = [failed.row]
-            samples = samples[np.delete(np.arange(len(samples)), done)]
+            rows = np.delete(rows, done)
         return bad
 
     def _run_in_place(self, bundle: Bundle, chunk: int, planned: Samples) -> None:
@@ -126,43 +133,31 @@ class ChunkRunner:
         return None
 
     def _run(self, bundle: Bundle, chunk: int, planned: Samples, line: Line | None) -> None:
-        samples, attempts = planned, np.zeros(len(planned), np.int64)
+        first, find_bad = bundle.chunks[chunk].start, functools.partial(self._find_bad, line)
+        rows = Substitution(planned, self._supply, self._search, find_bad)
+        if self._supply.definition.excluded:
+            rows.replace_excluded()
         while True:
             try:
-                return self._attempt(bundle, chunk, samples, line)
+                self._attempt(bundle, chunk, rows.samples, line)
+                break
             except CodeFailed as failed:
-                raise self._stage_error(samples, failed) from failed.error
+                raise self._stage_error(rows.samples, failed) from failed.error
             except BadSamples as bad:
                 causes = bad.causes
-            parts = [(np.arange(len(samples)), samples)]
-            for row, cause in sorted(causes.items()):
-                self._skip(bundle, bundle.chunks[chunk].start + row, samples, row, cause, attempts)
-                substitute = self._supply.substitutes(planned[row : row + 1], int(attempts[row]))
-                parts.append((np.array([row]), substitute))
-            samples = scatter(parts, len(samples))
+            for row in filter(rows.is_original, sorted(causes)):
+                self._skip(bundle, first + row, self._supply.fault(planned, row, causes[row]))
+            rows.replace_bad(causes)
+        if rows.samples is not planned:
+            bundle.strays.update((first + rows.strays()).tolist())
 
-    def _skip(
-        self,
-        bundle: Bundle,
-        place: int,
-        samples: Samples,
-        row: int,
-        cause: str,
-        attempts: np.ndarray,
-    ) -> None:
-        message = f"{self._supply.where(samples, row)}: {cause.rstrip('.')}."
-        if not attempts[row]:
-            if self._supply.definition.branches[samples.info["branch"][row]].max_bad_share is None:
-                raise DataError(message, _SKIP_ADVICE)
-            if samples.info["valid"][row]:
-                bundle.skipped[place] = message
-            bundle.samples.info["valid"][place] = False
-        attempts[row] += 1
-        if attempts[row] > MAX_SUBSTITUTES:
-            raise DataError(
-                f"{message} So were {MAX_SUBSTITUTES} substitutes in a row: the share of bad "
-                "samples is too large to skip. `wdsload verify --decode` lists them."
-            )
+    def _skip(self, bundle: Bundle, row: int, fault: SampleFault) -> None:
+        info = bundle.samples.info
+        if self._supply.definition.branches[info["branch"][row]].max_bad_share is None:
+            raise DataError(fault, _SKIP_ADVICE, shard=fault.shard, key=fault.key)
+        if info["valid"][row]:
+            bundle.skipped[row] = fault
+        info["valid"][row] = False
 
     def _attempt(self, bundle: Bundle, chunk: int, samples: Samples, line: Line | None) -> None:
         compiled, seconds = self._compiled, bundle.seconds[chunk]
@@ -186,6 +181,8 @@ class ChunkRunner:
 
     def _finish(self, bundle: Bundle) -> None:
         self._doing = bundle, "making and sending the batch", bundle.samples, None, 0
+        if bundle.strays:
+            self._check_buckets(bundle)
         if parts := [part for _, part in sorted(bundle.parts.items())]:
             values = parts[0] if len(parts) == 1 else join(parts, bundle.whole)
             try:
@@ -196,6 +193,17 @@ class ChunkRunner:
                 raise self._stage_error(bundle.samples, failed) from failed.error
         if self._sender:
             bundle.results = self._sender.send(bundle.results)
+
+    def _check_buckets(self, bundle: Bundle) -> None:
+        """A search of a large bucket may have missed its few sound samples."""
+        for bounds in itertools.pairwise([0, *itertools.accumulate(bundle.sizes)]):
+            step = set(range(*bounds))
+            if (stayed := step - bundle.strays) and stayed != step:
+                raise DataError(
+                    f"{self._supply.where(bundle.samples, min(stayed))} is in a bucket of which "
+                    f"{MOST_SEARCHED:,} samples in a row are bad, so its batch cannot be filled. "
+                    "Pass the bad ones, which `wdsload verify --decode` lists, to load(exclude=)."
+                )
 
     def _stage_error(self, samples: Samples, failed: CodeFailed) -> StageError:
         error = failed.error

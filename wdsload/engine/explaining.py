@@ -4,6 +4,7 @@ from wdsload.engine.engine import Engine
 from wdsload.job.job import Job
 from wdsload.ops.user_code.calls import label
 from wdsload.plan.position import Position
+from wdsload.read.exclusions import describe_excluded
 from wdsload.spec.stages import describe
 
 
@@ -21,6 +22,8 @@ def explain(engine: Engine, job: Job, position: Position, steps: int | None) -> 
         ("rank", f"{job.rank} of {job.world} (from {job.origin})"),
         *feed.explain(position),
     ]
+    if definition.excluded:
+        lines.append(("exclude", describe_excluded(definition)))
     for branch, program in zip(definition.branches, compiled.programs, strict=True):
         lines.append(("data", f"{branch.dataset.name}, {branch.dataset.shard_count:,} shards"))
         lines += [line for operation in program.operations for line in operation.explain()]

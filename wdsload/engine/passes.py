@@ -9,7 +9,7 @@ import queue
 import threading
 import time
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -18,6 +18,7 @@ from wdsload.engine.bundles import Bundle, chunk_limits, cut_bundles
 from wdsload.engine.chunks import QUEUED, ChunkRunner, with_original_type
 from wdsload.engine.device import DeviceSender
 from wdsload.engine.pool import Pool
+from wdsload.engine.substitutes import BucketSearch
 from wdsload.engine.tolerance import Tolerance
 from wdsload.engine.waiting import Wait
 from wdsload.engine.workers import Workers
@@ -25,10 +26,12 @@ from wdsload.errors import UsageError
 from wdsload.ops.chunk_values import allocate_new
 from wdsload.ops.compiled_pipeline import CompiledPipeline
 from wdsload.read.feed import Supply
+from wdsload.read.samples import SampleFault
 
 log = logging.getLogger("wdsload")
 
 STAGES = "plan", "read", "decode", "user"
+SKIPPED_KEPT = 1000
 _BUNDLES_AHEAD = 2
 _CHUNKS_AHEAD_PER_THREAD = 2
 _GRACE_SECONDS = 1.0  # for busy workers to finish a chunk, if they can then serve another pass
@@ -42,6 +45,11 @@ class Stats:
     samples: int = 0
     bad_samples: int = 0
     stored_bytes: int = 0
+    by_branch: Counter[int] = field(default_factory=Counter)  # a blend's samples
+    # The latest, each with its step.
+    skipped: deque[tuple[int, SampleFault]] = field(
+        default_factory=lambda: deque(maxlen=SKIPPED_KEPT)
+    )
     waited: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
     busy: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
 
@@ -72,7 +80,8 @@ class Pass:
         self._chunks_ahead = 0
         self._end: _End | None = None
         self._closing = threading.RLock()
-        tester = ChunkRunner(supply, compiled, allocate_new, None, None)
+        self._search = BucketSearch(supply)
+        tester = ChunkRunner(supply, self._search, compiled, allocate_new, None, None)
         self._tolerance = Tolerance(supply, tester.count_bad)
         self._runners: list[ChunkRunner] = []
         self.is_closed = self._gave_up = False
@@ -86,6 +95,7 @@ class Pass:
 
     def __iter__(self) -> Iterator[Any]:
         stats, sender, presented = self._stats, self._sender, self._compiled.batches.presented
+        step, is_blend = self._supply.first_step, bool(self._supply.definition.blend)
         for bundle in self._threaded() if self._pool.size else self._inline():
             stats.stored_bytes += sum(bundle.nbytes)
             results, bundle.results = deque(bundle.results), []
@@ -95,8 +105,11 @@ class Pass:
                 self._check_open()
                 self._tolerance.rows_reached += size
                 if bundle.skipped:
-                    self._report_skipped(bundle, range(start, start + size))
-                start += size
+                    self._report_skipped(bundle, range(start, start + size), step)
+                if is_blend:
+                    branches = bundle.samples.info["branch"][start : start + size]
+                    stats.by_branch.update(branches.tolist())
+                start, step = start + size, step + 1
                 stats.batches += 1
                 stats.samples += size
                 yield presented(sender.receive(results.popleft()) if sender else results.popleft())
@@ -125,7 +138,9 @@ class Pass:
 
     def _runner(self) -> ChunkRunner:
         allocate = self._pool.buffers.allocate
-        return ChunkRunner(self._supply, self._compiled, allocate, self._workers, self._sender)
+        return ChunkRunner(
+            self._supply, self._search, self._compiled, allocate, self._workers, self._sender
+        )
 
     def _inline(self) -> Iterator[Bundle]:
         runner = self._runner()
@@ -248,14 +263,15 @@ class Pass:
             stats.busy[stage] += seconds
             stats.waited[stage] += waited * seconds / total
 
-    def _report_skipped(self, bundle: Bundle, rows: range) -> None:
+    def _report_skipped(self, bundle: Bundle, rows: range, step: int) -> None:
         for row in rows:
-            if (message := bundle.skipped.get(row)) is None:
+            if (fault := bundle.skipped.get(row)) is None:
                 continue
-            log.warning("Skipped a bad sample: %s", message)
+            log.warning("Skipped a bad sample: %s", str(fault))
+            self._stats.skipped.append((step, fault))
             self._stats.bad_samples += 1
             branch = self._supply.definition.branches[bundle.samples.info["branch"][row]]
-            self._tolerance.count(branch.max_bad_share or 0, message)
+            self._tolerance.count(branch.max_bad_share or 0, fault)
 
     def close(self) -> None:
         if self.is_closed or os.getpid() != self._owner:

@@ -4,6 +4,7 @@ import math
 
 from wdsload.job.agreement import Facts
 from wdsload.plan.position import Position
+from wdsload.read.exclusions import describe_excluded
 from wdsload.read.feed import Feed
 
 
@@ -15,6 +16,7 @@ def loader_facts(feed: Feed) -> Facts:
         "shuffle": _shuffle(start),
         "global batch size": _sizes(sizes),
         "drop_last": definition.drop_last,
+        "exclude": describe_excluded(definition),
     }
 
 

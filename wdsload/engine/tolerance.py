@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from wdsload.errors import DataError
 from wdsload.read.feed import Supply
-from wdsload.read.samples import Samples
+from wdsload.read.samples import SampleFault, Samples
 
 ALWAYS_TOLERATED = 8  # bad samples; a share means little in a tiny set
 _FEWEST_TESTED, _MOST_TESTED = 400, 6400
@@ -25,7 +25,7 @@ class Tolerance:
         self._skipped = self.rows_reached = 0
         self._passed: set[float] = set()  # the shares that the data was found to be within
 
-    def count(self, share: float, message: str) -> None:
+    def count(self, share: float, last: SampleFault) -> None:
         self._skipped += 1
         supply, entries = self._supply, self._supply.entries
         # With no epoch to compare with, the rows so far are all that grows alike on any rank.
@@ -40,9 +40,11 @@ class Tolerance:
             finding = f"{self._skipped:,} of this rank's {rows:,} samples"
         if finding:
             raise DataError(
-                f"{finding} are bad, more than max_bad_share={share:g} allows. The last: {message} "
+                f"{finding} are bad, more than max_bad_share={share:g} allows. The last: {last} "
                 "Mend the data (`wdsload verify --decode` lists all faults), or raise "
-                "max_bad_share."
+                "max_bad_share.",
+                shard=last.shard,
+                key=last.key,
             )
         self._passed.add(share)
 

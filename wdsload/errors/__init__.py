@@ -38,7 +38,24 @@ class UsageError(Error, ValueError):
 
 
 class DataError(Error):
-    """A shard, index, manifest, sample or source file is damaged or not what it should be."""
+    """A shard, index, manifest, sample or source file is damaged or not what it should be.
+
+    `shard` and `key` say where. Each is None if the fault is not one shard's, or one sample's.
+    """
+
+    shard: str | None = None
+    key: str | None = None
+
+    def __init__(
+        self,
+        problem: object = "",
+        advice: Advice | None = None,
+        *,
+        shard: str | None = None,
+        key: str | None = None,
+    ) -> None:
+        super().__init__(problem, advice)
+        self.shard, self.key = shard, key
 
 
 class ChangedError(DataError):

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsload.errors.redaction import scrub
 from wdsload.plan.position import Position
 from wdsload.read.local import Arena, ChunkBytes, FieldReader
-from wdsload.read.samples import BadSamples, Samples, Window
+from wdsload.read.samples import BadSamples, SampleFault, Samples, Window
 from wdsload.spec.definition import Branch, Definition
 from wdsload.spec.stages import slots_of
 
@@ -79,8 +80,8 @@ class Supply(ABC):
     entries = 0  # how many `spot_check` can give, over all ranks
     _absent_advice = ""  # for a sample that lacks a field
 
-    def __init__(self, feed: Feed) -> None:
-        self.definition, self.share = feed.definition, feed.share
+    def __init__(self, feed: Feed, position: Position) -> None:
+        self.definition, self.share, self.first_step = feed.definition, feed.share, position.step
         self.cancel, self._check_pictures = threading.Event(), feed.check_pictures
         # If not, `spot_check` draws by weight, without end.
         self.has_epochs = feed.start.has_epochs
@@ -96,8 +97,15 @@ class Supply(ABC):
     @abstractmethod
     def substitutes(self, bad: Samples, attempt: int) -> Samples: ...
 
+    def peers(self, bad: Samples) -> Iterator[Samples]:
+        """All that could share a bucket's batch with this one row, in one order on every rank."""
+        raise NotImplementedError
+
     def spot_check(self, places: range) -> Samples:
-        """These places of one shuffle of all the entries, which is the same on every rank."""
+        """These places of one shuffle of all the entries, which is the same on every rank.
+
+        Like `peers`, it leaves out excluded samples.
+        """
         raise NotImplementedError
 
     @abstractmethod
@@ -108,6 +116,11 @@ class Supply(ABC):
 
     def where(self, samples: Samples, row: int) -> str:
         return f"{self.shard_name(samples, row)}, sample {samples.key(row)!r}"
+
+    def fault(self, samples: Samples, row: int, cause: str) -> SampleFault:
+        return SampleFault(
+            self.shard_name(samples, row), samples.key(row), scrub(cause.rstrip("."))
+        )
 
     def read(self, samples: Samples, arena: Arena) -> ChunkBytes:
         """Raises BadSamples for damaged data, and for samples that lack a named field."""

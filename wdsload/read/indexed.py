@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from wdsload.plan.hashing import derive
 from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
 from wdsload.plan.packs import PENDING
+from wdsload.plan.permutation import Permutation
 from wdsload.plan.position import Position
 from wdsload.plan.schedule import Steps
 from wdsload.read.feed import Explanation, Feed, RankShare, Supply
@@ -28,6 +30,7 @@ _ROWS_A_DATASET = 1024
 _MOST_LOCAL_ROWS = 2**15
 _MAX_WINDOW_ROWS = 2**18
 _WINDOW_BYTES = 128 * 2**20
+_PEERS_AT_ONCE = 256
 
 
 class IndexedFeed(Feed):
@@ -102,7 +105,7 @@ class _IndexedSupply(Supply):
         picked: Sequence[int] | None = None,
         salt: int = 0,
     ) -> None:
-        super().__init__(feed)
+        super().__init__(feed, position)
         self._feed, self._plan, self._lookup = feed, feed.plan, feed.lookup
         self._position, self._picked, self._salt = position, picked, salt
         self._steps, self._rows_planned = steps, 0
@@ -118,6 +121,7 @@ class _IndexedSupply(Supply):
             self.reader = ScatteredReader(branches, self.cancel, feed.share.lookahead)
         else:
             self.reader = RemoteReader(branches, self.cancel, feed.share.lookahead)
+        self.reader.barriers = lookup.barriers
 
     @property
     def rows(self) -> int:
@@ -177,7 +181,8 @@ class _IndexedSupply(Supply):
 
     def _window(self, steps: Steps) -> Window:
         samples = self._samples(steps.entries, steps.epochs, np.repeat(steps.buckets, steps.sizes))
-        samples.info["valid"], samples.info["continues"] = steps.valid, steps.continues
+        samples.info["valid"] = steps.valid & ~samples.info["excluded"]
+        samples.info["continues"] = steps.continues
         self._rows_planned += len(samples)
         return Window(samples, steps.sizes)
 
@@ -197,9 +202,18 @@ class _IndexedSupply(Supply):
         samples.info["continues"] = bad.info["continues"]
         return samples
 
+    def peers(self, bad: Samples) -> Iterator[Samples]:
+        entries = self._plan.peers(bad.info)
+        order = Permutation(len(entries), derive("peers"))
+        for first in range(0, len(entries), _PEERS_AT_ONCE):
+            some = entries[order.at(np.arange(first, min(first + _PEERS_AT_ONCE, len(entries))))]
+            samples = self._samples(some, int(bad.info["epoch"][0]), bad.info["bucket"])
+            yield samples[~samples.info["excluded"]]
+
     def spot_check(self, places: range) -> Samples:
         entries, buckets = self._plan.spot_check(places)
-        return self._samples(entries, 0, buckets)
+        samples = self._samples(entries, 0, buckets)
+        return samples[~samples.info["excluded"]]
 
     def shard_name(self, samples: Samples, row: int) -> str:
         info = samples.info[row]

@@ -11,6 +11,7 @@ import numpy as np
 from wdsload import native
 from wdsload.dataset.dataset import Shard
 from wdsload.errors import StorageError
+from wdsload.read.exclusions import Barriers
 from wdsload.read.samples import BadSamples, Samples
 from wdsload.spec.definition import Branch
 from wdsload.storage.process_resources import descriptor_share, shared
@@ -80,6 +81,8 @@ def _twins(samples: Samples, sizes: np.ndarray) -> dict[int, int]:
 class FieldReader(ABC):
     """Gets the bytes of rows, for any number of threads at once. It lives for one pass."""
 
+    barriers: Barriers | None = None
+
     def __init__(self, branches: Sequence[Branch]) -> None:
         self._branches = branches
 
@@ -95,6 +98,10 @@ class FieldReader(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Free threads and files."""
+
+    def _sections(self, ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Spans may share a request if these numbers are equal."""
+        return ids if self.barriers is None else self.barriers.sections(ids, starts)
 
     def _size_fault(self, branch: int, shard: Shard, size: int) -> str | None:
         """With on_error="skip" the checksums decide, so that intact samples are kept."""
@@ -247,7 +254,8 @@ class LocalReader(FieldReader):
             file = _File(self._branches[branch].indexed().shard(number))
             file.fault = file.fault or self._size_fault(branch, file.shard, file.size)
             is_tiny = file.shard.size < _TINY_SAMPLE_BYTES * file.shard.count
-            if self._kept is not None and is_tiny and not file.fault:
+            is_barred = self.barriers is not None and shard_id in self.barriers
+            if self._kept is not None and is_tiny and not (file.fault or is_barred):
                 file.keep(self._kept, shard_id)
             self._open.add(self._files, shard_id, file, self._most_files)
         return file

@@ -1,5 +1,6 @@
 """From entries to rows of the indexes: which samples they are, and where their bytes lie."""
 
+import functools
 import threading
 
 import numpy as np
@@ -7,7 +8,9 @@ import numpy as np
 from wdsload.columns.join.added_fields import joined_cells
 from wdsload.plan.schedule import rows_by_epoch
 from wdsload.plan.selection import Resolved, scattered
-from wdsload.read.joined_fields import Attacher, branches_to_read
+from wdsload.read.exclusions import Barriers, is_among
+from wdsload.read.joined_fields import Attacher, branches_to_read, field_rows
+from wdsload.read.local import shard_ids
 from wdsload.read.samples import INFO, Samples, fill_slots, scatter
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import slots_of
@@ -59,14 +62,38 @@ class IndexLookup:
         return scattered(parts, len(entries))
 
     def of_branch(self, branch: int, numbers: np.ndarray, cancel: threading.Event) -> Samples:
+        samples = self._every_field(branch, numbers, cancel)
+        samples.cells, chosen = fill_slots(self._slots[branch], self.fields[branch], samples.cells)
+        samples.chosen = chosen
+        if samples.origins is not None:
+            samples.origins = np.take_along_axis(samples.origins, chosen, 1)
+        if excluded := self._definition.excluded:
+            samples.info["excluded"] = is_among(numbers, excluded[branch])
+            samples.cells["size"][samples.info["excluded"]] = -1
+        return samples
+
+    def _every_field(
+        self, branch: int, numbers: np.ndarray, cancel: threading.Event | None
+    ) -> Samples:
+        """With a slot for each of the branch's fields."""
         rows = self.datasets[branch].rows(numbers, readers=self._world, cancel=cancel)
         info = np.zeros(len(numbers), INFO)
         info["branch"], info["number"] = branch, numbers
         info["shard"], info["piece"] = rows.shard, -1
         cells, origins = joined_cells(self.branches[branch], numbers, rows, self._world)
-        cells, chosen = fill_slots(self._slots[branch], self.fields[branch], cells)
-        origins = None if origins is None else np.take_along_axis(origins, chosen, 1)
+        chosen = np.broadcast_to(np.arange(cells.shape[1]), cells.shape)
         return Samples(info, rows.keys, cells, chosen, None, self.fields, origins=origins)
+
+    @functools.cached_property
+    def barriers(self) -> Barriers | None:
+        """At every field of the excluded samples, in joined shards too."""
+        places = []
+        for branch, numbers in enumerate(self._definition.excluded):
+            if len(numbers):
+                samples = self._every_field(branch, numbers, None)
+                fields = field_rows(samples, *np.nonzero(samples.cells["size"] > 0))
+                places.append([shard_ids(fields), fields.cells["offset"][:, 0]])
+        return Barriers(*np.concatenate(places, axis=1)) if places else None
 
     def stored_fields(self, samples: Samples, row: int) -> list[str]:
         branch, numbers = self.branches[samples.info["branch"][row]], samples.info["number"][[row]]

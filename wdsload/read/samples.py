@@ -22,6 +22,7 @@ INFO = np.dtype(
         ("bucket", "i4"),
         ("valid", "?"),
         ("continues", "?"),  # the pack of the row before
+        ("excluded", "?"),  # so it has no bytes, and must be replaced
     ],
     align=True,
 )
@@ -133,6 +134,17 @@ def _scattered(
         if part is not None:
             joined[rows, : part.shape[1]] = part
     return joined
+
+
+class SampleFault(NamedTuple):
+    """A bad sample, and what is wrong with it."""
+
+    shard: str
+    key: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.shard}, sample {self.key!r}: {self.reason}."
 
 
 class BadSamples(Exception):

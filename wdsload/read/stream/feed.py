@@ -143,7 +143,7 @@ class _StreamedSupply(Supply):
     )
 
     def __init__(self, feed: StreamedFeed, position: Position) -> None:
-        super().__init__(feed)
+        super().__init__(feed, position)
         share, (branch,) = feed.share, feed.definition.branches
         self._streams, self._named, self._stages = feed.streams, feed.fields[0], branch.stages
         first = next(iter(branch.stages), None)

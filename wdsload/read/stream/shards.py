@@ -133,6 +133,7 @@ class ShardThreads:
                     "Run `wdsload index` on its folder, or use {} to pad or cut it to the count.",
                     *("on_error", "skip"),
                 ),
+                shard=name,
             )
         if seen > count:
             log.warning("%s %s. The other %s are left out.", name, found, f"{seen - count:,}")

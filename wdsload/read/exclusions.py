@@ -1,0 +1,155 @@
+"""`load(exclude=)`: find the samples that keys name, and keep requests clear of their bytes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wdsload.dataset.dataset import Dataset
+from wdsload.errors import UsageError
+from wdsload.format.index import decode_text, encode_text
+from wdsload.plan.hashing import derive
+from wdsload.plan.selection import digest
+from wdsload.spec.definition import Definition
+from wdsload.storage import urls
+from wdsload.storage.parallel import MAX_REQUESTS, map_threads
+
+Keys = Iterable[str | Sequence[str] | Mapping[str, Any]]
+_Named = dict[str | None, set[bytes]]  # keys, by the shard that they came with
+_FORMS = "exclude takes a list of keys, of (shard, key) pairs, or of dicts with 'shard' and 'key'"
+
+
+class _Match(NamedTuple):
+    given: tuple[str | None, bytes]  # the shard and key that name it
+    dataset: Dataset
+    shard: int
+    row: int
+
+    @property
+    def sample(self) -> tuple[str, int | None]:
+        """Equal for copies of a shard. A shard and a key name all its samples of that key."""
+        return self.dataset.shard_digest(self.shard), self.row if self.given[0] is None else None
+
+
+def excluding(definitions: Sequence[Definition], keys: Keys | None) -> list[Definition]:
+    """The definitions without these samples. Each key must be in the data of one of them."""
+    if keys is None or not (named := _parsed(keys)):
+        return list(definitions)
+    branches = [branch for definition in definitions for branch in definition.branches]
+    datasets = dict.fromkeys(branch.indexed("exclude=") for branch in branches)
+    matches = [match for dataset in datasets for match in _matches(dataset, named)]
+    _check(named, matches)
+    numbers = defaultdict(list)  # by content, since one dataset may be open twice
+    for _, dataset, shard, row in matches:
+        numbers[dataset.fingerprint].append(dataset.starts[shard] + row)
+    found = {each: np.unique(np.array(numbers[each.fingerprint], np.int64)) for each in datasets}
+    changed = []
+    for definition in definitions:
+        own = tuple(found[branch.indexed()] for branch in definition.branches)
+        changed.append(replace(definition, excluded=own if any(map(len, own)) else ()))
+    return changed
+
+
+def _parsed(keys: Keys) -> _Named:
+    if isinstance(keys, str | bytes | Mapping) or not isinstance(keys, Iterable):
+        raise UsageError(f"{_FORMS}, not a {type(keys).__name__}. For one key, write [key].")
+    named: _Named = defaultdict(set)
+    for item in keys.to_pylist() if hasattr(keys, "to_pylist") else keys:
+        match item:
+            case str(key):
+                named[None].add(encode_text(key))
+            case [str(shard), str(key)] | {"shard": str(shard), "key": str(key)}:
+                named[shard].add(encode_text(key))
+            case _:
+                raise UsageError(f"{_FORMS}, all as text, but one item is {item!r:.200}.")
+    return dict(named)
+
+
+def _matches(dataset: Dataset, named: _Named) -> list[_Match]:
+    """Only a key without its shard makes this read every index."""
+    has_shards = named.keys() != {None}
+
+    def in_shard(shard: int) -> list[_Match]:
+        endings = _endings(dataset.shard_name(shard)) if has_shards else ()
+        if not (names := [name for name in (None, *endings) if name in named]):
+            return []
+        pages = dataset.shard_index(shard)
+        keys = pages.rows["key"].reshape(-1)[: pages.header.rows].tolist()
+        return [
+            _Match((name, key), dataset, shard, row)
+            for name in names
+            if not (wanted := named[name]).isdisjoint(keys)
+            for row, key in enumerate(keys)
+            if key in wanted
+        ]
+
+    threads = 1 if dataset.is_local else MAX_REQUESTS
+    parts = map_threads(in_shard, range(dataset.shard_count), threads)
+    return [match for part in parts for match in part]
+
+
+def _endings(name: str) -> set[str]:
+    """Of "a/b/c.tar": itself, "b/c.tar" and "c.tar". The last also without a URL's query."""
+    parts = name.split("/")
+    return {urls.basename(name), *("/".join(parts[first:]) for first in range(len(parts)))}
+
+
+def _check(named: _Named, matches: list[_Match]) -> None:
+    firsts: dict[tuple[str | None, bytes], _Match] = {}
+    for match in matches:
+        first = firsts.setdefault(match.given, match)
+        if first is not match and first.sample != match.sample:
+            one, other = (each.dataset.shard_name(each.shard) for each in (first, match))
+            raise UsageError(
+                f"exclude names {_shown(*match.given)}, which fits several samples: one in {one}, "
+                f"another in {other}. Give each that you mean with its shard, as in "
+                f"exclude=[{_shown(one, match.given[1])}]."
+            )
+    given = ((shard, key) for shard, keys in named.items() for key in keys)
+    if missing := sorted(_shown(*each) for each in given if each not in firsts):
+        raise UsageError(
+            f"exclude names {len(missing):,} sample(s) that the data does not have: "
+            f"{', '.join(missing[:5])}{', ...' * (len(missing) > 5)}. A key is as in "
+            'batch["__key__"], without an extension. If the list also covers other data, keep '
+            'this data\'s part: set(keys) & set(data.table("key")["key"].to_pylist()).'
+        )
+
+
+def _shown(shard: str | None, key: bytes) -> str:
+    return repr(decode_text(key) if shard is None else (shard, decode_text(key)))
+
+
+def describe_excluded(definition: Definition) -> str:
+    """The same however the samples were named, and wherever the data lies."""
+    if not definition.excluded:
+        return "nothing"
+    pairs = zip(definition.branches, definition.excluded, strict=True)
+    count = sum({branch.dataset.fingerprint: len(numbers) for branch, numbers in pairs}.values())
+    return f"{count:,} sample(s) ({derive(*map(digest, definition.excluded)):016x})"
+
+
+def is_among(numbers: np.ndarray, ascending: np.ndarray) -> np.ndarray:
+    """Unlike `np.isin`, it takes no longer for a long list."""
+    return ascending.searchsorted(numbers, "right") > ascending.searchsorted(numbers)
+
+
+class Barriers:
+    """Places in shards that no request may reach across: where excluded samples' fields lie."""
+
+    def __init__(self, shard_ids: np.ndarray, offsets: np.ndarray) -> None:
+        self._shard_ids = np.unique(shard_ids)
+        self._places = np.sort(self._place(shard_ids, offsets))
+
+    def __contains__(self, shard_id: int) -> bool:
+        return bool(is_among(np.array(shard_id), self._shard_ids))
+
+    def _place(self, shard_ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """Complex numbers sort as pairs do, and far more quickly than records."""
+        offsets = np.where(is_among(shard_ids, self._shard_ids), offsets, -1)
+        return self._shard_ids.searchsorted(shard_ids) + 1j * offsets
+
+    def sections(self, shard_ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """A number for each span, equal for those of one shard with no barrier between them."""
+        return shard_ids + self._places.searchsorted(self._place(shard_ids, starts))
