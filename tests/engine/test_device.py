@@ -5,15 +5,17 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms import v2
 
 import wdsload
 from tests.support import datasets
 from tests.support.datasets import STD, open_pictures, train_chain
-from tests.support.images import encode, exif, picture
+from tests.support.images import encode, exif, jpeg_cases, picture, with_frame
 from wdsload import native
 from wdsload.engine.device import DeviceSender, pinned_buffer
+from wdsload.ops.vision import nvjpeg
 from wdsload.ops.vision.resampling import render_views
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -130,6 +132,180 @@ def test_the_cpu_and_the_device_share_the_decoding_whatever_the_batch_size(data)
 def test_device_decoding_that_cannot_apply_says_so(data, device):
     with pytest.raises(wdsload.UsageError, match="no image to decode"):
         load_on(data.map(lambda sample: sample).batch(2), device, "nvjpeg")
+
+
+@pytest.fixture
+def decoder(monkeypatch):
+    """torchcodec's decoder, given every file that suits. Like nvJPEG, it fails a whole call."""
+    real, stand_in = nvjpeg.find_decoder(), mock.Mock(seen=set(), refused=set())
+
+    def decode(encoded, **options):
+        stand_in.seen |= (files := {each.numpy().tobytes() for each in encoded})
+        if files & stand_in.refused:
+            raise RuntimeError("Failed to decode batch: 4")
+        return real(encoded, **options)
+
+    stand_in.side_effect = decode
+    monkeypatch.setattr(nvjpeg, "_DEVICE_SHARE", 1)
+    monkeypatch.setattr(nvjpeg, "find_decoder", lambda: stand_in)
+    return stand_in
+
+
+def cropped(folder, files, **options):
+    samples = [{"__key__": str(at), "jpg": file, "cls": at} for at, file in enumerate(files)]
+    data = wdsload.open(datasets.write(folder, samples), **options)
+    return data.decode(image="jpg", label="cls").transform("image", train_chain(32))
+
+
+def photos(count):
+    return [encode(picture(20, 15, seed=at).resize((80, 60))) for at in range(count)]
+
+
+def hollowed(jpeg):
+    """Its markers are all there, so only decoding shows the damage."""
+    return jpeg[:-300] + jpeg[-2:]
+
+
+def assert_close_to_exact(batched, device, workers=2):
+    loader, most = load_on(batched, device, "nvjpeg", workers), 1 if device == "cpu" else 4
+    for found, expected in zip(loader, batched.load(workers=0), strict=True):
+        assert found["__key__"] == expected["__key__"]
+        for name in "label", "__valid__":
+            assert torch.equal(found[name].cpu(), expected[name])
+        error = (found["image"].cpu() - expected["image"]).abs() * max(STD) * 255
+        assert error.mean((1, 2, 3)).max() < most
+    return loader
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_only_usual_jpegs_go_to_the_device(tmp_path, device, decoder):
+    cases, photo = jpeg_cases(), encode(picture(96, 64))
+    usual = [cases[f"jpeg-{name}"] for name in ("grey", "444", "422", "440", "420", "restart-rows")]
+    usual.append(encode(picture(96, 64), exif=exif(1)))
+    kinds = "411", "grey-2x2", "rgb", "cmyk", "ycck", "420-progressive", "turned-3"
+    rgb, tables, scan = cases["jpeg-rgb"], photo.index(b"\xff\xc4"), photo.index(b"\xff\xda")
+    turn = b"\xff\xe1" + (len(exif(3)) + 2).to_bytes(2) + exif(3)
+    unusual = (
+        [cases[f"jpeg-{name}"] for name in kinds]
+        + [
+            with_frame(photo, 48, 128, (1, 4)),
+            photo[:tables] + photo[scan:],  # as in Motion JPEG, which implies its Huffman tables
+            photo[:scan] + turn + photo[scan:],
+            rgb.replace(b"Adobe", b"Other").replace(b"\xff\xee", b"\xff\xed", 1),
+            rgb.replace(b"R\x11", b"\1\x11", 1).replace(b"\3R", b"\3\1", 1),
+        ]
+    )
+    assert_close_to_exact(cropped(tmp_path, usual + unusual).batch(8), device)
+    assert decoder.seen == set(usual)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("refused", [[3], range(12)])
+def test_the_cpu_decodes_what_the_device_refuses(tmp_path, device, decoder, refused):
+    files = photos(12)
+    decoder.refused = {files[at] for at in refused}
+    assert_close_to_exact(cropped(tmp_path, files).batch(6), device)
+    assert decoder.seen >= set(files)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("size, workers, has_code", [(2, 0, False), (40, 2, False), (8, 2, True)])
+def test_a_damaged_file_is_skipped_as_on_the_cpu(
+    tmp_path, device, decoder, size, workers, has_code
+):
+    files = photos(40)
+    files[1::3] = map(hollowed, files[1::3])  # so many that some substitutes are bad too
+    decoder.refused = set(files[1::3])
+    data = cropped(tmp_path, files, on_error="skip", max_bad_share=0.5).shuffle()
+    data = data.transform("label", lambda n: n + 1) if has_code else data
+    loader = assert_close_to_exact(data.batch(size), device, workers)
+    assert loader.stats()["bad_samples"] == 13 and decoder.seen >= decoder.refused
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_damaged_file_is_named_in_its_turn(tmp_path, device, decoder):
+    files = photos(12)
+    decoder.refused = {damaged := hollowed(files[7])}
+    batched = cropped(tmp_path, [*files[:7], damaged, *files[8:]]).batch(2)
+    keys = []
+    with pytest.raises(wdsload.DataError, match=r"\.tar, sample '7': field 'jpg'") as found:
+        for batch in load_on(batched, device, "nvjpeg", workers=0):
+            keys += batch["__key__"]
+    with pytest.raises(wdsload.DataError) as expected:
+        list(batched)
+    assert keys == list("012345") and damaged in decoder.seen
+    assert str(found.value) == str(expected.value)
+
+
+def test_files_found_damaged_on_the_device_count_towards_the_limit(tmp_path, decoder):
+    files = photos(30)
+    files[::2] = map(hollowed, files[::2])
+    decoder.refused = set(files[::2])
+    batched = cropped(tmp_path, files, on_error="skip", max_bad_share=0.1).batch(6)
+    with pytest.raises(wdsload.DataError, match="15 of 30 samples"):
+        list(load_on(batched, "cpu", "nvjpeg"))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory."),
+        RuntimeError("CUDA out of memory. Tried to allocate 2.00 MiB. (originally from ...)"),
+        RuntimeError('torch_call_dispatcher("aten::empty", "memory_format") API call failed'),
+        RuntimeError("Failed to decode batch: 5"),
+    ],
+)
+def test_a_decoder_out_of_memory_raises_torchs_error(tmp_path, decoder, error):
+    decoder.side_effect = error
+    loader = load_on(cropped(tmp_path, photos(4), on_error="skip").batch(4), "cpu", "nvjpeg")
+    with pytest.raises(torch.OutOfMemoryError):
+        list(loader)
+    assert loader.stats()["bad_samples"] == 0
+
+
+def test_mixing_out_of_memory_raises_torchs_error(data):
+    loader = load_on(data.batch(4).transform(("image", "label"), v2.MixUp(num_classes=23)), "cpu")
+    full = mock.patch.object(v2.MixUp, "forward", side_effect=torch.OutOfMemoryError)
+    with full, pytest.raises(torch.OutOfMemoryError):
+        list(loader)
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_a_full_gpu_raises_torchs_error(data, device):
+    loader = load_on(data.batch(8), device, "nvjpeg")
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.0)
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            list(loader)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_a_decoder_that_takes_no_file_blames_none(tmp_path, decoder):
+    decoder.side_effect = RuntimeError("torchcodec was not compiled with nvJPEG support")
+    batched = cropped(tmp_path, photos(4), on_error="skip").batch(4)
+    with pytest.raises(RuntimeError, match=r'not compiled with nvJPEG.*decoder="exact"'):
+        list(load_on(batched, "cpu", "nvjpeg"))
+    assert next(iter(load_on(batched, "cpu", "exact")))["__valid__"].all()
+
+
+def test_device_decoding_lets_a_tuple_leave_the_image_out(data):
+    batched = data.batch(8).to_tuple("label")
+    torch.testing.assert_close(list(load_on(batched, "cpu", "nvjpeg")), list(batched))
+
+
+@pytest.mark.parametrize("device", ["meta", DEVICES[1]])
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu(data, device, is_sorted):
+    def collate(samples):
+        return {"words": pack_sequence([torch.ones(3, 2), torch.ones(1, 2)], is_sorted)}
+
+    words = next(iter(data.batch(2, collate=collate).load(workers=0, device=device)))["words"]
+    assert words.batch_sizes.device.type == "cpu" and words.batch_sizes.tolist() == [2, 1, 1]
+    assert words.data.device.type == device
+    for indices in words.sorted_indices, words.unsorted_indices:
+        assert indices is None if is_sorted else indices.device.type == device
 
 
 def timms_mixup(mode):

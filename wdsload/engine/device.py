@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from wdsload.errors import UsageError
+from wdsload.ops.chunk_values import Values, as_list
 from wdsload.ops.vision import nvjpeg
 from wdsload.ops.vision.chains.recognise import Chain
 
@@ -108,6 +110,13 @@ class DeviceSender:
             with _in_background(self.device), torch.cuda.stream(self._stream):
                 yield
 
+    def decode(self, values: Values) -> None:
+        """Runs on each chunk, while a bad sample can still be replaced. Raises BadSamples."""
+        for name in self.decoded:
+            if name in values:
+                with self._on_stream():
+                    nvjpeg.decode(as_list(values[name]), self.device)
+
     def send(self, batches: list[Any]) -> list[Any]:
         """Runs in a loader thread. On return the host memory may be used again."""
         with self._on_stream():
@@ -124,7 +133,8 @@ class DeviceSender:
         is_async = self._stream is not None
         moved = _map_tensors(batch, lambda tensor: tensor.to(self.device, non_blocking=is_async))
         for name, mode in self.decoded.items():
-            moved[name] = nvjpeg.draw(batch[name], batch["__key__"], mode, self.device)
+            if name in moved:
+                moved[name] = nvjpeg.draw(batch[name], batch["__key__"], mode, self.device)
         for name, (scale, bias) in self._affine.items():
             if name in moved:
                 moved[name] = (moved[name] * scale).add_(bias)
@@ -142,6 +152,9 @@ class DeviceSender:
 def _map_tensors(value: Any, fn: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(value, torch.Tensor):
         return fn(value)
+    if isinstance(value, PackedSequence):  # torch reads its batch_sizes on the CPU only
+        names = "data", "sorted_indices", "unsorted_indices"
+        return value._replace(**{name: _map_tensors(getattr(value, name), fn) for name in names})
     if isinstance(value, dict | UserDict):
         mapped = copy.copy(value)
         mapped.update({name: _map_tensors(each, fn) for name, each in value.items()})

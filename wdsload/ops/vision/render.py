@@ -138,8 +138,7 @@ class RenderImages(ChainOperation):
         def render(rows: np.ndarray) -> Series:
             return self._render(chunk, [(member, drawing)], rows, allocate_new)[member.name]
 
-        places = chunk.offsets[member.number], chunk.sizes(member.number)
-        return nvjpeg.defer(chunk.data, *places, drawing.views.table(), render)
+        return nvjpeg.defer(chunk, member.number, drawing.views.table(), render)
 
     def _render(
         self,
