@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import multiprocessing
 import os
 import pickle
 import random
@@ -241,6 +242,14 @@ multiprocessing.set_start_method("forkserver", force=True)  # the default from P
 print(len(list(wdsload.open(sys.argv[1]).map(lambda s: s).batch(10).load(workers=1))))
 """)
     assert subprocess.check_output([warm_python(), script, folder], text=True) == "5\n"
+
+
+def test_a_program_that_has_chosen_spawn_is_not_forked(folder, monkeypatch):
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "spawn")
+    monkeypatch.setattr(sys, "only_in_this_process", True, raising=False)
+    data = wdsload.open(folder).map(lambda _: {"is_copy": hasattr(sys, "only_in_this_process")})
+    with data.batch(10).load(workers=1) as loader:
+        assert not next(iter(loader))["is_copy"].any()
 
 
 def test_a_fork_servers_busy_workers_end_with_a_killed_job(folder):
