@@ -38,7 +38,7 @@ _DEVICE_SHARE = 0.6  # an H200's decoder gave 1.5 images for each that 16 cores 
 _LONGEST_SIDE = 640  # of a crop: the largest of a batch sets the memory that all take
 
 
-class _Refused(Exception):
+class _FileRefused(Exception):
     """The decoder failed, and not for want of memory."""
 
 
@@ -137,19 +137,19 @@ def decode(pending: list[Pending], device: torch.device) -> None:
 
 def _accepted(files: list[bytearray], device: torch.device) -> list[torch.Tensor | None]:
     """Each file's pixels, or None if nvJPEG refuses it. One such file fails a whole call."""
-    with contextlib.suppress(_Refused):
+    with contextlib.suppress(_FileRefused):
         return [*_call_decoder(files, device)] if files else []
     Image.new("RGB", (64, 64)).save(sound := io.BytesIO(), "JPEG")
     try:
         _call_decoder([bytearray(sound.getvalue())], device)
-    except _Refused as refused:  # so the files are not at fault
+    except _FileRefused as refused:  # so the files are not at fault
         raise RuntimeError(
             f'nvJPEG can decode nothing on {device} ({refused}). Load with decoder="exact".'
         ) from refused.__cause__
     # Not by halves: each failure costs torchcodec its decoder, which is slow to make again.
     decoded: list[torch.Tensor | None] = [None] * len(files)
     for at, file in enumerate(files):
-        with contextlib.suppress(_Refused):
+        with contextlib.suppress(_FileRefused):
             (decoded[at],) = _call_decoder([file], device)
     return decoded
 
@@ -163,7 +163,7 @@ def _call_decoder(files: list[bytearray], device: torch.device) -> list[torch.Te
     except RuntimeError as error:
         if _OUT_OF_MEMORY.search(str(error)):
             raise torch.OutOfMemoryError(f"CUDA out of memory in nvJPEG: {error}") from error
-        raise _Refused(error) from error
+        raise _FileRefused(error) from error
 
 
 def draw(pending: list[Pending], keys: list[str], mode: str, device: torch.device) -> torch.Tensor:
