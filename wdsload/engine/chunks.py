@@ -182,6 +182,8 @@ class ChunkRunner:
         if sizes:
             bundle.results = result
         else:
+            if self._sender:
+                self._sender.decode(result)
             bundle.parts[chunk] = result
 
     def _finish(self, bundle: Bundle) -> None:

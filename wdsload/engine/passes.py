@@ -72,7 +72,7 @@ class Pass:
         self._chunks_ahead = 0
         self._end: _End | None = None
         self._closing = threading.RLock()
-        tester = ChunkRunner(supply, compiled, allocate_new, None, None)
+        tester = ChunkRunner(supply, compiled, allocate_new, None, sender)
         self._tolerance = Tolerance(supply, tester.count_bad)
         self._runners: list[ChunkRunner] = []
         self.is_closed = self._gave_up = False

@@ -130,6 +130,8 @@ class BatchMaker:
             for call in self.on_device:
                 try:
                     call_on(call.fn, call.names or (), batch)
+                except torch.OutOfMemoryError:
+                    raise
                 except Exception as error:
                     raise StageError(
                         f"The batch that starts with {batch['__key__'][0]!r}: {label(call)} raised "
