@@ -81,7 +81,7 @@ class Pass:
         self._end: _End | None = None
         self._closing = threading.RLock()
         self._search = BucketSearch(supply)
-        tester = ChunkRunner(supply, self._search, compiled, allocate_new, None, None)
+        tester = ChunkRunner(supply, self._search, compiled, allocate_new, None, sender)
         self._tolerance = Tolerance(supply, tester.count_bad)
         self._runners: list[ChunkRunner] = []
         self.is_closed = self._gave_up = False
