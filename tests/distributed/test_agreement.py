@@ -42,6 +42,7 @@ def expected(folder, seed=0, epochs=1):
         ("other_position_behind_a_progress_bar", ["2 steps of 8 on rank 0", "1 steps of 8"]),
         ("other_seed_from_other_lines", ["(seed=7, run=1) on rank 0"]),
         ("other_epoch_from_other_lines", ["epoch is"]),
+        ("other_seed_in_another_replica", ["(seed=7, run=1) on rank 3"]),
         ("other_seed_with_explicit_ranks", ["shuffle is"]),
         ("other_seed_on_a_late_rank", ["(seed=7, run=1) on rank 3", "(seed=0, run=1) on rank"]),
     ],
@@ -65,6 +66,7 @@ def test_ranks_with_other_data_are_shown_both_fingerprints(folder):
     ("name", "epochs", "done"),
     [
         ("moved_copy", 1, 0),
+        ("hsdp", 1, 0),
         ("rank_0_evaluates_first", 1, 0),
         ("rank_0_peeks_then_all_resume", 1, 2),
         ("rank_0_evaluates_every_epoch", 3, 0),
@@ -84,6 +86,8 @@ def test_no_false_alarm_and_no_hang(folder, name, epochs, done):
         ("rank_0_loads_one_batch_alone", 1),
         ("rank_0_steps_through_an_epoch_alone", 1),
         ("rank_0_goes_on_alone", 1),
+        ("rank_0_gives_only_the_world_size", 1),
+        ("rank_0_loads_alone_on_a_mesh", 1),
         ("half_of_the_ranks_load", 2),
     ],
 )
@@ -94,12 +98,12 @@ def test_a_whole_pass_that_other_ranks_stay_out_of_is_refused(folder, name, coun
     assert all(isinstance(other, int) for other in found[count:])
 
 
-def test_a_look_a_break_a_few_steps_and_an_explicit_rank_are_not_refused(folder):
+def test_a_look_a_break_a_few_steps_and_an_explicit_rank_never_wait(folder):
     assert scene(folder, "rank_0_takes_no_whole_pass")[0] == [1, 6, 2, 6]
 
 
 def test_a_loader_made_before_the_process_group_is_right_or_refused(folder):
-    for message in scene(folder, "unaware", "two"):
+    for message in scene(folder, "unaware", "two") + scene(folder, "begun", "two"):
         assert message.startswith("UsageError: This loader was made before init_process_group")
     from_launcher, by_hand = zip(*scene(folder, "early", "two"), strict=True)
     assert joined(from_launcher) == expected(folder)
@@ -177,7 +181,13 @@ def test_a_disagreement_stays_in_its_subgroup(folder):
 def test_tensor_parallel_ranks_of_a_mesh_get_the_same_batches(folder):
     ranks, refusals = zip(*scene(folder, "mesh_dimension"), strict=True)
     assert joined(ranks[0::2]) == joined(ranks[1::2]) == expected(folder)
-    assert all("only the data-parallel dimension" in message for message in refusals)
+    assert all("only the data-parallel ones" in message for message in refusals)
+
+
+def test_each_hsdp_slice_of_a_larger_mesh_shares_out_an_epoch(folder):
+    ranks, refusals = zip(*scene(folder, "hsdp_with_tensor_parallelism"), strict=True)
+    assert [joined(ranks[tp::2]) for tp in (0, 1)] == [expected(folder, tp) for tp in (0, 1)]
+    assert all('mesh["replicate", "shard"]' in message for message in refusals)
 
 
 def test_a_rank_outside_its_group_is_told_so(folder):

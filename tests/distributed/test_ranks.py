@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from wdsload import UsageError
-from wdsload.job import job, launchers
+from wdsload.job import launchers
 from wdsload.job.job import Job
 
 TORCHRUN = {"RANK": "2", "WORLD_SIZE": "4"}
@@ -12,20 +12,6 @@ SRUN = {"SLURM_PROCID": "5", "SLURM_NTASKS": "16", "SLURM_STEP_NUM_TASKS": "8"}
 SBATCH = {"SLURM_PROCID": "0", "SLURM_NTASKS": "16", "ENVIRONMENT": "BATCH"}
 ONE_A_NODE = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_TASKS_PER_NODE": "1"}
 SHELL = SRUN | {"SLURM_PROCID": "0", "SLURM_STEP_ID": "0", "SLURM_PTY_PORT": "1"}
-
-
-@pytest.fixture
-def launch(monkeypatch):
-    """Sets these variables, and no other launcher's."""
-    ours = "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ENVIRONMENT", "SLURM_", "OMPI_", "PMI_"
-    for name in [name for name in os.environ if name.startswith(ours)]:
-        monkeypatch.delenv(name)
-
-    def launch(variables):
-        for name, value in variables.items():
-            monkeypatch.setenv(name, value)
-
-    return launch
 
 
 @pytest.mark.parametrize(
@@ -58,12 +44,16 @@ def test_the_launcher_gives_rank_and_world_size(launch, variables, expected):
 @pytest.mark.skipif(not os.path.exists("/proc/self/cmdline"), reason="SLURM runs on Linux")
 @pytest.mark.parametrize(
     ("command", "is_warned", "world"),
-    [(["bash", "-l"], True, 1), (["bash", "run.sh"], False, 8), (["cat"], False, 8)],
+    [(["bash", "--norc"], True, 1), (["bash", "run.sh"], False, 8), (["cat"], False, 8)],
 )
 def test_only_an_interactive_shell_runs_alone(launch, tmp_path, warned, command, is_warned, world):
-    (tmp_path / "run.sh").write_text("read line")
+    (tmp_path / "run.sh").write_text("echo; read a; read b")
     launchers._warn_of_shell.cache_clear()
-    with subprocess.Popen(command, stdin=subprocess.PIPE, cwd=tmp_path) as task:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen(command, cwd=tmp_path, **pipes) as task:
+        # Popen may return before /proc shows the command. Each of them answers this line.
+        task.stdin.write(b"echo\n")
+        task.stdout.readline()
         launch(SHELL | {"SLURM_TASK_PID": str(task.pid)})
         assert [Job.find(None, None, None).world for _ in "12"] == [world] * 2
     assert len(warned()) == is_warned
@@ -95,30 +85,6 @@ def test_an_impossible_place_is_refused(launch, variables, arguments, message):
     launch(variables)
     with pytest.raises(UsageError, match=message):
         Job.find(*arguments)
-
-
-@pytest.mark.parametrize(
-    ("variables", "allowed", "quota", "local_ranks", "expected"),
-    [
-        ({}, 32, None, 1, 32),
-        ({}, 32, None, 4, 8),
-        ({"LOCAL_WORLD_SIZE": "8"}, 32, None, 1, 4),
-        ({"LOCAL_WORLD_SIZE": "2"}, 32, 6, 1, 3),
-        (ONE_A_NODE | {"MPI_LOCALNRANKS": "4"}, 32, None, 1, 8),
-        (SHELL | {"SLURM_STEP_TASKS_PER_NODE": "8"}, 32, None, 1, 32),
-        ({"LOCAL_WORLD_SIZE": "64"}, 32, None, 1, 1),
-        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}, 32, None, 1, 8),
-        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2)"}, 8, None, 4, 8),
-    ],
-)
-def test_a_machines_ranks_share_its_cores(
-    launch, monkeypatch, variables, allowed, quota, local_ranks, expected
-):
-    launch(variables)
-    monkeypatch.setattr(os, "cpu_count", lambda: 32)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(allowed), raising=False)
-    monkeypatch.setattr(job, "_container_limit", lambda: quota)
-    assert Job.cores(local_ranks) == expected
 
 
 @pytest.mark.parametrize("name", ["RANK", "PMIX_RANK", "PALS_RANKID"])

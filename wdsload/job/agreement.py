@@ -3,6 +3,9 @@
 A collective would itself hang when one rank uses a loader alone, so ranks meet in
 torch.distributed's key-value store instead. Nothing tells which loaders of two processes belong
 together, except a name or that the same code made them: so a meeting's key comes from one of those.
+
+A pass may be one rank's look at a batch, so no rank waits at its start. Whoever comes second and
+differs raises, and the first learns of that at its next look or at the pass's end.
 """
 
 import contextlib
@@ -24,21 +27,21 @@ from torch.utils.data import get_worker_info
 
 from wdsload.errors import StateError, UsageError
 from wdsload.job import launchers
-from wdsload.job.job import FROM_ARGUMENTS, Job, RankGroup, process_group
+from wdsload.job.groups import RankGroup, has_group, job_store, members
+from wdsload.job.job import FROM_ARGUMENTS, Job
 from wdsload.job.process import process_age, process_name
 
 log = logging.getLogger("wdsload")
 
 SETTING = "WDSLOAD_RANK_CHECK"
-START_WAIT = 5.0  # at most, since the pass may be one rank's look at a batch
-END_WAIT = 300.0
+_END_WAIT = 300.0
+_TELLING_WAIT = 5.0  # before a rank raises, for the others to read why
 _AGREED = "agreed"
 _IMPORTED = time.monotonic()
 
 Facts = dict[str, Any]
 
 _loads: Counter[str] = Counter()  # by call site
-_lonely: set[tuple[str, str]] = set()  # sites at which the others once did not come
 _lives: dict[str, str] = {}  # by group
 _endings: Counter[str] = Counter()  # of whole passes, by what they read
 
@@ -48,17 +51,18 @@ class Agreement:
 
     def __init__(self, facts: Facts, job: Job, group: RankGroup, name: str | None) -> None:
         self._facts = facts
-        self._job, self._group, self._owner = job, process_group(group), os.getpid()
+        self._job, self._has_own_group, self._owner = job, group is not None, os.getpid()
         self._wait = _wait_setting() if job.world > 1 else None
         self._meetings: list[_Meeting] = []  # those with no verdict yet
         self._is_placed_by_hand = job.origin == FROM_ARGUMENTS
-        self._predates_group = not self._is_placed_by_hand and not _has_group()
+        self._predates_group = not self._is_placed_by_hand and not has_group()
         if not isinstance(name, str | None):
             raise UsageError(f'name must be a str, such as "train", not {name!r}.')
         if self._wait is None:
             return
+        self._group = _digest([*range(job.world)] if group is None else members(group))
         self._is_named = name is not None
-        self._site = _call_site() if name is None else xxhash.xxh64_hexdigest(ascii(name).encode())
+        self._site = _call_site() if name is None else _digest(name)
         _loads[self._site] += 1
         self._name = f"{self._site}.{_loads[self._site]}"
         self._passes: Counter[str] = Counter()  # by place
@@ -66,12 +70,12 @@ class Agreement:
         self._uncounted = ""  # the place of a pass that may yet turn out to be one look
 
     def begin(self, position: Facts, is_whole: bool, is_nested: bool) -> Callable[[], None]:
-        """Say where this pass starts, and wait a short time for the others to say the same.
+        """Say where this pass starts, and compare that with what others have said so far.
 
         Returns what to call if the caller's loop runs to its end.
         """
         self._require_its_world()
-        if self._wait is None or (group := self._sharers()) is None:
+        if self._wait is None or not self._can_meet():
             return lambda: None
         # The position has a meeting of its own, so that a peek elsewhere is not compared with it.
         is_by_name = self._is_named and not is_nested
@@ -82,46 +86,47 @@ class Agreement:
         else:
             self._passes[site] += 1
         with self._store_may_go():
-            room = f"{_lifetime(group)}/{self._name}"
+            room = f"{_lifetime(self._group, self._job.rank)}/{self._name}"
             # A conflict over the loader itself stays, and is raised at each pass.
             kept = f"{room}/loader", f"{room}/{site}.{turn}"
             self._meetings = [each for each in self._meetings if each.key in kept]
-            self._attend(group, kept[0], self._facts)
-            self._attend(group, kept[1], position)
-            wait = 0 if is_nested or (self._site, site) in _lonely else min(self._wait, START_WAIT)
-            if not _comes_true(self._is_settled, wait) and wait:
-                _lonely.add((self._site, site))
+            self._attend(kept[0], self._facts)
+            self._attend(kept[1], position)
+            self._heed_verdicts()
             if is_whole:
                 return functools.partial(self._end, kept[1], self._facts | position)
         return lambda: None
 
     def look(self, step: int, is_last: bool) -> None:
-        """At steps 1, 2, 4 and so on, see whether a rank that came late has objected."""
+        """At steps 1, 2, 4 and so on, and the last, see whether a later rank has objected."""
         if self._wait is not None and self._uncounted and (step > 1 or is_last):
             self._passes[self._uncounted] += 1
             self._uncounted = ""
-        if self._meetings and step.bit_count() == 1 and self._sharers() is not None:
-            with self._store_may_go():
-                self._is_settled()
+        if step.bit_count() == 1 or is_last:
+            self._require_its_world()
+            if self._meetings and self._can_meet():
+                with self._store_may_go():
+                    self._heed_verdicts()
 
     def _end(self, key: str, facts: Facts) -> None:
         """Refuse a whole pass that other ranks stayed out of, since nobody read their shares.
 
         They have joined it if they began the same loop, or read the same from any other line.
         """
-        if self._wait is None or self._is_placed_by_hand or (group := self._sharers()) is None:
+        if self._wait is None or self._is_placed_by_hand or not self._can_meet():
             return
-        read = f"{_lifetime(group)}/ended/{xxhash.xxh64_hexdigest(ascii(facts).encode())}"
+        rank, world, _ = self._job
+        read = f"{_lifetime(self._group, rank)}/ended/{_digest(facts)}"
         _endings[read] += 1
         if key in self._attended and all(each.key != key for each in self._meetings):
             return  # all came, and the store may be gone by now
-        store, ended = group.get_group_store(), f"{read}.{_endings[read]}"
+        store, ended = job_store(), f"{read}.{_endings[read]}"
 
         def joined() -> int:
-            self._is_settled()  # raises if one came and disagreed
-            return max(store.add(f"{key}/came", 0), store.add(ended, 0))
+            count = max(store.add(f"{key}/came", 0), store.add(ended, 0))
+            self._heed_verdicts()  # afterwards, since one that is counted may have disagreed
+            return count
 
-        rank, world, _ = self._job
         with self._store_may_go():
             store.add(ended, 1)
             if _comes_true(lambda: joined() >= world, self._wait):
@@ -139,40 +144,38 @@ class Agreement:
 
     def _require_its_world(self) -> None:
         rank, world, _ = self._job
-        if self._predates_group and _has_group() and dist.get_world_size() > world:
+        if self._predates_group and has_group() and dist.get_world_size() > world:
             raise UsageError(
                 f"This loader was made before init_process_group, as rank {rank} of {world}, so "
                 f"the job's {dist.get_world_size()} ranks would read the same samples. Call load() "
                 "after it. To read all the data on this rank, use load(rank=0, world_size=1)."
             )
 
-    def _sharers(self) -> "dist.ProcessGroup | None":
-        """The process group that shares the data, if it is known."""
+    def _can_meet(self) -> bool:
+        """Whether torch.distributed knows the ranks that share the data."""
         # A forked child must not talk on its parent's connection.
         is_child = os.getpid() != self._owner or get_worker_info() is not None
-        if is_child or not _has_group():
-            return None
-        group = self._group or dist.group.WORLD
-        return group if group and self._job[:2] == (group.rank(), group.size()) else None
+        if is_child or not has_group():
+            return False
+        return self._has_own_group or self._job[:2] == (dist.get_rank(), dist.get_world_size())
 
-    def _attend(self, group: "dist.ProcessGroup", key: str, facts: Facts) -> None:
+    def _attend(self, key: str, facts: Facts) -> None:
         if key in self._attended:
             return
         self._attended = {each for each in self._attended if each.endswith("/loader")} | {key}
-        meeting = _Meeting(group.get_group_store(), key, group.size())
+        meeting = _Meeting(job_store(), key, self._job.world)
         meeting.attend(dist.get_rank(), facts)
         self._meetings.append(meeting)
 
-    def _is_settled(self) -> bool:
+    def _heed_verdicts(self) -> None:
         # The loader's is read last and heeded first, so that all ranks leave the same meeting.
         verdicts = [(each, each.verdict()) for each in reversed(self._meetings)]
         for meeting, verdict in reversed(verdicts):
             if verdict == _AGREED:
                 self._meetings.remove(meeting)
             elif verdict is not None:
-                meeting.leave(min(self._wait or 0, START_WAIT))
+                meeting.leave(min(self._wait or 0, _TELLING_WAIT))
                 raise StateError(verdict)
-        return not self._meetings
 
     @contextlib.contextmanager
     def _store_may_go(self) -> Iterator[None]:
@@ -214,24 +217,20 @@ class _Meeting:
             _comes_true(lambda: self.store.add(f"{self.key}/told", 0) >= self.size, wait)
 
 
-def _has_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def _lifetime(group: "dist.ProcessGroup") -> str:
+def _lifetime(group: str, rank: int) -> str:
     """A key prefix that no earlier run of these workers used: torchrun's store outlives them.
 
     Its count of restarts will not do, since each node keeps its own. A prefix is an earlier run's
     if this rank has been there, or if it was begun before this process was.
     """
-    store, number = group.get_group_store(), 0
-    while group.group_name not in _lives:
-        prefix, number = f"wdsload/{group.size()}/{number}", number + 1
+    store, number = job_store(), 0
+    while group not in _lives:
+        prefix, number = f"wdsload/{group}/{number}", number + 1
         begun = float(store.compare_set(f"{prefix}/begun", "", repr(time.time())))
-        is_first_visit = store.add(f"{prefix}/visits/{group.rank()}", 1) == 1
+        is_first_visit = store.add(f"{prefix}/visits/{rank}", 1) == 1
         if is_first_visit and begun >= _worker_start():
-            _lives[group.group_name] = prefix
-    return _lives[group.group_name]
+            _lives[group] = prefix
+    return _lives[group]
 
 
 def _worker_start() -> float:
@@ -265,7 +264,11 @@ def _call_site() -> str:
         if not frame.f_code.co_flags & inspect.CO_GENERATOR:
             places.append((os.path.basename(frame.f_code.co_filename), frame.f_lineno))
         frame = frame.f_back
-    return xxhash.xxh64_hexdigest(ascii(places).encode())
+    return _digest(places)
+
+
+def _digest(value: object) -> str:
+    return xxhash.xxh64_hexdigest(ascii(value).encode())
 
 
 def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
@@ -280,7 +283,7 @@ def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
 
 
 def _wait_setting() -> float | None:
-    text = os.environ.get(SETTING) or str(END_WAIT)
+    text = os.environ.get(SETTING) or str(_END_WAIT)
     if text.lower() == "off":
         return None
     with contextlib.suppress(ValueError):

@@ -1,22 +1,15 @@
 """This process's place in a job: its rank, the world size, its cores, and the run's name."""
 
-import math
 import os
-import sys
 import uuid
 from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from wdsload.common.arguments import whole
 from wdsload.errors import UsageError
 from wdsload.job import launchers
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
-    from torch.distributed.device_mesh import DeviceMesh
-
-RankGroup: TypeAlias = "ProcessGroup | DeviceMesh | None"
+from wdsload.job.cores import core_share
+from wdsload.job.groups import RankGroup, has_group, job_store, members
 
 FROM_ARGUMENTS = "arguments"
 
@@ -33,7 +26,8 @@ class Job(NamedTuple):
             raise UsageError("Give load() either group, or rank and world_size, not both.")
         found = cls(0, 1)
         if world_size is None or (rank is None and world_size != 1):
-            found = _from_torch(group) or cls(*launchers.place())
+            is_in_torch = group is not None or has_group()
+            found = _from_torch(group) if is_in_torch else cls(*launchers.place())
         if rank is None and world_size not in (None, 1, found.world):
             raise UsageError(
                 f"world_size={world_size!r} is not the launcher's ({found.world}), so the rank "
@@ -43,6 +37,7 @@ class Job(NamedTuple):
             found = cls(
                 found.rank if rank is None else whole("rank", rank, 0),
                 found.world if world_size is None else whole("world_size", world_size, 1),
+                found.origin if rank is None else FROM_ARGUMENTS,
             )
         if not 0 <= found.rank < found.world:
             raise UsageError(
@@ -53,24 +48,24 @@ class Job(NamedTuple):
 
     @staticmethod
     def cores(local_ranks: int = 1) -> int:
-        """The cores that this process may use, divided among the machine's ranks.
+        """This rank's share of the cores that the job has on this machine.
 
-        `local_ranks` is their number where the launcher does not tell it.
+        `local_ranks` is the number of ranks here, where the launcher does not tell it.
         """
-        machine = os.cpu_count() or 1
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-        ranks = launchers.local_world(is_bound=allowed < machine) or local_ranks
-        return max(min(allowed, _container_limit() or allowed) // max(ranks, 1), 1)
+        return core_share(local_ranks)
+
+    @staticmethod
+    def serves_many_runs() -> bool:
+        """Whether this process outlives its run, as a worker of Ray does, and so cannot name it."""
+        return launchers.is_under_ray()
 
     def run_names(self) -> dict[str, str]:
         """What tells this run's ranks from the next run's, by who gives it. No rank waits."""
         names = launchers.run_names(self.rank, self.world)
-        dist = sys.modules.get("torch.distributed")
-        if dist and dist.is_available() and dist.is_initialized():
+        if has_group() and self[:2] == _from_torch(None)[:2]:
             with suppress(RuntimeError):  # the rank that hosts the store may have finished
-                if (dist.get_rank(), dist.get_world_size()) == (self.rank, self.world):
-                    store = dist.group.WORLD.get_group_store()
-                    names["group"] = store.compare_set("wdsload/run", "", uuid.uuid4().hex).decode()
+                name = job_store().compare_set("wdsload/run", "", uuid.uuid4().hex)
+                names["group"] = name.decode()
         return names
 
 
@@ -90,44 +85,9 @@ def restarted_at(names: dict[str, str]) -> float:
     return 0
 
 
-def process_group(group: RankGroup) -> "ProcessGroup | None":
-    """The group itself, or that of one dimension of a DeviceMesh."""
-    from torch.distributed.device_mesh import DeviceMesh
-
-    if not isinstance(group, DeviceMesh):
-        return group
-    if group.ndim != 1:
-        raise UsageError(
-            'group takes only the data-parallel dimension of a mesh, as in mesh["dp"].'
-        )
-    return group.get_group()
-
-
-def _from_torch(group: RankGroup) -> Job | None:
+def _from_torch(group: RankGroup) -> Job:
     import torch.distributed as dist
 
-    if not (dist.is_available() and dist.is_initialized()):
-        if group is not None:
-            raise UsageError("group needs torch.distributed.init_process_group to be called first.")
-        return None
-    group = process_group(group)
-    if group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise UsageError(
-            f"Rank {dist.get_rank()} is not in the group given to load(). Give each rank the "
-            "data-parallel group that it belongs to."
-        )
-    if not isinstance(group, dist.ProcessGroup | None):
-        raise UsageError(f"group must be a process group or a 1-D DeviceMesh, not {group!r}.")
+    ranks = members(group)
     origin = "torch.distributed" if group is None else "the process group"
-    return Job(dist.get_rank(group), dist.get_world_size(group), origin)
-
-
-def _container_limit() -> int | None:
-    root = Path("/sys/fs/cgroup")
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / f).read_text() for f in files).split())
-        except (OSError, ValueError):
-            continue
-        return math.ceil(quota / period) if quota > 0 else None
-    return None
+    return Job(ranks.index(dist.get_rank()), len(ranks), origin)

@@ -1,4 +1,4 @@
-"""What torchrun, mpirun and srun tell a process in its environment. Nothing else reads that."""
+"""What launchers such as torchrun tell a process in its environment. Nothing else reads that."""
 
 import functools
 import logging
@@ -28,6 +28,7 @@ class _Launcher(NamedTuple):
 _TORCHRUN = _Launcher(
     "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_RANK", ("TORCHELASTIC_RUN_ID",)
 )
+_DEEPSPEED = _Launcher("RANK", "WORLD_SIZE", "LOCAL_SIZE", "LOCAL_RANK")
 _OPEN_MPI = _Launcher(
     *("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     *("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
@@ -65,13 +66,15 @@ def place() -> tuple[int, int, str]:
     return 0, 1, "no launcher"
 
 
-def local_world(is_bound: bool) -> int | None:
-    """How many ranks share this process's cores. `is_bound`: it may not use all the machine's."""
-    name = _first_set(each.local_world for each in _launchers())
-    if name.startswith("SLURM") and is_bound:  # to this task's own
-        return 1
-    count = re.split("[,(]", os.environ.get(name, ""))[0]  # SLURM writes "4(x2),3"
-    return int(count) if count.isdigit() else None
+def local_world() -> tuple[int, set[str]]:
+    """How many ranks this machine has, and the variables that say so."""
+    counts = {
+        each.local_world: int(count[0])  # SLURM writes "4(x2),3"
+        for each in _launchers()
+        if (count := re.match("[0-9]+", os.environ.get(each.local_world, "")))
+    }
+    ranks = next(iter(counts.values()), 1)
+    return ranks, {name for name, count in counts.items() if count == ranks}
 
 
 def is_first_on_machine() -> bool:
@@ -103,6 +106,10 @@ def is_under_torchrun() -> bool:
     return _TORCHRUN.run[0] in os.environ
 
 
+def is_under_ray() -> bool:
+    return "RAY_RAYLET_PID" in os.environ
+
+
 def torchrun_logs() -> str:
     """The folder that torchrun makes on each machine, each time that it starts its workers."""
     return os.path.dirname(os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", "")))
@@ -110,7 +117,10 @@ def torchrun_logs() -> str:
 
 def _launchers() -> Iterator[_Launcher]:
     """The innermost first: torchrun may run under mpirun, and either inside a SLURM job."""
-    yield from (_TORCHRUN, _OPEN_MPI, _MVAPICH)
+    yield _TORCHRUN
+    if _DEEPSPEED.local_rank in os.environ:  # alone, $LOCAL_SIZE may mean anything
+        yield _DEEPSPEED
+    yield from (_OPEN_MPI, _MVAPICH)
     if _MPICH.local_world in os.environ:  # also Intel's mpirun; srun sets the others too
         yield _MPICH
     if not (_is_slurm_script() or _is_slurm_shell()):

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from unittest import mock
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -14,7 +15,7 @@ from tests.support.ranks import fork_ranks
 from wdsload.job import agreement
 
 PATIENT, HASTY = "120", "0.2"
-agreement.START_WAIT = float(PATIENT)  # the machine may be busy
+agreement._TELLING_WAIT = 0  # no rank exits here
 
 
 def loader_of(folder="numbers", seed=0, size=2, drop_last=False, wait=PATIENT, **options):
@@ -25,6 +26,16 @@ def loader_of(folder="numbers", seed=0, size=2, drop_last=False, wait=PATIENT, *
 
 def steps(loader):
     return [valid_numbers(batch) for batch in loader]
+
+
+def steps_together(batches):
+    """As in training, no rank gets beyond its first batch before all have begun."""
+    batches = iter(batches)
+    try:
+        first = next(batches)
+    finally:
+        dist.barrier()
+    return steps([first, *batches])
 
 
 def outcome(function, *arguments):
@@ -72,18 +83,18 @@ def blend_loader(weight, **options):
 
 
 def other_weights(rank):
-    return steps(blend_loader(3 if rank == 2 else 1).steps(2))
+    return steps_together(blend_loader(3 if rank == 2 else 1).steps(2))
 
 
 def other_step_of_a_blend(rank):
     loader, alone = blend_loader(1), blend_loader(1, rank=0, world_size=1)
     steps(alone.steps(3 if rank == 1 else 2))
     loader.load_state_dict(alone.state_dict())
-    return steps(itertools.islice(loader, 2))
+    return steps_together(itertools.islice(loader, 2))
 
 
 def other_total(rank):
-    return steps(loader_of().steps(3 if rank == 1 else 2))
+    return steps_together(loader_of().steps(3 if rank == 1 else 2))
 
 
 def other_epoch(rank):
@@ -100,11 +111,11 @@ def other_position_behind_a_progress_bar(rank):
 
 
 def other_seed_with_explicit_ranks(rank):
-    return steps(loader_of(seed=rank, rank=rank, world_size=4))
+    return steps_together(loader_of(seed=rank, rank=rank, world_size=4))
 
 
 def other_seed_on_a_late_rank(rank):
-    loader = loader_of(seed=7 if rank == 3 else 0, wait=HASTY)
+    loader = loader_of(seed=7 if rank == 3 else 0)
     if rank == 3:
         dist.barrier()  # passed only once the others have their first batch
     try:
@@ -123,13 +134,13 @@ def moved_copy(rank):
 
 def rank_0_evaluates_first(rank):
     if rank == 0:
-        next(iter(loader_of("fewer", seed=5, size=7, wait=HASTY)))
+        next(iter(loader_of("fewer", seed=5, size=7)))
         steps(loader_of("fewer", rank=0, world_size=1))
     return steps(loader_of())
 
 
 def rank_0_peeks_then_all_resume(rank):
-    loader = loader_of(wait=HASTY)
+    loader = loader_of()
     if rank == 0:
         next(iter(loader))
     dist.barrier()
@@ -154,6 +165,10 @@ def rank_0_loads_alone(rank):
     return alone(rank, steps)
 
 
+def rank_0_gives_only_the_world_size(rank):
+    return alone(rank, steps, world_size=4)
+
+
 def rank_0_loads_one_batch_alone(rank):
     return alone(rank, steps, size=50)
 
@@ -175,6 +190,7 @@ def half_of_the_ranks_load(rank):
     return alone(rank // 2, steps)
 
 
+@mock.patch("time.sleep", mock.Mock(side_effect=wdsload.Error("it waited")))
 def rank_0_takes_no_whole_pass(rank):
     return [
         alone(rank, lambda loader: steps([next(iter(loader))]), size=50),
@@ -186,13 +202,9 @@ def rank_0_takes_no_whole_pass(rank):
 
 def same_data_from_other_lines(rank):
     loader = loader_of()
-    patience, agreement.START_WAIT = agreement.START_WAIT, 0.1
-    try:
-        if rank == 0:
-            return steps(loader) + steps(loader)
+    if rank == 0:
         return steps(loader) + steps(loader)
-    finally:
-        agreement.START_WAIT = patience
+    return steps(loader) + steps(loader)
 
 
 def other_seed_from_other_lines(rank):
@@ -250,6 +262,25 @@ def mesh_dimension(rank):
     return [steps(loader_of(size=4, group=mesh["dp"])), outcome(lambda: loader_of(group=mesh))]
 
 
+def hsdp(rank):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    return steps(loader_of(group=mesh))
+
+
+def other_seed_in_another_replica(rank):
+    return steps(loader_of(seed=7 if rank == 3 else 0, group=init_device_mesh("cpu", (2, 2))))
+
+
+def rank_0_loads_alone_on_a_mesh(rank):
+    return alone(rank, steps, group=init_device_mesh("cpu", (2, 2)))
+
+
+def hsdp_with_tensor_parallelism(rank):
+    mesh = init_device_mesh("cpu", (2, 1, 2), mesh_dim_names=("replicate", "shard", "tp"))
+    seen = steps(loader_of(seed=rank % 2, size=4, group=mesh["replicate", "shard"]))
+    return [seen, outcome(lambda: loader_of(group=mesh))]
+
+
 def foreign_group(rank):
     return len(loader_of(group=dist.new_group([0, 1])))
 
@@ -278,7 +309,8 @@ SCENES = [
     *(rank_0_loads_alone, other_seed_from_other_lines, other_epoch_from_other_lines),
     *(named_and_peeked_at, same_data_from_other_lines, rank_0_takes_no_whole_pass),
     *(rank_0_loads_one_batch_alone, rank_0_steps_through_an_epoch_alone, rank_0_goes_on_alone),
-    half_of_the_ranks_load,
+    *(half_of_the_ranks_load, rank_0_gives_only_the_world_size, rank_0_loads_alone_on_a_mesh),
+    *(hsdp, other_seed_in_another_replica, hsdp_with_tensor_parallelism),
     *(saved_with_dcp, resumed_with_dcp),
 ]
 
@@ -295,9 +327,11 @@ def two(rank):
     found, early = {"before_init": steps(before)}, loader_of(size=4)
     launcher = {name: os.environ.pop(name) for name in ("RANK", "WORLD_SIZE")}
     unaware, by_hand = loader_of(), loader_of(rank=0, world_size=1)
+    next(begun := iter(loader_of()))
     os.environ.update(launcher)
     dist.init_process_group("gloo")
     found["unaware"] = outcome(steps, unaware)
+    found["begun"] = outcome(steps, begun)
     found["early"] = [steps(early), steps(by_hand)]
     found["resumed_with_dcp"] = outcome(resumed_with_dcp, rank)
     dist.destroy_process_group()
