@@ -151,3 +151,11 @@ def test_accelerate_shards_once_and_resumes(folder, two_epochs):
     assert len(before["train"]) == 4
     assert whole["train"] == before["train"] + after["train"] == two_epochs
     assert after["weight"] == whole["weight"]
+
+
+@pytest.mark.parametrize("name", ["even", "uneven", "dropped", "accumulated"])
+def test_a_prepared_scheduler_gives_a_dataloaders_rates_at_every_step(folder, name):
+    for found in results(folder, "scheduled"):
+        ours, plain = found[name]
+        assert ours == plain
+        assert ours[0] == 1 and ours[len(ours) // 2] == pytest.approx(0.5, abs=0.1)

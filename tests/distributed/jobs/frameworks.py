@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from accelerate import Accelerator
+from accelerate.utils import GradientAccumulationPlugin
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 
 import wdsload
@@ -209,6 +210,32 @@ def under_accelerate(rank):
     return {"whole": train(), "before": train(stop=4), "after": train(resume=True)}
 
 
+def scheduled(rank):
+    def rates(batches, load, accumulated=1, epochs=3):
+        plugin = GradientAccumulationPlugin(num_steps=accumulated, sync_with_dataloader=False)
+        accelerator = Accelerator(cpu=True, gradient_accumulation_plugin=plugin)
+        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 1.0)
+        total = epochs * len(batches) // accumulated
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total)
+        optimizer, loader, scheduler = accelerator.prepare(optimizer, load(batches), scheduler)
+        seen = []
+        for _ in itertools.chain.from_iterable([loader] * epochs):
+            with accelerator.accumulate():
+                seen.append(scheduler.get_last_lr()[0])
+                optimizer.step()
+                scheduler.step()
+        return seen
+
+    def both(size, drop_last=False, **options):
+        plain = torch.utils.data.DataLoader(range(len(numbers())), size, drop_last=drop_last)
+        batches = numbers().shuffle().batch(size, drop_last=drop_last)
+        ours = rates(batches, lambda each: each.load(workers=0), **options)
+        return ours, rates(plain, lambda each: each, **options)
+
+    found = {"even": both(2), "uneven": both(4), "dropped": both(6, drop_last=True)}
+    return found | {"accumulated": both(2, accumulated=3)}
+
+
 def with_lightning(version):
     with mock.patch("lightning.__version__", version):
         DataModule(numbers().batch(2))
@@ -234,4 +261,5 @@ if __name__ == "__main__":
     fork_ranks(under_lightning, 2)
     fork_ranks(evaluating, 2)
     fork_ranks(under_accelerate, 2)
+    fork_ranks(scheduled, 2)
     fork_ranks(misused, 1)
