@@ -138,7 +138,8 @@ def test_under_torchrun_rank_0_alone_is_refused_and_the_way_out_reads_everything
         env = os.environ | store.env | {"PYTHONPATH": str(ROOT), "WDSLOAD_RANK_CHECK": "0.2"}
         agent = subprocess.Popen(command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True)
         try:
-            refusal, count = agent.communicate(timeout=300)[0].splitlines()
+            # In torch 2.8, gloo prints first.
+            *_, refusal, count = agent.communicate(timeout=300)[0].splitlines()
         finally:
             kill_trees([agent])
     assert refusal.startswith("Only 1 of 2 ranks") and "load(rank=0, world_size=1)" in refusal
