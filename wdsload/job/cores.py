@@ -74,7 +74,7 @@ def _cpuset_size(pid: int) -> int | None:
 
 def _control_groups(pid: int, controller: str) -> Iterator[Path]:
     """The folders of a process's control group and of those around it, from the inside out."""
-    paths = {}  # by controller; v2 names none
+    paths: dict[str, PurePosixPath] = {}  # by controller; v2 names none
     for line in _lines(_PROC / f"{pid}/cgroup"):
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
