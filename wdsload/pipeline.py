@@ -48,7 +48,7 @@ if TYPE_CHECKING:
     import torch
 
     from wdsload.engine.direct import DirectReader
-    from wdsload.job.job import RankGroup
+    from wdsload.job.groups import RankGroup
     from wdsload.loader import Loader
 
 
@@ -310,7 +310,7 @@ class Pipeline:
             None is this rank's share of the cores.
         device: where tensors arrive. "cuda" is the current CUDA device.
         rank, world_size: from torch.distributed, else the launcher, unless given.
-        group: the data-parallel process group, under tensor or pipeline parallelism.
+        group: the data-parallel process group or mesh, under tensor or pipeline parallelism.
         lookahead: the most remote bytes to hold ahead of use; 1 GiB unless given.
         start_method: of worker processes; "fork", but "spawn" on macOS or if the program set it.
         decoder: "exact"; "scaled" decodes large JPEGs at a reduced size; "nvjpeg" uses the GPU.

@@ -6,12 +6,12 @@ import os
 import platform
 import resource
 import shutil
-from pathlib import Path
 from typing import NamedTuple
 
 from wdsload import __version__, native
 from wdsload.cli import arguments
 from wdsload.cli.terminal import byte_size, say, say_json
+from wdsload.job.cores import cpu_quota
 from wdsload.pack.tasks import usable_cores
 
 HELP = "Check the kernel, cores, shared memory, GPU and extras, and say how to fix each."
@@ -77,7 +77,7 @@ def _kernel() -> Finding:
 
 
 def _cores() -> Finding:
-    usable, present, quota = usable_cores(), os.cpu_count() or 1, _cpu_quota()
+    usable, present, quota = usable_cores(), os.cpu_count() or 1, cpu_quota(os.getpid())
     detail = f"{usable} usable of {present}"
     if quota is not None and quota < usable:
         fix = f"raise the limit (docker run --cpus), or use load(workers={max(1, round(quota))})"
@@ -86,14 +86,6 @@ def _cores() -> Finding:
         fix = "ask for more cores (srun --cpus-per-task, docker run --cpuset-cpus, taskset)"
         return Finding("cores", "warn", f"{detail}: loading and training take turns", fix)
     return Finding("cores", "ok", detail)
-
-
-def _cpu_quota() -> float | None:
-    try:
-        allowed, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return int(allowed) / int(period)
-    except (OSError, ValueError):  # no control group, or "max"
-        return None
 
 
 def _shared_memory() -> Finding:

@@ -31,7 +31,7 @@ class JointWrite:
         self.folder, write = transaction.folder, transaction.write
         self._part = Part("", _process_token(os.getpid()))
         named = Job(rank, write.world_size).run_names() if job is None else {"job": job}
-        if not named and "RAY_RAYLET_PID" in os.environ:  # a worker of Ray serves many runs
+        if not named and Job.serves_many_runs():
             raise self._needs_job()
         write.run = named or {"process": self._part.process}
 
