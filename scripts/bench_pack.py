@@ -27,9 +27,9 @@ import webdataset
 from PIL import Image
 
 from wdsload import cli, native
+from wdsload.job.cores import usable_cores
 from wdsload.pack.options import PackOptions
 from wdsload.pack.sources.folder.source import pack_folder
-from wdsload.pack.tasks import usable_cores
 
 CLASSES = 20
 DISTINCT_IMAGES = 32

@@ -22,8 +22,8 @@ from wdsload.common.progress import progress_bar
 from wdsload.dataset.dataset import Dataset
 from wdsload.dataset.discover import describe
 from wdsload.errors import DataError
+from wdsload.job.cores import usable_cores
 from wdsload.pack.flags import at_least
-from wdsload.pack.tasks import usable_cores
 from wdsload.select.open import open_definition
 from wdsload.storage import Store
 

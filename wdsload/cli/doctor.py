@@ -11,8 +11,7 @@ from typing import NamedTuple
 from wdsload import __version__, native
 from wdsload.cli import arguments
 from wdsload.cli.terminal import byte_size, say, say_json
-from wdsload.job.cores import cpu_quota
-from wdsload.pack.tasks import usable_cores
+from wdsload.job.cores import cpu_quota, usable_cores
 
 HELP = "Check the kernel, cores, shared memory, GPU and extras, and say how to fix each."
 EXAMPLE = """
@@ -79,11 +78,10 @@ def _kernel() -> Finding:
 def _cores() -> Finding:
     usable, present, quota = usable_cores(), os.cpu_count() or 1, cpu_quota(os.getpid())
     detail = f"{usable} usable of {present}"
-    if quota is not None and quota < usable:
-        fix = f"raise the limit (docker run --cpus), or use load(workers={max(1, round(quota))})"
-        return Finding("cores", "warn", f"{detail}, but a CPU limit allows {quota:g}", fix)
+    if quota is not None and quota < present:
+        detail += f", with a CPU limit of {quota:g}"
     if usable == 1:
-        fix = "ask for more cores (srun --cpus-per-task, docker run --cpuset-cpus, taskset)"
+        fix = "ask for more cores (srun --cpus-per-task, docker run --cpus, taskset)"
         return Finding("cores", "warn", f"{detail}: loading and training take turns", fix)
     return Finding("cores", "ok", detail)
 

@@ -15,10 +15,13 @@ from wdsload.job import launchers
 _PROC = Path("/proc")
 
 
+def usable_cores() -> int:
+    """Those that this process may run on, within its quota."""
+    return _within_quota(len(_allowed(os.getpid())), os.getpid())
+
+
 def core_share(local_ranks: int) -> int:
-    own = os.getpid()
-    ranks, variables = launchers.local_world()
-    usable = _within_quota(len(_allowed(own)), own)
+    usable, (ranks, variables) = usable_cores(), launchers.local_world()
     whole = _job_cores(variables) if ranks > 1 else usable
     return max(min(usable, whole // max(ranks, local_ranks)), 1)
 

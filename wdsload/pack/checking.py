@@ -15,12 +15,13 @@ from wdsload import native
 from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError
 from wdsload.format.media_headers import IMAGE_TYPES, VIDEO_TYPES, field_type
+from wdsload.job.cores import usable_cores
 from wdsload.ops.decode.video import FRAMES_TYPE, Video, zip_frames
 from wdsload.pack.files import read_file
 from wdsload.pack.items import Item, Media
 from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
-from wdsload.pack.tasks import run_tasks, usable_cores
+from wdsload.pack.tasks import run_tasks
 
 _MOST_PER_TASK = 1024
 _OTHER_FORMATS = {name.upper(): name for name in ("webp", "gif", "bmp", "ppm", "tiff", "avif")}

@@ -15,12 +15,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 from wdsload.errors import WorkerError
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+from wdsload.job.cores import usable_cores
 
 
 def run_tasks(
