@@ -9,6 +9,7 @@ from wdsload.errors import UsageError
 from wdsload.job.job import Job
 from wdsload.loader import Loader
 from wdsload.pipeline import Pipeline
+from wdsload.read.exclusions import excluding
 
 try:
     import lightning
@@ -66,6 +67,11 @@ class DataModule(LightningDataModule):
         except TypeError as error:
             # Lightning would read a batch ahead, which every resume would then skip.
             raise UsageError(f"Lightning needs the length of train. {error}") from error
+        # All at once, since each key is in the data of only one of them.
+        definitions = [data._definition for data in self._pipelines.values()]
+        definitions = excluding(definitions, load_options.pop("exclude", None))
+        for split, definition in zip(self._pipelines, definitions, strict=True):
+            self._pipelines[split] = type(self._pipelines[split])(definition)
         self._load_options = load_options
         self._loaders: dict[str, Loader] = {}
         self._last_state: dict[str, Any] = {}
@@ -123,6 +129,7 @@ class DataModule(LightningDataModule):
 
         definition, limit = data._definition, getattr(trainer, f"limit_{split}_batches")
         may_skip = any(branch.max_bad_share is not None for branch in definition.branches)
+        may_skip |= bool(definition.excluded)
         is_irregular = may_skip or definition.buckets or definition.streams or definition.blend
         reaches_end = trainer.world_size > 1 and isinstance(limit, float) and limit == 1
         if reaches_end and not is_irregular and _ends_idle(data, options.get("world_size", 1)):

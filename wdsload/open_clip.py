@@ -13,6 +13,7 @@ from wdsload.common.extras import require
 from wdsload.errors import UsageError
 from wdsload.loader import Loader
 from wdsload.pipeline import Pipeline, mix, open
+from wdsload.read.exclusions import Keys
 
 require("open_clip_torch", "4.3", "5", __name__)
 
@@ -49,11 +50,12 @@ def get_data(
     *,
     tokenizer: Callable[[str], torch.Tensor],
     run: int | None = None,
+    exclude: Keys | None = None,
     **options: object,
 ) -> dict[str, object]:
     """Load `--train-data` and `--val-data` with wdsload, and leave the rest to open_clip.
 
-    `run` is that of `Pipeline.shuffle`.
+    `run` is that of `Pipeline.shuffle`, and `exclude` that of `Pipeline.load`, for `--train-data`.
     """
     _check(args, model_traits)
     rest = copy.copy(args)
@@ -74,7 +76,8 @@ def get_data(
     if args.train_data:
         parts = pairs(args.train_data, [], preprocess_fns[0])
         data = _joined(parts, args.train_data_upsampling_factors, args.train_num_samples)
-        loader = load(data.shuffle(args.seed, run=run).batch(args.batch_size, drop_last=True))
+        data = data.shuffle(args.seed, run=run).batch(args.batch_size, drop_last=True)
+        loader = load(data, exclude=exclude)
         found["train"] = _ClipData(loader, len(loader) * args.batch_size * args.world_size)
     if args.val_data:
         parts = pairs(args.val_data, ["val", "validation", "test"], preprocess_fns[1])

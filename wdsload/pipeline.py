@@ -28,6 +28,7 @@ from wdsload.prepare.masks import check_masks_fit
 from wdsload.prepare.to_tuple import as_tuples, check_padding_shows
 from wdsload.prepare.transform import transformed
 from wdsload.read import RankShare, feed_for
+from wdsload.read.exclusions import Keys, excluding
 from wdsload.select.blend import blended
 from wdsload.select.bucket import bucketed
 from wdsload.select.expand import expanded
@@ -303,6 +304,7 @@ class Pipeline:
         name: str | None = None,
         timeout: float | None = None,
         valid_only: bool = False,
+        exclude: Keys | None = None,
     ) -> "Loader":
         """Make this rank's loader.
 
@@ -317,6 +319,8 @@ class Pipeline:
         name: loaders of one name are compared among ranks; without it, those made by the same code.
         timeout: raise StallError after waiting this many seconds for a batch; None waits on.
         valid_only: leave out rows that are not valid. Ranks may then take unequal steps.
+        exclude: keys or (shard, key) pairs of samples never to read. Each is replaced as a bad
+            one would be, so the order and saved states hold.
         """
         from wdsload.engine.device import resolve_device
         from wdsload.engine.engine import Engine
@@ -334,12 +338,13 @@ class Pipeline:
         job = Job.find(rank, world_size, group)
         share = RankShare(self._definition.global_sizes(job.world), *job[:2])
         check_has_batch(self._definition, job.world)
+        data = type(self)(excluding([self._definition], exclude)[0])
         if not valid_only:
-            check_padding_shows(self._definition, job.world, self)
+            check_padding_shows(data._definition, job.world, data)
         if lookahead is not None:
             share = share._replace(lookahead=parse_size(lookahead))
         count = Job.cores() if workers is None else arguments.whole("workers", workers, 0)
-        feed = feed_for((self._valid_rows(0) if valid_only else self)._definition, share)
+        feed = feed_for((data._valid_rows(0) if valid_only else data)._definition, share)
         engine = Engine(feed, count, resolve_device(device), start_method, decoder, timeout)
         native.warn_if_missing()
         kind = ValidLoader if valid_only else Loader

@@ -12,6 +12,7 @@ from wdsload.common.extras import require
 from wdsload.errors import UsageError
 from wdsload.loader import Loader
 from wdsload.pipeline import Pipeline, open
+from wdsload.read.exclusions import Keys
 
 require("timm", "1.0.29", "2", __name__)
 
@@ -109,11 +110,13 @@ def create_loader(
     *,
     num_workers: int = 1,
     collate_fn: Callable[[list[Any]], Any] | None = None,
+    exclude: Keys | None = None,
     **options: Any,
 ) -> "_TimmLoader | timm.data.loader.PrefetchLoader":
     """timm's transforms and prefetcher around a wdsload loader.
 
     A loader for evaluation gives each rank every sample, unless `across_ranks` divides them.
+    `exclude` is that of `Pipeline.load`, for the training loader.
     """
     _check(options)
     if not isinstance(dataset, _TimmDataset):
@@ -134,7 +137,7 @@ def create_loader(
         data.load, workers=num_workers, device=device, valid_only=not is_training
     )
     if is_training:
-        loader = _TimmLoader(dataset, load, collate_fn)
+        loader = _TimmLoader(dataset, functools.partial(load, exclude=exclude), collate_fn)
         dataset.loader = loader.batches
     else:
         loader = _TimmLoader(dataset, load, collate_fn, rank=0, world_size=1)

@@ -15,6 +15,7 @@ from wdsload.common.extras import require
 from wdsload.errors import StateError, UsageError
 from wdsload.loader import Loader
 from wdsload.pipeline import Pipeline
+from wdsload.read.exclusions import Keys
 
 require("transformers", "5.26", "6", __name__)
 require("accelerate", "1.1", "2", __name__)
@@ -38,6 +39,7 @@ class Trainer(transformers.Trainer):
     and the Trainer's own counters are set to match.
     """
 
+    exclude: Keys | None = None  # as in `Pipeline.load`, for the training data
     _checkpoint: str | None = None  # the one being resumed
     _train_inputs: ModelInputs | None = None
     _resumed_at: tuple[int, int] | None = None  # the epoch, and the batches to count as taken
@@ -76,6 +78,7 @@ class Trainer(transformers.Trainer):
             rank=args.process_index,
             world_size=args.world_size,
             start_method=args.dataloader_multiprocessing_context,
+            exclude=self.exclude if is_training else None,
         )
         count = data._definition.count if has_length(loader) else None
         kind = EndlessInputs if is_training and count is None else ModelInputs

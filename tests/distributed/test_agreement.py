@@ -34,6 +34,7 @@ def expected(folder, seed=0, epochs=1):
         ("other_seed", ["(seed=7, run=1) on rank 0", "(seed=0, run=1) on rank"]),
         ("other_size", ["global batch size is", "12 on rank 1", "8 on rank"]),
         ("other_drop_last", ["drop_last is", "True on rank 2", "False on rank"]),
+        ("other_exclusions", ["exclude is 1 sample(s)", "on rank 2"]),
         ("other_position", ["after 2 steps of 8 on rank 0", "the epoch's start on rank"]),
         ("other_weights", ["the blend is", "{'a': '3/4', 'b': '1/4'} on rank 2"]),
         ("other_step_of_a_blend", ["position is", "step 3", "step 2"]),

@@ -252,6 +252,29 @@ def test_lightning_refuses_at_once_an_idle_rank_that_its_strategy_cannot_have(da
         assert len(val_loader(count, valid_only=False)) == 2
 
 
+def test_the_adapters_pass_on_what_is_excluded(data, folder, tmp_path):
+    train, val = data.select(range(30)), data.select(range(30, COUNT))
+    module = DataModule(train, val, batch_size=4, workers=0, exclude=iter(["n003", "n040"]))
+    assert 3 not in flat(batch["number"].tolist() for batch in module.train_dataloader())
+    validated = flat(batch["number"].tolist() for batch in module.val_dataloader())
+    assert validated == [number for number in range(30, COUNT) if number != 40]
+
+    trainer = trainer_of(Echo(), tmp_path, train=data, num_train_epochs=1)
+    trainer.exclude = ["n003"]
+    trainer.train()
+    assert set(flat(trainer.model.seen)) == set(range(COUNT)) - {3}
+
+    shards = str(folder / "shards")
+    *gone, kept = wdsload.open(shards).decode(label="cls", text="txt")
+    gone = [sample["__key__"] for sample in gone]
+    loader = create_loader(
+        create_dataset("", shards, "train"), 8, 4, True, device=CPU, exclude=gone
+    )
+    assert set(flat(labels.tolist() for _, labels in loader)) == {kept["label"]}
+    loader = clip_data("--train-data", shards, exclude=gone)["train"].dataloader
+    assert {str(batch["text"][0, 0].item()) for batch in loader} == {kept["text"].split()[-1]}
+
+
 def test_open_clip_is_told_what_cannot_be_honoured(folder):
     with pytest.raises(UsageError, match="--json-text-key"):
         clip_data("--train-data", str(folder / "shards"), "--json-text-key", "caption")

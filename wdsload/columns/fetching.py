@@ -38,10 +38,13 @@ class BadValues:
         self._dataset, self.skips, self._has_warned = dataset, skips, False
 
     def report(self, shard: int, row: int, cause: str, taken_as: str = "null") -> None:
-        place = sample_place(self._dataset, int(self._dataset.starts[shard]) + row)
+        number = int(self._dataset.starts[shard]) + row
+        place = sample_place(self._dataset, number)
         if not self.skips:
             advice = Advice(f"To take such values as {taken_as}, pass {{}}.", "on_error", "skip")
-            raise DataError(f"{place}: {cause}.", advice)
+            (key,) = self._dataset.rows(np.array([number])).key_list()
+            name = self._dataset.shard_name(shard)
+            raise DataError(f"{place}: {cause}.", advice, shard=name, key=key)
         if not self._has_warned:
             self._has_warned = True
             logging.getLogger("wdsload").warning(

@@ -344,7 +344,8 @@ class Dataset:
         _, url, part = self._entry(run.shard)
         return DataError(
             f"{urls.redact(url)}: its index {urls.redact(run.url)} cannot be used, as {cause}. "
-            f"Rebuild it with `wdsload index {urls.redact(part.home or part.folder or url)}`."
+            f"Rebuild it with `wdsload index {urls.redact(part.home or part.folder or url)}`.",
+            shard=urls.redact(url),
         )
 
 

@@ -106,6 +106,12 @@ class Plan(ABC):
     def substitute(self, position: Position, bad: np.ndarray, attempt: int) -> tuple[int, int]:
         """An entry to stand in for the one row `bad`, and its bucket."""
 
+    def peers(self, bad: np.ndarray) -> np.ndarray:
+        """With buckets: the entries that could share a batch with the one row `bad`."""
+        assert self._batches.buckets is not None
+        bucket = self._batches.buckets[bad["bucket"][0]]
+        return bucket.entries(np.arange(bucket.count))
+
     @abstractmethod
     def spot_check(self, places: range) -> tuple[np.ndarray, np.ndarray]:
         """Entries from all over the data, and their buckets. They follow from `places` alone."""

@@ -8,6 +8,7 @@ from wdsload.plan.schedule import Stretch
 
 ORDERS = "runs", "permuted", "shared"
 WAY_OUT = "Pass what loader.state_dict() returned, unchanged."
+TAKE_OUT = "To take samples out of a run, keep its data and pipeline, and use load(exclude=keys)."
 BUILD_AS_IT_WAS = "Build the loader as it was, or leave the state out and call set_epoch."
 
 
@@ -79,7 +80,8 @@ class Position:
                 f"{self.fingerprint}, this loader's is {start.fingerprint}). Open the same shards "
                 "with the same choice of samples (joined tables included) and buckets, or leave "
                 "the state out and call set_epoch, which repeats what that epoch has given. To "
-                "change weights or add shards within a run, start the run with wdsload.blend."
+                "change weights or add shards within a run, start the run with wdsload.blend. "
+                f"{TAKE_OUT}"
             )
         if (self.seed is None) != (start.seed is None):
             was, now = ("without", "with") if self.seed is None else ("with", "without")

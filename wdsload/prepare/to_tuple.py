@@ -29,7 +29,8 @@ def check_padding_shows(definition: Definition, world: int, batches: Iterable[An
     assert batching is not None
     if definition.shuffle or batching.drop_last or batching.fewest_rows is not None:
         return
-    if not (repeats := sum(-bucket.count % world for bucket in definition.entry_buckets)):
+    repeats = sum(-bucket.count % world for bucket in definition.entry_buckets)
+    if not (repeats or definition.excluded):
         return
     if isinstance(batching.collate, TupleCollate) and names is None:
         is_marked = "__valid__" in batching.collate.names or _has_marks(next(iter(batches)))
@@ -39,6 +40,11 @@ def check_padding_shows(definition: Definition, world: int, batches: Iterable[An
         is_marked = "__valid__" in names
     if is_marked:
         return
+    if definition.excluded:
+        raise UsageError(
+            "Other samples would stand in for the excluded ones, and these tuples could not tell "
+            'which. Leave those rows out with load(valid_only=True), or add "__valid__" to them.'
+        )
     raise UsageError(
         f"To give {world} ranks equal batches, {repeats:,} row(s) would repeat a sample, and these "
         "tuples could not tell which. Leave those rows out with load(valid_only=True), drop the "

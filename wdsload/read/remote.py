@@ -115,7 +115,7 @@ class RemoteReader(FieldReader):
             piece_of.append(np.empty(len(samples), np.int64))
             if len(samples):
                 ids, (starts, stops) = shard_ids(samples), samples.spans()
-                cut = cut_pieces(ids, starts, stops, MAX_PIECE_BYTES)
+                cut = cut_pieces(self._sections(ids, starts), starts, stops, MAX_PIECE_BYTES)
                 numbers = self._register(cut, np.arange(len(cut.starts)), ids, starts, stops)
                 piece_of[-1][:] = numbers[cut.pieces()]
         queued: set[int] = set()
@@ -142,11 +142,12 @@ class RemoteReader(FieldReader):
         # The last neighbours that a lane permutes are seen only in part.
         settled = max(len(horizon[0]), len(assigned) - self._spread * lanes)
         unsettled = int(rows.searchsorted(settled))
-        cut = cut_pieces(ids, starts, stops, limit, places=places, unsettled=unsettled)
+        sections = self._sections(ids, starts)
+        cut = cut_pieces(sections, starts, stops, limit, places=places, unsettled=unsettled)
         if (cut.stops - cut.starts).sum() > self._budget // 2:
             for shorter in (limit >> halvings for halvings in range(limit.bit_length())):
                 cut = cut_pieces(
-                    ids, starts, stops, shorter, 4 * lanes, places, self._spread, unsettled
+                    sections, starts, stops, shorter, 4 * lanes, places, self._spread, unsettled
                 )
                 may_shrink = self._drifts and len(cut.starts) < len(rows)
                 if not may_shrink or cut.most_held() <= self._budget * _MOST_HELD:
@@ -331,8 +332,8 @@ class RemoteReader(FieldReader):
         return pieces, holder
 
     def _fetch_now(self, samples: Samples, refresh: bool = False) -> tuple[list[Piece], np.ndarray]:
-        ids = shard_ids(samples)
-        cut = cut_pieces(ids, *samples.spans(), MAX_PIECE_BYTES)
+        ids, (starts, stops) = shard_ids(samples), samples.spans()
+        cut = cut_pieces(self._sections(ids, starts), starts, stops, MAX_PIECE_BYTES)
         ranges = ids[cut.order[cut.bounds[:-1]]].tolist(), cut.starts.tolist(), cut.stops.tolist()
         pieces = [Piece(*where) for where in zip(*ranges, strict=True)]
 

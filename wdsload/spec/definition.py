@@ -15,6 +15,7 @@ from wdsload.plan.selection import Everything, Selection
 from wdsload.spec.stages import Apply, Stage
 
 if TYPE_CHECKING:
+    import numpy as np
     import pyarrow
 
 Size = int | Callable[[Hashable], int]
@@ -133,6 +134,7 @@ class Definition:
     packs: Packs | None = None  # of the selection's entries; those of a blend are in its parts
     blend: tuple[BlendPart, ...] = ()
     calls: tuple[str, ...] = ()  # that made it, for people
+    excluded: tuple["np.ndarray", ...] = ()  # if any: ascending sample numbers, by branch
 
     def after(self, call: str, **changes: Any) -> "Definition":
         return replace(self, calls=(*self.calls, call), **changes)

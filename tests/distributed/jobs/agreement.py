@@ -69,6 +69,10 @@ def other_drop_last(rank):
     return steps(loader_of(drop_last=rank == 2))
 
 
+def other_exclusions(rank):
+    return steps(loader_of(exclude=["n002" if rank == 2 else "n001"]))
+
+
 def other_position(rank):
     loader = loader_of()
     if rank == 0:
@@ -300,7 +304,7 @@ def resumed_with_dcp(rank):
 
 
 SCENES = [
-    *(other_weights, other_step_of_a_blend, other_total),
+    *(other_weights, other_step_of_a_blend, other_total, other_exclusions),
     *(other_data, other_seed, other_size, other_drop_last, other_position, other_epoch),
     *(other_position_behind_a_progress_bar, other_seed_with_explicit_ranks),
     *(other_seed_on_a_late_rank, moved_copy, rank_0_evaluates_first, rank_0_peeks_then_all_resume),

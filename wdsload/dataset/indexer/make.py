@@ -118,7 +118,8 @@ def remake_index(
         if found.digest != entry.digest:
             raise ChangedError(
                 f"{found.loss or urls.redact(found.name)}: it is no longer the shard that was "
-                "indexed. Restore it, or index the dataset again."
+                "indexed. Restore it, or index the dataset again.",
+                shard=urls.redact(found.name),
             )
         place.write(found, index)
 

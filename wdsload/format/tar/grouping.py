@@ -165,8 +165,8 @@ class Grouper(Generic[Value]):
         problem = f"at sample {key[:200]!r}: {cause}" if key else f"before any sample: {cause}"
         if not self._skip:
             if way_out:
-                raise DataError(f"{self._name}, {problem}. {way_out}")
-            raise DataError(f"{self._name}, {problem}.", SKIP_ADVICE)
+                raise DataError(f"{self._name}, {problem}. {way_out}", shard=self._name, key=key)
+            raise DataError(f"{self._name}, {problem}.", SKIP_ADVICE, shard=self._name, key=key)
         self._first_problem = self._first_problem or problem
         self._problems += 1
 

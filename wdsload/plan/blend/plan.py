@@ -135,8 +135,7 @@ class BlendPlan(Plan):
 
     def substitute(self, position: Position, bad: np.ndarray, attempt: int) -> tuple[int, int]:
         """Of the same source and bucket, so that the weights hold, unless those are all bad."""
-        owner = int(self._firsts.searchsorted(bad["entry"][0], "right")) - 1
-        source, bucket = [*self._sources.values()][owner], int(bad["bucket"][0])
+        source, bucket = self._source_of(bad), int(bad["bucket"][0])
         # A pack is merged as its first row's source says, so that row must stay of its source.
         if attempt > TRIES_IN_A_BUCKET and source.entries.packs is None:
             # A bucket's rows all take one sample, so their sizes agree.
@@ -146,6 +145,14 @@ class BlendPlan(Plan):
             return int(entries[0]), int(buckets[0])
         draw = int(scramble(bad["seed"], derive("substitute", attempt))[0])
         return source.drawn(dict(source.pools)[bucket], draw), bucket
+
+    def peers(self, bad: np.ndarray) -> np.ndarray:
+        source = self._source_of(bad)
+        pool = dict(source.pools)[int(bad["bucket"][0])]
+        return source.first + pool.entries(np.arange(pool.count))
+
+    def _source_of(self, bad: np.ndarray) -> BlendSource:
+        return [*self._sources.values()][self._firsts.searchsorted(bad["entry"][0], "right") - 1]
 
     def spot_check(self, places: range) -> tuple[np.ndarray, np.ndarray]:
         """As the weights give them, without end."""

@@ -9,6 +9,7 @@ from wdsload.plan.blend.steps import Contents, SourceRecord
 from wdsload.plan.hashing import derive
 from wdsload.plan.packs import Packs
 from wdsload.plan.plan import Entries
+from wdsload.plan.position import TAKE_OUT
 from wdsload.plan.schedule import Bucket
 from wdsload.plan.selection import Everything, Resolved, digest
 
@@ -70,7 +71,7 @@ class BlendSource:
                     f"Source {new.name!r} of the blend has {count:,} samples, as when this state "
                     "was saved, but other shards, another choice of samples, or other buckets or "
                     "packs. Build it as it was, or give it a new name, under which it starts "
-                    "afresh."
+                    f"afresh. {TAKE_OUT}"
                 )
         elif not (
             len(before.shards) == len(now.shards)
@@ -83,7 +84,7 @@ class BlendSource:
                 f"has {now.counts[-1]:,} in {sum(now.shards):,}. Its old shards, and the samples, "
                 "buckets and lengths taken from them, must be the same and come first; so they are "
                 "not after split without by=, repeat, mix, balance or weighted. Open it as it was, "
-                "or give it a new name, under which it starts afresh."
+                f"or give it a new name, under which it starts afresh. {TAKE_OUT}"
             )
         if self.entries.packs is None:
             return new
