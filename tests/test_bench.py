@@ -204,6 +204,8 @@ def test_the_first_day_reads_each_tar_once(bench, settings):
 
 
 def test_the_shuffle_case_compares_the_orders(bench, settings, s3):
-    trained, read = bench.shuffling.measure(settings, s3)
-    assert [row["order"] for row in trained.rows] == ["default", "runs in stored order", "full"]
+    trained, read, cached = bench.shuffling.measure(settings, s3)
+    orders = [row["order"] for row in trained.rows]
+    assert orders == ["default", "sticky", "runs in stored order", "full"]
+    assert cached.rows[1]["epoch 1"] < cached.rows[0]["epoch 1"]
     assert all(row["MiB"] > 2 for row in read.rows)

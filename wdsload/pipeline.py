@@ -104,14 +104,17 @@ class Pipeline:
 
         save(self._definition, url)
 
-    def shuffle(self, seed: int = 0, *, run: int | None = None) -> Self:
+    def shuffle(self, seed: int = 0, *, run: int | None = None, sticky: bool = False) -> Self:
         """Give each epoch a new order, and seed the augmentation.
 
         Neighbours move in runs of `run`, so that reads are long. The default is 1, a full
         shuffle, up to 256 MiB of data, and above that about 2 MiB of samples, or fewer where
         many batches in a row would keep their classes or lack a part of a mix.
+
+        With `sticky`, each row of the global batch keeps its share of the data in every epoch,
+        so that a node's cache needs room for its own share alone.
         """
-        return type(self)(shuffled(self._definition, seed, run))
+        return type(self)(shuffled(self._definition, seed, run, sticky))
 
     def select(self, indices: Iterable[int] | slice) -> Self:
         """Keep these samples, numbered in stored order."""

@@ -40,7 +40,7 @@ def _position_facts(start: Position, wanted: int | None) -> Facts:
 
 
 def _shuffle(position: Position) -> str:
-    order = f", {position.order}" if position.is_permuted else ""
+    order = f", {position.order}" if position.is_permuted or position.is_sticky else ""
     return "off" if position.seed is None else f"(seed={position.seed}, run={position.run}{order})"
 
 

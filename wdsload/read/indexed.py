@@ -67,6 +67,8 @@ class IndexedFeed(Feed):
 
     def keeps_all(self, position: Position) -> bool:
         """A full shuffle of small data would otherwise cost a request or a system call a sample."""
+        if position.is_sticky and self.share.world > 1 and not self.lookup.is_local:
+            return False  # a rank fetches its own share, in long ranges
         nbytes = sum(dataset.nbytes for dataset in self.lookup.datasets)
         is_full_shuffle = position.seed is not None and position.run == 1
         fits = nbytes <= min(FULL_SHUFFLE_BYTES, self.share.lookahead) and not self.lookup.is_joined

@@ -7,6 +7,7 @@ from wdsload.common import arguments
 from wdsload.errors import UsageError
 from wdsload.plan.selection import Mixed, Selection
 from wdsload.select.mix import check_tokens_pad_alike
+from wdsload.select.shuffle import NO_STICKY_BLEND
 from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import BlendPart, Definition, Shuffle
 
@@ -15,6 +16,8 @@ def blended(sources: Mapping[str, Definition], weights: Any, seed: int) -> Defin
     """The sources are laid out by name, so the order of the dicts does not matter."""
     for source in sources.values():
         check_order("blend", source)
+        if source.shuffle and source.shuffle.is_sticky:
+            raise UsageError(NO_STICKY_BLEND)
     seed = arguments.whole("seed", seed)
     if not isinstance(weights, Mapping):
         raise UsageError(

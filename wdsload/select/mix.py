@@ -20,6 +20,8 @@ def mixed(
         check_order("mix", part)
     selection = _shared([part.selection for part in parts], weights, size)
     shuffle = next((part.shuffle for part in parts if part.shuffle), None)
+    if shuffle and any(part.shuffle and part.shuffle.is_sticky for part in parts):
+        shuffle = shuffle._replace(is_sticky=True)
     branches = tuple(branch for part in parts for branch in part.branches)
     check_tokens_pad_alike(branches)
     inner = ",\n".join(".".join(part.calls) for part in parts).replace("\n", "\n    ")

@@ -98,6 +98,7 @@ class Join:
 class Shuffle(NamedTuple):
     seed: int
     run: int | None  # None: from the size of the data
+    is_sticky: bool = False
 
 
 class BlendPart(NamedTuple):
