@@ -15,6 +15,7 @@ from wdsload.job.agreement import Agreement
 from wdsload.job.job import Job
 from wdsload.ops.user_code.held_objects import code_of
 from wdsload.ops.user_code.snapshots import Snapshot
+from wdsload.plan.blend.position import BlendPosition
 from wdsload.plan.cursor import Cursor, Loop
 from wdsload.plan.position import Position
 from wdsload.read.feed import Supply
@@ -29,11 +30,9 @@ class Loader:
 
     batch_sampler = None  # Lightning reads this on whatever has a sampler
 
-    def __init__(
-        self, engine: Engine, description: str, placement: Job, agreement: Agreement
-    ) -> None:
+    def __init__(self, engine: Engine, description: str, job: Job, agreement: Agreement) -> None:
         self._engine, self._feed, self._description = engine, engine.feed, description
-        self._placement, self._agreement = placement, agreement
+        self._job, self._agreement = job, agreement
         self._cursor = Cursor(self._feed.start)
         self._length = self._feed.steps_left(self._position)
         self._datasets = [own.dataset for own in branches_to_read(self._feed.definition.branches)]
@@ -42,7 +41,7 @@ class Loader:
         weakref.finalize(self, engine.close)  # also runs at exit
 
     def __repr__(self) -> str:
-        rank, world, _ = self._placement
+        rank, world, _ = self._job
         return f"Loader(rank {rank} of {world}, epoch {self.epoch}) over {self._description}"
 
     def __bool__(self) -> bool:
@@ -190,13 +189,15 @@ class Loader:
 
     def explain(self) -> str:
         """The plan, and which path each stage takes and why."""
-        return explain(self._engine, self._placement, self._position, self._length)
+        return explain(self._engine, self._job, self._position, self._length)
 
     def stats(self) -> dict[str, Any]:
         """Totals since `load`.
 
         bytes, requests, retries: network traffic; for local shards, `bytes` are those read.
         batches, samples, bad_samples: of what was handed over.
+        skipped: the latest 1,000 of those bad samples, each with step, shard, key and reason.
+        sources: of each source of a blend, its part of `samples` and the round that it is in.
         waited: seconds that the caller waited for each stage (plan, read, decode, user).
         busy: seconds that the workers spent in each.
         """
@@ -209,9 +210,24 @@ class Loader:
             "batches": stats.batches,
             "samples": stats.samples,
             "bad_samples": stats.bad_samples,
+            "skipped": [{"step": step, **fault._asdict()} for step, fault in list(stats.skipped)],
+            "sources": self._sources(),
             "waited": dict(stats.waited),
             "busy": dict(stats.busy),
         }
+
+    def _sources(self) -> dict[str, dict[str, int]]:
+        if not isinstance(position := self._position, BlendPosition):
+            return {}
+        definition, samples = self._feed.definition, self._engine.stats.by_branch
+        rounds = {each.name: each.round for each in position.setting.blending.records_at(self.step)}
+        sources = {
+            part.name: {"samples": 0, "round": int(rounds.get(part.name, 0))}
+            for part in definition.blend
+        }
+        for number, branch in enumerate(definition.branches):
+            sources[str(branch.source)]["samples"] += samples[number]
+        return sources
 
     def _traffic(self) -> Counter[str]:
         return sum((Counter(store.counters()) for store in self._stores.values()), Counter())

@@ -28,6 +28,7 @@ from wdsload.prepare.masks import check_masks_fit
 from wdsload.prepare.to_tuple import as_tuples, check_padding_shows
 from wdsload.prepare.transform import transformed
 from wdsload.read import RankShare, feed_for
+from wdsload.read.exclusions import Keys, excluding
 from wdsload.select.blend import blended
 from wdsload.select.bucket import bucketed
 from wdsload.select.expand import expanded
@@ -48,7 +49,7 @@ if TYPE_CHECKING:
     import torch
 
     from wdsload.engine.direct import DirectReader
-    from wdsload.job.job import RankGroup
+    from wdsload.job.groups import RankGroup
     from wdsload.loader import Loader
 
 
@@ -103,14 +104,17 @@ class Pipeline:
 
         save(self._definition, url)
 
-    def shuffle(self, seed: int = 0, *, run: int | None = None) -> Self:
+    def shuffle(self, seed: int = 0, *, run: int | None = None, sticky: bool = False) -> Self:
         """Give each epoch a new order, and seed the augmentation.
 
         Neighbours move in runs of `run`, so that reads are long. The default is 1, a full
         shuffle, up to 256 MiB of data, and above that about 2 MiB of samples, or fewer where
         many batches in a row would keep their classes or lack a part of a mix.
+
+        With `sticky`, each row of the global batch keeps its share of the data in every epoch,
+        so that a node's cache needs room for its own share alone.
         """
-        return type(self)(shuffled(self._definition, seed, run))
+        return type(self)(shuffled(self._definition, seed, run, sticky))
 
     def select(self, indices: Iterable[int] | slice) -> Self:
         """Keep these samples, numbered in stored order."""
@@ -303,6 +307,7 @@ class Pipeline:
         name: str | None = None,
         timeout: float | None = None,
         valid_only: bool = False,
+        exclude: Keys | None = None,
     ) -> "Loader":
         """Make this rank's loader.
 
@@ -310,13 +315,15 @@ class Pipeline:
             None is this rank's share of the cores.
         device: where tensors arrive. "cuda" is the current CUDA device.
         rank, world_size: from torch.distributed, else the launcher, unless given.
-        group: the data-parallel process group, under tensor or pipeline parallelism.
+        group: the data-parallel process group or mesh, under tensor or pipeline parallelism.
         lookahead: the most remote bytes to hold ahead of use; 1 GiB unless given.
         start_method: of worker processes; "fork", but "spawn" on macOS or if the program set it.
         decoder: "exact"; "scaled" decodes large JPEGs at a reduced size; "nvjpeg" uses the GPU.
         name: loaders of one name are compared among ranks; without it, those made by the same code.
         timeout: raise StallError after waiting this many seconds for a batch; None waits on.
         valid_only: leave out rows that are not valid. Ranks may then take unequal steps.
+        exclude: keys or (shard, key) pairs of samples never to read. Each is replaced as a bad
+            one would be, so the order and saved states hold.
         """
         from wdsload.engine.device import resolve_device
         from wdsload.engine.engine import Engine
@@ -331,20 +338,21 @@ class Pipeline:
                 "load needs batches: call batch(size) or bucket(key, size) first. To look at "
                 "single samples, index or iterate over the pipeline itself."
             )
-        placement = Job.find(rank, world_size, group)
-        share = RankShare(self._definition.global_sizes(placement.world), *placement[:2])
-        check_has_batch(self._definition, placement.world)
+        job = Job.find(rank, world_size, group)
+        share = RankShare(self._definition.global_sizes(job.world), *job[:2])
+        check_has_batch(self._definition, job.world)
+        data = type(self)(excluding([self._definition], exclude)[0])
         if not valid_only:
-            check_padding_shows(self._definition, placement.world, self)
+            check_padding_shows(data._definition, job.world, data)
         if lookahead is not None:
             share = share._replace(lookahead=parse_size(lookahead))
         count = Job.cores() if workers is None else arguments.whole("workers", workers, 0)
-        feed = feed_for((self._valid_rows(0) if valid_only else self)._definition, share)
+        feed = feed_for((data._valid_rows(0) if valid_only else data)._definition, share)
         engine = Engine(feed, count, resolve_device(device), start_method, decoder, timeout)
         native.warn_if_missing()
         kind = ValidLoader if valid_only else Loader
-        agreement = Agreement(loader_facts(feed), placement, group, name)
-        return kind(engine, repr(self), placement, agreement)
+        agreement = Agreement(loader_facts(feed), job, group, name)
+        return kind(engine, repr(self), job, agreement)
 
     def __len__(self) -> int:
         definition = self._definition
@@ -352,10 +360,10 @@ class Pipeline:
             raise TypeError(NO_LENGTH)
         if definition.count is None:
             raise TypeError("The length is unknown: pass count to open(), or index the shards.")
-        pairs = zip(definition.groups, definition.global_sizes(1), strict=True)
+        pairs = zip(definition.entry_buckets, definition.global_sizes(1), strict=True)
         if definition.drop_last:
-            return sum(group.count // size for group, size in pairs)
-        return sum(-(-group.count // size) for group, size in pairs)
+            return sum(bucket.count // size for bucket, size in pairs)
+        return sum(-(-bucket.count // size) for bucket, size in pairs)
 
     def __bool__(self) -> bool:
         return self._definition.count is None or len(self) > 0

@@ -4,10 +4,11 @@ from wdsload.engine.engine import Engine
 from wdsload.job.job import Job
 from wdsload.ops.user_code.calls import label
 from wdsload.plan.position import Position
+from wdsload.read.exclusions import describe_excluded
 from wdsload.spec.stages import describe
 
 
-def explain(engine: Engine, placement: Job, position: Position, steps: int | None) -> str:
+def explain(engine: Engine, job: Job, position: Position, steps: int | None) -> str:
     feed, compiled, sender = engine.feed, engine.compiled, engine.sender
     definition, share = feed.definition, feed.share
     sizes = " or ".join(map(str, sorted(set(share.sizes))))
@@ -18,9 +19,11 @@ def explain(engine: Engine, placement: Job, position: Position, steps: int | Non
     length = "" if steps is None else f"{steps} "
     lines = [
         ("plan", f"{count} {entries}{buckets}, {length}steps of {sizes} over all ranks"),
-        ("rank", f"{placement.rank} of {placement.world} (from {placement.origin})"),
+        ("rank", f"{job.rank} of {job.world} (from {job.origin})"),
         *feed.explain(position),
     ]
+    if definition.excluded:
+        lines.append(("exclude", describe_excluded(definition)))
     for branch, program in zip(definition.branches, compiled.programs, strict=True):
         lines.append(("data", f"{branch.dataset.name}, {branch.dataset.shard_count:,} shards"))
         lines += [line for operation in program.operations for line in operation.explain()]

@@ -4,6 +4,7 @@ import math
 
 from wdsload.job.agreement import Facts
 from wdsload.plan.position import Position
+from wdsload.read.exclusions import describe_excluded
 from wdsload.read.feed import Feed
 
 
@@ -15,6 +16,7 @@ def loader_facts(feed: Feed) -> Facts:
         "shuffle": _shuffle(start),
         "global batch size": _sizes(sizes),
         "drop_last": definition.drop_last,
+        "exclude": describe_excluded(definition),
     }
 
 
@@ -38,7 +40,7 @@ def _position_facts(start: Position, wanted: int | None) -> Facts:
 
 
 def _shuffle(position: Position) -> str:
-    order = f", {position.order}" if position.is_permuted else ""
+    order = f", {position.order}" if position.is_permuted or position.is_sticky else ""
     return "off" if position.seed is None else f"(seed={position.seed}, run={position.run}{order})"
 
 
