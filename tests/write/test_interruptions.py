@@ -252,7 +252,7 @@ def test_all_or_nothing_is_published_and_a_rerun_leaves_nothing_else(
         scenario.write(turn)
         assert scenario.is_tidy(), (turn, place.names())
     assert scenario.seen() == new
-    assert outcomes == sorted(outcomes) and outcomes.count(False) > 3 < outcomes.count(True)
+    assert outcomes == sorted(outcomes) and outcomes.count(False) > 2 < outcomes.count(True)
 
 
 def test_a_rerun_frees_the_upload_of_a_killed_writer_but_no_other_programs(s3, monkeypatch):

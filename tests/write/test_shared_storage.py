@@ -124,12 +124,13 @@ def test_a_mount_without_rename_is_refused_before_any_work(tmp_path, monkeypatch
     out = tmp_path / "mount"
     if work == "select":
         assert run("index", data) == 0
+        monkeypatch.setattr("wdsload.cli.select_tasks._run", None)
     monkeypatch.setattr(os, "replace", failing(errno.ENOSYS))
     monkeypatch.setattr(os, "link", failing(errno.ENOSYS))
     monkeypatch.setattr(tar, "scan", None)
     commands = {
         "index": ["index", data, "--out", out],
-        "select": ["select", data, out, "--where", "no_such_column"],
+        "select": ["select", data, out, "--where", "true"],
         "pack": ["pack", "folder", tmp_path / "no such source", out],
     }
     if work in commands:

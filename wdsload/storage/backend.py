@@ -49,6 +49,11 @@ def partial_name(url: str) -> str:
     return f".wdsload-{uuid.uuid4().hex}{f'-{name}' * fits}.partial"
 
 
+def trial_name() -> str:
+    """A name for a file that is written only to learn what the storage does."""
+    return f".wdsload-{uuid.uuid4().hex}.trial"
+
+
 class Pin:
     """The first version seen of an object. Every later answer must be of the same one.
 

@@ -25,6 +25,8 @@ def new_client(session: Any, config: dict[str, Any], **arguments: Any) -> Any:
         config["request_checksum_calculation"] = "when_required"
     client = session.create_client("s3", config=Config(**config), **arguments)
     client.meta.events.register("before-send.s3", _reply)
+    for listing in "ListObjectsV2", "ListMultipartUploads":
+        client.meta.events.register(f"before-sign.s3.{listing}", _end_with_slash)
     if config["signature_version"] == "s3v4":
         # With awscrt installed, botocore would take a signer that copies each body.
         AUTH_TYPE_MAPS["s3v4-python"] = S3SigV4Auth
@@ -64,6 +66,12 @@ def bucket_address(client: Any, bucket: str) -> str:
 
     call(client, "head_bucket", {"Bucket": bucket}, note)
     return addresses[0].rstrip("/")
+
+
+def _end_with_slash(request: Any, **_: Any) -> None:
+    """Every server takes `/bucket/` for the bucket, but not every one takes `/bucket`."""
+    address, mark, query = request.url.partition("?")
+    request.url = f"{address.rstrip('/')}/{mark}{query}"
 
 
 def _reply(request: Any, **_: Any) -> Any:

@@ -34,8 +34,8 @@ from wdsload.storage.backend import (
     RangeRequest,
     Stat,
     Writer,
-    partial_name,
     start_of,
+    trial_name,
 )
 from wdsload.storage.cache.ranges import DEFAULT_SIZE, DiskCache, parse_size
 from wdsload.storage.cache.space import FilesInUse, space_of
@@ -235,7 +235,7 @@ class Store:
         """Whether `write_new` has been seen to spare a file. Some servers ignore the condition."""
         seen = self._clients.conditional
         if folder not in seen:
-            trial, made = urls.join(folder, partial_name("trial")), 0
+            trial, made = urls.join(folder, trial_name()), 0
             try:
                 while made < _TRIAL_WRITES and self.write_new(trial, b"?"):
                     made += 1

@@ -10,7 +10,7 @@ from wdsload.errors import NotFoundError, OutageError, StorageError, UsageError
 from wdsload.format import manifest
 from wdsload.format.checked_json import read_if_there
 from wdsload.storage import Stat, Store, urls
-from wdsload.storage.backend import partial_name
+from wdsload.storage.backend import trial_name
 from wdsload.storage.local import flush_to_disk
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
 
@@ -61,7 +61,7 @@ class Folder:
         place = self.url
         while (path := urls.local_path(place)) and not os.path.lexists(path):
             place = os.path.dirname(path)  # so that the folder is not made yet
-        self.store.write(trial := urls.join(place, partial_name("trial")), b"1")
+        self.store.write(trial := urls.join(place, trial_name()), b"1")
         try:
             self.store.write(trial, b"2")
         except OutageError:

@@ -106,6 +106,8 @@ class Lease:
     def _take_by_door(self) -> bool:
         """Without conditional writes, Lamport's fast mutual exclusion guards the step."""
         url, door, bid = self._url, f"{self._url}.door", f"{self._url}.bid"
+        if not self._is_free(bid, self._read(bid)):  # so that a crowd only reads
+            return False
         self._sign(door)
         if not self._is_free(bid, self._read(bid)):
             return False

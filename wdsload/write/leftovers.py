@@ -14,9 +14,9 @@ from wdsload.write.journal import OpenWrite, Swap
 from wdsload.write.parts import Parts
 from wdsload.write.shard_names import ShardName, receipt_name
 
-# Knocks, receipts, parts, the locks of ranks and heirs, and what goes with a journal of version 1.
+# Knocks, receipts, parts, trials, lesser locks, and what goes with a journal of version 1.
 _NOTES = re.compile(
-    r"\.wdsload-.*(\.(knock|receipt|rank\d+|awaited|heir|attempt)|-\d+\.(json|lock(\.\w+)?))"
+    r"\.wdsload-.*(\.(knock|receipt|rank\d+|awaited|heir|trial|attempt)|-\d+\.(json|lock(\.\w+)?))"
 )
 
 
