@@ -21,13 +21,15 @@ ANSWER_SECONDS = 2.0
 class Presence:
     """Answers knocks until it is stopped or dropped. Others know it by its `name`."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, ranks: int) -> None:
+        """Each of many `ranks` looks less often, as one answer tells that their write is alive."""
         token = uuid.uuid4().hex
         self.name = json.dumps({"token": token, "process": lease.process_name()})
         self._token, self._stop = token, threading.Event()
         lease.in_use[token] = self
         weakref.finalize(self, self._stop.set)
-        arguments = folder, _knock_name(self.name), self._stop
+        seconds = ANSWER_SECONDS * min(max(ranks / 32, 1), 5)
+        arguments = folder, _knock_name(self.name), self._stop, seconds
         threading.Thread(target=_answer, args=arguments, name="wdsload-knocks", daemon=True).start()
 
     def stop(self) -> None:
@@ -57,8 +59,8 @@ def _knock_name(presence: str) -> str:
     return f".wdsload-{json.loads(presence)['token']}.knock"
 
 
-def _answer(folder: Folder, knock: str, stop: threading.Event) -> None:
-    while not stop.wait(ANSWER_SECONDS):
+def _answer(folder: Folder, knock: str, stop: threading.Event, seconds: float) -> None:
+    while not stop.wait(seconds):
         with suppress(StorageError):
             if folder.read(knock) is not None:
                 folder.remove([knock])

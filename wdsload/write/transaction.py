@@ -62,7 +62,7 @@ class Transaction:
         `start` is called while the folder is locked, and may refuse. If `joins` is true of an open
         write, this one becomes a rank of it instead.
         """
-        self.presence = Presence(self.folder)
+        self.presence = Presence(self.folder, self.write.world_size)
         self.write.holder = self.presence.name
         while not self._try_to_begin(start, joins):
             pass
