@@ -5,7 +5,6 @@ import random
 
 import numpy as np
 import pytest
-import timm
 import torch
 from open_clip import transform as clip
 from PIL import Image
@@ -210,16 +209,6 @@ def test_a_later_transform_leaves_the_crops_as_they_were(stored):
     plain = compiled(stored, v2.Compose(crop), 20)
     inverted = compiled(stored, v2.Compose([*crop, v2.RandomInvert(1)]), 20)
     assert torch.equal(255 - torch.stack(plain), torch.stack(inverted))
-
-
-def test_an_unknown_version_runs_as_python(stored, monkeypatch):
-    transform = create_transform(16, True, auto_augment="rand-m9")
-    monkeypatch.setattr(timm, "__version__", "1.1.0")
-    data = stored.decode(x="png").transform("x", transform)
-    assert "timm 1.1.0 is not among the known versions" in explained(data)
-    assert data[0]["x"].shape == (3, 16, 16)
-    monkeypatch.setattr("torchvision.__version__", "1.0.0")
-    assert len(chain_of([v2.RandomResizedCrop(8), v2.ColorJitter(0.1)]).taken) == 1
 
 
 def test_a_patched_transform_runs_as_python(stored, monkeypatch):

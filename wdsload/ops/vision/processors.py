@@ -1,6 +1,7 @@
 """`wdsload.compile` of Hugging Face's image processors. ViT's and CLIP's use the kernel.
 
 They turn an image into an array before they resize it, so a deferred image alone saves little.
+They draw no numbers, so the kernel stands in for one that gives its results, whatever the version.
 """
 
 import functools
@@ -10,12 +11,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from wdsload.errors import UsageError
 from wdsload.ops.user_code.snapshots import AttributeSnapshot
 from wdsload.ops.vision.chains import geometry, rules
 from wdsload.ops.vision.chains.chain import Chain, Refusal, Transform
-from wdsload.ops.vision.chains.recognise import check_known, parts_within
+from wdsload.ops.vision.chains.known_code import ChangedCode
+from wdsload.ops.vision.chains.recognise import check_unpatched, parts_within
 from wdsload.ops.vision.deferred.image import is_rgb
 from wdsload.ops.vision.fused import Fused
 from wdsload.spec.definition import Definition
@@ -40,6 +43,7 @@ class CompiledProcessor:
     def __init__(self, processor: Any) -> None:
         self.processor, self.__name__ = processor, f"compile({type(processor).__name__})"
         self._compiled: tuple[AttributeSnapshot, Fused | None] | None = None
+        self._tried: tuple[AttributeSnapshot, bool] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledProcessor, (self.processor,)
@@ -64,11 +68,18 @@ class CompiledProcessor:
         kind = type(self.processor)
         if f"{kind.__module__}.{kind.__qualname__}" not in _CLASSES:
             raise Refusal("only ViT's and CLIP's processors are built in")
-        check_known(self.processor, "transformers")
+        check_unpatched(self.processor, "transformers")
         try:
-            return _chain(self.processor)
+            chain = _chain(self.processor)
+            if self._tried is None or self._tried[0].have_changed():
+                self._tried = AttributeSnapshot([self.processor]), _agrees(self.processor, chain)
         except (AttributeError, TypeError, ValueError) as error:
             raise Refusal(f"its settings are unusual ({error})") from None
+        if not self._tried[1]:
+            changed = ChangedCode(kind.__name__, "its results differ from the kernel's")
+            changed.tell()
+            raise changed
+        return chain
 
     def _fused(self) -> Fused | None:
         if self._compiled is None or self._compiled[0].have_changed():
@@ -117,6 +128,21 @@ def joined_features(name: str, rows: Any) -> Any:
 
 def _features(values: dict[str, Any]) -> Any:
     return sys.modules[_BASE].BatchFeature(values)
+
+
+def _agrees(processor: Any, chain: Chain) -> bool:
+    """On noise, in which another filter or a shift by one pixel shows."""
+    noise = np.random.default_rng(0).integers(64, 192, (317, 260, 3), np.uint8)
+    level = torch.tensor(chain.finish.scale, device="cpu").abs().reshape(-1, 1, 1)
+    for image in map(Image.fromarray, (noise, noise[:37, :50])):
+        ours, theirs = Fused(chain).tensor_of(image), processor(image, return_tensors="pt")
+        if ours is None or [*theirs] != ["pixel_values"]:
+            return False
+        pixels = theirs["pixel_values"]
+        is_alike = (pixels.shape, pixels.dtype) == (ours[None].shape, ours.dtype)
+        if not is_alike or ((pixels - ours).abs() / level).mean() > 0.5:
+            return False
+    return True
 
 
 def _chain(processor: Any) -> Chain:

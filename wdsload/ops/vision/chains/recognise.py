@@ -1,9 +1,8 @@
 """Tell which transforms a chain can take. No library is imported for it but torchvision.
 
-Only the exact classes of known versions count: a subclass or a patched class may do anything.
+Only the exact classes count, with code that is known: a subclass or a patch may do anything.
 """
 
-import re
 import sys
 import types
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,15 +15,9 @@ from torchvision.transforms import v2
 from wdsload.ops.vision.chains import timm_rules, torchvision_rules
 from wdsload.ops.vision.chains.chain import Chain, Refusal, Transform
 from wdsload.ops.vision.chains.drawing import Stream
+from wdsload.ops.vision.chains.known_code import ChangedCode, check_source
 from wdsload.ops.vision.chains.rules import Rule
 
-# The oldest and newest versions whose source the rules were compared with.
-KNOWN_VERSIONS = {
-    "torchvision": ((0, 26), (0, 29)),
-    "timm": ((0, 9, 16), (1, 0, 32)),
-    "open_clip": ((2, 24), (4, 3)),
-    "transformers": ((5, 27), (5, 27)),
-}
 _UNKNOWN = "it is none of the transforms that are built in"
 _CONTAINERS = {
     getattr(version, name)
@@ -66,9 +59,11 @@ def flatten(fn: Transform, *, is_joint: bool = False) -> list[Transform]:
 
 def extended(chain: Chain, fn: Transform) -> Chain:
     """The chain followed by `fn`, or a Refusal."""
-    rule = _rule(chain, fn)
     try:
-        return replace(rule(chain, fn, _nested), taken=(*chain.taken, fn))
+        return replace(_rule(chain, fn)(chain, fn, _nested), taken=(*chain.taken, fn))
+    except ChangedCode as changed:
+        changed.tell()
+        raise
     except (AttributeError, TypeError, ValueError, LookupError, ArithmeticError) as error:
         raise Refusal(f"its settings are unusual ({error})") from None
 
@@ -120,24 +115,14 @@ def _rule(chain: Chain, fn: Transform) -> Rule:
         raise Refusal(_UNKNOWN)
     if chain.shared_stream is not None and not isinstance(fn, v2.Transform):
         raise Refusal("only torchvision's v2 transforms take several values")
-    check_known(fn, package, package == "torchvision" and name in torchvision_rules.IN_ANY_VERSION)
+    check_source(name, kind)
+    check_unpatched(fn, package)
     return rule
 
 
-def check_known(fn: Transform, package: str, in_any_version: bool = False) -> None:
-    if not in_any_version:
-        _check_version(package)
+def check_unpatched(fn: Transform, package: str) -> None:
     if _is_changed(fn, package):
         raise Refusal("it has hooks, or methods that are not its library's")
-
-
-def _check_version(package: str) -> None:
-    version = str(getattr(sys.modules[package], "__version__", ""))
-    oldest, newest = KNOWN_VERSIONS[package]
-    numbers = tuple(map(int, re.findall(r"\d+", version)))[: len(newest)]
-    if not oldest <= numbers <= newest:
-        known = " to ".join(".".join(map(str, each)) for each in (oldest, newest))
-        raise Refusal(f"{package} {version} is not among the known versions, {known}")
 
 
 def _is_changed(fn: Transform, package: str) -> bool:

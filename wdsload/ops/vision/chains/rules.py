@@ -64,10 +64,8 @@ def resized(
     if not set(names) <= _RESIZING:
         raise Refusal("the kernel lacks this interpolation")
     if chain.subject == "mask":
-        # Only newer versions pass the mode on to a mask, and none does with a crop.
-        is_heeded = "interpolation" in inspect.signature(functional.resize_mask).parameters
-        is_heeded &= not isinstance(operation, geometry.RandomResizedCrop)
-        names = ["nearest-exact" if is_heeded and names == ["nearest-exact"] else "nearest"]
+        is_crop = isinstance(operation, geometry.RandomResizedCrop)
+        names = ["nearest" if is_crop else mask_filter(names)]
     elif chain.is_tensor and not antialias and not all("nearest" in name for name in names):
         raise Refusal("tensors are resized without antialiasing here")
     elif chain.is_float and names != ["bilinear"]:
@@ -77,6 +75,12 @@ def resized(
     else:
         names = [name.removesuffix("-exact") for name in names]
     return chain.moved_by(Frame(operation, tuple(names)))
+
+
+def mask_filter(names: list[str]) -> str:
+    """Only newer versions of `resize` pass the mode on to a mask."""
+    is_heeded = "interpolation" in inspect.signature(functional.resize_mask).parameters
+    return "nearest-exact" if is_heeded and names == ["nearest-exact"] else "nearest"
 
 
 def windowed(

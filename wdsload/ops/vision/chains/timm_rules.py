@@ -8,6 +8,7 @@ import numpy as np
 from wdsload.native import Edit
 from wdsload.ops.vision.chains import geometry, policies, rules, steps
 from wdsload.ops.vision.chains.chain import Chain, Refusal
+from wdsload.ops.vision.chains.known_code import check_source
 from wdsload.ops.vision.chains.rules import Extend, Rule, bounds, width_height
 
 _AUTO_AUGMENT = "timm.data.auto_augment"
@@ -20,7 +21,7 @@ _ENHANCEMENTS = {
     "Sharpness": Edit.SHARPNESS,
 }
 # Each operation's kind, and its value as fields of policies.Scaled.
-_OPERATIONS: dict[str, tuple[int, dict[str, Any]]] = {
+OPERATIONS: dict[str, tuple[int, dict[str, Any]]] = {
     "AutoContrast": (Edit.AUTOCONTRAST, {}),
     "Equalize": (Edit.EQUALIZE, {}),
     "Invert": (Edit.INVERT, {}),
@@ -48,16 +49,11 @@ _OPERATIONS: dict[str, tuple[int, dict[str, Any]]] = {
 
 
 def _entry(op: Any) -> policies.Scaled:
-    module = sys.modules[_AUTO_AUGMENT]
-    functions = module.NAME_TO_OP.get(op.name), module.LEVEL_TO_ARG.get(op.name)
-    homes = {
-        getattr(each, "func", each).__module__ for each in (type(op).__call__, *functions) if each
-    }
-    is_own = type(op) is module.AugmentOp and homes == {_AUTO_AUGMENT}
-    is_own = is_own and _origin(functions) == _origin((op.aug_fn, op.level_fn))
-    if not is_own or op.name not in _OPERATIONS:
+    if type(op) is not sys.modules[_AUTO_AUGMENT].AugmentOp or op.name not in OPERATIONS:
         raise Refusal(f"the operation {op.name!r} is not built in")
-    kind, value = _OPERATIONS[op.name]
+    check_source("AugmentOp", type(op))
+    check_source(op.name, (op.aug_fn, op.level_fn))
+    kind, value = OPERATIONS[op.name]
     if kind in (policies.SHIFT_X, policies.SHIFT_Y):
         value = value | {"gain": op.hparams["translate_const"]}
     elif kind in (policies.SLIDE_X, policies.SLIDE_Y):
@@ -65,11 +61,6 @@ def _entry(op: Any) -> policies.Scaled:
     magnitudes = op.magnitude, max(op.magnitude_std, 0), op.magnitude_max or _LEVELS
     magnitude, deviation, top = (each / _LEVELS for each in magnitudes)
     return policies.Scaled(kind, op.prob, magnitude, deviation, top, **value)
-
-
-def _origin(functions: tuple[Any, ...]) -> list[object]:
-    """A partial does not equal its copy, as a worker process gets it."""
-    return [(each.func, each.keywords) if hasattr(each, "func") else each for each in functions]
 
 
 def _policy(chain: Chain, ops: list[Any], layers: int, **choosing: np.ndarray | None) -> Chain:

@@ -337,8 +337,7 @@ CONVERSIONS: dict[str, Rule] = {
     "Normalize": _normalise,
     "ToPureTensor": _to_pure_tensor,
 }
-# A run's crops must not change when torchvision is upgraded, and these have been stable for years.
-IN_ANY_VERSION: dict[str, Rule] = CONVERSIONS | {
+RULES: dict[str, Rule] = CONVERSIONS | {
     "RandomResizedCrop": _resized_crop,
     "Resize": _resize,
     "CenterCrop": _centre_crop,
@@ -347,8 +346,6 @@ IN_ANY_VERSION: dict[str, Rule] = CONVERSIONS | {
     "RandomVerticalFlip": _flip,
     "Grayscale": _grey,
     "RGB": _rgb,
-}
-RULES: dict[str, Rule] = IN_ANY_VERSION | {
     "Identity": rules.unchanged,
     "RandomResize": _random_resize,
     "RandomShortestSize": _random_resize,
