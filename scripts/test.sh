@@ -33,8 +33,7 @@ docker compose version >/dev/null 2>&1 || from_conda compose docker-compose dock
 WDSLOAD_REQUIRE_KERNEL=1 scripts/setup.sh test
 if [ "${1:-}" = --quick ]; then
     shift
-    set -- "$@" tests/plan tests/loader/test_loader.py tests/test_{pipeline,promises}.py \
-        tests/releases/test_{released_runs,public_api}.py
+    set -- "$@" @tests/quick.txt
 fi
 # One more than the cores, since many tests wait on a server or a clock. Each takes 1 GB.
 cores=$(getconf _NPROCESSORS_ONLN)
