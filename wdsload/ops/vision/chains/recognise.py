@@ -130,7 +130,7 @@ def _is_changed(fn: Transform, package: str) -> bool:
     if own.get("_forward_hooks") or own.get("_forward_pre_hooks"):
         return True
     # Other libraries patch Module for ends of their own, such as where weights are made.
-    bases = [base for base in type(fn).__mro__[::-1] if base is not torch.nn.Module]
+    bases = [base for base in type(fn).__mro__[::-1] if base not in torch.nn.Module.__mro__]
     for name, member in {name: each for base in bases for name, each in vars(base).items()}.items():
         member = getattr(member, "__func__", member)
         if isinstance(member, types.FunctionType):
