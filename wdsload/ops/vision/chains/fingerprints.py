@@ -29,7 +29,7 @@ _OF_A_FUNCTION = "__code__", "__defaults__", "__kwdefaults__"
 _ABSENT = object()
 
 
-class Piece(NamedTuple):
+class Reached(NamedTuple):
     name: str  # by which it is reached
     fingerprint: str
     value: object
@@ -39,7 +39,7 @@ class Reach:
     """What a call may use: of a class's instance, of a function, or of a tuple's functions."""
 
     def __init__(self, name: str, root: object) -> None:
-        self.pieces: list[Piece] = []
+        self.pieces: list[Reached] = []
         kind = root if isinstance(root, type) else object
         self._bases = [base for base in kind.__mro__ if base not in torch.nn.Module.__mro__]
         self._reads: list[tuple[Callable[..., object], tuple[object, ...], object]] = []
@@ -50,7 +50,7 @@ class Reach:
                 seen.add((name, id(value)))
                 functions: list[types.FunctionType] = []
                 text = ascii(self._described(value, functions))
-                self.pieces.append(Piece(name, xxhash.xxh3_64_hexdigest(text.encode()), value))
+                self.pieces.append(Reached(name, xxhash.xxh3_64_hexdigest(text.encode()), value))
                 waiting += [used for fn in functions for used in self._used_by(fn)]
 
     def is_current(self) -> bool:

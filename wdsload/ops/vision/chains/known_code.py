@@ -18,7 +18,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional
 
 from wdsload.ops.vision.chains.chain import Refusal
-from wdsload.ops.vision.chains.fingerprints import Piece, Reach, package_of
+from wdsload.ops.vision.chains.fingerprints import Reach, Reached, package_of
 from wdsload.ops.vision.chains.rules import mask_filter
 
 LIST = Path(__file__).with_name("known_code.txt")
@@ -64,11 +64,11 @@ def _judged(name: str, root: Hashable) -> tuple[Reach, str | None]:
     return reach, next((each.name for each in unknown_pieces(reach) if not _is_proven(each)), None)
 
 
-def unknown_pieces(reach: Reach) -> list[Piece]:
+def unknown_pieces(reach: Reach) -> list[Reached]:
     return [piece for piece in reach.pieces if line_of(piece) not in _known()]
 
 
-def line_of(piece: Piece) -> str:
+def line_of(piece: Reached) -> str:
     return f"{piece.name} {piece.fingerprint}"
 
 
@@ -77,7 +77,7 @@ def _known() -> frozenset[str]:
     return frozenset(LIST.read_text("utf-8").splitlines())
 
 
-def _is_proven(piece: Piece) -> bool:
+def _is_proven(piece: Reached) -> bool:
     """A patch is not, since it may draw numbers or count its calls."""
     if callable(piece.value) and package_of(piece.value) not in ("torchvision", "torch"):
         return False
