@@ -7,8 +7,9 @@ tuned in every other release, may prove itself by its results instead.
 
 import functools
 import logging
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,7 +49,7 @@ def _warn_once(transform: str, cause: str) -> None:
     )
 
 
-def check_source(name: str, root: Hashable) -> None:
+def check_source(name: str, root: Any) -> None:
     """`root` is a transform's class, its function, or a tuple of functions."""
     reach, changed = _judged(name, root)
     if not reach.is_current():
@@ -59,7 +60,7 @@ def check_source(name: str, root: Hashable) -> None:
 
 
 @functools.lru_cache(256)
-def _judged(name: str, root: Hashable) -> tuple[Reach, str | None]:
+def _judged(name: str, root: Any) -> tuple[Reach, str | None]:
     reach = Reach(name, root)
     return reach, next((each.name for each in unknown_pieces(reach) if not _is_proven(each)), None)
 
