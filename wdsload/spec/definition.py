@@ -15,6 +15,7 @@ from wdsload.plan.selection import Everything, Selection
 from wdsload.spec.stages import Apply, Stage
 
 if TYPE_CHECKING:
+    import numpy as np
     import pyarrow
 
 Size = int | Callable[[Hashable], int]
@@ -97,6 +98,7 @@ class Join:
 class Shuffle(NamedTuple):
     seed: int
     run: int | None  # None: from the size of the data
+    is_sticky: bool = False
 
 
 class BlendPart(NamedTuple):
@@ -133,6 +135,7 @@ class Definition:
     packs: Packs | None = None  # of the selection's entries; those of a blend are in its parts
     blend: tuple[BlendPart, ...] = ()
     calls: tuple[str, ...] = ()  # that made it, for people
+    excluded: tuple["np.ndarray", ...] = ()  # if any: ascending sample numbers, by branch
 
     def after(self, call: str, **changes: Any) -> "Definition":
         return replace(self, calls=(*self.calls, call), **changes)
