@@ -18,7 +18,7 @@ DEPENDENCIES = [
     "pyarrow>=19",
     "pycocotools>=2.0.9",
     "tokenizers>=0.21,<1",
-    "torch>=2.11",
+    "torch>=2.8",
     "torchvision",
     "tqdm",
     "webdataset>=1.0",

@@ -88,6 +88,7 @@ def test_a_wheel_built_from_the_sdist_passes_twine_and_runs(source, tmp_path):
     run(sys.executable, "-m", "twine", "check", "--strict", sdist, wheel, cwd=tmp_path)
     names = zipfile.ZipFile(wheel).namelist()
     assert {"wdsload/py.typed", "wdsload/native/_kernel.pyi"} <= set(names)
+    assert "wdsload/ops/vision/chains/known_code.txt" in names
     assert not [name for name in names if "csrc" in name]
     [metadata] = [name for name in names if name.endswith("/METADATA")]
     assert b"Requires-Dist: duckdb" in zipfile.ZipFile(wheel).read(metadata)
