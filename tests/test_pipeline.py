@@ -31,7 +31,7 @@ def test_the_public_names():
     errors = ["DataError", "Error", "StageError", "StateError", "StorageError", "UsageError"]
     others = ["OutageError", "WorkerError", "Loader", "Pipeline", "ShardWriter", "mix", "open"]
     assert sorted(wdsload.__all__) == sorted(
-        [*errors, *others, "blend", "compile", "decoders", "recipes", "transforms"]
+        [*errors, *others, "Video", "blend", "compile", "decoders", "recipes", "transforms"]
     )
     assert all(getattr(wdsload, name) for name in wdsload.__all__)
 
