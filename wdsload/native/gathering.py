@@ -66,7 +66,7 @@ def _gather_in_python(
         elif 0 <= number < len(opened) and 0 <= start <= len(target) - size:
             status[row] = _copy(opened[number], offset, checksum, target[start : start + size])
         else:
-            raise ValueError(f"span {row} has no holder or does not fit the output")
+            raise ValueError(f"span {row} has no source or does not fit the output")
 
 
 def _copy(holder: int | memoryview, offset: int, checksum: int, target: memoryview) -> int:
