@@ -181,7 +181,12 @@ class StoredList:
 
     def once(self, is_needed: Callable[[], bool], action: Callable[[], object]) -> None:
         """Return when `action` is no longer needed, or this process has done it."""
-        self._lease.once(is_needed, lambda: (action(), self._keep_copy()))
+
+        def act() -> None:
+            action()
+            self._keep_copy()
+
+        self._lease.once(is_needed, act)
 
     def unusable(self) -> DataError:
         return DataError(
