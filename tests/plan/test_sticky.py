@@ -6,6 +6,7 @@ import pytest
 import wdsload
 from tests.support import datasets
 from tests.support.promises import check_promises, keys_of, loaders, run_job
+from wdsload.plan import order, runs, shares
 from wdsload.plan.order import ShuffledRuns
 from wdsload.plan.schedule import Bucket, Schedule
 from wdsload.plan.selection import digest
@@ -57,12 +58,12 @@ def test_the_promises_hold_and_each_rank_keeps_its_share(data, kind, run):
 
     if run is None:
         check_promises(batched)
-    shares = []
+    kept = []
     for size in 3, 12:
         first, *later = epochs_of(batched(size).load(workers=0, rank=1, world_size=3))
         assert all(sorted(epoch) == sorted(first) for epoch in later) and later != [first, first]
-        shares.append(sorted(first))
-    assert shares[0] == shares[1]
+        kept.append(sorted(first))
+    assert kept[0] == kept[1]
 
 
 def test_a_rank_keeps_its_share_when_the_batch_size_changes_within_an_epoch(data):
@@ -86,7 +87,7 @@ def test_drop_last_drops_other_samples_in_each_epoch(data):
 
 
 @pytest.mark.parametrize("was_sticky", [False, True])
-def test_the_order_of_a_state_wins(data, was_sticky):
+def test_the_order_of_a_state_wins(data, was_sticky, caplog):
     saving, other = (data.shuffle(sticky=each).batch(8) for each in (was_sticky, not was_sticky))
     (loader,) = loaders(saving, 1)
     state = run_job([loader], 3)[1]
@@ -94,6 +95,48 @@ def test_the_order_of_a_state_wins(data, was_sticky):
     (expected,), (resumed,) = loaders(saving, 1, state=state), loaders(other, 1, state=state)
     assert epochs_of(resumed, 2) == epochs_of(expected, 2)
     assert ("own share" in resumed.explain()) == was_sticky
+    assert caplog.text.count("leave the state out and call set_epoch") == (not was_sticky)
+
+
+def test_a_run_becomes_sticky_by_set_epoch(data, caplog):
+    loader = loaders(data.shuffle(sticky=True).batch(8), 2)[1]
+    loader.set_epoch(3)
+    first, second = epochs_of(loader, 2)
+    assert sorted(first) == sorted(second) and loader.epoch == 5 and not caplog.text
+
+
+@pytest.mark.parametrize("sticky", [False, True])
+def test_substitutes_are_the_same_in_every_sticky_epoch(data, sticky):
+    batches = data.shuffle(sticky=sticky).batch(8)
+    with batches.load(workers=0, exclude=datasets.keys(COUNT)[::10]) as loader:
+        first, second = (
+            sorted(key for batch in loader.steps(total) for key in batch["__key__"])
+            for total in (len(loader), 2 * len(loader))
+        )
+    assert (first == second) == sticky
+
+
+@pytest.fixture(scope="module")
+def by_class(tmp_path_factory):
+    samples = ({"__key__": f"k{number}", "cls": number // 100} for number in range(5000))
+    return datasets.write(tmp_path_factory.mktemp("by-class"), samples, max_count=5000)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_neighbouring_rows_of_sorted_data_have_different_classes(by_class, is_large, monkeypatch):
+    if is_large:  # as if each sample had 32 KiB, and came in runs
+        for module in order, runs, shares:
+            monkeypatch.setattr(module, "FULL_SHUFFLE_BYTES", 0)
+            monkeypatch.setattr(module, "RUN_BYTES", 2**16)
+        monkeypatch.setattr(shares, "_GAP_BYTES", 2**11)
+    batches = wdsload.open(by_class).shuffle(sticky=True).decode(y="cls").batch(256, drop_last=True)
+    with batches.load(workers=0) as loader:
+        assert (loader.state_dict()["run"] > 1) == is_large
+        labels = np.stack([batch["y"] for _ in range(5) for batch in loader])
+    partners = np.roll(labels, 1, 1)  # as MixUp pairs them
+    assert (labels == partners).mean() < 0.04  # 0.02 by chance
+    assert len(np.unique(labels * 50 + partners)) > 1800
+    assert len(np.unique(labels[:, :32])) > 40
 
 
 def test_a_mix_is_sticky_if_any_part_is(data):
@@ -121,8 +164,8 @@ def test_what_cannot_keep_a_share_is_refused(folder, data):
 
 def lanes_of(count, size, run, is_permuted, epoch):
     """[full steps, rows]"""
-    order = {"seed": 0, "run": run, "is_permuted": is_permuted, "epoch": epoch}
-    schedule = Schedule([Bucket(count)], [size], fixed=[ShuffledRuns(count, run, 0)], **order)
+    options = {"seed": 0, "run": run, "is_permuted": is_permuted, "epoch": epoch}
+    schedule = Schedule([Bucket(count)], [size], fixed=[ShuffledRuns(count, run, 0)], **options)
     return schedule.steps(0, count // size, 0, 1).entries.reshape(-1, size)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from wdsload.plan.position import Position
 from wdsload.plan.schedule import Bucket, Schedule, Steps, earlier_and_present, rows_by_epoch
 from wdsload.plan.selection import digest
 from wdsload.plan.shared_lanes import sharing_buckets
-from wdsload.plan.shares import check_can_stick, fixed_orders
+from wdsload.plan.shares import check_can_stick, fixed_orders, sticky_run
 
 
 class EpochPlan(Plan):
@@ -56,9 +57,11 @@ class EpochPlan(Plan):
             return Position(fingerprint, seed, entries.run, is_sticky=is_sticky)
         samples = runs.run_of_samples(entries.selection, entries.stored.nbytes)
         run, is_permuted = default_run(samples, entries.packs)
-        start = Position(fingerprint, seed, self._varied_run(run, entries), is_permuted=is_permuted)
-        is_shared = is_permuted and not is_sticky and bool(self._sharing(start.run))
-        return replace(start, is_shared=is_shared, is_sticky=is_sticky)
+        run = self._varied_run(run, entries)
+        if is_sticky:
+            run = sticky_run(entries, run, max(self._batches.sizes, default=1))
+        start = Position(fingerprint, seed, run, is_permuted=is_permuted, is_sticky=is_sticky)
+        return replace(start, is_shared=is_permuted and not is_sticky and bool(self._sharing(run)))
 
     def _sharing(self, run: int) -> list[int]:
         members = [bucket.members for bucket in self._buckets]
@@ -71,6 +74,13 @@ class EpochPlan(Plan):
             raise saved.past_the_end()
         if saved.step or saved.run != self.start.run:  # else it may be this loader's own
             self.refusals.clear()
+        if self.start.is_sticky and not saved.is_sticky:
+            logging.getLogger("wdsload").warning(
+                "This state was saved without sticky=True, and its order holds in later epochs "
+                "too, so a node's cache still needs room for all the data. To make the run "
+                "sticky, stop at the end of an epoch, then leave the state out and call "
+                "set_epoch with the next one. loader.step then counts from 0."
+            )
         return saved
 
     def _dealing(self, position: Position) -> tuple[Hashable, int]:
@@ -134,8 +144,9 @@ class EpochPlan(Plan):
 
     def substitute(self, position: Position, bad: np.ndarray, attempt: int) -> tuple[int, int]:
         buckets, number = self._sample_buckets, int(bad["bucket"][0])
-        key = derive("samples", position.seed or 0, position.epoch + int(bad["epoch"][0]))
-        key = derive(key, "substitute", attempt)
+        # A sticky row keeps its substitutes too, so that they stay in its node's cache.
+        epoch = 0 if position.is_sticky else position.epoch + int(bad["epoch"][0])
+        key = derive(derive("samples", position.seed or 0, epoch), "substitute", attempt)
         draw = int(scramble(bad["entry"], key)[0])
         if attempt > TRIES_IN_A_BUCKET and len(buckets) > 1:
             # The whole bucket is bad. Its rows all take one sample, so their sizes agree.

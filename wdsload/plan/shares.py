@@ -10,14 +10,16 @@ import numpy as np
 
 from wdsload.errors import UsageError
 from wdsload.plan.hashing import derive
-from wdsload.plan.order import RUN_BYTES, ListedOrder, Order, ShuffledRuns
+from wdsload.plan.order import FULL_SHUFFLE_BYTES, RUN_BYTES, ListedOrder, Order, ShuffledRuns
 from wdsload.plan.packs import PENDING
 from wdsload.plan.plan import Entries
 from wdsload.plan.schedule import Bucket
 from wdsload.plan.selection import Mixed, Selection
 
-# These two decide the order.
-_FEWEST_PLOTS = 64
+# These decide the order.
+_FEWEST_PLOTS, _ENOUGH_PLOTS = 64, 2**14
+_PLOTS_A_LANE = 4  # with so many, neighbouring rows seldom draw from the one that they share
+_GAP_BYTES = 64 * 2**10  # a shorter gap between a rank's samples is fetched with them
 _PACKED_PLOT = 128 * PENDING  # in samples
 
 _MOST_LISTED = 10**8
@@ -40,6 +42,12 @@ def check_can_stick(entries: Entries, has_buckets: bool) -> None:
         )
 
 
+def sticky_run(entries: Entries, run: int, lanes: int) -> int:
+    """`run`, or a shorter one if neighbouring rows would share a run of one class for good."""
+    longest = max(entries.count // (_PLOTS_A_LANE * max(lanes, 1)), 1)
+    return longest if longest < run and _has_classes_of(entries, run) else run
+
+
 def fixed_orders(entries: Entries, buckets: Sequence[Bucket], seed: int, run: int) -> list[Order]:
     """Each bucket's order for all epochs: *plots* of stored neighbours, permuted.
 
@@ -47,11 +55,7 @@ def fixed_orders(entries: Entries, buckets: Sequence[Bucket], seed: int, run: in
     """
 
     def plots(count: int) -> ShuffledRuns:
-        # Long even if runs are short: a gap between a rank's samples may be fetched with them.
-        wanted = min(int(RUN_BYTES / entries.mean_bytes), count // _FEWEST_PLOTS)
-        if entries.packs:  # those at a plot's ends lie among another plot's
-            wanted = max(wanted, int(_PACKED_PLOT / entries.mean_samples))
-        doublings = max((wanted // run).bit_length() - 1, 0)
+        doublings = max((_longest_plot(entries, count) // run).bit_length() - 1, 0)
         return ShuffledRuns(count, run << doublings, derive("shares", seed))
 
     if _is_as_stored(entries.selection) and len(buckets) == 1:
@@ -69,6 +73,26 @@ def fixed_orders(entries: Entries, buckets: Sequence[Bucket], seed: int, run: in
         return tables()[number]
 
     return [ListedOrder(b.count, functools.partial(table, n)) for n, b in enumerate(buckets)]
+
+
+def _longest_plot(entries: Entries, count: int) -> int:
+    """A plot has more than half of this, or one run. No batch size has a say, or shares would move.
+
+    Short plots keep neighbouring rows apart, and long ones keep others' samples out of a cache.
+    """
+    longest = min(int(RUN_BYTES / entries.mean_bytes), count // _FEWEST_PLOTS)
+    if entries.packs:  # those at a plot's ends lie among another plot's
+        return max(longest, int(_PACKED_PLOT / entries.mean_samples))
+    varied, past_gaps = count // _ENOUGH_PLOTS, int(2 * _GAP_BYTES / entries.mean_bytes)
+    is_small = count * entries.mean_bytes <= FULL_SHUFFLE_BYTES  # any cache has room for it all
+    if is_small and _has_classes_of(entries, 2):
+        return min(longest, varied)
+    return min(longest, max(varied, past_gaps))
+
+
+def _has_classes_of(entries: Entries, length: int) -> bool:
+    """Whether the data is stored by class, with about so many samples in each or more."""
+    return entries.packs is None and entries.stored.class_limit(length, 1) is not None
 
 
 def _is_as_stored(selection: Selection) -> bool:
