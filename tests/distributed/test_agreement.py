@@ -31,10 +31,10 @@ def expected(folder, seed=0, epochs=1):
 @pytest.mark.parametrize(
     ("name", "shown"),
     [
-        ("other_seed", ["(seed=7, run=1) on rank 0", "(seed=0, run=1) on rank"]),
+        ("other_seed", ["(seed=7, run=1) on rank 0", "(seed=0, run=1) on rank", "one seed"]),
         ("other_size", ["global batch size is", "12 on rank 1", "8 on rank"]),
         ("other_drop_last", ["drop_last is", "True on rank 2", "False on rank"]),
-        ("other_exclusions", ["exclude is 1 sample(s)", "on rank 2"]),
+        ("other_exclusions", ["exclude is 1 sample(s)", "on rank 2", "all_gather_object"]),
         ("other_position", ["after 2 steps of 8 on rank 0", "the epoch's start on rank"]),
         ("other_weights", ["the blend is", "{'a': '3/4', 'b': '1/4'} on rank 2"]),
         ("other_step_of_a_blend", ["position is", "step 3", "step 2"]),
@@ -72,6 +72,7 @@ def test_ranks_with_other_data_are_shown_both_fingerprints(folder):
         ("rank_0_peeks_then_all_resume", 1, 2),
         ("rank_0_evaluates_every_epoch", 3, 0),
         ("named_and_peeked_at", 2, 0),
+        ("named_and_peeked_at_by_all", 2, 0),
         ("same_data_from_other_lines", 2, 0),
         ("restarted_on_the_same_store", 1, 2),
     ],
@@ -89,6 +90,7 @@ def test_no_false_alarm_and_no_hang(folder, name, epochs, done):
         ("rank_0_goes_on_alone", 1),
         ("rank_0_gives_only_the_world_size", 1),
         ("rank_0_loads_alone_on_a_mesh", 1),
+        ("rank_0_loads_alone_after_all_looked", 1),
         ("half_of_the_ranks_load", 2),
     ],
 )
@@ -190,6 +192,18 @@ def test_each_hsdp_slice_of_a_larger_mesh_shares_out_an_epoch(folder):
     ranks, refusals = zip(*scene(folder, "hsdp_with_tensor_parallelism"), strict=True)
     assert [joined(ranks[tp::2]) for tp in (0, 1)] == [expected(folder, tp) for tp in (0, 1)]
     assert all('mesh["replicate", "shard"]' in message for message in refusals)
+
+
+def test_a_mesh_of_two_dimensions_is_taken_only_if_both_are_named_for_data(folder):
+    for found in scene(folder, "meshes_by_name"):
+        assert found[:2] == [6, 6] and len(found) == 6
+        for message in found[2:]:
+            assert re.match("UsageError: This mesh.*mesh_dim_names=.*leave group out", message)
+
+
+def test_ranks_that_gather_their_exclusions_agree(folder):
+    seen = [number for rank in scene(folder, "gathered_exclusions") for b in rank for number in b]
+    assert sorted(seen) == list(range(2, COUNT))
 
 
 def test_a_rank_outside_its_group_is_told_so(folder):

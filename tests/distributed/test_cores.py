@@ -93,6 +93,19 @@ def test_the_job_has_the_cores_of_its_launcher(machine, processes, expected):
     assert Job.cores() == expected
 
 
+@pytest.mark.parametrize(("node", "expected"), [*enumerate([16, 16, 32, 64, 64, 128])])
+def test_each_slurm_node_divides_by_its_own_tasks(machine, node, expected):
+    variables = {"SLURM_STEP_TASKS_PER_NODE": "8(x2),4,2(x2),1", "SLURM_NODEID": str(node)}
+    machine((variables, 128), (HIDDEN, 128))
+    assert Job.cores() == expected
+
+
+def test_a_slurm_node_s_number_does_not_touch_another_launcher_s_count(machine):
+    node = ONE_A_NODE | {"SLURM_NODEID": "3"}
+    machine((node | TORCHRUN, 128), (node, 128))
+    assert Job.cores() == 16
+
+
 @pytest.mark.parametrize("variables", [{}, ONE_A_NODE])
 def test_ranks_that_a_framework_starts_share_their_own_cores(machine, variables):
     machine((variables, 32), ({}, 128))

@@ -37,6 +37,7 @@ SETTING = "WDSLOAD_RANK_CHECK"
 _END_WAIT = 300.0
 _TELLING_WAIT = 5.0  # before a rank raises, for the others to read why
 _AGREED = "agreed"
+_BY_NAME = "pass"  # in place of a call site
 _IMPORTED = time.monotonic()
 
 Facts = dict[str, Any]
@@ -67,7 +68,7 @@ class Agreement:
         self._name = f"{self._site}.{_loads[self._site]}"
         self._passes: Counter[str] = Counter()  # by place
         self._attended: set[str] = set()
-        self._uncounted = ""  # the place of a pass that may yet turn out to be one look
+        self._uncounted = ""  # where a named pass will report, unless it is just one look
 
     def begin(self, position: Facts, is_whole: bool, is_nested: bool) -> Callable[[], None]:
         """Say where this pass starts, and compare that with what others have said so far.
@@ -79,39 +80,50 @@ class Agreement:
             return lambda: None
         # The position has a meeting of its own, so that a peek elsewhere is not compared with it.
         is_by_name = self._is_named and not is_nested
-        site = "pass" if is_by_name else _call_site()
+        site = _BY_NAME if is_by_name else _call_site()
         turn = self._passes[site]
-        if is_by_name:
-            self._uncounted = site
-        else:
+        if not is_by_name:
             self._passes[site] += 1
         with self._store_may_go():
             room = f"{_lifetime(self._group, self._job.rank)}/{self._name}"
             # A conflict over the loader itself stays, and is raised at each pass.
             kept = f"{room}/loader", f"{room}/{site}.{turn}"
             self._meetings = [each for each in self._meetings if each.key in kept]
+            joining = kept[1]
+            if is_by_name:  # a look shares that meeting with the next pass, but joins nothing
+                joining = self._uncounted = f"{joining}/counted"
             self._attend(kept[0], self._facts)
             self._attend(kept[1], position)
             self._heed_verdicts()
             if is_whole:
-                return functools.partial(self._end, kept[1], self._facts | position)
+                return functools.partial(self._end, joining, self._facts | position)
         return lambda: None
 
     def look(self, step: int, is_last: bool) -> None:
         """At steps 1, 2, 4 and so on, and the last, see whether a later rank has objected."""
-        if self._wait is not None and self._uncounted and (step > 1 or is_last):
-            self._passes[self._uncounted] += 1
-            self._uncounted = ""
+        if step > 1 or is_last:
+            self._count_pass()
         if step.bit_count() == 1 or is_last:
             self._require_its_world()
             if self._meetings and self._can_meet():
                 with self._store_may_go():
                     self._heed_verdicts()
 
+    def _count_pass(self) -> None:
+        """A named loader's pass has turned out to be more than a look."""
+        if self._wait is None or not self._uncounted:
+            return
+        key, self._uncounted = self._uncounted, ""
+        self._passes[_BY_NAME] += 1
+        if self._can_meet():
+            with self._store_may_go():
+                self._attend(key, {})
+
     def _end(self, key: str, facts: Facts) -> None:
         """Refuse a whole pass that other ranks stayed out of, since nobody read their shares.
 
-        They have joined it if they began the same loop, or read the same from any other line.
+        They have joined it if they began the same loop, went beyond a look at a loader of the same
+        name, or read the same from any other line.
         """
         if self._wait is None or self._is_placed_by_hand or not self._can_meet():
             return
@@ -246,10 +258,18 @@ def _conflict(first: int, its_facts: Facts, rank: int, facts: Facts) -> str:
         for name, value in facts.items()
         if its_facts.get(name) != value
     )
+    advice = (
+        "Build the same pipeline on every rank, with one seed (each rank takes its own part), and "
+        "give all the same set_epoch and load_state_dict."
+    )
+    if its_facts | {"exclude": None} == facts | {"exclude": None}:
+        advice = (
+            "Any rank may be dealt any sample, so give all the whole list. To join lists that each "
+            'rank made, such as stats()["skipped"], use torch.distributed.all_gather_object.'
+        )
     return (
-        f"The ranks disagree: {differences}. Build the same pipeline on every rank, with one seed "
-        "(each rank takes its own part), and give all the same set_epoch and load_state_dict. If "
-        f"they are meant to differ, use load(rank=0, world_size=1) or set {SETTING}=off."
+        f"The ranks disagree: {differences}. {advice} If they are meant to differ, use "
+        f"load(rank=0, world_size=1) or set {SETTING}=off."
     )
 
 

@@ -1,6 +1,5 @@
 """The ranks that share the data, as torch.distributed knows them. Nothing here is a collective."""
 
-import re
 import sys
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -12,7 +11,10 @@ if TYPE_CHECKING:
 
 RankGroup: TypeAlias = "ProcessGroup | DeviceMesh | None"
 
-_MODEL_PARALLEL = {"tp", "pp", "cp", "sp", "mp", "tensor", "pipeline", "context", "model"}
+_DATA_DIMENSIONS = {
+    *("replicate", "shard", "dp_replicate", "dp_shard"),
+    *("ddp", "fsdp", "dp", "data", "inter", "intra"),
+}
 
 
 def has_group() -> bool:
@@ -58,10 +60,12 @@ def _mesh_members(mesh: "DeviceMesh") -> list[int]:
     if mesh.ndim == 1:
         return members(mesh.get_group())
     # A whole ("dp", "tp") mesh has the shape of HSDP's, but its ranks must not all differ.
-    words = re.findall("[a-z]+", " ".join(mesh.mesh_dim_names or ()).lower())
-    if mesh.ndim > 2 or _MODEL_PARALLEL.intersection(words):
+    names = [name.lower() for name in mesh.mesh_dim_names or ()]
+    if len(names) != 2 or not _DATA_DIMENSIONS.issuperset(names):
         raise UsageError(
             f"This mesh has the dimensions {mesh.mesh_dim_names or mesh.shape}, but group takes "
-            'only the data-parallel ones: mesh["dp"], or for HSDP mesh["replicate", "shard"].'
+            'only the data-parallel ones: mesh["dp"], or for HSDP mesh["replicate", "shard"]. '
+            'If this is an HSDP mesh, make it with mesh_dim_names=("replicate", "shard"), or leave '
+            "group out if every rank of the job is to get other samples."
         )
     return mesh.mesh.flatten().tolist()

@@ -69,9 +69,9 @@ def place() -> tuple[int, int, str]:
 def local_world() -> tuple[int, set[str]]:
     """How many ranks this machine has, and the variables that say so."""
     counts = {
-        each.local_world: int(count[0])  # SLURM writes "4(x2),3"
+        each.local_world: count
         for each in _launchers()
-        if (count := re.match("[0-9]+", os.environ.get(each.local_world, "")))
+        if (count := _count_here(os.environ.get(each.local_world, "")))
     }
     ranks = next(iter(counts.values()), 1)
     return ranks, {name for name, count in counts.items() if count == ranks}
@@ -127,6 +127,17 @@ def _launchers() -> Iterator[_Launcher]:
         yield from (_SRUN, _SRUN._replace(world="SLURM_NTASKS"))
     if not _is_slurm_shell():  # any other launcher that speaks PMI
         yield _MPICH._replace(local_world="PMI_LOCAL_SIZE", local_rank="PMI_LOCAL_RANK")
+
+
+def _count_here(text: str) -> int:
+    """One number, or SLURM's list by node, in which "4(x2),3" stands for 4, 4, 3. Else 0."""
+    runs = re.findall(r"(?:^|,)([0-9]+)(?:\(x([0-9]+)\))?", text)
+    node = _number("SLURM_NODEID") if len(runs) > 1 and os.environ.get("SLURM_NODEID") else 0
+    for count, nodes in runs:
+        node -= int(nodes or 1)
+        if node < 0:
+            return int(count)
+    return 0
 
 
 def _first_set(names: Iterator[str]) -> str:

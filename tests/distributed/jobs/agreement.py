@@ -73,6 +73,12 @@ def other_exclusions(rank):
     return steps(loader_of(exclude=["n002" if rank == 2 else "n001"]))
 
 
+def gathered_exclusions(rank):
+    lists = [None] * 4
+    dist.all_gather_object(lists, [f"n00{rank // 2}"])
+    return steps(loader_of(exclude=[key for keys in lists for key in keys]))
+
+
 def other_position(rank):
     loader = loader_of()
     if rank == 0:
@@ -190,6 +196,13 @@ def rank_0_goes_on_alone(rank):
     return rank
 
 
+def rank_0_loads_alone_after_all_looked(rank):
+    loader = loader_of(wait=HASTY, name="looked at")
+    next(iter(loader))
+    dist.barrier()
+    return rank or steps(loader)
+
+
 def half_of_the_ranks_load(rank):
     return alone(rank // 2, steps)
 
@@ -237,6 +250,15 @@ def named_and_peeked_at(rank):
     return seen
 
 
+def named_and_peeked_at_by_all(rank):
+    loader, seen = loader_of(name="peeked at by all"), []
+    for _ in range(2):
+        next(iter(loader))
+        dist.barrier()
+        seen += steps(itertools.islice(loader, len(loader)) if rank else loader)
+    return seen
+
+
 def check_is_off(rank):
     return len(steps(loader_of(seed=rank, wait="off")))
 
@@ -266,17 +288,26 @@ def mesh_dimension(rank):
     return [steps(loader_of(size=4, group=mesh["dp"])), outcome(lambda: loader_of(group=mesh))]
 
 
+def square_mesh(names=("replicate", "shard")):
+    return init_device_mesh("cpu", (2, 2), mesh_dim_names=names)
+
+
 def hsdp(rank):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
-    return steps(loader_of(group=mesh))
+    return steps(loader_of(group=square_mesh()))
+
+
+def meshes_by_name(rank):
+    unclear = None, ("data", "seq"), ("stage", "dp"), ("dp_replicate", "dp_shard_cp")
+    meshes = map(square_mesh, [("dp_replicate", "dp_shard"), ("DDP", "FSDP"), *unclear])
+    return [outcome(lambda mesh: len(loader_of(group=mesh)), mesh) for mesh in meshes]
 
 
 def other_seed_in_another_replica(rank):
-    return steps(loader_of(seed=7 if rank == 3 else 0, group=init_device_mesh("cpu", (2, 2))))
+    return steps(loader_of(seed=7 if rank == 3 else 0, group=square_mesh()))
 
 
 def rank_0_loads_alone_on_a_mesh(rank):
-    return alone(rank, steps, group=init_device_mesh("cpu", (2, 2)))
+    return alone(rank, steps, group=square_mesh())
 
 
 def hsdp_with_tensor_parallelism(rank):
@@ -315,6 +346,8 @@ SCENES = [
     *(rank_0_loads_one_batch_alone, rank_0_steps_through_an_epoch_alone, rank_0_goes_on_alone),
     *(half_of_the_ranks_load, rank_0_gives_only_the_world_size, rank_0_loads_alone_on_a_mesh),
     *(hsdp, other_seed_in_another_replica, hsdp_with_tensor_parallelism),
+    *(meshes_by_name, gathered_exclusions),
+    *(rank_0_loads_alone_after_all_looked, named_and_peeked_at_by_all),
     *(saved_with_dcp, resumed_with_dcp),
 ]
 
