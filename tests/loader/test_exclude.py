@@ -227,9 +227,69 @@ def test_a_key_that_the_data_lacks_is_refused_with_a_way_out(numbers):
         data.batch(4).load(exclude=listed)
     with pytest.raises(UsageError, match=r"not have: \('train-000001.tar', 's0001'\)"):
         data.batch(4).load(exclude=[("train-000001.tar", "s0001")])
-    own = set(listed) & set(data.table("key")["key"].to_pylist())
+    ours = set(data.table("key")["key"].to_pylist())
+    own = [key for key in listed if key in ours]
     assert len(valid_keys(data.batch(4).load(workers=0, exclude=own))) == 39
     assert len(valid_keys(data.select(range(5, 9)).batch(4).load(workers=0, exclude=own))) == 4
+
+
+def test_the_way_out_keeps_the_pairs_of_this_data(numbers):
+    data = wdsload.open(numbers)
+    listed = [("train-000000.tar", "s0001"), ("train-000000.tar", "b1")]
+    with pytest.raises(UsageError, match="keep the items whose key is in ") as caught:
+        data.batch(4).load(exclude=listed)
+    ours = eval(str(caught.value).rpartition(" is in ")[2].rstrip("."), {"data": data})
+    own = [pair for pair in listed if pair[1] in ours]
+    assert valid_keys(data.batch(4).load(workers=0, exclude=own)) == keys(1) + keys(40)[2:]
+
+
+def test_a_wrong_shard_is_named_as_the_cause(numbers):
+    data = wdsload.open(numbers)
+    with pytest.raises(UsageError, match=r"no shard 'old/train-000000.tar'.* 'train-000000.tar'"):
+        data.batch(4).load(exclude=[("old/train-000000.tar", "s0001")])
+    with pytest.raises(UsageError, match="Is that the key's shard"):
+        data.batch(4).load(exclude=[("train-000001.tar", "s0001")])
+    assert data.table("shard", "key").to_pylist()[1] == {
+        "shard": "train-000000.tar",
+        "key": "s0001",
+    }
+
+
+def test_an_iterator_that_was_used_up_is_refused(numbers):
+    data = wdsload.open(numbers).batch(4)
+    for once in map(str.strip, GONE), (key for key in GONE):
+        assert len(valid_keys(data.load(workers=0, exclude=once))) == 36
+        with pytest.raises(UsageError, match="used up"):
+            data.load(exclude=once)
+    empty = iter([])
+    for _ in range(2):
+        assert valid_keys(data.load(workers=0, exclude=empty)) == keys(40)
+
+
+def test_a_shard_may_be_a_path_and_a_wrong_form_is_told_its_own_way_out(numbers, tmp_path):
+    data, shard = wdsload.open(numbers).batch(4), numbers / "train-000000.tar"
+    one, file = {"shard": shard, "key": "s0000"}, tmp_path / "gone.txt"
+    file.write_text("s0000\n")
+    with pytest.raises(UsageError, match=r'write \[\{"shard"'):
+        data.load(exclude=one)
+    with pytest.raises(UsageError, match=r"read_text\(\).splitlines\(\)"):
+        data.load(exclude=file)
+    for listed in [one], [(shard, "s0000")], file.read_text().splitlines():
+        assert valid_keys(data.load(workers=0, exclude=listed)) == keys(40)[1:]
+
+
+def test_an_error_about_a_column_says_which_sample(tmp_path):
+    values = {"a": {"n": 1, "m": 1}, "b": {"n": 9}}
+    folder = datasets.write(tmp_path, [{"__key__": k, "json": v} for k, v in values.items()])
+    data = wdsload.open(folder)
+    for refused in (
+        lambda: data.pack_sequences("json.n", 5),
+        lambda: data.pack_sequences("json.m", 5),
+        lambda: data.balance("json.m"),
+    ):
+        with pytest.raises(wdsload.DataError) as caught:
+            refused()
+        assert (caught.value.shard, caught.value.key) == (f"{folder}/train-000000.tar", "b")
 
 
 def test_any_collection_of_keys_will_do_and_nothing_else(numbers):

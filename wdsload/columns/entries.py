@@ -35,6 +35,13 @@ class EntryColumn:
         found = self._selection.resolve(np.array([entry]), 0)
         return self.columns[found.branch[0]].place(int(found.number[0]))
 
+    def sample(self, entry: int) -> tuple[str, str]:
+        """An entry's shard and key."""
+        found = self._selection.resolve(np.array([entry]), 0)
+        dataset = self.columns[found.branch[0]].dataset
+        rows = dataset.rows(found.number)
+        return dataset.shard_name(int(rows.shard[0])), rows.key_list()[0]
+
     def whole(self) -> pa.ChunkedArray:
         parts = in_stretches(self._selection.count) if self._selection.count else [np.arange(0)]
         return pa.chunked_array(arrays.unified(self.name, [*map(self.take, parts)], self.place))
@@ -43,10 +50,13 @@ class EntryColumn:
         """Refuse nulls and nested values. `first` is the entry of the first of them."""
         self._check_flat(values.type)
         if (at := pc.index(values.is_null(nan_is_null=True), True).as_py()) >= 0:
+            shard, key = self.sample(first + at)
             raise DataError(
                 f"{self.place(first + at)}: {self.name!r} is null, but {method} needs a value for "
                 "each sample. Leave such samples out first, with "
-                f"where({f'{quoted(self.name)} IS NOT NULL'!r})."
+                f"where({f'{quoted(self.name)} IS NOT NULL'!r}).",
+                shard=shard,
+                key=key,
             )
 
     def classes(self, needed_by: str | None = None) -> tuple[np.ndarray, pa.Array]:
@@ -84,11 +94,13 @@ class EntryColumn:
             entry, advice = arrays.first_non_number(values), "Correct it, or name another column."
         else:
             return np.zeros(0)
-        value = values[entry].as_py()
+        value, (shard, key) = values[entry].as_py(), self.sample(entry)
         raise DataError(
             f"{self.place(entry)}: {self.name!r} is "
             f"{'null' if value is None else arrays.shown(value)}, but {what} must be a finite "
-            f"number, 0 or more. {advice}"
+            f"number, 0 or more. {advice}",
+            shard=shard,
+            key=key,
         )
 
 

@@ -1,7 +1,8 @@
 """`load(exclude=)`: find the samples that keys name, and keep requests clear of their bytes."""
 
+import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,9 +17,10 @@ from wdsload.spec.definition import Definition
 from wdsload.storage import urls
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
 
-Keys = Iterable[str | Sequence[str] | Mapping[str, Any]]
+Keys = Iterable[str | Sequence[str | os.PathLike[str]] | Mapping[str, Any]]
 _Named = dict[str | None, set[bytes]]  # keys, by the shard that they came with
 _FORMS = "exclude takes a list of keys, of (shard, key) pairs, or of dicts with 'shard' and 'key'"
+_used_up: dict[int, object] = {}  # iterators by id, held since few take a weak reference
 
 
 class _Match(NamedTuple):
@@ -40,7 +42,7 @@ def excluding(definitions: Sequence[Definition], keys: Keys | None) -> list[Defi
     branches = [branch for definition in definitions for branch in definition.branches]
     datasets = dict.fromkeys(branch.indexed("exclude=") for branch in branches)
     matches = [match for dataset in datasets for match in _matches(dataset, named)]
-    _check(named, matches)
+    _check(named, matches, datasets)
     numbers = defaultdict(list)  # by content, since one dataset may be open twice
     for _, dataset, shard, row in matches:
         numbers[dataset.fingerprint].append(dataset.starts[shard] + row)
@@ -53,18 +55,38 @@ def excluding(definitions: Sequence[Definition], keys: Keys | None) -> list[Defi
 
 
 def _parsed(keys: Keys) -> _Named:
-    if isinstance(keys, str | bytes | Mapping) or not isinstance(keys, Iterable):
-        raise UsageError(f"{_FORMS}, not a {type(keys).__name__}. For one key, write [key].")
     named: _Named = defaultdict(set)
-    for item in keys.to_pylist() if hasattr(keys, "to_pylist") else keys:
+    for item in _items(keys):
         match item:
             case str(key):
                 named[None].add(encode_text(key))
-            case [str(shard), str(key)] | {"shard": str(shard), "key": str(key)}:
-                named[shard].add(encode_text(key))
+            case [shard, str(key)] | {"shard": shard, "key": str(key)} if isinstance(
+                shard, str | os.PathLike
+            ):
+                named[os.fsdecode(shard)].add(encode_text(key))
             case _:
                 raise UsageError(f"{_FORMS}, all as text, but one item is {item!r:.200}.")
     return dict(named)
+
+
+def _items(keys: Any) -> list[Any]:
+    if isinstance(keys, os.PathLike):
+        raise UsageError(
+            f"{_FORMS}, not a path. If the file has a key on each line, pass "
+            "path.read_text().splitlines()."
+        )
+    if isinstance(keys, str | bytes | Mapping) or not isinstance(keys, Iterable):
+        one = '{"shard": shard, "key": key}' if isinstance(keys, Mapping) else "key"
+        raise UsageError(f"{_FORMS}, not a {type(keys).__name__}. For one sample, write [{one}].")
+    items = list(keys.to_pylist() if hasattr(keys, "to_pylist") else keys)
+    if not items and id(keys) in _used_up:
+        raise UsageError(
+            "exclude is an iterator that an earlier call has used up, so it would exclude nothing. "
+            "Make a list of it before its first use, and pass that list each time."
+        )
+    if items and isinstance(keys, Iterator):
+        _used_up[id(keys)] = keys
+    return items
 
 
 def _matches(dataset: Dataset, named: _Named) -> list[_Match]:
@@ -96,7 +118,7 @@ def _endings(name: str) -> set[str]:
     return {urls.basename(name), *("/".join(parts[first:]) for first in range(len(parts)))}
 
 
-def _check(named: _Named, matches: list[_Match]) -> None:
+def _check(named: _Named, matches: list[_Match], datasets: Iterable[Dataset]) -> None:
     firsts: dict[tuple[str | None, bytes], _Match] = {}
     for match in matches:
         first = firsts.setdefault(match.given, match)
@@ -108,13 +130,25 @@ def _check(named: _Named, matches: list[_Match]) -> None:
                 f"exclude=[{_shown(one, match.given[1])}]."
             )
     given = ((shard, key) for shard, keys in named.items() for key in keys)
-    if missing := sorted(_shown(*each) for each in given if each not in firsts):
+    if missing := {_shown(*each): each[0] for each in given if each not in firsts}:
+        first_few = sorted(missing)[:5]
         raise UsageError(
             f"exclude names {len(missing):,} sample(s) that the data does not have: "
-            f"{', '.join(missing[:5])}{', ...' * (len(missing) > 5)}. A key is as in "
-            'batch["__key__"], without an extension. If the list also covers other data, keep '
-            'this data\'s part: set(keys) & set(data.table("key")["key"].to_pylist()).'
+            f"{', '.join(first_few)}{', ...' * (len(missing) > 5)}. "
+            f"{_why_missing(missing[first_few[0]], datasets)} If the list also covers other data, "
+            'keep the items whose key is in set(data.table("key")["key"].to_pylist()).'
         )
+
+
+def _why_missing(shard: str | None, datasets: Iterable[Dataset]) -> str:
+    spelling = 'A key is as in batch["__key__"], without an extension.'
+    if shard is None:
+        return spelling
+    names = [each.shard_name(number) for each in datasets for number in range(each.shard_count)]
+    if any(shard in _endings(name) for name in names):
+        return f'Is that the key\'s shard? data.table("shard", "key") lists them. {spelling}'
+    example = f", as in {names[0]!r} or {urls.basename(names[0])!r}" if names else ""
+    return f"The data has no shard {shard!r}. Give a shard's URL, or its end after a /{example}."
 
 
 def _shown(shard: str | None, key: bytes) -> str:

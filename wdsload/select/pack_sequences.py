@@ -32,13 +32,15 @@ def packed(
     values = entry_column(definition, column)
     lengths = np.ascontiguousarray(values.numbers("a length"))
     if len(over := np.flatnonzero(lengths > float(limit))):
-        first, (key,) = int(over[0]), entry_column(definition, "key").take(over[:1]).to_pylist()
-        place = values.place(first)
+        first = int(over[0])
+        place, (shard, key) = values.place(first), values.sample(first)
         raise DataError(
             f"{place if repr(key) in place else f'{place}, for sample {key!r}'}: {column!r} is "
             f"{lengths[first]:,.10g}, more than a pack's limit of {limit}. Raise the limit, or "
             f"drop such samples ({len(over):,} in all) first, with "
-            f"where({f'{quoted(column)} <= {limit}'!r})."
+            f"where({f'{quoted(column)} <= {limit}'!r}).",
+            shard=shard,
+            key=key,
         )
     branches = tuple(branch._replace(merging=Merging(merge)) for branch in definition.branches)
     shown = f"{column!r}, {limit}" + ("" if merge is None else f", merge={describe(merge)}")
