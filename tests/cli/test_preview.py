@@ -159,6 +159,42 @@ def test_a_step_is_shown_with_its_shards_and_keys(packed, page, tmp_path, capsys
     assert len(page(packed, *flags, "--rank", 1).pictures) == 2
 
 
+@pytest.mark.parametrize("data", ["data.shuffle()", "wdsload.blend({'a': data}, {'a': 1})"])
+def test_a_state_of_another_size_needs_the_world_size(packed, page, tmp_path, capsys, data):
+    script, state = tmp_path / "run.py", tmp_path / "state.json"
+    script.write_text(
+        f"import wdsload\ndef make(url):\n    data = wdsload.open(url)\n    return {data}.batch(2)"
+    )
+    batches = runpy.run_path(str(script))["make"](packed)
+    ranks = [batches.load(workers=0, rank=rank, world_size=2) for rank in (0, 1)]
+    list(ranks[0].steps(4))
+    state.write_text(json.dumps(ranks[0].state_dict()))
+    for step in 2, 5:
+        flags = "--pipeline", f"{script}:make", "--step", step, "--state", state
+        assert run("preview", packed, "-o", tmp_path / "page.html", *flags) == 2
+        assert "size of 4, but this one is 2. Give --world-size" in capsys.readouterr().err
+        page(packed, *flags, "--world-size", 2)
+        out, err = capsys.readouterr()
+        expected = [key for rank in ranks for key in rank.batch_at(step)["__key__"]]
+        assert re.findall(r"sample '(.*)'\n", out) == expected and "batch size" not in err
+    page(packed, *flags, "--world-size", 1)
+    assert "as if resumed" in capsys.readouterr().err
+
+    list((alone := batches.load(workers=0)).steps(4))
+    state.write_text(json.dumps(alone.state_dict()))
+    assert set(alone.batch_at(5)["__key__"]) <= set(page(packed, *flags).texts)
+
+
+def test_a_step_names_and_draws_the_substitute(packed, page, tmp_path, capsys):
+    batches = wdsload.open(packed).shuffle().batch(4)
+    gone = batches[0]["__key__"][1]
+    (tmp_path / "gone.json").write_text(json.dumps([gone]))
+    got = batches.load(workers=0, exclude=[gone]).batch_at(0)["__key__"]
+    shown = page(packed, "--step", 0, "--count", 4, "--exclude", tmp_path / "gone.json")
+    assert f"(excluded)\nrank 0: sample {got[1]!r} (the substitute)" in capsys.readouterr().out
+    assert [text for text in shown.texts if text in got] == got and len(shown.pictures) == 4
+
+
 def test_a_step_of_packs_names_every_sample(packed, page, tmp_path, capsys):
     script = tmp_path / "packs.py"
     script.write_text(
