@@ -137,6 +137,7 @@ def create_loader(
         data.load, workers=num_workers, device=device, valid_only=not is_training
     )
     if is_training:
+        exclude = list(exclude) if isinstance(exclude, Iterator) else exclude  # `load` is kept
         loader = _TimmLoader(dataset, functools.partial(load, exclude=exclude), collate_fn)
         dataset.loader = loader.batches
     else:

@@ -72,6 +72,8 @@ class Trainer(transformers.Trainer):
             data = data._with(
                 "collated for the Trainer", batching=replace(batching, collate=collate)
             )
+        if isinstance(self.exclude, Iterator):  # each training loader needs it
+            self.exclude = list(self.exclude)
         loader = (data if is_training else data._valid_rows(1)).load(
             workers=args.dataloader_num_workers or None,
             device=args.device if args.device.type == "cuda" else None,

@@ -260,7 +260,8 @@ def test_the_adapters_pass_on_what_is_excluded(data, folder, tmp_path):
     assert validated == [number for number in range(30, COUNT) if number != 40]
 
     trainer = trainer_of(Echo(), tmp_path, train=data, num_train_epochs=1)
-    trainer.exclude = ["n003"]
+    trainer.exclude = iter(["n003"])
+    trainer.get_train_dataloader()
     trainer.train()
     assert set(flat(trainer.model.seen)) == set(range(COUNT)) - {3}
 
