@@ -32,7 +32,7 @@ from wdsload.format import index, manifest
 from wdsload.format.shard_list import ShardEntry
 from wdsload.format.state import state_of
 from wdsload.storage import Store
-from wdsload.storage.backend import Fetched, RangeRequest, Stat
+from wdsload.storage.backend import Backend, Fetched, RangeRequest, Stat
 from wdsload.storage.local import LocalFiles
 
 URL = "made-up://bucket"
@@ -72,7 +72,7 @@ def manifest_folder(settings: Settings, shard_count: int) -> Path:
     return folder
 
 
-class MadeUpFiles:
+class MadeUpFiles(Backend):
     """A storage backend that counts its requests and bytes by kind."""
 
     def __init__(self, folder: Path) -> None:

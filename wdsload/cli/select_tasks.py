@@ -36,6 +36,7 @@ from wdsload.select.reopen import VERSION
 from wdsload.spec.definition import Definition
 from wdsload.storage import Store, urls
 from wdsload.storage.parallel import map_threads
+from wdsload.write.folder import Folder
 
 _MOST_TASKS = 4096
 Part = dict[str, np.ndarray]
@@ -103,6 +104,7 @@ def select(job: SelectJob, out: str, workers: int | None, ray: str | None) -> tu
     store, definition = prepared.store, prepared.definition
     save.check_can_be_saved(definition)
     out = save.destination(store, out)
+    Folder(store, out).require_replacing()
     folder, parent = urls.join(out, SELECTION_PARTS), definition.selection
     stored, tasks = _listed(store, folder), []
     for stretch in _stretches(definition):

@@ -18,6 +18,8 @@ from wdsload.dataset.relisting import Wanted, shards_now
 from wdsload.errors import (
     ChangedError,
     DataError,
+    OutageError,
+    StorageError,
     UsageError,
 )
 from wdsload.format import index, manifest
@@ -82,6 +84,13 @@ def index_dataset(
     stats = listing.stat_shards(store, shards)
     if on_error != "skip":
         listing.require_all(shards, stats)
+
+    try:
+        Folder(store, folder).require_replacing()
+    except OutageError:
+        raise
+    except StorageError as error:
+        raise StorageError(f"{error} To store the index in another place, use --out.") from error
 
     usual_names, index_names = _index_names(folder, shards), dict[str, str]()
     packed = _packed_digests([*filter(None, [existing]), *found.manifests])

@@ -50,9 +50,10 @@ class Destination:
         self.finished: dict[str, ShardEntry] = {}  # by an earlier run
 
     def check_access(self) -> None:
-        """Raise if the bucket is missing or the credentials are wrong."""
+        """Raise if the bucket is missing, the credentials are wrong, or nothing could be stored."""
         with contextlib.closing(self.transaction):
-            self._listing()
+            if not self.is_published():  # a finished pack is run again without a write
+                self.folder.require_replacing()
 
     def is_published(self) -> bool:
         return not _MANIFESTS.isdisjoint(self._listing())
