@@ -1,6 +1,8 @@
 """The lease, on storage that is awkward for it."""
 
+import errno
 import json
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +15,7 @@ from tests.support.scripted import scripted_server
 from tests.support.shards import members_of, numbered, tar_bytes
 from wdsload.job.process import process_name
 from wdsload.storage import Store
+from wdsload.write import lease
 from wdsload.write.lease import Lease
 
 
@@ -76,3 +79,59 @@ def test_of_many_exactly_one_takes_a_free_lease_or_a_dead_holders(request, tmp_p
     assert sum(won) == 1 and won == [each.is_held() for each in leases]
     leases[won.index(True)].release()
     assert store.list(folder) == {}
+
+
+def test_one_passing_error_does_not_rule_out_conditional_writes(tmp_path, monkeypatch):
+    def fail_once(*_):
+        monkeypatch.setattr(os, "link", link)
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    link = os.link
+    monkeypatch.setattr(os, "link", fail_once)
+    assert Store().has_conditional_writes(str(tmp_path))
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("slow", ["conditional", "door"])
+@pytest.mark.parametrize("found", ["free", "a dead holder's"])
+def test_rivals_with_and_without_conditional_writes_exclude_each_other(
+    tmp_path, monkeypatch, slow, found
+):
+    """One has found the lock free, and writes only once the other has finished, or waits."""
+
+    def held_up(write):
+        def late(target, data):
+            if target == url:
+                is_about_to_write.set()
+                assert may_write.wait(60)
+            return write(target, data)
+
+        return late
+
+    url, stores = str(tmp_path / "lock"), {"conditional": Store(), "door": Store()}
+    if found != "free":
+        Store().write(url, json.dumps({"token": "dead", "process": process_name()}).encode())
+    is_about_to_write, may_write, pause = threading.Event(), threading.Event(), lease.pause
+    monkeypatch.setattr(lease, "pause", lambda since: (may_write.set(), pause(since)))
+    stores["door"].has_conditional_writes = lambda folder: False
+    store = stores.pop(slow)
+    store.write, store.write_new = held_up(store.write), held_up(store.write_new)
+    leases = Lease(store, url), Lease(*stores.values(), url)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(leases[0].try_acquire)
+        assert is_about_to_write.wait(60)
+        second = leases[1].try_acquire()
+        may_write.set()
+        won = [first.result(), second]
+    assert sum(won) == 1 and won == [each.is_held() for each in leases]
+    leases[won.index(True)].release()
+    assert not os.listdir(tmp_path)
+
+
+def test_the_bid_of_a_rival_that_died_on_another_machine_is_cleared(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.4)
+    (tmp_path / "lock.bid").write_text(json.dumps({"token": "dead", "process": "elsewhere 1 1"}))
+    (own := Lease(Store(), str(tmp_path / "lock"))).acquire()
+    assert own.is_held()
+    own.release()
+    assert not os.listdir(tmp_path)

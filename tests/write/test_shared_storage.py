@@ -66,7 +66,8 @@ def test_ranks_read_shared_keys_and_do_not_fight_for_them(tmp_path, scheme, work
         else:
             write_together(f"{bucket.url}/data", bucket.options)
             assert len(bucket.objects) == 1 + 2 * RANKS
-    assert not [name for _, name in bucket.requests if name.endswith((".door", ".bid"))]
+    written = [name for kind, name in bucket.requests if kind == "write"]
+    assert written and not [name for name in written if name.endswith((".door", ".bid"))]
     shared = [
         n for (kind, name), n in bucket.requests.items() if kind == "write" and "lock" in name
     ]

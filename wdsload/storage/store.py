@@ -46,6 +46,7 @@ from wdsload.storage.retry import Policy
 _MOST_PINS = 2**15
 _REPEATS = 4
 _TRIAL_WRITES = 3  # one more than it takes, as a writer that tidies the folder may remove the file
+_TRIAL_FAILURES = 2  # as one may pass
 _OWN_OPTIONS = ("deadline", "stall_timeout")
 _SIGNATURE_FIELD = re.compile(
     r"x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|key-pair-id|policy|expires"
@@ -235,15 +236,16 @@ class Store:
         """Whether `write_new` has been seen to spare a file. Some servers ignore the condition."""
         seen = self._clients.conditional
         if folder not in seen:
-            trial, made = urls.join(folder, trial_name()), 0
-            try:
-                while made < _TRIAL_WRITES and self.write_new(trial, b"?"):
+            trial, made, failed, is_spared = urls.join(folder, trial_name()), 0, 0, False
+            while not is_spared and made < _TRIAL_WRITES and failed < _TRIAL_FAILURES:
+                try:
+                    is_spared = not self.write_new(trial, b"?")
                     made += 1
-                seen[folder] = made < _TRIAL_WRITES
-            except OutageError:
-                raise
-            except (StorageError, UsageError):  # if no write is allowed, the next one will say so
-                seen[folder] = False
+                except OutageError:
+                    raise
+                except (StorageError, UsageError):  # if no write is allowed, the next will say so
+                    failed += 1
+            seen[folder] = is_spared
             with suppress(StorageError):
                 self.remove_all([trial] * bool(made))
         return seen[folder]

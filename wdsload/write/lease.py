@@ -34,6 +34,7 @@ class Lease:
 
     def __init__(self, store: Store, url: str) -> None:
         self._store, self._url = store, url
+        self._door, self._bid = f"{url}.door", f"{url}.bid"
         self._token = uuid.uuid4().hex
         self._seen: dict[str, tuple[bytes, float]] = {}
         self._stop = threading.Event()
@@ -84,7 +85,7 @@ class Lease:
             self._beater.join()
             with suppress(StorageError):  # it expires by itself
                 if self.is_held():
-                    door = [] if self._is_conditional else [f"{self._url}.door"]
+                    door = [] if self._is_conditional else [self._door]
                     self._store.remove_all([*door, self._url])
         self._beater = None
         in_use.pop(self._token, None)
@@ -93,19 +94,37 @@ class Lease:
         """Of all who found a dead holder's file, the one who takes its heir's name replaces it."""
         if found is None:
             self._store.write_new(url, self._record())
+            if url == self._url:
+                self._await_bidder()
             return self._is_mine(url)  # a write that was sent twice is refused the second time
         heir = f"{self._url}.{xxhash.xxh3_64_hexdigest(found)}.heir"
         if not (self._is_free(heir, rival := self._read(heir)) and self._take(heir, rival)):
             return False
-        if is_unchanged := self._read(url) == found:
+        is_taken = self._read(url) == found
+        if is_taken and url == self._url:
+            is_taken = self._take_by_door()  # a rival without conditional writes knows no heir
+        elif is_taken:
             self._sign(url)
         with suppress(StorageError):
             self._store.remove(heir)
-        return is_unchanged
+        return is_taken
+
+    def _await_bidder(self) -> None:
+        """A rival at the door may have found the lock free, and be about to write over it.
+
+        It bids before it looks, and we write before we look, so one of us sees the other.
+        """
+        since = time.monotonic()
+        while not self._is_free(self._bid, self._read(self._bid)) and self.is_held():
+            if time.monotonic() - since > EXPIRY_SECONDS / 2:  # before our own signature expires
+                with suppress(StorageError):
+                    self._store.remove(self._bid)
+                return
+            pause(since)
 
     def _take_by_door(self) -> bool:
         """Without conditional writes, Lamport's fast mutual exclusion guards the step."""
-        url, door, bid = self._url, f"{self._url}.door", f"{self._url}.bid"
+        url, door, bid = self._url, self._door, self._bid
         if not self._is_free(bid, self._read(bid)):  # so that a crowd only reads
             return False
         self._sign(door)
