@@ -29,6 +29,7 @@ from wdsload.dataset.indexer import shared_tasks
 from wdsload.errors import ChangedError, DataError, UsageError
 from wdsload.format import manifest, sidecars
 from wdsload.format.tar import scan as tar
+from wdsload.job.job import Job
 from wdsload.storage import Store
 from wdsload.write import lease
 
@@ -345,9 +346,12 @@ def test_refreshes_keep_only_the_shard_tables_that_are_still_wanted(
     assert late() == (5 if job else 13)  # in a job, it is eight refreshes behind
 
 
-@pytest.mark.parametrize("launcher", ["srun", "torchrun"])
-def test_a_rank_that_starts_after_its_runs_refresh_gets_that_list(data, mine, tmp_path, launcher):
-    def program(run, rank):
+@pytest.fixture(params=["srun", "torchrun"])
+def program(request, data, mine, tmp_path):
+    """Has a new process refresh as a rank of this run, and then adds a sample. One is there."""
+    launcher = request.param
+
+    def program(run, rank, command="train.py", group=None, meanwhile=lambda: None):
         if not (logs := tmp_path / f"attempt_{run}").exists():
             logs.mkdir()
         variables = {"SLURM_PROCID": rank, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_ID": run}
@@ -356,18 +360,53 @@ def test_a_rank_that_starts_after_its_runs_refresh_gets_that_list(data, mine, tm
             variables["TORCHELASTIC_ERROR_FILE"] = logs / "0/error.json"
         time.sleep(0.03)  # a process's age is counted in hundredths of a second
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-            process.submit(set_variables, variables).result()
+            process.submit(become_rank, variables, f"{command} --rank={rank}", group).result()
+            meanwhile()
             count = process.submit(refresh_and_count, data, mine, "1", True).result()
         write_tars(data, [1], f"new-{len(os.listdir(data))}.tar")
         time.sleep(0.03)
         return count
 
     write_tars(data, [1])
+    return program
+
+
+def test_a_rank_that_starts_after_its_runs_refresh_gets_that_list(program):
     assert [program(1, 0), program(1, 1)] == [1, 1]
     assert [program(1, 1), program(1, 0)] == [3, 3]  # the next program of the same script
     assert program(2, 0) == 5  # whose other rank never comes
     assert [program(3, 1), program(3, 0)] == [6, 6]
 
 
-def set_variables(variables):
+def test_a_rank_that_is_several_programs_behind_gets_the_list_of_each(program):
+    assert [program(1, 0), program(1, 0)] == [1, 2]
+    assert [program(1, 1), program(1, 1)] == [1, 2]
+    assert [program(1, 1), program(1, 0)] == [5, 5]
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_no_rank_takes_the_list_of_a_program_that_another_ran_alone(program, order):
+    assert program(1, 0, "train.py --prepare") == 1
+    assert [program(1, rank) for rank in order] == [2, 2]
+
+
+def test_a_rank_that_waits_while_another_prepares_alone_gets_the_same_list_as_it(program):
+    waited = program(1, 1, meanwhile=lambda: program(1, 0, "prepare.py"))
+    assert program(1, 0) == waited
+
+
+def test_a_process_group_joins_ranks_with_different_commands(program):
+    assert [program(1, 0, "chief.py", "ours"), program(1, 1, "worker.py", "ours")] == [1, 1]
+
+
+def test_a_process_group_tells_a_second_try_from_the_first(program):
+    assert program(1, 0, group="first") == 1  # whose other rank died
+    assert [program(1, rank, group="second") for rank in (1, 0)] == [2, 2]
+
+
+def become_rank(variables, command, group):
+    sys.orig_argv = ["python", *command.split()]
+    if group:  # as a real one would name it, but without importing torch
+        names = Job.run_names
+        Job.run_names = lambda job: names(job) | {"group": group}
     os.environ.update({name: str(value) for name, value in variables.items()})

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from wdsload.errors import Advice, DataError, NotFoundError, UsageError
 from wdsload.format import manifest
 from wdsload.format.checked_json import read_if_there, read_if_whole, seal, unseal
 from wdsload.job import launchers
-from wdsload.job.job import restarted_at
+from wdsload.job.job import Job, restarted_at
 from wdsload.job.process import process_age
 from wdsload.storage import Stat, Store, urls
 from wdsload.write.folder import one_folder
@@ -67,6 +68,7 @@ class StoredList:
         self._marks_folder = urls.join(self.work_folder, "ranks")
         self._mark_url = urls.join(self._marks_folder, f"{self._job}-{rank}")
         self._own_copy: Document | None = None
+        self._foreign_copies: set[str] = set()
         self._last: tuple[Stat, Document] | None = None
 
     def read(self) -> Document | None:
@@ -129,7 +131,7 @@ class StoredList:
     def _agreed(self, document: Document) -> Document:
         """What the job's first rank took."""
         if self._refresh and self._job:
-            self.once(lambda: not self._taken(), lambda: None)
+            self._lease.once(lambda: not self._taken(), self._keep_copy)
         return self._taken() or document
 
     def _keep_copy(self) -> None:
@@ -137,7 +139,7 @@ class StoredList:
         if not (self._refresh and self._job) or self._taken() or not (document := self._current()):
             return
         name = f"{time.time():017.6f}-{self._job}.json"
-        self.store.write(urls.join(self._taken_folder, name), seal(document))
+        self.store.write(urls.join(self._taken_folder, name), seal(document | {"run": self._run}))
         if old := (copies := self._copies())[:-KEPT_REFRESHES]:
             kept = "".join(copies[-KEPT_REFRESHES:])
             self.store.remove_all(old)
@@ -155,25 +157,33 @@ class StoredList:
         if self._refresh and self._job and not self._own_copy:
             found = filter(None, map(_COPY.search, self._copies()))
             times = {each.string: float(each[1]) for each in found if each[2] == self._job}
-            began = time.time() - process_age()
-            for url in [u for u in times if times[u] >= began] or self._missed(times):
-                if copy := read_if_whole(self.store, url):
-                    if self._run:
-                        self.store.write(self._mark_url, urls.basename(url).encode())
-                    self._own_copy = copy
-                    break
+            for url in self._candidates(times):
+                if not (copy := read_if_whole(self.store, url)):
+                    continue
+                if self._run and not _is_same_program(self._run, copy.get("run", {})):
+                    self._foreign_copies.add(url)
+                    continue
+                if self._run:
+                    self.store.write(self._mark_url, urls.basename(url).encode())
+                self._own_copy = copy
+                break
         return self._own_copy
 
-    def _missed(self, times: dict[str, float]) -> list[str]:
-        """Of the copies from before this process began, the one that its run has taken.
+    def _candidates(self, times: dict[str, float]) -> list[str]:
+        """From the oldest, the copies that this process has seen made or its rank has missed.
 
         Only a launcher's name tells a run from an earlier one. A script may start one program after
-        another under that name, so each rank marks the copy that it has had.
+        another under that name, so each rank marks the last copy that it has had.
         """
-        if not (self._run and times) or times[newest := max(times)] < restarted_at(self._run):
-            return []
-        had = read_if_there(self.store, self._mark_url) == urls.basename(newest).encode()
-        return [] if had else [newest]
+        copies = [url for url in times if url not in self._foreign_copies]
+        began = time.time() - process_age()
+        if not (self._run and copies):
+            return [url for url in copies if times[url] >= began]
+        had, since = read_if_there(self.store, self._mark_url) or b"", restarted_at(self._run)
+        missed = {
+            url for url in copies if times[url] >= since and urls.basename(url).encode() > had
+        }
+        return [url for url in copies if url in missed or times[url] >= began]
 
     def stamp(self) -> Document:
         """What a list holds as its `listing`. Take it just before the shards are listed."""
@@ -196,10 +206,17 @@ class StoredList:
         )
 
 
+def _is_same_program(own: dict[str, str], other: dict[str, str]) -> bool:
+    giver = "group" if "group" in own and "group" in other else "command"
+    return own[giver] == other.get(giver)
+
+
 def _named_run() -> tuple[int, dict[str, str]]:
-    """This rank, and what its launcher calls the run. Nothing for a process that is alone."""
+    """This rank, and the names of its run and program. Nothing unless a launcher names the run."""
     with suppress(UsageError):
         rank, world, _ = launchers.place()
-        if world > 1:
-            return rank, launchers.run_names(rank, world)
+        if world > 1 and launchers.run_names(rank, world):
+            command = re.sub(r"\d+", "", json.dumps(sys.orig_argv[1:]))  # it may hold the rank
+            digest = xxhash.xxh3_64_hexdigest(command.encode())  # or a secret
+            return rank, Job(rank, world).run_names() | {"command": digest}
     return 0, {}
