@@ -480,3 +480,13 @@ def test_a_writer_needs_no_listing_but_never_overwrites_what_it_may_not_read(s3)
             assert place.read() == samples
         finally:
             server.shutdown()
+
+
+def test_ranks_that_each_write_alone_are_told_how_to_write_together(tmp_path, monkeypatch):
+    write_packed(tmp_path, numbered(1))
+    with pytest.raises(UsageError, match=r"'train'\. Pass overwrite"):
+        ShardWriter(tmp_path)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(UsageError, match=r"rank= and world_size=.*erase"):
+        ShardWriter(tmp_path)

@@ -17,6 +17,7 @@ from wdsload.format.shard_list import ShardEntry
 from wdsload.format.tar.members import BLOCK
 from wdsload.format.tar.names import ADDED_FIELDS
 from wdsload.format.tar.ustar import END_BYTES, TarBuilder, check_key
+from wdsload.job import launchers
 from wdsload.write import contents, leftovers, receipts, refusals, shard_names
 from wdsload.write.encoding import encode_value
 from wdsload.write.folder import one_folder
@@ -211,9 +212,16 @@ class ShardWriter:
         return set(leftovers.count_shards(self._split, self._rank, first, self._folder.has))
 
     def _occupied(self) -> UsageError:
+        together = ""
+        with suppress(UsageError):
+            if self._rank is None and launchers.place()[1] > 1:
+                together = (
+                    " If several ranks of this job write it, give each its rank= and world_size=, "
+                    "or with overwrite=True they would erase each other's samples."
+                )
         return UsageError(
-            f"{self._folder} already has a split {self._split!r}. Pass overwrite=True to replace "
-            "it or append=True to add to it, or choose another split or folder."
+            f"{self._folder} already has a split {self._split!r}.{together} Pass overwrite=True to "
+            "replace it or append=True to add to it, or choose another split or folder."
         )
 
     def _shard_name(self, number: int) -> str:
