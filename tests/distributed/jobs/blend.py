@@ -14,7 +14,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     sources = {name: wdsload.open(f"{bucket}/{name}").shuffle(run=3) for name in weights}
     with wdsload.blend(sources, weights).decode(n="cls").batch(4).load(workers=1) as loader:
-        if Path("checkpoint").exists():
+        if Path("checkpoint/.metadata").exists():  # a quicker rank may have made the folder
             dcp.load({"loader": loader}, checkpoint_id="checkpoint")
         steps = [[*zip(b["__source__"], b["__key__"], strict=True)] for b in loader.steps(total)]
         dcp.save({"loader": loader}, checkpoint_id="checkpoint")
