@@ -141,18 +141,23 @@ class Agreement:
 
         with self._store_may_go():
             store.add(ended, 1)
-            if _comes_true(lambda: joined() >= world, self._wait):
-                return
-            count = joined()
-            store.add(ended, -1)  # the program may catch this and go on with the others
-            _endings[read] -= 1
-            raise UsageError(
-                f"Only {count} of {world} ranks joined this pass within {self._wait:g} s of its "
-                f"end, so rank {rank} read just its own share of the data. To read it all on one "
-                "rank, use load(rank=0, world_size=1); to share it among some, load(group=...). "
-                "If the others load it from other lines of code, give all the same "
-                f"load(name=...). If they come later, raise ${SETTING}."
-            )
+            try:
+                if not _comes_true(lambda: joined() >= world, self._wait):
+                    raise self._not_joined(joined())
+            except (StateError, UsageError):  # the program may catch it and go on with the others
+                store.add(ended, -1)
+                _endings[read] -= 1
+                raise
+
+    def _not_joined(self, count: int) -> UsageError:
+        rank, world, _ = self._job
+        return UsageError(
+            f"Only {count} of {world} ranks joined this pass within {self._wait:g} s of its "
+            f"end, so rank {rank} read just its own share of the data. To read it all on one "
+            "rank, use load(rank=0, world_size=1); to share it among some, load(group=...). "
+            "If the others load it from other lines of code, give all the same "
+            f"load(name=...). If they come later, raise ${SETTING}."
+        )
 
     def _require_its_world(self) -> None:
         rank, world, _ = self._job

@@ -239,8 +239,9 @@ class RepositoryFiles(ResolvedFiles):
 
     def _move_on(self) -> None:
         """To the commit that our own change has made."""
-        for known in self._commits, self._listings, self._addresses:
-            known.clear()
+        with self._listing, self._pinning:  # or an answer on its way would bring the old one back
+            for known in self._commits, self._listings, self._addresses:
+                known.clear()
 
     def _split(self, url: str) -> _Path:
         match = urls.HUB_REPOSITORY.fullmatch(url)
@@ -266,25 +267,25 @@ class RepositoryFiles(ResolvedFiles):
         if _COMMIT.fullmatch(path.revision):
             return path.revision
         address = f"{self._api(path)}/revision/{quote(path.revision, safe='')}?expand=sha"
-        if address not in self._commits:
+        if (commit := self._commits.get(address)) is None:
             with _waiting_for(self._pinning, watch):
-                if address not in self._commits:
+                if (commit := self._commits.get(address)) is None:
                     commit, _ = self._ask(
                         url, address, watch, lambda document: str(document["sha"])
                     )
                     self._commits[address] = commit
-        return self._commits[address]
+        return commit
 
     def _api(self, path: _Path) -> str:
         return f"{self._endpoint}/api/{path.kind}/{path.repository}"
 
     def _tree(self, folder: str, recursive: bool) -> dict[str, Stat]:
         """The files, by their names within `folder`."""
-        if (folder, recursive) not in self._listings:
+        if (files := self._listings.get((folder, recursive))) is None:
             with self._listing:
-                if (folder, recursive) not in self._listings:
-                    self._listings[folder, recursive] = self._read_tree(folder, recursive)
-        return self._listings[folder, recursive]
+                if (files := self._listings.get((folder, recursive))) is None:
+                    files = self._listings[folder, recursive] = self._read_tree(folder, recursive)
+        return files
 
     def _read_tree(self, folder: str, recursive: bool) -> dict[str, Stat]:
         path, attempts = self._split(folder), Attempts(self._policy, folder)
