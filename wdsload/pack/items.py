@@ -24,12 +24,14 @@ class Item:
 
     A field is bytes, str, int, dict or ndarray, or else a `Path` or `SourceFile`, which is read
     only when its shard is written. `origin` names the sample in messages ("file, line 7").
+    `path` is its main file, relative to the source and with forward slashes.
     """
 
     key: str
     fields: dict[str, Any]
     origin: str
     media: dict[str, Media] = field(default_factory=dict)
+    path: str = ""
 
 
 class LazyItems(Sequence[Item]):
