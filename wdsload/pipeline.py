@@ -15,12 +15,13 @@ from wdsload import native
 from wdsload.columns.join.in_use import refuse_idle_lists
 from wdsload.columns.metadata import Metadata
 from wdsload.common import arguments
+from wdsload.dataset import stored_facts
 from wdsload.dataset.discover import describe as describe_urls
 from wdsload.dataset.streams import open_streams
 from wdsload.errors import UsageError
 from wdsload.format.tar.grouping import check_on_error
 from wdsload.plan.blend.plan import NO_LENGTH
-from wdsload.prepare.batch import Collate, batched, check_has_batch
+from wdsload.prepare.batch import Collate, Size, batched, check_has_batch
 from wdsload.prepare.decode import decoded
 from wdsload.prepare.labels import check_numbering
 from wdsload.prepare.map import mapped
@@ -39,7 +40,7 @@ from wdsload.select.repeat import repeated
 from wdsload.select.select import selected
 from wdsload.select.shuffle import shuffled
 from wdsload.select.split import split
-from wdsload.spec.definition import Branch, Definition, Size
+from wdsload.spec.definition import Branch, Definition
 from wdsload.storage import Store
 from wdsload.storage.cache.ranges import parse_size
 from wdsload.storage.urls import Urls
@@ -78,16 +79,17 @@ class Pipeline:
     @property
     def fields(self) -> tuple[str, ...]:
         """The names of the stored fields."""
-        return tuple(sorted({f for b in self._definition.branches for f in b.fields}))
+        each = (b.fields or stored_facts.fields(b.dataset) for b in self._definition.branches)
+        return tuple(sorted(set().union(*each)))
 
     @property
     def metadata(self) -> dict[str, Any]:
         """What was stored with the dataset, such as its `classes`. Of a mix: the first part's."""
-        return copy.deepcopy(self._definition.branches[0].dataset.metadata)
+        return copy.deepcopy(stored_facts.metadata(self._definition.branches[0].dataset))
 
     def read_file(self, name: str) -> bytes:
         """A file stored with the dataset, such as `tokenizer.json`."""
-        return self._definition.branches[0].dataset.read_file(name)
+        return stored_facts.read_file(self._definition.branches[0].dataset, name)
 
     def table(self, *columns: str) -> "pyarrow.Table":
         """These columns, with a row for each entry in stored order."""

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from tests.support.shards import numbered, opened, samples_of, write_packed
-from wdsload.dataset import dataset as dataset_module
-from wdsload.dataset import index_pages
+from wdsload.dataset import index_pages, reader
 from wdsload.dataset.dataset import Rows
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import DataError, UsageError
 from wdsload.format import index, manifest
 from wdsload.storage import Store
@@ -50,7 +50,7 @@ def any_memory(request, monkeypatch):
     if request.param != "table":
         monkeypatch.setattr(index_pages, "TABLE_BYTES", 0)
         monkeypatch.setattr(index_pages, "CACHE_BYTES", 60_000)
-        monkeypatch.setattr(dataset_module, "LOAD_BYTES", 25_000)
+        monkeypatch.setattr(reader, "LOAD_BYTES", 25_000)
 
 
 def test_a_dataset_describes_itself(folder, any_memory):
@@ -62,12 +62,12 @@ def test_a_dataset_describes_itself(folder, any_memory):
 
 
 def test_rows_come_in_any_order_with_repeats_from_any_thread(folder, any_memory):
-    dataset, everything = opened(folder), opened(folder).rows(np.arange(2500))
+    dataset, everything = opened(folder), DatasetReader(opened(folder)).rows(np.arange(2500))
 
     def ask(seed):
         rng = np.random.default_rng(seed)
         numbers = rng.integers(0, rng.integers(1, 2501), rng.choice([0, 1, 5, 300]))
-        rows = dataset.rows(numbers)
+        rows = DatasetReader(dataset).rows(numbers)
         assert rows.key_list() == [SAMPLES[n][0] for n in numbers]
         assert np.array_equal(rows.shard, numbers // 650)
         assert np.array_equal(rows.cells, everything[numbers].cells)
@@ -77,7 +77,7 @@ def test_rows_come_in_any_order_with_repeats_from_any_thread(folder, any_memory)
 
 
 def test_rows_can_be_cut_and_joined(folder):
-    rows = opened(folder).rows(np.arange(10))
+    rows = DatasetReader(opened(folder)).rows(np.arange(10))
     joined = Rows.concat([rows[:2], rows[[9, 9]], rows[np.arange(10) == 4], rows[6::2], rows[[]]])
     assert np.array_equal(joined.cells, rows.cells[[0, 1, 9, 9, 4, 6, 8]])
     assert joined.key_list()[2:5] == ["s00009", "s00009", "s00004"]
@@ -86,14 +86,14 @@ def test_rows_can_be_cut_and_joined(folder):
 @pytest.mark.parametrize("number", [-1, 2500])
 def test_a_number_outside_the_dataset_is_refused(folder, number):
     with pytest.raises(IndexError):
-        opened(folder).rows(np.array([0, number]))
+        DatasetReader(opened(folder)).rows(np.array([0, number]))
 
 
 def test_one_reader_fetches_each_index_once_and_leaves_no_thread(remote):
     dataset, threads = opened(remote, CountingStore()), set(threading.enumerate())
     assert (dataset.store.ranges, dataset.is_local) == ([], False)
     for start in range(0, 1000, 100):
-        dataset.rows(np.arange(start, 3000, 1000))
+        DatasetReader(dataset).rows(np.arange(start, 3000, 1000))
     assert len(dataset.store.ranges) == 3
     assert set(threading.enumerate()) <= threads
 
@@ -101,7 +101,7 @@ def test_one_reader_fetches_each_index_once_and_leaves_no_thread(remote):
 def test_one_of_many_readers_fetches_only_its_pages(remote):
     dataset = opened(remote, CountingStore())
     for _ in range(2):
-        dataset.rows(np.arange(1100, 1180), readers=64)
+        DatasetReader(dataset).rows(np.arange(1100, 1180), readers=64)
     [(url, size)] = dataset.store.ranges
     assert size == dataset.store.stat(url).size * 2 // 16
 
@@ -111,7 +111,7 @@ def test_recently_used_pages_stay(remote, monkeypatch):
     monkeypatch.setattr(index_pages, "CACHE_BYTES", 20_000)
     dataset = opened(remote, CountingStore())
     for page in [*range(1, 15), 1]:
-        dataset.rows(np.array([0, page * 64]))
+        DatasetReader(dataset).rows(np.array([0, page * 64]))
     assert len(dataset.store.ranges) == 15
 
 
@@ -135,10 +135,10 @@ def test_memory_follows_the_pages_in_use_and_is_limited_for_the_process(
     gc.collect()
     folder, numbers = listed_many_times(tmp_path, 128), np.arange(7, 1_280_000, 100_000)
     everyone = [opened(folder) for _ in range(datasets)]
-    opened(folder).rows(numbers)
+    DatasetReader(opened(folder)).rows(numbers)
     before = psutil.Process().memory_info().rss
     for dataset in everyone * 2:
-        assert dataset.rows(numbers).key_list() == ["7"] * 13
+        assert DatasetReader(dataset).rows(numbers).key_list() == ["7"] * 13
     assert psutil.Process().memory_info().rss - before < 30 * 2**20
 
 
@@ -151,9 +151,9 @@ def test_the_fingerprint_follows_the_content_alone(folder, tmp_path):
 
 
 def test_stored_files_are_read_only_from_the_folder(folder):
-    assert b"wids_version" in opened(folder).read_file("shardindex.json")
+    assert b"wids_version" in DatasetReader(opened(folder)).read_file("shardindex.json")
     with pytest.raises(UsageError):
-        opened(folder).read_file("../other")
+        DatasetReader(opened(folder)).read_file("../other")
 
 
 @pytest.mark.parametrize(
@@ -172,4 +172,4 @@ def test_a_bad_index_says_how_to_rebuild_it(tmp_path, damage, cause):
     write_packed(tmp_path, numbered(14), max_count=7)
     damage(tmp_path / "train-000000.tar.wdsidx")
     with pytest.raises(DataError, match=f"train-000000.tar.*{cause}.*`wdsload index {tmp_path}`"):
-        opened(tmp_path).rows(np.arange(14))
+        DatasetReader(opened(tmp_path)).rows(np.arange(14))

@@ -26,6 +26,7 @@ from tests.support.shards import (
 from wdsload.dataset import first_use
 from wdsload.dataset.index import index_dataset
 from wdsload.dataset.indexer import shared_tasks
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import ChangedError, DataError, UsageError
 from wdsload.format import manifest, sidecars
 from wdsload.format.tar import scan as tar
@@ -108,13 +109,11 @@ def test_ranks_list_once_and_read_each_tar_once_and_the_next_job_asks_once(
     monkeypatch.setattr(first_use, "MAX_UNINDEXED_REMOTE_BYTES", 1)
     samples = write_tars(data, [2] * 12)
     url, mine, options = s3.upload(data), s3.url("mine"), proxy.options | {"stall_timeout": 30}
-    listed, real = [], Store.list
-    monkeypatch.setattr(Store, "list", lambda s, at, **o: listed.append(at) or real(s, at, **o))
     with ThreadPoolExecutor(4) as pool:
         datasets = list(pool.map(lambda _: opened(url, Store(options), index_dir=mine), range(4)))
     theirs = [request for request in proxy.log if url.split("/")[3] in request.path]
     assert {request.method for request in theirs} == {"GET", "HEAD"}
-    assert listed.count(url) == 1
+    assert sum(url.split("/")[3] in request.query for request in proxy.log) == 1
     reads = Counter(r.path for r in theirs if r.method == "GET" and r.path.endswith(".tar"))
     assert list(reads.values()) == [1] * 12
     assert {dataset.fingerprint for dataset in datasets} == {opened(data).fingerprint}
@@ -258,7 +257,7 @@ def test_datasets_and_splits_share_an_index_dir_and_use_the_indexes_that_exist(
     packed += write_packed(tmp_path / "packed", numbered(2, 3), append=True)
     dataset = opened(tmp_path / "packed", index_dir=mine, refresh=True)
     assert (samples_of(dataset), dataset.metadata, len(scans)) == (packed, {"a": 1}, 3)
-    assert b"wids_version" in dataset.read_file("shardindex.json")
+    assert b"wids_version" in DatasetReader(dataset).read_file("shardindex.json")
 
 
 def test_a_bucket_whose_own_manifest_is_stale_opens_whole(data, mine, scans):

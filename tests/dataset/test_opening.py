@@ -22,6 +22,7 @@ from tests.support.shards import (
     write_tars,
 )
 from wdsload.dataset import first_use
+from wdsload.dataset.reader import DatasetReader
 from wdsload.dataset.streams import find_streams
 from wdsload.errors import ChangedError, DataError, NotFoundError, StorageError, UsageError
 from wdsload.format import sidecars
@@ -31,6 +32,7 @@ from wdsload.storage import Store
 OPEN_AND_REPORT_SCANS = """
 import os, sys, time
 from wdsload.dataset.open import open_dataset
+from wdsload.dataset.reader import DatasetReader
 from wdsload.format.tar import scan as tar
 from wdsload.storage import Store
 
@@ -43,7 +45,7 @@ tar.scan = slow_scan
 print("ready", flush=True)
 sys.stdin.read()
 dataset = open_dataset(sys.argv[1], store=Store())
-print(dataset.fingerprint, len(dataset.rows(range(dataset.count))))
+print(dataset.fingerprint, len(DatasetReader(dataset).rows(range(dataset.count))))
 """
 
 
@@ -193,7 +195,7 @@ def test_a_deleted_or_damaged_cache_is_filled_again(tmp_path, cache, scans):
     shutil.rmtree(cache)
     write_tar(path, numbered(1))
     with pytest.raises(ChangedError, match=r"a\.tgz"):
-        third.shard(0)
+        DatasetReader(third).shard(0)
 
 
 def test_cache_dir_comes_before_the_environment_and_must_be_writable(tmp_path, monkeypatch):

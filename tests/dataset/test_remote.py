@@ -15,6 +15,7 @@ from tests.support.shards import (
     write_tars,
 )
 from wdsload.dataset.index import index_dataset
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import ChangedError, DataError, NotFoundError, UsageError
 from wdsload.storage import Store
 from wdsload.storage.http import download
@@ -35,7 +36,7 @@ def test_the_disk_cache_holds_index_pages(s3, tmp_path):
     write_packed(url, numbered(600), storage_options=s3.options)
     for requests in (2, 1):
         store = Store(s3.options, cache_dir=tmp_path)
-        rows = opened(url, store).rows(np.array([599, 0]), readers=64)
+        rows = DatasetReader(opened(url, store)).rows(np.array([599, 0]), readers=64)
         assert (rows.key_list(), store.counters()["requests"]) == (["s00599", "s00000"], requests)
 
 

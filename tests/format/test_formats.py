@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.shards import mutate, numbered, opened, read_all, samples_of, write_packed
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import DataError, Error
 from wdsload.format import index, manifest
 from wdsload.format.shard_list import ShardEntry
@@ -218,4 +219,4 @@ def test_a_billion_samples_open_in_little_memory(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 120 * len(entries)
     finally:
         tracemalloc.stop()
-    assert dataset.rows(np.array([10**9])).key_list() == ["10000"]
+    assert DatasetReader(dataset).rows(np.array([10**9])).key_list() == ["10000"]

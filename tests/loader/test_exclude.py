@@ -11,7 +11,7 @@ from tests.support import datasets
 from tests.support.datasets import flip_a_bit, keys, open_pictures, train_chain
 from tests.support.promises import check_endless, check_promises, loaders, run_job
 from wdsload import StateError, UsageError
-from wdsload.dataset.dataset import Dataset
+from wdsload.dataset.reader import DatasetReader
 
 GONE = ["s0000", "s0009", "s0010", "s0022"]
 
@@ -215,8 +215,10 @@ def test_one_sample_in_several_parts_needs_no_shard(numbers):
 
 
 def test_a_key_with_its_shard_reads_no_other_index(numbers, monkeypatch):
-    read, original = [], Dataset.shard_index
-    monkeypatch.setattr(Dataset, "shard_index", lambda *at: read.append(at[1]) or original(*at))
+    read, original = [], DatasetReader.shard_index
+    monkeypatch.setattr(
+        DatasetReader, "shard_index", lambda *at: read.append(at[1]) or original(*at)
+    )
     wdsload.open(numbers).batch(4).load(exclude=[("train-000002.tar", "s0022")])
     assert read == [2]
 

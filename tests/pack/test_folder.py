@@ -19,6 +19,7 @@ from tests.support.packing import (
 )
 from wdsload import native
 from wdsload.dataset.open import open_dataset
+from wdsload.dataset.reader import DatasetReader
 from wdsload.format.tar.ustar import check_key
 from wdsload.pack.keys import safe_keys
 from wdsload.pack.sources.folder.source import clean_caption
@@ -47,7 +48,7 @@ def test_real_photos_keep_their_bytes_labels_and_upright_sizes(shared_data, out,
     assert {s["jpg"]: int(s["cls"]) for s in samples.values()} == expected
     dataset = open_dataset(str(out), store=Store())
     assert dataset.shard_count > 4
-    rows = dataset.rows(np.arange(256))
+    rows = DatasetReader(dataset).rows(np.arange(256))
     (turned,) = [n for n, key in enumerate(rows.key_list()) if "can_opener" in key]
     cell = rows.cells[turned, rows.fields.index("jpg")]
     stored = Image.open(io.BytesIO(samples[rows.key_list()[turned]]["jpg"]))

@@ -51,6 +51,7 @@ class Request:
     fault: str | None
     status: int = 0
     bytes: int = 0  # of the body, sent to the client
+    query: str = ""
 
 
 class FaultProxy:
@@ -196,6 +197,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if match := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             span = (int(match[1]), int(match[2]) + 1 if match[2] else None)
         request = self.proxy.admit(self.command, urlsplit(self.path).path, span)
+        request.query = urlsplit(self.path).query
         if self.proxy.latency:
             time.sleep(self.proxy.latency)
         if request.fault in ("500", "503"):

@@ -7,6 +7,7 @@ import numpy as np
 import xxhash
 
 from wdsload.dataset.open import open_dataset
+from wdsload.dataset.reader import DatasetReader
 from wdsload.storage import Store
 from wdsload.write.writer import ShardWriter
 
@@ -67,8 +68,10 @@ def opened(urls, store=None, **options):
 
 def samples_of(dataset):
     """Every sample, read at the places that the index gives and verified by its checksums."""
-    rows = dataset.rows(np.arange(dataset.count))
-    tars = {n: dataset.store.read(dataset.shard(n).url) for n in set(rows.shard.tolist())}
+    rows = DatasetReader(dataset).rows(np.arange(dataset.count))
+    tars = {
+        n: dataset.store.read(DatasetReader(dataset).shard(n).url) for n in set(rows.shard.tolist())
+    }
     samples = []
     for key, shard, cells in zip(rows.key_list(), rows.shard, rows.cells.tolist(), strict=True):
         fields = {}

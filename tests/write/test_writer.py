@@ -16,6 +16,7 @@ from tests.support.shards import (
     write_packed,
     write_tars,
 )
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import DataError, StorageError, UsageError
 from wdsload.format.tar import ustar
 from wdsload.write.encoding import encode_value
@@ -69,7 +70,7 @@ def test_shards_stay_under_max_bytes_unless_one_sample_is_larger(tmp_path):
     samples = [*numbered(9), ("big", {"bin": bytes(20_000)}), *numbered(9, 9)]
     write_packed(tmp_path, samples, max_bytes=1e4)
     dataset = opened(tmp_path)
-    shards = [dataset.shard(n) for n in range(dataset.shard_count)]
+    shards = [DatasetReader(dataset).shard(n) for n in range(dataset.shard_count)]
     assert all(shard.size <= 10_000 or shard.count == 1 for shard in shards)
     assert read_all(tmp_path) == samples
 

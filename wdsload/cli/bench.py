@@ -21,6 +21,7 @@ from wdsload.cli.terminal import byte_size, counted, say, say_json, say_table
 from wdsload.common.progress import progress_bar
 from wdsload.dataset.dataset import Dataset
 from wdsload.dataset.discover import describe
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import DataError
 from wdsload.job.cores import usable_cores
 from wdsload.pack.flags import at_least
@@ -173,7 +174,7 @@ def _batch_sizes(loader: "Loader", first_epoch: int) -> Iterator[int]:
 
 
 def _typical_pixels(dataset: Dataset) -> float:
-    cells = dataset.rows(np.arange(min(dataset.count, _SIZED_SAMPLES))).cells
+    cells = DatasetReader(dataset).rows(np.arange(min(dataset.count, _SIZED_SAMPLES))).cells
     return float(np.median((cells["width"].astype(np.int64) * cells["height"]).max(axis=1)))
 
 

@@ -12,6 +12,7 @@ from wdsload.cli.reading import read_field, sample_numbers
 from wdsload.cli.terminal import say, say_table, shortened
 from wdsload.columns.index_cells import media_cells
 from wdsload.common.text import leaves
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import NotFoundError
 from wdsload.format.media_headers import INTEGER_TYPES, JSON_TYPES, TEXT_TYPES, field_type
 from wdsload.spec.definition import Branch, Definition
@@ -68,7 +69,7 @@ def summarize_columns(definition: Definition, limit: int | None) -> dict[str, An
 def _columns(branch: Branch, numbers: np.ndarray) -> Iterator[tuple[str, str, Sequence[object]]]:
     """Single samples are read, where a column proper would read all of each shard."""
     dataset = branch.indexed()
-    rows = dataset.rows(numbers)
+    rows = DatasetReader(dataset).rows(numbers)
     names = [dataset.shard_name(shard).rpartition("/")[2] for shard in set(rows.shard.tolist())]
     yield "key", "built in", rows.key_list()
     yield "shard", "built in", (names * len(rows))[: len(rows)]

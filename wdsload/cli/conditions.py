@@ -65,7 +65,7 @@ def chosen(args: argparse.Namespace, store: Store, split: str | None) -> Definit
     definition = open_definition(args.url, store, split=split, tolerated=tolerated(args))
     for table, on in args.joins:
         from wdsload.columns.join.join import joined
-        from wdsload.select.joinable import table_or_dataset
+        from wdsload.select.table_or_shards import table_or_dataset
 
         definition = joined(definition, table_or_dataset(table, definition.branches[0]), on)
     for text in args.where:

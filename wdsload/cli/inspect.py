@@ -17,6 +17,7 @@ from wdsload.cli.terminal import byte_size, say, say_json, say_table, shortened
 from wdsload.common.progress import progress_bar
 from wdsload.dataset import discover
 from wdsload.dataset.dataset import Dataset, Rows
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import DataError, StorageError, UsageError
 from wdsload.format.index import encode_text
 from wdsload.pack.flags import at_least
@@ -75,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
         summaries[dataset.split] = {
             **summarize(dataset, selection, args.sample),
             **summarize_columns(definition, args.sample),
-            "first_keys": dataset.rows(first).key_list(),
+            "first_keys": DatasetReader(dataset).rows(first).key_list(),
         }
     name, metadata = datasets[0].name, datasets[0].metadata
     if args.json:
@@ -97,7 +98,7 @@ def _show_samples(datasets: list[Dataset], args: argparse.Namespace) -> None:
     """Show every sample with the key, since other programs' keys may repeat."""
     found = [(dataset, row) for dataset in datasets for row in _find(dataset, args.key)]
     if not found:
-        examples = [d.rows(np.arange(1)).key_list()[0] for d in datasets if d.count]
+        examples = [DatasetReader(d).rows(np.arange(1)).key_list()[0] for d in datasets if d.count]
         like = f" Its keys look like {examples[0]!r}." if examples else ""
         raise DataError(f"{datasets[0].name} has no sample with the key {args.key!r}.{like}")
     samples = []
@@ -112,7 +113,7 @@ def _show_samples(datasets: list[Dataset], args: argparse.Namespace) -> None:
                 if args.extract is not None:
                     name = f"{stem}.{_safe_extension(field, row.fields.index(field))}"
                     fields[field]["file"] = _save(Path(args.extract, name), data)
-        shard = dataset.shard(row.shard[0]).name
+        shard = DatasetReader(dataset).shard(row.shard[0]).name
         samples.append({"key": args.key, "split": dataset.split, "shard": shard, "fields": fields})
 
     if args.json:

@@ -19,6 +19,7 @@ from wdsload.cli.sheet import Tile
 from wdsload.cli.terminal import counted, say
 from wdsload.common.progress import progress_bar
 from wdsload.dataset.dataset import Dataset, Rows
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import DataError, UsageError
 from wdsload.format.media_headers import IMAGE_TYPES, VIDEO_TYPES, field_type
 from wdsload.ops.decode.fields import decode_field
@@ -115,7 +116,7 @@ def run(args: argparse.Namespace) -> int:
 def _stored_tiles(definition: Definition, args: argparse.Namespace) -> Iterator[Tile]:
     dataset, selection = definition.branches[0].indexed(), definition.selection
     entries = sample_numbers(selection.count, args.count, args.seed)
-    rows = dataset.rows(selection.resolve(entries, 0).number)
+    rows = DatasetReader(dataset).rows(selection.resolve(entries, 0).number)
     for number, key in enumerate(rows.key_list()):
         try:
             yield _stored_tile(dataset, rows[[number]], key)

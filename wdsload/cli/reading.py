@@ -8,6 +8,7 @@ import xxhash
 
 from wdsload.dataset.dataset import Dataset, Rows
 from wdsload.dataset.ranges import cut_pieces
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import DataError
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
 
@@ -27,7 +28,9 @@ def rows_in_turn(dataset: Dataset, numbers: np.ndarray | None = None) -> Iterato
     count = dataset.count if numbers is None else len(numbers)
     for start in range(0, count, ROWS_AT_A_TIME):
         stop = min(start + ROWS_AT_A_TIME, count)
-        yield dataset.rows(np.arange(start, stop) if numbers is None else numbers[start:stop])
+        yield DatasetReader(dataset).rows(
+            np.arange(start, stop) if numbers is None else numbers[start:stop]
+        )
 
 
 def read_field(dataset: Dataset, rows: Rows, field: str) -> list[bytes | DataError | None]:
@@ -39,7 +42,7 @@ def read_field(dataset: Dataset, rows: Rows, field: str) -> list[bytes | DataErr
     shards, starts, stops = rows.shard, cells["offset"], cells["offset"] + cells["size"]
     gap = _LOCAL_GAP if dataset.is_local else _REMOTE_GAP
     cut = cut_pieces(shards[present], starts[present], stops[present], _LONGEST_READ, gap=gap)
-    opened = {number: dataset.shard(number) for number in set(shards.tolist())}
+    opened = {number: DatasetReader(dataset).shard(number) for number in set(shards.tolist())}
     wanted = np.stack([np.arange(len(rows)), shards, starts, stops], 1)[present[cut.order]].tolist()
     checksums, bounds = cells["checksum"].tolist(), cut.bounds.tolist()
 

@@ -26,13 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from wdsload.cli.select_tasks import SelectJob, select
+    from wdsload.cli.select_tasks import SelectRequest, select
     from wdsload.columns.join.join import table_url
     from wdsload.select.open import absolute
 
     if not conditions.are_given(args):
         raise UsageError("select needs --where, --join or both.")
-    job = SelectJob(
+    request = SelectRequest(
         tuple(url for given in args.url for url in absolute(given)),
         args.split,
         tuple((table_url(table), tuple(on.items())) for table, on in args.joins),
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
         conditions.tolerated(args),
         args.storage_options,
     )
-    kept, count = select(job, args.out, args.workers, args.ray)
+    kept, count = select(request, args.out, args.workers, args.ray)
     if args.json:
         say_json({"out": urls.redact(args.out), "samples": kept, "of": count})
     else:

@@ -30,20 +30,20 @@ from wdsload.plan.hashing import derive
 from wdsload.plan.selection import Everything
 from wdsload.select import save
 from wdsload.select.counts import warn_if_empty
-from wdsload.select.joinable import table_or_dataset
 from wdsload.select.open import open_definition
 from wdsload.select.reopen import VERSION
+from wdsload.select.table_or_shards import table_or_dataset
 from wdsload.spec.definition import Definition
 from wdsload.storage import Store, urls
 from wdsload.storage.parallel import map_threads
 from wdsload.write.folder import Folder
 
 _MOST_TASKS = 4096
-Part = dict[str, np.ndarray]
+TaskResult = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class SelectJob:
+class SelectRequest:
     """All that a worker needs to build the same joins and conditions."""
 
     urls: tuple[str, ...]
@@ -56,18 +56,20 @@ class SelectJob:
 
 
 class _SelectState:
-    def __init__(self, job: SelectJob) -> None:
-        self.store = Store(job.storage_options)
-        definition = open_definition(job.urls, self.store, split=job.split, tolerated=job.tolerated)
+    def __init__(self, request: SelectRequest) -> None:
+        self.store = Store(request.storage_options)
+        definition = open_definition(
+            request.urls, self.store, split=request.split, tolerated=request.tolerated
+        )
         branches, earlier = definition.branches, len(definition.branches[0].joins)
-        for table, on in job.joins:
+        for table, on in request.joins:
             source = table_or_dataset(table, branches[0])
             branches = unchecked_join(branches, source, dict(on))
         self.definition = definition = replace(definition, branches=branches)
         self.dataset, self.joins = branches[0].indexed(), branches[0].joins
         self.tallies = [Tally(join) for join in self.joins[earlier:]]
         self.conditions = []
-        for text in job.conditions:
+        for text in request.conditions:
             from wdsload.select.where import Condition  # which needs DuckDB
 
             self.conditions.append(Condition(definition, text))
@@ -78,29 +80,31 @@ class _SelectState:
             elif isinstance(join.other, tuple) and not matcher_of(join).is_per_shard:
                 with contextlib.suppress(NotFoundError):  # an error only if a column needs it
                     sources.append(self.versions(table_files(self.store, join.other)))
-        self.identity = derive(VERSION, definition.selection.identity, repr(job), *sources)
+        self.identity = derive(VERSION, definition.selection.identity, repr(request), *sources)
 
     def versions(self, files: list[str]) -> int:
         return derive(*map(str, map_threads(self.store.stat, files, request_threads(files))))
 
 
 @functools.lru_cache(maxsize=1)
-def _prepared(job: SelectJob) -> _SelectState:
+def _prepared(request: SelectRequest) -> _SelectState:
     """Once in each process. Forked workers inherit it, with the tables that it has read."""
-    return _SelectState(job)
+    return _SelectState(request)
 
 
 class _SelectTask(NamedTuple):
-    job: SelectJob
+    request: SelectRequest
     identity: int
     entries: range
     url: str  # of its result
     was_done: bool
 
 
-def select(job: SelectJob, out: str, workers: int | None, ray: str | None) -> tuple[int, int]:
+def select(
+    request: SelectRequest, out: str, workers: int | None, ray: str | None
+) -> tuple[int, int]:
     """Returns how many samples were kept, and out of how many."""
-    prepared = _prepared(job)
+    prepared = _prepared(request)
     store, definition = prepared.store, prepared.definition
     save.check_can_be_saved(definition)
     out = save.destination(store, out)
@@ -109,7 +113,7 @@ def select(job: SelectJob, out: str, workers: int | None, ray: str | None) -> tu
     stored, tasks = _listed(store, folder), []
     for stretch in _stretches(definition):
         url = urls.join(folder, f"{prepared.identity:016x}-{stretch.start}-{stretch.stop}.npz")
-        tasks.append(_SelectTask(job, prepared.identity, stretch, url, url in stored))
+        tasks.append(_SelectTask(request, prepared.identity, stretch, url, url in stored))
     if done := sum(task.was_done for task in tasks):
         logging.getLogger("wdsload").info("continuing: %d of %d parts exist", done, len(tasks))
 
@@ -129,9 +133,9 @@ def select(job: SelectJob, out: str, workers: int | None, ray: str | None) -> tu
     for tally in prepared.tallies:
         report(definition, [tally])
     refuse_idle_lists(definition)
-    chosen = Kept(parent, kept.finish()) if job.conditions else parent
+    chosen = Kept(parent, kept.finish()) if request.conditions else parent
     warn_if_empty("--where", chosen, parent)
-    numbered = kept if job.conditions and isinstance(parent, Everything) else None
+    numbered = kept if request.conditions and isinstance(parent, Everything) else None
     save.save(replace(definition, selection=chosen), out, numbered)
     try:
         _remove_parts(store, folder)
@@ -151,8 +155,8 @@ def _stretches(definition: Definition) -> list[range]:
     return [range(*pair) for pair in itertools.pairwise(sorted({*firsts, count}))]
 
 
-def _run(task: _SelectTask) -> Part:
-    prepared = _prepared(task.job)
+def _run(task: _SelectTask) -> TaskResult:
+    prepared = _prepared(task.request)
     if prepared.identity != task.identity:
         raise ChangedError(
             f"{prepared.dataset.name} or a joined table has changed, or is another on this "
@@ -184,7 +188,7 @@ def _run(task: _SelectTask) -> Part:
     return part
 
 
-def _load(store: Store, url: str) -> Part | None:
+def _load(store: Store, url: str) -> TaskResult | None:
     try:
         with np.load(io.BytesIO(store.read(url)), allow_pickle=False) as archive:
             return dict(archive)

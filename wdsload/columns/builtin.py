@@ -11,6 +11,7 @@ from wdsload.columns.column import TableColumn
 from wdsload.columns.index_cells import field_names, media_cells
 from wdsload.common.recent import Recent
 from wdsload.dataset.dataset import Dataset
+from wdsload.dataset.reader import DatasetReader
 from wdsload.format.index import Pages
 from wdsload.storage import urls
 
@@ -18,12 +19,14 @@ _indexes: Recent[Pages] = Recent(64 * 2**20)
 
 
 def shard_index(dataset: Dataset, shard: int) -> Pages:
-    return _indexes.get((dataset.fingerprint, shard), lambda: dataset.shard_index(shard))
+    return _indexes.get(
+        (dataset.fingerprint, shard), lambda: DatasetReader(dataset).shard_index(shard)
+    )
 
 
 def shard_cells(dataset: Dataset, shard: int) -> np.ndarray:
     """CELL [samples, the dataset's fields]."""
-    return dataset.cells_of(shard, shard_index(dataset, shard))
+    return DatasetReader(dataset).cells_of(shard, shard_index(dataset, shard))
 
 
 def _keys(dataset: Dataset, shard: int) -> pa.Array:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from wdsload.columns import arrays
 from wdsload.common.recent import Recent
 from wdsload.dataset.dataset import Dataset
+from wdsload.dataset.reader import DatasetReader
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
 
 Part = TypeVar("Part")
@@ -100,7 +101,7 @@ def in_given_order(parts: list[np.ndarray], order: np.ndarray | None) -> np.ndar
 
 
 def sample_place(dataset: Dataset, number: int) -> str:
-    rows = dataset.rows(np.array([number]))
+    rows = DatasetReader(dataset).rows(np.array([number]))
     return f"{dataset.shard_name(int(rows.shard[0]))}, sample {rows.key_list()[0]!r}"
 
 

@@ -12,6 +12,7 @@ from wdsload.columns.builtin import shard_cells, shard_index
 from wdsload.columns.column import TableColumn
 from wdsload.columns.fetching import BadValues, cached
 from wdsload.dataset.dataset import Dataset
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import Error
 from wdsload.format.containers import import_av, open_media
 from wdsload.format.index import HEAD_BYTES
@@ -49,7 +50,7 @@ class DurationColumn(TableColumn):
         """The column, and whether every clip opened: one that did not may yet be mended."""
         dataset, cells = self.dataset, shard_cells(self.dataset, shard)[:, self._timed]
         cells = cells[np.arange(len(cells)), (cells["size"] >= 0).argmax(1)]
-        url = dataset.shard(shard).url
+        url = DatasetReader(dataset).shard(shard).url
         is_local = urls.local_path(url) is not None
         window = _LOCAL_WINDOW if is_local else _REMOTE_WINDOW
         head = dataset.store.read_range(url, 0, HEAD_BYTES).data

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from wdsload.columns import arrays
 from wdsload.columns.column import TableColumn
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import DataError, UsageError
 from wdsload.plan.selection import Selection
 
@@ -39,7 +40,7 @@ class EntryColumn:
         """An entry's shard and key."""
         found = self._selection.resolve(np.array([entry]), 0)
         dataset = self.columns[found.branch[0]].dataset
-        rows = dataset.rows(found.number)
+        rows = DatasetReader(dataset).rows(found.number)
         return dataset.shard_name(int(rows.shard[0])), rows.key_list()[0]
 
     def whole(self) -> pa.ChunkedArray:

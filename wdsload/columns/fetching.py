@@ -16,6 +16,7 @@ from wdsload.columns.builtin import shard_cells
 from wdsload.columns.column import sample_place
 from wdsload.dataset.dataset import Dataset
 from wdsload.dataset.ranges import cut_pieces
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import Advice, DataError, StorageError
 from wdsload.format.index import encode_text
 from wdsload.storage import urls
@@ -42,7 +43,7 @@ class BadValues:
         place = sample_place(self._dataset, number)
         if not self.skips:
             advice = Advice(f"To take such values as {taken_as}, pass {{}}.", "on_error", "skip")
-            (key,) = self._dataset.rows(np.array([number])).key_list()
+            (key,) = DatasetReader(self._dataset).rows(np.array([number])).key_list()
             name = self._dataset.shard_name(shard)
             raise DataError(f"{place}: {cause}.", advice, shard=name, key=key)
         if not self._has_warned:
@@ -107,8 +108,8 @@ def _contents(
     if not len(rows):
         return
     if refresh:
-        dataset.renew_copy(number)
-    shard = dataset.shard(number)
+        DatasetReader(dataset).renew_copy(number)
+    shard = DatasetReader(dataset).shard(number)
     if (path := urls.local_path(shard.url)) is not None:
         dataset.store.stat(shard.url)  # for its error
         with open(path, "rb", buffering=0) as file:

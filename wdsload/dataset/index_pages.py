@@ -79,9 +79,6 @@ class HeldPages:
         with _budget.lock:
             _budget.add(self)
 
-    def __reduce__(self) -> tuple[type, tuple[int, int, int]]:
-        return HeldPages, self._shape
-
     def is_kept_whole(self) -> bool:
         with _budget.lock:
             return self.whole_bytes <= _budget.most_kept_whole()

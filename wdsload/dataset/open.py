@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from wdsload.dataset import discover, first_use, freshness
-from wdsload.dataset.dataset import Dataset, DatasetPart
+from wdsload.dataset.dataset import Dataset, ShardSet
 from wdsload.dataset.discover import Found, SelectionFile
 from wdsload.dataset.indexer.in_index_dir import SharedIndexing
 from wdsload.dataset.listing import Tars
@@ -61,13 +61,13 @@ def open_found(
     group: str | None = None,
     is_pinned: bool = False,
 ) -> Dataset:
-    def of_manifest(manifest: Manifest) -> DatasetPart:
+    def of_manifest(manifest: Manifest) -> ShardSet:
         own = manifest.split(discover.choose_split(manifest, split))
         _require_fresh(store, manifest, own, on_error)
         _require_group(manifest, own, group)
-        return DatasetPart(manifest.folder, own)
+        return ShardSet(manifest.folder, own)
 
-    def of_tars(tars: Tars) -> DatasetPart:
+    def of_tars(tars: Tars) -> ShardSet:
         shards = discover.choose_shards(tars, split, is_pinned)
 
         def indexed(group: str | None) -> Split:
@@ -75,13 +75,13 @@ def open_found(
             return Split.of(first_use.find_entries(store, tars, shards, found.name, *how))
 
         own = allowing_dotted_keys(found.name, group, indexed, lambda made: [made])
-        return DatasetPart(tars.folder, own, has_manifest=False)
+        return ShardSet(tars.folder, own, has_manifest=False)
 
-    parts = [of_tars(o) if isinstance(o, Tars) else of_manifest(o) for o in found.origins]
-    _log_losses([part.split for part in parts])
+    shard_sets = [of_tars(o) if isinstance(o, Tars) else of_manifest(o) for o in found.origins]
+    _log_losses([each.split for each in shard_sets])
     chosen, splits = discover.split_name(found.origins[0], split), found.split_names
     return Dataset(
-        found.name, parts, store, split=chosen, splits=splits, metadata=found.metadata(chosen)
+        found.name, shard_sets, store, split=chosen, splits=splits, metadata=found.metadata(chosen)
     )
 
 
@@ -93,7 +93,7 @@ def _open_stored_list(
     listing, [chosen] = document["listing"], document["splits"]
     return Dataset(
         discover.describe(urls),
-        [DatasetPart(stored.folder, own, home=listing["home"])],
+        [ShardSet(stored.folder, own, home=listing["home"])],
         stored.store,
         split=chosen,
         splits=listing["splits"],

@@ -4,13 +4,10 @@ import functools
 import logging
 import os
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from wdsload.dataset import discover, listing
-from wdsload.dataset.dataset import Dataset
-from wdsload.dataset.open import open_found
 from wdsload.dataset.stored_list import StoredList
-from wdsload.errors import UsageError
 from wdsload.format import manifest, sidecars
 from wdsload.format.checked_json import seal
 from wdsload.format.manifest import Manifest
@@ -30,7 +27,7 @@ class StreamShard(NamedTuple):
     group: str | None = None
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Streams:
     """Stands where a `Dataset` does. Nothing about it comes from reading a shard."""
 
@@ -43,7 +40,7 @@ class Streams:
     split: str | None
     groups: tuple[str | None, ...]  # where each shard's keys end
 
-    known_fields = ()  # without a request
+    fields = ()  # unknown without a request
     nbytes = 0  # unknown
 
     @property
@@ -68,32 +65,8 @@ class Streams:
     def is_local(self) -> bool:
         return all(map(local_path, self.urls))
 
-    @property
-    def fields(self) -> tuple[str, ...]:
-        if self._listed is None:
-            raise UsageError(
-                "With index=False and no manifest, the fields are unknown until samples are "
-                "read. Look at next(iter(pipeline))."
-            )
-        return self._listed.fields
-
-    @property
-    def metadata(self) -> dict[str, Any]:
-        return {} if self._listed is None else self._listed.metadata
-
-    def read_file(self, name: str) -> bytes:
-        if self._listed is None:
-            raise UsageError(f"These shards have no manifest, so no {name!r} is stored with them.")
-        return self._listed.read_file(name)
-
     def shard_name(self, shard: int) -> str:
         return redact(self.urls[shard])
-
-    @functools.cached_property
-    def _listed(self) -> Dataset | None:
-        """What manifests tell, where they cover all the shards."""
-        found = discover.find_shards(self.store, self.given)
-        return None if found.tars else open_found(self.store, found, self.split, "skip")
 
 
 def open_streams(

@@ -6,11 +6,18 @@ from typing import Any
 import xxhash
 
 from wdsload.errors import NotFoundError
-from wdsload.format.manifest import parse_json
 from wdsload.storage import Store
 
 _MARK = b'{"checksum": "'
 _HEAD = len(_MARK) + 19
+
+
+def parse_json(data: bytes) -> Any:
+    """Raises ValueError, also for text that is not Unicode."""
+    try:
+        return json.loads(data)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def seal(document: dict[str, Any]) -> bytes:

@@ -16,6 +16,7 @@ import xxhash
 
 from wdsload.errors import DataError, NotFoundError, OutageError, StorageError, UsageError
 from wdsload.format import upgrade
+from wdsload.format.checked_json import parse_json
 from wdsload.format.index import INDEX_SUFFIX, MAX_FIELDS, MAX_KEY_BYTES, FieldLimitError
 from wdsload.format.shard_list import (
     TABLE_SUFFIX,
@@ -192,14 +193,6 @@ def check_split_name(name: object) -> None:
         raise UsageError(
             f"{name!r} cannot name a split. Use up to 64 letters, digits, '_', '-' and '.'."
         )
-
-
-def parse_json(data: bytes) -> Any:
-    """Raises ValueError, also for text that is not Unicode."""
-    try:
-        return json.loads(data)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
 
 
 def read_document(store: Store, url: str) -> dict[str, Any]:

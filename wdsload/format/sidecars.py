@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from wdsload.errors import DataError, OutageError, StorageError
-from wdsload.format import index, manifest
+from wdsload.format import checked_json, index, manifest
 from wdsload.format.shard_list import locate
 from wdsload.storage import Store, urls
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
@@ -105,7 +105,7 @@ def has_manifest(store: Store, folder: str) -> bool:
 def read_total(store: Store, folder: str) -> int | None:
     """open_clip's count of a whole folder."""
     url = urls.join(folder, "__len__")
-    return _attempt(url, lambda: _whole_number(manifest.parse_json(store.read(url, limit=256))))
+    return _attempt(url, lambda: _whole_number(checked_json.parse_json(store.read(url, limit=256))))
 
 
 def read_timm_splits(store: Store, url: str) -> dict[str, dict[str, int]]:
@@ -176,7 +176,7 @@ def _whole_number(value: Any) -> int:
 
 
 def _json(store: Store, url: str) -> Any:
-    return manifest.parse_json(store.read(url, limit=manifest.MAX_MANIFEST_BYTES))
+    return checked_json.parse_json(store.read(url, limit=manifest.MAX_MANIFEST_BYTES))
 
 
 def _by_url(folder: str, counts: Any) -> dict[str, int]:

@@ -13,7 +13,7 @@ from typing import Any, get_args
 
 from wdsload.common.arguments import whole
 from wdsload.errors import StateError
-from wdsload.format.upgrade import keeps_debts, steps_of_version_1
+from wdsload.format.upgrade import keeps_debts, state_marks
 from wdsload.plan.blend.draws import Ticks
 from wdsload.plan.blend.position import BatchKind, BlendPosition, BlendSetting
 from wdsload.plan.blend.rounds import Added, Drawn, Leg, PoolRecord
@@ -112,10 +112,7 @@ def _epoch(
         bool(state["finished"]),
         whole("world", state[_WORLD], 1) if _WORLD in state else None,
     )
-    if state["version"] == 1:
-        step, since = steps_of_version_1(saved.epoch, saved.history, sizes, length)
-        return replace(saved, step=step, origin=_outset(*since))
-    marks = _UNSAID | marks
+    marks = _UNSAID | marks | state_marks(state, sizes, length)
     step, since = whole("step", int(marks["step"]), 0, _LARGEST), json.loads(marks["since"])
     origin = None if since is None else _outset(*since)
     return replace(saved.in_order(marks["order"]), step=step, origin=origin)

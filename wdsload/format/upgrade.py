@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from wdsload.format.checked_json import is_sealed, unseal
 from wdsload.format.index import INDEX_SUFFIX
 
 Document = dict[str, Any]
@@ -28,10 +29,25 @@ def split(stored: Document) -> Document:
     return {"lacks_scattered": lacks_scattered} | stored
 
 
-def writes_of_journal_1(
-    document: dict[str, Any], names: Collection[str], read: Callable[[str], bytes | None]
-) -> list[dict[str, Any]]:
-    """`names` are the folder's files. A pack listed its own; a ShardWriter left a receipt."""
+def journal(
+    data: bytes, names: Callable[[], Collection[str] | None], read: Callable[[str], bytes | None]
+) -> Document:
+    """`names` and `read` give the files of the journal's folder."""
+    document = unseal(data) if data else {}
+    if not is_journal_1(data):
+        return document
+    return {"version": 2, "writes": _writes_of_journal_1(document, names() or (), read)}
+
+
+def is_journal_1(data: bytes) -> bool:
+    """A ShardWriter left it empty, and a pack wrote no checksum."""
+    return not is_sealed(data)
+
+
+def _writes_of_journal_1(
+    document: Document, names: Collection[str], read: Callable[[str], bytes | None]
+) -> list[Document]:
+    """A pack listed its own files; a ShardWriter left a receipt."""
 
     def with_files(writer: str, made: list[str], **more: Any) -> dict[str, Any]:
         # Such a write vouched for a tar only by the index that it put beside it.
@@ -63,18 +79,20 @@ def upgraded_forms(forms: Iterable[str], cell_rules: int) -> list[str]:
     return [_FIRST_FORMS.get(form, form) for form in forms if form != "AMONG_COMMAS"]
 
 
-def steps_of_version_1(
-    epoch: int, history: Sequence[tuple[Sequence[int], int]], sizes: Sequence[int], length: int
-) -> tuple[int, list[Any]]:
-    """A state's `step` and `since`. Version 1 counts no steps, so earlier epochs count as whole.
+def state_marks(state: Mapping[str, Any], sizes: Sequence[int], length: int) -> dict[str, str]:
+    """The `step` and `since` that version 1 lacks. Its earlier epochs count as whole.
 
     `sizes` and `length` are the loader's global batch sizes and the steps of its epoch.
     """
+    if state["version"] > 1:
+        return {}
+    epoch, history = state["epoch"], state["history"]
     step = epoch * length + sum(steps for _, steps in history)
+    since = [0, 0, [], history[0][0] if history else sizes]
     if len(history) > 1:
         last_sizes, last_steps = history[-1]
-        return step, [step - last_steps, epoch, history[:-1], last_sizes]
-    return step, [0, 0, [], history[0][0] if history else sizes]
+        since = [step - last_steps, epoch, history[:-1], last_sizes]
+    return {"order": "runs", "step": str(step), "since": json.dumps(since, default=int)}
 
 
 def keeps_debts(marks: Mapping[str, str]) -> bool:

@@ -1,6 +1,6 @@
 """`batch`: how many samples make a step, and what puts them together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -8,10 +8,11 @@ from wdsload.common import arguments
 from wdsload.errors import UsageError
 from wdsload.prepare.to_tuple import TupleCollate
 from wdsload.spec.call_order import check_order
-from wdsload.spec.definition import Batching, Definition, Size
+from wdsload.spec.definition import Batching, Definition
 from wdsload.spec.stages import describe
 
 Collate = Callable[[list[Any]], Any]
+Size = int | Callable[[Hashable], int]
 
 
 def batched(
@@ -25,17 +26,19 @@ def batched(
     check_order("batch", definition)
     if callable(size) or callable(global_size):
         raise UsageError("batch takes a number; only bucket takes a function for its size.")
-    batching, shown = batching_of("batch", size, global_size, drop_last, collate)
+    given, shown = checked_batching("batch", size, global_size, drop_last, collate)
+    assert isinstance(given, int)
+    batching = Batching(given, global_size is not None, bool(drop_last), collate)
     if not tuples:
         return definition.after(f"batch({shown})", batching=batching)
     batching = replace(batching, collate=TupleCollate(collate, definition.tuple_names))
     return definition.after(f"batch({shown}, tuples=True)", batching=batching, tuple_names=None)
 
 
-def batching_of(
+def checked_batching(
     verb: str, size: Size | None, global_size: Size | None, drop_last: bool, collate: Collate | None
-) -> tuple[Batching, str]:
-    """Also gives the arguments as a pipeline shows them."""
+) -> tuple[Size, str]:
+    """The size that was given, and the arguments as a pipeline shows them."""
     name, given = ("size", size) if global_size is None else ("global_size", global_size)
     if given is None or (size is not None and global_size is not None):
         raise UsageError(f"{verb} needs either size (on each rank) or global_size.")
@@ -45,7 +48,7 @@ def batching_of(
     if collate is not None:
         arguments.function("collate", collate)
         shown += f", collate={describe(collate)}"
-    return Batching(given, global_size is not None, bool(drop_last), collate), shown
+    return given, shown
 
 
 def check_has_batch(definition: Definition, world: int) -> None:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from wdsload.dataset import class_lists
+from wdsload.dataset import class_lists, stored_facts
 from wdsload.errors import UsageError
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import Apply, Attach, Decode, Stage, is_own_code
@@ -21,7 +21,7 @@ def check_numbering(definition: Definition) -> None:
         if not dataset.may_mix_classes:
             continue
         for name in filter(definition.delivers, _stored_labels(definition.stages_of(branch))):
-            lists[name] |= class_lists.lists_of(dataset.name, dataset.metadata)
+            lists[name] |= class_lists.lists_of(dataset.name, stored_facts.metadata(dataset))
     for name, own in lists.items():
         if len(own) > 1 and (clash := class_lists.find_clash(own)):
             raise UsageError(

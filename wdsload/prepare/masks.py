@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from wdsload.dataset import stored_facts
 from wdsload.errors import UsageError
 from wdsload.format.media_headers import IMAGE_TYPES, field_type
 from wdsload.spec.definition import Branch, Definition
@@ -24,10 +25,10 @@ _RANDOM_MOVES = _FLIPS | {
 def with_packed_masks(branch: Branch, stage: Decode) -> Decode:
     spellings = (MASK_FIELD,), (f"{MASK_FIELD}?",)
     is_named = any(slot.fields in spellings for slot in stage.slots)
-    if stage.handlers or not (is_named if stage.slots else branch.known_fields):
+    if stage.handlers or not (is_named if stage.slots else branch.fields):
         return stage
     datasets = branch.dataset, *(partner.dataset for _, partner in branch.partners)
-    if not any(each.metadata.get("masks") == [MASK_FIELD] for each in datasets):
+    if not any(stored_facts.metadata(each).get("masks") == [MASK_FIELD] for each in datasets):
         return stage
     from wdsload.ops.decode.images import mask
 

@@ -4,12 +4,14 @@ import json
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from wdsload.common.arguments import whole
+from wdsload.dataset import stored_facts
 from wdsload.errors import StorageError, UsageError
 from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
@@ -43,7 +45,7 @@ def tokenized(
     check_name("tokenize", name, definition)
     if max_length not in (None, "model"):
         whole("max_length", max_length, 1)
-    content, config = _load(given, definition.branches[0].dataset.read_file)
+    content, config = _load(given, partial(stored_facts.read_file, definition.branches[0].dataset))
     try:
         tokenizer = Tokenizer.from_str(content.decode("utf-8-sig"))
     except UnicodeError as error:

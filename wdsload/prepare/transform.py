@@ -40,5 +40,5 @@ def _check_record(stage: Apply, definition: Definition) -> None:
         if taken := set(recorded_names(record)).intersection(known_names(branch) or ()):
             raise UsageError(f"record={record!r} would replace {min(taken)!r}. Pick another name.")
         longer = branch._replace(stages=(*branch.stages, stage))
-        fields = branch.known_fields or named_fields(replace(definition, branches=(longer,)))
+        fields = branch.fields or named_fields(replace(definition, branches=(longer,)))
         Program(longer.stages, fields)  # refuses a chain that cannot tell

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from wdsload.dataset.dataset import Dataset
+from wdsload.dataset.reader import DatasetReader
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.runs import RunLimit, class_limit
 from wdsload.plan.selection import Selection
@@ -50,7 +51,7 @@ def _labels(
     def look_up(branch: int) -> None:
         if "cls" in (dataset := datasets[branch]).fields:
             own = np.flatnonzero(found.branch == branch)
-            rows = dataset.rows(found.number[own], readers=_MANY_READERS)
+            rows = DatasetReader(dataset).rows(found.number[own], readers=_MANY_READERS)
             cells = rows.cells[:, dataset.fields.index("cls")]
             labels[own] = np.where(cells["size"] >= 0, cells["checksum"], labels[own])
 

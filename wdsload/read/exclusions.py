@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsload.dataset.dataset import Dataset
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import UsageError
 from wdsload.format.index import decode_text, encode_text
 from wdsload.plan.hashing import derive
@@ -97,7 +98,7 @@ def _matches(dataset: Dataset, named: _Named) -> list[_Match]:
         endings = _endings(dataset.shard_name(shard)) if has_shards else ()
         if not (names := [name for name in (None, *endings) if name in named]):
             return []
-        pages = dataset.shard_index(shard)
+        pages = DatasetReader(dataset).shard_index(shard)
         keys = pages.rows["key"].reshape(-1)[: pages.header.rows].tolist()
         return [
             _Match((name, key), dataset, shard, row)

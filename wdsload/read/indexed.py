@@ -219,7 +219,7 @@ class _IndexedSupply(Supply):
 
     def shard_name(self, samples: Samples, row: int) -> str:
         info = samples.info[row]
-        return self._lookup.datasets[info["branch"]].shard(info["shard"]).name
+        return self._lookup.datasets[info["branch"]].shard_name(info["shard"])
 
     def stored_fields(self, samples: Samples, row: int) -> list[str]:
         return self._lookup.stored_fields(samples, row)

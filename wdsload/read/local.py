@@ -10,6 +10,7 @@ import numpy as np
 
 from wdsload import native
 from wdsload.dataset.dataset import Shard
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import StorageError
 from wdsload.read.exclusions import Barriers
 from wdsload.read.samples import BadSamples, Samples
@@ -213,7 +214,7 @@ class LocalReader(FieldReader):
 
     def _renew(self, shard_id: int) -> bool:
         branch, number = branch_and_shard(shard_id)
-        if is_copy := self._branches[branch].indexed().renew_copy(number):
+        if is_copy := DatasetReader(self._branches[branch].indexed()).renew_copy(number):
             self._open.forget(self._files, shard_id)
         return is_copy
 
@@ -251,7 +252,7 @@ class LocalReader(FieldReader):
     def _file(self, shard_id: int) -> _File:
         if (file := self._files.get(shard_id)) is None:
             branch, number = branch_and_shard(shard_id)
-            file = _File(self._branches[branch].indexed().shard(number))
+            file = _File(DatasetReader(self._branches[branch].indexed()).shard(number))
             file.fault = file.fault or self._size_fault(branch, file.shard, file.size)
             is_tiny = file.shard.size < _TINY_SAMPLE_BYTES * file.shard.count
             is_barred = self.barriers is not None and shard_id in self.barriers

@@ -6,6 +6,7 @@ import threading
 import numpy as np
 
 from wdsload.columns.join.added_fields import joined_cells
+from wdsload.dataset.reader import DatasetReader
 from wdsload.plan.schedule import rows_by_epoch
 from wdsload.plan.selection import Resolved, scattered
 from wdsload.read.exclusions import Barriers, is_among
@@ -24,6 +25,7 @@ class IndexLookup:
         branches = definition.branches
         self._definition, self._world = definition, world
         self.datasets = [branch.indexed() for branch in branches]
+        self.readers = [DatasetReader(dataset) for dataset in self.datasets]
         self.fields = tuple(branch.fields for branch in branches)
         self._slots = [slots_of(branch.stages, branch.fields) for branch in branches]
         self.branches = branches_to_read(branches)
@@ -76,7 +78,7 @@ class IndexLookup:
         self, branch: int, numbers: np.ndarray, cancel: threading.Event | None
     ) -> Samples:
         """With a slot for each of the branch's fields."""
-        rows = self.datasets[branch].rows(numbers, readers=self._world, cancel=cancel)
+        rows = self.readers[branch].rows(numbers, readers=self._world, cancel=cancel)
         info = np.zeros(len(numbers), INFO)
         info["branch"], info["number"] = branch, numbers
         info["shard"], info["piece"] = rows.shard, -1
@@ -97,5 +99,5 @@ class IndexLookup:
 
     def stored_fields(self, samples: Samples, row: int) -> list[str]:
         branch, numbers = self.branches[samples.info["branch"][row]], samples.info["number"][[row]]
-        cells, _ = joined_cells(branch, numbers, branch.indexed().rows(numbers))
+        cells, _ = joined_cells(branch, numbers, DatasetReader(branch.indexed()).rows(numbers))
         return [branch.fields[at] for at in np.flatnonzero(cells["size"][0] >= 0)]

@@ -12,6 +12,7 @@ import numpy as np
 
 from wdsload.common.memory import new_bytes
 from wdsload.dataset.ranges import MAX_PIECE_BYTES, Cut, cut_pieces
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import Advice, DataError, NotFoundError, StorageError, UsageError
 from wdsload.plan.order import RUN_BYTES
 from wdsload.read.local import Arena, ChunkBytes, FieldReader, branch_and_shard, shard_ids
@@ -240,8 +241,8 @@ class RemoteReader(FieldReader):
                 into = new_bytes(size).data
             if size > 0:
                 if refresh:
-                    dataset.renew_copy(number)
-                shard = dataset.shard(number)
+                    DatasetReader(dataset).renew_copy(number)
+                shard = DatasetReader(dataset).shard(number)
                 piece.data, piece.shard_size = dataset.store.read_range(
                     *(shard.url, piece.start, piece.stop),
                     identity=shard.digest,

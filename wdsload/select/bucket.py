@@ -1,7 +1,6 @@
 """`bucket`: batch only samples that share a name."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,11 @@ from wdsload.columns.metadata import Metadata, apply_to_metadata
 from wdsload.common import arguments
 from wdsload.errors import UsageError
 from wdsload.plan.schedule import Bucket
-from wdsload.prepare.batch import Collate, batching_of
+from wdsload.prepare.batch import Collate, Size, checked_batching
 from wdsload.select.counts import check_listable
 from wdsload.select.expand import checked_name
 from wdsload.spec.call_order import check_order
-from wdsload.spec.definition import Definition, Size
+from wdsload.spec.definition import Batching, Definition
 from wdsload.spec.stages import describe
 
 
@@ -27,12 +26,17 @@ def bucketed(
     collate: Collate | None,
 ) -> Definition:
     check_order("bucket", definition)
-    batching, shown = batching_of("bucket", size, global_size, drop_last, collate)
-    batching = replace(batching, buckets=_buckets(definition, key))
+    given, shown = checked_batching("bucket", size, global_size, drop_last, collate)
+    buckets = _buckets(definition, key)
+    sizes = _sizes(buckets, given) if callable(given) else given
+    batching = Batching(sizes, global_size is not None, bool(drop_last), collate, buckets)
     named = repr(key) if isinstance(key, str) else describe(key)
-    definition = definition.after(f"bucket({named}, {shown})", batching=batching)
-    definition.global_sizes(1)  # for its error
-    return definition
+    return definition.after(f"bucket({named}, {shown})", batching=batching)
+
+
+def _sizes(buckets: tuple[Bucket, ...], size_of: Callable[[Hashable], int]) -> tuple[int, ...]:
+    names = (bucket.name for bucket in buckets)
+    return tuple(arguments.whole(f"The size of bucket {n!r}", size_of(n), 1) for n in names)
 
 
 def _buckets(definition: Definition, key: Any) -> tuple[Bucket, ...]:

@@ -1,11 +1,10 @@
-"""Everything that a pipeline's methods have said, as plain data."""
+"""Everything that a pipeline's methods have said, as plain data. Nothing here reads or runs."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from wdsload.common.arguments import whole
 from wdsload.dataset.dataset import Dataset
 from wdsload.dataset.streams import Streams
 from wdsload.errors import UsageError
@@ -17,8 +16,6 @@ from wdsload.spec.stages import Apply, Stage
 if TYPE_CHECKING:
     import numpy as np
     import pyarrow
-
-Size = int | Callable[[Hashable], int]
 
 
 class Opening(NamedTuple):
@@ -56,15 +53,11 @@ class Branch(NamedTuple):
 
     @property
     def fields(self) -> tuple[str, ...]:
+        """Empty where only reading would tell them."""
         if not self.joins:
             return self.dataset.fields
         added = (field for _, partner in self.partners for field in partner.fields)
         return tuple(sorted({*self.dataset.fields, *added}))
-
-    @property
-    def known_fields(self) -> tuple[str, ...]:
-        """Empty where only reading would tell them."""
-        return self.fields if self.joins else self.dataset.known_fields
 
     def with_stage(self, stage: Stage) -> "Branch":
         if (merging := self.merging) is None:
@@ -113,7 +106,7 @@ class BlendPart(NamedTuple):
 
 @dataclass(frozen=True)
 class Batching:
-    size: Size
+    size: int | tuple[int, ...]  # the same for all buckets, or for each
     is_global: bool
     drop_last: bool = False
     collate: Callable[[list[dict[str, Any]]], Any] | None = None
@@ -201,10 +194,9 @@ class Definition:
         """Each bucket's global batch size. Unbatched samples go one to a step."""
         if (batching := self.batching) is None:
             return (world,)
-        sizes = []
-        for bucket in self.entry_buckets:
-            size = batching.size(bucket.name) if callable(batching.size) else batching.size
-            size = whole(f"The size of bucket {bucket.name!r}", size, 1)
+        given = batching.size
+        sizes = given if isinstance(given, tuple) else (given,) * len(self.entry_buckets)
+        for size in sizes:
             if batching.is_global and size % world:
                 below = size - size % world
                 fitting = f"{below} or {below + world}" if below else world
@@ -212,5 +204,4 @@ class Definition:
                     f"global_size={size} cannot be shared equally among {world} ranks. Use a "
                     f"multiple of {world}, such as {fitting}, or give the size per rank."
                 )
-            sizes.append(size if batching.is_global else size * world)
-        return tuple(sizes)
+        return sizes if batching.is_global else tuple(size * world for size in sizes)

@@ -43,7 +43,7 @@ def _check_in_branch(verb: str, name: Any, branch: Branch) -> None:
 
 def known_names(branch: Branch) -> list[str] | None:
     """The names in a sample after the branch's stages; None where that cannot be told."""
-    names = list(branch.known_fields) or None
+    names = list(branch.fields) or None
     for stage in branch.stages:
         if isinstance(stage, Decode):
             names = [slot.name for slot in stage.slots] or names

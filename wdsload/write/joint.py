@@ -20,7 +20,7 @@ from wdsload.job.job import Job, is_same_run, restarted_at
 from wdsload.write import journal, leftovers, presence
 from wdsload.write.journal import OpenWrite
 from wdsload.write.lease import Lease
-from wdsload.write.parts import Part, Parts, is_closed
+from wdsload.write.rank_records import RankRecord, RankRecords, is_closed
 from wdsload.write.transaction import Change, FindStart, Transaction, at_work, taken_over
 
 Publish = Callable[[list[ShardEntry], dict[str, Any]], Change]
@@ -32,7 +32,7 @@ class JointWrite:
     def __init__(self, transaction: Transaction, rank: int, job: str | None) -> None:
         self._transaction, self._rank = transaction, rank
         self.folder, write = transaction.folder, transaction.write
-        self._part = Part("", _process_token(os.getpid()))
+        self._part = RankRecord("", _process_token(os.getpid()))
         named = Job(rank, write.world_size).run_names() if job is None else {"job": job}
         if not named and Job.serves_many_runs():
             raise self._needs_job()
@@ -101,8 +101,8 @@ class JointWrite:
                 self._record("failed")
 
     @property
-    def _parts(self) -> Parts:
-        return Parts(self.folder, self.write)
+    def _parts(self) -> RankRecords:
+        return RankRecords(self.folder, self.write)
 
     def _due_after(self) -> int | None:
         """The awaited rank, if it has closed and the write is still to be published."""
@@ -131,12 +131,12 @@ class JointWrite:
             )
         if rival.holder is None or rival.world_size != self.write.world_size:
             return False
-        earlier = Parts(self.folder, rival).read(self._rank)
+        earlier = RankRecords(self.folder, rival).read(self._rank)
         if earlier:
             self._refuse_running_ahead(rival, earlier)
         if not is_same_run(run, rival.run):
             is_unnamed = "process" in run and "process" in rival.run
-            if is_unnamed and not earlier and Parts(self.folder, rival).present():
+            if is_unnamed and not earlier and RankRecords(self.folder, rival).present():
                 raise self._needs_job()
             return False
         if earlier and "job" not in run:  # the launcher's run has started its writers again
@@ -146,10 +146,10 @@ class JointWrite:
             raise at_work(self.folder, rival)
         return is_alive or rival.began >= restarted_at(run)  # else it may be from before a restart
 
-    def _refuse_running_ahead(self, rival: OpenWrite, earlier: Part) -> None:
+    def _refuse_running_ahead(self, rival: OpenWrite, earlier: RankRecord) -> None:
         """A process that goes on to its next writer is not a job that starts again."""
         if earlier.state == "closed" and earlier.process == self._part.process:
-            parts = Parts(self.folder, rival).present()
+            parts = RankRecords(self.folder, rival).present()
             if not any(part.is_lost() for part in parts) and rival in journal.read(self.folder):
                 raise UsageError(
                     f"This process has written rank {self._rank}'s part of "

@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 import xxhash
 
 from wdsload.errors import DataError
-from wdsload.format.checked_json import is_sealed, seal, unseal
+from wdsload.format import upgrade
+from wdsload.format.checked_json import seal
 from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.manifest import UNFINISHED_NAME
 from wdsload.format.shard_list import is_plain_name
-from wdsload.format.upgrade import writes_of_journal_1
 from wdsload.storage import urls
 from wdsload.write import shard_names
 from wdsload.write.folder import Folder
@@ -77,17 +77,13 @@ def parse(folder: Folder, data: bytes | None) -> list[OpenWrite]:
     if data is None:
         return []
     try:
-        document = unseal(data) if data else {}
-        if is_of_version_1(data):
-            listed = writes_of_journal_1(document, folder.names() or (), folder.read)
-            writes = [OpenWrite(**each) for each in listed]
-        elif document["version"] == VERSION:
-            writes = [
-                OpenWrite(**each | {"swap": each["swap"] and Swap(**each["swap"])})
-                for each in document["writes"]
-            ]
-        else:
+        document = upgrade.journal(data, folder.names, folder.read)
+        if document["version"] != VERSION:
             raise ValueError
+        writes = [
+            OpenWrite(**each | {"swap": each.get("swap") and Swap(**each["swap"])})
+            for each in document["writes"]
+        ]
         for write in writes:
             swap = write.swap or Swap("", "", {}, [], {})
             if not all(
@@ -125,8 +121,3 @@ def digest_of(document: bytes) -> str:
 
 def staged_name(name: str) -> str:
     return f".wdsload-{name}.staged"
-
-
-def is_of_version_1(data: bytes) -> bool:
-    """A ShardWriter left the file empty, and a pack listed its files there."""
-    return not is_sealed(data)

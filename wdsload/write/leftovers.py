@@ -11,7 +11,7 @@ from wdsload.format.manifest import SIDE_SUFFIXES
 from wdsload.write import journal, receipts, shard_names
 from wdsload.write.folder import Folder
 from wdsload.write.journal import OpenWrite, Swap
-from wdsload.write.parts import Parts
+from wdsload.write.rank_records import RankRecords
 from wdsload.write.shard_names import ShardName, receipt_name
 
 # Knocks, receipts, parts, trials, lesser locks, and what goes with a journal of version 1.
@@ -61,7 +61,7 @@ def finish_swap(folder: Folder, write: OpenWrite, swap: Swap) -> None:
     if swap.replaced:
         folder.flush([swap.document])
         _remove_unchanged(folder, swap.replaced)
-    folder.remove([*map(journal.staged_name, swap.staged), *Parts(folder, write).files])
+    folder.remove([*map(journal.staged_name, swap.staged), *RankRecords(folder, write).files])
     folder.remove(map(receipt_name, shards_of(folder, write)))
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from wdsload.errors import DataError, NotFoundError, OutageError, StorageError
+from wdsload.format import upgrade
 from wdsload.format.checked_json import is_sealed
 from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.manifest import UNFINISHED_NAME
@@ -107,7 +108,7 @@ def _moments(store: Store, folders: Iterable[str]) -> dict[str, _Moment]:
 def _moment(folder: Folder) -> _Moment | None:
     if (data := _journal_in(folder.store, folder.url)) is None:
         return None
-    if journal.is_of_version_1(data) and not folder.manifest():
+    if upgrade.is_journal_1(data) and not folder.manifest():
         raise _unfinished(folder.url)
     moment = _Moment([], {}, journal.published_files(folder))
     for write in journal.parse(folder, data):

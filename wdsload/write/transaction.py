@@ -18,8 +18,8 @@ from wdsload.write import journal, leftovers
 from wdsload.write.folder import Folder, WriterStore
 from wdsload.write.journal import OpenWrite, Swap
 from wdsload.write.lease import Lease
-from wdsload.write.parts import Parts, holders_at_work, superseded_with
 from wdsload.write.presence import Presence, is_any_alive
+from wdsload.write.rank_records import RankRecords, holders_at_work, superseded_with
 from wdsload.write.shard_names import with_indexes
 
 log = logging.getLogger("wdsload")
@@ -166,7 +166,7 @@ class Transaction:
         if any(write.holder for write in dead):  # one that only seems dead must stop first
             journal.store(folder, [*others, *(replace(write, holder=None) for write in dead)])
         leftovers.remove_files(folder, left.difference(kept))
-        folder.remove(name for write in dead for name in Parts(folder, write).files)
+        folder.remove(name for write in dead for name in RankRecords(folder, write).files)
         if dead:
             leftovers.discard_partial_files(folder, dead, others)
         journal.store(folder, [*others, self.write])

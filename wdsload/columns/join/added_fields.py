@@ -3,6 +3,7 @@
 import numpy as np
 
 from wdsload.dataset.dataset import Rows
+from wdsload.dataset.reader import DatasetReader
 from wdsload.spec.definition import Branch
 
 
@@ -19,5 +20,5 @@ def joined_cells(
 
 
 def joined_rows(branch: Branch, numbers: np.ndarray) -> Rows:
-    own = branch.indexed().rows(numbers)
+    own = DatasetReader(branch.indexed()).rows(numbers)
     return Rows(own.shard, own.keys, joined_cells(branch, numbers, own)[0], branch.fields)

@@ -9,6 +9,7 @@ from wdsload.columns.builtin import cell_column
 from wdsload.columns.column import TableColumn
 from wdsload.columns.join.matching import Matcher
 from wdsload.dataset.dataset import Rows
+from wdsload.dataset.reader import DatasetReader
 from wdsload.format.index import CELL
 from wdsload.spec.definition import Branch
 
@@ -29,7 +30,7 @@ def merged_cells(
         cells[:, columns], origins[:, columns] = np.zeros(1, CELL), np.zeros(1, ORIGIN)
         cells["size"][:, columns] = -1
         matched = np.flatnonzero(theirs >= 0)
-        rows = partner.indexed().rows(theirs[matched], readers=readers)
+        rows = DatasetReader(partner.indexed()).rows(theirs[matched], readers=readers)
         at = matched[:, None], columns
         cells[at], origins["source"][at] = rows.cells, place + 1
         origins["shard"][at], origins["number"][at] = rows.shard[:, None], theirs[matched, None]
@@ -50,5 +51,7 @@ class MergedColumn(TableColumn):
 
     def _take_from(self, shard: int, rows: np.ndarray) -> pa.Array:
         numbers = self.dataset.starts[shard] + rows
-        cells, _ = merged_cells(self._branch, self._matchers, numbers, self.dataset.rows(numbers))
+        cells, _ = merged_cells(
+            self._branch, self._matchers, numbers, DatasetReader(self.dataset).rows(numbers)
+        )
         return cell_column(self.name, cells, self._branch.fields)

@@ -12,6 +12,7 @@ from wdsload.columns.column import sample_place
 from wdsload.columns.entries import in_stretches, quoted
 from wdsload.columns.join.hash_table import NONE
 from wdsload.columns.join.matching import SHARD, Matcher
+from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import DataError
 from wdsload.spec.definition import Definition, Join
 
@@ -115,7 +116,7 @@ def _contents(matchers: Sequence[Matcher], samples: np.ndarray) -> np.ndarray:
     numbers, branches = np.divmod(samples, len(matchers))
     sums = np.zeros(len(samples), np.uint64)
     for branch in np.unique(branches).tolist():
-        cells = matchers[branch].dataset.rows(numbers[branches == branch]).cells
+        cells = DatasetReader(matchers[branch].dataset).rows(numbers[branches == branch]).cells
         sums[branches == branch] = np.where(cells["size"] >= 0, cells["checksum"], 0).sum(axis=1)
     return sums
 

@@ -16,7 +16,7 @@ log = logging.getLogger("wdsload")
 
 
 @dataclass
-class Part:
+class RankRecord:
     """The record's format has the version of the journal that names it."""
 
     holder: str  # the rank's presence
@@ -31,11 +31,11 @@ class Part:
         return is_dead or self.state == "failed"
 
 
-def is_closed(part: Part | None) -> bool:
+def is_closed(part: RankRecord | None) -> bool:
     return part is not None and part.state == "closed"
 
 
-class Parts:
+class RankRecords:
     def __init__(self, folder: Folder, write: OpenWrite) -> None:
         self._folder = folder
         ranks = range(write.world_size if write.world_size > 1 else 0)
@@ -43,24 +43,24 @@ class Parts:
         self._awaited = f".wdsload-{write.id}.awaited"
         self.files = [*self._names, self._awaited] if ranks else []
 
-    def read(self, rank: int) -> Part | None:
+    def read(self, rank: int) -> RankRecord | None:
         return self._read(self._names[rank])
 
-    def _read(self, name: str) -> Part | None:
+    def _read(self, name: str) -> RankRecord | None:
         data = self._folder.read(name)
         try:
-            return None if data is None else Part(**unseal(data))
+            return None if data is None else RankRecord(**unseal(data))
         except (ValueError, TypeError):
             url = urls.redact(self._folder.url_of(name))
             raise DataError(f"{url} is damaged. Delete it, and start the job again.") from None
 
-    def store(self, rank: int, part: Part) -> None:
+    def store(self, rank: int, part: RankRecord) -> None:
         self._folder.write(self._names[rank], seal(dataclasses.asdict(part)))
 
-    def each(self) -> list[Part | None]:
+    def each(self) -> list[RankRecord | None]:
         return list(self._folder.each(self._read, self._names).values())
 
-    def present(self) -> list[Part]:
+    def present(self) -> list[RankRecord]:
         return list(filter(None, self.each()))
 
     def awaited(self) -> int:
@@ -74,7 +74,7 @@ class Parts:
 
 def superseded_with(folder: Folder, dead: OpenWrite) -> list[dict[str, str]]:
     """The runs whose late ranks must learn that their other parts are gone."""
-    closed = sum(part.state == "closed" for part in Parts(folder, dead).present())
+    closed = sum(part.state == "closed" for part in RankRecords(folder, dead).present())
     if closed:
         log.warning(
             "An earlier run left %d of its %d parts of %s, which are dropped. If they are of "
@@ -89,5 +89,5 @@ def holders_at_work(folder: Folder, write: OpenWrite) -> list[str]:
     if write.holder is None:
         return []
     states = {write.holder: "writing"}
-    states |= {part.holder: part.state for part in Parts(folder, write).present()}
+    states |= {part.holder: part.state for part in RankRecords(folder, write).present()}
     return [holder for holder, state in states.items() if state == "writing"]
