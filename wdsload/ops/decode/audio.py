@@ -51,7 +51,12 @@ class AudioDecoder:
 
 
 def check_audio(data: bytes) -> None:
-    for _ in _decoded(data, None):
+    check_sound(data, decode=True)
+
+
+def check_sound(data: bytes, *, decode: bool) -> None:
+    """Raise DataError for a bad file: judged by its start and size, or with `decode` by all."""
+    for _ in itertools.islice(_decoded(data, None), None if decode else 1):
         pass
 
 
