@@ -1,5 +1,6 @@
 """The `duration` column: the seconds of each sample's audio or video, from the files' headers."""
 
+import contextlib
 import io
 from collections.abc import Callable
 from functools import lru_cache
@@ -13,6 +14,7 @@ from wdsload.columns.column import TableColumn
 from wdsload.columns.fetching import BadValues, cached
 from wdsload.dataset.dataset import Dataset
 from wdsload.errors import Error
+from wdsload.format import mp3
 from wdsload.format.containers import import_av, open_media
 from wdsload.format.index import HEAD_BYTES
 from wdsload.format.media_headers import AUDIO_TYPES, VIDEO_TYPES, field_type
@@ -23,6 +25,9 @@ from wdsload.storage.parallel import map_threads
 # Short clips share a window, and of a long one only the windows with its headers are read.
 _LOCAL_WINDOW, _REMOTE_WINDOW = 64 * 2**10, 512 * 2**10
 _REQUESTS_FOR_A_SHARD = 8
+_BARE_STREAMS = frozenset({"aac", "h264", "hevc", "m4v", "mjpeg", "mpegvideo"})  # with no header
+_ID3V1_SIZE = 128  # the tag after an MP3
+_METHOD = 2  # of measuring; values that another one cached are not used
 
 
 class DurationColumn(TableColumn):
@@ -43,7 +48,8 @@ class DurationColumn(TableColumn):
         # A long clip is not read whole, so no checksum covers what is cached. It is kept for this
         # one version of the file.
         size, version = dataset.store.stat(dataset.shard_url(shard))
-        return cached(dataset, shard, f"the duration {size} {version}", lambda: self._probed(shard))
+        name = f"the duration by method {_METHOD} {size} {version}"
+        return cached(dataset, shard, name, lambda: self._probed(shard))
 
     def _probed(self, shard: int) -> tuple[pa.Array, bool]:
         """The column, and whether every clip opened: one that did not may yet be mended."""
@@ -81,23 +87,45 @@ class DurationColumn(TableColumn):
 
 def _seconds(member: "_Member") -> float:
     av, seconds = import_av(), 0.0
-    try:
-        with open_media(member) as container:
-            cover = av.stream.Disposition.attached_pic
-            videos = [each for each in container.streams.video if not each.disposition & cover]
-            stream = [*videos, *container.streams.audio][0]
-            if stream.duration is not None:
-                seconds = float(stream.duration * stream.time_base)
-            elif container.duration is not None:
-                seconds = container.duration / av.time_base
-            else:  # it was written as it was recorded
-                ticks = sum(packet.duration or 0 for packet in container.demux(stream))
-                seconds = float(ticks * stream.time_base)
-    except (av.FFmpegError, OSError, ValueError, IndexError):
-        pass  # decoding reports a bad sample, when and if it is used
+    # Decoding reports a bad sample, when and if it is used.
+    with contextlib.suppress(av.FFmpegError, OSError, ValueError, IndexError):
+        seconds = _measured(member)
     if member.error is not None:
         raise member.error
     return max(seconds, 0.0)
+
+
+def _measured(file: io.IOBase, *, is_trimmed: bool = False) -> float:
+    """By the header, or by all the packets where FFmpeg could only guess from the first."""
+    av = import_av()
+    with open_media(file) as container:
+        cover = av.stream.Disposition.attached_pic
+        videos = [each for each in container.streams.video if not each.disposition & cover]
+        stream = [*videos, *container.streams.audio][0]
+        is_stated = container.format.name not in _BARE_STREAMS
+        if container.format.name == "mp3":
+            is_stated = _states_length(file)
+            if not is_stated and not is_trimmed:
+                file.seek(0)
+                return _measured(io.BytesIO(mp3.without_padding(file.read())), is_trimmed=True)
+        if is_stated and stream.duration is not None:
+            return float(stream.duration * stream.time_base)
+        if is_stated and container.duration is not None:
+            return container.duration / av.time_base
+        ticks = sum(packet.duration or 0 for packet in container.demux(stream))
+        if container.format.name == "mp3":
+            ticks -= stream.start_time or 0  # the encoder's delay
+        return float(ticks * stream.time_base)
+
+
+def _states_length(file: io.IOBase) -> bool:
+    """Whether an MP3's first frame speaks for the whole file, which may be several joined."""
+    position, size = file.tell(), file.seek(0, io.SEEK_END)
+    file.seek(0)
+    size -= file.seek(mp3.tag_size(file.read(10)))
+    stated = mp3.statement(file.read(4096))
+    file.seek(position)
+    return bool(stated and stated.frames and size <= (stated.size or size) + _ID3V1_SIZE)
 
 
 class _Member(io.RawIOBase):
@@ -110,7 +138,7 @@ class _Member(io.RawIOBase):
 
     def checksum(self) -> int:
         digest = xxhash.xxh64()
-        while data := self.read():
+        while data := self.read(self._window):
             digest.update(data)
         if self.error is not None:
             raise self.error
@@ -128,15 +156,17 @@ class _Member(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        left = self._size - self._position
-        if left <= 0 or self.error is not None:
-            return b""
-        within = (self._offset + self._position) % self._window
-        try:
-            window = self._read(self._offset + self._position - within)
-        except Error as error:
-            self.error = error
-            return b""
-        data = bytes(window[within : within + (left if size < 0 else min(size, left))])
-        self._position += len(data)
-        return data
+        stop = self._size if size < 0 else min(self._position + size, self._size)
+        parts = []
+        while self._position < stop and self.error is None:
+            within = (self._offset + self._position) % self._window
+            try:
+                window = self._read(self._offset + self._position - within)
+            except Error as error:
+                self.error = error
+                break
+            if not len(part := window[within : within + stop - self._position]):
+                break
+            parts.append(bytes(part))
+            self._position += len(part)
+        return b"".join(parts)

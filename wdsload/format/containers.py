@@ -8,7 +8,9 @@ from wdsload.errors import DataError, UsageError
 
 # Playlists, concat scripts and other formats that name further files are not on this list.
 _FORMATS = "mov,matroska,avi,flv,asf,mpeg,mpegts,mpegvideo,ogg,h264,hevc,m4v,mjpeg,gif"
-_AUDIO_FORMATS = "flac,wav,w64,mp3,aac,aiff"
+_AUDIO_FORMATS = "flac,wav,w64,mp3,aac,aiff,nistsphere"
+OPEN_ENDED = 0x7F000000  # the least that programs which write to a pipe put for a WAV file's size
+_SIZE_SLACK = 16  # bytes by which some programs overstate a WAV file
 _MATROSKA_START, _MATROSKA_SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 
 
@@ -24,9 +26,15 @@ def open_media(file: io.IOBase) -> Any:
     """A container of audio or video. Raises PyAV's errors."""
     allowed = {"format_whitelist": f"{_AUDIO_FORMATS},{_FORMATS}", "protocol_whitelist": "none"}
     limits = {"max_pixels": str(native.MAX_PIXELS)}
-    return import_av().open(
+    container = import_av().open(
         file, "r", options=limits, container_options=allowed, metadata_errors="ignore"
     )
+    for stream in (*container.streams.video, *container.streams.audio):
+        # The loader has a thread for each core, and a forked child would wait for ever to end
+        # a decoder's own threads, which it lacks.
+        if stream.codec_context is not None:
+            stream.codec_context.thread_count = 1
+    return container
 
 
 def demux(data: bytes) -> tuple[Any, Any, list[Any]]:
@@ -70,6 +78,31 @@ def demux(data: bytes) -> tuple[Any, Any, list[Any]]:
     if any(packet.is_corrupt for packet in packets):
         raise DataError("the video is damaged or was cut short")
     return container, stream, packets
+
+
+def check_sound_size(data: bytes | memoryview) -> None:
+    if not data:
+        raise DataError("the file is empty")
+    if data[:4] == b"RIFF":
+        declared = declared_size(bytes(data[:8]))
+        declared = 0 if declared >= OPEN_ENDED else declared - _SIZE_SLACK
+    else:
+        data = bytes(data)
+        declared = _ogg_size(data) or declared_size(data)
+    if declared > len(data):
+        raise cut_short(len(data), declared)
+
+
+def cut_short(size: int, declared: int) -> DataError:
+    return DataError(f"the clip was cut short: it has {size:,} of {declared:,} bytes or more")
+
+
+def _ogg_size(data: bytes) -> int:
+    at = 0
+    while at < len(data) and data.startswith(b"OggS"[: len(data) - at], at):
+        segments = sum(data[at + 26 : at + 27])
+        at += 27 + segments + sum(data[at + 27 : at + 27 + segments])
+    return at
 
 
 def declared_size(data: bytes) -> int:

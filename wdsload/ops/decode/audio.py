@@ -1,130 +1,218 @@
-"""Decode audio clips with PyAV. A clip is given whole or not at all."""
+"""Decode a sound, or a piece of it, at any rate. It is given whole or not at all."""
 
-import io
+import importlib
 import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from wdsload.common.arguments import whole
 from wdsload.errors import DataError, UsageError
-from wdsload.format.containers import declared_size, import_av, open_media
+from wdsload.format.containers import check_sound_size
+from wdsload.ops.decode.sound_readers import OddSound, Sound, ffmpeg_blocks, quick_sound
 
 if TYPE_CHECKING:
     import torch
-    from av import AudioStream
+
+Start = Literal["random", "center", "variant"] | float
 
 MAX_VALUES = 2**28  # of a decoded clip: 1 GiB
 _MAX_RATE = 768_000
-_SIZE_SLACK = 16  # bytes by which some programs overstate a WAV file
-_OPEN_ENDED = 0x7F000000  # what those that write to a pipe put for its size
-_FRAME_SLACK = 2 * 1152  # samples of an MP3 that are the encoder's own
+_MAX_RATIO = 2**16  # between two rates
+_RESAMPLED_AT_ONCE = 2**15  # samples; soxr slows down on more
+_REACH = 256  # samples at the lower rate, beyond which the resampler's filter sees nothing
 
 
-def audio(rate: int | None = None, mono: bool = True) -> Callable[[bytes], "torch.Tensor"]:
+def audio(
+    rate: int | None = None,
+    mono: bool = True,
+    *,
+    seconds: float | None = None,
+    start: Start = "random",
+) -> "AudioDecoder":
     """A decoder that gives a float32 tensor [channels, time], at `rate` or else as stored.
 
-    With `mono`, the channels are averaged.
+    With `mono`, the channels are averaged. With `seconds`, it gives a piece of that length, padded
+    with silence. That starts at `start`: "random" (from the entry's seed), "center", a number of
+    seconds, or "variant" (the seconds that `expand` gave).
     """
     if isinstance(rate, bytes):
         raise UsageError('Call decoders.audio, as in ("flac", decoders.audio(rate=16000)).')
-    import_av()
-    return AudioDecoder(None if rate is None else whole("rate", rate, 1, _MAX_RATE), bool(mono))
+    _import_libraries()
+    rate = None if rate is None else whole("rate", rate, 1, _MAX_RATE)
+    if start not in ("random", "center", "variant") and not is_time(start):
+        raise UsageError(
+            f'start must be "random", "center", "variant" or seconds from 0 up, not {start!r}.'
+        )
+    if seconds is None and start != "random":
+        raise UsageError(f"start={start!r} places a piece, so give its length too: seconds=5.")
+    if seconds is not None and not (is_time(seconds) and 0 < seconds * (rate or 1) <= MAX_VALUES):
+        raise UsageError(
+            f"seconds must be above 0 and give at most {MAX_VALUES:,} values, not {seconds!r}."
+        )
+    return AudioDecoder(rate, bool(mono), seconds, start)
+
+
+def is_time(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < 2**40
+
+
+def _import_libraries() -> None:
+    for name in "av", "miniaudio", "soundfile", "soxr":
+        try:
+            importlib.import_module(name)
+        except ImportError as error:
+            raise UsageError(f"Sound needs {name}: pip install 'wdsload[audio]'.") from error
 
 
 @dataclass(frozen=True)
 class AudioDecoder:
     rate: int | None
     mono: bool
+    seconds: float | None = None
+    start: Start = "random"
 
     def __call__(self, data: bytes) -> "torch.Tensor":
+        """Called by your own code, it draws a random start from torch's global generator."""
         import torch
 
+        if self.start == "variant":
+            raise UsageError(
+                'start="variant" works only in the first decode(). In your own code, give '
+                'start=sample["__variant__"].'
+            )
+        is_random = self.seconds is not None and self.start == "random"
+        draw = torch.rand((), dtype=torch.float64).item() if is_random else 0.0
+        return torch.from_numpy(self.decoded(data, self.start, draw))
+
+    def size_at(self, rate: int) -> int:
+        """The samples of a piece."""
+        return max(round((self.seconds or 0) * rate), 1)
+
+    def decoded(
+        self, data: bytes | memoryview, start: Start, draw: float, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        """`draw`, in [0, 1), places a random piece. A piece may be written into `out`."""
+        data = data if data[:4] == b"RIFF" else bytes(data)  # a WAV file is read where it lies
+        check_sound_size(data)
+        try:
+            return self._taken(quick_sound(data), start, draw, out)
+        except OddSound:
+            sound = self._by_ffmpeg(bytes(data))
+        return self._taken(sound, start, draw, out)
+
+    def _taken(self, sound: Sound, start: Start, draw: float, out: np.ndarray | None) -> np.ndarray:
+        if not sound.length:
+            raise DataError("the clip has no sound")
+        rate, channels = self.rate or sound.rate, 1 if self.mono else sound.channels
+        first, size = 0, _resampled_length(sound.length, sound.rate, rate)
+        if self.seconds is not None:
+            length, size = size, self.size_at(rate)
+            first = _first_sample(start, draw, max(length - size, 0), rate)
+        if size * channels > MAX_VALUES:
+            raise _too_long()
+        out = np.empty((channels, size), np.float32) if out is None else out
+        begin, end = _source_span(first, first + size, sound.rate, rate)
+        blocks = sound.blocks(begin, min(end, sound.length)) if begin < sound.length else ()
+        at, scale = begin * rate // sound.rate - first, np.float32(self._scale(sound))
+        for block in _resampled(map(self._summed, blocks), sound.rate, rate, channels):
+            part = block[max(-at, 0) : max(size - at, 0)].T
+            np.multiply(part, scale, out[:, max(at, 0) : max(at, 0) + part.shape[1]])
+            at += len(block)
+        if at < size:
+            out[:, max(at, 0) :] = 0
+        return out
+
+    def _by_ffmpeg(self, data: bytes) -> Sound:
+        """All of it, already summed and resampled: no header is trusted for its length."""
+        stored = ffmpeg_blocks(data)
+        if (first := next(stored, None)) is None:
+            raise DataError("the clip has no sound")
+        rate, channels = self.rate or first[0], 1 if self.mono else first[1].shape[1]
+        blocks = (self._summed(block) for _, block in itertools.chain([first], stored))
         parts, values = [], 0
-        for part in _decoded(data, self.rate):
-            parts.append(part.mean(1, keepdims=True) if self.mono and part.shape[1] > 1 else part)
-            if (values := values + parts[-1].size) > MAX_VALUES:
-                raise DataError(f"the clip has more than {MAX_VALUES:,} values; store it in parts")
-        return torch.from_numpy(np.ascontiguousarray(np.concatenate(parts).T))
+        for part in _resampled(blocks, first[0], rate, channels):
+            parts.append(part)
+            if (values := values + part.size) > MAX_VALUES:
+                raise _too_long()
+        samples, summed = np.concatenate(parts), first[1].shape[1] // channels
+        return Sound(rate, channels, len(samples), lambda at, stop: [samples[at:stop]], summed)
 
+    def _scale(self, sound: Sound) -> float:
+        return 1 / sound.full_scale / (sound.channels if self.mono else 1)
 
-def check_audio(data: bytes) -> None:
-    check_sound(data, decode=True)
+    def _summed(self, block: np.ndarray) -> np.ndarray:
+        """numpy's own sum over so short an axis takes ten times as long."""
+        if not self.mono or block.shape[1] == 1:
+            return block
+        total = np.add(block[:, :1], block[:, 1:2], dtype=np.float32)
+        for channel in range(2, block.shape[1]):
+            np.add(total, block[:, channel : channel + 1], total, dtype=np.float32)
+        return total
 
 
 def check_sound(data: bytes, *, decode: bool) -> None:
-    """Raise DataError for a bad file: judged by its start and size, or with `decode` by all."""
-    for _ in itertools.islice(_decoded(data, None), None if decode else 1):
-        pass
-
-
-def _decoded(data: bytes, rate: int | None) -> Iterator[np.ndarray]:
-    """The clip as float32 [time, channels], in parts. DataError may come after the last."""
-    av = import_av()
-    _check_size(data)
+    """Raise DataError for a bad file: judged by its headers and size, or with `decode` by all."""
+    _import_libraries()
+    check_sound_size(data)
     try:
-        with open_media(io.BytesIO(data)) as container:
-            stream = next(iter(container.streams.audio), None)
-            if stream is None or stream.codec_context is None:
-                raise DataError("the file has no audio that PyAV can decode")
-            stream.codec_context.thread_count = 1  # the loader already has a thread for each core
-            stream.codec_context.options = {"err_detect": "crccheck+explode"}
-            resampler, samples, given = av.AudioResampler("flt", None, rate), 0, 0
-            for frame in itertools.chain(container.decode(stream), [None]):
-                if frame is not None:
-                    samples, frame.pts = samples + frame.samples, None
-                    if rate and frame.samples * rate > MAX_VALUES * frame.sample_rate:
-                        raise DataError(
-                            f"its rate of {frame.sample_rate} Hz is too low to resample"
-                        )
-                for converted in resampler.resample(frame):
-                    given += converted.samples
-                    yield converted.to_ndarray().reshape(converted.samples, -1)
-            stated = _stated_samples(data, container.format.name, stream)
-    except (av.FFmpegError, OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise DataError(f"it is not audio of a known format, or is damaged: {cause}") from error
-    if not given:
+        sound = quick_sound(data)
+        if not decode:
+            return _check_blocks(sound.blocks(max(sound.length - 1, 0), sound.length))
+    except OddSound:
+        # These state their samples and not their size, so only decoding tells if they were cut.
+        decode = decode or data.startswith((b"fLaC", b"ID3", b"\xff", b"FORM", b"NIST"))
+    blocks = (block for _, block in ffmpeg_blocks(data))
+    return _check_blocks(itertools.islice(blocks, None if decode else 1))
+
+
+def _check_blocks(blocks: Iterable[np.ndarray]) -> None:
+    if not sum(map(len, blocks)):
         raise DataError("the clip has no sound")
-    if samples < stated:
-        raise DataError(
-            f"the clip was cut short or damaged: it has {samples:,} of {stated:,} samples"
-        )
 
 
-def _check_size(data: bytes) -> None:
-    """FFmpeg ends a cut file quietly."""
-    if not data:
-        raise DataError("the file is empty")
-    declared = declared_size(data)
-    if data.startswith(b"RIFF"):
-        declared = 0 if declared >= _OPEN_ENDED else declared - _SIZE_SLACK
-    elif data.startswith(b"OggS"):
-        while declared < len(data) and data.startswith(b"OggS"[: len(data) - declared], declared):
-            segments = sum(data[declared + 26 : declared + 27])
-            declared += 27 + segments + sum(data[declared + 27 : declared + 27 + segments])
-    if declared > len(data):
-        raise DataError(
-            f"the clip was cut short: it has {len(data):,} of {declared:,} bytes or more"
-        )
+def _too_long() -> DataError:
+    return DataError(
+        f"the clip has more than {MAX_VALUES:,} values, or its header says so; store it in parts, "
+        "as pack --segment does"
+    )
 
 
-def _stated_samples(data: bytes, container: str, stream: "AudioStream") -> int:
-    """The fewest that the header allows, where it is more than FFmpeg's guess."""
-    if stream.duration is None or stream.time_base is None:
-        return 0
-    samples = int(stream.duration * stream.time_base * stream.rate)
-    if container == "mp3":
-        start = data.find(b"\xff", _tag_size(data))
-        is_stated = any(mark in data[start : start + 48] for mark in (b"Xing", b"Info", b"VBRI"))
-        return samples - _FRAME_SLACK if is_stated else 0
-    return samples if container in ("flac", "aiff") else 0
+def _first_sample(start: Start, draw: float, spare: int, rate: int) -> int:
+    if start == "random":
+        return int(draw * (spare + 1))
+    return spare // 2 if start == "center" else round(float(start) * rate)
 
 
-def _tag_size(data: bytes) -> int:
-    """Of the ID3 tag before an MP3, whose size has seven bits to a byte."""
-    if not data.startswith(b"ID3"):
-        return 0
-    return 10 + sum(byte << 7 * (3 - at) for at, byte in enumerate(data[6:10]))
+def _resampled_length(length: int, source: int, target: int) -> int:
+    return max((2 * length * target + source) // (2 * source), 1)
+
+
+def _source_span(first: int, stop: int, source: int, target: int) -> tuple[int, int]:
+    """The stored samples that these depend on, from a moment at which both rates have one."""
+    reach = 0 if source == target else _REACH * max(source, target) // target
+    period = source // math.gcd(source, target)
+    begin = max(first * source // target - reach, 0) // period * period
+    return begin, stop * source // target + reach
+
+
+def _resampled(
+    blocks: Iterable[np.ndarray], source: int, target: int, channels: int
+) -> Iterator[np.ndarray]:
+    if source == target:
+        yield from blocks
+        return
+    import soxr
+
+    if max(source, target) > _MAX_RATIO * min(source, target):
+        raise DataError(f"its rate of {source:,} Hz is too far from {target:,} Hz to resample")
+    stream = soxr.ResampleStream(source, target, channels, quality="HQ")
+    step = max(_RESAMPLED_AT_ONCE * min(source, target) // target, 1)
+    for block in blocks:
+        for at in range(0, len(block), step):
+            yield stream.resample_chunk(np.ascontiguousarray(block[at : at + step], np.float32))
+    yield stream.resample_chunk(np.empty((0, channels), np.float32), last=True)
