@@ -82,6 +82,9 @@ def opened(folder, field, files, **options):
         ("FLAC", "PCM_24", 96000, 8),
         ("NIST", "PCM_16", 16000, 2),
         ("AIFF", "PCM_16", 44100, 2),
+        ("AIFF", "PCM_24", 8000, 3),
+        ("W64", "PCM_U8", 8000, 2),
+        ("OGG", "VORBIS", 32000, 2),
         ("MP3", None, 24000, 1),
     ],
 )
@@ -104,6 +107,13 @@ def test_an_mp3_is_what_ffmpeg_gives_whatever_follows_it(rate, channels, capfd):
             np.testing.assert_allclose(decoded, by_ffmpeg(data), atol=1e-4)
             check_sound(data + extra, decode=True)
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("channels", [7, 8, 9, 16])
+def test_many_channels_of_a_planar_codec(channels):
+    data = saved(noise(0.2, 16000, channels), 16000, "OGG")
+    stored = soundfile.read(io.BytesIO(data), dtype="float32")[0]
+    np.testing.assert_allclose(decoders.audio()(data)[0], stored.mean(1), atol=1e-5)
 
 
 def test_an_mp3_with_a_hole_is_bad():

@@ -146,16 +146,13 @@ def ffmpeg_blocks(data: bytes) -> Iterator[tuple[int, np.ndarray]]:
             if stream is None or stream.codec_context is None:
                 raise DataError("the file has no audio that PyAV can decode")
             stream.codec_context.options = {"err_detect": "crccheck+explode"}
-            # With threads, its filters would hang a forked child whose collector frees them.
-            to_floats, waiting = av.AudioResampler("flt", threads=1), av.AudioFifo()
+            waiting = av.AudioFifo()
             for frame in itertools.chain(container.decode(stream), [None]):
                 if frame is not None:
                     frame.pts = None
                     waiting.write(frame)
                 if waiting.samples > (0 if frame is None else 2**15):
-                    for part in to_floats.resample(waiting.read()):
-                        block = part.to_ndarray().reshape(part.samples, -1)
-                        yield part.sample_rate, _checked(block)
+                    yield (part := waiting.read()).sample_rate, _floats(part)
             stated = _stated_samples(data, container.format.name, stream)
     except (av.FFmpegError, OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
@@ -164,6 +161,16 @@ def ffmpeg_blocks(data: bytes) -> Iterator[tuple[int, np.ndarray]]:
         raise DataError(
             f"the clip was cut short or damaged: it has {samples:,} of {stated:,} samples"
         )
+
+
+def _floats(frame: Any) -> np.ndarray:
+    """Not by PyAV's resampler: a forked child that frees its threads would wait for ever."""
+    stored = frame.to_ndarray()
+    stored = stored.T if frame.format.is_planar else stored.reshape(frame.samples, -1)
+    if stored.dtype.kind == "f":
+        return _checked(stored).astype(np.float32, copy=False)
+    signed = (stored ^ 128).view(np.int8) if stored.dtype.kind == "u" else stored
+    return np.multiply(signed, 2.0 ** (1 - 8 * signed.itemsize), dtype=np.float32)
 
 
 def _stated_samples(data: bytes, container: str, stream: Any) -> int:
