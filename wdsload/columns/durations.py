@@ -95,7 +95,7 @@ def _seconds(member: "_Member") -> float:
     return max(seconds, 0.0)
 
 
-def _measured(file: io.IOBase, *, is_trimmed: bool = False) -> float:
+def _measured(file: "_Member | io.BytesIO", *, is_trimmed: bool = False) -> float:
     """By the header, or by all the packets where FFmpeg could only guess from the first."""
     av = import_av()
     with open_media(file) as container:
@@ -118,7 +118,7 @@ def _measured(file: io.IOBase, *, is_trimmed: bool = False) -> float:
         return float(ticks * stream.time_base)
 
 
-def _states_length(file: io.IOBase) -> bool:
+def _states_length(file: "_Member | io.BytesIO") -> bool:
     """Whether an MP3's first frame speaks for the whole file, which may be several joined."""
     position, size = file.tell(), file.seek(0, io.SEEK_END)
     file.seek(0)
