@@ -8,6 +8,7 @@ cases (train and tiny unless given):
   lambda, recipe        Python transforms; TrivialAugment or ColorJitter, erasing and captions
   recipes               whole recipes, also one by one: clip, timm, timm-eval, reference, simclr,
                         dino, dino-compiled, convert, segmentation
+  sound                 WAV, FLAC and MP3 to 16 kHz mono, and to Whisper's features
   remote                from a local S3 server, with and without 50 ms added to each request
   shuffle               how well each order trains on data sorted by class, and what it costs on S3
   blend                 200 sources beside one dataset; a far step; packing sequences
@@ -50,6 +51,7 @@ from benchmarks import (
     remote,
     shuffling,
     simulation,
+    sound,
     throughput,
 )
 from benchmarks.contenders import PEERS
@@ -103,6 +105,7 @@ CASES = {
     "columns": columns.run,
     "planet": simulation.run_planet,
     "first-day": first_day.run,
+    "sound": sound.run,
     "pack": run_pack,
     "sources": run_sources,
     "device": device.run,

@@ -12,7 +12,9 @@ import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pytest
+import soundfile
 
 import wdsload
 from tests.support.images import picture
@@ -85,6 +87,14 @@ def write_photos(folder):
         path.with_suffix(".txt").write_text(f"a photo of a {label}\n")
 
 
+def write_speech(folder):
+    folder.mkdir()
+    for number, word in enumerate(["one", "two", "three", "four", "five", "six", "seven", "eight"]):
+        tone = np.sin(np.arange(4410 * (number + 3)) * (number + 1) / 20) / 4
+        soundfile.write(folder / f"{number}.flac", tone, 22050)
+        (folder / f"{number}.txt").write_text(f"number {word}\n")
+
+
 def environment(folder, s3):
     programs = folder / "bin"
     programs.mkdir()
@@ -106,6 +116,7 @@ def environment(folder, s3):
 @each([page for page in PAGES if examples_of(page)])
 def test_the_examples_run(page, tmp_path, s3):
     write_photos(tmp_path / "work" / "photos")
+    write_speech(tmp_path / "work" / "speech")
     result = subprocess.run(
         [warm_python(), "-c", DRIVER, json.dumps([str(page), examples_of(page)])],
         cwd=tmp_path / "work",

@@ -12,7 +12,7 @@ from wdsload.format import index
 from wdsload.format.media_headers import AUDIO_TYPES, MEDIA_TYPES, field_type
 from wdsload.format.shard_list import ShardEntry
 from wdsload.format.tar.scan import stream_runs
-from wdsload.ops.decode.audio import check_audio
+from wdsload.ops.decode.audio import check_sound
 from wdsload.ops.decode.fields import decode_field
 from wdsload.ops.decode.video import FRAMES_TYPE
 from wdsload.pack.checking import measure
@@ -191,6 +191,6 @@ def _decode(field: str, data: bytes, has_frames: bool) -> None:
     if field_type(field) in MEDIA_TYPES or (has_frames and field_type(field) == FRAMES_TYPE):
         measure(field, data, decode=True)
     elif field_type(field) in AUDIO_TYPES:
-        check_audio(data)
+        check_sound(data, decode=True)
     else:
         decode_field(field, data, Decode())

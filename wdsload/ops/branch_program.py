@@ -6,7 +6,9 @@ from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 
 from wdsload.format.media_headers import IMAGE_TYPES, field_type
 from wdsload.ops.chunk_values import Absent, Values, allocate_new
+from wdsload.ops.decode.audio import AudioDecoder
 from wdsload.ops.decode.images import ImageDecoder, mask, raw
+from wdsload.ops.decode.sounds import DecodeSounds
 from wdsload.ops.decode.values import DecodeLists, DecodeValues
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.stage_routes import StageRoutes
@@ -153,6 +155,8 @@ class Program:
         return is_pil and isinstance(next(seeing, None), Calls)
 
     def _plain(self, slot: Slot, number: int) -> DecodeValues:
+        if type(slot.decoder) is AudioDecoder:
+            return DecodeSounds(slot, number, slot.decoder)
         return DecodeValues(slot, number, self._types(slot), self._options)
 
 
