@@ -208,10 +208,10 @@ def test_out_may_lie_inside_src(src, out, inside, capsys):
 
 @pytest.mark.parametrize(
     ("name", "code", "cause"),
-    [("missing", 1, "no such folder"), ("a.pdf", 2, "is a file"), (".", 1, "holds no images")],
+    [("missing", 1, "no such folder"), ("README.pdf", 2, "is a file"), (".", 1, "holds no images")],
 )
 def test_a_wrong_source_is_named(src, out, capsys, name, code, cause):
-    make_tree(src, {"a.pdf": ""})
+    make_tree(src, {"README.pdf": ""})
     assert run("pack", "folder", src / name, out) == code
     assert cause in capsys.readouterr().err
 

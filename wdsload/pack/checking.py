@@ -1,4 +1,4 @@
-"""Open every image and video before anything is written, on all cores."""
+"""Check every file before anything is written, on all cores."""
 
 import argparse
 import dataclasses
@@ -7,21 +7,24 @@ import io
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
 from wdsload import native
 from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError
-from wdsload.format.media_headers import IMAGE_TYPES, VIDEO_TYPES, field_type
+from wdsload.format.file_checks import check_structure, check_video
+from wdsload.format.media_headers import AUDIO_TYPES, IMAGE_TYPES, VIDEO_TYPES, field_type
 from wdsload.job.cores import usable_cores
+from wdsload.ops.decode.audio import check_sound
 from wdsload.ops.decode.video import FRAMES_TYPE, Video, zip_frames
-from wdsload.pack.files import read_file
+from wdsload.pack.files import open_file, read_file, stored_field
 from wdsload.pack.items import Item, Media
 from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
 from wdsload.pack.tasks import run_tasks
+from wdsload.pack.trees import FileTree
 
 _MOST_PER_TASK = 1024
 _OTHER_FORMATS = {name.upper(): name for name in ("webp", "gif", "bmp", "ppm", "tiff", "avif")}
@@ -33,7 +36,7 @@ def add_decode_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--decode",
         action="store_true",
-        help="check each image by decoding it (default: by its structure, which is much faster)",
+        help="check each file by decoding it (default: by its structure, which is much faster)",
     )
 
 
@@ -107,6 +110,43 @@ def _measure_all(decode: bool, fields: dict[str, bytes | str]) -> dict[str, Medi
 
 def _holds_frames(field: str, path: str) -> bool:
     return field_type(field) == FRAMES_TYPE and os.path.isdir(path)
+
+
+class CheckedFile(NamedTuple):
+    size: int
+    stamp: int
+    media: Media | None  # an image's. The index measures a video as it is stored.
+    data: bytes  # empty for a video
+
+
+def check_file(tree: FileTree, name: str, *, decode: bool) -> CheckedFile:
+    """Check a source's file of any kind, as `check_data` does. A video is read piece by piece."""
+    field = stored_field(name)
+    if field in VIDEO_TYPES and not tree.archive:
+        with open_file(tree.root + name) as (file, size, stamp):
+            check_video(file, size, decode=decode)
+        return CheckedFile(size, stamp, None, b"")
+    data, stamp = tree.read(name)
+    return CheckedFile(len(data), stamp, check_data(field, data, decode=decode), data)
+
+
+def check_data(field: str, data: bytes, *, decode: bool) -> Media | None:
+    """Check the bytes of any field, and give an image's size. The error gives the cause alone.
+
+    What we cannot decode passes, unless its structure shows that it was cut short.
+    """
+    kind = field_type(field)
+    if kind in IMAGE_TYPES:
+        return measure(field, data, decode=decode)
+    if not data:
+        raise DataError("the file is empty")
+    if kind in VIDEO_TYPES:
+        check_video(io.BytesIO(data), len(data), decode=decode)
+    elif kind in AUDIO_TYPES:
+        check_sound(data, decode=decode)
+    else:
+        check_structure(kind, data, decode=decode)
+    return None
 
 
 def measure(field: str, data: bytes, *, decode: bool) -> Media:

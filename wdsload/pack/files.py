@@ -1,25 +1,27 @@
 """List, find and read the local files of a source."""
 
+import contextlib
 import os
+import re
 import stat
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from wdsload.errors import DataError, NotFoundError, UsageError
+from wdsload.format.media_headers import AUDIO_TYPES, MEDIA_TYPES
 
+_COMMON_TYPES = MEDIA_TYPES | AUDIO_TYPES | {"txt", "npy"}
 _JPEG_SPELLINGS = ("jpeg", "jpe", "jfif")
+_EXTENSION = re.compile(r"\.((?:[a-z]{1,8}\.(?=gz$))?(?!\d+$|cls$)[a-z0-9]{1,12})$")
 
 
 def read_file(path: str | os.PathLike[str]) -> tuple[bytes, int]:
     """Return a regular file's bytes and modification time. The error gives the cause alone."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block
+        descriptor, status = _open_regular(path)
         try:
-            status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode):
-                raise DataError("it is not a regular file")
             data = os.read(descriptor, status.st_size)
             while len(data) < status.st_size:
                 if not (more := os.read(descriptor, status.st_size - len(data))):
@@ -30,6 +32,41 @@ def read_file(path: str | os.PathLike[str]) -> tuple[bytes, int]:
             os.close(descriptor)
     except OSError as error:
         raise DataError(f"cannot read it: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def open_file(path: str | os.PathLike[str]) -> Iterator[tuple[BinaryIO, int, int]]:
+    """As `read_file`, for what may not fit in memory: the open file, its size and its time."""
+    try:
+        descriptor, status = _open_regular(path)
+        with open(descriptor, "rb") as file:
+            yield file, status.st_size, status.st_mtime_ns
+    except OSError as error:
+        raise DataError(f"cannot read it: {error.strerror}") from error
+
+
+def _open_regular(path: str | os.PathLike[str]) -> tuple[int, os.stat_result]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        os.close(descriptor)
+        raise DataError("it is not a regular file")
+    return descriptor, status
+
+
+def stored_field(path: str) -> str:
+    """As `media_field`, for a file of any kind: also `nii.gz`, and `bin` if it has no extension."""
+    field = media_field(path)
+    if field in _COMMON_TYPES:
+        return field
+    return found[1] if (found := _EXTENSION.search(path.lower())) else "bin"
+
+
+def without_extension(path: str) -> str:
+    field = stored_field(path)
+    if field == "bin" and media_field(path) != "bin":
+        return path
+    return path.rsplit(".", 1 + field.count("."))[0]
 
 
 def media_field(path: str | os.PathLike[str]) -> str:

@@ -40,6 +40,9 @@ log = logging.getLogger("wdsload")
 _PICTURES = re.compile(
     r"(\*|jpeg|png)?[ _-]?(images?|imgs?)[ _-]?(\*|\d+)?|\*20\d\d", re.IGNORECASE
 )
+_OTHER_MEDIA = re.compile(
+    r"(\*[ _-]?)?(audios?|sounds?|wavs?|clips?|videos?|files|data)[ _-]?(\*|\d+)?", re.IGNORECASE
+)
 _BARE = re.compile(r"(\*|[\d _-]|set|data|images?|imgs?)+")  # says no more than its split
 _MASKS = re.compile(
     r"(.*[ _-])?(masks?|labels?|annotations?|segmentations?(class)?|gt|ground_?truth|trimaps?)",
@@ -62,7 +65,8 @@ class LayoutCheck:
     tree: FileTree
     splits: Sequence[SplitFolder]
     placed: dict[str, FolderRole]  # the folders that hold images
-    others: Sequence[str]  # the files that are no images
+    others: Sequence[str]  # the files that are no samples
+    what: str  # a sample's main file, such as "image"
 
     def refuse_masks(self, images: Sequence[str]) -> None:
         """Masks would become samples of their own."""
@@ -73,7 +77,7 @@ class LayoutCheck:
                 siblings["/".join(parts[:depth])].add(name)
         for parent, names in siblings.items():
             masks = _train_first(filter(_MASKS.fullmatch, names))
-            pictures = _train_first(n for n in names if _is_for_images(n) or split_called(n))
+            pictures = _train_first(n for n in names if _is_named(_PICTURES, n) or split_called(n))
             if masks and pictures and len(names) - len(masks) - len(pictures) < _FEW_CLASSES:
                 source, mask, start = self.src, masks[0], f"{parent}/".lstrip("/")
                 masked = self._inside(f"{start}{mask}/")  # perhaps only the test images have any
@@ -141,14 +145,14 @@ class LayoutCheck:
             classes[place.split] |= {place.class_name} - {""}
         names = sorted(set().union(*classes.values()))
         cause = f"the folders {some(names)} do not look like classes"
-        are_pictures = len(names) <= _FEW_CLASSES and any(map(_is_for_images, names))
+        are_pictures = len(names) <= _FEW_CLASSES and any(map(self._only_holds, names))
         if are_pictures and (labelled := self._command_for_labels(any_table=True)):
             self._refuse(cause, *labelled)
         trained = [place for place in self.placed.values() if place.split == "train"]
         inner = {place.inner for place in trained or self.placed.values()}
         only = f"{names[0]}/" if len(names) == 1 else None
         if only and only not in inner and len(subfolders(inner, only)) > 1:
-            cause = f"{names[0]} would be the only class, though it holds folders of images"
+            cause = f"{names[0]} would be the only class, though it holds folders of {self.what}s"
             self._refuse(cause, self._one_level_down(names[0]))
         are_parts = len(names) > 1 and self.splits == ONE_SPLIT and all(map(_PART.fullmatch, names))
         if are_parts and len(self._inside(f"{names[0]}/") & self._inside(f"{names[1]}/")) > 1:
@@ -161,13 +165,13 @@ class LayoutCheck:
     def report_labels_beside(self) -> None:
         """The images are right without them, and a table may be joined later."""
         has_classes = any(place.inner for place in self.placed.values())
-        any_table = any(map(_is_for_images, subfolders(self.placed)))
+        any_table = any(map(self._only_holds, subfolders(self.placed)))
         if has_classes and not any(Path(name).stem == "metadata" for name in self._near()):
             return
         if labelled := self._command_for_labels(any_table=any_table):
             command, step = labelled
             line = shlex.join(["wdsload", "pack", *command, "--overwrite"])
-            log.warning("the labels beside the images are not packed. %s: %s", step, line)
+            log.warning("the labels beside the %ss are not packed. %s: %s", self.what, step, line)
 
     def _refuse_unmatched_classes(self, classes: dict[str, set[str]]) -> None:
         """A held-out split may have classes of its own, but not by a slip or as a mere wrapper."""
@@ -187,8 +191,11 @@ class LayoutCheck:
             self._refuse(
                 f"all of {split} is in {name}, which is no class of train",
                 self._command(deeper),
-                "Sort its images into class folders or, to pack them with no cls, run",
+                f"Sort its {self.what}s into class folders or, to pack them with no cls, run",
             )
+
+    def _only_holds(self, name: str) -> bool:
+        return _is_named(_PICTURES if self.what == "image" else _OTHER_MEDIA, name)
 
     def _inside(self, folder: str) -> set[str]:
         return subfolders(self.placed, folder)
@@ -219,7 +226,8 @@ class LayoutCheck:
             unzipped = os.path.splitext(self.tree.archive)[0]
             place = FileTree(os.path.join(unzipped, self.tree.root), "").place
             step = f"To pack its labels too, unzip it into {shlex.quote(unzipped)} and run"
-        if coco := [name for name in self._near() if _COCO_NAME.search(name)]:
+        coco = [name for name in self._near() if _COCO_NAME.search(name)]
+        if coco and self.what == "image":
             annotations = min(coco, key=lambda name: ("train" not in name, "instances" not in name))
             return ["coco", place(annotations), place(_train_first(self.placed)[0]), out], step
         if not tables:
@@ -232,16 +240,16 @@ class LayoutCheck:
     def _refuse(self, cause: str, command: list[str], step: str = "Instead, run") -> NoReturn:
         keep = "If its folders really are your classes, add --classes."
         if self.flags:
-            keep = "If all its images are for training, add --split train=. to your command."
+            keep = f"If all its {self.what}s are for training, add --split train=. to your command."
         raise UsageError(
             f"{self.src}: {cause}, so nothing was written. {keep}\n"
             f"{step}: {shlex.join(['wdsload', 'pack', *command])}"
         )
 
 
-def _is_for_images(name: str) -> bool:
+def _is_named(words: re.Pattern[str], name: str) -> bool:
     """Such as images, train_imgs or val2017."""
-    return bool(_PICTURES.fullmatch(found[1] if (found := split_in(name)) else name))
+    return bool(words.fullmatch(found[1] if (found := split_in(name)) else name))
 
 
 def _train_first(names: Iterable[str]) -> list[str]:

@@ -12,19 +12,20 @@ from wdsload import native
 from wdsload.common.text import decode_text
 from wdsload.errors import DataError, UsageError
 from wdsload.format.split_names import VALID_SPLIT
-from wdsload.pack.checking import add_decode_flag, check_each, measure
+from wdsload.pack.checking import add_decode_flag, check_each, check_file
 from wdsload.pack.drawn_on import Way, add_drawn_on_flag
-from wdsload.pack.files import media_field
+from wdsload.pack.files import stored_field, without_extension
 from wdsload.pack.items import Item, LazyItems
 from wdsload.pack.keys import safe_keys
 from wdsload.pack.options import PackOptions
 from wdsload.pack.pack import pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.reports import report_empty
+from wdsload.pack.sources.folder.kinds import kind_named, noun
 from wdsload.pack.sources.folder.mask_files import converter, possible_turns, settled_turns
 from wdsload.pack.sources.folder.mask_pairs import MaskFolder
 from wdsload.pack.sources.folder.roles import SplitFolder
-from wdsload.pack.sources.folder.scan import FoundImage, scan_folder
+from wdsload.pack.sources.folder.scan import FoundFile, scan_folder
 from wdsload.pack.trees import FileTree
 
 HELP = "A folder or zip of images, by class or flat; a .txt of the same name is the caption."
@@ -39,6 +40,11 @@ EXAMPLE = """
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_decode_flag(parser)
+    parser.add_argument(
+        "--kind",
+        type=kind_named,
+        help="the files that are samples: image, video, sound, or an extension such as npy",
+    )
     parser.add_argument(
         "--tile-jpeg",
         action="store_true",
@@ -78,6 +84,7 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
         options,
         decode=args.decode,
         tile_jpeg=args.tile_jpeg,
+        kind=args.kind,
         classes=args.classes,
         split_folders=args.split or (),
         masks=args.masks,
@@ -92,6 +99,7 @@ def pack_folder(
     *,
     decode: bool = False,
     tile_jpeg: bool = False,
+    kind: str | None = None,
     classes: bool | None = None,
     split_folders: Sequence[SplitFolder] = (),
     masks: str | None = None,
@@ -106,10 +114,12 @@ def pack_folder(
     if len({folder for _, folder in split_folders}) < len(set(split_folders)):
         raise UsageError("--split gives one folder to two splits. Give each its own.")
     flags = ["--no-classes"] * (classes is False) + (["--masks", masks] if masks else [])
+    flags += ["--kind", kind] if kind else []
     scan = scan_folder(
         tree,
         os.fspath(out),
         problems,
+        kind=kind,
         classes=classes,
         splits=split_folders,
         masks=mask_folder,
@@ -122,7 +132,9 @@ def pack_folder(
     }
     problems.settle(options.on_error, sum(map(len, splits.values())))
     if not any(splits.values()):
-        raise DataError(f"{src}: none of its images can be read, so there is nothing to pack.")
+        raise DataError(
+            f"{src}: none of its {noun(scan.kind)}s can be read, so there is nothing to pack."
+        )
     metadata = {"classes": scan.classes, "masks": masks and ["mask.png"]}
     return pack(splits, out, options, metadata={k: v for k, v in metadata.items() if v})
 
@@ -148,9 +160,9 @@ def _item(
     mask: str | None,
 ) -> Item:
     width, height, size, stamp, *others = facts.tolist()
-    field = media_field(name)
+    field = stored_field(name)
     fields: dict[str, Any] = {field: trees.images.source(name, size, stamp, convert)}
-    media = {field: (width, height, 1)}
+    media = {field: (width, height, 1)} if width else {}
     if label is not None:
         fields["cls"] = b"%d" % label
     if caption is not None:
@@ -158,12 +170,12 @@ def _item(
     if mask is not None:
         fields["mask.png"] = trees.masks.source(mask, others[2], others[3], converter(others[4]))
         media["mask.png"] = media[field]
-    return Item(key, fields, name, media)
+    return Item(key, fields, name, media, name)
 
 
 def _check(
     trees: _Trees,
-    found: list[FoundImage],
+    found: list[FoundFile],
     problems: Problems,
     options: PackOptions,
     drawn_on: Way | None,
@@ -173,7 +185,7 @@ def _check(
 ) -> LazyItems:
     check = functools.partial(_examine, trees, decode or tile_jpeg)
     results = check_each(check, map(tuple, found), len(found), options)
-    good: list[FoundImage] = []
+    good: list[FoundFile] = []
     blank: list[str] = []
     facts = np.empty((len(found), 11), np.int64)
     for result, image in zip(results, found, strict=True):
@@ -187,20 +199,20 @@ def _check(
     report_empty("caption", blank, len(good))
     turns = facts[: len(good), 8:]
     turns[:, 0] = settled_turns(turns, [image.path for image in good], drawn_on)
-    keys = safe_keys([image.path.rpartition(".")[0] for image in good])
+    keys = safe_keys([without_extension(image.path) for image in good])
     make = functools.partial(_item, trees, native.tile_jpeg if tile_jpeg else None)
-    columns = ([image[at] for image in good] for at in range(len(FoundImage._fields)))
+    columns = ([image[at] for image in good] for at in range(len(FoundFile._fields)))
     return LazyItems(make, keys, facts[: len(good)], *columns)
 
 
-def _examine(trees: _Trees, decode: bool, found: FoundImage) -> tuple[int, ...]:
+def _examine(trees: _Trees, decode: bool, found: FoundFile) -> tuple[int, ...]:
     """Width, height, each file's size and stamp, the mask's turns, and if the caption is blank."""
     image, caption, _, mask = found
     causes = []
     width = height = 0
     try:
-        data, stamp = trees.images.read(image)
-        width, height, _ = measure(media_field(image), data, decode=decode)
+        size, stamp, media, data = check_file(trees.images, image, decode=decode)
+        width, height, _ = media or (0, 0, 0)
     except DataError as error:
         causes.append(str(error))
     text, text_stamp, is_blank = b"", 0, False
@@ -219,5 +231,5 @@ def _examine(trees: _Trees, decode: bool, found: FoundImage) -> tuple[int, ...]:
             causes.append(f"its mask {os.path.basename(mask)}: {error}")
     if causes:
         raise DataError("; ".join(causes))
-    files = len(data), stamp, len(text), text_stamp, len(ids), ids_stamp
+    files = size, stamp, len(text), text_stamp, len(ids), ids_stamp
     return width, height, *files, *turns, is_blank

@@ -1,0 +1,135 @@
+"""Folders of videos, sounds, arrays, texts and other files."""
+
+import gzip
+import io
+import tempfile
+import wave
+
+import av
+import numpy as np
+import pytest
+
+import wdsload
+from tests.support.packing import contents, make_tree, read_metadata, read_samples
+from tests.support.raw_sources import pack, refusal
+
+
+def video(kind="mp4", frames=6, **options):
+    file = tempfile.NamedTemporaryFile()  # noqa: SIM115
+    with av.open(file.name, "w", format=kind, options=options) as container:
+        stream = container.add_stream("mpeg4", rate=10)
+        stream.width, stream.height = 48, 32
+        for pixels in np.random.default_rng(0).integers(0, 255, (frames, 32, 48, 3), np.uint8):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        container.mux(stream.encode())
+    with file:
+        return file.read()
+
+
+def sound(samples=800):
+    with wave.open(file := io.BytesIO(), "wb") as out:
+        out.setparams((1, 2, 8000, 0, "NONE", ""))
+        out.writeframes(bytes(2 * samples))
+    return file.getvalue()
+
+
+def array(value=1):
+    np.save(file := io.BytesIO(), np.full((4, 8), value))
+    return file.getvalue()
+
+
+def fields(out, split="train"):
+    return {key: sorted(sample) for key, sample in read_samples(out, split).items()}
+
+
+def test_videos_get_classes_splits_and_their_sizes(tmp_path):
+    names = ["train/run/a.mp4", "train/swim/b.MP4", "val/swim/c.mp4"]
+    src = make_tree(tmp_path / "in", dict.fromkeys(names, video()) | {"README.md": "Kinetics"})
+    out = pack("folder", src, tmp_path / "out")
+    assert read_metadata(out) == {"classes": ["run", "swim"]}
+    assert read_samples(out, "val") == {"val_swim_c": {"mp4": video(), "cls": b"1"}}
+    assert len(wdsload.open(out).where("frames = 6 AND width = 48")) == 2
+    assert contents(pack("folder", src, tmp_path / "decoded", "--decode")) == contents(out)
+
+
+def test_sounds_keep_their_transcripts(tmp_path):
+    files = {"19/a.wav": sound(), "19/a.txt": "Hello\r\n", "26/b.wav": sound(), "26/b.txt": "you"}
+    out = pack("folder", make_tree(tmp_path / "in", files), tmp_path / "out", "--no-classes")
+    assert read_samples(out)["19_a"] == {"wav": sound(), "txt": b"Hello"}
+
+
+def test_an_audiofolder_is_sent_to_pack_table(tmp_path, capsys):
+    files = {"data/a.wav": sound(), "metadata.csv": "file_name,text\ndata/a.wav,hi\n"}
+    said = refusal(capsys, "folder", make_tree(tmp_path / "in", files), tmp_path / "out")
+    assert "wdsload pack table" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "whole"),
+    [
+        ("mp4", video(movflags="faststart")),
+        ("mov", video("mov")),
+        ("mkv", video("matroska")),
+        ("avi", video("avi")),
+        ("wav", sound()),
+        ("npy", array()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_cut_file_is_a_bad_sample(tmp_path, capsys, name, whole):
+    files = {f"good.{name}": whole, f"cut.{name}": whole[:-90], f"junk.{name}": "<html>" * 9}
+    src = make_tree(tmp_path / "in", files | {f"empty.{name}": b""})
+    assert "3 bad samples" in refusal(capsys, "folder", src, tmp_path / "out")
+    assert fields(pack("folder", src, tmp_path / "out", "--on-error", "skip")) == {"good": [name]}
+
+
+@pytest.mark.parametrize(
+    ("name", "whole"),
+    [("mp4", video()), ("nii.gz", gzip.compress(array()))],
+    ids=["mp4", "gzip"],
+)
+def test_decode_finds_damage_that_no_header_shows(tmp_path, capsys, name, whole):
+    start, stop = len(whole) // 4, len(whole) // 2
+    damaged = whole[:start] + bytes(stop - start) + whole[stop:]
+    src = make_tree(tmp_path / "in", {f"a.{name}": whole, f"b.{name}": damaged})
+    said = refusal(capsys, "folder", src, tmp_path / "out", "--decode")
+    assert "1 bad sample" in said and f"b.{name}" in said
+
+
+def many(pattern, data, count=4):
+    return {pattern.format(number): data for number in range(count)}
+
+
+@pytest.mark.parametrize(
+    ("files", "stored"),
+    [
+        (many("{}.npy", array()) | many("{}.txt", "hi") | many("{}.json", "1"), ["npy", "txt"]),
+        (many("pos/{}.txt", "fine") | {"README.txt": "x", "LICENSE": "x"}, ["cls", "txt"]),
+        (many("{}.nii.gz", gzip.compress(b"scan")), ["nii.gz"]),
+        (many("1.2.840.{}", b"scan"), ["bin"]),
+        (many("{}.wav", sound()) | {"cover.jpg": None}, ["wav"]),
+        (many("{}.wav", sound()) | many("{}.phn", "h") | many("{}.lab", "h"), ["wav"]),
+        (many("{}.jpg", None) | many("{}.npy", array(), 50), ["jpg"]),
+        (many("{}.jpg", None) | many("film{}.mp4", b"x", 3), ["jpg"]),
+    ],
+)
+def test_the_main_kind_makes_the_samples(tmp_path, capsys, files, stored):
+    out = pack("folder", make_tree(tmp_path / "in", files), tmp_path / "out")
+    assert [*fields(out).values()] == [stored] * 4
+    assert ("left out" in capsys.readouterr().err) == (len(files) > 4)
+
+
+def test_videos_with_thumbnails_need_kind(tmp_path, capsys):
+    src = make_tree(tmp_path / "in", many("{}.mp4", video()) | many("{}.jpg", None))
+    assert "--kind image or --kind video" in refusal(capsys, "folder", src, tmp_path / "out")
+    for kind, field in ("video", "mp4"), ("images", "jpg"), (".JPEG", "jpg"):
+        out = pack("folder", src, tmp_path / f"out{kind}", "--kind", kind)
+        assert [*fields(out).values()] == [[field]] * 4
+        assert "left out 4 files" in capsys.readouterr().err
+    assert "holds no sounds" in refusal(capsys, "folder", src, tmp_path / "out", "--kind", "audio")
+
+
+def test_tables_are_no_samples_unless_kind_says_so(tmp_path, capsys):
+    src = make_tree(tmp_path / "in", {"train.csv": "a\n1\n", "test.csv": "a\n2\n"})
+    assert "pack table" in refusal(capsys, "folder", src, tmp_path / "out")
+    assert len(fields(pack("folder", src, tmp_path / "out", "--kind", "csv"))) == 2
