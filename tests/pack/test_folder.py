@@ -21,7 +21,7 @@ from wdsload import native
 from wdsload.dataset.open import open_dataset
 from wdsload.format.tar.ustar import check_key
 from wdsload.pack.keys import safe_keys
-from wdsload.pack.sources.folder.source import clean_caption
+from wdsload.pack.sources.folder.companions import clean_caption
 from wdsload.storage import Store
 
 

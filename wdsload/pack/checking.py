@@ -15,8 +15,15 @@ from wdsload import native
 from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError
 from wdsload.format.file_checks import check_structure, check_video
-from wdsload.format.media_headers import AUDIO_TYPES, IMAGE_TYPES, VIDEO_TYPES, field_type
+from wdsload.format.media_headers import (
+    AUDIO_TYPES,
+    IMAGE_TYPES,
+    TEXT_TYPES,
+    VIDEO_TYPES,
+    field_type,
+)
 from wdsload.job.cores import usable_cores
+from wdsload.native.tiff import NoDecoderError
 from wdsload.ops.decode.audio import check_sound
 from wdsload.ops.decode.video import FRAMES_TYPE, Video, zip_frames
 from wdsload.pack.files import open_file, read_file, stored_field
@@ -136,10 +143,13 @@ def check_data(field: str, data: bytes, *, decode: bool) -> Media | None:
     What we cannot decode passes, unless its structure shows that it was cut short.
     """
     kind = field_type(field)
-    if kind in IMAGE_TYPES:
-        return measure(field, data, decode=decode)
-    if not data:
+    if not data and kind not in TEXT_TYPES:
         raise DataError("the file is empty")
+    if kind in IMAGE_TYPES:
+        try:
+            return *native.check_image(data, decode=decode), 1
+        except NoDecoderError as error:
+            return *error.size, 1
     if kind in VIDEO_TYPES:
         check_video(io.BytesIO(data), len(data), decode=decode)
     elif kind in AUDIO_TYPES:
@@ -150,13 +160,15 @@ def check_data(field: str, data: bytes, *, decode: bool) -> Media | None:
 
 
 def measure(field: str, data: bytes, *, decode: bool) -> Media:
-    """Check an image or video and give its size. The error gives the cause alone."""
+    """Give the size of an image or video that must decode. The error gives the cause alone."""
     if not data:
         raise DataError("the file is empty")
     if field_type(field) in _CLIP_TYPES:
         return Video(data).check()
-    width, height = native.check_image(data, decode=decode)
-    return width, height, 1
+    try:
+        return *native.check_image(data, decode=decode), 1
+    except NoDecoderError as error:
+        raise DataError(f"it is {error.what}, and its pixels are needed here") from error
 
 
 def image_type(data: bytes) -> str:

@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -85,7 +85,9 @@ class LayoutCheck:
                 if not parent and not self.tree.archive:
                     source, mask = self.tree.place(pictures[0]), self.tree.place(mask)
                 cause = f"{masks[0]} looks like the masks of {pictures[0]}"
-                self._refuse(cause, ["folder", source, redact(self.out), "--masks", mask])
+                self._refuse(
+                    cause, ["folder", source, redact(self.out), *self.flags, "--masks", mask]
+                )
         masks = [stem for p in images if (stem := p.rpartition(".")[0]).endswith(_MASK_ENDINGS)]
         stems = {path.rpartition(".")[0] for path in images} if masks else set()
         masks = [stem for stem in masks if stem.rpartition("_")[0] in stems]
@@ -139,7 +141,8 @@ class LayoutCheck:
                 paired |= {other: "train", top: split}
         return paired
 
-    def refuse_false_classes(self) -> None:
+    def refuse_false_classes(self, paired_flag: Callable[[], list[str]]) -> None:
+        """`paired_flag` gives the flag that keeps the files of a folder such as labels."""
         classes: dict[str, set[str]] = defaultdict(set)
         for place in self.placed.values():
             classes[place.split] |= {place.class_name} - {""}
@@ -148,6 +151,8 @@ class LayoutCheck:
         are_pictures = len(names) <= _FEW_CLASSES and any(map(self._only_holds, names))
         if are_pictures and (labelled := self._command_for_labels(any_table=True)):
             self._refuse(cause, *labelled)
+        if are_pictures and (flag := paired_flag()):
+            self._refuse(cause, self._command(self._given_splits(), *flag))
         trained = [place for place in self.placed.values() if place.split == "train"]
         inner = {place.inner for place in trained or self.placed.values()}
         only = f"{names[0]}/" if len(names) == 1 else None
@@ -159,8 +164,10 @@ class LayoutCheck:
             self._refuse(cause, self._command([SplitFolder("train", f"{n}/") for n in names]))
         self._refuse_unmatched_classes(classes)
         if are_pictures:
-            splits = () if self.splits == ONE_SPLIT else self.splits
-            self._refuse(cause, self._command(splits, "--no-classes"))
+            self._refuse(cause, self._command(self._given_splits(), "--no-classes"))
+
+    def _given_splits(self) -> Sequence[SplitFolder]:
+        return () if self.splits == ONE_SPLIT else self.splits
 
     def report_labels_beside(self) -> None:
         """The images are right without them, and a table may be joined later."""

@@ -1,4 +1,4 @@
-"""Which folders of an image folder are splits, and which are classes.
+"""Which folders of a source are splits, and which are classes.
 
 A folder is a path that ends in "/", and the source itself is "".
 """
@@ -10,7 +10,7 @@ from wdsload.format.split_names import are_all_splits, split_folders
 
 
 class SplitFolder(NamedTuple):
-    """Where a split's images are. `*/train/` is the folder train of every class."""
+    """Where a split's files are. `*/train/` is the folder train of every class."""
 
     split: str
     folder: str
@@ -28,6 +28,10 @@ class FolderRole(NamedTuple):
     @property
     def class_name(self) -> str:
         return self.inner.partition("/")[0]
+
+
+def folder_of(path: str) -> str:
+    return path[: path.rfind("/") + 1]
 
 
 def subfolders(folders: Iterable[str], parent: str = "") -> set[str]:

@@ -1,18 +1,20 @@
-"""A folder of images, laid out as for torchvision's ImageFolder, with optional captions."""
+"""A folder of files of any kind, laid out as for torchvision's ImageFolder or for YOLO."""
 
 import argparse
 import functools
+import itertools
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from wdsload import native
-from wdsload.common.text import decode_text
 from wdsload.errors import DataError, UsageError
+from wdsload.format.media_headers import TEXT_TYPES
 from wdsload.format.split_names import VALID_SPLIT
-from wdsload.pack.checking import add_decode_flag, check_each, check_file
+from wdsload.pack.checking import CheckedFile, add_decode_flag, check_each, check_file
 from wdsload.pack.drawn_on import Way, add_drawn_on_flag
 from wdsload.pack.files import stored_field, without_extension
 from wdsload.pack.items import Item, LazyItems
@@ -20,22 +22,23 @@ from wdsload.pack.keys import safe_keys
 from wdsload.pack.options import PackOptions
 from wdsload.pack.pack import pack
 from wdsload.pack.problems import Problems
-from wdsload.pack.reports import report_empty
+from wdsload.pack.sources.folder.companions import NO_FACTS, Caption, Companion, as_utf8
 from wdsload.pack.sources.folder.kinds import kind_named, noun
-from wdsload.pack.sources.folder.mask_files import converter, possible_turns, settled_turns
-from wdsload.pack.sources.folder.mask_pairs import MaskFolder
 from wdsload.pack.sources.folder.roles import SplitFolder
-from wdsload.pack.sources.folder.scan import FoundFile, scan_folder
+from wdsload.pack.sources.folder.scan import FolderFlags, FolderScan, FoundFile, scan_folder
 from wdsload.pack.trees import FileTree
 
-HELP = "A folder or zip of images, by class or flat; a .txt of the same name is the caption."
+HELP = "A folder or zip of images, videos, sounds or other files: by class, flat, or as for YOLO."
 EXAMPLE = """
     wdsload pack folder photos shards
     wdsload pack folder photos shards --decode --on-error skip
     wdsload pack folder images shards --masks masks
+    wdsload pack folder sharp shards --with blurred=blurred
     wdsload pack folder data shards --split train=learn --split val=holdout
     wdsload pack folder imagenet s3://my-bucket/imagenet --tile-jpeg --ray
 """
+
+_MAIN_FACTS = 4  # size, stamp, width and height
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,6 +68,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--masks", metavar="DIR", help="store the file of each image's name in DIR as its mask.png"
     )
+    parser.add_argument(
+        "--with",
+        dest="pairs",
+        action="append",
+        type=_paired_folder,
+        metavar="NAME=DIR",
+        help="store the file of each sample's name in DIR as its NAME.ext; repeat it",
+    )
+    parser.add_argument(
+        "--yolo",
+        nargs="?",
+        const="",
+        metavar="YAML",
+        help="the .txt files are YOLO labels; YAML has the names and splits (default: SRC's own)",
+    )
     add_drawn_on_flag(parser)
 
 
@@ -77,18 +95,27 @@ def _split_folder(text: str) -> SplitFolder:
     return SplitFolder(name, f"{os.path.normpath(folder)}/".removeprefix("./"))
 
 
+def _paired_folder(text: str) -> tuple[str, str]:
+    name, _, folder = text.partition("=")
+    if not folder or not re.fullmatch("[a-z][a-z0-9_]{0,19}", name):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not NAME=DIR with a short lower-case name, such as depth=depth_maps"
+        )
+    return name, folder
+
+
 def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
-    return pack_folder(
-        args.src,
-        args.out,
-        options,
-        decode=args.decode,
-        tile_jpeg=args.tile_jpeg,
+    flags = FolderFlags(
         kind=args.kind,
         classes=args.classes,
-        split_folders=args.split or (),
+        splits=args.split or (),
         masks=args.masks,
+        pairs=args.pairs or (),
+        yolo=args.yolo,
         drawn_on=args.drawn_on,
+    )
+    return pack_folder(
+        args.src, args.out, options, flags, decode=args.decode, tile_jpeg=args.tile_jpeg
     )
 
 
@@ -96,38 +123,30 @@ def pack_folder(
     src: str | os.PathLike[str],
     out: str | os.PathLike[str],
     options: PackOptions,
+    flags: FolderFlags = FolderFlags(),  # noqa: B008 (a tuple)
     *,
     decode: bool = False,
     tile_jpeg: bool = False,
-    kind: str | None = None,
-    classes: bool | None = None,
-    split_folders: Sequence[SplitFolder] = (),
-    masks: str | None = None,
-    drawn_on: Way | None = None,
 ) -> dict[str, int]:
-    """Pack the images under `src`, and return each split's count."""
+    """Pack the files under `src`, and return each split's count."""
     if tile_jpeg and not native.available():
         raise UsageError("--tile-jpeg needs the C kernel. `wdsload doctor` says how to get it.")
-    tree = FileTree.at(os.fspath(src))
-    mask_folder = MaskFolder(tree, masks) if masks else None
-    problems = Problems()
-    if len({folder for _, folder in split_folders}) < len(set(split_folders)):
+    if len({folder for _, folder in flags.splits}) < len(set(flags.splits)):
         raise UsageError("--split gives one folder to two splits. Give each its own.")
-    flags = ["--no-classes"] * (classes is False) + (["--masks", masks] if masks else [])
-    flags += ["--kind", kind] if kind else []
-    scan = scan_folder(
-        tree,
-        os.fspath(out),
-        problems,
-        kind=kind,
-        classes=classes,
-        splits=split_folders,
-        masks=mask_folder,
-        flags=flags,
+    names = [name for name, _ in flags.pairs] + ["mask"] * bool(flags.masks)
+    if len(set(names)) < len(names):
+        raise UsageError("Two folders of --with or --masks have one NAME. Give each its own.")
+    tree, problems = FileTree.at(os.fspath(src)), Problems()
+    scan = scan_folder(tree, os.fspath(out), flags, problems)
+    sample = _SampleFiles(
+        scan.tree,
+        "" if tree.archive else scan.tree.root.removeprefix(tree.root),
+        [Caption("caption", scan.tree), *(companion for companion, _ in scan.companions)],
+        decode or tile_jpeg,
+        native.tile_jpeg if tile_jpeg and noun(scan.kind) == "image" else None,
     )
-    trees = _Trees(scan.tree, mask_folder.tree if mask_folder else tree)
     splits = {
-        split: _check(trees, found, problems, options, drawn_on, decode=decode, tile_jpeg=tile_jpeg)
+        split: _checked(sample, scan, found, problems, options, flags.drawn_on)
         for split, found in scan.splits.items()
     }
     problems.settle(options.on_error, sum(map(len, splits.values())))
@@ -135,101 +154,85 @@ def pack_folder(
         raise DataError(
             f"{src}: none of its {noun(scan.kind)}s can be read, so there is nothing to pack."
         )
-    metadata = {"classes": scan.classes, "masks": masks and ["mask.png"]}
-    return pack(splits, out, options, metadata={k: v for k, v in metadata.items() if v})
+    metadata = scan.metadata | ({"masks": ["mask.png"]} if flags.masks else {})
+    del scan
+    return pack(splits, out, options, metadata=metadata)
 
 
-def clean_caption(data: bytes) -> bytes:
-    """The caption in UTF-8, with LF line ends, and with no BOM or white space around it."""
-    return decode_text(data).strip().encode()
+class _SampleFiles(NamedTuple):
+    """Checks a sample's files, and later makes its item from the numbers that the check gave."""
+
+    tree: FileTree
+    start: str  # the tree's place in the source
+    companions: Sequence[Companion]
+    decode: bool
+    convert: Callable[[bytes], bytes] | None
+
+    def check(self, paths: Sequence[Any]) -> list[int]:
+        causes = []
+        try:
+            main = check_file(self.tree, paths[0], decode=self.decode)
+        except DataError as error:
+            main = CheckedFile(0, 0, None, b"")
+            causes.append(str(error))
+        facts = [main.size, main.stamp, *(main.media or (0, 0))[:2]]
+        for companion, path in zip(self.companions, paths[1:], strict=True):
+            try:
+                facts += NO_FACTS if path is None else companion.check(path, main, self.decode)
+            except DataError as error:
+                causes.append(f"its {companion.name} {os.path.basename(path)}: {error}")
+        if causes:
+            raise DataError("; ".join(causes))
+        return facts
+
+    def item(
+        self, key: str, numbers: np.ndarray, label: int | None, path: str, *others: str | None
+    ) -> Item:
+        facts, field = numbers.tolist(), stored_field(path)
+        size, stamp, width, height = facts[:_MAIN_FACTS]
+        convert = as_utf8 if field in TEXT_TYPES else self.convert
+        fields: dict[str, Any] = {field: self.tree.source(path, size, stamp, convert)}
+        if label is not None:
+            fields["cls"] = b"%d" % label
+        item = Item(
+            key, fields, path, {field: (width, height, 1)} if width else {}, self.start + path
+        )
+        for at, other in enumerate(others):
+            self.companions[at].add(item, other, facts[_own_facts(at)])
+        return item
 
 
-class _Trees(NamedTuple):
-    images: FileTree
-    masks: FileTree
+@functools.cache
+def _own_facts(companion: int) -> slice:
+    start = _MAIN_FACTS + companion * len(NO_FACTS)
+    return slice(start, start + len(NO_FACTS))
 
 
-def _item(
-    trees: _Trees,
-    convert: Callable[[bytes], bytes] | None,
-    key: str,
-    facts: np.ndarray,
-    name: str,
-    caption: str | None,
-    label: int | None,
-    mask: str | None,
-) -> Item:
-    width, height, size, stamp, *others = facts.tolist()
-    field = stored_field(name)
-    fields: dict[str, Any] = {field: trees.images.source(name, size, stamp, convert)}
-    media = {field: (width, height, 1)} if width else {}
-    if label is not None:
-        fields["cls"] = b"%d" % label
-    if caption is not None:
-        fields["txt"] = trees.images.source(caption, others[0], others[1], clean_caption)
-    if mask is not None:
-        fields["mask.png"] = trees.masks.source(mask, others[2], others[3], converter(others[4]))
-        media["mask.png"] = media[field]
-    return Item(key, fields, name, media, name)
-
-
-def _check(
-    trees: _Trees,
+def _checked(
+    sample: _SampleFiles,
+    scan: FolderScan,
     found: list[FoundFile],
     problems: Problems,
     options: PackOptions,
     drawn_on: Way | None,
-    *,
-    decode: bool,
-    tile_jpeg: bool,
 ) -> LazyItems:
-    check = functools.partial(_examine, trees, decode or tile_jpeg)
-    results = check_each(check, map(tuple, found), len(found), options)
-    good: list[FoundFile] = []
-    blank: list[str] = []
-    facts = np.empty((len(found), 11), np.int64)
-    for result, image in zip(results, found, strict=True):
-        if isinstance(result, str):
-            problems.add(trees.images.place(image.path), result)
-            continue
-        facts[len(good)], has_blank_caption = result[:-1], result[-1]
-        good.append(image)
-        if has_blank_caption:
-            blank.append(image.path)
-    report_empty("caption", blank, len(good))
-    turns = facts[: len(good), 8:]
-    turns[:, 0] = settled_turns(turns, [image.path for image in good], drawn_on)
-    keys = safe_keys([without_extension(image.path) for image in good])
-    make = functools.partial(_item, trees, native.tile_jpeg if tile_jpeg else None)
-    columns = ([image[at] for image in good] for at in range(len(FoundFile._fields)))
-    return LazyItems(make, keys, facts[: len(good)], *columns)
-
-
-def _examine(trees: _Trees, decode: bool, found: FoundFile) -> tuple[int, ...]:
-    """Width, height, each file's size and stamp, the mask's turns, and if the caption is blank."""
-    image, caption, _, mask = found
-    causes = []
-    width = height = 0
-    try:
-        size, stamp, media, data = check_file(trees.images, image, decode=decode)
-        width, height, _ = media or (0, 0, 0)
-    except DataError as error:
-        causes.append(str(error))
-    text, text_stamp, is_blank = b"", 0, False
-    if caption is not None:
-        try:
-            text, text_stamp = trees.images.read(caption)
-            is_blank = not clean_caption(text)
-        except DataError as error:
-            causes.append(f"its caption {os.path.basename(caption)}: {error}")
-    ids, ids_stamp, turns = b"", 0, (1, True, True)
-    if mask is not None and width:
-        try:
-            ids, ids_stamp = trees.masks.read(mask)
-            turns = possible_turns(ids, data, (width, height), decode)
-        except DataError as error:
-            causes.append(f"its mask {os.path.basename(mask)}: {error}")
-    if causes:
-        raise DataError("; ".join(causes))
-    files = size, stamp, len(text), text_stamp, len(ids), ids_stamp
-    return width, height, *files, *turns, is_blank
+    mains = [file.path for file in found]
+    columns: list[list[Any]] = [[file.label for file in found], mains]
+    columns.append([file.caption for file in found])
+    columns += [[*map(paths.get, mains)] for _, paths in scan.companions]
+    results = check_each(sample.check, zip(*columns[1:], strict=True), len(found), options)
+    facts = np.empty((len(found), _own_facts(len(sample.companions)).start), np.int64)
+    is_good, count = [], 0
+    for result, main in zip(results, mains, strict=True):
+        is_good.append(not isinstance(result, str))
+        if is_good[-1]:
+            facts[count] = result
+            count += 1
+        else:
+            problems.add(scan.tree.place(main), result)
+    facts = facts[:count]
+    columns = [[*itertools.compress(column, is_good)] for column in columns]
+    for at, companion in enumerate(sample.companions):
+        companion.settle(facts[:, _own_facts(at)], columns[1], drawn_on)
+    keys = safe_keys([*map(without_extension, columns[1])])
+    return LazyItems(sample.item, keys, facts, *columns)
