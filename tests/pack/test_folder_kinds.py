@@ -2,16 +2,22 @@
 
 import gzip
 import io
+import os
+import struct
 import tempfile
+import tracemalloc
 import wave
 
 import av
 import numpy as np
 import pytest
+from torchvision.transforms import v2
 
 import wdsload
-from tests.support.packing import contents, make_tree, read_metadata, read_samples
+from tests.support.packing import contents, make_tree, read_metadata, read_samples, run
 from tests.support.raw_sources import pack, refusal
+from wdsload.pack.checking import check_file
+from wdsload.pack.trees import FileTree
 
 
 def video(kind="mp4", frames=6, **options):
@@ -73,6 +79,7 @@ def test_an_audiofolder_is_sent_to_pack_table(tmp_path, capsys):
         ("avi", video("avi")),
         ("wav", sound()),
         ("npy", array()),
+        ("json", b"[%s1]" % (b"1," * 50)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -133,3 +140,63 @@ def test_tables_are_no_samples_unless_kind_says_so(tmp_path, capsys):
     src = make_tree(tmp_path / "in", {"train.csv": "a\n1\n", "test.csv": "a\n2\n"})
     assert "pack table" in refusal(capsys, "folder", src, tmp_path / "out")
     assert len(fields(pack("folder", src, tmp_path / "out", "--kind", "csv"))) == 2
+
+
+def test_a_few_images_among_many_sounds_need_kind(tmp_path, capsys):
+    src = make_tree(tmp_path / "in", many("s{}.wav", sound(), 20) | many("{}.jpg", None, 2))
+    assert "--kind sound" in refusal(capsys, "folder", src, tmp_path / "out")
+
+
+def test_texts_load_the_same_however_they_were_saved(tmp_path):
+    text = " café\nau lait\n"
+    files = {"a.txt": text, "b.txt": text.replace("\n", "\r\n").encode("utf-16")}
+    out = pack("folder", make_tree(tmp_path / "in", files), tmp_path / "out")
+    assert [sample["txt"] for sample in wdsload.open(out).decode()] == [text, text]
+
+
+def tiff(bands, order="<"):
+    """8 by 4 pixels of 16 bits, after their header."""
+    pixels = bytes(64 * bands)
+    tags = {256: 8, 257: 4, 258: 16, 259: 1, 262: 1, 273: 122, 277: bands, 278: 4, 279: len(pixels)}
+    entries = (struct.pack(f"{order}HHIH2x", tag, 3, 1, value) for tag, value in tags.items())
+    start = b"II*\0" if order == "<" else b"MM\0*"
+    return start + struct.pack(f"{order}IH", 8, len(tags)) + b"".join(entries) + bytes(4) + pixels
+
+
+@pytest.mark.parametrize("whole", [tiff(13), tiff(2, ">")], ids=["many", "few"])
+def test_a_tiff_that_pillow_cannot_decode_is_intact_everywhere(tmp_path, capsys, caplog, whole):
+    src = make_tree(tmp_path / "in", {"forest/a.tif": whole, "lake/cut.tif": whole[:-1]})
+    said = refusal(capsys, "folder", src, tmp_path / "out")
+    assert "1 bad sample" in said and "cut.tif: the TIFF is truncated" in said
+    out = pack("folder", src, tmp_path / "out", "--decode", "--on-error", "skip")
+    capsys.readouterr()
+    assert run("verify", out, "--decode") == run("inspect", out) == 0
+    assert run("preview", out, "-o", tmp_path / "sheet.png") == 0
+    printed = capsys.readouterr()
+    assert "8x4" in printed.out and not printed.err
+    assert not [record for record in caplog.records if record.name.startswith("PIL")]
+
+    data = wdsload.open(out, on_error="skip")
+    assert data.decode(image=("tif", len))[0]["image"] == len(whole)
+    images = data.decode(image="tif")
+    for pipeline in images, images.transform("image", v2.Resize((4, 4))):
+        with pytest.raises(wdsload.UsageError, match="Give decode a function"):
+            list(pipeline)
+
+
+def test_a_video_of_a_codec_that_pyav_lacks_is_intact(tmp_path):
+    whole = video("avi").replace(b"FMP4", b"ABCD")
+    out = pack("folder", make_tree(tmp_path / "in", {"a.avi": whole}), tmp_path / "out", "--decode")
+    assert read_samples(out) == {"a": {"avi": whole}}
+    assert run("verify", out, "--decode") == 0
+
+
+def test_a_long_video_is_checked_without_reading_it_whole(tmp_path):
+    (tmp_path / "a.mp4").write_bytes(video() + struct.pack(">I4s", 2**25 + 8, b"free"))
+    os.truncate(tmp_path / "a.mp4", len(video()) + 8 + 2**25)
+    tracemalloc.start()
+    try:
+        assert check_file(FileTree.at(str(tmp_path)), "a.mp4", decode=True).size > 2**25
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()

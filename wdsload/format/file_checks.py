@@ -3,6 +3,7 @@
 import functools
 import gzip
 import io
+import json
 import math
 import tokenize
 import zipfile
@@ -14,7 +15,7 @@ import numpy as np
 from wdsload.common.text import decode_text
 from wdsload.errors import DataError
 from wdsload.format.containers import declared_size, import_av, open_media
-from wdsload.format.media_headers import TEXT_TYPES
+from wdsload.format.media_headers import JSON_TYPES, TEXT_TYPES
 
 _PIECE_BYTES = 1 << 20
 
@@ -78,6 +79,9 @@ def check_structure(kind: str, data: bytes, *, decode: bool) -> None:
     try:
         if kind in TEXT_TYPES:
             decode_text(data)
+        elif kind in JSON_TYPES:
+            if decode or data[:1] + data[-16:].rstrip()[-1:] not in (b"{}", b"[]"):
+                json.loads(data)
         elif kind == "npy":
             _check_array(data)
         elif kind == "npz" or data.startswith(b"PK\3\4"):  # as torch.save writes, too

@@ -5,7 +5,8 @@ import operator
 import struct
 from collections.abc import Iterator
 
-from wdsload.errors import DataError, UsageError
+from wdsload.errors import DataError
+from wdsload.errors.no_decoder import NoDecoderError
 
 _STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WIDTH, _HEIGHT, _BITS, _BANDS = 256, 257, 258, 277
@@ -14,13 +15,6 @@ _WANTED = {_WIDTH, _HEIGHT, _BITS, _BANDS, *itertools.chain(*_PIECES)}
 _NUMBERS = {1: "B", 3: "H", 4: "I", 16: "Q"}
 _MOST_PILLOW_BANDS = 6
 _MOST_PAGES = 1 << 16
-
-
-class NoDecoderError(UsageError):
-    """The file is sound, so it is no bad sample. It needs a decoder of the user's."""
-
-    what = ""
-    size = 0, 0
 
 
 def refuse_many_bands(data: bytes) -> None:
@@ -45,13 +39,11 @@ def refuse(data: bytes) -> None:
             raise DataError(f"the TIFF is truncated: it has {len(data):,} of {end:,} bytes or more")
     if first:
         bands, bits = (first.get(tag, (1,))[0] for tag in (_BANDS, _BITS))
-        what = f"a kind of TIFF that Pillow cannot decode ({bands} band(s) of {bits} bits)"
-        error = NoDecoderError(
-            f"This is {what}. Give decode a function of its bytes, such as "
-            'decode(image=("tif", lambda data: tifffile.imread(io.BytesIO(data)))).'
+        raise NoDecoderError(
+            f"a kind of TIFF that Pillow cannot decode ({bands} band(s) of {bits} bits)",
+            'decode(image=("tif", lambda data: tifffile.imread(io.BytesIO(data))))',
+            (first[_WIDTH][0], first[_HEIGHT][0]),
         )
-        error.what, error.size = what, (first[_WIDTH][0], first[_HEIGHT][0])
-        raise error
 
 
 def _pages(data: bytes) -> Iterator[dict[int, tuple[int, ...]]]:

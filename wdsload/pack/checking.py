@@ -14,6 +14,7 @@ from PIL import Image
 from wdsload import native
 from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError
+from wdsload.errors.no_decoder import NoDecoderError
 from wdsload.format.file_checks import check_structure, check_video
 from wdsload.format.media_headers import (
     AUDIO_TYPES,
@@ -23,7 +24,6 @@ from wdsload.format.media_headers import (
     field_type,
 )
 from wdsload.job.cores import usable_cores
-from wdsload.native.tiff import NoDecoderError
 from wdsload.ops.decode.audio import check_sound
 from wdsload.ops.decode.video import FRAMES_TYPE, Video, zip_frames
 from wdsload.pack.files import open_file, read_file, stored_field
@@ -145,17 +145,19 @@ def check_data(field: str, data: bytes, *, decode: bool) -> Media | None:
     kind = field_type(field)
     if not data and kind not in TEXT_TYPES:
         raise DataError("the file is empty")
-    if kind in IMAGE_TYPES:
-        try:
+    try:
+        if kind in IMAGE_TYPES:
             return *native.check_image(data, decode=decode), 1
-        except NoDecoderError as error:
-            return *error.size, 1
-    if kind in VIDEO_TYPES:
-        check_video(io.BytesIO(data), len(data), decode=decode)
-    elif kind in AUDIO_TYPES:
-        check_sound(data, decode=decode)
-    else:
-        check_structure(kind, data, decode=decode)
+        if kind in VIDEO_TYPES and decode:
+            Video(data).check()
+        elif kind in VIDEO_TYPES:
+            check_video(io.BytesIO(data), len(data), decode=False)
+        elif kind in AUDIO_TYPES:
+            check_sound(data, decode=decode)
+        else:
+            check_structure(kind, data, decode=decode)
+    except NoDecoderError as error:
+        return (*error.size, 1) if kind in IMAGE_TYPES else None
     return None
 
 
@@ -163,9 +165,9 @@ def measure(field: str, data: bytes, *, decode: bool) -> Media:
     """Give the size of an image or video that must decode. The error gives the cause alone."""
     if not data:
         raise DataError("the file is empty")
-    if field_type(field) in _CLIP_TYPES:
-        return Video(data).check()
     try:
+        if field_type(field) in _CLIP_TYPES:
+            return Video(data).check()
         return *native.check_image(data, decode=decode), 1
     except NoDecoderError as error:
         raise DataError(f"it is {error.what}, and its pixels are needed here") from error

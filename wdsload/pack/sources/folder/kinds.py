@@ -69,7 +69,8 @@ def _rank(kind: str) -> int:
 def _outweighs(files: dict[str, list[str]], kind: str, other: str) -> bool:
     if _accompanies(files, other, kind):
         return True
-    return _are_strays(files[other], files[kind]) and not _accompanies(files, kind, other)
+    is_odd = _are_odd if other == "image" else _are_strays  # a few images may be the dataset
+    return is_odd(files[other], files[kind]) and not _accompanies(files, kind, other)
 
 
 def _accompanies(files: dict[str, list[str]], kind: str, main: str) -> bool:
@@ -83,9 +84,13 @@ def _accompanies(files: dict[str, list[str]], kind: str, main: str) -> bool:
 
 
 def _are_strays(few: list[str], many: list[str]) -> bool:
+    return len(many) >= _FAR_MORE * len(few) or _are_odd(few, many)
+
+
+def _are_odd(few: list[str], many: list[str]) -> bool:
     """Such as a cover, or the figures above the class folders."""
     lie_above = not any("/" in path for path in few) and all("/" in path for path in many)
-    return len(many) >= len(few) * (2 if lie_above else 3 if len(few) == 1 else _FAR_MORE)
+    return len(many) >= 2 * len(few) if lie_above else len(few) == 1 and len(many) > 2
 
 
 def _stem(path: str) -> str:

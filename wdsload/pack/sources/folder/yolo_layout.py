@@ -74,7 +74,7 @@ def root_of(labels: dict[str, str]) -> str:
 def lie_as_usual(labels: dict[str, str], root: str) -> bool:
     """With `images` at the top or in splits, and not in what may be class folders."""
     above = {f"/{image[len(root) :]}".rpartition("/images/")[0] for image in labels}
-    return all(not folder or split_in(folder) for folder in above)
+    return all(not folder or (folder.count("/") == 1 and split_in(folder)) for folder in above)
 
 
 def read_settings(tree: FileTree, root: str, files: Collection[str], given: str) -> YoloSettings:
@@ -221,5 +221,6 @@ def splits_by_settings(
 def _found(written: str, root: str, known: Collection[str]) -> str:
     """The longest end of a path that is known. Its start is another machine's, or Roboflow's ../"""
     parts = [part for part in written.replace("\\", "/").split("/") if part not in ("", ".")]
-    ends = (root + "/".join(parts[at:]) for at in range(len(parts)))
+    starts = [root[:at] for at in range(len(root), -1, -1) if f"/{root}"[at] == "/"]
+    ends = (start + "/".join(parts[at:]) for at in range(len(parts)) for start in starts)
     return next((end for end in ends if end in known), "")

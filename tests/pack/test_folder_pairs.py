@@ -1,0 +1,62 @@
+"""`pack folder --with`."""
+
+import shlex
+
+import pytest
+
+import wdsload
+from tests.support.packing import make_tree, picture, read_metadata, read_samples, run
+from tests.support.raw_sources import pack, refusal
+
+
+@pytest.mark.parametrize(
+    ("main", "paired"),
+    [
+        ("000{}.png", "000{}.png"),
+        ("000{}.png", "000{}x4.png"),
+        ("000{}x4.png", "000{}.png"),
+        ("img_{}_HR.png", "img_{}_LR.png"),
+        ("tile_3x{}.png", "tile_3x{}.png"),
+        ("{}_rgb.png", "{}_small.png"),
+    ],
+)
+def test_files_are_paired_by_name_whatever_their_size(tmp_path, main, paired):
+    large = {main.format(n): picture(n, "PNG") for n in range(3)}
+    small = {paired.format(n): picture(n, "PNG", (6, 4)) for n in range(3)}
+    src, folder = make_tree(tmp_path / "a", large), make_tree(tmp_path / "b", small)
+    out = pack("folder", src, tmp_path / "out", "--with", f"small={folder}")
+    found = {sample["png"]: sample["small.png"] for sample in read_samples(out).values()}
+    assert found == dict(zip(large.values(), small.values(), strict=True))
+    assert wdsload.open(out).decode(small="small.png")[0]["small"].size == (6, 4)
+
+
+def test_several_folders_inside_src_are_paired_within_each_split(tmp_path):
+    files = {}
+    for split in "train", "val":
+        files |= dict.fromkeys([f"{split}/rgb/a.jpg", f"{split}/masks/a.png"])
+        files |= {f"{split}/depth/a.exr": split, f"{split}/notes/a.txt": f"\ufeff{split}\r\n"}
+    flags = "--with", "depth=depth", "--with", "note=notes", "--masks", "masks"
+    out = pack("folder", make_tree(tmp_path / "in", files), tmp_path / "out", *flags)
+    [sample] = read_samples(out, "val").values()
+    assert sorted(sample) == ["depth.exr", "jpg", "mask.png", "note.txt"]
+    assert (sample["depth.exr"], sample["note.txt"]) == (b"val", b"val\n")
+    assert read_metadata(out) == {"masks": ["mask.png"]}
+
+
+def test_faulty_pairs_are_named_together(tmp_path, capsys):
+    src = make_tree(tmp_path / "in", ["a.jpg", "b.jpg", "c.jpg", "d.jpg", "t_3x4.jpg"])
+    files = dict.fromkeys(["a.png", "c.png", "c.jpg", "t_3x5.png"]) | {"d.png": "junk"}
+    flags = "--with", f"lr={make_tree(tmp_path / 'lr', files)}"
+    said = refusal(capsys, "folder", src, tmp_path / "out", *flags)
+    for part in "4 bad", "no lr file of its name", "several lr files", "its lr d.png", "t_3x5.png":
+        assert part in said
+    assert "one NAME" in refusal(capsys, "folder", src, tmp_path / "out", *flags, *flags)
+    out = pack("folder", src, tmp_path / "out", *flags, "--on-error", "skip")
+    assert list(read_samples(out)) == ["a"]
+
+
+def test_the_advice_for_a_folder_of_labels_keeps_them(tmp_path, capsys):
+    src = make_tree(tmp_path / "in", {"images/a.jpg": None, "labels/a.txt": "STOP"})
+    said = refusal(capsys, "folder", src, tmp_path / "out")
+    assert run(*shlex.split(said.rpartition("run: wdsload")[2])) == 0
+    assert read_samples(tmp_path / "out")["a"]["label.txt"] == b"STOP"

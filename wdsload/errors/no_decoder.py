@@ -1,0 +1,14 @@
+"""The error for a file that is intact, but of a kind that we cannot decode."""
+
+from wdsload.errors import UsageError
+
+
+class NoDecoderError(UsageError):
+    """It is no bad sample: `pack` stores it, and loading asks for a decoder of the user's."""
+
+    def __init__(self, what: str, example: str, size: tuple[int, int] = (0, 0)) -> None:
+        super().__init__(f"This is {what}. Give decode a function of its bytes, as in {example}.")
+        self.what, self.example, self.size = what, example, size
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return NoDecoderError, (self.what, self.example, self.size)
