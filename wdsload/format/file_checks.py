@@ -12,12 +12,19 @@ from typing import Any, BinaryIO, cast
 
 import numpy as np
 
+from wdsload import native
 from wdsload.common.text import decode_text
 from wdsload.errors import DataError
-from wdsload.format.containers import declared_size, import_av, open_media
+from wdsload.format.containers import _FORMATS, declared_size, import_av
 from wdsload.format.media_headers import JSON_TYPES, TEXT_TYPES
 
 _PIECE_BYTES = 1 << 20
+# With no codec allowed, FFmpeg decodes nothing as it opens a file, which takes a tenth as long.
+_HEADERS_ONLY = {
+    "format_whitelist": _FORMATS,
+    "protocol_whitelist": "none",
+    "codec_whitelist": "none",
+}
 
 
 def check_video(file: BinaryIO, size: int, *, decode: bool) -> None:
@@ -29,7 +36,9 @@ def check_video(file: BinaryIO, size: int, *, decode: bool) -> None:
         raise DataError(f"the video was cut short: it has {size:,} of {declared:,} bytes")
     file.seek(0)
     try:
-        with open_media(cast(io.IOBase, file)) as container:
+        with av.open(
+            file, "r", container_options=_HEADERS_ONLY, metadata_errors="ignore"
+        ) as container:
             cover = av.stream.Disposition.attached_pic
             stream = next((s for s in container.streams.video if not s.disposition & cover), None)
             if stream is None:
@@ -43,6 +52,7 @@ def check_video(file: BinaryIO, size: int, *, decode: bool) -> None:
 
 def _decode_all(container: Any, stream: Any) -> None:
     stream.codec_context.thread_count = 1  # the packer has a process for each core
+    stream.codec_context.options = {"max_pixels": str(native.MAX_PIXELS)}
     count = 0
     for packet in container.demux(stream):
         frames = packet.decode()
@@ -78,7 +88,8 @@ def check_structure(kind: str, data: bytes, *, decode: bool) -> None:
     """A file of a kind that is not named here passes. Nothing is unpickled."""
     try:
         if kind in TEXT_TYPES:
-            decode_text(data)
+            if not data.isascii() or b"\0" in data:
+                decode_text(data)
         elif kind in JSON_TYPES:
             if decode or data[:1] + data[-16:].rstrip()[-1:] not in (b"{}", b"[]"):
                 json.loads(data)

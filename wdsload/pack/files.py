@@ -12,8 +12,12 @@ from typing import BinaryIO, NamedTuple
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.format.media_headers import AUDIO_TYPES, MEDIA_TYPES
 
-_COMMON_TYPES = MEDIA_TYPES | AUDIO_TYPES | {"txt", "npy"}
 _JPEG_SPELLINGS = ("jpeg", "jpe", "jfif")
+_USUAL_FIELDS = {  # by extension, since a large folder asks millions of times
+    spelt: "jpg" if each in _JPEG_SPELLINGS else each
+    for each in MEDIA_TYPES | AUDIO_TYPES | {"txt", "npy"}
+    for spelt in (f".{each}", f".{each.upper()}")
+}
 _EXTENSION = re.compile(r"\.((?:[a-z]{1,8}\.(?=gz$))?(?!\d+$|cls$)[a-z0-9]{1,12})$")
 
 
@@ -56,17 +60,16 @@ def _open_regular(path: str | os.PathLike[str]) -> tuple[int, os.stat_result]:
 
 def stored_field(path: str) -> str:
     """As `media_field`, for a file of any kind: also `nii.gz`, and `bin` if it has no extension."""
-    field = media_field(path)
-    if field in _COMMON_TYPES:
+    if field := _USUAL_FIELDS.get(path[path.rfind(".") :]):
         return field
-    return found[1] if (found := _EXTENSION.search(path.lower())) else "bin"
+    found = _EXTENSION.search(path.lower())
+    return _USUAL_FIELDS.get(found[0], found[1]) if found else "bin"
 
 
 def without_extension(path: str) -> str:
-    field = stored_field(path)
-    if field == "bin" and media_field(path) != "bin":
-        return path
-    return path.rsplit(".", 1 + field.count("."))[0]
+    if path[(dot := path.rfind(".")) :] in _USUAL_FIELDS:
+        return path[:dot]
+    return path[: -len(found[0])] if (found := _EXTENSION.search(path.lower())) else path
 
 
 def media_field(path: str | os.PathLike[str]) -> str:

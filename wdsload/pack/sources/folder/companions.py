@@ -21,8 +21,9 @@ NO_FACTS: Facts = (0, 0, 0, 0, 0)
 
 
 def as_utf8(data: bytes) -> bytes:
-    """A text in UTF-8, with LF line ends and no BOM."""
-    return decode_text(data).encode()
+    """A text in UTF-8, with LF line ends and no BOM. It has been checked."""
+    is_so = b"\r" not in data and data[:1] not in b"\0\xef\xfe\xff"  # what starts each BOM
+    return data if is_so else decode_text(data).encode()
 
 
 def clean_caption(data: bytes) -> bytes:

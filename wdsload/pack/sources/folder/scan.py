@@ -17,7 +17,7 @@ from wdsload.pack.files import Listing, media_field, without_extension
 from wdsload.pack.problems import Problems
 from wdsload.pack.reports import some
 from wdsload.pack.sources.folder import yolo_layout as yolo
-from wdsload.pack.sources.folder.companions import Companion
+from wdsload.pack.sources.folder.companions import Caption, Companion
 from wdsload.pack.sources.folder.kinds import is_of_kind, main_kind, noun
 from wdsload.pack.sources.folder.layout_check import LayoutCheck
 from wdsload.pack.sources.folder.pairs import PairedFolder
@@ -92,6 +92,9 @@ def scan_folder(tree: FileTree, out: str, flags: FolderFlags, problems: Problems
     bare = [file.path for file in kept if file.caption is None]
     if 0 < len(bare) < len(kept):
         log.warning("no caption for %s of the %ss: %s", f"{len(bare):,}", files.what, some(bare))
+    if len(bare) < len(kept):
+        captions = {file.path: file.caption for file in kept}
+        scan.companions.insert(0, (Caption("caption", scan.tree), captions))
     paths_by_split = [[file.path for file in found] for found in scan.splits.values() if paired]
     for folder in paired:
         partners = folder.pair(paths_by_split, scan.tree, problems)

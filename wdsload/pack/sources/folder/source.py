@@ -22,7 +22,7 @@ from wdsload.pack.keys import safe_keys
 from wdsload.pack.options import PackOptions
 from wdsload.pack.pack import pack
 from wdsload.pack.problems import Problems
-from wdsload.pack.sources.folder.companions import NO_FACTS, Caption, Companion, as_utf8
+from wdsload.pack.sources.folder.companions import NO_FACTS, Companion, as_utf8
 from wdsload.pack.sources.folder.kinds import kind_named, noun
 from wdsload.pack.sources.folder.roles import SplitFolder
 from wdsload.pack.sources.folder.scan import FolderFlags, FolderScan, FoundFile, scan_folder
@@ -141,7 +141,7 @@ def pack_folder(
     sample = _SampleFiles(
         scan.tree,
         "" if tree.archive else scan.tree.root.removeprefix(tree.root),
-        [Caption("caption", scan.tree), *(companion for companion, _ in scan.companions)],
+        [companion for companion, _ in scan.companions],
         decode or tile_jpeg,
         native.tile_jpeg if tile_jpeg and noun(scan.kind) == "image" else None,
     )
@@ -218,7 +218,6 @@ def _checked(
 ) -> LazyItems:
     mains = [file.path for file in found]
     columns: list[list[Any]] = [[file.label for file in found], mains]
-    columns.append([file.caption for file in found])
     columns += [[*map(paths.get, mains)] for _, paths in scan.companions]
     results = check_each(sample.check, zip(*columns[1:], strict=True), len(found), options)
     facts = np.empty((len(found), _own_facts(len(sample.companions)).start), np.int64)

@@ -83,7 +83,8 @@ class YoloLabels(Companion):
 
     def _as_json(self, entry: dict[str, Any], data: bytes) -> bytes:
         size = entry["width"], entry["height"]
-        annotations = [self._annotation(numbers, *size) for numbers in self.objects(data)]
+        lines = filter(None, map(str.split, decode_text(data).split("\n")))
+        annotations = [self._annotation([*map(float, words)], *size) for words in lines]
         return _to_json(entry | {"annotations": annotations}).encode()
 
     def _annotation(self, numbers: list[float], width: int, height: int) -> dict[str, Any]:
@@ -97,7 +98,12 @@ class YoloLabels(Companion):
             left, top = min(xs), min(ys)
             across, down = max(xs) - left, max(ys) - top
             annotation["segmentation"] = [_pixels(numbers[1:], width, height)]
-        annotation["bbox"] = _pixels([left, top, across, down], width, height)
+        annotation["bbox"] = [  # as `_pixels` would, in half the time
+            round(left * width * 100) / 100,
+            round(top * height * 100) / 100,
+            round(across * width * 100) / 100,
+            round(down * height * 100) / 100,
+        ]
         if points:
             annotation["keypoints"] = keypoints = []
             for at in range(5, len(numbers), each):
