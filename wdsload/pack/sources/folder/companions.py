@@ -1,5 +1,6 @@
 """The files that are stored with a sample's main file: how each is checked, and its field."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -63,7 +64,7 @@ class Caption(Companion):
         return len(text), stamp, not clean_caption(text), 0, 0
 
     def settle(self, facts: np.ndarray, mains: Sequence[str], drawn_on: Way | None) -> None:
-        report_empty("caption", [mains[at] for at in np.flatnonzero(facts[:, 2])], len(mains))
+        report_empty("caption", [*itertools.compress(mains, facts[:, 2])], len(mains))
 
     def add(self, item: Item, path: str | None, facts: Sequence[int]) -> None:
         if path is not None:

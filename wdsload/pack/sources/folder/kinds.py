@@ -77,7 +77,7 @@ def _accompanies(files: dict[str, list[str]], kind: str, main: str) -> bool:
     own, mains = files[kind], files[main]
     if _rank(kind) >= _rank(main):  # a few films among photos, but not a thumbnail for each film
         return main == "image" and len(own) < len(mains)
-    if len(own) <= len(mains) or (not _rank(kind) and not _are_strays(mains, own)):
+    if len(own) <= 2 * len(mains) or (not _rank(kind) and not _are_strays(mains, own)):
         return True
     stems = set(map(_stem, own))
     return 2 * sum(_stem(path) in stems for path in mains) > len(mains)

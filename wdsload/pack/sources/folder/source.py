@@ -25,7 +25,8 @@ from wdsload.pack.problems import Problems
 from wdsload.pack.sources.folder.companions import NO_FACTS, Companion, as_utf8
 from wdsload.pack.sources.folder.kinds import kind_named, noun
 from wdsload.pack.sources.folder.roles import SplitFolder
-from wdsload.pack.sources.folder.scan import FolderFlags, FolderScan, FoundFile, scan_folder
+from wdsload.pack.sources.folder.scan import scan_folder
+from wdsload.pack.sources.folder.sorted_files import FolderFlags, FolderScan, FoundFile
 from wdsload.pack.trees import FileTree
 
 HELP = "A folder or zip of images, videos, sounds or other files: by class, flat, or as for YOLO."

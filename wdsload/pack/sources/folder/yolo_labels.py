@@ -105,7 +105,7 @@ class YoloLabels(Companion):
             round(down * height * 100) / 100,
         ]
         if points:
-            annotation["keypoints"] = keypoints = []
+            keypoints = annotation.setdefault("keypoints", [])
             for at in range(5, len(numbers), each):
                 x, y = numbers[at : at + 2]
                 seen = int(numbers[at + 2]) if each == 3 else 2 * (x >= 0 and y >= 0)
