@@ -17,6 +17,7 @@ DEPENDENCIES = [
     "pillow>=11.3",
     "pyarrow>=19",
     "pycocotools>=2.0.9",
+    "pyyaml>=6",
     "tokenizers>=0.21,<1",
     "torch>=2.8",
     "torchvision",

@@ -85,6 +85,15 @@ def write_photos(folder):
         path.with_suffix(".txt").write_text(f"a photo of a {label}\n")
 
 
+def write_yolo(folder):
+    for number, split in enumerate(["train"] * 8 + ["val"] * 2):
+        for kind in "images", "labels":
+            (folder / kind / split).mkdir(parents=True, exist_ok=True)
+        picture(96, 64, seed=number).save(folder / f"images/{split}/{number}.jpg")
+        (folder / f"labels/{split}/{number}.txt").write_text(f"{number % 2} 0.5 0.5 0.4 0.6\n")
+    (folder / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [cat, dog]\n")
+
+
 def environment(folder, s3):
     programs = folder / "bin"
     programs.mkdir()
@@ -106,6 +115,7 @@ def environment(folder, s3):
 @each([page for page in PAGES if examples_of(page)])
 def test_the_examples_run(page, tmp_path, s3):
     write_photos(tmp_path / "work" / "photos")
+    write_yolo(tmp_path / "work" / "yolo")
     result = subprocess.run(
         [warm_python(), "-c", DRIVER, json.dumps([str(page), examples_of(page)])],
         cwd=tmp_path / "work",

@@ -20,6 +20,7 @@ from wdsload.cli.terminal import counted, say
 from wdsload.common.progress import progress_bar
 from wdsload.dataset.dataset import Dataset, Rows
 from wdsload.errors import DataError, UsageError
+from wdsload.errors.no_decoder import NoDecoderError
 from wdsload.format.media_headers import IMAGE_TYPES, VIDEO_TYPES, field_type
 from wdsload.ops.decode.fields import decode_field
 from wdsload.ops.decode.video import FRAMES_TYPE, Video
@@ -121,6 +122,8 @@ def _stored_tiles(definition: Definition, args: argparse.Namespace) -> Iterator[
             yield _stored_tile(dataset, rows[[number]], key)
         except DataError as error:
             yield Tile(key, None, problem=str(error))
+        except NoDecoderError as error:
+            yield Tile(key, None, caption=f"({error.what})")
 
 
 def _stored_tile(dataset: Dataset, row: Rows, key: str) -> Tile:

@@ -15,7 +15,7 @@ from wdsload.format.tar.scan import stream_runs
 from wdsload.ops.decode.audio import check_audio
 from wdsload.ops.decode.fields import decode_field
 from wdsload.ops.decode.video import FRAMES_TYPE
-from wdsload.pack.checking import measure
+from wdsload.pack.checking import check_data, measure
 from wdsload.spec.stages import Decode
 from wdsload.storage import Store, urls
 
@@ -188,7 +188,9 @@ class _Check:
 
 def _decode(field: str, data: bytes, has_frames: bool) -> None:
     """Decode as the loader does by default, and audio too. A pickle is never opened."""
-    if field_type(field) in MEDIA_TYPES or (has_frames and field_type(field) == FRAMES_TYPE):
+    if field_type(field) in MEDIA_TYPES:
+        check_data(field, data, decode=True)
+    elif has_frames and field_type(field) == FRAMES_TYPE:
         measure(field, data, decode=True)
     elif field_type(field) in AUDIO_TYPES:
         check_audio(data)

@@ -5,6 +5,7 @@ from typing import Any
 
 from wdsload import native
 from wdsload.errors import DataError, UsageError
+from wdsload.errors.no_decoder import NoDecoderError
 
 # Playlists, concat scripts and other formats that name further files are not on this list.
 _FORMATS = "mov,matroska,avi,flv,asf,mpeg,mpegts,mpegvideo,ogg,h264,hevc,m4v,mjpeg,gif"
@@ -53,7 +54,7 @@ def demux(data: bytes) -> tuple[Any, Any, list[Any]]:
             raise DataError("the file has no video stream")
         context = stream.codec_context
         if context is None:
-            raise DataError("PyAV has no decoder for the video's codec")
+            raise NoDecoderError("a video whose codec PyAV lacks", 'decode(video=("mp4", read))')
         if context.width * context.height > native.MAX_PIXELS:
             raise DataError(
                 f"its frames are {context.width}x{context.height}, "
@@ -62,6 +63,8 @@ def demux(data: bytes) -> tuple[Any, Any, list[Any]]:
         context.thread_count = 1  # the loader already has a thread for each core
         context.options = limits
         packets = [packet for packet in container.demux(stream) if packet.size]
+    except NoDecoderError:
+        raise
     except (av.FFmpegError, OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise DataError(f"it is not a video of a known format, or is damaged: {cause}") from error

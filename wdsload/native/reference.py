@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageChops, ImageFile, UnidentifiedImageError
 
 from wdsload.errors import DataError
-from wdsload.native import raw_pixels
+from wdsload.native import raw_pixels, tiff
 from wdsload.native.structure import JPEG_START, PNG_START, SIZE_LIMIT, check_size, whole_file
 from wdsload.native.view import FLIPPED, MIRRORED
 
@@ -136,7 +136,8 @@ def flip(image: Image.Image, across: int, down: int) -> Image.Image:
 
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[tuple[ImageFile.ImageFile, bytes]]:
-    """An image with only its header read, and its file. Whatever goes wrong is a DataError."""
+    """An image with only its header read, and its file. Any damage is a DataError."""
+    tiff.refuse_many_bands(data)
     try:
         data = whole_file(data)
         Image.init()
@@ -146,6 +147,7 @@ def _opened(data: bytes) -> Iterator[tuple[ImageFile.ImageFile, bytes]]:
     except DataError:
         raise
     except UnidentifiedImageError as error:
+        tiff.refuse(data)
         raise DataError("the data is not an image, or its header is corrupt") from error
     except Image.DecompressionBombError as error:
         limits = f"{SIZE_LIMIT}, or over Pillow's MAX_IMAGE_PIXELS"
