@@ -22,7 +22,7 @@ from wdsload.dataset.open import open_dataset
 from wdsload.dataset.reader import DatasetReader
 from wdsload.format.tar.ustar import check_key
 from wdsload.pack.keys import safe_keys
-from wdsload.pack.sources.folder.source import clean_caption
+from wdsload.pack.sources.folder.companions import clean_caption
 from wdsload.storage import Store
 
 
@@ -209,10 +209,10 @@ def test_out_may_lie_inside_src(src, out, inside, capsys):
 
 @pytest.mark.parametrize(
     ("name", "code", "cause"),
-    [("missing", 1, "no such folder"), ("a.pdf", 2, "is a file"), (".", 1, "holds no images")],
+    [("missing", 1, "no such folder"), ("README.pdf", 2, "is a file"), (".", 1, "holds no images")],
 )
 def test_a_wrong_source_is_named(src, out, capsys, name, code, cause):
-    make_tree(src, {"a.pdf": ""})
+    make_tree(src, {"README.pdf": ""})
     assert run("pack", "folder", src / name, out) == code
     assert cause in capsys.readouterr().err
 

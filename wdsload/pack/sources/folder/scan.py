@@ -1,229 +1,150 @@
-"""Find the splits, classes, images and captions of an image folder, from names alone."""
+"""Find the splits, classes and paired files of a folder's samples."""
 
 import logging
-import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
-from wdsload.errors import DataError, UsageError
-from wdsload.format.manifest import MANIFEST_NAME, UNFINISHED_NAME
-from wdsload.format.media_headers import IMAGE_TYPES
+from wdsload.errors import DataError
 from wdsload.format.split_names import split_called
-from wdsload.pack.files import Listing, media_field
+from wdsload.pack.files import without_extension
 from wdsload.pack.problems import Problems
 from wdsload.pack.reports import some
+from wdsload.pack.sources.folder.companions import Caption
 from wdsload.pack.sources.folder.layout_check import LayoutCheck
-from wdsload.pack.sources.folder.mask_pairs import MaskFolder
+from wdsload.pack.sources.folder.pairs import PairedFolder
 from wdsload.pack.sources.folder.roles import (
     ONE_SPLIT,
     FolderRole,
     SplitFolder,
+    folder_of,
     known_splits,
     place_folders,
     subfolders,
 )
+from wdsload.pack.sources.folder.sorted_files import FolderFlags, FolderScan, FoundFile, SortedFiles
+from wdsload.pack.sources.folder.yolo_scan import scan_yolo
 from wdsload.pack.trees import FileTree
-from wdsload.storage import urls
 
 log = logging.getLogger("wdsload")
 
-_NO_IMAGE = "not an image"
 
+def scan_folder(tree: FileTree, out: str, flags: FolderFlags, problems: Problems) -> FolderScan:
+    """Sort what `tree` holds. Files that belong to no sample are counted in a warning.
 
-class FoundImage(NamedTuple):
-    """An image and what goes with it. Paths are relative to the source folder."""
-
-    path: str
-    caption: str | None
-    label: int | None = None
-    mask: str | None = None  # relative to the masks' own tree
-
-
-@dataclass
-class FolderScan:
-    """The images of each split. A label is a place in `classes`, the same in every split."""
-
-    splits: dict[str, list[FoundImage]]
-    classes: list[str]
-    tree: FileTree
-
-
-def scan_folder(
-    tree: FileTree,
-    out: str,
-    problems: Problems,
-    *,
-    classes: bool | None,
-    splits: Sequence[SplitFolder],
-    masks: MaskFolder | None,
-    flags: list[str],
-) -> FolderScan:
-    """Sort what `tree` holds. Whatever is neither an image nor its caption is counted in a warning.
-
-    What `classes` and `splits` leave open is taken from the folders, or refused with a command
-    that has the user's `flags`. `out` and earlier packs may lie inside: they change nothing.
+    A layout that is not clear is refused, with a command that fits it. `out` and earlier packs
+    may lie inside: they change nothing.
     """
-    src = tree.shown
+    paired = [PairedFolder(tree, folder, name) for name, folder in flags.pairs]
+    paired += [PairedFolder(tree, flags.masks)] if flags.masks else []
     left_out: dict[str, list[str]] = defaultdict(list)
-    images, folders = _find_images(tree, out, problems, left_out, masks)
-    others = left_out[_NO_IMAGE]
-    # A zip is often made of a folder, and masks lie beside the folder of their images.
-    while (tree.archive or masks) and (top := _only_folder(images, splits)):
-        tree, start = tree.below(top), len(top) + 1
-        images = [FoundImage(i.path[start:], i.caption and i.caption[start:]) for i in images]
-        folders = [folder[start:] for folder in folders if folder.startswith(top + "/")]
-        others[:] = [name.removeprefix(top + "/") for name in others]
     try:
-        if not images:
-            kinds = "jpg, png, webp, bmp, tif, gif and others"
-            raise DataError(f"{tree.shown} holds no images ({kinds}), at any depth.")
-        filled = dict.fromkeys(_folder_of(image) for image in images).keys()
-        chosen = splits or known_splits(filled)
-        placed = place_folders(filled, chosen)
-        for split, folder in splits:
-            if not place_folders(filled, [SplitFolder(split, folder)]):
-                raise UsageError(
-                    f"--split {split}={folder[:-1]}: {tree.shown} has no such folder of images. "
-                    f"It has: {some(sorted(subfolders(filled))) or 'no folders'}."
-                )
-        if classes and not splits and not any(place.inner for place in placed.values()):
-            chosen, placed = ONE_SPLIT, place_folders(filled, ONE_SPLIT)
-
-        check = LayoutCheck(src, out, flags, tree, chosen, placed, others)
-        if classes is None and not masks:
-            check.refuse_masks([image.path for image in images])
-        if not classes and not splits:
-            check.refuse_missed_splits()
-        if classes is None and not masks:
-            check.refuse_false_classes()
-            check.report_labels_beside()
-
-        names = []
-        if classes is not False and any(place.inner for place in placed.values()):
-            every = place_folders((f"{folder}/" for folder in folders), chosen)
-            names = sorted({place.class_name for place in every.values()} - {""})
-        by_split = _arrange(tree.shown, images, placed, names, left_out, classes or bool(splits))
+        files = SortedFiles(tree, out, flags, paired, problems, left_out)
+        scan = scan_yolo(files) or _by_folders(files)
     finally:
         for reason, paths in left_out.items():
             if paths:
-                files = "1 file" if len(paths) == 1 else f"{len(paths):,} files"
-                log.warning("left out %s (%s): %s", files, reason, some(paths))
+                count = "1 file" if len(paths) == 1 else f"{len(paths):,} files"
+                log.warning("left out %s (%s): %s", count, reason, some(paths))
+    kept = [file for found in scan.splits.values() for file in found]
+    bare = [file.path for file in kept if file.caption is None]
+    if 0 < len(bare) < len(kept):
+        log.warning("no caption for %s of the %ss: %s", f"{len(bare):,}", files.what, some(bare))
+    if len(bare) < len(kept):
+        captions = {file.path: file.caption for file in kept}
+        scan.companions.insert(0, (Caption("caption", scan.tree), captions))
+    paths_by_split = [[file.path for file in found] for found in scan.splits.values() if paired]
+    for folder in paired:
+        partners = folder.pair(paths_by_split, scan.tree, problems)
+        scan.companions.append((folder.companion, partners))
+        for found in scan.splits.values():
+            found[:] = [file for file in found if file.path in partners]
+    return scan
+
+
+def _by_folders(files: SortedFiles) -> FolderScan:
+    classes, splits = files.flags.classes, files.flags.splits
+    # A zip is often made of a folder, and paired files lie beside the folder of their samples.
+    while (files.tree.archive or files.paired) and (top := _only_folder(files.mains, splits)):
+        files.enter(top)
+    filled = dict.fromkeys(folder_of(file.path) for file in files.mains).keys()
+    files.check_splits(filled)
+    chosen = splits or known_splits(filled)
+    placed = place_folders(filled, chosen)
+    if classes and not splits and not any(place.inner for place in placed.values()):
+        chosen, placed = ONE_SPLIT, place_folders(filled, ONE_SPLIT)
+    names = []
+    if classes is not False and any(place.inner for place in placed.values()):
+        every = place_folders((f"{folder}/" for folder in files.folders), chosen)
+        names = sorted({place.class_name for place in every.values()} - {""})
+    is_wrapper = bool(files.paired) and len(names) == 1  # train/images, beside train/masks
+    _check_layout(files, chosen, placed, is_wrapper)
+
+    is_confirmed = classes or bool(splits)
+    by_split = _arrange(
+        files.tree.shown, files.what, files.mains, placed, names, files.left_out, is_confirmed
+    )
+    if is_wrapper:
+        names = []
+        for found in by_split.values():
+            found[:] = [file._replace(label=None) for file in found]
     if chosen != ONE_SPLIT and not splits:
         log.info("the folders %s are taken as splits", ", ".join(sorted(subfolders(filled))))
-    kept = [image for found in by_split.values() for image in found]
-    bare = [image.path for image in kept if image.caption is None]
-    if 0 < len(bare) < len(kept):
-        log.warning("no caption for %s of the images: %s", f"{len(bare):,}", some(bare))
-    scan = FolderScan(by_split, names, tree)
-    return _with_masks(scan, masks, problems) if masks else scan
+    return FolderScan(by_split, {"classes": names} if names else {}, files.tree, files.kind)
 
 
-def _folder_of(image: FoundImage) -> str:
-    return image.path[: image.path.rfind("/") + 1]
+def _check_layout(
+    files: SortedFiles,
+    chosen: Sequence[SplitFolder],
+    placed: dict[str, FolderRole],
+    is_wrapper: bool,
+) -> None:
+    flags = files.flags
+    kept = ["--no-classes"] * (flags.classes is False)
+    kept += [word for folder in files.paired for word in folder.flag]
+    kept += ["--kind", flags.kind] if flags.kind else []
+    check = LayoutCheck(
+        files.src, files.out, kept, files.tree, chosen, placed, files.others, files.what
+    )
+    is_open = flags.classes is None and not flags.masks
+    if is_open and files.what == "image":
+        check.refuse_masks([file.path for file in files.mains])
+    if not flags.classes and not flags.splits:
+        check.refuse_missed_splits()
+    if is_open and not is_wrapper:
+        check.refuse_false_classes(lambda: _paired_flag(files))
+        check.report_labels_beside()
 
 
-def _only_folder(images: list[FoundImage], splits: Sequence[SplitFolder]) -> str | None:
-    tops = {image.path[: image.path.find("/") + 1] for image in images}
+def _paired_flag(files: SortedFiles) -> list[str]:
+    """The flag for a folder of other files that have the samples' names, if there is one."""
+    stems = {without_extension(file.path.rpartition("/")[2]) for file in files.mains}
+    own = {name for file in files.mains for name in file.path.split("/")[:-1]}
+    folders = Counter(
+        name
+        for *above, file in (path.split("/") for path in (*files.texts, *files.others))
+        if without_extension(file) in stems
+        for name in above
+        if name not in own
+    )
+    return ["--with", f"label={folders.most_common(1)[0][0]}"] if folders else []
+
+
+def _only_folder(files: list[FoundFile], splits: Sequence[SplitFolder]) -> str | None:
+    tops = {file.path[: file.path.find("/") + 1] for file in files}
     top = tops.pop()[:-1] if len(tops) == 1 else ""
     is_split = split_called(top) or top in subfolders(folder for _, folder in splits)
     return top if top and not is_split else None
 
 
-def _with_masks(scan: FolderScan, masks: MaskFolder, problems: Problems) -> FolderScan:
-    paths = [[image.path for image in found] for found in scan.splits.values()]
-    paired = masks.pair(paths, scan.tree, problems)
-    has_classes = len(scan.classes) > 1  # train/images beside train/masks is no class
-    splits = {
-        split: [
-            FoundImage(path, caption, label if has_classes else None, paired[path])
-            for path, caption, label, _ in found
-            if path in paired
-        ]
-        for split, found in scan.splits.items()
-    }
-    return FolderScan(splits, scan.classes if has_classes else [], scan.tree)
-
-
-def _find_images(
-    tree: FileTree,
-    out: str,
-    problems: Problems,
-    left_out: dict[str, list[str]],
-    masks: MaskFolder | None,
-) -> tuple[list[FoundImage], list[str]]:
-    """The images, and the folders, as "a" and "a/b"."""
-    src, out_path = tree.shown, urls.local_path(out)
-    out_path = out_path and os.path.realpath(os.path.expanduser(out_path))
-    images: list[FoundImage] = []
-    folders: list[str] = []
-    outputs: list[str] = []
-    for listing in tree.walk():
-        if masks and masks.holds(listing.prefix):
-            continue
-        here = os.path.join(src, listing.prefix)
-        is_out = os.path.realpath(here) == out_path
-        if is_out or MANIFEST_NAME in listing.files or os.path.exists(here + UNFINISHED_NAME):
-            outputs.append(listing.prefix)
-            listing.files[:] = [name for name in listing.files if _is_sample_file(name)]
-        names = [listing.prefix + name for name in listing.folders]
-        folders += [name for name in names if not (masks and masks.holds(name + "/"))]
-        for name in listing.loops:
-            left_out["a link back to a folder above it"].append(listing.prefix + name)
-        images += _pair_files(src, listing, problems, left_out)
-    if out_path:
-        outputs.append(os.path.relpath(out_path, os.path.realpath(src)) + "/")
-    # A folder that is there only to hold shards is not an empty class.
-    for folder in {f for f in folders for path in outputs if path.startswith(f + "/")}:
-        if not any(image.path.startswith(folder + "/") for image in images):
-            folders.remove(folder)
-    return images, folders
-
-
-def _is_sample_file(name: str) -> bool:
-    return media_field(name) in IMAGE_TYPES or media_field(name) == "txt"
-
-
-def _pair_files(
-    src: str, listing: Listing, problems: Problems, left_out: dict[str, list[str]]
-) -> list[FoundImage]:
-    images = []
-    captions: dict[str, list[str]] = {}
-    for name in listing.files:
-        field = media_field(name)
-        if field in IMAGE_TYPES:
-            images.append(name)
-        elif field == "txt":
-            captions.setdefault(name[: -len(".txt")], []).append(name)
-        else:
-            left_out[_NO_IMAGE].append(listing.prefix + name)
-
-    found = []
-    unused = dict(captions)
-    for name in images:
-        stem = name if name in captions else name.rpartition(".")[0]  # a.jpg.txt, else a.txt
-        matches = captions.get(stem, [])
-        unused.pop(stem, None)
-        if len(matches) > 1:
-            cause = f"it has several captions ({', '.join(matches)}). Keep one"
-            problems.add(os.path.join(src, listing.prefix + name), cause)
-        else:
-            caption = listing.prefix + matches[0] if matches else None
-            found.append(FoundImage(listing.prefix + name, caption))
-    for names in unused.values():
-        left_out["text with no image of its name"] += [listing.prefix + name for name in names]
-    return found
-
-
 def _arrange(
     src: str,
-    images: list[FoundImage],
+    what: str,
+    images: list[FoundFile],
     placed: dict[str, FolderRole],
     classes: list[str],
     left_out: dict[str, list[str]],
     is_confirmed: bool,
-) -> dict[str, list[FoundImage]]:
+) -> dict[str, list[FoundFile]]:
     """Label the images. Strays above the split or class folders are left out, if they are few."""
     label_of = {name: label for label, name in enumerate(classes)}
     labelled = {place.split for place in placed.values() if place.class_name in label_of}
@@ -235,8 +156,8 @@ def _arrange(
     splits = defaultdict(list)
     strays = []
     for image in images:
-        if target := targets.get(folder := _folder_of(image)):
-            splits[target[0]].append(FoundImage(image.path, image.caption, target[1]))
+        if target := targets.get(folder := folder_of(image.path)):
+            splits[target[0]].append(FoundFile(image.path, image.caption, target[1]))
         else:
             strays.append((image.path, "class" if folder in placed else "split"))
     kept = len(images) - len(strays)
@@ -246,7 +167,7 @@ def _arrange(
         if kind == "split":
             advice = "name the splits, as in --split train=FOLDER"
         raise DataError(
-            f"{src}: {kept:,} of its images are in {kind} folders, but {len(paths):,} are not "
+            f"{src}: {kept:,} of its {what}s are in {kind} folders, but {len(paths):,} are not "
             f"({some(paths)}). Move those into {kind} folders, or {advice}."
             + " --classes leaves them out."
             * bool(classes)
@@ -256,5 +177,5 @@ def _arrange(
     if classes and (bare := sorted(splits.keys() - labelled)):  # a competition's test set
         log.warning("these splits have no class folders, and so no cls: %s", some(bare))
     if empty := sorted(label_of.keys() - {place.class_name for place in placed.values()}):
-        log.warning("these class folders hold no images but keep their ids: %s", some(empty))
+        log.warning("these class folders hold no %ss but keep their ids: %s", what, some(empty))
     return dict(splits)
