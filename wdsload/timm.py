@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,7 +25,6 @@ __all__ = ["across_ranks", "create_dataset", "create_loader"]
 _REFUSED = {
     "class_map": "--class-map",
     "load_bytes": "--tf-preprocessing",
-    "num_aug_repeats": "--aug-repeats",
     "num_aug_splits": "--aug-splits",
     "input_size_choices": "--train-img-sizes",
 }
@@ -55,6 +55,7 @@ class _TimmLoader:
     """A loader with the attributes that timm reads on a DataLoader."""
 
     sampler = batch_sampler = None
+    size: int  # of a batch for training
 
     def __init__(
         self, dataset: _TimmDataset, load: Callable[..., Loader], collate_fn: object, **place: int
@@ -70,6 +71,26 @@ class _TimmLoader:
         for images, labels in self.batches:
             self.rows += len(labels)
             yield images, labels
+
+
+class _RepeatingLoader(_TimmLoader):
+    """As timm's `RepeatAugSampler`: an epoch keeps its length, so it has only some of the samples.
+
+    Its batches are loaded as whole groups, and cut to `size`.
+    """
+
+    def __len__(self) -> int:
+        count, world = len(self.dataset), self.batches._job.world
+        rows = count // 256 * 256 // world if count >= 256 else math.ceil(count / world)
+        return min(rows // self.size, len(self.batches))
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        batches = self.batches
+        epoch = batches.epoch
+        batches.set_epoch(epoch)
+        for images, labels in batches.steps(batches.step + len(self)):
+            yield images[: self.size], labels[: self.size]
+        batches.set_epoch(epoch + 1)
 
 
 def create_dataset(
@@ -110,6 +131,7 @@ def create_loader(
     *,
     num_workers: int = 1,
     collate_fn: Callable[[list[Any]], Any] | None = None,
+    num_aug_repeats: float = 0,
     exclude: Keys | None = None,
     **options: Any,
 ) -> "_TimmLoader | timm.data.loader.PrefetchLoader":
@@ -121,6 +143,8 @@ def create_loader(
     _check(options)
     if not isinstance(dataset, _TimmDataset):
         raise UsageError("This create_loader takes what wdsload.timm.create_dataset returns.")
+    if num_aug_repeats != int(num_aug_repeats):
+        raise _refusal(f"--aug-repeats {num_aug_repeats}, which is no whole number")
     # timm reads its own options: it sets dataset.transform, and makes a prefetcher if one is due.
     options |= {"distributed": False, "use_multi_epochs_loader": False, "pin_memory": False}
     options |= {"batch_size": batch_size, "is_training": is_training, "num_workers": 0}
@@ -128,17 +152,22 @@ def create_loader(
     is_prefetched = isinstance(made, timm.data.loader.PrefetchLoader)
 
     data = dataset.data.shuffle(dataset.seed, run=dataset.run) if is_training else dataset.data
+    copies, rows, collate = int(num_aug_repeats) if is_training else 0, batch_size, collate_fn
+    if copies:
+        data = data.repeat(copies).together(copies, by="index")
+        rows = math.ceil(batch_size / copies) * copies
+        collate = collate_fn and functools.partial(_collate_first, collate_fn, batch_size)
     data = data.transform("image", dataset.transform).to_tuple("image", "label")
-    data = data.batch(
-        batch_size, drop_last=is_training, collate=collate_fn, tuples=collate_fn is not None
-    )
+    data = data.batch(rows, drop_last=is_training, collate=collate, tuples=collate is not None)
     device = None if is_prefetched else options.get("device")
     load = functools.partial(
         data.load, workers=num_workers, device=device, valid_only=not is_training
     )
     if is_training:
         exclude = list(exclude) if isinstance(exclude, Iterator) else exclude  # `load` is kept
-        loader = _TimmLoader(dataset, functools.partial(load, exclude=exclude), collate_fn)
+        load = functools.partial(load, exclude=exclude)
+        loader = (_RepeatingLoader if copies else _TimmLoader)(dataset, load, collate_fn)
+        loader.size = batch_size
         dataset.loader = loader.batches
     else:
         loader = _TimmLoader(dataset, load, collate_fn, rank=0, world_size=1)
@@ -174,6 +203,10 @@ def across_ranks(validate: Callable[..., dict[str, float]]) -> Callable[..., dic
         return {name: sum(rows * each[name] for rows, each in shares) / total for name in means}
 
     return divided
+
+
+def _collate_first(collate: Callable[[list[Any]], Any], count: int, samples: list[Any]) -> Any:
+    return collate(samples[:count])
 
 
 def _open_split(root: str, split: str) -> Pipeline:

@@ -10,14 +10,16 @@ import numpy as np
 
 from wdsload.plan import runs
 from wdsload.plan.hashing import derive, scramble
+from wdsload.plan.order import FULL_SHUFFLE_BYTES
 from wdsload.plan.packs import default_run
 from wdsload.plan.permutation import Permutation
-from wdsload.plan.plan import TRIES_IN_A_BUCKET, Batches, Entries, Plan
+from wdsload.plan.plan import TRIES_IN_A_BUCKET, Batches, Entries, Holding, Plan
 from wdsload.plan.position import Position
 from wdsload.plan.schedule import Bucket, Schedule, Steps, earlier_and_present, rows_by_epoch
 from wdsload.plan.selection import digest
 from wdsload.plan.shared_lanes import sharing_buckets
 from wdsload.plan.shares import check_can_stick, fixed_orders, sticky_run
+from wdsload.plan.windows import SAMPLES_A_RUN, Windows, windows_a_sample
 
 
 class EpochPlan(Plan):
@@ -57,11 +59,27 @@ class EpochPlan(Plan):
             return Position(fingerprint, seed, entries.run, is_sticky=is_sticky)
         samples = runs.run_of_samples(entries.selection, entries.stored.nbytes)
         run, is_permuted = default_run(samples, entries.packs)
+        if not is_sticky and (windows := self._mixable_windows(run)):
+            # A shorter run has no more than two samples, whose windows would pass for a class.
+            run = self._varied_run(run, entries) if run > 2 * windows else run
+            return Position(fingerprint, seed, run).in_order("windows")
         run = self._varied_run(run, entries)
         if is_sticky:
             run = sticky_run(entries, run, max(self._batches.sizes, default=1))
         start = Position(fingerprint, seed, run, is_permuted=is_permuted, is_sticky=is_sticky)
         return replace(start, is_shared=is_permuted and not is_sticky and bool(self._sharing(run)))
+
+    def _mixable_windows(self, run: int) -> float:
+        """About how many each sample has, or 0 if the usual order serves them."""
+        entries = self._entries
+        if entries.packs or entries.stored.nbytes <= FULL_SHUFFLE_BYTES:
+            return 0
+        windows = windows_a_sample(entries.selection)
+        return 0 if windows and run >= SAMPLES_A_RUN * windows and self._sharing(run) else windows
+
+    @functools.cached_property
+    def _windows(self) -> Windows:
+        return Windows(self._entries.selection, self._buckets)
 
     def _sharing(self, run: int) -> list[int]:
         members = [bucket.members for bucket in self._buckets]
@@ -91,20 +109,25 @@ class EpochPlan(Plan):
     def schedule(self, position: Position) -> Schedule:
         dealing, steps = self._dealing(position)
         if (newest := self._newest) is None or newest[0] != dealing:
-            schedule = Schedule(
-                self._buckets,
-                self._batches.sizes,
-                seed=position.seed,
-                run=position.run,
-                is_permuted=position.is_permuted,
-                sharing=self._sharing(position.run) if position.is_shared else (),
-                fixed=self._fixed(position.seed or 0, position.run) if position.is_sticky else (),
-                epoch=position.epoch,
-                drop_last=self._batches.drop_last,
-                history=position.history,
-            )
-            newest = self._newest = dealing, schedule
+            newest = self._newest = dealing, self._new_schedule(position)
         return newest[1].starting_at(steps)
+
+    def _new_schedule(self, position: Position) -> Schedule:
+        key, is_by_sample = derive("windows", position.seed, position.epoch), position.is_by_sample
+        return Schedule(
+            self._buckets,
+            self._batches.sizes,
+            seed=position.seed,
+            run=position.run,
+            is_permuted=position.is_permuted,
+            sharing=self._sharing(position.run) if position.is_shared else (),
+            fixed=self._fixed(position.seed or 0, position.run) if position.is_sticky else (),
+            orders=self._windows.orders(position.run, key) if is_by_sample else (),
+            dealer=self._windows.deal if is_by_sample else None,
+            epoch=position.epoch,
+            drop_last=self._batches.drop_last,
+            history=position.history,
+        )
 
     def steps_left(self, position: Position) -> int:
         """Remembered, or each `batch_at` in a later epoch would drop that epoch's schedule."""
@@ -120,16 +143,17 @@ class EpochPlan(Plan):
         for later in itertools.count():
             schedule = self.schedule(position)
             for window in schedule.windows(self._batches.rank, self._batches.world, rows, steps):
-                yield self._unpacked(window._replace(epochs=later))
+                yield self._rows(position, window._replace(epochs=later))
             if steps is None or (steps := steps - len(schedule)) <= 0:
                 return
             position = position.at_start(position.epoch + 1)
 
     def step_at(self, position: Position, step: int) -> Steps:
         rank, world = self._batches.rank, self._batches.world
-        return self._unpacked(self.schedule(position).steps(step, step + 1, rank, world))
+        return self._rows(position, self.schedule(position).steps(step, step + 1, rank, world))
 
-    def _unpacked(self, steps: Steps) -> Steps:
+    def _rows(self, position: Position, steps: Steps) -> Steps:
+        """With a row for each sample that is read."""
         packs = self._entries.packs
         return steps if packs is None else steps.unpacked(*packs.samples(steps.entries))
 
@@ -169,12 +193,23 @@ class EpochPlan(Plan):
         shared = self.schedule(position).shared
         return shared.spread if shared else 0
 
+    def holding(self, position: Position) -> Holding | None:
+        if not position.is_by_sample:
+            return None
+        windows, lanes = self._windows, self.schedule(position).lanes
+        width = min(windows.width(size, lanes) for size in self._batches.sizes)
+        return Holding(windows.mixed(lanes) / width, max(position.run / windows.mean, 1))
+
     def entry_bytes(self, position: Position) -> float:
         return self._entries.mean_bytes
 
     def explain(self, position: Position) -> list[tuple[str, str]]:
         if position.seed is None:
             return [("order", "stored order")]
+        if position.is_by_sample:
+            mixed = self._windows.mixed(self.schedule(position).lanes)
+            order = f"each row mixes the variants of {mixed} sample(s) at a time"
+            return [("order", f"{order}, seed {position.seed}")]
         order = runs.describe(position.run, position.is_permuted)
         order += " and shared by the buckets" if position.is_shared else ""
         order += ", within each row's own share" if position.is_sticky else ""

@@ -1,5 +1,7 @@
 """Random numbers as pure functions of a key, the same on every machine and numpy version."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import xxhash
 
@@ -9,6 +11,14 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 def derive(*parts: int | str | None) -> int:
     """A 64-bit key. Hashing the parts keeps (seed 1, epoch 0) apart from (seed 0, epoch 1)."""
     return xxhash.xxh64_intdigest("\0".join(map(str, parts)).encode(errors="surrogateescape"))
+
+
+def derive_long(*parts: int | str, last: Iterable[str]) -> int:
+    """`derive`, with a last part that comes in pieces."""
+    hashed = xxhash.xxh64("".join(f"{part}\0" for part in parts).encode())
+    for piece in last:
+        hashed.update(piece.encode(errors="surrogateescape"))
+    return hashed.intdigest()
 
 
 def scramble(values: np.ndarray, key: int) -> np.ndarray:

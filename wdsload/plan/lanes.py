@@ -47,10 +47,14 @@ class Lanes:
         if self._sweep == 1 or not len(positions):
             return positions
         first, sizes = self._sweeps(lanes, positions)
+        offsets = (scramble(first, self._key) >> np.uint64(32)).view(np.int64)
+        return first + self._jumps(positions - first, sizes, offsets)
+
+    def _jumps(self, turns: np.ndarray, sizes: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """The place in its sweep that each turn takes."""
         distinct, which = np.unique(sizes, return_inverse=True)
         strides = np.array([*map(_stride, distinct.tolist())]).take(which)
-        offsets = (scramble(first, self._key) >> np.uint64(32)).view(np.int64)
-        return first + ((positions - first) * strides + offsets) % sizes
+        return (turns * strides + offsets) % sizes
 
     def _sweeps(self, lanes: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where each position's sweep begins, and its length."""

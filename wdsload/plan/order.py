@@ -162,6 +162,21 @@ class PermutedDeal(LaneDeal):
         super().__init__(order, size, Lanes(lengths, sweep, key))
 
 
+class EvenDeal(LaneDeal):
+    """For lanes of `even_lengths`, so that each rank gives its own part of the short batch."""
+
+    def short_slots(self, rank: int, world: int) -> tuple[np.ndarray, np.ndarray]:
+        first, stop = rank * self._left // world, (rank + 1) * self._left // world
+        slots = first + np.arange(-(-self._left // world))
+        return np.where(slots < stop, slots, first), slots < stop
+
+
+def even_lengths(count: int, size: int) -> np.ndarray:
+    """The entries of each slot. The slots that have one more lie evenly among the others."""
+    slots, (steps, left) = min(size, count), divmod(count, size)
+    return steps + np.diff(np.arange(slots + 1) * left // max(slots, 1))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class _Rest:
     earlier: Order

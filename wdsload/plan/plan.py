@@ -63,6 +63,13 @@ class Batches(NamedTuple):
     is_batched: bool  # if not, each rank takes one sample a step
 
 
+class Holding(NamedTuple):
+    """How many samples wait in memory for their later entries."""
+
+    samples: float  # for each lane
+    run: float  # of those, how many are stored together
+
+
 class Plan(ABC):
     """Which entries each step has. Every rank computes that alone, from a position."""
 
@@ -96,6 +103,10 @@ class Plan(ABC):
     def step_at(self, position: Position, step: int) -> Steps:
         """One step, counted from the position."""
 
+    def buckets_of(self, steps: Steps) -> np.ndarray:
+        """Of each row."""
+        return np.repeat(steps.buckets, steps.sizes)
+
     @abstractmethod
     def seeds(
         self, position: Position, entries: np.ndarray, epochs: np.ndarray | int, salt: int
@@ -124,6 +135,10 @@ class Plan(ABC):
         """How many turns apart a lane that buckets share may take neighbours. 0 without any."""
         return 0
 
+    def holding(self, position: Position) -> Holding | None:
+        """None unless the order counts on samples being held."""
+        return None
+
     @abstractmethod
     def entry_bytes(self, position: Position) -> float:
         """About what is stored for an entry of the longest runs."""
@@ -135,9 +150,9 @@ class Plan(ABC):
         for source, refusal in self.refusals.items():
             raise UsageError(f"In source {source!r} of the blend: {refusal}" if source else refusal)
 
-    def _varied_run(self, run: int, entries: Entries, source: str = "") -> int:
+    def _varied_run(self, run: int, entries: Entries, source: str = "", lanes: int = 0) -> int:
         """`run`, or a shorter one if many batches would keep their classes or lack a part."""
-        lanes = max(sum(self._batches.sizes), 1)
+        lanes = lanes or max(sum(self._batches.sizes), 1)
         held = min(run, entries.count // lanes)  # no run is longer than a lane
         if not self._batches.is_batched or held <= runs.FEW_STEPS:
             return run

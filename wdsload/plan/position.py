@@ -6,13 +6,14 @@ from typing import ClassVar, NamedTuple, Self
 from wdsload.errors import StateError
 from wdsload.plan.schedule import Stretch
 
-# What a state calls each order: whether it is permuted, shared and sticky.
+# What a state calls each order: whether it is permuted, shared, sticky and by sample.
 ORDERS = {
-    "runs": (False, False, False),
-    "permuted": (True, False, False),
-    "shared": (True, True, False),
-    "sticky-runs": (False, False, True),
-    "sticky-permuted": (True, False, True),
+    "runs": (False, False, False, False),
+    "permuted": (True, False, False, False),
+    "shared": (True, True, False, False),
+    "sticky-runs": (False, False, True, False),
+    "sticky-permuted": (True, False, True, False),
+    "windows": (True, False, False, True),
 }
 _ORDER_NAMES = {kind: name for name, kind in ORDERS.items()}
 WAY_OUT = "Pass what loader.state_dict() returned, unchanged."
@@ -43,6 +44,7 @@ class Position:
     is_permuted: bool = False  # whether a run's samples are permuted among themselves
     is_shared: bool = False  # whether scattered buckets share their permuted runs
     is_sticky: bool = False  # whether each row keeps its entries in every epoch
+    is_by_sample: bool = False  # whether a lane mixes the windows of a few whole samples
     step: int = 0
     origin: Outset | None = None  # None: here
     has_epochs: ClassVar[bool] = True
@@ -79,11 +81,13 @@ class Position:
 
     @property
     def order(self) -> str:
-        return _ORDER_NAMES[self.is_permuted, self.is_shared, self.is_sticky]
+        return _ORDER_NAMES[self.is_permuted, self.is_shared, self.is_sticky, self.is_by_sample]
 
     def in_order(self, name: str) -> Self:
-        is_permuted, is_shared, is_sticky = ORDERS[name]
-        return replace(self, is_permuted=is_permuted, is_shared=is_shared, is_sticky=is_sticky)
+        permuted, shared, sticky, by_sample = ORDERS[name]
+        return replace(
+            self, is_permuted=permuted, is_shared=shared, is_sticky=sticky, is_by_sample=by_sample
+        )
 
     def check_belongs_to(self, start: "Position", sizes: tuple[int, ...]) -> None:
         """Refuse a saved position that a loader with this start and these sizes cannot have."""

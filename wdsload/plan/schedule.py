@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -13,6 +13,8 @@ from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.order import Deal, Order, PermutedDeal, ShuffledRuns, StoredOrder
 from wdsload.plan.shared_lanes import Remainder, SharedLanes
 from wdsload.plan.sticky_lanes import StickyDeal
+
+Dealer = Callable[[Order, int, int, int], Deal]  # of an order, a size, all the lanes and a key
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,8 @@ class Schedule:
     """The steps of an epoch that are left after `history`. A `seed` of None keeps stored order.
 
     In a permuted order, the buckets whose numbers are in `sharing` walk the same lanes.
-    A sticky one has `fixed`: each bucket's order in all epochs.
+    A sticky one has `fixed`: each bucket's order in all epochs. Windows and groups bring their
+    own `orders` for this epoch, and may bring a `dealer`.
     """
 
     def __init__(
@@ -98,6 +101,8 @@ class Schedule:
         is_permuted: bool = False,
         sharing: Sequence[int] = (),
         fixed: Sequence[Order] = (),
+        orders: Sequence[Order] = (),
+        dealer: Dealer | None = None,
         epoch: int = 0,
         drop_last: bool = False,
         history: Sequence[Stretch] = (),
@@ -105,7 +110,7 @@ class Schedule:
         self._buckets, self._drop_last, self._fixed = buckets, drop_last, fixed
         self._key = None if seed is None else derive("order", seed, epoch)
         self._run, self._is_permuted = run, is_permuted and seed is not None
-        self._runs = [run] * len(buckets)
+        self._runs, self._dealer = [run] * len(buckets), dealer
         self._sharing = set(sharing if self._is_permuted else ())
         begun = history[0].sizes if history else sizes
         if self._is_permuted:
@@ -120,12 +125,16 @@ class Schedule:
                 permuted_grain(run, length, width).run,
                 derive(self._key, "shared"),
             )
-        orders: Sequence[Order] = fixed or [
-            StoredOrder(bucket.count)
-            if self._key is None or number in self._sharing
-            else ShuffledRuns(bucket.count, self._runs[number], derive(self._key, number))
-            for number, bucket in enumerate(buckets)
-        ]
+        orders = (
+            fixed
+            or orders
+            or [
+                StoredOrder(bucket.count)
+                if self._key is None or number in self._sharing
+                else ShuffledRuns(bucket.count, self._runs[number], derive(self._key, number))
+                for number, bucket in enumerate(buckets)
+            ]
+        )
         history, self._first = earlier_and_present(history, sizes)
         self._is_past_possible = True
         for stretch in history:
@@ -195,6 +204,8 @@ class Schedule:
             sweep = permuted_grain(self._run, run, self.lanes).sweep if self._is_permuted else 1
             if self.shared and number in self._sharing:
                 self._deals.append(self.shared.deal(number))
+            elif self._dealer:
+                self._deals.append(self._dealer(order, size, self.lanes, derive(self._key, number)))
             elif self._fixed:
                 moving = self._run if orders is self._fixed else None
                 self._deals.append(

@@ -5,16 +5,16 @@ They nest, and all but `Picked`, `Expanded` and `Weighted` take constant memory.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
-from enum import Enum
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from wdsload.plan.hashing import derive
+from wdsload.plan.hashing import derive, derive_long
 from wdsload.plan.order import ShuffledRuns, run_length
+from wdsload.plan.variants import BLOCK, Variants
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # its fraction, times 2**64
 
@@ -54,6 +54,7 @@ class Selection(ABC):
     thinning: Thinning | None = None  # if it takes several epochs to reach every sample
     moves = False  # whether an entry may stand for another sample in another epoch
     is_ascending = False  # whether it has one branch, and no sample twice or out of order
+    is_expanded = False  # whether `expand` made any of its entries
 
     @abstractmethod
     def resolve(self, entries: np.ndarray, epoch: int) -> Resolved: ...
@@ -68,7 +69,7 @@ class Selection(ABC):
 
     def _inherit(self, parent: "Selection", count: int, *identity: int | str) -> None:
         self._parent, self.count, self.branches = parent, count, parent.branches
-        self.identity = derive(parent.identity, *identity)
+        self.identity, self.is_expanded = derive(parent.identity, *identity), parent.is_expanded
         self.distinct = min(parent.distinct, count)
         self.nbytes = parent.nbytes * self.distinct / max(parent.distinct, 1)
 
@@ -105,6 +106,7 @@ class Picked(Selection):
 class Repeated(Selection):
     def __init__(self, parent: Selection, times: int) -> None:
         self._inherit(parent, parent.count * times, "repeat", times)
+        self.copies = times if parent.is_ascending else None  # of each sample, if that is sure
         self.thinning, self.moves = parent.thinning, parent.moves
         self.is_ascending = parent.is_ascending and times <= 1
 
@@ -113,16 +115,22 @@ class Repeated(Selection):
 
 
 class Expanded(Selection):
-    """One entry for each variant of each of the parent's entries."""
+    """One entry for each variant of each of the parent's entries, which end at `stops`."""
 
-    def __init__(self, parent: Selection, owners: np.ndarray, variants: list[Hashable]) -> None:
-        self._owners = owners
-        # In a tuple each, so that None can be a variant too.
-        self._variants = np.fromiter(zip(variants), object, len(variants))
-        self._inherit(parent, len(owners), "expand", digest(owners), _stable_text(variants))
+    def __init__(self, parent: Selection, stops: np.ndarray, variants: Variants) -> None:
+        self._stops, self._variants = stops, variants
+        count, owners = int(stops[-1]) if len(stops) else 0, xxhash.xxh64()
+        for first in range(0, count, BLOCK):
+            entries = np.arange(first, min(first + BLOCK, count))
+            owners.update(stops.searchsorted(entries, "right").astype("<i8").data)
+        self._inherit(parent, count)
+        self.identity = derive_long(
+            parent.identity, "expand", owners.hexdigest(), last=variants.text()
+        )
+        self.is_expanded = True
 
     def resolve(self, entries: np.ndarray, epoch: int) -> Resolved:
-        found = self._parent.resolve(self._owners.take(entries), 0)
+        found = self._parent.resolve(self._stops.searchsorted(entries, "right"), 0)
         return found._replace(variant=self._variants.take(entries))
 
 
@@ -149,6 +157,7 @@ class Mixed(Selection):
         if not self.thinning and any(0 < count < part.count for part, count in pairs):
             self.thinning = Thinning("mix", full_size)
         self.moves = any(count and (part.moves or count % part.count) for part, count in pairs)
+        self.is_expanded = any(part.is_expanded for part in used)
         self.distinct = sum(part.distinct for part in used)
         self.nbytes = sum(part.nbytes for part in used)
 
@@ -224,14 +233,6 @@ def apportion(total: int, shares: Sequence[Fraction]) -> list[int]:
     for at in by_remainder[: total - sum(counts)]:
         counts[at] += 1
     return counts
-
-
-def _stable_text(value: object) -> str:
-    """The same in every process, which an address or the order of a set is not."""
-    if isinstance(value, tuple | list):
-        return f"({','.join(map(_stable_text, value))})"
-    is_plain = isinstance(value, int | float | str | bytes | Enum | None)
-    return repr(value) if is_plain else type(value).__name__
 
 
 def digest(numbers: np.ndarray) -> str:

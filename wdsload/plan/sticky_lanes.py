@@ -6,7 +6,7 @@ import numpy as np
 
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.lanes import Lanes
-from wdsload.plan.order import LaneDeal, Order
+from wdsload.plan.order import EvenDeal, Order, even_lengths
 from wdsload.plan.permutation import Permutation
 
 
@@ -59,20 +59,10 @@ class StickyLanes(Lanes):
         return first, np.where(first == last, stop - first, self._sweep)
 
 
-class StickyDeal(LaneDeal):
-    """The lanes that fill the short batch lie evenly among the others, so each rank gives its own.
-
-    `run` is None for the rest of an epoch, whose runs are permuted already.
-    """
+class StickyDeal(EvenDeal):
+    """`run` is None for the rest of an epoch, whose runs are permuted already."""
 
     def __init__(self, order: Order, size: int, sweep: int, key: int, run: int | None) -> None:
-        count = min(size, order.count)
-        steps, left = divmod(order.count, size)
-        lengths = steps + np.diff(np.arange(count + 1) * left // max(count, 1))
+        lengths = even_lengths(order.count, size)
         lanes = Lanes(lengths, sweep, key) if run is None else StickyLanes(lengths, sweep, key, run)
         super().__init__(order, size, lanes)
-
-    def short_slots(self, rank: int, world: int) -> tuple[np.ndarray, np.ndarray]:
-        first, stop = rank * self._left // world, (rank + 1) * self._left // world
-        slots = first + np.arange(-(-self._left // world))
-        return np.where(slots < stop, slots, first), slots < stop

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from wdsload.plan.hashing import derive
+from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
 from wdsload.plan.packs import PENDING
@@ -19,7 +19,7 @@ from wdsload.read.local import KeptFiles, LocalReader
 from wdsload.read.lookup import IndexLookup
 from wdsload.read.picture_checks import PictureChecks
 from wdsload.read.planning import plan_for
-from wdsload.read.remote import CONNECTIONS, KeptPieces, RemoteReader, piece_limit
+from wdsload.read.remote import CONNECTIONS, MOST_HELD, KeptPieces, RemoteReader, piece_limit
 from wdsload.read.samples import Samples, Window
 from wdsload.read.scattered import ScatteredReader
 from wdsload.spec.definition import Definition
@@ -31,6 +31,7 @@ _MOST_LOCAL_ROWS = 2**15
 _MAX_WINDOW_ROWS = 2**18
 _WINDOW_BYTES = 128 * 2**20
 _PEERS_AT_ONCE = 256
+_TURNS_APART = 8  # at most, for two uses of a sample; times the samples that are mixed with it
 
 
 class IndexedFeed(Feed):
@@ -149,6 +150,17 @@ class _IndexedSupply(Supply):
             numbers = enumerate(np.arange(dataset.count) for dataset in lookup.datasets)
             everything = [lookup.of_branch(at, each, self.cancel) for at, each in numbers]
             yield from reader.whole(looked_up(local_rows), everything, self._feed.kept_pieces)
+        elif holding := plan.holding(position):
+            lanes, size = plan.lanes(position), plan.entry_bytes(position)
+            held = min(
+                lanes * holding.samples, self.definition.selection.distinct / self.share.world
+            )
+            if held * size > self.share.lookahead * MOST_HELD:
+                self._feed.warn_of_lookahead(2 * held * size)
+            # A sample is kept only if each window uses it again.
+            rows = max(self._rows_to_see(lanes), math.ceil(_TURNS_APART * lanes * holding.samples))
+            piece = math.ceil((2 * holding.run - 1) * size)
+            yield from reader.ahead(looked_up(rows), lanes, held_bytes=piece)
         else:
             lanes = plan.lanes(position)
             permuted = self._permuted_at_once(lanes)
@@ -182,7 +194,10 @@ class _IndexedSupply(Supply):
         return int(rows) + 1
 
     def _window(self, steps: Steps) -> Window:
-        samples = self._samples(steps.entries, steps.epochs, np.repeat(steps.buckets, steps.sizes))
+        samples = self._samples(steps.entries, steps.epochs, self._plan.buckets_of(steps))
+        if groups := self.definition.groups:  # a row that fills a group up is augmented afresh
+            fillers = np.flatnonzero(~steps.valid)
+            samples.info["seed"][fillers] ^= scramble(fillers % groups.size, derive("filler"))
         samples.info["valid"] = steps.valid & ~samples.info["excluded"]
         samples.info["continues"] = steps.continues
         self._rows_planned += len(samples)

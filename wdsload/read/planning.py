@@ -5,9 +5,11 @@ import itertools
 from collections.abc import Sequence
 
 from wdsload.dataset.dataset import Dataset
+from wdsload.errors import UsageError
 from wdsload.plan.blend.plan import BlendPlan
 from wdsload.plan.blend.sources import BlendSource
 from wdsload.plan.epochs import EpochPlan
+from wdsload.plan.groups.plan import GroupPlan
 from wdsload.plan.plan import Batches, Entries, Plan, Stored
 from wdsload.plan.selection import Selection
 from wdsload.read.class_order import limit_of_classes
@@ -25,7 +27,14 @@ def plan_for(definition: Definition, share: RankShare) -> Plan:
     seed, run, is_sticky = definition.shuffle or (None, None, False)
     if not definition.blend:
         entries = Entries(selection, definition.packs, run, _stored(selection, [*datasets]))
-        return EpochPlan(entries, seed, batches, is_sticky)
+        if definition.groups is None:
+            return EpochPlan(entries, seed, batches, is_sticky)
+        if is_sticky:
+            raise UsageError(
+                "shuffle(sticky=True) keeps each row's samples, but together draws new groups in "
+                "each epoch. Leave sticky out."
+            )
+        return GroupPlan(entries, definition.groups, seed, batches)
     sources, first = [], 0
     for part in definition.blend:
         stored = _stored(part.selection, [*itertools.islice(datasets, part.selection.branches)])

@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 import traceback
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -14,6 +14,7 @@ from wdsload.common.memory import new_bytes
 from wdsload.dataset.ranges import MAX_PIECE_BYTES, Cut, cut_pieces
 from wdsload.errors import Advice, DataError, NotFoundError, StorageError, UsageError
 from wdsload.plan.order import RUN_BYTES
+from wdsload.read.held import cut_to_fit, distinct_spans
 from wdsload.read.local import Arena, ChunkBytes, FieldReader, branch_and_shard, shard_ids
 from wdsload.read.room import Room
 from wdsload.read.samples import BadSamples, Samples, Window
@@ -24,7 +25,7 @@ CONNECTIONS = 32
 _SAMPLE_REFETCHES = 4
 _BAD_CHECKSUM = 2  # a status of native.gather
 _LANES_SHARE = 0.75  # of the budget, for pieces in use; the rest is for those on their way
-_MOST_HELD = 0.9  # of the budget, with the pieces that wait for their last rows
+MOST_HELD = 0.9  # of the budget, with the pieces that wait for their last rows
 
 Content = bytes | bytearray | memoryview
 KeptPieces = dict[tuple[int, int, int], tuple[Content, int]]
@@ -64,6 +65,11 @@ def _new_room(budget: int) -> Room:
         ) from None
 
 
+def _hand_out(pieces: np.ndarray, horizon: list[Samples]) -> None:
+    for samples, own in zip(horizon, np.split(pieces, [len(horizon[0])]), strict=False):
+        samples.info["piece"] = own
+
+
 class RemoteReader(FieldReader):
     """Fetches ahead of use, in order of use, and holds no more than `budget` bytes for that."""
 
@@ -78,19 +84,28 @@ class RemoteReader(FieldReader):
         self._urgent: deque[Piece] = deque()
         self._threads: list[threading.Thread] = []
         self._room: Room | None = None
-        self._held = self._spread = 0
+        self._held = self._spread = self._held_bytes = 0
         self._drifts = False
         self._connections = CONNECTIONS
 
     def ahead(
-        self, windows: Iterator[Window], lanes: int, spread: int = 0, drifts: bool = False
+        self,
+        windows: Iterator[Window],
+        lanes: int,
+        spread: int = 0,
+        drifts: bool = False,
+        held_bytes: int = 0,
     ) -> Iterator[Window]:
         """Pass windows on, each with its fetches scheduled. A piece may reach into the next.
 
         A lane may take neighbours `spread` turns apart. One that `drifts`, as shared lanes do,
         holds several pieces at a time, so its pieces are shortened until those fit.
+
+        With `held_bytes`, samples come again and again. They are fetched in pieces of up to that
+        size, which are kept for as long as each window uses them.
         """
-        self._spread, self._drifts = spread, drifts
+        self._spread, self._drifts, self._held_bytes = spread, drifts, held_bytes
+        assign = self._assign_held if held_bytes else self._assign
         if piece_limit(self._budget, lanes) < RUN_BYTES:  # each run then takes two requests or more
             self._connections = 2 * CONNECTIONS
         head = next(windows, None)
@@ -98,10 +113,10 @@ class RemoteReader(FieldReader):
             try:
                 following = next(windows, None)
             except Exception:
-                self._assign([head.samples], lanes)
+                assign([head.samples], lanes)
                 yield head
                 raise
-            self._assign([head.samples, following.samples] if following else [head.samples], lanes)
+            assign([head.samples, following.samples] if following else [head.samples], lanes)
             yield head
             head = following
 
@@ -150,16 +165,56 @@ class RemoteReader(FieldReader):
                     sections, starts, stops, shorter, 4 * lanes, places, self._spread, unsettled
                 )
                 may_shrink = self._drifts and len(cut.starts) < len(rows)
-                if not may_shrink or cut.most_held() <= self._budget * _MOST_HELD:
+                if not may_shrink or cut.most_held() <= self._budget * MOST_HELD:
                     break
+        self._schedule(horizon, assigned, rows, cut, np.stack([ids, starts, stops]))
+
+    def _assign_held(self, horizon: list[Samples], lanes: int) -> None:
+        assigned = np.concatenate([samples.info["piece"] for samples in horizon])
+        spans = np.concatenate([[shard_ids(each), *each.spans()] for each in horizon], axis=1)
+        firsts, sample = distinct_spans(spans)
+        # The first window is not handed on yet, so its pieces are sure to be there.
+        known = np.full(len(firsts), -1)
+        known[sample[assigned >= 0]] = assigned[assigned >= 0]
+        later = np.flatnonzero((assigned < 0) & (known[sample] >= 0))
+        assigned[later] = known[sample[later]]
+        with self._changed:
+            for number, count in Counter(assigned[later].tolist()).items():
+                self._pieces[number].users += count
+        last_rows = dict(zip(assigned.tolist(), itertools.count()))
+        last_rows.pop(-1, None)
+        held = [(row, self._pieces[n].stop - self._pieces[n].start) for n, row in last_rows.items()]
+
+        rows, new = np.flatnonzero(assigned < 0), firsts[known < 0]
+        if not len(rows):
+            _hand_out(assigned, horizon)
+            return
+        ids, starts, stops = spans[:, new]
+        numbers = np.concatenate([samples.info["number"] for samples in horizon])[new, None]
+        limit = min(piece_limit(self._budget, lanes), self._held_bytes)
+        sections = self._sections(ids, starts)
+        known[known < 0] = cut_pieces(
+            sections, starts, stops, limit, places=numbers, unsettled=0
+        ).pieces()
+        cut = cut_to_fit(known[sample[rows]], rows, spans[1:, rows], held, self._budget * MOST_HELD)
+        self._schedule(horizon, assigned, rows, cut, spans[:, rows])
+
+    def _schedule(
+        self,
+        horizon: list[Samples],
+        assigned: np.ndarray,
+        rows: np.ndarray,
+        cut: Cut,
+        spans: np.ndarray,
+    ) -> None:
+        """Queue the pieces of these rows that the first window needs."""
         first_uses = rows[cut.first_uses()]
         due = np.flatnonzero(first_uses < len(horizon[0]))
         due = due[first_uses[due].argsort()]
         numbers = np.full(len(first_uses), -1)
-        numbers[due] = self._register(cut, due, ids, starts, stops)
+        numbers[due] = self._register(cut, due, *spans)
         assigned[rows] = numbers[cut.pieces()]
-        for samples, own in zip(horizon, np.split(assigned, [len(horizon[0])]), strict=False):
-            samples.info["piece"] = own
+        _hand_out(assigned, horizon)
         self._queue(numbers[due].tolist())
 
     def _register(

@@ -26,7 +26,12 @@ class ScatteredReader(RemoteReader):
         self._ticket_numbers = itertools.count()
 
     def ahead(
-        self, windows: Iterator[Window], lanes: int, spread: int = 0, drifts: bool = False
+        self,
+        windows: Iterator[Window],
+        lanes: int,
+        spread: int = 0,
+        drifts: bool = False,
+        held_bytes: int = 0,
     ) -> Iterator[Window]:
         waiting: deque[Window] = deque()
 
@@ -35,7 +40,8 @@ class ScatteredReader(RemoteReader):
             count, slots = window.samples.cells.shape
             return Window(field_rows(window.samples, *np.indices((count, slots))), [])
 
-        for planned in super().ahead(map(by_field, windows), 2 * lanes, spread, drifts):
+        fields = map(by_field, windows)
+        for planned in super().ahead(fields, 2 * lanes, spread, drifts, held_bytes):
             window = waiting.popleft()
             tickets = list(itertools.islice(self._ticket_numbers, len(window.samples)))
             pieces = planned.samples.info["piece"].reshape(window.samples.cells.shape)

@@ -1,6 +1,7 @@
 """`expand`: an entry for each variant of a sample."""
 
-from collections.abc import Callable, Hashable, Iterable
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from wdsload.columns.metadata import Metadata, apply_to_metadata
 from wdsload.common import arguments
 from wdsload.errors import UsageError
 from wdsload.plan.selection import Expanded
+from wdsload.plan.variants import BLOCK, Variants
 from wdsload.select.counts import check_listable
 from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Definition
@@ -19,17 +21,34 @@ def expanded(definition: Definition, fn: Callable[[Metadata], Iterable[Hashable]
     check_order("expand", definition)
     arguments.function("The argument of expand", fn)
     check_listable("expand", definition.selection)
-    variants: list[Hashable] = []
-    counts = []
-    for own in apply_to_metadata(definition, fn):
+    stops = np.empty(definition.selection.count, np.int64)
+    variants = Variants(_blocks(apply_to_metadata(definition, fn), stops))
+    chosen = Expanded(definition.selection, stops, variants)
+    return definition.after(f"expand({describe(fn)})", selection=chosen)
+
+
+def _blocks(lists: Iterable[Any], stops: np.ndarray) -> Iterator[list[Hashable]]:
+    """The variants of all the lists, `BLOCK` at a time. `stops` is told where each list ends."""
+    block: list[Hashable] = []
+    given = 0
+    for at, own in enumerate(lists):
         if isinstance(own, str | bytes) or not isinstance(own, Iterable):
             raise UsageError(f"The function of expand must return a list of variants, not {own!r}.")
-        before = len(variants)
-        variants.extend(checked_name("A variant", each) for each in own)
-        counts.append(len(variants) - before)
-    parents = np.arange(len(counts)).repeat(np.array(counts, np.int64))
-    chosen = Expanded(definition.selection, parents, variants)
-    return definition.after(f"expand({describe(fn)})", selection=chosen)
+        variants = iter(own)
+        block += itertools.islice(variants, BLOCK - len(block))
+        while len(block) == BLOCK:
+            yield _checked(block)
+            block, given = list(itertools.islice(variants, BLOCK)), given + BLOCK
+        stops[at] = given + len(block)
+    if block:
+        yield _checked(block)
+
+
+def _checked(variants: list[Hashable]) -> list[Hashable]:
+    if not set(map(type, variants)) <= {int, str}:
+        for each in variants:
+            checked_name("A variant", each)
+    return variants
 
 
 def checked_name(what: str, name: Any) -> Hashable:

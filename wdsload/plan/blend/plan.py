@@ -1,6 +1,7 @@
 """The plan of a blend: it is endless, and its sources may change from state to state."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -15,12 +16,14 @@ from wdsload.plan.blend.steps import MOST_STEPS, SourceRecord
 from wdsload.plan.hashing import derive, scramble, uniform
 from wdsload.plan.order import FULL_SHUFFLE_BYTES, RUN_BYTES
 from wdsload.plan.packs import default_run, ranges
-from wdsload.plan.plan import TRIES_IN_A_BUCKET, Batches, Plan
+from wdsload.plan.plan import TRIES_IN_A_BUCKET, Batches, Holding, Plan
 from wdsload.plan.position import Position
 from wdsload.plan.schedule import Bucket, Steps, window_bounds
+from wdsload.plan.windows import SAMPLES_A_RUN, samples_to_mix, windows_a_sample
 
 NO_LENGTH = "A blend is endless, so it has no length. Loop over loader.steps(total)."
 _JUDGED_SHARE = 1 / 16  # a lighter source cannot make whole batches alike
+_FEWEST_SAMPLES = 3  # whose windows make a run; each run fetches one more
 _ROWS_A_SOURCE = 32  # in a window, since each source costs some Python
 
 
@@ -38,7 +41,8 @@ class BlendPlan(Plan):
         self._sources = {source.name: source for source in sources}
         self._firsts = np.array([source.first for source in sources])
         self._name_keys = np.array([*map(derive, self._sources)], np.uint64)
-        self._shortened: set[str] = set()  # the sources whose run is not that of their size
+        self._adjusted: set[str] = set()  # the sources whose run is not that of their size
+        self._windows: dict[str, float] = {}  # of a sample, where a run has whole samples' worth
         self._kind: BatchKind = "rows"
         if batches.buckets is not None:
             self._kind = "whole-buckets" if batches.drop_last else "buckets"
@@ -62,9 +66,16 @@ class BlendPlan(Plan):
         run, is_permuted = default_run(samples, entries.packs)
         if entries.run is not None:
             run, is_permuted = entries.run, False
+        elif run < SAMPLES_A_RUN * (
+            windows := 0 if is_small or entries.packs else windows_a_sample(entries.selection)
+        ):
+            samples = max(samples_to_mix(entries.sample_bytes, max(sizes)), _FEWEST_SAMPLES)
+            run, is_permuted = round(min(samples, SAMPLES_A_RUN) * windows), True
+            self._windows[name] = windows
+            self._adjusted.add(name)
         elif source.share >= _JUDGED_SHARE and (own := self._varied_run(run, entries, name)) != run:
             run = own
-            self._shortened.add(name)
+            self._adjusted.add(name)
         return SourceRecord(name, source.share, run, is_permuted, source.contents(), pools)
 
     def resumed(self, saved: Position) -> BlendPosition:
@@ -79,9 +90,9 @@ class BlendPlan(Plan):
         return changed.position(saved.step)
 
     def _continued(self, old: SourceRecord, new: SourceRecord, step: int) -> SourceRecord:
-        """A state's run wins over a shortened one."""
+        """A state's run wins over one that is not that of the source's size."""
         new = self._sources[new.name].grown(old, new)
-        if new.name not in self._shortened or not (step or old.run != new.run):
+        if new.name not in self._adjusted or not (step or old.run != new.run):
             return new
         self.refusals.pop(new.name, None)
         return new._replace(run=old.run, is_permuted=old.is_permuted)
@@ -175,6 +186,14 @@ class BlendPlan(Plan):
 
     def lanes(self, position: Position) -> int:
         return -(-_setting(position).blending.lanes // self._batches.world)
+
+    def holding(self, position: Position) -> Holding | None:
+        drawn = (each for each in _setting(position).sources if each.share and each.is_permuted)
+        samples = max(
+            (each.run / self._windows.get(each.name, math.inf) for each in drawn), default=0
+        )
+        run = max(RUN_BYTES / 2 / self.entry_bytes(position), 1)
+        return Holding(samples + 1, run) if samples >= 1 else None
 
     def entry_bytes(self, position: Position) -> float:
         drawn = (record for record in _setting(position).sources if record.share)

@@ -1,0 +1,1 @@
+"""The groups of `together`: who is in each, and when it comes."""
