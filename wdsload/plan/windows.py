@@ -36,7 +36,7 @@ def windows_a_sample(selection: Selection) -> float:
     entries = (chance % np.uint64(selection.count - 1)).astype(np.int64)
     first, second = selection.resolve(entries, 0), selection.resolve(entries + 1, 0)
     differ = (first.number != second.number) | (first.branch != second.branch)
-    windows = _PROBES / max(np.count_nonzero(differ), 1)
+    windows = _PROBES / max(int(differ.sum()), 1)
     return windows if windows >= _FEWEST_WINDOWS else 0
 
 

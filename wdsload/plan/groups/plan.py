@@ -29,10 +29,9 @@ class GroupPlan(EpochPlan):
     ) -> None:
         self._groups = groups
         # Where a value has several groups, they are kept apart. That leaves no runs.
-        has_several = isinstance(groups, ValueGroups) and groups.count > groups.values
-        self._first_groups = (
-            groups.first_groups if isinstance(groups, ValueGroups) and has_several else None
-        )
+        self._first_groups: np.ndarray | None = None
+        if isinstance(groups, ValueGroups) and groups.count > groups.values:
+            self._first_groups = groups.first_groups
         self._steps_a_group = 1 if batches.is_batched else groups.rows
         self._drawn = functools.lru_cache(1)(groups.drawn)
         super().__init__(entries, seed, batches)
