@@ -15,6 +15,7 @@ cases (train and tiny unless given):
   gil, serial, memory   what the loader costs the training loop; the work that cores cannot share
   scale, planet         a billion samples' first step; a rank among 1,024 on five billion
   columns               join and where on 10 million samples; a saved selection of a billion
+  groups                together beside a DataLoader's samplers; planning 10 million samples
   pack, sources         packing beside webdataset's writer; the recipes beside plain DataLoaders
   device                what --device runs: delivery on a GPU, and a ResNet-50's waiting
   all                   every case but device
@@ -47,6 +48,7 @@ from benchmarks import (
     costs,
     device,
     first_day,
+    groups,
     remote,
     shuffling,
     simulation,
@@ -94,6 +96,7 @@ CASES = {
     **{name: partial(throughput.run_recipes, [name]) for name in throughput.RECIPE_TITLES},
     "remote": remote.run,
     "blend": blends.run,
+    "groups": groups.run,
     "budgets": run_budgets,
     "shuffle": shuffling.run,
     "gil": costs.run_gil,

@@ -140,6 +140,7 @@ def test_webdataset_gives_our_floats(kind, chain, device, settings):
         "scale",
         "blend",
         "columns",
+        "groups",
     ],
 )
 def test_a_case_runs(case, bench, settings):

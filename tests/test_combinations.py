@@ -1,4 +1,4 @@
-"""Random combinations of choices, joins, buckets, packs, blends and bad samples keep the promises.
+"""Random combinations of choices, joins, buckets, packs, groups, blends and bad samples.
 
 `WDSLOAD_TEST_SEEDS=1000 pytest tests/test_combinations.py` tries more of them.
 """
@@ -42,6 +42,7 @@ class Case:
         self.packs, self.maps, self.buckets = (self.random.random() < p for p in (0.3, 0.3, 0.4))
         self.buckets &= not self.packs
         self.size = self.random.choice([4, 6, 12])
+        self.group = 1  # rows that stay on one rank
 
     def staged(self, data):
         data = data.pack_sequences("json.tokens", LIMIT) if self.packs else data
@@ -49,7 +50,7 @@ class Case:
 
     def run(self, data, size, steps, state=None, world=None, stays_in_epoch=False):
         """The valid rows of each of the next steps of a job, and its state after them."""
-        world = world or self.random.choice([n for n in range(1, 5) if size % n == 0])
+        world = world or self.random.choice([n for n in range(1, 5) if size // self.group % n == 0])
         batches = data.bucket("cls", size // world) if self.buckets else data.batch(size // world)
         workers = 0 if self.maps else self.random.randint(0, 1)
         ranks = [batches.load(workers=workers, rank=n, world_size=world) for n in range(world)]
@@ -148,6 +149,37 @@ def test_epochs(root, seed):
     for steps in *(case.random.randint(1, 4) for _ in range(3)), None:
         size = case.random.choice([1, 2, 3, 8, 9])
         more, state = case.run(data, size, steps, state, stays_in_epoch=True)
+        seen += more
+        if json.loads(state)["finished"]:
+            break
+    assert in_any_order(seen) == in_any_order(first)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_groups(root, seed):
+    case = Case(root, f"groups {seed}")
+    chosen, size = case.maker.source(may_vary=True), case.random.randint(1, 3)
+    by = None if chosen.is_thinned else case.random.choice([None, "cls", "key"])
+    case.packs = case.buckets = False
+    case.size *= size
+    case.group = size
+    data = chosen.pipeline if seed % 8 == 0 else chosen.pipeline.shuffle(seed)
+    data = case.staged(data.together(size, by=by))
+    print(data, f"size={case.size} skips={case.maker.skips}")
+
+    first, state = case.run(data, case.size, None, world=1, stays_in_epoch=True)
+    second, _ = case.run(data, case.size, len(first), state, world=1)
+    fewest, most = map(case.good, chosen.bounds())
+    for epoch in first, second:
+        assert fewest <= case.entries(flat(epoch)) <= most
+    for batch in data.batch(size) if by else ():
+        assert len({model.label(key) if by == "cls" else key for key in batch["__key__"]}) == 1
+    case.check_resumes(data, first + second)
+
+    seen, state = [], None
+    for steps in case.random.randint(1, 4), case.random.randint(1, 4), None:
+        rows = size * case.random.choice([1, 2, 3, 8])
+        more, state = case.run(data, rows, steps, state, stays_in_epoch=True)
         seen += more
         if json.loads(state)["finished"]:
             break

@@ -39,6 +39,7 @@ from wdsload.select.repeat import repeated
 from wdsload.select.select import selected
 from wdsload.select.shuffle import shuffled
 from wdsload.select.split import split
+from wdsload.select.together import grouped
 from wdsload.spec.definition import Branch, Definition, Size
 from wdsload.storage import Store
 from wdsload.storage.cache.ranges import parse_size
@@ -203,6 +204,20 @@ class Pipeline:
         from wdsload.select.pack_sequences import packed
 
         return type(self)(packed(self._definition, column, limit, merge))
+
+    def together(
+        self,
+        size: int,
+        *,
+        by: str | None = None,
+        merge: Callable[[list[dict[str, Any]]], Any] | None = None,
+    ) -> Self:
+        """Make each `size` neighbouring rows of a batch a group, drawn afresh each epoch.
+
+        With `by`, a group shares that column's value, and rows that are not valid fill up a
+        value's last group. With `merge`, later stages get the dict that `merge(samples)` makes.
+        """
+        return type(self)(grouped(self._definition, size, by, merge))
 
     def decode(self, *handlers: Any, allow_pickle: bool = False, **names: Any) -> Self:
         """Keep and decode the named fields, as in `decode(image="jpg;png", label="cls")`.

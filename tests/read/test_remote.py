@@ -93,6 +93,14 @@ def in_runs(pipeline, **arguments):
     return pipeline.shuffle(seed=1, run=5).batch(4).load(workers=2, **arguments)
 
 
+def test_a_mosaic_fetches_little_more_than_it_uses_in_long_requests(large, counting):
+    data = digested(large.url, counting.options).shuffle().together(4, merge=lambda samples: {})
+    ranks = [data.batch(8).load(workers=0, rank=rank, world_size=2) for rank in range(2)]
+    keys = {key for loader in ranks for batch in loader for row in batch["__keys__"] for key in row}
+    assert len(keys) == 7200 and len(counting.log) < 7200 / 10
+    assert sum(request.bytes for request in counting.log) < 1.1 * 7200 * 40_000
+
+
 def test_batches_are_the_same_wherever_the_data_is_stored(s3, tmp_path):
     folders = [(tmp_path, None), (s3.url(), s3.options), (f"memory:/{tmp_path}", None)]
     for folder, options in folders:

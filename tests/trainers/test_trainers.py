@@ -176,11 +176,37 @@ def test_timm_validates_on_the_pixels_of_its_own_loader(folder, use_prefetcher, 
         torch.testing.assert_close(list(ours), list(wanted), atol=0.03, rtol=0)
 
 
+@pytest.mark.parametrize("mixes", [False, True])
+def test_timm_repeats_augmentation_in_epochs_of_its_own_length(tmp_path, mixes):
+    with wdsload.ShardWriter(tmp_path) as writer:
+        for n in range(270):
+            writer.write({"__key__": str(n), "jpg": picture(24, 24, seed=n % 3), "cls": n})
+    dataset = create_dataset("", str(tmp_path), "train")
+    mixup = timm.data.FastCollateMixup(prob=0, label_smoothing=0, num_classes=270)
+    options = {"collate_fn": mixup if mixes else None, "device": CPU, "num_workers": 0}
+    loader = create_loader(dataset, 16, 32, True, num_aug_repeats=3.0, **options)
+    theirs = timm.data.distributed_sampler.RepeatAugSampler(range(270), 1, 0)
+
+    def epoch():
+        labels = []
+        for images, targets in loader:
+            labels.append((targets.argmax(1) if mixes else targets).tolist())
+            assert labels[-1] == [n for n in labels[-1][::3] for _ in range(3)][:32]
+            assert len(images) == 32 and not torch.equal(images[0], images[1])
+        return flat(labels)
+
+    first, second = epoch(), epoch()
+    assert len(first) == len(second) == len(theirs) == 32 * len(loader)
+    assert len(set(first)) == 88 and len({*first, *second}) > 120
+    dataset.set_epoch(1)
+    assert epoch() == second
+
+
 def test_timm_takes_named_tars_and_refuses_what_it_cannot_honour(folder):
     dataset = create_dataset("wds/", str(folder / "shards"), "val*.tar|17")
     assert len(dataset) == SPLITS["val"]
     with pytest.raises(UsageError, match="--aug-repeats"):
-        create_loader(dataset, 16, 4, True, num_aug_repeats=3)
+        create_loader(dataset, 16, 4, True, num_aug_repeats=2.5)
     with pytest.raises(UsageError, match="--dataset torch/cifar10"):
         create_dataset("torch/cifar10", str(folder))
 

@@ -61,15 +61,29 @@ class EntryColumn:
 
     def classes(self, needed_by: str | None = None) -> tuple[np.ndarray, pa.Array]:
         """Which of the distinct values each entry has, and those in order of first appearance."""
-        values = self.whole().combine_chunks()
-        self._check_flat(values.type)
-        if needed_by is not None:
-            self.check_groupable(needed_by, values)
-        encoded = arrays.without_nan(values).dictionary_encode(null_encoding="encode")
+        # Each stretch is numbered by itself first, so that the whole column is never in memory.
+        count = self._selection.count
+        owners, parts, known = np.empty(count, np.int32), [], 0
+        for entries in in_stretches(count) if count else [np.arange(0)]:
+            values = self.take(entries)
+            self._check_flat(values.type)
+            if needed_by is not None and count:
+                self.check_groupable(needed_by, values, int(entries[0]))
+            encoded = arrays.without_nan(values).dictionary_encode(null_encoding="encode")
+            owners[entries] = encoded.indices.fill_null(0).to_numpy() + known
+            parts.append(encoded.dictionary)
+            known += len(encoded.dictionary)
+        values = arrays.concat(
+            self.name, parts, lambda at: self.place(int((owners == at).argmax()))
+        )
+        encoded = values.dictionary_encode(null_encoding="encode")
+        numbers = encoded.indices.fill_null(0).to_numpy()
+        for entries in in_stretches(count):
+            owners[entries] = numbers.take(owners[entries])
         distinct = encoded.dictionary
         if pa.types.is_decimal(distinct.type):  # they name buckets, and states know those as floats
             distinct = distinct.cast(pa.float64())
-        return encoded.indices.fill_null(0).to_numpy(), distinct
+        return owners, distinct
 
     def _check_flat(self, kind: pa.DataType) -> None:
         if arrays.is_nested(kind):

@@ -198,7 +198,10 @@ class ChunkRunner:
 
     def _check_buckets(self, bundle: Bundle) -> None:
         """A search of a large bucket may have missed its few sound samples."""
-        for bounds in itertools.pairwise([0, *itertools.accumulate(bundle.sizes)]):
+        sizes, definition = bundle.sizes, self._supply.definition
+        if definition.groups and definition.batching:  # each group has a bucket of its own
+            sizes = [definition.groups.size] * (len(bundle.samples) // definition.groups.size)
+        for bounds in itertools.pairwise([0, *itertools.accumulate(sizes)]):
             step = set(range(*bounds))
             if (stayed := step - bundle.strays) and stayed != step:
                 raise DataError(

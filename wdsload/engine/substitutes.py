@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from wdsload.errors import DataError, UsageError
+from wdsload.plan.groups.members import SharingGroups
 from wdsload.plan.plan import TRIES_IN_A_BUCKET
 from wdsload.read.feed import Supply
 from wdsload.read.samples import Samples, scatter
@@ -56,7 +57,10 @@ class Substitution:
         self, planned: Samples, supply: Supply, search: BucketSearch, find_bad: FindBad
     ) -> None:
         self._planned, self._supply, self._search = planned, supply, search
-        self._find_bad = find_bad
+        self._find_bad, definition = find_bad, supply.definition
+        self._has_peers = len(definition.buckets or ()) > 1 or isinstance(
+            definition.groups, SharingGroups
+        )
         self.samples = planned
         self._draws, self._failures = np.zeros((2, len(planned)), np.int64)
 
@@ -98,7 +102,7 @@ class Substitution:
         for attempt in np.unique(self._draws[rows]).tolist():
             own = rows[self._draws[rows] == attempt]
             parts.append((own, self._supply.substitutes(self._planned[own], attempt)))
-            if attempt == TRIES_IN_A_BUCKET + 1 and len(self._supply.definition.buckets or ()) > 1:
+            if attempt == TRIES_IN_A_BUCKET + 1 and self._has_peers:
                 for row in own[:, None]:
                     if peer := self._search.sound_peer(self._planned[row], self._find_bad):
                         parts.append((row, peer))

@@ -33,6 +33,7 @@ class BatchMaker:
         batching = definition.batching
         self._is_batched, self._names = batching is not None, definition.tuple_names
         self._marks_samples = any(b.max_bad_share is not None for b in definition.branches)
+        self._marks_samples |= definition.groups is not None
         self._collate = batching.collate if batching else None
         self._stages = batching.stages if batching else ()
         self._fewest_rows = batching.fewest_rows if batching else None

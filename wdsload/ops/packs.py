@@ -44,6 +44,12 @@ class PackMerger:
         rows, is_valid = to_samples(values), valid.tolist()
         entries = []
         for first, stop in zip(firsts.tolist(), [*firsts[1:].tolist(), len(rows)], strict=True):
+            if (each := self._mergings[samples.info["branch"][first]]) and each.is_group:
+                group = [rows[row] | {"__valid__": is_valid[row]} for row in range(first, stop)]
+                group.sort(key=lambda member: not member["__valid__"])
+                keys = [member["__key__"] for member in group if member["__valid__"]]
+                entries.append(self._entry(group, samples, first) | {"__keys__": keys})
+                continue
             kept = [rows[row] for row in range(first, stop) if is_valid[row]]
             entries.append(self._entry(kept or rows[first : first + 1], samples, first))
         for branch, program in self._programs.items():

@@ -30,6 +30,8 @@ def check_padding_shows(definition: Definition, world: int, batches: Iterable[An
     if definition.shuffle or batching.drop_last or batching.fewest_rows is not None:
         return
     repeats = sum(-bucket.count % world for bucket in definition.entry_buckets)
+    if definition.groups:
+        repeats = definition.groups.padding(world)
     if not (repeats or definition.excluded):
         return
     if isinstance(batching.collate, TupleCollate) and names is None:
@@ -44,6 +46,11 @@ def check_padding_shows(definition: Definition, world: int, batches: Iterable[An
         raise UsageError(
             "Other samples would stand in for the excluded ones, and these tuples could not tell "
             'which. Leave those rows out with load(valid_only=True), or add "__valid__" to them.'
+        )
+    if definition.groups:
+        raise UsageError(
+            f"To fill its groups, together would repeat a sample in {repeats:,} row(s), and these "
+            'tuples could not tell which. Add "__valid__" to them, or use load(valid_only=True).'
         )
     raise UsageError(
         f"To give {world} ranks equal batches, {repeats:,} row(s) would repeat a sample, and these "

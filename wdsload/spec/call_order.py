@@ -6,14 +6,14 @@ from wdsload.spec.definition import Definition
 _GATHERING = {"bucket", "pack_sequences"}
 # These look at the entries of epoch 0, and hold to what they saw.
 _FIXING = {"select", "where", "filter", "split", "balance", "weighted", "expand"} | _GATHERING
-_CHOOSING = _FIXING | {"repeat", "mix"}
+_CHOOSING = _FIXING | {"repeat", "mix", "together"}
 
 _NEED_INDEX = _CHOOSING | {"blend", "join", "attach", "table", "save"}
 _BEFORE_BATCH = _CHOOSING | {"blend", "join", "attach", "decode", "tokenize", "batch"}
 _BEFORE_BLEND = _CHOOSING - _GATHERING | {"blend", "save"}
 _BEFORE_PACKS = _CHOOSING | {"attach", "decode", "save"}
 _BEFORE_TUPLES = {
-    *("mix", "blend", "pack_sequences"),
+    *("mix", "blend", "pack_sequences", "together"),
     *("attach", "decode", "transform", "map", "tokenize", "to_tuple"),
 }
 
@@ -33,12 +33,25 @@ def check_order(verb: str, definition: Definition) -> None:
         advice = "Call it on each source, before blend"
         if verb in ("mix", "blend"):
             advice = "List all the sources in one blend"
+        elif verb == "together":
+            advice = "Use wdsload.mix, and call together on that"
         raise UsageError(f"{verb} cannot follow blend, which is endless. {advice}.")
+    if definition.groups and verb in (
+        _BEFORE_PACKS if definition.groups.is_merged else _CHOOSING
+    ) | {"blend", "save"}:
+        advice = {
+            "blend": "Use wdsload.mix, and call together on that",
+            "bucket": "Use batch",
+            "pack_sequences": "Use one of the two",
+            "together": "Call it once",
+        }.get(verb, "Call it before together")
+        raise UsageError(f"{verb} cannot follow together. {advice}.")
     if verb in _BEFORE_PACKS and any(branch.merging for branch in definition.branches):
         advice = {
             "mix": "Mix first, or use blend, whose weights then count packs",
             "bucket": "Packs are nearly equal in length, so use batch",
             "pack_sequences": "Call it once for each source",
+            "together": "Use one of the two",
         }.get(verb, "Call it before pack_sequences")
         raise UsageError(f"{verb} works on samples, but these are packed already. {advice}.")
     if verb in _FIXING and (thinning := definition.selection.thinning):

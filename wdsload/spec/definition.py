@@ -9,6 +9,7 @@ from wdsload.common.arguments import whole
 from wdsload.dataset.dataset import Dataset
 from wdsload.dataset.streams import Streams
 from wdsload.errors import UsageError
+from wdsload.plan.groups.members import Groups
 from wdsload.plan.packs import Packs
 from wdsload.plan.schedule import Bucket
 from wdsload.plan.selection import Everything, Selection
@@ -35,6 +36,7 @@ class Merging(NamedTuple):
 
     merge: Callable[[list[dict[str, Any]]], Any] | None
     stages: tuple[Stage, ...] = ()
+    is_group: bool = False  # of `together`, which merges rows that are not valid too
 
 
 class Branch(NamedTuple):
@@ -136,6 +138,7 @@ class Definition:
     blend: tuple[BlendPart, ...] = ()
     calls: tuple[str, ...] = ()  # that made it, for people
     excluded: tuple["np.ndarray", ...] = ()  # if any: ascending sample numbers, by branch
+    groups: Groups | None = None  # of the selection's entries
 
     def after(self, call: str, **changes: Any) -> "Definition":
         return replace(self, calls=(*self.calls, call), **changes)
@@ -178,6 +181,8 @@ class Definition:
         """The entries of an epoch, where that is known."""
         if self.blend:
             return None
+        if self.groups:
+            return self.groups.count * self.groups.rows
         return self.streams.total if self.streams else (self.packs or self.selection).count
 
     @property
@@ -190,6 +195,8 @@ class Definition:
 
     @property
     def entry_buckets(self) -> tuple[Bucket, ...]:
+        if self.groups:
+            return (Bucket(self.groups.count * self.groups.rows),)
         return self.sample_buckets if self.packs is None else (Bucket(self.packs.count),)
 
     @property
@@ -213,4 +220,11 @@ class Definition:
                     f"multiple of {world}, such as {fitting}, or give the size per rank."
                 )
             sizes.append(size if batching.is_global else size * world)
+        if self.groups and (each := sizes[0] // world) % (rows := self.groups.rows):
+            fitting = (each // rows + 1) * rows * (world if batching.is_global else 1)
+            raise UsageError(
+                f"together({rows}) keeps each group on one rank, so a rank's batch must be a "
+                f"multiple of {rows}, not {each}. Use batch({'global_size=' * batching.is_global}"
+                f"{fitting}), for example."
+            )
         return tuple(sizes)

@@ -46,7 +46,7 @@ def table_url(text: str) -> str:
 def _other_side(given: object) -> "tuple[str, ...] | pa.Table | Definition":
     if isinstance(given, Definition):
         branch, *others = given.branches
-        is_done = given.batching or given.tuple_names or given.blend or given.packs
+        is_done = given.batching or given.tuple_names or given.blend or given.packs or given.groups
         branch.indexed("join")
         if others or is_done or branch.stages or branch.partners:
             raise UsageError(
