@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from wdsload.dataset.dataset import Dataset
 from wdsload.dataset.streams import Streams
 from wdsload.errors import UsageError
+from wdsload.plan.groups.members import Groups
 from wdsload.plan.packs import Packs
 from wdsload.plan.schedule import Bucket
 from wdsload.plan.selection import Everything, Selection
@@ -32,6 +33,7 @@ class Merging(NamedTuple):
 
     merge: Callable[[list[dict[str, Any]]], Any] | None
     stages: tuple[Stage, ...] = ()
+    is_group: bool = False  # of `together`, which merges rows that are not valid too
 
 
 class Branch(NamedTuple):
@@ -129,6 +131,7 @@ class Definition:
     blend: tuple[BlendPart, ...] = ()
     calls: tuple[str, ...] = ()  # that made it, for people
     excluded: tuple["np.ndarray", ...] = ()  # if any: ascending sample numbers, by branch
+    groups: Groups | None = None  # of the selection's entries
 
     def after(self, call: str, **changes: Any) -> "Definition":
         return replace(self, calls=(*self.calls, call), **changes)
@@ -171,6 +174,8 @@ class Definition:
         """The entries of an epoch, where that is known."""
         if self.blend:
             return None
+        if self.groups:
+            return self.groups.count * self.groups.rows
         return self.streams.total if self.streams else (self.packs or self.selection).count
 
     @property
@@ -183,6 +188,8 @@ class Definition:
 
     @property
     def entry_buckets(self) -> tuple[Bucket, ...]:
+        if self.groups:
+            return (Bucket(self.groups.count * self.groups.rows),)
         return self.sample_buckets if self.packs is None else (Bucket(self.packs.count),)
 
     @property
@@ -204,4 +211,13 @@ class Definition:
                     f"global_size={size} cannot be shared equally among {world} ranks. Use a "
                     f"multiple of {world}, such as {fitting}, or give the size per rank."
                 )
-        return sizes if batching.is_global else tuple(size * world for size in sizes)
+        if not batching.is_global:
+            sizes = tuple(size * world for size in sizes)
+        if self.groups and (each := sizes[0] // world) % (rows := self.groups.rows):
+            fitting = (each // rows + 1) * rows * (world if batching.is_global else 1)
+            raise UsageError(
+                f"together({rows}) keeps each group on one rank, so a rank's batch must be a "
+                f"multiple of {rows}, not {each}. Use batch({'global_size=' * batching.is_global}"
+                f"{fitting}), for example."
+            )
+        return sizes
