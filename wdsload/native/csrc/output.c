@@ -8,6 +8,8 @@
 /* Pixels whose floats wait on the stack to be narrowed. */
 enum { PIECE = 512 };
 
+enum { MOST_PATCH_PIXELS = 1 << 24 };
+
 static void write_halves(const Output *output, const uint8_t *const lines[3], size_t at,
                          int count) {
     const Options *options = output->options;
@@ -61,6 +63,70 @@ void end_output(const Output *output) {
     }
 }
 
+bool fits_output(const Options *options, int width, int height, int64_t room) {
+    Patches p = options->patches;
+    if (p.width) {
+        bool is_sound = MIN(MIN(p.width, p.height), MIN(p.merge, p.copies)) > 0 &&
+                        (double)p.width * p.height * p.copies <= MOST_PATCH_PIXELS;
+        if (!is_sound || options->is_mask || width % ((int64_t)p.width * p.merge) ||
+            height % ((int64_t)p.height * p.merge)) {
+            return false;
+        }
+        room /= p.copies;
+    }
+    return (int64_t)width * height <= room / options->channels;
+}
+
+/* The patch in this column and row, as an image of its own in which its copies follow it. */
+static Output patch_at(const Output *output, int column, int row) {
+    const Options *options = output->options;
+    const Patches p = options->patches;
+    size_t columns = output->width / p.width;
+    size_t number = (row - row % p.merge) * columns +
+                    (size_t)(column - column % p.merge + row % p.merge) * p.merge + column % p.merge;
+    size_t value_size = options->type == LEVELS ? 1 : options->type == FLOAT32 ? 4 : 2;
+    size_t size = value_size * options->channels * p.width * p.height * p.copies;
+    return (Output){(uint8_t *)output->values + number * size, p.width, p.height * p.copies,
+                    options};
+}
+
+/* A patch's rows are too short to pay for a call of memcpy. */
+INLINE void copy_row(uint8_t *to, const uint8_t *from, int count) {
+    if (count < 8 || count > 16) {
+        memcpy(to, from, count);
+    } else {
+        memcpy(to, from, 8);
+        memcpy(to + count - 8, from + count - 8, 8);
+    }
+}
+
+Cause write_patches(Scratch *scratch, const Output *output, const uint8_t *const planes[3]) {
+    const Patches p = output->options->patches;
+    const size_t area = (size_t)p.width * p.height, line = area * p.copies, width = output->width;
+    uint8_t *levels = scratch_take(scratch, SLOT_LINES, 3 * line);
+    if (!levels) {
+        return OUT_OF_MEMORY;
+    }
+    const uint8_t *const lines[3] = {levels, levels + line, levels + 2 * line};
+    for (int row = 0; row < output->height / p.height; row++) {
+        for (int column = 0; column < output->width / p.width; column++) {
+            for (int c = 0; c < output->options->channels; c++) {
+                const uint8_t *from = planes[c] + row * p.height * width + column * p.width;
+                uint8_t *to = levels + c * line;
+                for (int y = 0; y < p.height; y++) {
+                    copy_row(to + y * p.width, from + y * width, p.width);
+                }
+                for (int copy = 1; copy < p.copies; copy++) {
+                    memcpy(to + copy * area, to, area);
+                }
+            }
+            Output patch = patch_at(output, column, row);
+            write_pixels(&patch, lines, 0, (int)line);
+        }
+    }
+    return NULL;
+}
+
 void write_labels(const Output *output, const int32_t *restrict labels, size_t y) {
     const size_t width = output->width;
     if (output->options->type == LABELS32) {
@@ -101,6 +167,23 @@ static void write_values(const Output *output, int channel, size_t at, const flo
     }
 }
 
+/* The same within row `y` of the image, which may be cut into patches. */
+static void write_in_row(const Output *output, int channel, int x, int y, const float *values,
+                         int count) {
+    const Patches p = output->options->patches;
+    if (!p.width) {
+        write_values(output, channel, (size_t)y * output->width + x, values, count);
+        return;
+    }
+    for (int size; count > 0; x += size, values += size, count -= size) {
+        Output patch = patch_at(output, x / p.width, y / p.height);
+        size = MIN(count, p.width - x % p.width);
+        for (int row = y % p.height; row < patch.height; row += p.height) {
+            write_values(&patch, channel, (size_t)row * p.width + x % p.width, values, size);
+        }
+    }
+}
+
 /* Of a normal distribution with a variance of a half. */
 static float quantiles[QUANTILE_COUNT];
 
@@ -131,7 +214,7 @@ static void overwrite(const Output *output, Box box, const double *constants, ui
                     isa->noise(quantiles, counter, count, values);
                     counter += count;
                 }
-                write_values(output, c, (size_t)y * output->width + x, values, count);
+                write_in_row(output, c, x, y, values, count);
             }
         }
     }

@@ -1,170 +1,262 @@
-"""`wdsload.compile` of Hugging Face's image processors. ViT's and CLIP's use the kernel.
+"""`wdsload.compile` of Hugging Face's image processors.
 
 They turn an image into an array before they resize it, so a deferred image alone saves little.
 They draw no numbers, so the kernel stands in for one that gives its results, whatever the version.
 """
 
-import functools
+import contextlib
 import sys
-from dataclasses import replace
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from wdsload.errors import UsageError
+from wdsload.ops.chunk_values import Allocate, allocate_new
 from wdsload.ops.user_code.snapshots import AttributeSnapshot
-from wdsload.ops.vision.chains import geometry, rules
+from wdsload.ops.vision.chains import processor_rules
 from wdsload.ops.vision.chains.chain import Chain, Refusal, Transform
 from wdsload.ops.vision.chains.known_code import ChangedCode
-from wdsload.ops.vision.chains.recognise import check_unpatched, parts_within
-from wdsload.ops.vision.deferred.image import is_rgb
-from wdsload.ops.vision.fused import Fused
-from wdsload.spec.definition import Definition
-from wdsload.spec.stages import Apply
+from wdsload.ops.vision.chains.recognise import check_unpatched
+from wdsload.ops.vision.deferred.image import Sight, is_rgb, pending_pixels
+from wdsload.ops.vision.deferred.looks import Look
+from wdsload.ops.vision.features import KernelFeatures, Planes, UnequalSizes, Unmade, on_demand
 
 _BASE = "transformers.image_processing_base"
-_CLASSES = {
-    f"transformers.models.{model.lower()}.image_processing_{prefix}{model.lower()}"
-    f".{model}ImageProcessor{suffix}"
-    for model in ("ViT", "CLIP")
-    for prefix, suffix in (("", ""), ("pil_", "Pil"))
-}
+_ONE_SEED = np.zeros(1, np.uint64)
+_MOST_SIZES_KEPT = 4096
+_MOST_OPTIONS = 64  # each set of a call's options costs a trial
 
 
 def is_processor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get(_BASE), "ImageProcessingMixin", ()))
 
 
+def leaves(value: Any) -> list[Any]:
+    """All that nested lists hold, but None."""
+    if isinstance(value, list | tuple):
+        return [leaf for each in value for leaf in leaves(each)]
+    return [] if value is None else [value]
+
+
 class CompiledProcessor:
-    """The kernel serves `(images, return_tensors="pt")`. Any other call gets the processor."""
+    """Stands in for its processor: attributes and other methods are that one's."""
+
+    __slots__ = "__name__", "_known", "_processor", "_snapshot"
+    _processor: Any
 
     def __init__(self, processor: Any) -> None:
-        self.processor, self.__name__ = processor, f"compile({type(processor).__name__})"
-        self._compiled: tuple[AttributeSnapshot, Fused | None] | None = None
-        self._tried: tuple[AttributeSnapshot, bool] | None = None
+        self._processor, self.__name__ = processor, f"compile({type(processor).__name__})"
+        self._snapshot = AttributeSnapshot([processor])
+        self._known: dict[str, _InKernel | Refusal] = {}
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A full processor asks `isinstance` of its parts."""
+        return type(self._processor)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._processor, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__slots__:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._processor, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledProcessor, (self.processor,)
+        return CompiledProcessor, (self._processor,)
+
+    def __repr__(self) -> str:
+        return f"wdsload.compile({self._processor!r})"
 
     def __call__(self, images: Any, *others: Any, **options: Any) -> Any:
-        listed = images if isinstance(images, list | tuple) else [images]
-        is_plain = not others and options == {"return_tensors": "pt"}
-        if is_plain and listed and all(map(is_rgb, listed)) and (fused := self._fused()):
-            tensors = [*map(fused.tensor_of, listed)]
-            if all(each is not None and each.shape == tensors[0].shape for each in tensors):
-                pixels = torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
-                return _features({"pixel_values": pixels})
-        return self.processor(images, *others, **options)
+        kind = options.get("return_tensors")
+        if kind in ("pt", "np") and not others and leaves(images):
+            with contextlib.suppress(Refusal, UnequalSizes):
+                features = self._in_kernel(options | {"return_tensors": "pt"})(images)
+                if kind == "np":
+                    features.update({key: value.numpy() for key, value in features.items()})
+                return features
+        return self._processor(images, *others, **options)
 
-    @property
-    def to_tensors(self) -> Transform:
-        """As `transform` calls it."""
-        return functools.partial(self, return_tensors="pt")
+    preprocess = __call__
 
-    def chain(self) -> Chain:
-        """Or a Refusal."""
-        kind = type(self.processor)
-        if f"{kind.__module__}.{kind.__qualname__}" not in _CLASSES:
-            raise Refusal("only ViT's and CLIP's processors are built in")
-        check_unpatched(self.processor, "transformers")
+    def is_plain(self) -> bool:
+        """Whether all its code is transformers', which draws no numbers and may run in threads."""
+        with contextlib.suppress(Refusal):
+            check_unpatched(self._processor, "transformers")
+            return type(self._processor).__module__.startswith("transformers.")
+        return False
+
+    def extended(self, chain: Chain) -> Chain:
+        """The chain followed by this processor, or a Refusal."""
+        return self._in_kernel({"return_tensors": "pt"}).extended(chain)
+
+    def to_tensors(self, images: Any) -> Any:
+        """As `transform` calls it on a batch, whose rows may be lists."""
+        with contextlib.suppress(Refusal, UnequalSizes):
+            return self._in_kernel({"return_tensors": "pt"})(leaves(images))
+        return self._processor(images, return_tensors="pt")
+
+    def for_rows(self) -> Transform:
+        """As `transform` calls it on a sample."""
         try:
-            chain = _chain(self.processor)
-            if self._tried is None or self._tried[0].have_changed():
-                self._tried = AttributeSnapshot([self.processor]), _agrees(self.processor, chain)
-        except (AttributeError, TypeError, ValueError) as error:
+            self.extended(Chain())
+            whole = None
+        except Refusal:
+            whole = _WholeBatch.if_needed(self._processor) if self.is_plain() else None
+        return _ForRows(self, whole)
+
+    def row(self, images: list[Any]) -> Any:
+        with contextlib.suppress(Refusal):
+            return self._in_kernel({"return_tensors": "pt"}).row(images)
+        if not images:
+            return sys.modules[_BASE].BatchFeature()
+        return self._processor(images, return_tensors="pt")
+
+    def _in_kernel(self, options: dict[str, Any]) -> "_InKernel":
+        if self._snapshot.have_changed():
+            self._snapshot, self._known = AttributeSnapshot([self._processor]), {}
+        known, key = self._known, repr(options)
+        if key not in known:
+            if len(known) >= _MOST_OPTIONS:
+                raise Refusal("it is called with too many different options")
+            try:
+                known[key] = _InKernel(self._processor, options)
+            except Refusal as refusal:
+                known[key] = refusal
+        if isinstance(found := known[key], Refusal):
+            raise Refusal(str(found))
+        return found
+
+
+class _InKernel:
+    """A processor with the options of a call, or a Refusal."""
+
+    def __init__(self, processor: Any, options: dict[str, Any]) -> None:
+        self._processor, self._looks, kind = processor, {}, type(processor)
+        if f"{kind.__module__}.{kind.__qualname__}" not in processor_rules.RULES:
+            raise Refusal("it is none of the processors that are built in")
+        check_unpatched(processor, "transformers")
+        try:
+            self._settings = processor_rules.settings_of(processor, options)
+            chain = processor_rules.extended(Chain(), processor, self._settings)
+            trials = [(image, processor(image, **options)) for image in _trial_images()]
+        except Refusal:
+            raise
+        except Exception as error:  # the user's own call will raise it
             raise Refusal(f"its settings are unusual ({error})") from None
-        if not self._tried[1]:
+        self._chain, maker = chain, KernelFeatures.of(chain)
+        self._maker = replace(maker, layout=replace(maker.layout, container=type(trials[0][1])))
+        level = float(np.abs(chain.finish.scale).min())
+        if not all(_agree(self(image), theirs, level / 2) for image, theirs in trials):
             changed = ChangedCode(kind.__name__, "its results differ from the kernel's")
             changed.tell()
             raise changed
-        return chain
 
-    def _fused(self) -> Fused | None:
-        if self._compiled is None or self._compiled[0].have_changed():
-            try:
-                self._compiled = AttributeSnapshot([self.processor]), Fused(self.chain())
-            except Refusal:
-                self._compiled = AttributeSnapshot([self.processor]), None
-        return self._compiled[1]
+    def __call__(self, images: Any) -> Any:
+        layout = self._maker.layout
+        return layout.container(self._maker.make(self._sights(images), layout.keys))
 
+    def extended(self, chain: Chain) -> Chain:
+        longer = processor_rules.extended(chain, self._processor, self._settings)
+        return replace(longer, layout=self._maker.layout)
 
-def as_features(pixels: torch.Tensor) -> Any:
-    """What a processor gives for one image, from its chain's result."""
-    return _features({"pixel_values": pixels[None]})
+    def row(self, images: list[Any]) -> Any:
+        planes, layout = [], self._maker.layout
+        for sight in self._sights(images):
+            sight.render(levels := np.empty((3, *sight.look.size[::-1]), np.uint8))
+            planes.append(Planes(levels, Look.whole(sight.look.size)))
+        return on_demand(layout.container, layout.keys, Unmade(self._maker, planes))
 
+    def _sights(self, images: Any) -> list[Sight]:
+        """Each image resized, though not yet made."""
+        sights = []
+        for sight in self._given(images):
+            origin = sight.origin if sight.look.is_whole else sight.levels()
+            sights.append(Sight(origin, self._look_of(sight.look.size)))
+        return sights
 
-def processed_names(definition: Definition) -> set[str]:
-    """The values that a compiled processor makes, row by row."""
-    stages = (stage for branch in definition.branches for stage in branch.stages)
-    return {
-        stage.names[0]
-        for stage in stages
-        if isinstance(stage, Apply) and stage.names
-        if CompiledProcessor in map(type, parts_within(stage.fn))
-    }
+    def _given(self, images: Any) -> list[Sight]:
+        listed = images if isinstance(images, list | tuple) else [images]
+        if all(is_rgb(image) and "transparency" not in image.info for image in listed):
+            pairs = ((pending_pixels(image), image) for image in listed)
+            return [own.shared() if own else Sight.of(np.asarray(image)) for own, image in pairs]
+        # The processor's own code reads all else: other modes, arrays, tensors and nested lists.
+        read = self._processor._prepare_image_like_inputs(images, **self._settings)
+        for each in read:
+            is_levels = str(each.dtype).endswith("uint8") and str(each.device) == "cpu"
+            if not is_levels or each.ndim != 3 or len(each) != 3 or 0 in each.shape:
+                raise Refusal("an image is not three channels of levels")
+        return [Sight.of(np.asarray(each).transpose(1, 2, 0)) for each in read]
 
-
-def joined_features(name: str, rows: Any) -> Any:
-    """What a processor gives for all the images of a batch, unless later code changed its rows."""
-    if not (isinstance(rows, list) and {*map(type, rows)} == {sys.modules[_BASE].BatchFeature}):
-        return rows
-    joined: dict[str, Any] = {}
-    for key, first in rows[0].items():
-        parts = [row[key] for row in rows]
-        if not isinstance(first, torch.Tensor):
-            joined[key] = [item for part in parts for item in part]
-        elif len({part.shape[1:] for part in parts}) == 1:
-            joined[key] = torch.cat(parts)
-        else:
-            raise UsageError(
-                f"The processor of {name!r} gives {key!r} of different sizes within a batch. To "
-                f"let it pad them, call it after batch(): transform({name!r}, lambda images: "
-                'processor(images, return_tensors="pt")).'
-            )
-    return _features(joined)
-
-
-def _features(values: dict[str, Any]) -> Any:
-    return sys.modules[_BASE].BatchFeature(values)
+    def _look_of(self, size: tuple[int, int]) -> Look:
+        if (look := self._looks.get(size)) is None:
+            drawing = self._chain.draw(np.array(size)[:, None], _ONE_SEED)
+            if drawing.too_large:
+                raise Refusal(drawing.too_large[0])
+            (look,) = Look.of_rows(drawing)
+            if len(self._looks) < _MOST_SIZES_KEPT:
+                self._looks[size] = look
+        return look
 
 
-def _agrees(processor: Any, chain: Chain) -> bool:
-    """On noise, in which another filter or a shift by one pixel shows."""
+@dataclass(frozen=True)
+class _WholeBatch:
+    """A processor whose result for one image depends on the others, as when it pads them."""
+
+    settings: str
+    processor: Any = field(compare=False)
+    container: type
+    keys: tuple[str, ...]
+
+    @classmethod
+    def if_needed(cls, processor: Any) -> "_WholeBatch | None":
+        images = _trial_images()
+        try:
+            whole = processor(images, return_tensors="pt")
+            rows = [processor([image], return_tensors="pt") for image in images]
+        except Exception:  # the user's own images will show whether it matters
+            return None
+        with contextlib.suppress(RuntimeError, TypeError, KeyError):
+            if _agree({key: torch.cat([row[key] for row in rows]) for key in whole}, whole, 1e-4):
+                return None
+        return cls(repr(processor), processor, type(whole), tuple(whole))
+
+    def make(
+        self, images: Sequence[Any], keys: Container[str], allocate: Allocate = allocate_new
+    ) -> Mapping[str, Any]:
+        if not images:
+            return {key: [] for key in self.keys}
+        return self.processor(list(images), return_tensors="pt")
+
+
+class _ForRows:
+    def __init__(self, compiled: CompiledProcessor, whole: _WholeBatch | None) -> None:
+        self._compiled, self._whole, self.__name__ = compiled, whole, compiled.__name__
+
+    def __call__(self, value: Any) -> Any:
+        if (whole := self._whole) is None:
+            return self._compiled.row(leaves(value))
+        return on_demand(whole.container, whole.keys, Unmade(whole, leaves(value)))
+
+
+def _trial_images() -> list[Image.Image]:
+    """Noise, in which another filter or a shift by one pixel shows."""
     noise = np.random.default_rng(0).integers(64, 192, (317, 260, 3), np.uint8)
-    level = torch.tensor(chain.finish.scale, device="cpu").abs().reshape(-1, 1, 1)
-    for image in map(Image.fromarray, (noise, noise[:37, :50])):
-        ours, theirs = Fused(chain).tensor_of(image), processor(image, return_tensors="pt")
-        if ours is None or [*theirs] != ["pixel_values"]:
-            return False
-        pixels = theirs["pixel_values"]
-        is_alike = (pixels.shape, pixels.dtype) == (ours[None].shape, ours.dtype)
-        if not is_alike or ((pixels - ours).abs() / level).mean() > 0.5:
-            return False
-    return True
+    return [*map(Image.fromarray, (noise, noise[:37, :90]))]
 
 
-def _chain(processor: Any) -> Chain:
-    size = {name: side for name, side in vars(processor.size).items() if side}
-    is_usual = processor.do_resize and processor.do_rescale and processor.resample in (2, 3)
-    if not is_usual or processor.do_pad or processor.device or processor.input_data_format:
-        raise Refusal("its settings are unusual")
-    if size.keys() == {"shortest_edge"}:
-        resize, least = geometry.Resize(size["shortest_edge"]), [size["shortest_edge"]] * 2
-    elif size.keys() == {"width", "height"}:
-        least = [size["width"], size["height"]]
-        resize = geometry.Resize((least[0], least[1]))
-    else:
-        raise Refusal("the kernel lacks this kind of size")
-    chain = rules.resized(Chain(taken=(processor,)), resize, processor.resample)
-    if processor.do_center_crop:
-        crop = processor.crop_size.width, processor.crop_size.height
-        if np.greater(crop, least).any():
-            raise Refusal("its crop needs padding")
-        chain = rules.windowed(chain, geometry.CenterCrop(crop, rounds_down=True))
-    chain = rules.as_tensor(chain, "float32", float(processor.rescale_factor))
-    if not processor.do_normalize:
-        return chain
-    mean, std = (np.broadcast_to(each, 3) for each in (processor.image_mean, processor.image_std))
-    return replace(chain, finish=chain.finish.normalised(mean, std))
+def _agree(ours: Mapping[str, torch.Tensor], theirs: Mapping[str, Any], error: float) -> bool:
+    """`error` is the mean one that pixels, which come first, may have."""
+
+    def is_alike(one: torch.Tensor, other: Any, most: float) -> bool:
+        if not torch.is_tensor(other) or (one.shape, one.dtype) != (other.shape, other.dtype):
+            return False
+        return bool((one.float() - other.float()).abs().mean() <= most)
+
+    pairs = enumerate(zip(ours.values(), theirs.values(), strict=False))
+    return [*ours] == [*theirs] and all(is_alike(*pair, 0 if at else error) for at, pair in pairs)

@@ -9,6 +9,7 @@ import numpy as np
 from wdsload.native import Edit
 from wdsload.ops.vision.chains.drawing import Dice, Drawing, Finish, Step, Stream
 from wdsload.ops.vision.chains.framing import Frame
+from wdsload.ops.vision.chains.layouts import Layout
 from wdsload.ops.vision.chains.steps import FixedEdit
 
 Transform = Callable[..., object]
@@ -46,6 +47,9 @@ class Chain:
     has_noise: bool = False
     is_warped: bool = False
     owes_grey: bool = False  # the kernel makes one channel last, so earlier edits must ask
+    level_links: int = 0  # how many links come before the first transform that erases
+    multiples: tuple[int, int] = (1, 1)  # of which each width and height is one
+    layout: Layout | None = None  # of the batch, if that is more than the stacked results
 
     @property
     def is_tensor(self) -> bool:
@@ -86,7 +90,9 @@ class Chain:
         return self.shared_stream or (self.name, len(self.links))
 
     def moved_by(self, step: Step) -> "Chain":
-        return replace(self.then(step), geometry=(*self.geometry, self.next_stream))
+        multiples = self.multiples if isinstance(step, Frame) and step.is_flip else (1, 1)
+        moves = *self.geometry, self.next_stream
+        return replace(self.then(step), geometry=moves, multiples=multiples)
 
     def then(self, step: Step) -> "Chain":
         if self.is_erased:
@@ -111,6 +117,13 @@ class Chain:
             else:
                 step.apply(drawing, Dice(seeds, rows, stream))
         return drawing
+
+    def halves(self) -> tuple["Chain", "Chain"]:
+        """One that makes uint8 tensors, and one that takes those and erases and finishes them."""
+        at = self.level_links if self.is_erased else len(self.links)
+        plain = Finish(self.channels, is_tensor=True)
+        first = replace(self, links=self.links[:at], finish=plain, is_erased=False, layout=None)
+        return first, replace(self, links=self.links[at:])
 
     def finishes_like(self, other: "Chain | None") -> bool:
         def traits(chain: "Chain") -> tuple[object, ...]:

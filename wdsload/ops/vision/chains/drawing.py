@@ -90,12 +90,13 @@ class Drawing:
         self.size = self.views.out.copy()  # after the steps so far
         self.moves: list[Move] = []  # those that are not in the view
         self.too_small: dict[int, tuple[int, int]] = {}  # row -> its size before a larger crop
-        self.too_large: dict[int, tuple[int, int]] = {}  # row -> a size past the limit
+        self.too_large: dict[int, str] = {}  # row -> which limit it passes
 
     def resize(self, rows: np.ndarray, size: np.ndarray) -> None:
         self.size[:, rows] = size
         for at in np.flatnonzero(size.prod(0, dtype=float) > native.MAX_PIXELS).tolist():
-            self.too_large.setdefault(int(rows[at]), tuple(size[:, at].tolist()))
+            cause = "resized to {}x{} it would pass {:,} pixels"
+            self.too_large.setdefault(int(rows[at]), cause.format(*size[:, at], native.MAX_PIXELS))
 
     def shown(self) -> tuple[np.ndarray, np.ndarray]:
         """The stored image's coordinates of each result's first and last corner, [2, n] each."""

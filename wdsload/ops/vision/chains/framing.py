@@ -1,12 +1,14 @@
 """A crop, resize or flip as a step: within the view where it fits, and else as edits."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
 from wdsload import native
 from wdsload.native import Edit
-from wdsload.ops.vision.chains import geometry
+from wdsload.ops.vision.chains import geometry, sequences
 from wdsload.ops.vision.chains.drawing import Colour, Dice, Drawing, Move
 
 _FILTER_NUMBER = 100  # past those that a crop's attempts take
@@ -47,7 +49,7 @@ class Frame:
             is_flipped = views.flip.any(0)
             add(Edit.FLIP, *views.flip[:, is_flipped], rows=rows[is_flipped])
         elif self.filters:
-            if isinstance(self.operation, geometry.RandomResizedCrop):
+            if isinstance(self.operation, geometry.RandomResizedCrop | sequences.CropToSequence):
                 add(Edit.WINDOW, *views.crop_at, *views.crop, rows=rows)
             add(Edit.RESIZE, *views.out, self._filters(dice), rows=rows)
         else:
@@ -60,6 +62,7 @@ class Frame:
             for at in np.flatnonzero(views.too_small).tolist():
                 row = int(dice.rows[at])
                 drawing.too_small.setdefault(row, tuple(drawing.size[:, row].tolist()))
+        drawing.too_large |= {int(dice.rows[at]): cause for at, cause in views.refused.items()}
         if not self.is_flip:
             drawing.resize(dice.rows, views.out)
 
@@ -68,3 +71,34 @@ class Frame:
         if len(numbers) == 1:
             return numbers[0]
         return np.take(numbers, (dice(_FILTER_NUMBER) * len(numbers)).astype(int))
+
+
+@dataclass(frozen=True)
+class DownFirst:
+    """Pillow 13's order of passes, for a view: down first where the height shrinks much more.
+
+    Levels are clipped between the passes, so the order shows at sharp edges, as of print.
+    """
+
+    @staticmethod
+    @functools.cache
+    def is_pillows() -> bool:
+        image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 20), np.uint8))
+        return image.resize((19, 30)) == image.resize((20, 30)).resize((19, 30))
+
+    def apply(self, drawing: Drawing, dice: Dice) -> None:
+        views = drawing.views
+        across, down = views.crop - views.resized
+        is_due = (across != 0) & (down > np.maximum(2 * across, 0))
+        if not len(rows := np.flatnonzero(is_due)):
+            return
+        width, size = views.resized[0, rows], views.out[:, rows]
+        left = views.window_at[0, rows]
+        left = np.where(views.flip[0, rows], width - left - size[0], left)
+        drawing.edits.add(Edit.RESIZE, width, size[1], drawing.filters[rows], rows=rows)
+        is_cut = size[0] < width
+        drawing.edits.add(Edit.WINDOW, left[is_cut], 0, *size[:, is_cut], rows=rows[is_cut])
+        is_put_off = np.stack([is_due, np.zeros_like(is_due)])
+        views.window_at = np.where(is_put_off, 0, views.window_at)
+        views.resized = np.where(is_put_off, views.crop, views.resized)
+        views.out = np.where(is_put_off, views.crop, views.out)

@@ -3,6 +3,7 @@
 Sizes come from the index, so no pixel is read. The random numbers are hashes of each sample's seed.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class Views:
         self.flip = np.zeros(self.image.shape, bool)
         self.mirrored = self.flip.copy()  # the flips that came before the resize
         self.too_small = self.flip[0].copy()  # [n]: for a RandomCrop
+        self.refused: dict[int, str] = {}  # by a resize, and why
 
     def resize(self, size: np.ndarray) -> None:
         self.mirrored = self.flip.copy()
@@ -73,6 +75,24 @@ def _resize_shorter(views: Views, short: np.ndarray, max_size: int | None = None
         short = np.where(long > max_size, max_size * short // long, short)
         long = long.clip(max=max_size)
     views.resize(np.where(views.image[0] <= views.image[1], [short, long], [long, short]))
+
+
+@dataclass(frozen=True)
+class ResizeBy:
+    """A library's own function says the size. It takes and gives a height and a width."""
+
+    rule: Callable[[int, int], tuple[int, int]]
+
+    def apply(self, views: Views, draw: Draw) -> None:
+        sizes, rule = views.image.copy(), functools.cache(self.rule)
+        for row, (width, height) in enumerate(views.image.T.tolist()):
+            try:
+                sizes[::-1, row] = rule(height, width)
+                if sizes[:, row].min() < 1:
+                    raise ValueError("a side would have no pixels")
+            except ValueError as error:
+                views.refused[row] = f"at {width}x{height} it cannot be resized: {error}"
+        views.resize(sizes)
 
 
 @dataclass(frozen=True)
@@ -141,7 +161,7 @@ class RandomResizedCrop:
             pending = pending[~fits]
             if not len(pending):
                 break
-        anywhere = _random_corner(views.image - crop, draw)
+        anywhere = random_corner(views.image - crop, draw)
         anywhere[:, pending] = at[:, pending]
         views.crop_at, views.crop = views.unflipped(anywhere, crop), crop
         views.resize(views.sized(self.size))
@@ -181,7 +201,7 @@ class RandomCrop:
         excess = views.out + before + views.sized(self.after) - size
         if self.pad_if_needed:
             before, excess = before + (-excess).clip(0), abs(excess)
-        at = _random_corner(excess.clip(0), draw) - before
+        at = random_corner(excess.clip(0), draw) - before
         views.window_at = views.unflipped(at, size)
         views.out, views.too_small = size, (excess < 0).any(0)
 
@@ -197,7 +217,7 @@ class Pad:
         views.window_at, views.out = views.unflipped(-before, size), size
 
 
-def _random_corner(excess: np.ndarray, draw: Draw) -> np.ndarray:
+def random_corner(excess: np.ndarray, draw: Draw) -> np.ndarray:
     return (np.stack([draw(0, _ALL), draw(1, _ALL)]) * (excess + 1)).astype(np.int64)
 
 

@@ -59,8 +59,12 @@ def flatten(fn: Transform, *, is_joint: bool = False) -> list[Transform]:
 
 def extended(chain: Chain, fn: Transform) -> Chain:
     """The chain followed by `fn`, or a Refusal."""
+    if chain.layout:
+        raise Refusal("its input is not an image")
+    level_links = chain.level_links if chain.is_erased else len(chain.links)
     try:
-        return replace(_rule(chain, fn)(chain, fn, _nested), taken=(*chain.taken, fn))
+        longer = _rule(chain, fn)(chain, fn, _nested)
+        return replace(longer, taken=(*chain.taken, fn), level_links=level_links)
     except ChangedCode as changed:
         changed.tell()
         raise

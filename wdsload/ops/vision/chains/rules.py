@@ -150,7 +150,7 @@ def holding(
         end = replace(chain, links=(), is_nested=True, owes_grey=False)
         for fn in branch:
             end = extend(end, fn)
-        if end.finish != chain.finish:
+        if end.finish != chain.finish or end.layout:
             raise Refusal("it changes the type or scale of only some results")
         ends.append(end)
     if not any(end.links for end in ends):

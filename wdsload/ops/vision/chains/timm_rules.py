@@ -1,17 +1,21 @@
 """The transforms of timm and open_clip, by their module and name. Neither is imported."""
 
+import math
 import sys
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from wdsload.native import Edit
-from wdsload.ops.vision.chains import geometry, policies, rules, steps
+from wdsload.native.patches import Patches
+from wdsload.ops.vision.chains import geometry, layouts, policies, rules, sequences, steps
 from wdsload.ops.vision.chains.chain import Chain, Refusal
 from wdsload.ops.vision.chains.known_code import check_source
 from wdsload.ops.vision.chains.rules import Extend, Rule, bounds, width_height
 
 _AUTO_AUGMENT = "timm.data.auto_augment"
+NAFLEX_MODULE = "timm.data.naflex_transforms"
 _LEVELS = 10  # timm's nominal magnitude
 _SIGNED, _WHOLE = {"is_signed": True}, {"is_whole": True}
 _ENHANCEMENTS = {
@@ -104,6 +108,42 @@ def _crop_or_pad(chain: Chain, fn: Any, extend: Extend) -> Chain:
     return rules.windowed(chain, crop, fn.fill, getattr(fn, "padding_mode", "constant"))
 
 
+def _sequence(fn: Any, patch: tuple[int, int], max_ratio: float | None) -> sequences.ToSequence:
+    if not fn.divisible_by_patch or fn.max_seq_len < 1 or (max_ratio or 1) <= 0.001:
+        raise Refusal("only sizes of one or more whole patches are built in")
+    return sequences.ToSequence(
+        patch, int(fn.max_seq_len), math.inf if max_ratio is None else max_ratio
+    )
+
+
+def _resize_to_sequence(chain: Chain, fn: Any, extend: Extend) -> Chain:
+    resize = _sequence(fn, width_height(fn.patch_size), fn.max_ratio)
+    return replace(rules.resized(chain, resize, fn.interpolation), multiples=resize.patch)
+
+
+def _crop_to_sequence(chain: Chain, fn: Any, extend: Extend) -> Chain:
+    resize = _sequence(fn, width_height((fn.patch_h, fn.patch_w)), None)  # it heeds no max_ratio
+    ratio = bounds(fn.ratio)
+    if not 0 < ratio[0] <= 1 <= ratio[1] or min(fn.scale) < 0 or fn.attempts < 1:
+        raise Refusal("only a range of ratios that holds 1 is built in")
+    shrinking = None if fn.final_scale_range is None else bounds(fn.final_scale_range)
+    crop = sequences.CropToSequence(
+        resize, bounds(fn.scale), steps.logarithms(ratio), int(fn.attempts), shrinking
+    )
+    return replace(rules.resized(chain, crop, fn.interpolation), multiples=resize.patch)
+
+
+def _patchify(chain: Chain, fn: Any, extend: Extend) -> Chain:
+    patch = width_height(fn.patch_size)
+    if np.remainder(chain.multiples, patch).any() or chain.finish.dtype == "bfloat16":
+        raise Refusal("it may have to pad, or gets bfloat16")
+    chain = chain if chain.is_tensor else rules.as_tensor(chain, "float32", 1 / 255)
+    is_last = bool(getattr(fn, "channels_last", True))
+    is_flat = bool(getattr(fn, "flatten_patches", True))
+    layout = layouts.Layout("patches", layouts.NAFLEX, Patches(*patch), is_last, is_flat)
+    return replace(chain, layout=layout)
+
+
 def _erase(chain: Chain, fn: Any, extend: Extend) -> Chain:
     if not chain.is_tensor or str(fn.device) != "cpu":
         raise Refusal("its input is not a tensor, or its device is not the CPU")
@@ -144,6 +184,9 @@ RULES: dict[str, Rule] = {
     "timm.data.transforms.CenterCropOrPad": _crop_or_pad,
     "timm.data.transforms.MaybeToTensor": _to_floats,
     "timm.data.transforms.MaybePILToTensor": _to_levels,
+    f"{NAFLEX_MODULE}.ResizeToSequence": _resize_to_sequence,
+    f"{NAFLEX_MODULE}.RandomResizedCropToSequence": _crop_to_sequence,
+    f"{NAFLEX_MODULE}.Patchify": _patchify,
     "open_clip.transform.ResizeKeepRatio": _keep_ratio,
     "open_clip.transform.CenterCropOrPad": _crop_or_pad,
     "open_clip.transform.MaybeToTensor": _to_floats,
