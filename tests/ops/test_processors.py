@@ -258,6 +258,42 @@ def test_others_run_as_python_with_the_same_result(lists, make):
         torch.testing.assert_close(dict(found), dict(expected), rtol=0, atol=0)
 
 
+class Noisy(transformers.ViTImageProcessor):
+    def resize(self, *arguments, **options):
+        return super().resize(*arguments, **options) // int(self.chance.integers(1, 9))
+
+
+def test_a_subclass_draws_from_each_samples_seed(singles):
+    processor = Noisy(size=8)
+    processor.chance = np.random.default_rng()
+    data = singles.decode(x="png").transform("x", wdsload.compile(processor)).batch(7)
+    with data.load(workers=2) as loader:
+        assert next(iter(loader))["x"].pixel_values.equal(data[0]["x"].pixel_values)
+
+
+def test_a_processor_that_takes_a_list_for_each_sample_gets_those(lists):
+    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
+    processor, chosen = transformers.Idefics3ImageProcessor(**sizes), [0, 2, 3]
+    data = lists.select(chosen).decode(x="*.png").transform("x", wdsload.compile(processor))
+    expected = processor([LISTS[at] for at in chosen], return_tensors="pt")
+    torch.testing.assert_close(dict(data.batch(3)[0]["x"]), dict(expected), rtol=0, atol=0)
+    assert type(data[0]["x"].data) is dict
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("model", ["Qwen2VL", "Siglip", "Bit"])
+def test_print_keeps_its_edges_whichever_pass_comes_first(tmp_path, model, backend):
+    dots = np.random.default_rng(0).integers(0, 2, (200, 200), np.uint8) * 255
+    pages = [
+        Image.fromarray(dots[:h, :w]).convert("RGB") for w, h in [(40, 200), (50, 63), (99, 40)]
+    ]
+    processor, data = small(model, backend), write(tmp_path, ({"png": page} for page in pages))
+    for flips in False, True:
+        flipped = data.decode(x="png").transform("x", v2.RandomHorizontalFlip(flips))
+        found = flipped.transform("x", wdsload.compile(processor)).batch(3)[0]["x"]
+        assert_features(found, processor, [*map(ImageOps.mirror, pages)] if flips else pages)
+
+
 def test_results_that_cannot_be_stacked_are_refused(singles):
     processor = transformers.CLIPImageProcessor(size={"shortest_edge": 16}, do_center_crop=False)
     data = singles.decode(x="png").transform("x", compiled := wdsload.compile(processor)).batch(7)

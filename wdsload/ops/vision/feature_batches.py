@@ -1,8 +1,8 @@
 """Join rows' features into what their processor, or timm's collator, gives for the batch."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections import UserDict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,20 +36,26 @@ class FeatureJoiner:
                 if type(part).__name__ == "Patchify":
                     self._lengths[name] = max(self._lengths.get(name, 0), lengths[name])
 
-    def shown(self, values: Values) -> Values:
-        """For code that sees single rows."""
-        own = {name: values[name] for name in self._lengths if name in values}
-        return values | {name: _shown(rows) for name, rows in own.items() if type(rows) is list}
+    def shown(self, values: Values, is_packed: bool) -> Values:
+        """For code that sees single rows. A pack's `merge` may hand a processor's on unread."""
+        names = {*self._lengths, *(() if is_packed else self._processed)}
+        return values | {name: _shown(rows) for name, _, rows in _lists(values, names)}
 
     def joined(self, batch: Mapping[str, Any], allocate: Allocate) -> dict[str, Any]:
         """Rows that later code made into something else stay as they are."""
         joined = {}
-        for name in (name for name in batch if type(batch[name]) is list):
-            if name in self._processed:
-                joined[name] = _processed(name, batch[name], allocate)
-            elif name in self._lengths:
-                joined[name] = _sequences(batch[name], self._lengths[name], allocate)
+        for name, own, rows in _lists(batch, self._lengths):
+            joined[name] = _sequences(rows, self._lengths[own], allocate)
+        for name, _, rows in _lists(batch, self._processed):
+            joined[name] = _processed(name, rows, allocate)
         return joined
+
+
+def _lists(values: Mapping[str, Any], names: Collection[str]) -> Iterator[tuple[str, str, Any]]:
+    """Each list with its name, and which of `names` it is. A tuple's name may be "a;b"."""
+    for name, rows in values.items() if names else ():
+        if type(rows) is list and (own := [each for each in name.split(";") if each in names]):
+            yield name, own[0], rows
 
 
 def _transforms(definition: Definition) -> Iterator[tuple[str, Any]]:
@@ -60,6 +66,9 @@ def _transforms(definition: Definition) -> Iterator[tuple[str, Any]]:
 
 
 def _shown(rows: list[Any]) -> list[Any]:
+    for row in rows:
+        if isinstance(row, UserDict) and type(row.data) is ValuesOnDemand:
+            row.data = dict(row.data)
     return [patchified(row) if type(row) is Unmade else row for row in rows]
 
 
@@ -108,11 +117,9 @@ def _concatenated(parts: list[Any]) -> Any:
 
 def _sequences(rows: list[Any], length: int, allocate: Allocate) -> Any:
     """As timm's NaFlexCollator, but no patch is cut off."""
-    if found := _together(rows):
-        maker, images = found
-        maker = replace(maker.padded(length), finish=replace(maker.finish, dtype="float32"))
-        if maker.finish == found[0].finish:
-            return maker.make(images, _PATCHIFIED, allocate) | {"seq_len": length}
+    if (found := _together(rows)) and found[0].finish.dtype == "float32":
+        maker = found[0].padded(found[1], length)
+        return maker.make(found[1], _PATCHIFIED, allocate) | {"seq_len": maker.layout.length}
     rows = _shown(rows)
     if not all(type(row) is dict and row.keys() == _PATCHIFIED for row in rows):
         return rows

@@ -56,8 +56,10 @@ class KernelFeatures:
     def of(cls, chain: Chain) -> "KernelFeatures":
         return cls(chain.finish, chain.layout or Layout())
 
-    def padded(self, length: int) -> "KernelFeatures":
-        return replace(self, layout=replace(self.layout, length=length))
+    def padded(self, images: Sequence[Planes], least: int = 0) -> "KernelFeatures":
+        """To the most patches that one of the images has, or to `least`."""
+        most = int(self.layout.grids(_sizes(images)).prod(1).max(initial=least))
+        return replace(self, layout=replace(self.layout, length=most))
 
     def make(
         self,
@@ -65,8 +67,7 @@ class KernelFeatures:
         keys: Container[str],
         allocate: Allocate = allocate_new,
     ) -> dict[str, torch.Tensor]:
-        layout = self.layout
-        sizes = np.array([image.look.size for image in images], np.int64).reshape(-1, 2)
+        layout, sizes = self.layout, _sizes(images)
         made = {layout.key: self._pixels(images, sizes, allocate)} if layout.key in keys else {}
         for key, note in layout.notes:
             if key in keys:
@@ -97,6 +98,10 @@ class KernelFeatures:
         return out
 
 
+def _sizes(images: Sequence[Sight | Planes]) -> np.ndarray:
+    return np.array([image.look.size for image in images], np.int64).reshape(-1, 2)
+
+
 @dataclass(slots=True)
 class Unmade:
     """Stands for the features of one row's images."""
@@ -124,6 +129,5 @@ def on_demand(container: type, keys: Sequence[str], unmade: Unmade) -> Any:
 
 def patchified(unmade: Any) -> dict[str, torch.Tensor]:
     """What timm's Patchify gives for one image."""
-    layout, (image,) = unmade.maker.layout, unmade.images
-    maker = unmade.maker.padded(int(layout.grids(np.array([image.look.size])).prod()))
-    return {key: value[0] for key, value in maker.make([image], layout.keys).items()}
+    maker = unmade.maker.padded(unmade.images)
+    return {key: value[0] for key, value in maker.make(unmade.images, maker.layout.keys).items()}

@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 
 from wdsload.ops.chunk_values import Allocate, allocate_new
+from wdsload.ops.user_code.held_objects import StandIn
 from wdsload.ops.user_code.snapshots import AttributeSnapshot
 from wdsload.ops.vision.chains import processor_rules
 from wdsload.ops.vision.chains.chain import Chain, Refusal, Transform
@@ -25,6 +26,7 @@ from wdsload.ops.vision.deferred.looks import Look
 from wdsload.ops.vision.features import KernelFeatures, Planes, UnequalSizes, Unmade, on_demand
 
 _BASE = "transformers.image_processing_base"
+_ROWS = "how rows are joined"
 _ONE_SEED = np.zeros(1, np.uint64)
 _MOST_SIZES_KEPT = 4096
 _MOST_OPTIONS = 64  # each set of a call's options costs a trial
@@ -41,36 +43,35 @@ def leaves(value: Any) -> list[Any]:
     return [] if value is None else [value]
 
 
-class CompiledProcessor:
+class CompiledProcessor(StandIn):
     """Stands in for its processor: attributes and other methods are that one's."""
 
-    __slots__ = "__name__", "_known", "_processor", "_snapshot"
-    _processor: Any
+    __slots__ = "__name__", "_known", "_snapshot"
 
     def __init__(self, processor: Any) -> None:
-        self._processor, self.__name__ = processor, f"compile({type(processor).__name__})"
+        self._original, self.__name__ = processor, f"compile({type(processor).__name__})"
         self._snapshot = AttributeSnapshot([processor])
-        self._known: dict[str, _InKernel | Refusal] = {}
+        self._known: dict[str, Any] = {}  # what the trials gave
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """A full processor asks `isinstance` of its parts."""
-        return type(self._processor)
+        return type(self._original)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._processor, name)
+        return getattr(self._original, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__slots__:
+        if name in (*self.__slots__, *StandIn.__slots__):
             object.__setattr__(self, name, value)
         else:
-            setattr(self._processor, name, value)
+            setattr(self._original, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledProcessor, (self._processor,)
+        return CompiledProcessor, (self._original,)
 
     def __repr__(self) -> str:
-        return f"wdsload.compile({self._processor!r})"
+        return f"wdsload.compile({self._original!r})"
 
     def __call__(self, images: Any, *others: Any, **options: Any) -> Any:
         kind = options.get("return_tensors")
@@ -80,15 +81,15 @@ class CompiledProcessor:
                 if kind == "np":
                     features.update({key: value.numpy() for key, value in features.items()})
                 return features
-        return self._processor(images, *others, **options)
+        return self._original(images, *others, **options)
 
     preprocess = __call__
 
     def is_plain(self) -> bool:
         """Whether all its code is transformers', which draws no numbers and may run in threads."""
         with contextlib.suppress(Refusal):
-            check_unpatched(self._processor, "transformers")
-            return type(self._processor).__module__.startswith("transformers.")
+            check_unpatched(self._original, "transformers")
+            return type(self._original).__module__.startswith("transformers.")
         return False
 
     def extended(self, chain: Chain) -> Chain:
@@ -99,33 +100,33 @@ class CompiledProcessor:
         """As `transform` calls it on a batch, whose rows may be lists."""
         with contextlib.suppress(Refusal, UnequalSizes):
             return self._in_kernel({"return_tensors": "pt"})(leaves(images))
-        return self._processor(images, return_tensors="pt")
+        return self._original(images, return_tensors="pt")
 
     def for_rows(self) -> Transform:
         """As `transform` calls it on a sample."""
-        try:
+        with contextlib.suppress(Refusal):
             self.extended(Chain())
-            whole = None
-        except Refusal:
-            whole = _WholeBatch.if_needed(self._processor) if self.is_plain() else None
-        return _ForRows(self, whole)
+            return _ForRows(self, None)
+        if _ROWS not in self._known:
+            self._known[_ROWS] = _WholeBatch.if_needed(self._original) if self.is_plain() else None
+        return _ForRows(self, self._known[_ROWS])
 
     def row(self, images: list[Any]) -> Any:
         with contextlib.suppress(Refusal):
             return self._in_kernel({"return_tensors": "pt"}).row(images)
         if not images:
             return sys.modules[_BASE].BatchFeature()
-        return self._processor(images, return_tensors="pt")
+        return self._original(images, return_tensors="pt")
 
     def _in_kernel(self, options: dict[str, Any]) -> "_InKernel":
         if self._snapshot.have_changed():
-            self._snapshot, self._known = AttributeSnapshot([self._processor]), {}
+            self._snapshot, self._known = AttributeSnapshot([self._original]), {}
         known, key = self._known, repr(options)
         if key not in known:
             if len(known) >= _MOST_OPTIONS:
                 raise Refusal("it is called with too many different options")
             try:
-                known[key] = _InKernel(self._processor, options)
+                known[key] = _InKernel(self._original, options)
             except Refusal as refusal:
                 known[key] = refusal
         if isinstance(found := known[key], Refusal):
@@ -137,7 +138,8 @@ class _InKernel:
     """A processor with the options of a call, or a Refusal."""
 
     def __init__(self, processor: Any, options: dict[str, Any]) -> None:
-        self._processor, self._looks, kind = processor, {}, type(processor)
+        self._processor, kind = processor, type(processor)
+        self._looks: dict[tuple[int, int], Look] = {}
         if f"{kind.__module__}.{kind.__qualname__}" not in processor_rules.RULES:
             raise Refusal("it is none of the processors that are built in")
         check_unpatched(processor, "transformers")
@@ -188,7 +190,7 @@ class _InKernel:
         # The processor's own code reads all else: other modes, arrays, tensors and nested lists.
         read = self._processor._prepare_image_like_inputs(images, **self._settings)
         for each in read:
-            is_levels = str(each.dtype).endswith("uint8") and str(each.device) == "cpu"
+            is_levels = str(each.dtype).endswith("uint8") and getattr(each, "is_cpu", True)
             if not is_levels or each.ndim != 3 or len(each) != 3 or 0 in each.shape:
                 raise Refusal("an image is not three channels of levels")
         return [Sight.of(np.asarray(each).transpose(1, 2, 0)) for each in read]
@@ -212,6 +214,7 @@ class _WholeBatch:
     processor: Any = field(compare=False)
     container: type
     keys: tuple[str, ...]
+    takes_lists: bool  # whether it tells one sample's images from another's
 
     @classmethod
     def if_needed(cls, processor: Any) -> "_WholeBatch | None":
@@ -219,19 +222,21 @@ class _WholeBatch:
         try:
             whole = processor(images, return_tensors="pt")
             rows = [processor([image], return_tensors="pt") for image in images]
+            takes_lists = isinstance(processor._prepare_images_structure(images)[0], list)
         except Exception:  # the user's own images will show whether it matters
             return None
         with contextlib.suppress(RuntimeError, TypeError, KeyError):
             if _agree({key: torch.cat([row[key] for row in rows]) for key in whole}, whole, 1e-4):
                 return None
-        return cls(repr(processor), processor, type(whole), tuple(whole))
+        return cls(repr(processor), processor, type(whole), tuple(whole), takes_lists)
 
     def make(
         self, images: Sequence[Any], keys: Container[str], allocate: Allocate = allocate_new
     ) -> Mapping[str, Any]:
-        if not images:
+        """`images` are the rows' values."""
+        if not (flat := leaves(images)):
             return {key: [] for key in self.keys}
-        return self.processor(list(images), return_tensors="pt")
+        return self.processor(list(images) if self.takes_lists else flat, return_tensors="pt")
 
 
 class _ForRows:
@@ -241,7 +246,9 @@ class _ForRows:
     def __call__(self, value: Any) -> Any:
         if (whole := self._whole) is None:
             return self._compiled.row(leaves(value))
-        return on_demand(whole.container, whole.keys, Unmade(whole, leaves(value)))
+        return on_demand(
+            whole.container, whole.keys, Unmade(whole, [[] if value is None else value])
+        )
 
 
 def _trial_images() -> list[Image.Image]:
@@ -256,7 +263,7 @@ def _agree(ours: Mapping[str, torch.Tensor], theirs: Mapping[str, Any], error: f
     def is_alike(one: torch.Tensor, other: Any, most: float) -> bool:
         if not torch.is_tensor(other) or (one.shape, one.dtype) != (other.shape, other.dtype):
             return False
-        return bool((one.float() - other.float()).abs().mean() <= most)
+        return bool((one.cpu().float() - other.cpu().float()).abs().mean() <= most)
 
     pairs = enumerate(zip(ours.values(), theirs.values(), strict=False))
     return [*ours] == [*theirs] and all(is_alike(*pair, 0 if at else error) for at, pair in pairs)

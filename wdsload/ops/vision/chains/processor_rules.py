@@ -88,9 +88,9 @@ _RULES: dict[tuple[str, str], Callable[[Chain, Settings], Chain]] = {
     ("siglip2", "Siglip2"): _siglip2,
 }
 RULES = {
-    f"transformers.models.{folder}.image_processing_{prefix}{folder}.{name}ImageProcessor{end}": rule
+    f"transformers.models.{folder}.image_processing_{prefix}{folder}.{name}{end}": rule
     for (folder, name), rule in _RULES.items()
-    for prefix, end in (("", ""), ("pil_", "Pil"))
+    for prefix, end in (("", "ImageProcessor"), ("pil_", "ImageProcessorPil"))
 }
 
 
