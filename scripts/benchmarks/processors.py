@@ -70,10 +70,15 @@ def _concatenated(samples: list[Any]) -> Any:
     return batch, labels
 
 
+def _processed(processor: Any, samples: list[Any]) -> Any:
+    images, labels = zip(*samples, strict=True)
+    return dict(processor(list(images), return_tensors="pt")), labels
+
+
 def in_dataloader(
-    backend: str, decode: Callable[[bytes], Any], job: Job, workers: int
+    backend: str, decode: Callable[[bytes], Any], job: Job, workers: int, by_batch: bool = False
 ) -> contextlib.AbstractContextManager[Feed]:
-    """A call for each image is faster than one for the batch, whose floats leave the cache."""
+    """`by_batch` calls the processor in `collate_fn`, and not for each image."""
     import torch
     import webdataset as wds
 
@@ -82,6 +87,8 @@ def in_dataloader(
         from timm.data.naflex_dataset import NaFlexCollator
 
         collate = NaFlexCollator(NAFLEX_LENGTH)
+    elif by_batch:
+        transform, collate = (lambda image: image), partial(_processed, transform)
     else:
         transform = partial(transform, return_tensors="pt")
     samples = wds.WebDataset(job.shards.tars, shardshuffle=len(job.shards.tars))
@@ -96,6 +103,7 @@ def in_dataloader(
 _PEERS = {
     "DataLoader, Pillow": partial(in_dataloader, "Pil", _by_pillow),
     "DataLoader, torchvision": partial(in_dataloader, "", _by_torchvision),
+    "DataLoader, torchvision, by batch": partial(in_dataloader, "", _by_torchvision, by_batch=True),
 }
 CONTENDERS["wdsload.compile"] = CONTENDERS["wdsload"]._replace(start=ours)
 CONTENDERS |= {name: CONTENDERS["webdataset"]._replace(start=way) for name, way in _PEERS.items()}

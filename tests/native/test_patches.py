@@ -7,6 +7,7 @@ from tests.support.images import whole_view
 from wdsload import native
 from wdsload.errors import UsageError
 from wdsload.native.patches import Patches
+from wdsload.native.rendering import render_each
 
 
 def test_patches_are_pieces_of_the_whole_result(either_path):
@@ -38,3 +39,14 @@ def test_patches_that_do_not_fit_are_refused(either_path, patches):
     pixels, out = np.zeros((8, 8, 3), np.uint8), np.empty(2 * 8 * 8 * 3, np.float32)
     with pytest.raises(UsageError, match="does not fit"):
         native.render_pixels(pixels, whole_view(8, 8), out, patches=Patches(*patches))
+
+
+def test_images_of_several_sizes_are_one_call(either_path):
+    rng = np.random.default_rng(0)
+    images = [rng.integers(0, 256, shape, np.uint8) for shape in [(3, 4, 6), (3, 2, 2)]]
+    out, views = np.empty(84, np.uint8), [whole_view(6, 4), whole_view(2, 2)]
+    render_each(images, wanted := native.rendition(views, out, [0, 72]))
+    assert np.array_equal(out, np.concatenate([image.ravel() for image in images]))
+    for wrong in images[::-1], [images[0], images[1] / 2], [images[0], images[1][:2]]:
+        with pytest.raises(UsageError):
+            render_each(wrong, wanted)

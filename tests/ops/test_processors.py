@@ -243,11 +243,14 @@ class Darker(transformers.Qwen2VLImageProcessor):
         lambda: Darker(**SMALL["Qwen2VL"]),
         lambda: transformers.ConvNextImageProcessor(size={"shortest_edge": 16}),
         lambda: transformers.DetrImageProcessor(size={"shortest_edge": 16, "longest_edge": 99}),
+        lambda: transformers.LlavaNextImageProcessor(
+            size=8, crop_size=8, image_grid_pinpoints=[[40, 40], [64, 64], [96, 96]]
+        ),
         lambda: transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=21),
         lambda: transformers.Siglip2ImageProcessorPil(max_num_patches=9, resample=5),
         lambda: transformers.ViTImageProcessor(do_resize=False, do_pad=True),
     ],
-    ids=["subclass", "unknown", "pads", "padded crop", "hamming", "padding"],
+    ids=["subclass", "unknown", "pads", "tiles", "padded crop", "hamming", "padding"],
 )
 def test_others_run_as_python_with_the_same_result(lists, make):
     processor = make()

@@ -47,7 +47,11 @@ class FeatureJoiner:
         for name, own, rows in _lists(batch, self._lengths):
             joined[name] = _sequences(rows, self._lengths[own], allocate)
         for name, _, rows in _lists(batch, self._processed):
-            joined[name] = _processed(name, rows, allocate)
+            try:
+                joined[name] = _processed(name, rows, allocate)
+            except Exception as error:
+                error.add_note(f"In the processor of {name!r}, on the samples {batch['__key__']}")
+                raise
         return joined
 
 
@@ -100,8 +104,8 @@ def _processed(name: str, listed: list[Any], allocate: Allocate) -> Any:
     except UnequalSizes:
         raise UsageError(
             f"The processor of {name!r} gives results of different sizes within a batch. Give it "
-            "a size with a height and a width, or a crop. If it pads them, let no code read its "
-            f"results before batch(), or call it after: batch(...).transform({name!r}, processor)."
+            "a size with a height and a width, or a crop. If it pads them, call it after batch(): "
+            f"batch(...).transform({name!r}, processor)."
         ) from None
     return type(rows[0])({key: joined[key] for key in held[0]})
 

@@ -67,14 +67,10 @@ class MakeFeatures(Operation):
             looks = Look.of_rows(self._rest.draw(sizes, chunk.seeds))
             images = [[Planes(row[0].numpy(), look)] for row, look in zip(rows, looks, strict=True)]
         else:
-            images = [[_whole(each.numpy()) for each in row] for row in rows]
+            images = [[Planes.whole(each.numpy()) for each in row] for row in rows]
         unmade = [Unmade(self._maker, own) for own in images]
         if layout.container is not dict:
             return values | {name: [on_demand(layout.container, layout.keys, u) for u in unmade]}
         later = self._operations[self._operations.index(self) + 1 :]
         is_seen = any(each.inputs is None or name in each.inputs for each in later)
         return values | {name: [*map(patchified, unmade)] if is_seen else unmade}
-
-
-def _whole(levels: np.ndarray) -> Planes:
-    return Planes(levels, Look.whole((levels.shape[2], levels.shape[1])))

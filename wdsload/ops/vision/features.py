@@ -8,18 +8,18 @@ import math
 from collections import UserDict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol, Unpack
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
+from wdsload import native
 from wdsload.native.patches import WHOLE
-from wdsload.native.renditions import Style
+from wdsload.native.rendering import render_each
 from wdsload.ops.chunk_values import Allocate, allocate_new
 from wdsload.ops.vision.chains.chain import Chain
 from wdsload.ops.vision.chains.drawing import Finish
 from wdsload.ops.vision.chains.layouts import Layout
-from wdsload.ops.vision.deferred.image import Sight
 from wdsload.ops.vision.deferred.looks import Look
 from wdsload.ops.vision.outputs import numpy_type, style_of
 
@@ -29,13 +29,14 @@ class UnequalSizes(Exception):
 
 
 class Planes(NamedTuple):
-    """As a Sight, with its levels as [channels, height, width]."""
+    """An image's levels as [channels, height, width], and what is yet to be done to them."""
 
     levels: np.ndarray
     look: Look
 
-    def render(self, out: np.ndarray, **style: Unpack[Style]) -> None:
-        Sight(self.levels.transpose(1, 2, 0), self.look).render(out, **style)
+    @classmethod
+    def whole(cls, levels: np.ndarray) -> "Planes":
+        return cls(levels, Look.whole((levels.shape[2], levels.shape[1])))
 
 
 class FeatureMaker(Protocol):
@@ -63,7 +64,7 @@ class KernelFeatures:
 
     def make(
         self,
-        images: Sequence[Sight | Planes],
+        images: Sequence[Planes],
         keys: Container[str],
         allocate: Allocate = allocate_new,
     ) -> dict[str, torch.Tensor]:
@@ -75,30 +76,41 @@ class KernelFeatures:
         return {key: torch.from_numpy(array) for key, array in made.items()}
 
     def _pixels(
-        self, images: Sequence[Sight | Planes], sizes: np.ndarray, allocate: Allocate
+        self, images: Sequence[Planes], sizes: np.ndarray, allocate: Allocate
     ) -> np.ndarray:
         layout, channels, count = self.layout, self.finish.channels, len(images)
         if layout.patches == WHOLE:
             if (sizes != sizes[:1]).any():
                 raise UnequalSizes
             inner = channels, *sizes[:, ::-1].max(0, initial=0).tolist()
-            outer, counts = (count,), np.ones(count, int)
+            counts = np.ones(count, int)
+            outer: tuple[int, ...] = (count,)
         else:
             inner, counts = layout.patch_shape(channels), layout.grids(sizes).prod(1)
             outer = (count, layout.length) if layout.length else (int(counts.sum()),)
         out = allocate("", (*outer, *inner), numpy_type(self.finish))
-        places, start = out.reshape(math.prod(outer), math.prod(inner)), 0
-        style = style_of(self.finish)
+        rooms = np.full(count, layout.length) if layout.length else counts
+        style, looks = style_of(self.finish), [image.look for image in images]
         style |= {"planar": not layout.channels_last, "patches": layout.patches}
-        for image, own in zip(images, counts.tolist(), strict=True):
-            stop = start + (layout.length or own)
-            image.render(places[start:], **style)  # the kernel heeds the size of all that follows
-            places[start + own : stop] = 0
-            start = stop
+        style |= {"filter": np.array([look.filter for look in looks]), "edits": _edits(looks)}
+        starts = (rooms.cumsum() - rooms) * math.prod(inner)
+        wanted = native.rendition([look.view for look in looks], out, starts, **style)
+        render_each([image.levels for image in images], wanted)
+        if layout.length:
+            out[np.arange(layout.length) >= counts[:, None]] = 0
         return out
 
 
-def _sizes(images: Sequence[Sight | Planes]) -> np.ndarray:
+def _edits(looks: Sequence[Look]) -> np.ndarray:
+    most = max((len(look.edits) for look in looks), default=0)
+    table = np.zeros((len(looks), most, native.EDIT_LENGTH))
+    for row, look in enumerate(looks):
+        if look.edits:
+            table[row, : len(look.edits)] = look.edits
+    return table
+
+
+def _sizes(images: Sequence[Planes]) -> np.ndarray:
     return np.array([image.look.size for image in images], np.int64).reshape(-1, 2)
 
 

@@ -160,18 +160,21 @@ class _InKernel:
             raise changed
 
     def __call__(self, images: Any) -> Any:
+        planes = [
+            Planes(sight.origin.transpose(2, 0, 1), sight.look)
+            if isinstance(sight.origin, np.ndarray)
+            else _resized(sight)
+            for sight in self._sights(images)
+        ]
         layout = self._maker.layout
-        return layout.container(self._maker.make(self._sights(images), layout.keys))
+        return layout.container(self._maker.make(planes, layout.keys))
 
     def extended(self, chain: Chain) -> Chain:
         longer = processor_rules.extended(chain, self._processor, self._settings)
         return replace(longer, layout=self._maker.layout)
 
     def row(self, images: list[Any]) -> Any:
-        planes, layout = [], self._maker.layout
-        for sight in self._sights(images):
-            sight.render(levels := np.empty((3, *sight.look.size[::-1]), np.uint8))
-            planes.append(Planes(levels, Look.whole(sight.look.size)))
+        layout, planes = self._maker.layout, [*map(_resized, self._sights(images))]
         return on_demand(layout.container, layout.keys, Unmade(self._maker, planes))
 
     def _sights(self, images: Any) -> list[Sight]:
@@ -206,6 +209,11 @@ class _InKernel:
         return look
 
 
+def _resized(sight: Sight) -> Planes:
+    sight.render(levels := np.empty((3, *sight.look.size[::-1]), np.uint8))
+    return Planes.whole(levels)
+
+
 @dataclass(frozen=True)
 class _WholeBatch:
     """A processor whose result for one image depends on the others, as when it pads them."""
@@ -219,6 +227,7 @@ class _WholeBatch:
     @classmethod
     def if_needed(cls, processor: Any) -> "_WholeBatch | None":
         images = _trial_images()
+        images += map(images[0].resize, [(8, 8), (1100, 900)])  # for those that cut tiles
         try:
             whole = processor(images, return_tensors="pt")
             rows = [processor([image], return_tensors="pt") for image in images]
