@@ -14,8 +14,10 @@ from torchvision.transforms import v2
 
 import wdsload
 from tests.support.promises import check_promises
+from wdsload import native
 
 pytestmark = pytest.mark.filterwarnings("ignore:Passing `min_pixels`")
+needs_kernel = pytest.mark.skipif(not native.available(), reason="Pillow orders its own passes")
 BACKENDS = "", "Pil"
 SMALL = {
     "Qwen2VL": {"min_pixels": 28 * 28, "max_pixels": 6 * 28 * 28},
@@ -124,6 +126,7 @@ def random_picture(draw):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("model", SMALL)
+@needs_kernel
 def test_any_settings_give_the_processors_results(model, backend, monkeypatch):
     kind = getattr(transformers, f"{model}ImageProcessor{backend}")
     for seed in range(12 if "2" in model else 4):
@@ -285,6 +288,7 @@ def test_a_processor_that_takes_a_list_for_each_sample_gets_those(lists):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("model", ["Qwen2VL", "Siglip", "Bit"])
+@needs_kernel
 def test_print_keeps_its_edges_whichever_pass_comes_first(tmp_path, model, backend):
     dots = np.random.default_rng(0).integers(0, 2, (200, 200), np.uint8) * 255
     pages = [

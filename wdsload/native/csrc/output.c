@@ -82,8 +82,8 @@ static Output patch_at(const Output *output, int column, int row) {
     const Options *options = output->options;
     const Patches p = options->patches;
     size_t columns = output->width / p.width;
-    size_t number = (row - row % p.merge) * columns +
-                    (size_t)(column - column % p.merge + row % p.merge) * p.merge + column % p.merge;
+    size_t down = row % p.merge, across = column % p.merge;
+    size_t number = (row - down) * columns + (column - across + down) * p.merge + across;
     size_t value_size = options->type == LEVELS ? 1 : options->type == FLOAT32 ? 4 : 2;
     size_t size = value_size * options->channels * p.width * p.height * p.copies;
     return (Output){(uint8_t *)output->values + number * size, p.width, p.height * p.copies,

@@ -139,7 +139,7 @@ def _patchify(chain: Chain, fn: Any, extend: Extend) -> Chain:
         raise Refusal("it may have to pad, or gets bfloat16")
     chain = chain if chain.is_tensor else rules.as_tensor(chain, "float32", 1 / 255)
     is_last = bool(getattr(fn, "channels_last", True))
-    is_flat = bool(getattr(fn, "flatten_patches", True))
+    is_flat = bool(fn.flatten_patches)
     layout = layouts.Layout("patches", layouts.NAFLEX, Patches(*patch), is_last, is_flat)
     return replace(chain, layout=layout)
 
