@@ -8,6 +8,7 @@ cases (train and tiny unless given):
   lambda, recipe        Python transforms; TrivialAugment or ColorJitter, erasing and captions
   recipes               whole recipes, also one by one: clip, timm, timm-eval, reference, simclr,
                         dino, dino-compiled, convert, segmentation
+  processors, naflex    Hugging Face's image processors; timm's NaFlex transform with patches
   remote                from a local S3 server, with and without 50 ms added to each request
   shuffle               how well each order trains on data sorted by class, and what it costs on S3
   blend                 200 sources beside one dataset; a far step; packing sequences
@@ -47,6 +48,7 @@ from benchmarks import (
     costs,
     device,
     first_day,
+    processors,
     remote,
     shuffling,
     simulation,
@@ -92,6 +94,8 @@ CASES = {
     **{name: partial(throughput.run, name) for name in throughput.RACES},
     "recipes": partial(throughput.run_recipes, [*throughput.RECIPE_TITLES]),
     **{name: partial(throughput.run_recipes, [name]) for name in throughput.RECIPE_TITLES},
+    "processors": partial(processors.run, [*processors.PROCESSORS]),
+    "naflex": partial(processors.run, ["naflex"]),
     "remote": remote.run,
     "blend": blends.run,
     "budgets": run_budgets,

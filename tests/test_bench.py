@@ -134,6 +134,8 @@ def test_webdataset_gives_our_floats(kind, chain, device, settings):
         "recipe",
         "dino",
         "dino-compiled",
+        "processors",
+        "naflex",
         "gil",
         "serial",
         "memory",

@@ -14,7 +14,9 @@ from tests.support.rendering import random_edits
 from wdsload import native
 from wdsload.errors import DataError, UsageError
 from wdsload.native import extension
+from wdsload.native.patches import Patches
 from wdsload.native.reference_edits import size_after
+from wdsload.native.rendering import render_each
 from wdsload.native.view import FILTERS
 
 
@@ -109,6 +111,19 @@ def edit_at_random(rng):
             assert not is_sound
 
 
+def cut_at_random(rng):
+    for _ in range(1000):
+        patches = Patches(*rng.integers(1, [20, 20, 3, 3]).tolist())
+        size = (rng.integers(1, 3, 2) * patches[:2] * patches.merge).tolist()
+        pixels = rng.integers(0, 256, (*size[::-1], rng.choice([1, 3])), np.uint8)
+        edits = native.Edits(2)
+        edits.add(native.Edit.ERASE, *rng.integers(0, 50, 7))
+        out = np.empty(3 * math.prod(size) * patches.copies, rng.choice(["u1", "f4", "f2"]))
+        style = {"edits": edits.table, "planar": rng.random() < 0.5, "patches": patches}
+        wanted = native.rendition([images.whole_view(*size)] * 2, out, [0, 0], **style)
+        render_each([pixels.transpose(2, 0, 1)] * 2, wanted)
+
+
 def gather_at_random(rng):
     data = np.frombuffer(rng.bytes(100_000), np.uint8).copy()
     offsets = np.cumsum(rng.integers(-1500, 4000, 2000)) % 103_000 - 500
@@ -127,6 +142,7 @@ def main(path, rounds, seed=0):
     rng = np.random.default_rng(int(seed))
     gather_at_random(rng)
     edit_at_random(rng)
+    cut_at_random(rng)
     files = [file for file in images.all_cases().values() if extension.kernel.check(file, False)]
     best, accepted = extension.kernel.isa(), []
     for _ in range(int(rounds)):

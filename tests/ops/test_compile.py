@@ -143,60 +143,6 @@ def test_given_straight_to_transform_it_is_compiled_as_the_transform_is(photos):
     )
 
 
-def processor_of(name):
-    import transformers
-
-    sizes = {"CLIP": {"size": {"shortest_edge": 30}, "crop_size": 27}, "ViT": {"size": 24}}
-    options = sizes.get(name.partition("Image")[0], {"size": {"shortest_edge": 16}})
-    return getattr(transformers, name)(**options)
-
-
-def assert_features(found, processor, images):
-    expected = processor(images, return_tensors="pt")
-    assert type(found) is type(expected) and found.keys() == expected.keys()
-    assert_alike(found.pixel_values, expected.pixel_values)
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        *(f"{m}ImageProcessor{end}" for m in ("ViT", "CLIP") for end in ("", "Pil")),
-        "ConvNextImageProcessor",
-    ],
-)
-def test_a_processor_gives_what_it_gives_for_the_batch(photos, name, monkeypatch):
-    processor = processor_of(name)
-    compiled, data = pickle.loads(pickle.dumps(wdsload.compile(processor))), photos.decode(x="png")
-    is_known = "ConvNext" not in name
-    with data.transform("x", compiled).batch(3).load(workers=1) as loader:
-        assert ("'x' from png with" in loader.explain()) == is_known
-        assert "seeded" not in loader.explain()
-        assert_features(next(iter(loader))["x"], processor, IMAGES)
-    assert_features(data.batch(3).transform("x", compiled)[0]["x"], processor, IMAGES)
-    lists = photos.decode(x="*png").transform("x", compiled).batch(3)
-    listed = [image for sample in photos.decode(x="*png") for image in sample["x"]]
-    assert_features(lists[0]["x"], processor, listed)
-    assert np.shape(compiled(IMAGES[0]).pixel_values) == np.shape(processor(IMAGES[0]).pixel_values)
-
-    if is_known:
-        compiled(IMAGES[0], return_tensors="pt")
-        monkeypatch.setattr(type(processor), "__call__", None)
-    mine = data.transform("x", lambda im: compiled(images=ImageOps.flip(im), return_tensors="pt"))
-    found = mine[1]["x"]
-    monkeypatch.undo()
-    assert_features(found, processor, ImageOps.flip(IMAGES[1]))
-
-
-def test_a_processor_that_pads_is_told_where_to_go(photos):
-    import transformers
-
-    processor = transformers.DetrImageProcessor(size={"shortest_edge": 16, "longest_edge": 99})
-    data, compiled = photos.decode(x="png"), wdsload.compile(processor)
-    with pytest.raises(wdsload.UsageError, match=r"after batch\(\)"):
-        data.transform("x", compiled).batch(3)[0]
-    assert_features(data.batch(3).transform("x", compiled)[0]["x"], processor, IMAGES)
-
-
 def test_the_promises_hold(tmp_path):
     view = wdsload.compile(TRANSFORMS["v2"])
     data = datasets.open_pictures(datasets.write_pictures(tmp_path)).shuffle(seed=1)

@@ -36,7 +36,7 @@ def leave_all(
 
 def arrays(pixels: np.ndarray, wanted: Rendition, /) -> None:
     _check(wanted, len(pixels))
-    channels, planar, fill, *_, scale, bias = wanted.options
+    channels, planar, fill, *_, scale, bias, patches = wanted.options
     for row, each in enumerate(pixels):
         view, edits = View(*wanted.views[row].tolist()), wanted.edits[row].tolist()
         if cause := misfit(each.shape[1], each.shape[0], view):
@@ -54,7 +54,8 @@ def arrays(pixels: np.ndarray, wanted: Rendition, /) -> None:
         if wanted.out.dtype == _BFLOAT16:
             bits = values.view(np.uint32)
             values = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-        _store(values.transpose(2, 0, 1) if planar else values, wanted, row)
+        values = patches.cut(values)
+        _store(np.moveaxis(values, -1, 1) if planar else values, wanted, row)
 
 
 def mask(labels: np.ndarray, wanted: Rendition) -> str | None:
@@ -84,7 +85,8 @@ def _check(wanted: Rendition, count: int) -> None:
     for row, start in enumerate(wanted.out_offsets.tolist()):
         view = View(*wanted.views[row].tolist())
         width, height = reference_edits.size_after(view.out_w, view.out_h, wanted.edits[row])
-        if min(start, width, height) < 0 or start + width * height * options.channels > out.size:
+        room = (out.size - start) // options.channels
+        if min(start, width, height) < 0 or not options.patches.fit(width, height, room):
             raise ValueError("a view does not fit the output")
 
 

@@ -86,6 +86,17 @@ def render_arrays(pixels: np.ndarray, wanted: Rendition) -> None:
         raise UsageError(f"render_pixels: {error}") from None
 
 
+def render_each(images: Sequence[np.ndarray], wanted: Rendition) -> None:
+    """`render_arrays` for images of any sizes, each [1 or 3, height, width]."""
+    if extension.available():
+        try:
+            return extension.kernel.render_each(tuple(images), wanted)
+        except ValueError as error:
+            raise UsageError(f"render_each: {error}") from None
+    for row, image in enumerate(images):
+        render_arrays(image.transpose(1, 2, 0)[None], wanted.of_row(row))
+
+
 def render_pixels(
     pixels: np.ndarray, view: ArrayLike, out: np.ndarray, **style: Unpack[Style]
 ) -> None:

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from wdsload.errors import UsageError
 from wdsload.native.edits import EDIT_LENGTH
+from wdsload.native.patches import WHOLE, Patches
 from wdsload.native.view import FILTERS, View
 
 PerChannel = float | Sequence[float] | np.ndarray | None
@@ -24,6 +25,7 @@ class Style(TypedDict, total=False):
     bias: PerChannel  # 0
     fill: int  # 0; the level of a view's window outside the image
     fast_scale: bool  # False; True lets a JPEG that shrinks a lot be decoded at a reduced size
+    patches: Patches  # WHOLE
 
 
 class Options(NamedTuple):
@@ -36,6 +38,7 @@ class Options(NamedTuple):
     is_mask: bool
     scale: Sequence[float]
     bias: Sequence[float]
+    patches: Patches
 
 
 class Rendition(NamedTuple):
@@ -77,7 +80,8 @@ def rendition(
         raise UsageError(f"Expected 1 or 3 channels and a fill of 0-255, not {channels}, {fill}.")
     planar, fast_scale = style.get("planar", True), style.get("fast_scale", False)
     factors = _three(style.get("scale"), 1.0), _three(style.get("bias"), 0.0)
-    options = Options(channels, planar, fill, fast_scale, False, *factors)
+    patches = style.get("patches", WHOLE)
+    options = Options(channels, planar, fill, fast_scale, False, *factors, patches)
     edits, starts = np.ascontiguousarray(edits, float), np.ascontiguousarray(out_offsets, np.int64)
     return Rendition(views, filters, edits, out, starts, options)
 

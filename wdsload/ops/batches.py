@@ -16,7 +16,7 @@ from wdsload.ops.collate import collate, only_rows
 from wdsload.ops.packs import PackMerger
 from wdsload.ops.user_code.calls import KEPT_BY_MAP, call_on, label
 from wdsload.ops.user_code.seeding import like_a_worker, seed_generators
-from wdsload.ops.vision.processors import joined_features, processed_names
+from wdsload.ops.vision.feature_batches import FeatureJoiner
 from wdsload.plan.hashing import derive
 from wdsload.read.samples import BadSamples, CodeFailed, Samples
 from wdsload.spec.definition import Definition
@@ -43,7 +43,7 @@ class BatchMaker:
             if isinstance(stage, Tokenize)
             for name, padding in stage.paddings.items()
         }
-        self._processed = processed_names(definition)
+        self._features = FeatureJoiner(definition)
         is_packed = any(branch.merging for branch in definition.branches)
         self._merger = PackMerger(definition.branches) if is_packed else None
         self._has_code = bool(self._collate or self._stages or self._merger)
@@ -76,6 +76,8 @@ class BatchMaker:
             valid = valid & np.array(
                 [each is Absent or each is None or bool(each) for each in marks]
             )
+        if self._merger or self._collate or not self._is_batched:
+            values = self._features.shown(values, is_packed=bool(self._merger))
         firsts = np.arange(len(samples))  # each entry's first row
         if self._merger:
             values, firsts, valid, sizes = self._merger.merged(values, samples, valid, sizes)
@@ -106,7 +108,7 @@ class BatchMaker:
             marks["__bucket__"] = as_list(values["__bucket__"])[0]
         if self._collate is None:
             batch: Any = collate(values, self._paddings, allocate) | marks
-            batch |= {n: joined_features(n, batch[n]) for n in self._processed if n in batch}
+            batch |= self._features.joined(batch, allocate)
         stage = f"collate={describe(self._collate)}" + (f" ({_TUPLES})" if self._names else "")
         try:
             if self._collate is not None:

@@ -14,6 +14,7 @@ from wdsload.ops.user_code.calls import Calls
 from wdsload.ops.vision.arrays import ConvertArrays
 from wdsload.ops.vision.chains.chain import Chain
 from wdsload.ops.vision.chains.drawing import Finish
+from wdsload.ops.vision.feature_operations import RenderLists
 from wdsload.ops.vision.records import RecordCrops
 from wdsload.ops.vision.render import (
     ChainedSlot,
@@ -49,7 +50,8 @@ class Program:
         empty = {slot.name: chain for slot in slots if (chain := self._empty_chain(slot))}
         optional = {slot.name for slot in slots if slot.if_absent == "none"}  # fn may get None
         arrays = frozenset(slot.name for slot in slots if slot.decoder is raw)
-        found = StageRoutes(stages, {n: c for n, c in empty.items() if n not in optional}, arrays)
+        chains = {name: chain for name, chain in empty.items() if name not in optional}
+        found = StageRoutes(stages, chains, arrays, self._image_lists(slots))
         self.chains = {name: chain for name, chain in found.chains.items() if chain.taken}
         later = self._later = found.later
         members = {
@@ -112,6 +114,13 @@ class Program:
         is_upright = type(slot.decoder) is ImageDecoder and slot.decoder.upright
         return Chain(slot.name) if is_upright or self._types(slot) else None
 
+    def _image_lists(self, slots: Sequence[Slot]) -> frozenset[str]:
+        """The patterns whose every field is an image that the kernel can decode."""
+        listed = [slot for slot in slots if slot.if_absent == "unlisted"]
+        singles = (slot._replace(if_absent="bad") for slot in listed if slot.fields)
+        others = {slot.name for slot in singles if self._empty_chain(slot) != Chain(slot.name)}
+        return frozenset(slot.name for slot in listed) - others
+
     def _decoders(
         self,
         slots: Sequence[Slot],
@@ -124,7 +133,10 @@ class Program:
             member = members.get(slot.name)
             if slot.if_absent == "unlisted":
                 own = {at: each for at, each in enumerate(slots) if each.name == slot.name}
-                if number == min(own):
+                if number == min(own) and member:
+                    listed = [member._replace(slot=each, number=at) for at, each in own.items()]
+                    yield RenderLists(listed, decoder)
+                elif number == min(own):
                     yield DecodeLists(slot.name, {n: self._plain(s, n) for n, s in own.items()})
             elif member and member.chain.subject == "mask" and member.chain.taken:
                 yield RenderMasks([member])

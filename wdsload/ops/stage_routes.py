@@ -1,7 +1,6 @@
 """Share a branch's stages out: chains for the kernel, and operations for the rest."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from wdsload.errors import UsageError
 from wdsload.ops.attached import AddAttached
@@ -15,8 +14,9 @@ from wdsload.ops.vision.chains.recognise import (
     is_library_transform,
     jointly_extended,
 )
+from wdsload.ops.vision.feature_operations import MakeFeatures
 from wdsload.ops.vision.fused import fused
-from wdsload.ops.vision.processors import CompiledProcessor, as_features
+from wdsload.ops.vision.processors import CompiledProcessor
 from wdsload.ops.vision.targets import moves_pixels
 from wdsload.spec.stages import Apply, Attach, Decode, Stage, Tokenize, describe
 
@@ -29,13 +29,15 @@ class StageRoutes:
         stages: Sequence[Stage],
         chains: Mapping[str, Chain],
         raw: frozenset[str] = frozenset(),
+        lists: frozenset[str] = frozenset(),
     ) -> None:
         """`chains` has an empty one for each value that the kernel can decode.
 
-        `raw` names the values that are decoded to arrays of pixels.
+        `raw` names the values that are decoded to arrays of pixels, and `lists` the lists of
+        images that the kernel can decode.
         """
-        self._raw = raw
-        self.chains, self._open = dict(chains), set(chains)
+        self._raw, self._lists = raw, lists
+        self.chains, self._open = dict(chains), {*chains, *lists}
         self.later: list[Operation] = []
         self.records: dict[str, tuple[str, Chain]] = {}  # -> the value, and its chain so far
         self.together: list[tuple[str, ...]] = []  # values that a chain's draws serve alike
@@ -56,7 +58,7 @@ class StageRoutes:
 
     def _add_transform(self, stage: Apply, names: tuple[str, ...], number: int) -> None:
         rest, refusal = flatten(stage.fn, is_joint=len(names) > 1), None
-        while rest and self._open.issuperset(names):
+        while rest and self._open.issuperset(names) and self._lists.isdisjoint(names):
             try:
                 longer = self._extended(names, rest[0], number)
             except Refusal as refused:
@@ -68,23 +70,31 @@ class StageRoutes:
             self._add_record(stage.record, names, rest, refusal)
         if len(names) > 1 and len(rest) < len(flatten(stage.fn, is_joint=True)):
             self.together.append(names)
+        if (chain := self.chains.get(names[0])) and chain.layout:
+            self._add_features(chain)
         for fn in fused(rest, is_joint=len(names) > 1):
             if type(fn) is CompiledProcessor and len(names) == 1:
-                self._add_processor(fn, *names)
+                self._add_processor(fn, names[0], stage.threads)
             else:
                 self._add_call(Apply(names, fn, stage.threads), refusal)
             refusal = None
 
-    def _add_processor(self, processor: CompiledProcessor, name: str) -> None:
-        """Processors draw no numbers, so threads may run them."""
+    def _add_processor(self, processor: CompiledProcessor, name: str, threads: bool) -> None:
         try:
-            chain = processor.chain()
+            if name in self._open:
+                return self._add_features(processor.extended(self.chains.get(name, Chain(name))))
+            processor.extended(Chain())
+            refusal = None
         except Refusal as refused:
-            return self._add_call(Apply((name,), processor.to_tensors, threads=True), str(refused))
-        if name in self._open and self.chains[name] == Chain(name):
-            self.chains[name] = replace(chain, name=name)
-            return self._add_call(Apply((name,), as_features, threads=True))
-        return self._add_call(Apply((name,), processor.to_tensors, threads=True))
+            refusal = str(refused)
+        call = Apply((name,), processor.for_rows(), threads or processor.is_plain())
+        return self._add_call(call, refusal)
+
+    def _add_features(self, chain: Chain) -> None:
+        """The chain stops at levels, so that the floats can be written where the batch lies."""
+        self.chains[chain.name], rest = chain.halves()
+        self._open.remove(chain.name)
+        self.later.append(MakeFeatures(rest, self.later))
 
     def _extended(self, names: tuple[str, ...], fn: Transform, number: int) -> list[Chain]:
         chains = [self.chains[name] for name in names]

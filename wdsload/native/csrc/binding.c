@@ -180,7 +180,7 @@ static const char *find_job(const Rendition *rendition, Py_ssize_t row, Job *job
     }
     int64_t start = rendition->starts[row], room = out->len / out->itemsize;
     if (width < 0 || height < 0 || !fits(start, 0, room) ||
-        (int64_t)width * height > (room - start) / options->channels) {
+        !fits_output(options, width, height, room - start)) {
         return "a view does not fit the output";
     }
     void *values = (uint8_t *)out->buf + start * out->itemsize;
@@ -193,10 +193,11 @@ static void hold_rendition(PyObject *tuple, Py_ssize_t count, Rendition *renditi
     PyObject *given[5];
     Options *o = &rendition->options;
     if (PyErr_Occurred() ||
-        !PyArg_ParseTuple(tuple, "OOOOO(ipipp(fff)(fff))", &given[0], &given[1], &given[2],
+        !PyArg_ParseTuple(tuple, "OOOOO(ipipp(fff)(fff)(iiii))", &given[0], &given[1], &given[2],
                           &given[3], &given[4], &o->channels, &o->planar, &o->fill, &o->fast_scale,
                           &o->is_mask, &o->scale[0], &o->scale[1], &o->scale[2], &o->bias[0],
-                          &o->bias[1], &o->bias[2])) {
+                          &o->bias[1], &o->bias[2], &o->patches.width, &o->patches.height,
+                          &o->patches.merge, &o->patches.copies)) {
         return;
     }
     Held *held = &rendition->held;
@@ -318,6 +319,53 @@ static PyObject *py_render(PyObject *Py_UNUSED(module), PyObject *arguments) {
     }
     PyMem_Free(renditions);
     return release(&held, result);
+}
+
+static Cause render_one(Scratch *scratch, const Py_buffer *array, const Rendition *rendition,
+                        Py_ssize_t row) {
+    const Py_ssize_t *shape = array->shape, *steps = array->strides;
+    if (array->itemsize != 1 || array->ndim != 3 || MAX(shape[1], shape[2]) > MAX_SIDE ||
+        (shape[0] != GREY && shape[0] != 3) || rendition->options.is_mask) {
+        return "the pixels are not grey or RGB bytes, or are too many";
+    }
+    Job job;
+    TRY(find_job(rendition, row, &job));
+    TRY(check_view(scratch, job.view, (int)shape[2], (int)shape[1]));
+    Pixels pixels = {array->buf, steps[2], steps[1], steps[0], (int)shape[0]};
+    return run_job_on_pixels(scratch, &job, pixels, FULL_SIZE, 0, 0);
+}
+
+static PyObject *py_render_each(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *images, *tuple;
+    if (!PyArg_ParseTuple(arguments, "O!O", &PyTuple_Type, &images, &tuple)) {
+        return NULL;
+    }
+    Py_ssize_t count = PyTuple_Size(images), held = 0;
+    Py_buffer *arrays = PyMem_Calloc(count, sizeof *arrays);
+    if (!arrays) {
+        return PyErr_NoMemory();
+    }
+    while (held < count &&
+           PyObject_GetBuffer(PyTuple_GetItem(images, held), &arrays[held], PyBUF_STRIDES) == 0) {
+        held++;
+    }
+    Rendition rendition = {0};
+    hold_rendition(tuple, count, &rendition);
+    Scratch *scratch = need_scratch();
+    Cause cause = NULL;
+    if (scratch) {
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t row = 0; !cause && row < count; row++) {
+            cause = render_one(scratch, &arrays[row], &rendition, row);
+        }
+        scratch_shrink(scratch);
+        Py_END_ALLOW_THREADS
+    }
+    while (held > 0) {
+        PyBuffer_Release(&arrays[--held]);
+    }
+    PyMem_Free(arrays);
+    return release(&rendition.held, !scratch ? NULL : cause ? refuse(cause) : Py_NewRef(Py_None));
 }
 
 static Cause render_array(Scratch *scratch, const Py_buffer *array, const Rendition *rendition,
@@ -483,6 +531,7 @@ static PyObject *py_jpeg_hook_works(PyObject *Py_UNUSED(module), PyObject *Py_UN
 
 static PyMethodDef METHODS[] = {
     {"gather", py_gather, METH_VARARGS, NULL},
+    {"render_each", py_render_each, METH_VARARGS, NULL},
     {"render", py_render, METH_VARARGS, NULL},
     {"render_arrays", py_render_arrays, METH_VARARGS, NULL},
     {"decode", py_decode, METH_VARARGS, NULL},

@@ -12,7 +12,11 @@ static Cause run_on_canvas(Scratch *scratch, const Job *job, const Plan *plan, R
     if (options->channels == 1) {
         TRY(edit_canvas(&canvas, (Edits){&(Edit){.kind = TO_GREY}, 1}));
     }
-    write_pixels(&job->output, PLANES_OF(&canvas), 0, (int)area_of(&canvas));
+    if (options->patches.width) {
+        TRY(write_patches(scratch, &job->output, PLANES_OF(&canvas)));
+    } else {
+        write_pixels(&job->output, PLANES_OF(&canvas), 0, (int)area_of(&canvas));
+    }
     end_output(&job->output);
     return NULL;
 }
@@ -54,8 +58,9 @@ Cause run_job(Scratch *scratch, const Job *job, const Plan *plan, Rows *rows) {
     if (job->output.options->is_mask) {
         return pick_labels(scratch, job, plan, rows);
     }
-    TRY(needs_canvas(job->edits) ? run_on_canvas(scratch, job, plan, rows)
-                                 : resize(scratch, plan, rows, &job->output));
+    bool is_direct = !needs_canvas(job->edits) && !job->output.options->patches.width;
+    TRY(is_direct ? resize(scratch, plan, rows, &job->output)
+                  : run_on_canvas(scratch, job, plan, rows));
     edit_output(&job->output, job->edits);
     return NULL;
 }

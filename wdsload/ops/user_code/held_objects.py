@@ -35,6 +35,13 @@ _LIBRARIES = sys.stdlib_module_names | {
 }
 
 
+class StandIn:
+    """A proxy of ours, which the search looks through."""
+
+    __slots__ = ("_original",)
+    _original: Any
+
+
 def code_of(definition: Definition) -> list[object]:
     """The callables that run on a pipeline's samples and batches."""
     mergings = [branch.merging for branch in definition.branches if branch.merging]
@@ -80,7 +87,7 @@ def _is_opaque(kind: type) -> bool:
     """Plain values hold nothing. A proxy would run code, and may raise, even for `isinstance`."""
     if issubclass(kind, (*_PLAIN, *weakref.ProxyTypes)):
         return True
-    for base in kind.__mro__[:-1]:
+    for base in () if issubclass(kind, StandIn) else kind.__mro__[:-1]:
         own = vars(base)
         is_lazy = isinstance(own.get("__getattribute__"), types.FunctionType)
         if is_lazy or "__class__" in own or isinstance(own.get("__dict__"), property):
@@ -92,6 +99,8 @@ def _parts(value: Any, is_thorough: bool) -> list[object]:
     kind = type(value)
     if kind in _CONTAINERS:
         return _items(value, kind, is_thorough)
+    if issubclass(kind, StandIn):
+        return [value._original]
     if kind is types.FunctionType:
         return _parts_of_function(value, is_thorough)
     if isinstance(value, type):

@@ -71,8 +71,7 @@ class ChainedSlot(NamedTuple):
                     "pad_if_needed=True".format(*drawing.too_small[row])
                 )
                 raise CodeFailed(row, f"transform({self.name!r}, RandomCrop)", small)
-            width, height = drawing.too_large[row]
-            causes[row] = f"resized to {width}x{height} it would pass {native.MAX_PIXELS:,} pixels"
+            causes[row] = drawing.too_large[row]
         if causes:
             raise chunk.undecodable(self.number, causes)
         return drawing
