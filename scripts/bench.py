@@ -9,6 +9,7 @@ cases (train and tiny unless given):
   recipes               whole recipes, also one by one: clip, timm, timm-eval, reference, simclr,
                         dino, dino-compiled, convert, segmentation
   sound                 WAV, FLAC and MP3 to 16 kHz mono, and to Whisper's features
+  processors, naflex    Hugging Face's image processors; timm's NaFlex transform with patches
   remote                from a local S3 server, with and without 50 ms added to each request
   shuffle               how well each order trains on data sorted by class, and what it costs on S3
   blend                 200 sources beside one dataset; a far step; packing sequences
@@ -50,6 +51,7 @@ from benchmarks import (
     device,
     first_day,
     groups,
+    processors,
     remote,
     shuffling,
     simulation,
@@ -96,6 +98,8 @@ CASES = {
     **{name: partial(throughput.run, name) for name in throughput.RACES},
     "recipes": partial(throughput.run_recipes, [*throughput.RECIPE_TITLES]),
     **{name: partial(throughput.run_recipes, [name]) for name in throughput.RECIPE_TITLES},
+    "processors": partial(processors.run, [*processors.PROCESSORS]),
+    "naflex": partial(processors.run, ["naflex"]),
     "remote": remote.run,
     "blend": blends.run,
     "groups": groups.run,
