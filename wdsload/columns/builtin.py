@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from wdsload.columns.arrays import TEXT
 from wdsload.columns.column import TableColumn
-from wdsload.columns.index_cells import field_names, media_cells
+from wdsload.columns.index_cells import field_names, image_sizes, media_cells
 from wdsload.common.recent import Recent
 from wdsload.dataset.dataset import Dataset
 from wdsload.format.index import Pages
@@ -49,7 +49,11 @@ def _shard_names(dataset: Dataset, shard: int) -> pa.Array:
 
 
 def cell_column(name: str, cells: np.ndarray, fields: Sequence[str]) -> pa.Array:
-    """One of the CELL_COLUMNS."""
+    """One of the CELL_COLUMNS, or `sizes`."""
+    if name == "sizes":
+        counts, sizes = image_sizes(cells, fields)
+        pairs = pa.ListArray.from_arrays(np.arange(0, sizes.size + 1, 2), sizes.ravel())
+        return pa.ListArray.from_arrays(np.append(0, counts.cumsum()), pairs)
     if name != "fields":
         return pa.array(media_cells(cells, fields)[name].astype(np.int64))
     names, which = field_names(cells, fields)
@@ -78,4 +82,6 @@ class BuiltInColumn(TableColumn):
         super().__init__(name, dataset, (name, dataset.fingerprint, name == "shard" and dataset))
 
     def of_shard(self, shard: int) -> pa.Array:
-        return BUILT_IN[self.name](self.dataset, shard)
+        if self.name in BUILT_IN:
+            return BUILT_IN[self.name](self.dataset, shard)
+        return _from_cells(self.name, self.dataset, shard)

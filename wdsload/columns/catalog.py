@@ -1,4 +1,4 @@
-"""Which column a name means: a built-in one, a joined one, or a stored field, in that order."""
+"""Which column a name means: a built-in one, the latest joined or defined, or a stored field."""
 
 import contextlib
 import functools
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from wdsload.columns import fields as stored
 from wdsload.columns.builtin import BUILT_IN, BUILT_IN_NAMES, CELL_COLUMNS, BuiltInColumn
 from wdsload.columns.column import TableColumn
+from wdsload.columns.defined import DefinedColumn
 from wdsload.columns.durations import DurationColumn
 from wdsload.columns.entries import EntryColumn
 from wdsload.columns.fetching import BadValues
@@ -16,6 +17,7 @@ from wdsload.columns.join.in_use import matchers
 from wdsload.columns.join.matching import Matcher
 from wdsload.columns.join.merging import MergedColumn
 from wdsload.columns.join.right_side import PipelineSide
+from wdsload.columns.sizes import SizesColumn
 from wdsload.common.arguments import choices
 from wdsload.errors import DataError, StorageError, UsageError
 from wdsload.format.media_headers import JSON_TYPES, field_type
@@ -50,11 +52,13 @@ class Catalog:
     def names(self) -> list[str]:
         """Without the paths into JSON fields, which only reading can tell."""
         fields = filter(stored.is_column, self._branch.fields)
-        return [*dict.fromkeys([*BUILT_IN_NAMES, *self.joined_names(), *fields])]
+        added = [*self.joined_names(), *self.defined_names()]
+        return [*dict.fromkeys([*BUILT_IN_NAMES, *added, *fields, "sizes"])]
 
     def default_names(self) -> list[str]:
         """Those that need no sample to be read."""
-        return ["key", "shard", "index", "width", "height", "frames", *self.joined_names(False)]
+        added = dict.fromkeys([*self.joined_names(False), *self.defined_names()])
+        return ["key", "shard", "index", "width", "height", "frames", *added]
 
     def paths(self) -> Iterator[str]:
         for field in self._branch.fields:
@@ -84,6 +88,9 @@ class Catalog:
         shown = [_JOINED + name if name in BUILT_IN_NAMES else name for name in names]
         return [name for name in shown if with_hidden or name in names]
 
+    def defined_names(self) -> list[str]:
+        return [each.name for each in self._branch.defined]
+
     def _in_another_case(self, name: str) -> TableColumn | None:
         alike = [each for each in self.names() if each.lower() == name.lower()]
         return self._exactly(alike[0]) if alike else None
@@ -92,13 +99,17 @@ class Catalog:
         if name == "duration":
             return DurationColumn(self.dataset, self._damage)
         if name in BUILT_IN:
-            if name in CELL_COLUMNS and self._branch.partners:
-                return MergedColumn(name, self._branch, partner_matchers(self._branch))
-            return BuiltInColumn(name, self.dataset)
-        for matcher in map(matcher_of, reversed(self._branch.joins)):
+            return self._from_index(name)
+        defined = {each.name: each for each in self._branch.defined}.get(name)
+        later_joins = self._branch.joins[defined.joins if defined else 0 :]
+        for matcher in map(matcher_of, reversed(later_joins)):
             for spelt in (name, name.removeprefix(_JOINED)):
                 if (path := matcher.path(spelt)) is not None:
                     return JoinedColumn(name, matcher, path)
+        if defined:
+            return DefinedColumn(defined, self.dataset)
+        if name == "sizes":
+            return SizesColumn(self._from_index(name))
         for field in sorted(filter(stored.is_column, self._branch.fields), key=len, reverse=True):
             is_path = field_type(field) in JSON_TYPES and name.lower().startswith(f"{field}.")
             if name == field or is_path:
@@ -109,6 +120,11 @@ class Catalog:
                 column = path_column if is_path else whole
                 return column if owner is None else PartnerColumn(column, matcher_of(owner))
         return None
+
+    def _from_index(self, name: str) -> TableColumn:
+        if name in (*CELL_COLUMNS, "sizes") and self._branch.partners:
+            return MergedColumn(name, self._branch, partner_matchers(self._branch))
+        return BuiltInColumn(name, self.dataset)
 
     def _field(self, field: str) -> tuple[Join | None, FieldColumn]:
         """The field in the shards that give it, and the join of those if they are not ours."""

@@ -1,4 +1,4 @@
-"""What is known of a sample before it is read: all that filter, expand and bucket may see."""
+"""What is known of a sample before it is read: all that filter, define and the like may see."""
 
 import functools
 import operator
@@ -130,7 +130,9 @@ class _Neighbours:
         return self._values[name]
 
 
-def apply_to_metadata(definition: Definition, fn: Callable[[Metadata], Any]) -> Iterator[Any]:
+def apply_to_metadata(
+    definition: Definition, fn: Callable[[Metadata], Any], has_variant: bool = True
+) -> Iterator[Any]:
     """`fn` of each entry, in stored order."""
     selection, catalogs = definition.selection, _Catalogs(definition)
     for first in range(0, selection.count, _ROWS_AT_ONCE):
@@ -140,6 +142,8 @@ def apply_to_metadata(definition: Definition, fn: Callable[[Metadata], Any]) -> 
         for branch in found.branch.tolist():
             metadata = next(branches[branch])
             key = metadata["key"]
+            if not has_variant:
+                del metadata["variant"]
             try:
                 result = fn(metadata)
             except Exception as error:

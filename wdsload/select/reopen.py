@@ -20,16 +20,16 @@ from wdsload.errors import (
 )
 from wdsload.format.bitmap_file import StoredBitmap
 from wdsload.format.shard_list import is_plain_name
-from wdsload.format.upgrade import cell_rules_of
+from wdsload.format.upgrade import cell_rules_of, defined_columns_of
 from wdsload.plan.bitmap import Kept
 from wdsload.plan.selection import Picked, Selection
-from wdsload.spec.definition import Branch, Definition, Join, Opening
+from wdsload.spec.definition import Branch, Defined, Definition, Join, Opening
 from wdsload.storage import Store, urls
 
 if TYPE_CHECKING:
     import pyarrow
 
-VERSION = 1
+VERSION = 2
 
 
 class SavedSelection:
@@ -82,7 +82,9 @@ class SavedSelection:
                 f"Restore its shards, or make the selection again.{without}"
             )
         branch = Branch(dataset, (), tolerated, (), opening)
-        for join in described["joins"]:
+        defined = [*map(self._defined, defined_columns_of(described))]
+        for at, join in enumerate(described["joins"]):
+            branch = branch._replace(defined=tuple(each for each in defined if each.joins <= at))
             on = tuple((str(ours), str(theirs)) for ours, theirs in join["on"])
             if not on:
                 raise ValueError("a join names no column to match on")
@@ -90,7 +92,7 @@ class SavedSelection:
             rules = whole("a join's cell_rules", cell_rules_of(join), 1)
             added = Join(branch, self._joined(join, tolerated), on, names, rules)
             branch = branch._replace(joins=(*branch.joins, added))
-        definition = Definition.of(branch)
+        definition = Definition.of(branch._replace(defined=tuple(defined)))
         chosen = self._selection(described, definition.selection, int(dataset.starts[shards]))
         return replace(definition, selection=chosen)
 
@@ -119,9 +121,23 @@ class SavedSelection:
             return self._definition(join["pipeline"], tolerated, is_joined=True)
         if "urls" in join:
             return _addresses(join["urls"])
+        return self._table(join["table"])
+
+    def _defined(self, column: Mapping[str, Any]) -> Defined:
+        from wdsload.columns import arrays  # which also registers its type for JSON
+
+        table, numbers = self._table(column["table"]), None
+        if "index" in table.column_names:
+            numbers = table["index"].to_numpy()
+            if not len(numbers) or (numbers[1:] <= numbers[:-1]).any():
+                raise ValueError(f"the samples of its column {column['name']!r} are out of order")
+        joins = whole("a column's count of joins", column["joins"], 0)
+        return Defined(str(column["name"]), arrays.plain(table["value"]), numbers, joins)
+
+    def _table(self, file: Mapping[str, str]) -> "pyarrow.Table":
         import pyarrow.parquet
 
-        return pyarrow.parquet.ParquetFile(io.BytesIO(self._read(join["table"]))).read()
+        return pyarrow.parquet.ParquetFile(io.BytesIO(self._read(file))).read()
 
     def _read(self, file: Mapping[str, str]) -> bytes:
         data = self._store.read(self._beside(file["file"]))

@@ -1,11 +1,11 @@
-"""`save`: store which samples a pipeline has, and its joins. The document is written last."""
+"""`save`: store which samples a pipeline has and its columns. The document is written last."""
 
 import contextlib
 import json
 import logging
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
@@ -20,12 +20,15 @@ from wdsload.plan.selection import Selection
 from wdsload.select.counts import check_listable
 from wdsload.select.reopen import VERSION, SavedSelection
 from wdsload.spec.call_order import check_order
-from wdsload.spec.definition import Definition, Join
+from wdsload.spec.definition import Defined, Definition, Join
 from wdsload.storage import Store, urls
 from wdsload.write import contents, journal
 from wdsload.write.folder import Folder
 from wdsload.write.journal import OpenWrite
 from wdsload.write.transaction import Change, Transaction
+
+if TYPE_CHECKING:
+    import pyarrow
 
 _ENTRIES_AT_ONCE = 2**20
 
@@ -114,6 +117,7 @@ def _described(
             {"on": join.on, "cell_rules": join.cell_rules, **_joined(join, files)}
             for join in branch.joins
         ],
+        "defined": [_defined(each, files) for each in branch.defined],
     }
     if not selection.is_ascending:
         check_listable("save, of samples that are out of order or repeated,", selection)
@@ -142,11 +146,23 @@ def _joined(join: Join, files: dict[str, bytes]) -> dict[str, Sequence[str] | di
         with contextlib.suppress(NotFoundError):
             return {"urls": join.other, "columns": matcher_of(join).names}
         return {"urls": join.other}
+    return {"table": _added_table(files, join.other)}
+
+
+def _defined(defined: Defined, files: dict[str, bytes]) -> dict[str, Any]:
+    import pyarrow
+
+    numbers = {} if defined.numbers is None else {"index": defined.numbers}
+    table = _added_table(files, pyarrow.table({"value": defined.values, **numbers}))
+    return {"name": defined.name, "joins": defined.joins, "table": table}
+
+
+def _added_table(files: dict[str, bytes], table: "pyarrow.Table") -> dict[str, str]:
     import pyarrow.parquet
 
     sink = pyarrow.BufferOutputStream()
-    pyarrow.parquet.write_table(join.other, sink)
-    return {"table": _added(files, sink.getvalue().to_pybytes(), "parquet")}
+    pyarrow.parquet.write_table(table, sink)
+    return _added(files, sink.getvalue().to_pybytes(), "parquet")
 
 
 def _added(files: dict[str, bytes], data: bytes, extension: str) -> dict[str, str]:

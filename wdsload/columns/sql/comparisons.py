@@ -34,8 +34,11 @@ class ComparedText(NamedTuple):
     meets_iso_date: bool  # a literal such as '2024-03-01'
 
 
-def mended(tree: Node, schema: pa.Schema) -> tuple[str, list[ComparedText]]:
-    """The statement for columns of these types, and the texts whose values must be looked at."""
+def mended(tree: Node, schema: pa.Schema, is_condition: bool) -> tuple[str, list[ComparedText]]:
+    """The statement for columns of these types, and the texts whose values must be looked at.
+
+    It selects the rows that meet a condition, or else all rows with the expression's values.
+    """
     tree = json.loads(json.dumps(tree))
     scoped = list(_scoped(syntax.condition_of(tree), lambda node: node))
     comparisons = [(n, own, scope) for n, scope in scoped for own in _by_item(_sides(n))]
@@ -64,7 +67,8 @@ def mended(tree: Node, schema: pa.Schema) -> tuple[str, list[ComparedText]]:
     for node, _ in scoped:
         if node.get("function_name", "").lower() == "isnan":
             syntax.wrap(node, "coalesce(part, true)")  # since a column's NaN has become null
-    return syntax.printed(tree), [*dict.fromkeys(texts)]
+    values = [syntax.filled("__row"), syntax.condition_of(tree)]
+    return syntax.printed(tree) if is_condition else _selecting(values), [*dict.fromkeys(texts)]
 
 
 def _make_nan_null(floats: list[Node], kinds: dict[int, str]) -> None:
