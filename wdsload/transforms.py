@@ -3,8 +3,8 @@
 None draws random numbers and all are thread-safe, so they may run with `threads=True`.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -17,7 +17,7 @@ from wdsload.native.reference import flatten
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-__all__ = ["character_tokenizer", "cover_and_crop", "fit_and_center"]
+__all__ = ["character_tokenizer", "concatenate", "cover_and_crop", "fit_and_center"]
 
 
 def fit_and_center(
@@ -134,3 +134,23 @@ def character_tokenizer(
     if pad is not None:
         tokenizer.enable_padding(pad_id=ids[pad], pad_token=pad)
     return tokenizer
+
+
+def concatenate(
+    *names: str, pad: Mapping[str, float] | None = None
+) -> Callable[[list[dict[str, Any]]], dict[str, Any]]:
+    """A `merge` for `pack_sequences`: join these values along their first axis, and pad them.
+
+    `pad` has each name's padding: by default 0, and -100 for "labels", which each document's first
+    label becomes too. It adds "position_ids" and "cu_seqlens". Other values become lists.
+    """
+    from wdsload.ops.concatenation import Concatenation
+
+    if not names or not all(isinstance(name, str) for name in names):
+        raise UsageError('concatenate takes names, as in concatenate("input_ids", "labels").')
+    pad = {} if pad is None else pad
+    if not isinstance(pad, Mapping) or not all(
+        name in names and isinstance(value, int | float | np.number) for name, value in pad.items()
+    ):
+        raise UsageError(f"pad maps some of {list(names)} to numbers, unlike {pad!r}.")
+    return Concatenation(names, pad)

@@ -1,21 +1,22 @@
 """Merge the samples of each pack into one entry, and run the stages that follow on it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
+import torch
 
 from wdsload.errors import DataError, UsageError
-from wdsload.ops.chunk_values import Values, allocate_new, from_samples, to_samples
+from wdsload.ops.chunk_values import Absent, Values, allocate_new, as_list, from_samples, to_samples
+from wdsload.ops.concatenation import BOUNDARIES, Concatenation, Sample, listed
 from wdsload.ops.operation import Chunk, Operation
+from wdsload.ops.pack_lengths import check_none_lost, part_of, within_limit
 from wdsload.ops.stage_routes import StageRoutes
 from wdsload.ops.user_code.seeding import seed_generators
-from wdsload.plan.hashing import derive
+from wdsload.plan.hashing import derive, scramble
 from wdsload.read.samples import BadSamples, CodeFailed, Samples
-from wdsload.spec.definition import Branch
+from wdsload.spec.definition import Branch, Merging
 from wdsload.spec.stages import describe
 
-Sample = dict[str, Any]
 _NO_BYTES = np.empty(0, np.uint8)
 
 
@@ -32,9 +33,16 @@ class PackMerger:
             for number, merging in enumerate(self._mergings)
             if merging and merging.stages
         }
-        self.is_user_code = any(each and each.merge for each in self._mergings) or any(
+        merges = [each.merge for each in self._mergings if each and each.merge]
+        self._concatenates = any(isinstance(each, Concatenation) for each in merges)
+        self.is_user_code = not all(isinstance(each, Concatenation) for each in merges) or any(
             each.is_user_code for program in self._programs.values() for each in program
         )
+
+    def has_boundaries(self, values: Values) -> bool:
+        """Whether each of these entries has the boundaries that `concatenate` gave it."""
+        rows = as_list(values.get(BOUNDARIES, [Absent]))
+        return self._concatenates and all(isinstance(row, torch.Tensor) for row in rows)
 
     def merged(
         self, values: Values, samples: Samples, valid: np.ndarray, sizes: Sequence[int]
@@ -42,10 +50,17 @@ class PackMerger:
         """The entries' values, their first rows, which are valid, and how many each step has."""
         firsts = np.flatnonzero(~samples.info["continues"])
         rows, is_valid = to_samples(values), valid.tolist()
-        entries = []
+        entries, parts = [], samples.info["part"].tolist()
         for first, stop in zip(firsts.tolist(), [*firsts[1:].tolist(), len(rows)], strict=True):
-            kept = [rows[row] for row in range(first, stop) if is_valid[row]]
-            entries.append(self._entry(kept or rows[first : first + 1], samples, first))
+            if (merging := self._mergings[samples.info["branch"][first]]) is None:
+                entries.append(rows[first] | {"__keys__": [rows[first]["__key__"]]})
+                continue
+            kept = [row for row in range(first, stop) if is_valid[row]]
+            members = [part_of(rows[row], parts[row], merging, row) for row in kept]
+            members = members or [within_limit(rows[first], merging)]
+            entries.append(_merged(members, merging, samples, first))
+            if merging.merge and not isinstance(merging.merge, Concatenation) and kept:
+                check_none_lost(members, entries[-1], merging, kept, parts)
         for branch, program in self._programs.items():
             if len(own := np.flatnonzero(samples.info["branch"][firsts] == branch)):
                 results = _run(program, [entries[at] for at in own], samples, firsts[own])
@@ -55,22 +70,28 @@ class PackMerger:
         counts = np.diff(firsts.searchsorted(np.cumsum([0, *sizes]))).tolist()
         return from_samples(entries), firsts, np.logical_or.reduceat(valid, firsts) & marks, counts
 
-    def _entry(self, members: list[Sample], samples: Samples, row: int) -> Sample:
-        if (merging := self._mergings[samples.info["branch"][row]]) is None:
-            return members[0] | {"__keys__": [members[0]["__key__"]]}
-        marks: Sample = {n: members[0][n] for n in ("__key__", "__source__") if n in members[0]}
-        marks["__keys__"] = [member["__key__"] for member in members]
-        if merging.merge is None:
-            names = dict.fromkeys(name for member in members for name in member)
-            listed = (name for name in names if name not in marks and name != "__valid__")
-            return marks | {name: [member.get(name) for member in members] for name in listed}
-        seed_generators(derive("merge", int(samples.info["seed"][row])))
-        try:
-            if not isinstance(result := merging.merge(members), Mapping):
-                raise UsageError(f"it returned {type(result).__name__}, not the pack's dict")
-        except Exception as error:
-            raise CodeFailed(row, f"merge={describe(merging.merge)}", error) from None
-        return {**marks, **result}
+
+def _merged(members: list[Sample], merging: Merging, samples: Samples, row: int) -> Sample:
+    marks: Sample = {n: members[0][n] for n in ("__key__", "__source__") if n in members[0]}
+    marks["__keys__"] = [member["__key__"] for member in members]
+    if (merge := merging.merge) is None:
+        return marks | listed(members)
+    try:
+        if isinstance(merge, Concatenation):
+            return marks | merge(members, int(merging.limit))
+        seed = _seeds(samples[row : row + 1])[0] if merging.cuts else samples.info["seed"][row]
+        seed_generators(derive("merge", int(seed)))
+        if not isinstance(result := merge([*members]), Mapping):
+            raise UsageError(f"it returned {type(result).__name__}, not the pack's dict")
+    except Exception as error:
+        raise CodeFailed(row, f"merge={describe(merge)}", error) from None
+    return {**marks, **result}
+
+
+def _seeds(heads: Samples) -> np.ndarray:
+    """The packs that one long sample begins have a seed each."""
+    seeds, starts = heads.info["seed"], heads.info["part"][:, 0].astype(np.int64)
+    return np.where(starts > 0, seeds ^ scramble(starts, 0), seeds)
 
 
 def _run(
@@ -78,7 +99,7 @@ def _run(
 ) -> list[Sample]:
     """The stages after pack_sequences. Each pack has the seed of its first sample, hashed again."""
     heads = samples[rows]
-    heads.info["seed"] ^= np.uint64(derive("pack"))
+    heads.info["seed"] = _seeds(heads) ^ np.uint64(derive("pack"))
     chunk = Chunk(heads, _NO_BYTES, np.empty((0, len(rows)), np.int64), allocate_new)
     values = from_samples(entries)
     try:

@@ -1,10 +1,14 @@
 """The operation that tokenizes a chunk's texts."""
 
+import functools
 import os
 from typing import Any
 
 import numpy as np
+import torch
+import xxhash
 
+from wdsload.common.recent import Recent
 from wdsload.errors import UsageError
 from wdsload.ops.chunk_values import Absent, Ragged, Stacked, Values, as_list
 from wdsload.ops.collate import padded
@@ -15,6 +19,8 @@ from wdsload.spec.stages import Tokenize
 
 _LONG_TEXT = 2**15  # characters
 MAX_CHARACTERS = 2**22
+# A text that is cut comes once for each of its packs, and should be tokenized only once.
+_cut_texts: Recent[np.ndarray] = Recent(256 * 2**20)
 
 
 class TokenizeTexts(Operation):
@@ -22,13 +28,20 @@ class TokenizeTexts(Operation):
         self._stage, self._label = stage, f"tokenize({stage.name!r})"
         self.inputs = frozenset([stage.name])
         self.outputs = frozenset([stage.lengths_name, *stage.paddings])
+        self._identity = os.urandom(8)
 
     def run(self, chunk: Chunk, values: Values) -> Values:
         stage = self._stage
         if stage.name not in values:
             absent = UsageError(f"the sample has no {stage.name!r}; it has {sorted(values)}")
             raise CodeFailed(0, self._label, absent)
-        lists = self._encode(as_list(values[stage.name]))
+        texts, (starts, stops, lengths) = as_list(values[stage.name]), chunk.samples.info["part"].T
+        if stage.width is None and (is_cut := stops - starts < lengths).any():
+            ids = self._encode_once(texts, is_cut)
+            values[stage.lengths_name] = Stacked(np.array([*map(len, ids)], np.int64), "number")
+            masks = {stage.mask: [*map(torch.ones_like, ids)]} if stage.mask else {}
+            return values | {stage.into: ids} | masks
+        lists = self._encode(texts)
         values[stage.lengths_name] = Stacked(np.array([*map(len, lists)], np.int64), "number")
         values[stage.into] = self._padded(lists, stage.into)
         if stage.mask:
@@ -37,6 +50,26 @@ class TokenizeTexts(Operation):
 
     def explain(self) -> Explanation:
         return [("stage", f"{self._label}: built-in, a chunk at a time")]
+
+    def _encode_once(self, texts: list[Any], is_cut: np.ndarray) -> list[torch.Tensor]:
+        keys: dict[int, tuple[bytes, bytes]] = {}
+        known: dict[tuple[bytes, bytes], np.ndarray | None] = {}
+        waiting = [*texts]  # with "" for those whose tokens come another way
+        for row in (row for row in np.flatnonzero(is_cut).tolist() if type(texts[row]) is str):
+            digest = xxhash.xxh3_128_digest(texts[row].encode(errors="surrogatepass"))
+            keys[row] = key = self._identity, digest
+            is_first = key not in known
+            if is_first:
+                known[key] = _cut_texts.peek(key)
+            if not is_first or known[key] is not None:
+                waiting[row] = ""
+        arrays = [np.fromiter(ids, np.int64, len(ids)) for ids in self._encode(waiting)]
+        for row, key in keys.items():
+            if (ids := known[key]) is None:
+                known[key] = _cut_texts.get(key, functools.partial(arrays[row].astype, np.uint32))
+            else:
+                arrays[row] = ids.astype(np.int64)
+        return [*map(torch.from_numpy, arrays)]
 
     def _encode(self, texts: list[Any]) -> list[list[int]]:
         name, tokenizer = self._stage.name, self._stage.tokenizer

@@ -7,6 +7,14 @@ from typing import Any
 from wdsload.common import arguments
 from wdsload.common.arguments import choices
 from wdsload.errors import UsageError
+from wdsload.format.media_headers import (
+    AUDIO_TYPES,
+    IMAGE_TYPES,
+    JSON_TYPES,
+    TEXT_TYPES,
+    VIDEO_TYPES,
+    field_type,
+)
 from wdsload.format.tar.grouping import LAST_DOT_ADVICE
 from wdsload.ops.decode.handlers import (
     WholeDecoder,
@@ -22,6 +30,7 @@ from wdsload.spec.names import known_names
 from wdsload.spec.stages import Attach, Decode, Slot, describe
 
 _WEBDATASET_KEYWORDS = "only", "pre", "post", "partial", "handler"
+_KINDS = IMAGE_TYPES, VIDEO_TYPES, AUDIO_TYPES, TEXT_TYPES, JSON_TYPES, frozenset({"npy", "npz"})
 
 
 def decoded(
@@ -98,7 +107,10 @@ def _check_fields(stage: Decode, branch: Branch) -> None:
     present = known_names(branch)
     for slot in stage.slots:
         found = slot.among(present or ())
-        if present is not None and not set(found[0].fields) & set(present):
+        is_absent = present is not None and not set(found[0].fields) & set(present)
+        if is_absent and found[0].if_absent == "unlisted" and _may_be_empty(slot, present or ()):
+            continue
+        if present is not None and is_absent:
             problem = (
                 f"decode({slot.name}={';'.join(slot.fields)!r}): {branch.dataset.name} has no such "
                 f"field. {choices(slot.fields[0], present)}"
@@ -109,12 +121,25 @@ def _check_fields(stage: Decode, branch: Branch) -> None:
                 advice = LAST_DOT_ADVICE
             elif branch.joins and _is_joined(slot.fields[0], branch):
                 problem += f" For the joined column, use attach({slot.name}={slot.fields[0]!r})."
+            if found[0].if_absent == "unlisted":
+                problem += f" If none is to be expected, write {slot.fields[0] + '?'!r}."
             if found[0].if_absent != "none":
                 raise UsageError(problem, advice)
             logging.getLogger("wdsload").warning("%s So it is always None.", problem)
         for field in (field for each in found for field in each.fields):
             if is_pickle(field) and slot.decoder is None and not stage.allow_pickle:
                 raise pickle_refusal(field)
+
+
+def _may_be_empty(slot: Slot, present: Sequence[str]) -> bool:
+    """A pattern that matches nothing is a typo if its type is unknown, or the data has its kind."""
+    stored = set(map(field_type, present))
+    for pattern in (each for each in slot.fields if not each.endswith("?")):
+        wanted = field_type(pattern).lstrip("*")
+        kind = next((each for each in _KINDS if wanted in each), None)
+        if kind is None or kind & stored:
+            return False
+    return True
 
 
 def _is_joined(name: str, branch: Branch) -> bool:

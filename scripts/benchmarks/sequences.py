@@ -1,0 +1,133 @@
+"""Counting tokens with `define`, and cut packs, beside Hugging Face datasets and a DataLoader.
+
+All use one BPE tokenizer on one corpus of log-normal lengths. The DataLoader packs as it goes, so
+it has no length, and cannot resume.
+"""
+
+import functools
+import importlib.util
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import wdsload
+from benchmarks.data import CORES, Settings
+from benchmarks.report import Row, Table
+from benchmarks.simulation import import_loader
+
+LIMIT, BATCH = 2048, 8
+
+
+def corpus(folder: Path, count: int) -> tuple[list[str], Any]:
+    """Also written as shards, with each text's tokens."""
+    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+    chance = np.random.default_rng(0)
+    letters = np.array([*"etaoinshrdlucmfw"])
+    words = np.array(["".join(chance.choice(letters, n)) for n in chance.integers(2, 9, 20_000)])
+    lengths = chance.lognormal(np.log(200), 1.2, count).astype(int) + 1
+    texts = [" ".join(words[chance.zipf(1.2, n) % len(words)].tolist()) for n in lengths]
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    tokenizer.train_from_iterator(texts[:300], trainers.BpeTrainer(show_progress=False))
+    with wdsload.ShardWriter(folder, max_count=-(-count // (4 * CORES)), overwrite=True) as writer:
+        for number, text in enumerate(texts):
+            ids = np.array(tokenizer.encode_batch_fast([text])[0].ids, np.uint16)
+            sample = {"txt": text, "npy": ids, "json": {"tokens": len(ids)}}
+            writer.write(sample | {"__key__": f"{number:07d}"})
+    return texts, tokenizer
+
+
+def through_load(folder: Path, tokenizer: Any) -> int:
+    data = wdsload.open(folder).shuffle()
+    if tokenizer:
+        data = data.decode(text="txt").tokenize("text", tokenizer)
+    else:
+        data = data.decode(tokens="npy")
+    merge = wdsload.transforms.concatenate("tokens")
+    with data.pack_sequences("json.tokens", LIMIT, merge, cut=True).batch(BATCH).load() as loader:
+        return sum(len(batch["tokens"]) for batch in loader)
+
+
+def through_dataloader(folder: Path, tokenizer: Any, workers: int) -> int:
+    import torch
+    import webdataset
+
+    def batches(samples: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        parts, size = [], 0
+        for sample in samples:
+            if tokenizer:
+                ids = np.array(tokenizer.encode_batch_fast([sample["txt"].decode()])[0].ids)
+            else:
+                ids = webdataset.autodecode.npy_loads(sample["npy"])
+            while len(ids):
+                parts.append(ids[: LIMIT - size % LIMIT])
+                ids, size = ids[len(parts[-1]) :], size + len(parts[-1])
+                if size == LIMIT * BATCH:
+                    sizes = np.array([*map(len, parts)])
+                    positions = np.arange(size) - (sizes.cumsum() - sizes).repeat(sizes)
+                    yield {
+                        "tokens": np.concatenate(parts, dtype=np.int64).reshape(BATCH, -1),
+                        "position_ids": positions.reshape(BATCH, -1),
+                        "cu_seqlens": np.append(0, sizes.cumsum()).astype(np.int32),
+                    }
+                    parts, size = [], 0
+
+    shards = sorted(map(str, folder.glob("*.tar")))
+    data = webdataset.WebDataset(shards, shardshuffle=100).shuffle(1000).compose(batches)
+    loader = torch.utils.data.DataLoader(data, None, num_workers=workers)
+    return sum(len(batch["tokens"]) for batch in loader)
+
+
+def counting(folder: Path, texts: list[str], tokenizer: Any) -> dict[str, Callable[[], Any]]:
+    def count(text: str) -> int:
+        return len(tokenizer.encode_batch_fast([text])[0])
+
+    def count_many(texts: list[str]) -> dict[str, list[int]]:
+        return {"n": [*map(len, tokenizer.encode_batch_fast(texts))]}
+
+    ways = {"wdsload": lambda: wdsload.open(folder).define(n=lambda each: count(each.txt))}
+    if importlib.util.find_spec("datasets"):
+        import datasets
+
+        datasets.disable_progress_bars()
+        table = datasets.Dataset.from_dict({"txt": texts})
+        mapped = functools.partial(table.map, count_many, input_columns="txt", batched=True)
+        for n in None, CORES:
+            ways[f"datasets' map, {n or 0} workers"] = functools.partial(mapped, num_proc=n)
+    return ways
+
+
+def timed(ways: dict[str, Callable[[], Any]], rounds: int) -> list[Row]:
+    seconds: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(rounds):
+        for name, way in ways.items():
+            began = time.perf_counter()
+            way()
+            seconds[name].append(time.perf_counter() - began)
+    medians = {name: statistics.median(own) for name, own in seconds.items()}
+    return [
+        {"way": n, "s": s, "wdsload's lead": s / medians["wdsload"]} for n, s in medians.items()
+    ]
+
+
+def run(settings: Settings) -> Iterator[Table]:
+    import_loader()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each contender has its own workers
+    for count in [60] if settings.quick else [1000, 10_000]:
+        folder = settings.work / f"sequences-{count}"
+        texts, tokenizer = corpus(folder, count)
+        if len(ways := counting(folder, texts, tokenizer)) > 1:
+            yield Table(f"Counting the tokens of {count:,} texts", timed(ways, settings.rounds))
+        for kind, own in ("texts", tokenizer), ("stored tokens", None):
+            ways = {"wdsload": functools.partial(through_load, folder, own)}
+            for n in 0, CORES:
+                peer = functools.partial(through_dataloader, folder, own, n)
+                ways[f"webdataset, {n} workers"] = peer
+            title = f"An epoch of {count:,} documents in rows of {LIMIT:,}, from {kind}"
+            yield Table(title, timed(ways, settings.rounds))
