@@ -23,10 +23,12 @@ require("accelerate", "1.1", "2", __name__)
 import transformers  # noqa: E402
 from transformers.trainer_utils import has_length  # noqa: E402
 
+from wdsload.trainers.chat import chat_inputs, chat_length  # noqa: E402
 from wdsload.trainers.gathering import StepGather  # noqa: E402
 from wdsload.trainers.inputs import EndlessInputs, ModelCollate, ModelInputs  # noqa: E402
+from wdsload.trainers.packs import PackInputs, is_concatenated  # noqa: E402
 
-__all__ = ["Trainer"]
+__all__ = ["Trainer", "chat_inputs", "chat_length"]
 
 _STATE_FILE = "wdsload_state.json"
 _Counts = tuple[int, int, int, int, int, int | None, int]
@@ -67,6 +69,9 @@ class Trainer(transformers.Trainer):
         batching = data._definition.batching
         assert batching is not None
         collate = batching.collate or self.data_collator
+        packs = PackInputs(self.model) if is_concatenated(data._definition) else None
+        if packs and type(collate) is transformers.DataCollatorWithPadding:  # a tokenizer's default
+            collate = transformers.default_data_collator
         if is_collated := collate is not transformers.default_data_collator:
             collate = ModelCollate(collate, wanted, is_own=batching.collate is not None)
             data = data._with(
@@ -84,7 +89,7 @@ class Trainer(transformers.Trainer):
         )
         count = data._definition.count if has_length(loader) else None
         kind = EndlessInputs if is_training and count is None else ModelInputs
-        return kind(loader, count, wanted, is_collated)
+        return kind(loader, count, wanted, is_collated, packs)
 
     def _shuffled(self, data: Pipeline) -> Pipeline:
         args, strategy = self.args, self.args.train_sampling_strategy

@@ -7,6 +7,7 @@ import torch
 
 from wdsload.errors import UsageError
 from wdsload.loader import Loader
+from wdsload.trainers.packs import PackInputs
 
 Inputs = dict[str, Any]
 
@@ -42,8 +43,14 @@ class ModelInputs:
     remainder = -1  # Accelerate reads this and end_of_dataloader
 
     def __init__(
-        self, loader: Loader, count: int | None, wanted: Collection[str] | None, is_collated: bool
+        self,
+        loader: Loader,
+        count: int | None,
+        wanted: Collection[str] | None,
+        is_collated: bool,
+        packs: PackInputs | None,
     ) -> None:
+        self._packs = packs
         self.loader, self._wanted, self._is_collated = loader, wanted, is_collated
         self.dataset = None if count is None else range(count)
         self.valid, self.end_of_dataloader = torch.zeros(0, dtype=torch.bool), False
@@ -70,6 +77,8 @@ class ModelInputs:
                 f"{type(batch).__name__}. Leave out to_tuple, and have collate return a dict."
             )
         self.valid = batch["__valid__"]
+        if self._packs:
+            batch = self._packs(batch)
         if self._is_collated:  # the collator chose the names
             return _taken(batch, None)
         # As transformers' default collator does.
