@@ -144,7 +144,7 @@ def concatenate(
     `pad` has each name's padding: by default 0, and -100 for "labels", which each document's first
     label becomes too. It adds "position_ids" and "cu_seqlens". Other values become lists.
     """
-    from wdsload.ops.concatenation import Concatenation
+    from wdsload.common.concatenation import Concatenation
 
     if not names or not all(isinstance(name, str) for name in names):
         raise UsageError('concatenate takes names, as in concatenate("input_ids", "labels").')

@@ -18,7 +18,6 @@ import numpy as np
 import wdsload
 from benchmarks.data import CORES, Settings
 from benchmarks.report import Row, Table
-from benchmarks.simulation import import_loader
 
 LIMIT, BATCH = 2048, 8
 
@@ -117,17 +116,20 @@ def timed(ways: dict[str, Callable[[], Any]], rounds: int) -> list[Row]:
 
 
 def run(settings: Settings) -> Iterator[Table]:
-    import_loader()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each contender has its own workers
-    for count in [60] if settings.quick else [1000, 10_000]:
-        folder = settings.work / f"sequences-{count}"
-        texts, tokenizer = corpus(folder, count)
-        if len(ways := counting(folder, texts, tokenizer)) > 1:
-            yield Table(f"Counting the tokens of {count:,} texts", timed(ways, settings.rounds))
-        for kind, own in ("texts", tokenizer), ("stored tokens", None):
-            ways = {"wdsload": functools.partial(through_load, folder, own)}
-            for n in 0, CORES:
-                peer = functools.partial(through_dataloader, folder, own, n)
-                ways[f"webdataset, {n} workers"] = peer
-            title = f"An epoch of {count:,} documents in rows of {LIMIT:,}, from {kind}"
-            yield Table(title, timed(ways, settings.rounds))
+    tiny = [*tables(settings.work, 60, 1)]  # which also does everyone's imports
+    yield from tiny if settings.quick else ()
+    for count in () if settings.quick else (1000, 10_000):
+        yield from tables(settings.work, count, settings.rounds)
+
+
+def tables(work: Path, count: int, rounds: int) -> Iterator[Table]:
+    texts, tokenizer = corpus(folder := work / f"sequences-{count}", count)
+    if len(ways := counting(folder, texts, tokenizer)) > 1:
+        yield Table(f"Counting the tokens of {count:,} texts", timed(ways, rounds))
+    for kind, own in ("texts", tokenizer), ("stored tokens", None):
+        ways = {"wdsload": functools.partial(through_load, folder, own)}
+        for n in 0, CORES:
+            ways[f"webdataset, {n} workers"] = functools.partial(through_dataloader, folder, own, n)
+        title = f"An epoch of {count:,} documents in rows of {LIMIT:,}, from {kind}"
+        yield Table(title, timed(ways, rounds))

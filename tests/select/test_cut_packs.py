@@ -216,6 +216,20 @@ def test_a_merge_that_loses_nothing_may_pass_the_limit(folder, merge):
     assert understated(folder, "json.n - 1", merge)
 
 
+def test_a_later_stage_cannot_cut_tokens_off_unseen(folder):
+    data = wdsload.open(folder).where("json.n BETWEEN 2 AND 20").define(n="json.n - 1")
+    packs = data.decode(text="txt").tokenize("text", LETTERS).pack_sequences("n", LIMIT)
+    with pytest.raises(wdsload.DataError, match="more than the limit of 32"):
+        list(packs.transform("tokens", padded))
+
+
+def test_a_sample_is_fetched_for_each_of_its_rows(s3):
+    url = datasets.write(s3.url(), documents(0, 60), storage_options=s3.options)
+    remote = cut(url, storage_options=s3.options).shuffle(run=4).batch(3)
+    found = torch.cat([batch["ids"] for batch in remote.load(workers=1)])
+    assert sorted(found[found > 0].tolist()) == every_token(60)
+
+
 def test_a_pattern_is_empty_for_data_without_its_kind(folder, tmp_path):
     assert wdsload.open(folder).decode(images="*.jpg")[0]["images"] == []
     with pytest.raises(wdsload.UsageError, match="no such field"):

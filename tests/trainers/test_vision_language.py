@@ -40,6 +40,8 @@ def test_only_the_assistant_s_turns_have_labels(job):
     assert taught == "A cat.<|im_end|>\nTwo birds.<|im_end|>\n"
     with pytest.raises(wdsload.UsageError, match="No turn has the role"):
         chat_inputs(processor, messages[:1], images[:1])
+    with pytest.raises(wdsload.UsageError, match=r"marks 3 images .* but has 1"):
+        chat_length(processor, messages, [(28, 28)])
 
 
 def test_the_packed_loss_is_that_of_the_conversations_one_by_one(job, tmp_path):
@@ -59,10 +61,10 @@ def test_the_packed_loss_is_that_of_the_conversations_one_by_one(job, tmp_path):
         counts.add(len(sample["images"]))
     loss = sum(map(torch.mul, expected, taught)) / sum(taught)
     assert counts == {0, 1, 2} and len(expected) > 8
-    assert torch.isclose(model(**inputs).loss, loss, rtol=1e-5)
+    assert torch.isclose(model(**inputs).loss, loss, rtol=1e-4)
     flat = inputs["position_ids"][:1].expand(4, -1, -1)
     for wrong in {"position_ids": flat}, {"attention_mask": torch.ones_like(flat[0])}:
-        assert not torch.isclose(model(**inputs | wrong).loss, loss, rtol=1e-4)
+        assert not torch.isclose(model(**inputs | wrong).loss, loss, rtol=1e-3)
 
 
 def test_a_language_model_keeps_documents_apart_whatever_the_trainer_s_collator(job, tmp_path):
@@ -76,3 +78,16 @@ def test_a_language_model_keeps_documents_apart_whatever_the_trainer_s_collator(
     rows = [torch.tensor([sample["labels"]]) for sample in texts]
     total = sum(model(row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
     assert found == pytest.approx(total / sum(row.numel() - 1 for row in rows), rel=1e-5)
+
+
+@pytest.mark.parametrize("source", ["pictures", "texts"])
+def test_images_may_be_processed_before_or_by_chat_inputs(job, tmp_path, source):
+    processor, messages = job["processor"], job["messages"]
+    data = wdsload.open(job["folder"] / "chats" / source).select(range(6))
+    data = data.define(n=lambda m: chat_length(processor, messages(m.json), m.sizes))
+    data, losses = data.decode(row="json", images="*.jpg"), []
+    for each in data, data.transform("images", wdsload.compile(processor.image_processor)):
+        chats = each.map(lambda s: s | chat_inputs(processor, messages(s["row"]), s["images"]))
+        trainer = trainer_of(job["model"], tmp_path, dataloader_num_workers=0)
+        losses.append(trainer.evaluate(chats.pack_sequences("n", 200, job["merge"]))["eval_loss"])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from wdsload.common.concatenation import Concatenation, Sample
 from wdsload.errors import DataError, UsageError
 from wdsload.ops.chunk_values import as_array
-from wdsload.ops.concatenation import Concatenation, Sample
 from wdsload.read.samples import CodeFailed
 from wdsload.spec.definition import Merging
-from wdsload.spec.stages import describe
 
 Part = Sequence[int]  # its start and stop, and the length in the column
+_ARRAYS, _SEQUENCES = (np.ndarray, torch.Tensor), (list, tuple, str, bytes)
+_TOKENS = (*_ARRAYS, list)
 _ADVICE = "Count the lengths with define, as the stages make them, special tokens included."
 
 
@@ -58,37 +59,39 @@ def within_limit(sample: Sample, merging: Merging) -> Sample:
 
 
 def check_none_lost(
-    members: list[Sample], pack: Sample, merging: Merging, rows: list[int], parts: list[Part]
+    members: list[Sample], pack: Sample, merging: Merging, rows: list[int], parts: np.ndarray
 ) -> None:
-    """Refuse a pack past its limit that the user's merge has joined and then cut short.
+    """Refuse a pack past its limit that the user's code has joined and then cut short.
 
     Passing the limit alone proves nothing: the column may count seconds, or the limit leave room.
     """
     for name, first in members[0].items():
-        if not isinstance(first, torch.Tensor | np.ndarray | list) or name.startswith("__"):
+        if not isinstance(first, _TOKENS) or name.startswith("__"):
             continue
-        lengths = [_length(member.get(name)) or 0 for member in members]
+        try:
+            lengths = [len(member[name]) for member in members]
+        except (KeyError, TypeError):
+            continue
         if (total := sum(lengths)) <= merging.limit:
             continue
-        arrays = [_numbers(member.get(name)) for member in members]
-        if any(each is None for each in arrays):
-            continue
-        joined = np.concatenate(arrays)  # type: ignore[arg-type]
+        arrays = [own for member in members if (own := _numbers(member.get(name))) is not None]
+        if len(arrays) < len(members) or (joined := np.concatenate(arrays)).max() <= 1:
+            continue  # a mask would match by chance
         kept = [each for each in map(_numbers, pack.values()) if each is not None]
         kept = [each for each in kept if len(each) >= merging.limit - 1]
         heads = [each for each in kept if np.array_equal(each[:total], joined[: len(each)])]
         tails = [each for each in kept if np.array_equal(each, joined[-len(each) :])]
         longest = max(map(len, heads + tails), default=total)
-        # Inputs and targets that are one token apart hold all tokens between them.
-        if longest < total - bool(heads and tails):
+        is_shifted = bool(heads and tails) or len(members) == 1  # inputs and targets, one apart
+        if longest < total - is_shifted and longest < 2 * merging.limit:
             surplus = [n - parts[r][1] + parts[r][0] for n, r in zip(lengths, rows, strict=True)]
             row, real = rows[at := int(np.argmax(surplus))], lengths[at]
             cause = (
                 f"its pack has {total:,} of {name!r}, more than the limit of {merging.limit:,.10g}"
-                f", and the merge kept {longest:,}. This sample has {real:,}, but "
+                f", and only {longest:,} were kept. This sample has {real:,}, but "
                 f"{merging.column!r} is {parts[row][2]:,}. {_ADVICE}"
             )
-            raise CodeFailed(row, f"merge={describe(merging.merge)}", DataError(cause))
+            raise CodeFailed(row, "pack_sequences", DataError(cause))
 
 
 def _mismatch(
@@ -107,13 +110,13 @@ def _mismatch(
 
 
 def _length(value: Any) -> int | None:
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if isinstance(value, _ARRAYS):
         return value.shape[0] if value.ndim else None
-    return len(value) if isinstance(value, list | tuple | str | bytes) else None
+    return len(value) if isinstance(value, _SEQUENCES) else None
 
 
 def _is_array(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | np.ndarray)
+    return isinstance(value, _ARRAYS)
 
 
 def _sliced(value: Any, start: int, stop: int) -> Any:

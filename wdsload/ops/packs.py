@@ -1,13 +1,14 @@
 """Merge the samples of each pack into one entry, and run the stages that follow on it."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
+from wdsload.common.concatenation import BOUNDARIES, Concatenation, Sample, listed
 from wdsload.errors import DataError, UsageError
 from wdsload.ops.chunk_values import Absent, Values, allocate_new, as_list, from_samples, to_samples
-from wdsload.ops.concatenation import BOUNDARIES, Concatenation, Sample, listed
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.pack_lengths import check_none_lost, part_of, within_limit
 from wdsload.ops.stage_routes import StageRoutes
@@ -50,22 +51,32 @@ class PackMerger:
         """The entries' values, their first rows, which are valid, and how many each step has."""
         firsts = np.flatnonzero(~samples.info["continues"])
         rows, is_valid = to_samples(values), valid.tolist()
-        entries, parts = [], samples.info["part"].tolist()
-        for first, stop in zip(firsts.tolist(), [*firsts[1:].tolist(), len(rows)], strict=True):
-            if (merging := self._mergings[samples.info["branch"][first]]) is None:
+        entries, staged, parts = [], [], samples.info["part"]
+        branches = samples.info["branch"].tolist()
+        for first, stop in itertools.pairwise([*firsts.tolist(), len(rows)]):
+            if (merging := self._mergings[branches[first]]) is None:
                 entries.append(rows[first] | {"__keys__": [rows[first]["__key__"]]})
                 continue
             kept = [row for row in range(first, stop) if is_valid[row]]
-            members = [part_of(rows[row], parts[row], merging, row) for row in kept]
-            members = members or [within_limit(rows[first], merging)]
-            entries.append(_merged(members, merging, samples, first))
-            if merging.merge and not isinstance(merging.merge, Concatenation) and kept:
-                check_none_lost(members, entries[-1], merging, kept, parts)
+            is_ready_made = isinstance(merging.merge, Concatenation)
+            if merging.cuts or is_ready_made:
+                members = [part_of(rows[row], parts[row].tolist(), merging, row) for row in kept]
+            else:
+                members = [rows[row] for row in kept]
+            stand_in = [] if kept else [within_limit(rows[first], merging)]
+            entries.append(_merged(members + stand_in, merging, samples, first))
+            if kept and not is_ready_made:
+                if merging.merge:
+                    check_none_lost(members, entries[-1], merging, kept, parts)
+                if merging.stages:
+                    staged.append((len(entries) - 1, members, merging, kept))
         for branch, program in self._programs.items():
             if len(own := np.flatnonzero(samples.info["branch"][firsts] == branch)):
                 results = _run(program, [entries[at] for at in own], samples, firsts[own])
                 for at, result in zip(own.tolist(), results, strict=True):
                     entries[at] = result
+        for at, members, merging, kept in staged:
+            check_none_lost(members, entries[at], merging, kept, parts)
         marks = [entry.get("__valid__") is None or bool(entry["__valid__"]) for entry in entries]
         counts = np.diff(firsts.searchsorted(np.cumsum([0, *sizes]))).tolist()
         return from_samples(entries), firsts, np.logical_or.reduceat(valid, firsts) & marks, counts
@@ -81,7 +92,7 @@ def _merged(members: list[Sample], merging: Merging, samples: Samples, row: int)
             return marks | merge(members, int(merging.limit))
         seed = _seeds(samples[row : row + 1])[0] if merging.cuts else samples.info["seed"][row]
         seed_generators(derive("merge", int(seed)))
-        if not isinstance(result := merge([*members]), Mapping):
+        if not isinstance(result := merge(members), Mapping):
             raise UsageError(f"it returned {type(result).__name__}, not the pack's dict")
     except Exception as error:
         raise CodeFailed(row, f"merge={describe(merge)}", error) from None

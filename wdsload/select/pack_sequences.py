@@ -10,8 +10,8 @@ import numpy as np
 from wdsload.columns.catalog import entry_column
 from wdsload.columns.entries import EntryColumn, quoted
 from wdsload.common import arguments
+from wdsload.common.concatenation import Concatenation
 from wdsload.errors import DataError, UsageError
-from wdsload.ops.concatenation import Concatenation
 from wdsload.plan.packs import MAX_LENGTH, CutPacks, Packs
 from wdsload.plan.selection import Picked, Selection
 from wdsload.select.blend import end_to_end
@@ -56,7 +56,7 @@ def packed(
             return Packs(lengths[own], float(limit))
         return CutPacks(lengths[own], int(limit), np.flatnonzero(is_whole[own]))
 
-    merging = Merging(merge, (), column, float(limit), bool(cut))
+    merging = Merging(merge, column=column, limit=float(limit), cuts=bool(cut))
     branches = tuple(branch._replace(merging=merging) for branch in definition.branches)
     shown = f"{column!r}, {limit}" + ("" if merge is None else f", merge={describe(merge)}")
     shown += ", cut=True" if cut else ""

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from wdsload.common.concatenation import IGNORED_LABEL
 from wdsload.errors import UsageError
-from wdsload.ops.concatenation import IGNORED_LABEL
 
 Messages = Iterable[Mapping[str, Any]]
 _BY_TOKEN = "input_ids", "mm_token_type_ids", "token_type_ids"
@@ -15,6 +16,7 @@ _BY_TOKEN = "input_ids", "mm_token_type_ids", "token_type_ids"
 def chat_length(processor: Any, messages: Messages, sizes: Sequence[tuple[int, int]] = ()) -> int:
     """The length of `chat_inputs`, for images of these widths and heights."""
     text = _rendered(processor, messages)
+    _check_marks(processor, text, len(sizes))
     length = len(_tokenizer(processor)(text, **_options(processor, text))["input_ids"])
     if not sizes:
         return length
@@ -22,18 +24,30 @@ def chat_length(processor: Any, messages: Messages, sizes: Sequence[tuple[int, i
     return length + int(sum(counted.num_image_tokens)) - len(sizes)
 
 
-def chat_inputs(processor: Any, messages: Messages, images: Sequence[Any] = ()) -> dict[str, Any]:
+def chat_inputs(
+    processor: Any, messages: Messages, images: Sequence[Any] | Mapping[str, Any] = ()
+) -> dict[str, Any]:
     """One sample's inputs by the chat template, with "labels" for the assistant's turns only.
 
-    `processor` may be a tokenizer. `images` are those that the messages mark, in their order.
+    `processor` may be a tokenizer. `images` are those that the messages mark, in their order, or
+    what its image processor made of them. That is left as it is, and is no part of the result.
     """
     text = _rendered(processor, messages := [*messages])
-    options = _options(processor, text) | {"return_offsets_mapping": True}
-    if processor is not _tokenizer(processor):
+    options = _options(processor, text) | {"return_offsets_mapping": True, "return_tensors": "pt"}
+    if isinstance(images, Mapping):
+        marks = range(text.count(processor.image_token))
+        tokens = [processor.replace_image_token(images, image_idx=at) for at in marks]
+        texts, places = processor.get_text_with_replacements([text], tokens)
+        inputs = dict(processor.tokenizer(texts, **options), text_replacement_offsets=places)
+        if "mm_token_type_ids" in processor.model_input_names:
+            kinds = processor.create_mm_token_type_ids(inputs["input_ids"])
+            inputs["mm_token_type_ids"] = torch.from_numpy(np.array(kinds))
+    elif processor is not _tokenizer(processor):
         options |= {"images": [*images] or None, "return_text_replacement_offsets": True}
-    elif len(images):
-        raise UsageError("chat_inputs needs the model's AutoProcessor for images, not a tokenizer.")
-    inputs = dict(processor(text=[text], return_tensors="pt", **options))
+        inputs = dict(processor(text=[text], **options))
+    else:
+        _check_marks(processor, text, len(images))
+        inputs = dict(processor([text], **options))
     starts, stops = inputs.pop("offset_mapping")[0].T
     (placed,) = inputs.pop("text_replacement_offsets", None) or [[]]
 
@@ -72,6 +86,15 @@ def _answers(
             f'No turn has the role "assistant", so none has a loss; there are {roles}.'
         )
     return spans
+
+
+def _check_marks(processor: Any, text: str, images: int) -> None:
+    mark = None if processor is _tokenizer(processor) else getattr(processor, "image_token", None)
+    if (marks := text.count(str(mark)) if mark else 0) != images:
+        raise UsageError(
+            f"The conversation marks {marks} images for this {type(processor).__name__}, but has "
+            f"{images}. Correct its messages, or leave such samples out with where or filter."
+        )
 
 
 def _rendered(processor: Any, messages: Messages, **options: bool) -> str:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from transformers import BatchFeature
 
+from wdsload.common.concatenation import BOUNDARIES, Concatenation
 from wdsload.errors import UsageError
-from wdsload.ops.concatenation import BOUNDARIES, Concatenation
 from wdsload.spec.definition import Definition
 
 
@@ -21,7 +22,7 @@ def is_concatenated(definition: Definition) -> bool:
 
 
 class PackInputs:
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: Any) -> None:
         models = (each for each in model.modules() if hasattr(type(each), "config_class"))
         self._is_decoder = "use_cache" in inspect.signature(next(models, model).forward).parameters
         finders = (each for each in model.modules() if hasattr(type(each), "get_rope_index"))
@@ -31,6 +32,8 @@ class PackInputs:
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         inputs = {name: _joined(value) for name, value in batch.items() if name != BOUNDARIES}
+        for name in (name for name, value in batch.items() if isinstance(value, BatchFeature)):
+            inputs |= {key: value for key, value in inputs.pop(name).items() if len(value)}
         if self._is_decoder and torch.is_tensor(positions := inputs.get("position_ids")):
             inputs["use_cache"] = False
             if torch.is_tensor(mask := inputs.get("attention_mask")) and mask.ndim == 2:

@@ -61,8 +61,8 @@ class Expression:
         bound = {name for node in syntax.nodes(lambdas) for name in node.get("column_names", ())}
         for node in nodes:
             self._check(node)
-            if call := syntax.lambda_call(node):
-                call[1]["syntax_type"] = "LAMBDA_KEYWORD"  # DuckDB 2 refuses the arrow
+            if found := syntax.lambda_call(node):
+                found[1]["syntax_type"] = "LAMBDA_KEYWORD"  # DuckDB 2 refuses the arrow
             if node.get("class") == "COLUMN_REF":
                 try:
                     node["column_names"] = [self._add(definition, ".".join(node["column_names"]))]
