@@ -11,6 +11,7 @@ cases (train and tiny unless given):
   remote                from a local S3 server, with and without 50 ms added to each request
   shuffle               how well each order trains on data sorted by class, and what it costs on S3
   blend                 200 sources beside one dataset; a far step; packing sequences
+  sequences             define beside datasets' map, if installed; cut packs beside a DataLoader
   budgets               memory of 40 datasets and over 100 breaks; ulimit -n 256; the Hub's calls
   gil, serial, memory   what the loader costs the training loop; the work that cores cannot share
   scale, planet         a billion samples' first step; a rank among 1,024 on five billion
@@ -48,6 +49,7 @@ from benchmarks import (
     device,
     first_day,
     remote,
+    sequences,
     shuffling,
     simulation,
     throughput,
@@ -94,6 +96,7 @@ CASES = {
     **{name: partial(throughput.run_recipes, [name]) for name in throughput.RECIPE_TITLES},
     "remote": remote.run,
     "blend": blends.run,
+    "sequences": sequences.run,
     "budgets": run_budgets,
     "shuffle": shuffling.run,
     "gil": costs.run_gil,

@@ -139,6 +139,7 @@ def test_webdataset_gives_our_floats(kind, chain, device, settings):
         "memory",
         "scale",
         "blend",
+        "sequences",
         "columns",
     ],
 )

@@ -13,7 +13,7 @@ import pytest
 
 import wdsload
 from tests.support import model
-from tests.support.promises import valid_rows
+from tests.support.promises import loaders, run_job, valid_rows
 
 SEEDS = range(int(os.environ.get("WDSLOAD_TEST_SEEDS", 30)))
 LIMIT = 14  # tokens in a pack
@@ -184,3 +184,27 @@ def test_blends(root, seed):
                 left, entries = left or whole, case.entries([row])
                 assert entries <= left, f"{name} gave {entries} again within a round"
                 left = left - entries
+
+
+def with_numbered_tokens(sample):
+    return {"ids": [f"{sample['__key__']} {at}" for at in range(model.tokens(sample["__key__"]))]}
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 3])
+def test_cut_packs(root, seed):
+    case, is_blend = Case(root, f"cuts {seed}"), seed % 2
+    chosen = case.maker.source(may_vary=False)
+    data = chosen.pipeline.shuffle(seed, run=case.random.choice([None, 1, 3]))
+    data = data.map(with_numbered_tokens, threads=True).define(n="json.tokens")
+    data = data.pack_sequences("n", case.random.choice([2, 5, 14]), cut=True)
+    count = len(data)
+    data = wdsload.blend({"x": data}, {"x": 1}) if is_blend else data
+    steps = -(-count // 6)
+    seen, _ = run_job(loaders(data.batch(6), 1), steps)
+    before, state = run_job(loaders(data.batch(3), 2, 1), steps // 2)
+    assert before + run_job(loaders(data.batch(2), 3, 0, state), steps - steps // 2)[0] == seen
+    found = Counter(token for row in flat(seen) for part in row["ids"] for token in part)
+    expected = Counter()
+    for (key, _), times in case.good(chosen.bounds()[0]).items():
+        expected.update(with_numbered_tokens({"__key__": key})["ids"] * times)
+    assert found >= expected if is_blend else found == expected

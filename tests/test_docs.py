@@ -106,6 +106,10 @@ def environment(folder, s3):
 @each([page for page in PAGES if examples_of(page)])
 def test_the_examples_run(page, tmp_path, s3):
     write_photos(tmp_path / "work" / "photos")
+    if page.name == "vision-language.md":  # from_pretrained takes a folder before the Hub
+        from tests.support import tiny_qwen
+
+        tiny_qwen.write_model(tmp_path / "work" / tiny_qwen.NAME)
     result = subprocess.run(
         [warm_python(), "-c", DRIVER, json.dumps([str(page), examples_of(page)])],
         cwd=tmp_path / "work",

@@ -96,7 +96,7 @@ class Pipeline:
         return table(self._definition, columns)
 
     def save(self, url: str | os.PathLike[str]) -> None:
-        """Store which samples this has, and its joins, in a folder that `wdsload.open` takes.
+        """Store which samples this has, its joins and defined columns, for `wdsload.open`.
 
         No sample is copied. Stages and the shuffle are not stored.
         """
@@ -136,6 +136,15 @@ class Pipeline:
         from wdsload.prepare.attach import attached
 
         return type(self)(attached(self._definition, columns, named))
+
+    def define(self, /, **columns: str | Callable[[Metadata], Any]) -> Self:
+        """Add columns, each from an SQL expression or a function of the sample's metadata.
+
+        They are worked out now, on every rank. `save` stores their values.
+        """
+        from wdsload.select.define import defined
+
+        return type(self)(defined(self._definition, columns))
 
     def where(self, sql: str) -> Self:
         """Keep the samples for which an SQL condition on their columns is true."""
@@ -194,15 +203,18 @@ class Pipeline:
         column: str,
         limit: float,
         merge: Callable[[list[dict[str, Any]]], Any] | None = None,
+        *,
+        cut: bool = False,
     ) -> Self:
         """Make each entry a pack: stored neighbours whose `column` adds up to at most `limit`.
 
         Earlier stages run on each sample, and later ones on the dict that `merge(samples)` makes
-        of them, by default of lists. `"__keys__"` lists a pack's samples.
+        of them, by default of lists. `"__keys__"` lists a pack's samples. With `cut`, samples
+        without images are laid end to end and cut into rows of exactly `limit`.
         """
         from wdsload.select.pack_sequences import packed
 
-        return type(self)(packed(self._definition, column, limit, merge))
+        return type(self)(packed(self._definition, column, limit, merge, cut))
 
     def decode(self, *handlers: Any, allow_pickle: bool = False, **names: Any) -> Self:
         """Keep and decode the named fields, as in `decode(image="jpg;png", label="cls")`.

@@ -13,10 +13,10 @@ import wdsload
 from tests.support.datasets import keys, write, write_numbers
 from tests.support.packing import make_photos, run
 from tests.support.promises import check_promises
+from wdsload.columns.sql import expression as conditions
 from wdsload.errors import ChangedError
 from wdsload.format import bitmap_file
 from wdsload.plan import bitmap
-from wdsload.select import where as conditions
 
 
 @pytest.fixture
@@ -150,7 +150,7 @@ def test_a_command_in_it_is_never_run(data, tmp_path, url, where):
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        (lambda document: document.update(selection_version=2), "Upgrade wdsload"),
+        (lambda document: document.update(selection_version=3), "Upgrade wdsload"),
         (lambda document: document["source"].update(urls=["${HOME}/x"]), "environment variable"),
         (lambda document: document.update(count=7), "claims 7 entries"),
         (lambda document: document.pop("joins"), "'joins' is missing"),

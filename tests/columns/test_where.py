@@ -281,7 +281,12 @@ def test_a_bitmap_is_the_same_selection_as_its_numbers(share):
 def test_without_duckdb_only_conditions_and_json_ask_for_it(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(wdsload.cli, "select_tasks", select_tasks)  # put back after its re-import
     monkeypatch.setitem(sys.modules, "duckdb", None)
-    for name in "columns.sql.database", "select.where", "cli.select_tasks":
+    for name in (
+        "columns.sql.database",
+        "columns.sql.expression",
+        "select.where",
+        "cli.select_tasks",
+    ):
         monkeypatch.delitem(sys.modules, f"wdsload.{name}", raising=False)
     samples = ({"__key__": key, "cls": 1, "json": {"a": 1}} for key in keys(2))
     data, scores = wdsload.open(write(tmp_path / "data", samples)), tmp_path / "scores.csv"

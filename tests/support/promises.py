@@ -12,6 +12,8 @@ def valid_rows(batch, padded=("tokens", "attention_mask")):
     for row in torch.nonzero(batch["__valid__"]).flatten().tolist():
         values = {}
         for name, column in batch.items():
+            if name == "cu_seqlens":  # which is of the rank's whole batch
+                continue
             value = column if name == "__bucket__" else column[row]
             if name in padded and "lengths" in batch:
                 value = value[: batch["lengths"][row]]

@@ -75,11 +75,11 @@ def _columns(branch: Branch, numbers: np.ndarray) -> Iterator[tuple[str, str, Se
     yield "index", "built in", numbers.tolist()
     for name in ("width", "height", "frames"):
         yield name, "built in", media_cells(rows.cells, rows.fields)[name].tolist()
-    if branch.joins:
+    if branch.joins or branch.defined:
         from wdsload.columns.catalog import Catalog
 
         catalog = Catalog(branch)
-        for name in catalog.joined_names():
+        for name in dict.fromkeys([*catalog.joined_names(), *catalog.defined_names()]):
             try:
                 yield name, catalog[name].origin, catalog[name].values(numbers)
             except NotFoundError:  # a saved selection outlives its tables

@@ -32,11 +32,16 @@ class Recent(Generic[Value]):
     def __contains__(self, key: Hashable) -> bool:
         return key in self._values
 
-    def get(self, key: Hashable, load: Callable[[], Value], keep: bool = True) -> Value:
+    def peek(self, key: Hashable) -> Value | None:
         with self._lock:
-            if key in self._values:
-                self._values.move_to_end(key)
-                return self._values[key][0]
+            if key not in self._values:
+                return None
+            self._values.move_to_end(key)
+            return self._values[key][0]
+
+    def get(self, key: Hashable, load: Callable[[], Value], keep: bool = True) -> Value:
+        if (held := self.peek(key)) is not None:
+            return held
         value = load()
         if keep:
             size = value.nbytes + _OVERHEAD_BYTES

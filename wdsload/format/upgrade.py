@@ -56,6 +56,11 @@ def cell_rules_of(join: Mapping[str, Any]) -> Any:
     return join.get("cell_rules", 1)
 
 
+def defined_columns_of(selection: Mapping[str, Any]) -> Any:
+    """A saved selection of version 1 has none."""
+    return selection.get("defined", [])
+
+
 def upgraded_forms(forms: Iterable[str], cell_rules: int) -> list[str]:
     """The forms of cells that give a column the type that `forms` had under these rules."""
     if cell_rules > 1:

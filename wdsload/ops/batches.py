@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torchvision.transforms import v2
 
+from wdsload.common.concatenation import BOUNDARIES, joined_boundaries
 from wdsload.errors import StageError, UsageError
 from wdsload.ops.branch_program import Seconds
 from wdsload.ops.chunk_values import Absent, Allocate, Values, allocate_new, as_list, to_samples
@@ -105,6 +106,9 @@ class BatchMaker:
         if "__bucket__" in values:
             marks["__bucket__"] = as_list(values["__bucket__"])[0]
         if self._collate is None:
+            if self._merger and self._merger.has_boundaries(values):
+                marks[BOUNDARIES] = joined_boundaries(as_list(values[BOUNDARIES]))
+                values = {name: own for name, own in values.items() if name != BOUNDARIES}
             batch: Any = collate(values, self._paddings, allocate) | marks
             batch |= {n: joined_features(n, batch[n]) for n in self._processed if n in batch}
         stage = f"collate={describe(self._collate)}" + (f" ({_TUPLES})" if self._names else "")

@@ -131,7 +131,7 @@ class EpochPlan(Plan):
 
     def _unpacked(self, steps: Steps) -> Steps:
         packs = self._entries.packs
-        return steps if packs is None else steps.unpacked(*packs.samples(steps.entries))
+        return steps if packs is None else steps.unpacked(*packs.parts(steps.entries))
 
     def seeds(
         self, position: Position, entries: np.ndarray, epochs: np.ndarray | int, salt: int

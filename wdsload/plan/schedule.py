@@ -60,17 +60,23 @@ class Steps(NamedTuple):
     buckets: list[int]  # per step
     epochs: np.ndarray | int = 0  # of each row, counted from the first that a pass has
     continues: np.ndarray | bool = False  # of each row: whether it is in the pack of the row before
+    parts: np.ndarray | None = None  # of each row in a pack: its `Packs.parts`
 
-    def unpacked(self, counts: np.ndarray, samples: np.ndarray) -> "Steps":
+    def unpacked(
+        self, counts: np.ndarray, samples: np.ndarray, parts: np.ndarray | None = None
+    ) -> "Steps":
         """With a row for each sample of each pack. `counts` says how many the packs have."""
         continues = np.ones(len(samples), bool)
         continues[counts.cumsum() - counts] = False
         sizes = np.add.reduceat(counts, np.cumsum([0, *self.sizes[:-1]])).tolist()
         epochs = self.epochs if isinstance(self.epochs, int) else self.epochs.repeat(counts)
-        return Steps(samples, self.valid.repeat(counts), sizes, self.buckets, epochs, continues)
+        valid = self.valid.repeat(counts)
+        return Steps(samples, valid, sizes, self.buckets, epochs, continues, parts)
 
     @staticmethod
     def joined(parts: Sequence["Steps"]) -> "Steps":
+        is_packed = any(part.parts is not None for part in parts)
+        packed = (np.zeros((len(p.entries), 3), int) if p.parts is None else p.parts for p in parts)
         return Steps(
             np.concatenate([part.entries for part in parts]),
             np.concatenate([part.valid for part in parts]),
@@ -78,6 +84,7 @@ class Steps(NamedTuple):
             [bucket for part in parts for bucket in part.buckets],
             np.concatenate([np.broadcast_to(part.epochs, len(part.entries)) for part in parts]),
             np.concatenate([np.broadcast_to(part.continues, len(part.entries)) for part in parts]),
+            np.concatenate([*packed]) if is_packed else None,
         )
 
 

@@ -22,6 +22,9 @@ def attached(
     for name in names:
         if name.startswith("__") or (name in named and name in columns):
             raise UsageError(f"attach: {name!r} is given twice, or is a name of the loader's own.")
-    branches = tuple(b.with_stage(Attach(names, wanted, len(b.joins))) for b in definition.branches)
+    branches = tuple(
+        b.with_stage(Attach(names, wanted, len(b.joins), len(b.defined)))
+        for b in definition.branches
+    )
     shown = [*map(repr, columns), *(f"{name}={column!r}" for name, column in named.items())]
     return definition.after(f"attach({', '.join(shown)})", branches=branches)

@@ -185,6 +185,8 @@ class _IndexedSupply(Supply):
         samples = self._samples(steps.entries, steps.epochs, np.repeat(steps.buckets, steps.sizes))
         samples.info["valid"] = steps.valid & ~samples.info["excluded"]
         samples.info["continues"] = steps.continues
+        if steps.parts is not None:
+            samples.info["part"] = steps.parts
         self._rows_planned += len(samples)
         return Window(samples, steps.sizes)
 

@@ -38,7 +38,8 @@ def _attached_columns(branch: Branch) -> list["TableColumn"]:
         if isinstance(stage, Attach):
             from wdsload.columns.catalog import Catalog
 
-            catalog = Catalog(branch._replace(joins=branch.joins[: stage.joins]))
+            joins, defined = branch.joins[: stage.joins], branch.defined[: stage.defined]
+            catalog = Catalog(branch._replace(joins=joins, defined=defined))
             columns += [catalog[name] for name in stage.columns]
     return columns
 

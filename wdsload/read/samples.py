@@ -20,6 +20,7 @@ INFO = np.dtype(
         ("shard", "i8"),
         ("piece", "i8"),  # the fetched range that holds the sample; -1: read it directly
         ("bucket", "i4"),
+        ("part", "i4", 3),  # in a pack: the start and stop of its part, and its whole length
         ("valid", "?"),
         ("continues", "?"),  # the pack of the row before
         ("excluded", "?"),  # so it has no bytes, and must be replaced

@@ -8,10 +8,10 @@ _GATHERING = {"bucket", "pack_sequences"}
 _FIXING = {"select", "where", "filter", "split", "balance", "weighted", "expand"} | _GATHERING
 _CHOOSING = _FIXING | {"repeat", "mix"}
 
-_NEED_INDEX = _CHOOSING | {"blend", "join", "attach", "table", "save"}
-_BEFORE_BATCH = _CHOOSING | {"blend", "join", "attach", "decode", "tokenize", "batch"}
+_NEED_INDEX = _CHOOSING | {"blend", "define", "join", "attach", "table", "save"}
+_BEFORE_BATCH = _CHOOSING | {"blend", "define", "join", "attach", "decode", "tokenize", "batch"}
 _BEFORE_BLEND = _CHOOSING - _GATHERING | {"blend", "save"}
-_BEFORE_PACKS = _CHOOSING | {"attach", "decode", "save"}
+_BEFORE_PACKS = _CHOOSING | {"attach", "decode", "define", "save"}
 _BEFORE_TUPLES = {
     *("mix", "blend", "pack_sequences"),
     *("attach", "decode", "transform", "map", "tokenize", "to_tuple"),
@@ -41,7 +41,7 @@ def check_order(verb: str, definition: Definition) -> None:
             "pack_sequences": "Call it once for each source",
         }.get(verb, "Call it before pack_sequences")
         raise UsageError(f"{verb} works on samples, but these are packed already. {advice}.")
-    if verb in _FIXING and (thinning := definition.selection.thinning):
+    if verb in _FIXING | {"define"} and (thinning := definition.selection.thinning):
         advice = f"Call {verb} before {thinning.method}"
         if verb in _GATHERING:
             advice = "Weigh whole sources with wdsload.blend"

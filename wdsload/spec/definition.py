@@ -35,6 +35,9 @@ class Merging(NamedTuple):
 
     merge: Callable[[list[dict[str, Any]]], Any] | None
     stages: tuple[Stage, ...] = ()
+    column: str = ""  # of the lengths
+    limit: float = 0
+    cuts: bool = False
 
 
 class Branch(NamedTuple):
@@ -47,6 +50,7 @@ class Branch(NamedTuple):
     opening: Opening | None = None
     source: str | None = None  # its name in a blend
     merging: Merging | None = None  # after pack_sequences
+    defined: tuple["Defined", ...] = ()
 
     @property
     def partners(self) -> list[tuple["Join", "Branch"]]:
@@ -93,6 +97,16 @@ class Join:
     on: tuple[tuple[str, str], ...]  # our column and theirs
     saved_names: tuple[str, ...] | None = None  # of its columns, when a selection was saved
     cell_rules: int = 2  # by which CSV cells get their types; a saved selection keeps its own
+
+
+@dataclass(frozen=True, eq=False)
+class Defined:
+    """A column that `define` made."""
+
+    name: str
+    values: "pyarrow.Array"
+    numbers: "np.ndarray | None"  # of their samples, ascending; None: from the first on
+    joins: int  # how many of the branch's came before it
 
 
 class Shuffle(NamedTuple):

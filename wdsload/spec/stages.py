@@ -110,6 +110,7 @@ class Attach:
     names: tuple[str, ...]
     columns: tuple[str, ...]
     joins: int  # how many of the branch's came before it
+    defined: int = 0  # and how many of its defined columns
 
 
 Stage = Decode | Apply | Tokenize | Attach

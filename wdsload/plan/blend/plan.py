@@ -113,16 +113,18 @@ class BlendPlan(Plan):
             if source.entries.packs is None:
                 entries[rows] = source.first + pool.entries(drawn.members[rows])
             else:
-                counts[rows], samples = source.packs(record).samples(drawn.members[rows])
-                packed.append((rows, source.first + samples))
+                counts[rows], samples, own = source.packs(record).parts(drawn.members[rows])
+                packed.append((rows, source.first + samples, own))
         firsts = np.cumsum([0, *drawn.sizes[:-1]])
         steps = Steps(entries, drawn.valid, drawn.sizes, buckets[firsts].tolist(), drawn.rounds)
         if not packed:
             return steps
         entries, starts = entries.repeat(counts), counts.cumsum() - counts
-        for rows, samples in packed:
-            entries[ranges(starts[rows], counts[rows])] = samples
-        return steps.unpacked(counts, entries)
+        parts = np.zeros((len(entries), 3), np.int64)
+        for rows, samples, own in packed:
+            places = ranges(starts[rows], counts[rows])
+            entries[places], parts[places] = samples, own
+        return steps.unpacked(counts, entries, parts)
 
     def seeds(
         self, position: Position, entries: np.ndarray, epochs: np.ndarray | int, salt: int
