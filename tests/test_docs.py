@@ -127,6 +127,10 @@ def test_the_examples_run(page, tmp_path, s3):
     write_photos(tmp_path / "work" / "photos")
     write_speech(tmp_path / "work" / "speech")
     write_yolo(tmp_path / "work" / "yolo")
+    if page.name == "vision-language.md":  # from_pretrained takes a folder before the Hub
+        from tests.support import tiny_qwen
+
+        tiny_qwen.write_model(tmp_path / "work" / tiny_qwen.NAME)
     result = subprocess.run(
         [warm_python(), "-c", DRIVER, json.dumps([str(page), examples_of(page)])],
         cwd=tmp_path / "work",

@@ -155,7 +155,7 @@ class EpochPlan(Plan):
     def _rows(self, position: Position, steps: Steps) -> Steps:
         """With a row for each sample that is read."""
         packs = self._entries.packs
-        return steps if packs is None else steps.unpacked(*packs.samples(steps.entries))
+        return steps if packs is None else steps.unpacked(*packs.parts(steps.entries))
 
     def seeds(
         self, position: Position, entries: np.ndarray, epochs: np.ndarray | int, salt: int

@@ -200,6 +200,8 @@ class _IndexedSupply(Supply):
             samples.info["seed"][fillers] ^= scramble(fillers % groups.size, derive("filler"))
         samples.info["valid"] = steps.valid & ~samples.info["excluded"]
         samples.info["continues"] = steps.continues
+        if steps.parts is not None:
+            samples.info["part"] = steps.parts
         self._rows_planned += len(samples)
         return Window(samples, steps.sizes)
 
