@@ -6,8 +6,8 @@ import importlib
 from wdsload.cli import arguments
 from wdsload.cli.terminal import counted, say, say_json
 from wdsload.pack.destination import Destination
-from wdsload.pack.flags import at_least
-from wdsload.pack.options import PackOptions
+from wdsload.pack.flags import at_least, seconds
+from wdsload.pack.options import PackOptions, Recoding
 from wdsload.storage.urls import redact
 
 HELP = "Pack raw files into shuffled, indexed tar shards."
@@ -17,6 +17,8 @@ EXAMPLE = """
     wdsload pack captcha --help
 """
 SOURCES = ("folder", "table", "coco", "captcha", "emnist", "formulas", "kohya", "prompts")
+_WITH_ANY_MEDIA = ("folder", "table", "shards")
+_WITH_PHOTOS = (*_WITH_ANY_MEDIA, "coco")
 _ONE_INPUT = {"src": "the local files to pack"}
 
 
@@ -30,7 +32,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             source.add_argument(argument, metavar=argument.upper(), help=meaning)
         source.add_argument("out", metavar="OUT", help="the folder or URL to write to")
         module.add_arguments(source)
+        _add_recoding_arguments(source, name)
         _add_common_arguments(source, getattr(module, "DEFAULT_SEED", 0))
+
+
+def _add_recoding_arguments(parser: argparse.ArgumentParser, source: str) -> None:
+    parser.set_defaults(**Recoding()._asdict())
+    if source in _WITH_ANY_MEDIA:
+        parser.add_argument(
+            "--segment",
+            type=seconds,
+            metavar="SECONDS",
+            help="cut videos and sounds into samples of about this length",
+        )
+        parser.add_argument(
+            "--transcode",
+            action="store_true",
+            help="re-encode videos as H.264 that is quick to take clips from",
+        )
+    if source in _WITH_PHOTOS:
+        parser.add_argument(
+            "--short-side",
+            type=at_least(2),
+            metavar="N",
+            help="shrink larger images and videos to this, with their masks and boxes",
+        )
 
 
 def _add_common_arguments(parser: argparse.ArgumentParser, seed: int) -> None:
@@ -66,6 +92,7 @@ def run(args: argparse.Namespace) -> None:
         ray=args.ray,
         max_count=args.max_count,
         max_bytes=args.max_bytes,
+        recoding=Recoding(args.segment, args.transcode, args.short_side),
         storage_options=args.storage_options,
     )
     Destination(args.out, args.storage_options).check_access()  # before hours of checking

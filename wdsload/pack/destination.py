@@ -12,10 +12,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from wdsload.errors import DataError, NotFoundError, StorageError, UsageError
-from wdsload.format import manifest
+from wdsload.format import manifest, origins
 from wdsload.format.checked_json import read_if_whole
 from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.manifest import MANIFEST_NAME, OWN_MANIFEST_NAME, UNFINISHED_NAME, Split
+from wdsload.format.origins import ORIGINS_NAME
 from wdsload.format.shard_list import ShardEntry
 from wdsload.pack.shard_cuts import ShardCut
 from wdsload.storage import Stat, urls
@@ -34,6 +35,7 @@ _COUNT_FILES = ("sizes.json", "__len__", "_info.json")
 _MANIFESTS = frozenset({MANIFEST_NAME, OWN_MANIFEST_NAME})
 
 Splits = dict[str, list[ShardEntry]]
+Blocks = dict[str, list[bytes]]  # of origins, one for each shard
 
 
 class Destination:
@@ -91,8 +93,16 @@ class Destination:
             raise
 
     def publish(
-        self, splits: Splits, metadata: dict[str, Any], files: Mapping[str, bytes], overwrite: bool
+        self,
+        splits: Splits,
+        blocks: Blocks,
+        metadata: dict[str, Any],
+        files: Mapping[str, bytes],
+        overwrite: bool,
     ) -> None:
+        if origins_file := _origins(splits, blocks):
+            files = {**files, ORIGINS_NAME: origins_file}
+
         def change() -> Change:
             listing = self._listing()
             if lost := _lost_shards(splits, listing):
@@ -102,7 +112,7 @@ class Destination:
                     "to storage that all nodes share."
                 )
             present = {name for name in listing if not self.transaction.write.reserves(name)}
-            if (old := self._other_dataset(present)) and not overwrite:
+            if (old := self._other_dataset(present)) - {ORIGINS_NAME} and not overwrite:
                 raise self._occupied(f"another dataset's files ({_some(old)})")
             built = {name: Split.of(entries) for name, entries in splits.items()}
             data, side_files = manifest.render(built, metadata)
@@ -116,14 +126,21 @@ class Destination:
             self.transaction.begin(lambda left: Start({}))
             self.transaction.abort()
 
-    def expect_layout(self, shards: Sequence[ShardCut], files: Mapping[str, bytes]) -> None:
-        """Refuse at once a published dataset that plainly is not this one."""
+    def expect_layout(
+        self, shards: Sequence[ShardCut], files: Mapping[str, bytes], *, may_skip: bool
+    ) -> None:
+        """Refuse at once a published dataset that plainly is not this one.
+
+        `may_skip`: samples may yet turn out bad as their shards are written.
+        """
         counts = {
             (split, number): entry.count
             for split, entries in self._published()[0].items()
             for number, entry in enumerate(entries)
         }
-        if counts != {(shard.split, shard.number): len(shard.rows) for shard in shards}:
+        if not may_skip and counts != {
+            (shard.split, shard.number): len(shard.rows) for shard in shards
+        }:
             raise self._occupied("another dataset")
         for name, data in files.items():
             with contextlib.suppress(NotFoundError):
@@ -131,13 +148,17 @@ class Destination:
                     continue
             raise self._occupied(f"a dataset with another {name}")
 
-    def expect_content(self, splits: Splits, metadata: dict[str, Any]) -> None:
+    def expect_content(self, splits: Splits, blocks: Blocks, metadata: dict[str, Any]) -> None:
         """Refuse a published dataset unless it has these very shards and this metadata."""
         stored, stored_metadata = self._published()
         if _digests(splits) != _digests(stored):
             raise self._occupied("a dataset from other files or options")
         if json.loads(json.dumps(metadata)) != stored_metadata:
             raise self._occupied("a dataset with other metadata")
+        with contextlib.suppress(NotFoundError):  # a release that stored none made the same shards
+            found = published.read_file(self.folder.store, self.folder.url, ORIGINS_NAME)
+            if found != _origins(stored, blocks):
+                raise self._occupied("a dataset from files of other names")
         if lost := _lost_shards(stored, self._listing()):
             raise self._occupied(f"this dataset, but with missing or cut shards ({_some(lost)})")
         log.info("%s already holds this dataset: nothing to do", self.folder)
@@ -169,7 +190,7 @@ class Destination:
 
     def _other_dataset(self, present: set[str]) -> set[str]:
         """The files that --overwrite removes. An archive such as `backup.tar` is not one."""
-        names = journal.published_files(self.folder) | _MANIFESTS
+        names = journal.published_files(self.folder) | _MANIFESTS | {ORIGINS_NAME}
         shards = {entry.name for entry in self._published_shards()}
         shards = shards or {n for n in present if _ARCHIVE.fullmatch(n) and _NUMBERED.fullmatch(n)}
         for shard in shards:
@@ -188,7 +209,10 @@ class Destination:
             if receipt.get("fingerprint") != shards[name].fingerprint:
                 return None
             entry = ShardEntry(**receipt["entry"])
-            return entry if _is_stored(entry, listing) else None
+            is_whole = entry.count == len(
+                shards[name].rows
+            )  # or its bad samples must be told again
+            return entry if is_whole and _is_stored(entry, listing) else None
 
         candidates = [name for name in shards if receipt_name(name) in left]
         return {entry.name: entry for entry in map_threads(entry_of, candidates) if entry}
@@ -196,6 +220,17 @@ class Destination:
 
 def _name(shard: ShardCut, first: Mapping[str, int]) -> str:
     return str(ShardName(shard.split, None, first.get(shard.split, 0) + shard.number))
+
+
+def _origins(splits: Splits, blocks: Blocks) -> bytes:
+    """The file, or nothing if no sample has a path."""
+    by_shard = {
+        origins.shard_id(entry.name, entry.digest): block
+        for split, entries in splits.items()
+        for entry, block in zip(entries, blocks[split], strict=True)
+        if block
+    }
+    return origins.render(by_shard) if by_shard else b""
 
 
 def _digests(splits: Splits) -> dict[str, list[str]]:

@@ -1,6 +1,7 @@
 """Types for the values of command-line flags."""
 
 import argparse
+import math
 import re
 from collections.abc import Callable
 from fractions import Fraction
@@ -13,6 +14,18 @@ def at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0.1 <= value <= 1e6:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number of seconds from 0.1, such as 10"
+        )
+    return value
 
 
 def share(text: str) -> Fraction:

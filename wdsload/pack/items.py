@@ -13,6 +13,7 @@ from wdsload.errors import DataError
 from wdsload.ops.decode.video import zip_frames
 from wdsload.pack.files import read_file, visible_files
 from wdsload.pack.zips import read_member
+from wdsload.write.encoding import encode_value
 
 Media = tuple[int, int, int]  # upright width, upright height, frames
 SCRATCH_ADVICE = "Give --scratch a folder with room for the images, which all workers can reach."
@@ -24,7 +25,8 @@ class Item:
 
     A field is bytes, str, int, dict or ndarray, or else a `Path` or `SourceFile`, which is read
     only when its shard is written. `origin` names the sample in messages ("file, line 7").
-    `path` is its main file, relative to the source and with forward slashes.
+    `path` is its main file, relative to the source and with forward slashes. `start` is the
+    second of that file at which a segment begins.
     """
 
     key: str
@@ -32,6 +34,7 @@ class Item:
     origin: str
     media: dict[str, Media] = field(default_factory=dict)
     path: str = ""
+    start: float | None = None
 
 
 class LazyItems(Sequence[Item]):
@@ -66,7 +69,7 @@ def portable(items: Sequence[Item], rows: list[int]) -> LazyItems:
     if isinstance(items, LazyItems):
         return items.take(rows)
     chosen = (portable_item(items[row]) for row in rows)
-    cells = [(item.key, item.fields, "", item.media) for item in chosen]
+    cells = [(item.key, item.fields, item.origin, item.media, item.path) for item in chosen]
     return LazyItems(Item, *zip(*cells, strict=True))
 
 
@@ -75,7 +78,11 @@ def portable_item(item: Item) -> Item:
         name: source_at(value) if hasattr(value, "__fspath__") else value
         for name, value in item.fields.items()
     }
-    return Item(item.key, fields, item.origin, item.media)
+    return Item(item.key, fields, item.origin, item.media, item.path)
+
+
+def stored_bytes(field: str, value: Any) -> bytes:
+    return value.read() if isinstance(value, _UNREAD) else encode_value(field, value)
 
 
 class SourceFile(NamedTuple):
@@ -132,6 +139,17 @@ class FileSlice(NamedTuple):
         if xxhash.xxh3_64_intdigest(data) != self.digest:
             raise DataError(f"{self.path} changed while packing. Run the command again.")
         return data
+
+
+class FilePart(NamedTuple):
+    """A segment of a video or a sound of this `kind`. Its plan has a `start` and a `size`."""
+
+    source: bytes | SourceFile | FileSlice
+    kind: str
+    plan: Any
+
+
+_UNREAD = (SourceFile, FrameFolder, FileSlice)
 
 
 def source_at(path: os.PathLike[str]) -> SourceFile | FrameFolder:

@@ -1,15 +1,23 @@
 """The options that every source shares."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from wdsload.common.arguments import whole
 from wdsload.errors import UsageError
 
 
+class Recoding(NamedTuple):
+    """How to change images, videos and sounds on their way into the shards."""
+
+    segment: float | None = None  # seconds
+    transcode: bool = False
+    short_side: int | None = None
+
+
 @dataclass(frozen=True)
 class PackOptions:
-    """How to pack. Only `seed`, `max_count` and `max_bytes` change the bytes that are written.
+    """How to pack. Only `seed`, `recoding` and the two limits change the bytes that are written.
 
     `workers=None` uses every core. `ray` is a cluster's address, or "" for RAY_ADDRESS or else
     a new one on this machine. Without `max_count` and `max_bytes`, the size of a shard follows
@@ -23,6 +31,7 @@ class PackOptions:
     ray: str | None = None
     max_count: int | None = None
     max_bytes: int | None = None
+    recoding: Recoding = field(default_factory=Recoding)
     storage_options: dict[str, Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:

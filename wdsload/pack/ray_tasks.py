@@ -6,7 +6,7 @@ import os
 import re
 import socket
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
@@ -35,7 +35,7 @@ _STORAGE_VARIABLES = (
 
 def run_on_ray(
     function: Callable[[Any], Any], tasks: Iterable[Any], address: str, workers: int | None
-) -> Iterator[Any]:
+) -> Generator[Any, None, None]:
     ray = connect(address, workers)
     remote = ray.remote(num_cpus=1, max_retries=_RETRIES)(_call)
     variables = {name: os.environ[name] for name in _STORAGE_VARIABLES if name in os.environ}

@@ -14,7 +14,15 @@ import xxhash
 from wdsload import __version__
 from wdsload.format.manifest import check_split_name
 from wdsload.format.tar.ustar import BLOCK, END_BYTES
-from wdsload.pack.items import FileSlice, FrameFolder, Item, LazyItems, SourceFile, portable_item
+from wdsload.pack.items import (
+    FilePart,
+    FileSlice,
+    FrameFolder,
+    Item,
+    LazyItems,
+    SourceFile,
+    portable_item,
+)
 from wdsload.pack.options import PackOptions
 from wdsload.write.encoding import encode_value
 
@@ -23,6 +31,7 @@ _WANTED_SHARDS = 64
 _LEAST_SHARD_BYTES = 4 << 20
 _MOST_SHARD_BYTES = 256 << 20
 _NPY_HEADER_BYTES = 128
+_TRANSCODED_GROWTH = 1.3
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,10 @@ def cut_shards(split: str, items: Sequence[Item], options: PackOptions) -> list[
     check_split_name(split)
     ready = items if isinstance(items, LazyItems) else map(portable_item, items)
     weighed = np.fromiter(map(_weigh, ready), np.dtype((np.uint64, 2)), len(items))
+    flags = ascii(tuple(options.recoding)).encode() if any(options.recoding) else b""
+    if flags:
+        growth = np.fromiter((_growth(item, options) for item in items), float, len(items))
+        weighed[:, 0] = weighed[:, 0] * growth
     order = shuffled(len(items), options.seed)
     ends = np.cumsum(weighed[order, 0].astype(np.int64))
     max_bytes = options.max_bytes
@@ -53,7 +66,9 @@ def cut_shards(split: str, items: Sequence[Item], options: PackOptions) -> list[
             limit = (int(ends[start - 1]) if start else 0) + max_bytes - END_BYTES
             stop = min(stop, max(start + 1, int(np.searchsorted(ends, limit, "right"))))
         rows = order[start:stop]
-        fingerprint = xxhash.xxh3_128_hexdigest(__version__.encode() + weighed[rows].tobytes())
+        fingerprint = xxhash.xxh3_128_hexdigest(
+            __version__.encode() + flags + weighed[rows].tobytes()
+        )
         shards.append(ShardCut(split, len(shards), rows, fingerprint))
         start = stop
     return shards
@@ -65,12 +80,25 @@ def shuffled(count: int, seed: int) -> np.ndarray:
     return np.random.RandomState(np.frombuffer(words, "<u4")).permutation(count)
 
 
+def _growth(item: Item, options: PackOptions) -> float:
+    """By about how much recoding will change an item's size. Under a limit, it errs upwards."""
+    _, transcode, short_side = options.recoding
+    side = min((min(media[:2]) for media in item.media.values()), default=0)
+    if short_side and side > short_side and options.max_bytes is None:
+        return min(2 * (short_side / side) ** 2, 1)
+    return _TRANSCODED_GROWTH if transcode or short_side else 1
+
+
 def _weigh(item: Item) -> tuple[int, int]:
     """The bytes that an item takes in a tar, and a hash of what decides them. Reads no file."""
     size = 0
     described: list[Any] = [item.key, item.media]
     digest = xxhash.xxh3_64()
     for name, value in item.fields.items():
+        part = value if isinstance(value, FilePart) else None
+        if part:
+            value = part.source
+            described.append(part.plan.start)
         if isinstance(value, SourceFile):
             length = value.size
             described += value.path, value.mtime_ns, value.convert and value.convert.__qualname__
@@ -92,6 +120,7 @@ def _weigh(item: Item) -> tuple[int, int]:
             length = len(data)
             digest.update(data)
         described += name, length
+        length = part.plan.size if part else length
         size += BLOCK + length + -length % BLOCK
     digest.update(ascii(described).encode())
     return size, digest.intdigest()

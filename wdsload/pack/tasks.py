@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -24,7 +24,7 @@ def run_tasks(
     *,
     workers: int | None = None,
     ray: str | None = None,
-) -> Iterator[Any]:
+) -> Generator[Any, None, None]:
     """Yield `function(task)` for each task, in order.
 
     Tasks are drawn only as workers become free, so they need not all be in memory. A task may be
@@ -39,7 +39,7 @@ def run_tasks(
 
 def _run_locally(
     function: Callable[[Any], Any], tasks: Iterator[Any], workers: int
-) -> Iterator[Any]:
+) -> Generator[Any, None, None]:
     first = list(itertools.islice(tasks, workers))
     workers, tasks = len(first), itertools.chain(iter(first), tasks)
     del first

@@ -9,6 +9,7 @@ import numpy as np
 
 from wdsload.common import arguments
 from wdsload.errors import UsageError
+from wdsload.format.origins import SEGMENT_SECONDS
 from wdsload.plan.bitmap import BitmapBuilder, Kept
 from wdsload.plan.hashing import derive, scramble, uniform
 from wdsload.plan.selection import Picked, Selection, apportion
@@ -41,11 +42,7 @@ def split(
         parts = _by_hash(definition, by, seed, shares)
     else:
         check_listable("split", parent)
-        order = scramble(np.arange(parent.count), derive("split", seed)).argsort()
-        if stratify is None:
-            chosen = np.split(order, np.cumsum(apportion(parent.count, shares))[:-1])
-        else:
-            chosen = _stratified(definition, stratify, order, shares)
+        chosen = _at_random(definition, seed, stratify, shares)
         parts = [Picked(parent, np.sort(own)) for own in chosen]
         _check_disjoint(definition, parts)
     given = {"seed": seed, **fractions, "by": by, "stratify": stratify}
@@ -54,6 +51,44 @@ def split(
         name: definition.after(f"split({shown})[{name!r}]", selection=part)
         for name, part in zip(fractions, parts, strict=True)
     }
+
+
+def _at_random(
+    definition: Definition, seed: int, stratify: str | None, shares: Sequence[Fraction]
+) -> list[np.ndarray]:
+    """Each part's entries. A file that was cut into segments is dealt as one."""
+    classes = None
+    if stratify is not None:
+        from wdsload.columns.catalog import entry_column
+
+        classes, _ = entry_column(definition, stratify).classes(needed_by="split")
+    if not any(SEGMENT_SECONDS in branch.indexed().metadata for branch in definition.branches):
+        return _dealt(definition.selection.count, seed, classes, shares)
+    from wdsload.columns.segments import file_numbers
+
+    files = file_numbers(definition)
+    firsts = np.unique(files, return_index=True)[1]
+    dealt = _dealt(len(firsts), seed, None if classes is None else classes[firsts], shares)
+    if len(firsts) < len(files) and any(
+        s and not len(d) for s, d in zip(shares, dealt, strict=True)
+    ):
+        raise UsageError(
+            f"split keeps a file's segments together, and {len(firsts):,} file(s) are too few to "
+            'give each part one. Choose other fractions, or pass by="key" to part the segments.'
+        )
+    return [np.flatnonzero(np.isin(files, own)) for own in dealt]
+
+
+def _dealt(
+    count: int, seed: int, classes: np.ndarray | None, shares: Sequence[Fraction]
+) -> list[np.ndarray]:
+    order = scramble(np.arange(count), derive("split", seed)).argsort()
+    if classes is None:
+        return np.split(order, np.cumsum(apportion(count, shares))[:-1])
+    order = order[classes[order].argsort(kind="stable")]
+    counts = _each_class_apportioned(np.bincount(classes).tolist(), shares)
+    owners = np.resize(np.arange(len(shares)), len(counts)).repeat(np.array(counts, np.int64))
+    return [order[owners == part] for part in range(len(shares))]
 
 
 def _by_hash(
@@ -97,18 +132,6 @@ def _misses_fractions(draws: np.ndarray, bounds: np.ndarray) -> bool:
     wanted = np.diff(bounds, prepend=0)
     found = np.diff(draws.searchsorted(bounds), prepend=0) / len(draws)
     return bool((abs(found - wanted) > _TOLERATED_MISS * wanted).any())
-
-
-def _stratified(
-    definition: Definition, name: str, order: np.ndarray, shares: Sequence[Fraction]
-) -> list[np.ndarray]:
-    from wdsload.columns.catalog import entry_column
-
-    classes, _ = entry_column(definition, name).classes(needed_by="split")
-    order = order[classes[order].argsort(kind="stable")]
-    counts = _each_class_apportioned(np.bincount(classes).tolist(), shares)
-    owners = np.resize(np.arange(len(shares)), len(counts)).repeat(np.array(counts, np.int64))
-    return [order[owners == part] for part in range(len(shares))]
 
 
 def _each_class_apportioned(sizes: Sequence[int], shares: Sequence[Fraction]) -> list[int]:
