@@ -1,0 +1,197 @@
+"""`pack --segment`: nothing is lost, and a file's segments stay together."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import wdsload
+from tests.support.films import (
+    CLOSED_GOP,
+    OPEN_GOP,
+    decibels,
+    film,
+    frames_of,
+    recording,
+    samples_of,
+)
+from tests.support.packing import contents, make_photos, read_samples
+from tests.support.raw_sources import pack, refusal
+
+HEVC = {"x265-params": "keyint=10:bframes=3:b-adapt=0:scenecut=0:log-level=none:pools=none"}
+MPEG = {"g": "10", "bf": "2"}
+REFRESH = {"x264-params": "keyint=10:intra-refresh=1:bframes=0:scenecut=0"}
+UNEVEN = np.cumsum([0, *[40, 170, 90] * 16]).tolist()
+
+
+def segments(file, *flags, seconds=1):
+    """The field, each segment's bytes in order, and the second at which each starts."""
+    out = pack("folder", file.parent, file.parent.parent / "out", "--segment", seconds, *flags)
+    samples = [sample for _, sample in sorted(read_samples(out).items())]
+    (field,) = {name for sample in samples for name in sample}
+    table = wdsload.open(out).table("key", "path", "start").sort_by("key").to_pydict()
+    assert set(table["path"]) == {file.name}
+    return field, [sample[field] for sample in samples], table["start"]
+
+
+def joined(parts, starts):
+    decoded = [frames_of(part) for part in parts]
+    times = [own + start for (own, _), start in zip(decoded, starts, strict=True)]
+    return np.concatenate(times), np.concatenate([pixels for _, pixels in decoded])
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options", "more"),
+    [
+        ("a.mp4", "libx264", CLOSED_GOP, {"sound": "aac", "turn": 90}),
+        ("a.mp4", "libx264", OPEN_GOP, {"times": UNEVEN}),
+        ("a.mp4", "libx264", CLOSED_GOP, {"times": range(-300, 4700, 100)}),  # an edit list
+        ("a.mp4", "libx265", HEVC, {}),
+        ("a.mov", "mpeg4", MPEG, {"sound": "pcm_s16le"}),
+        ("a.mkv", "libx264", CLOSED_GOP, {"times": UNEVEN, "sound": "flac"}),
+        ("a.webm", "libvpx", {"g": "10"}, {"sound": "libopus"}),
+        ("a.avi", "mpeg4", {"g": "10"}, {"sound": "pcm_s16le"}),
+        ("a.avi", "libx264", CLOSED_GOP, {}),
+        ("a.flv", "libx264", CLOSED_GOP, {}),
+    ],
+)
+def test_segments_show_each_frame_once_and_unchanged(tmp_path, name, codec, options, more):
+    file = film(tmp_path / "in" / name, codec, options, **more)
+    field, parts, starts = segments(file)
+    assert field == name[2:]
+    assert len(parts) >= 4
+    (times, pixels), (all_times, all_pixels) = joined(parts, starts), frames_of(file.read_bytes())
+    np.testing.assert_array_equal(pixels, all_pixels)
+    if (field, codec) != ("avi", "libx264"):  # which has no times of its own
+        np.testing.assert_allclose(times, all_times, atol=1e-3)
+    videos = [wdsload.Video(part) for part in parts]
+    assert sum(map(len, videos)) == len(all_pixels)
+    assert {video.size for video in videos} == {wdsload.Video(file.read_bytes()).size}
+    assert sum(wdsload.open(tmp_path / "out").table("frames")["frames"].to_pylist()) == len(pixels)
+    if "sound" in more:
+        lengths = [samples_of(part).shape[1] for part in parts]
+        assert 0 <= sum(lengths) - samples_of(file.read_bytes()).shape[1] < 0.3 * 48000 * len(parts)
+
+
+@pytest.mark.parametrize("flags", [(), ("--transcode",)])
+def test_a_segment_of_an_mp4_has_the_sound_of_its_own_frames(tmp_path, flags):
+    file = film(tmp_path / "in" / "a.mp4", sound="aac")
+    whole = samples_of(file.read_bytes())
+    _, parts, starts = segments(file, *flags)
+    for part, start in zip(parts, starts, strict=True):
+        own = whole[:, round(48000 * start) :][:, :48000]
+        assert np.abs(samples_of(part)[:, :48000] - own).mean() < 0.02  # AAC's noise is random
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("a.mkv", "libx264", OPEN_GOP),
+        ("a.mp4", "libx264", REFRESH),
+        ("a.avi", "mpeg4", MPEG),
+        ("a.mpg", "mpeg2video", MPEG),
+    ],
+)
+def test_without_an_exact_cut_it_takes_transcode(tmp_path, capsys, name, codec, options):
+    times = range(0, 5000, 40 if name == "a.mpg" else 100)
+    file = film(tmp_path / "in" / name, codec, options, times=times)
+    said = refusal(capsys, "folder", file.parent, tmp_path / "out", "--segment", 1)
+    assert f"{name}: a cut at its key frames would lose" in said
+    assert "Add --transcode" in said
+    field, parts, starts = segments(file, "--transcode")
+    (times, pixels), (all_times, all_pixels) = joined(parts, starts), frames_of(file.read_bytes())
+    assert (field, len(pixels)) == ("mp4", len(all_pixels))
+    assert len(parts) >= 4
+    assert min(map(decibels, pixels, all_pixels)) > 30
+    np.testing.assert_allclose(times, all_times, atol=1e-3)
+
+
+def test_rare_key_frames_give_long_segments_unless_transcoded(tmp_path, warned):
+    file = film(tmp_path / "in" / "a.mp4", options={"x264-params": "scenecut=0"})
+    assert segments(file)[1] == [file.read_bytes()]
+    assert "--transcode can cut at any frame" in warned()[0]
+    _, parts, starts = segments(file, "--transcode", "--short-side", 24, "--overwrite")
+    assert starts == [0, 1, 2, 3, 4]
+    assert joined(parts, starts)[1].shape == (50, 24, 32, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options", "stored", "error"),
+    [
+        ("a.wav", "pcm_s16le", {}, "wav", 0),
+        ("a.wav", "pcm_s24le", {"channels": 1}, "wav", 0),
+        ("a.wav", "pcm_f32le", {"rate": 8000}, "wav", 0),
+        ("a.aiff", "pcm_s16be", {}, "aiff", 0),
+        ("a.flac", "flac", {}, "flac", 0),
+        ("a.mp3", "libmp3lame", {}, "mp3", 0),
+        ("a.mp3", "libmp3lame", {"rate": 48000, "bit_rate": 32000, "write_xing": "0"}, "mp3", 0),
+        ("a.mp3", "libmp3lame", {"rate": 16000, "channels": 1, "bit_rate": 16000}, "mp3", 0),
+        ("a.mp3", "libmp3lame", {"rate": 8000, "channels": 1}, "mp3", 0),
+        ("a.opus", "libopus", {"rate": 48000}, "flac", 1e-4),
+        ("a.m4a", "aac", {"bit_rate": 256000}, "flac", 1e-2),  # AAC's noise is random
+    ],
+)
+def test_segments_hold_each_sample_of_a_sound_once(tmp_path, name, codec, options, stored, error):
+    file = recording(tmp_path / "in" / name, codec, **options)
+    field, parts, starts = segments(file)
+    assert (field, starts) == (stored, [0, 1, 2, 3])
+    decoded, whole = [samples_of(part) for part in parts], samples_of(file.read_bytes())
+    assert [part.shape[1] for part in decoded[:-1]] == [options.get("rate", 44100)] * 3
+    assert np.abs(np.concatenate(decoded, axis=1) - whole).mean() <= error
+
+
+@pytest.fixture(scope="module")
+def films(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("films")
+    first = film(folder / "in" / "run" / "0.mp4")
+    (folder / "in" / "swim").mkdir()
+    for number in range(1, 8):
+        shutil.copy(first, folder / "in" / ("run", "swim")[number % 2] / f"{number}.mp4")
+    return pack("folder", folder / "in", folder / "out", "--segment", 1, "--max-count", 10)
+
+
+def test_segments_keep_their_class_and_mix_across_shards(films):
+    data = wdsload.open(films)
+    rows = data.table("path", "start", "cls", "shard").to_pylist()
+    assert len({(row["path"], row["start"]) for row in rows}) == len(rows) == 40
+    assert all(row["path"].startswith(("run", "swim")[row["cls"]]) for row in rows)
+    assert len({row["shard"] for row in rows if row["path"] == "run/0.mp4"}) > 1
+    assert [s["start"] for s in data.where("start >= 4").decode(label="cls").attach("start")] == [4] * 8
+
+
+def test_any_number_of_workers_cuts_the_same_bytes(films, tmp_path):
+    flags = "--segment", 1, "--max-count", 10, "--workers", 1
+    assert contents(pack("folder", films.parent / "in", tmp_path, *flags)) == contents(films)
+
+
+@pytest.mark.parametrize("stratify", [None, "cls"])
+def test_split_keeps_a_files_segments_together(films, stratify):
+    parts = wdsload.open(films).split(train=0.75, val=0.25, stratify=stratify)
+    train, val = ({*parts[name].table("path")["path"].to_pylist()} for name in ("train", "val"))
+    assert (len(train), len(val), len(train | val)) == (6, 2, 8)
+    assert not stratify or {path[:3] for path in val} == {"run", "swi"}
+
+
+def test_split_refuses_to_leave_a_part_without_a_file(films):
+    one = wdsload.open(films).where("path = 'run/0.mp4'")
+    with pytest.raises(wdsload.UsageError, match='too few.*by="key"'):
+        one.split(train=0.6, val=0.4)
+    assert sum(map(len, one.split(train=0.6, val=0.4, by="key").values())) == 5
+
+
+def test_what_cannot_be_cut_is_refused(tmp_path, capsys):
+    file = recording(tmp_path / "in" / "a.wav", "pcm_s16le")
+    file.with_suffix(".txt").write_text("hello")
+    said = refusal(capsys, "folder", file.parent, tmp_path / "out", "--segment", 1)
+    assert "a.wav has a transcript" in said
+    photos = make_photos(tmp_path / "photos")
+    assert "is neither" in refusal(capsys, "folder", photos, tmp_path / "out", "--segment", 1)
+
+
+def test_a_clip_from_s3_fetches_only_its_segment(tmp_path, s3, proxy):
+    file = film(tmp_path / "in" / "a.mp4", times=range(0, 20_000, 100))
+    url = s3.upload(pack("folder", file.parent, tmp_path / "out", "--segment", 1))
+    data = wdsload.open(url, storage_options=proxy.options | {"stall_timeout": 60})
+    (sample,) = data.where("path = 'a.mp4' AND start = 12")
+    np.testing.assert_array_equal(frames_of(sample["mp4"])[1], frames_of(file.read_bytes())[1][120:130])
+    assert sum(request.bytes for request in proxy.reads()) <= len(sample["mp4"]) + 1024
