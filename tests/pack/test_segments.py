@@ -102,8 +102,9 @@ def test_without_an_exact_cut_it_takes_transcode(tmp_path, capsys, name, codec, 
     (times, pixels), (all_times, all_pixels) = joined(parts, starts), frames_of(file.read_bytes())
     assert (field, len(pixels)) == ("mp4", len(all_pixels))
     assert len(parts) >= 4
-    assert min(map(decibels, pixels, all_pixels)) > 30
-    np.testing.assert_allclose(times, all_times, atol=1e-3)
+    assert min(map(decibels, pixels, all_pixels)) > 31
+    if name != "a.mpg":  # whose own times repeat
+        np.testing.assert_allclose(times, all_times, atol=1e-3)
 
 
 def test_rare_key_frames_give_long_segments_unless_transcoded(tmp_path, warned):

@@ -80,4 +80,4 @@ def samples_of(data):
 
 
 def decibels(ours, theirs):
-    return 10 * np.log10(255**2 / np.mean(np.square(ours - theirs.astype(np.float32))))
+    return 10 * np.log10(255**2 / (1e-9 + np.mean(np.square(ours - theirs.astype(np.float32)))))

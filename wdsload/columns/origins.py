@@ -60,7 +60,7 @@ def _columns(dataset: Dataset, shard: int) -> dict[str, list[Any]]:
     if urls.is_pipe(shard_url := dataset.shard_url(shard)):
         return {}
     url = urls.join(urls.parent(shard_url), origins.ORIGINS_NAME)
-    wanted = np.uint64(origins.shard_id(urls.basename(shard_url), dataset.shard_digest(shard)))
+    wanted = np.uint64(origins.shard_id(dataset.shard_digest(shard)))
     with _naming(url):
         table = _tables.get((dataset, url), lambda: _table(dataset, url))
         at = table["shard"].searchsorted(wanted)

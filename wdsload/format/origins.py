@@ -1,7 +1,7 @@
 """The file beside a pack's shards that says where each sample came from.
 
 It has a compressed block for each shard, so one range request fetches a shard's columns. Blocks
-are found by a shard's name and digest, so none is ever taken for another shard's.
+are found by their shard's digest, so none is taken for a shard that was written later.
 docs/formats.md gives the layout.
 """
 
@@ -15,7 +15,6 @@ import numpy as np
 import xxhash
 
 from wdsload.errors import DataError
-from wdsload.format.index import encode_text
 
 ORIGINS_NAME = "wdsload.origins"
 VERSION = 1
@@ -29,8 +28,8 @@ _MAGIC = b"WDSORG"
 _MOST_BYTES_PER_SAMPLE = 2**15
 
 
-def shard_id(name: str, digest: str) -> int:
-    return xxhash.xxh64_intdigest(encode_text(f"{name} {digest}"))
+def shard_id(digest: str) -> int:
+    return int(digest[:16], 16)
 
 
 def encode_block(columns: Mapping[str, list[Any]]) -> bytes:

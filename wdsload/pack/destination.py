@@ -225,7 +225,7 @@ def _name(shard: ShardCut, first: Mapping[str, int]) -> str:
 def _origins(splits: Splits, blocks: Blocks) -> bytes:
     """The file, or nothing if no sample has a path."""
     by_shard = {
-        origins.shard_id(entry.name, entry.digest): block
+        origins.shard_id(entry.digest): block
         for split, entries in splits.items()
         for entry, block in zip(entries, blocks[split], strict=True)
         if block

@@ -4,9 +4,13 @@ A clip starts at a key frame and skips the frames that nothing refers to. So key
 often, and seven frames in eight are B-frames that no other frame needs.
 """
 
+import contextlib
+import functools
 import io
 import math
-from collections.abc import Iterable, Iterator
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -17,33 +21,40 @@ from wdsload.format.containers import import_av
 from wdsload.pack.recode.packets import create_media, picture_stream, time_of, timed_media
 
 _QUICK_TO_DECODE = "keyint=32:bframes=7:b-adapt=0:b-pyramid=none:ref=1:scenecut=0"
-# Close to the pixels, where x264 would rather please the eye. The quality may fall from crf to
-# crf-max to keep the size; past that, the file grows instead.
-_QUALITY = "psy=0:aq-mode=0:chroma-qp-offset=-2:crf=19:crf-max=24:vbv-init=0.7"
-_GROWTH = 1.25
-_BUFFER_SECONDS = 2
-_MOST_KILOBITS = 500_000  # a second
+# Close to the pixels, where x264 would rather please the eye; and the same on any processor.
+_FAITHFUL = "psy=0:aq-mode=0:chroma-qp-offset=-5:cpu-independent=1"
+_FIRST_CRF, _FINEST_CRF = 22, 18
+_MOST_GROWTH, _LEAST_DECIBELS = 1.3, 38
+_WANTED_GROWTH, _WANTED_DECIBELS = 1.25, 38.4
+_SHRINKING_PER_CRF, _DECIBELS_PER_CRF = 0.115, 0.6  # the first is of the size's logarithm
+_RGB_ERROR = np.array([1.36, 4 * 1.41, 4 * 1.07])  # that a squared error in Y, U or V makes
 _BT601, _LIMITED_RANGE = 6, 1  # FFmpeg's numbers
 _MP4_SOUND = frozenset({"aac", "mp3", "opus", "flac", "alac", "ac3", "eac3"})
 
 
-class Stretch(NamedTuple):
+class Excerpt(NamedTuple):
     """The part of a video to keep, in its own ticks, and the bytes that the source spends on it."""
 
     start: int
-    end: int
+    end: float
+    size: int
+
+
+class Encoded(NamedTuple):
+    data: bytes
+    frames: int
     picture_bytes: int
-    sound_bytes: int
+    decibels: float
+
+
+Packets = AbstractContextManager[tuple[Any, Iterable[Any]]]  # with their container
 
 
 def transcode(data: bytes, *, short_side: int | None = None) -> bytes:
     """The same frames at the same times, with the sound. The error gives the cause alone."""
-    file = io.BytesIO(data)
-    with timed_media(file) as source:
-        stretch = _whole(source)
-    with timed_media(file) as source:
-        packets = source.demux(picture_stream(source), *source.streams.audio)
-        return encode(source, (each for each in packets if each.size), stretch, short_side)[0]
+    with timed_media(io.BytesIO(data)) as source:
+        excerpt = Excerpt(picture_stream(source).start_time or 0, math.inf, len(data))
+    return encode(functools.partial(_all_packets, data), excerpt, short_side).data
 
 
 def is_larger(source: Any, short_side: int | None) -> bool:
@@ -51,41 +62,49 @@ def is_larger(source: Any, short_side: int | None) -> bool:
     return short_side is not None and min(_shown_size(stream, stream)) > short_side
 
 
-def encode(
-    source: Any,
-    packets: Iterable[Any],
-    stretch: Stretch,
-    short_side: int | None,
-    *,
-    is_whole: bool = True,
-) -> tuple[bytes, int]:
-    """An MP4 of the packets and its count of frames. Unless `is_whole`, only the stretch's."""
-    file, picture = io.BytesIO(), picture_stream(source)
-    zero = stretch.start * picture.time_base
-    with create_media(file, "mp4") as out:
-        video = _VideoTrack(out, picture, stretch, short_side, is_whole)
+def encode(packets: Callable[[], Packets], excerpt: Excerpt, short_side: int | None) -> Encoded:
+    """Encode once more if the result misses one of size and quality, and has the other to spare.
+
+    A limit on the bit rate would need one pass, but ruins a video that was tightly coded.
+    """
+    first = _encoded(packets(), excerpt, short_side, _FIRST_CRF)
+    room = max(_WANTED_GROWTH * excerpt.size - len(first.data) + first.picture_bytes, 1)
+    to_fit = math.log(first.picture_bytes / room) / _SHRINKING_PER_CRF
+    to_spare = (first.decibels - _WANTED_DECIBELS) / _DECIBELS_PER_CRF
+    if len(first.data) > _MOST_GROWTH * excerpt.size and to_spare > 0:
+        change = min(to_fit, to_spare)
+    elif first.decibels < _LEAST_DECIBELS and to_fit < 0:
+        change = max(to_fit, to_spare, _FINEST_CRF - _FIRST_CRF)
+    else:
+        return first
+    crf = _FIRST_CRF + round(change)  # x264 makes little of fractions
+    return first if crf == _FIRST_CRF else _encoded(packets(), excerpt, short_side, crf)
+
+
+def _encoded(opening: Packets, excerpt: Excerpt, short_side: int | None, crf: int) -> Encoded:
+    file = io.BytesIO()
+    with opening as (source, packets), create_media(file, "mp4") as out:
+        picture = picture_stream(source)
+        zero = excerpt.start * picture.time_base
+        video = _VideoTrack(out, picture, excerpt, short_side, crf)
         tracks: dict[int, _VideoTrack | _SoundTrack] = {picture.index: video}
         tracks |= {each.index: _SoundTrack(out, each, zero) for each in source.streams.audio}
-        waiting = []
+        waiting: list[Any] = []
         for packet in packets:
             waiting += tracks[packet.stream.index].take(packet)
             if video.count:  # the header needs the first frame
                 out.mux(waiting)
                 waiting = []
         out.mux(waiting + [last for track in tracks.values() for last in track.take(None)])
-    return file.getvalue(), video.count
+    decibels = 10 * math.log10(255**2 * video.count / max(video.error, 1e-9))
+    return Encoded(file.getvalue(), video.count, video.size, decibels)
 
 
-def _whole(source: Any) -> Stretch:
-    picture, times, sizes = picture_stream(source), [], [0, 0]
-    for packet in source.demux(picture, *source.streams.audio):
-        is_sound = packet.stream.index != picture.index
-        sizes[is_sound] += packet.size
-        if packet.size and not (is_sound or packet.is_discard):
-            times += [time_of(packet), time_of(packet) + (packet.duration or 1)]
-    if not times:
-        raise DataError("the video has no frames")
-    return Stretch(min(times), max(times), *sizes)
+@contextlib.contextmanager
+def _all_packets(data: bytes) -> Iterator[tuple[Any, Iterable[Any]]]:
+    with timed_media(io.BytesIO(data)) as source:
+        packets = source.demux(picture_stream(source), *source.streams.audio)
+        yield source, (packet for packet in packets if packet.size)
 
 
 def _shown_size(stream: Any, frame: Any) -> tuple[float, float]:
@@ -94,51 +113,57 @@ def _shown_size(stream: Any, frame: Any) -> tuple[float, float]:
 
 class _VideoTrack:
     def __init__(
-        self, out: Any, source: Any, stretch: Stretch, short_side: int | None, is_whole: bool
+        self, out: Any, source: Any, excerpt: Excerpt, short_side: int | None, crf: int
     ) -> None:
-        self._source, self._stretch, self._short_side = source, stretch, short_side
-        self._end = math.inf if is_whole else stretch.end
-        self._start = -math.inf if is_whole else stretch.start
+        self._source, self._excerpt, self._short_side = source, excerpt, short_side
+        self._start = -math.inf if excerpt.end == math.inf else excerpt.start
         rate = source.guessed_rate or Fraction(25)
         self._step = max(1, round(1 / (rate * source.time_base)))
         # An AVI has no times but the packets' order, which these codecs' frames do not follow.
-        self._has_times = source.container.format.name != "avi" or source.name not in (
-            "h264",
-            "hevc",
-        )
+        is_avi = source.container.format.name == "avi"
+        self._has_times = not (is_avi and source.name in ("h264", "hevc"))
         self._first: int | None = None
         self._last: int | None = None
         self._durations: dict[int, int] = {}
         self._scaler = import_av().video.reformatter.VideoReformatter()
-        self._stream = out.add_stream("libx264", rate, time_base=source.time_base)
+        options = {"preset": "medium", "tune": "fastdecode", "crf": str(crf), "flags": "+psnr"}
+        options["x264-params"] = f"{_QUICK_TO_DECODE}:{_FAITHFUL}"
+        self._stream = out.add_stream("libx264", rate, options, time_base=source.time_base)
         self._stream.thread_count = 1  # the bytes would depend on the number
-        self.count = 0
+        self.count = self.size = 0
+        self.error = 0.0  # the sum of each frame's mean squared error
 
     def take(self, packet: Any) -> list[Any]:
         """What is ready after this packet. None ends the track."""
         made = []
-        if self._first is None:
+        if self._first is None and packet is not None:
             self._first = time_of(packet)
         for frame in self._source.codec_context.decode(packet):
             if frame.is_corrupt:
                 raise DataError("a frame is damaged")
-            if self._start <= (time := self._time_of(frame)) < self._end:
+            time = self._time_of(frame)
+            stated = frame.pts if self._has_times and frame.pts is not None else time
+            if self._start <= stated < self._excerpt.end:
                 if not self.count:
                     self._describe(frame)
                 self.count += 1
-                made += self._stream.encode(self._prepared(frame, time - self._stretch.start))
+                made += self._stream.encode(self._prepared(frame, time - self._excerpt.start))
         if packet is None:
             if not self.count:
                 raise DataError("the video has no frames")
             made += self._stream.encode(None)
         for each in made:
             each.duration = self._durations.pop(each.pts)
+            errors = struct.unpack_from("<3Q", each.get_sidedata("quality_stats"), 8)
+            self.size += each.size
+            self.error += float(_RGB_ERROR @ errors) / (self._stream.width * self._stream.height)
         return made
 
     def _time_of(self, frame: Any) -> int:
+        """Later than the frame before, whatever the file says."""
         time = frame.pts if self._has_times else None
         if self._last is None:
-            time = self._first if time is None else time
+            time = (self._first or 0) if time is None else time
         elif time is None or time <= self._last:
             time = self._last + self._step
         self._last = time
@@ -163,16 +188,6 @@ class _VideoTrack:
         side_data = import_av().sidedata.sidedata.SideDataContainer(frame)
         if (matrix := side_data.get("DISPLAYMATRIX")) is not None:
             self._stream.set_display_matrix(np.frombuffer(bytes(matrix), np.int32))
-        rate = self._kilobits()
-        limit = f"vbv-maxrate={rate}:vbv-bufsize={_BUFFER_SECONDS * rate}"
-        parameters = f"{_QUICK_TO_DECODE}:{_QUALITY}:{limit}:cpu-independent=1"
-        context.options = {"preset": "medium", "tune": "fastdecode", "x264-params": parameters}
-
-    def _kilobits(self) -> int:
-        start, end, picture, sound = self._stretch
-        seconds = max(end - start, 1) * self._source.time_base
-        rate = (_GROWTH * (picture + sound) - sound) * 8 / 1000 / seconds
-        return min(max(round(rate), 1), _MOST_KILOBITS)
 
     def _prepared(self, frame: Any, time: int) -> Any:
         context = self._stream.codec_context
@@ -211,9 +226,19 @@ class _SoundTrack:
         if not self._is_copied:
             yield from self._encoded(packet)
         elif packet is not None:
-            self._last = packet.pts = packet.dts = max(time_of(packet) - self._zero, self._last + 1)
-            packet.stream = self._stream
-            yield packet
+            yield self._copied(packet)
+
+    def _copied(self, packet: Any) -> Any:
+        """Timed in samples, since Matroska's milliseconds would trim the encoder's delay wrongly."""
+        rate, tick = self._source.rate, self._source.time_base
+        time = round((time_of(packet) - self._zero) * tick * rate)
+        if self._last == -math.inf and packet.has_sidedata("skip_samples"):
+            (delay,) = struct.unpack_from("<I", packet.get_sidedata("skip_samples"))
+            time = -delay if abs(time + delay) <= tick * rate else time
+        self._last = packet.pts = packet.dts = max(time, self._last + 1)
+        packet.duration = round((packet.duration or 0) * tick * rate)
+        packet.stream, packet.time_base = self._stream, Fraction(1, rate)
+        return packet
 
     def _encoded(self, packet: Any) -> Iterator[Any]:
         source = self._source

@@ -96,8 +96,6 @@ class Recoder(NamedTuple):
     ) -> bytes:
         """A file that goes with an image of `size`, made to fit the image at its `wanted` size."""
         kind = field_type(field)
-        if kind == "txt" and self.source == "yolo":  # its boxes are shares of the image
-            return data
         if kind == "npy":
             if (array := images.shrunk_array(data, size, wanted)) is None:
                 raise _unknown(item, field, "it is not one value for each pixel")

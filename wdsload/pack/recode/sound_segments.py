@@ -95,7 +95,7 @@ def cut_sound(file: BinaryIO, segment: SoundSegment, kind: str) -> bytes:
         values = values[segment.skipped :][: segment.samples]
         if len(values) != segment.samples:
             raise DataError("its sound decodes differently from the middle than from the start")
-        with create_media(made, container) as out:
+        with create_media(made, container, metadata_header_padding="0") as out:
             track = out.add_stream(codec, rate, layout=layout, format=form.name)
             for at in range(0, len(values), _FRAME_SAMPLES):
                 part = values[at : at + _FRAME_SAMPLES].reshape(1, -1)

@@ -4,6 +4,7 @@ In an open GOP, the frames just before a key frame need that key frame. A segmen
 too, hidden by an edit list. Only an MP4 has those, so other files are cut at closed GOPs alone.
 """
 
+import functools
 import io
 import itertools
 from array import array
@@ -21,7 +22,7 @@ from wdsload.pack.recode.packets import (
     time_of,
     timed_media,
 )
-from wdsload.pack.transcode import Stretch, encode, is_larger
+from wdsload.pack.transcode import Excerpt, encode, is_larger
 
 _MUXERS = {"m4v": "mp4", "mkv": "matroska", "wmv": "asf", "mpg": "vob", "mpeg": "vob", "ogv": "ogg"}
 _LEAD_IN_SECONDS = 0.2  # of sound before a segment, which its decoder needs to get going
@@ -34,7 +35,7 @@ class VideoSegment(NamedTuple):
     start: float  # seconds from the file's first frame
     seconds: float
     size: int  # about
-    stretch: Stretch
+    excerpt: Excerpt
     frames: int
     ranges: dict[int, PacketRange]  # the picture's first
     is_start: bool  # whether its packets begin with the file's
@@ -98,11 +99,12 @@ def plan_video(
                 sound_bytes += int(sound.sizes[head:tail].sum())
         times = video.times[begin:stop]
         is_own = (times >= low) & (times < high) & video.is_shown[begin:stop]
-        stretch = Stretch(low, high, int(video.sizes[begin:stop][is_own].sum()), sound_bytes)
-        start, size = float((low - first) * video.tick), stretch.picture_bytes + sound_bytes
+        size = int(video.sizes[begin:stop][is_own].sum()) + sound_bytes
+        excerpt = Excerpt(low, high, size)
+        start = float((low - first) * video.tick)
         facts = int(is_own.sum()), ranges, begin == 0, len(bounds) == 2, is_encoded
         segments.append(
-            VideoSegment(start, float((high - low) * video.tick), size, stretch, *facts)
+            VideoSegment(start, float((high - low) * video.tick), size, excerpt, *facts)
         )
     return segments
 
@@ -183,31 +185,26 @@ def cut_video(file: BinaryIO, segment: VideoSegment, kind: str, short_side: int 
     """The segment as a file of this `kind`, or as an MP4 if it is encoded."""
     if segment.is_whole and not segment.is_encoded:
         return file.read()
-    with packets_in(file, segment.ranges, is_start=segment.is_start) as (source, packets):
-        if not segment.is_encoded:
+    opening = functools.partial(packets_in, file, segment.ranges, is_start=segment.is_start)
+    if not segment.is_encoded:
+        with opening() as (source, packets):
             return _copied(source, list(packets), segment, kind)
-        data, frames = encode(
-            source, packets, segment.stretch, short_side, is_whole=segment.is_whole
-        )
-    if frames < segment.frames and _has_frame_per_packet(kind):
-        raise DataError(f"only {frames} of its {segment.frames} frames decode")
+    data, frames, *_ = encode(opening, segment.excerpt, short_side)
+    # In an AVI, a packet may stand for no frame.
+    if frames != segment.frames and not (kind == "avi" and frames < segment.frames):
+        raise DataError(f"{frames} frames decode here, but its packets promise {segment.frames}")
     return data
 
 
-def _has_frame_per_packet(kind: str) -> bool:
-    """Elsewhere a packet may stand for no frame."""
-    return kind in ("mp4", "m4v", "mov", "mkv")
-
-
 def _copied(source: Any, packets: list[Any], segment: VideoSegment, kind: str) -> bytes:
-    picture, stretch = picture_stream(source), segment.stretch
+    picture, excerpt = picture_stream(source), segment.excerpt
     is_mp4 = source.format.name.startswith("mov")
     frames = [packet for packet in packets if packet.stream.index == picture.index]
     # What is shown before the first key frame belongs to the segment before.
     earliest = time_of(frames[0])
     early = {id(packet) for packet in frames if time_of(packet) < earliest and not segment.is_start}
     frames = [packet for packet in frames if id(packet) not in early]
-    has_hidden_end = max(map(time_of, frames)) >= stretch.end
+    has_hidden_end = max(map(time_of, frames)) >= excerpt.end
     if any(packet.dts is None for packet in frames):
         _set_decoding_times(frames)
     file, tick = io.BytesIO(), picture.time_base
@@ -223,7 +220,7 @@ def _copied(source: Any, packets: list[Any], segment: VideoSegment, kind: str) -
         video.codec_context.framerate = picture.guessed_rate or picture.average_rate
         for packet in packets:
             if id(packet) not in early:
-                zero = round(stretch.start * tick / packet.time_base)
+                zero = round(excerpt.start * tick / packet.time_base)
                 if packet.pts is not None:
                     packet.pts -= zero
                 if packet.dts is not None:
@@ -232,7 +229,7 @@ def _copied(source: Any, packets: list[Any], segment: VideoSegment, kind: str) -
                 out.mux(packet)
     data = file.getvalue()
     if has_hidden_end and is_mp4:
-        return _ended_at(data, (stretch.end - stretch.start) * tick.numerator)
+        return _ended_at(data, int(excerpt.end - excerpt.start) * tick.numerator)
     return data
 
 
