@@ -21,7 +21,10 @@ def paths(data):
 
 
 def test_each_sample_names_its_file_and_gains_no_field(out, s3):
-    for data in wdsload.open(s3.upload(out), storage_options=s3.options), wdsload.open(out / "*.tar"):
+    for data in (
+        wdsload.open(s3.upload(out), storage_options=s3.options),
+        wdsload.open(out / "*.tar"),
+    ):
         assert sorted(paths(data)) == sorted(NAMES)
         assert data.fields == ("cls", "jpg")
         for sample in data.attach("path"):

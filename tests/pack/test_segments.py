@@ -46,6 +46,7 @@ def joined(parts, starts):
         ("a.mp4", "libx264", CLOSED_GOP, {"sound": "aac", "turn": 90}),
         ("a.mp4", "libx264", OPEN_GOP, {"times": UNEVEN}),
         ("a.mp4", "libx264", CLOSED_GOP, {"times": range(-300, 4700, 100)}),  # an edit list
+        ("a.mp4", "libx264", OPEN_GOP, {"times": range(500, 5500, 100), "sound": "aac"}),
         ("a.mp4", "libx265", HEVC, {}),
         ("a.mov", "mpeg4", MPEG, {"sound": "pcm_s16le"}),
         ("a.mkv", "libx264", CLOSED_GOP, {"times": UNEVEN, "sound": "flac"}),
@@ -157,7 +158,9 @@ def test_segments_keep_their_class_and_mix_across_shards(films):
     assert len({(row["path"], row["start"]) for row in rows}) == len(rows) == 40
     assert all(row["path"].startswith(("run", "swim")[row["cls"]]) for row in rows)
     assert len({row["shard"] for row in rows if row["path"] == "run/0.mp4"}) > 1
-    assert [s["start"] for s in data.where("start >= 4").decode(label="cls").attach("start")] == [4] * 8
+    assert [s["start"] for s in data.where("start >= 4").decode(label="cls").attach("start")] == [
+        4
+    ] * 8
 
 
 def test_any_number_of_workers_cuts_the_same_bytes(films, tmp_path):
@@ -194,5 +197,7 @@ def test_a_clip_from_s3_fetches_only_its_segment(tmp_path, s3, proxy):
     url = s3.upload(pack("folder", file.parent, tmp_path / "out", "--segment", 1))
     data = wdsload.open(url, storage_options=proxy.options | {"stall_timeout": 60})
     (sample,) = data.where("path = 'a.mp4' AND start = 12")
-    np.testing.assert_array_equal(frames_of(sample["mp4"])[1], frames_of(file.read_bytes())[1][120:130])
+    np.testing.assert_array_equal(
+        frames_of(sample["mp4"])[1], frames_of(file.read_bytes())[1][120:130]
+    )
     assert sum(request.bytes for request in proxy.reads()) <= len(sample["mp4"]) + 1024

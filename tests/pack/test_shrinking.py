@@ -110,7 +110,10 @@ def test_a_photo_shrinks_as_in_pillow_and_stays_upright(tmp_path, kind, turn):
 def test_small_photos_keep_their_bytes_and_large_ones_their_tiles(tmp_path):
     small, large = (encoded(pattern(0, size), "JPEG") for size in ((300, 40), (600, 80)))
     src = make_tree(tmp_path / "in", {"small.jpg": small, "large.jpg": large})
-    assert read_samples(pack("folder", src, tmp_path / "a", "--short-side", 40))["small"]["jpg"] == small
+    assert (
+        read_samples(pack("folder", src, tmp_path / "a", "--short-side", 40))["small"]["jpg"]
+        == small
+    )
     tiled = read_samples(pack("folder", src, tmp_path / "b", "--short-side", 40, "--tile-jpeg"))
     assert b"\xff\xdd" in tiled["large"]["jpg"]
     assert upright(tiled["large"]["jpg"]).size == (300, 40)
@@ -161,7 +164,9 @@ def test_cocos_objects_shrink_with_their_photo(tmp_path, turn):
     document = {
         "images": [{"id": 1, "file_name": "a.jpg", "width": 90, "height": 60}],
         "categories": [{"id": 1, "name": "cat"}],
-        "annotations": [box | {"segmentation": each, "keypoints": [45, 30, 2]} for each in outlines],
+        "annotations": [
+            box | {"segmentation": each, "keypoints": [45, 30, 2]} for each in outlines
+        ],
     }
     photo = encoded(pattern(0, (90, 60)), "JPEG", turn)
     make_tree(tmp_path, {"in/a.jpg": photo, "a.json": json.dumps(document)})
@@ -205,7 +210,9 @@ def test_what_cannot_be_shrunk_is_a_bad_sample(tmp_path, capsys):
     shutil.rmtree(out)
     assert run(*command) == 1
     other = "--short-side", 30, "--max-count", 1, "--on-error", "skip"
-    assert contents(pack("folder", src, out, *other)) == contents(pack("folder", src, tmp_path / "b", *other))
+    assert contents(pack("folder", src, out, *other)) == contents(
+        pack("folder", src, tmp_path / "b", *other)
+    )
 
 
 def test_a_flag_that_fits_nothing_is_refused(tmp_path, capsys):

@@ -12,7 +12,11 @@ CLOSED_GOP = {"x264-params": "keyint=10:bframes=3:b-adapt=0:scenecut=0"}
 
 def pattern(number, size):
     rows, columns = np.mgrid[: size[1], : size[0]]
-    waves = [np.sin((columns + 2 * number) / 7), np.cos((rows - number) / 9), 0 * rows + number / 99]
+    waves = [
+        np.sin((columns + 2 * number) / 7),
+        np.cos((rows - number) / 9),
+        0 * rows + number / 99,
+    ]
     return (128 + 90 * np.stack(waves, -1).clip(-1, 1)).astype(np.uint8)
 
 

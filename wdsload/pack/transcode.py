@@ -18,7 +18,14 @@ import numpy as np
 
 from wdsload.errors import DataError
 from wdsload.format.containers import import_av
-from wdsload.pack.recode.packets import create_media, picture_stream, time_of, timed_media
+from wdsload.pack.recode.packets import (
+    create_media,
+    first_tick,
+    holds_two_frames,
+    picture_stream,
+    time_of,
+    timed_media,
+)
 
 _QUICK_TO_DECODE = "keyint=32:bframes=7:b-adapt=0:b-pyramid=none:ref=1:scenecut=0"
 # Close to the pixels, where x264 would rather please the eye; and the same on any processor.
@@ -29,13 +36,14 @@ _WANTED_GROWTH, _WANTED_DECIBELS = 1.25, 38.4
 _SHRINKING_PER_CRF, _DECIBELS_PER_CRF = 0.115, 0.6  # the first is of the size's logarithm
 _RGB_ERROR = np.array([1.36, 4 * 1.41, 4 * 1.07])  # that a squared error in Y, U or V makes
 _BT601, _LIMITED_RANGE = 6, 1  # FFmpeg's numbers
-_MP4_SOUND = frozenset({"aac", "mp3", "opus", "flac", "alac", "ac3", "eac3"})
+_MP4_SOUND = frozenset({"aac", "mp3", "opus", "flac", "alac", "ac3", "eac3", "mp2", "vorbis"})
 
 
 class Excerpt(NamedTuple):
     """The part of a video to keep, in its own ticks, and the bytes that the source spends on it."""
 
-    start: int
+    zero: int  # the time that becomes 0
+    start: float
     end: float
     size: int
 
@@ -45,6 +53,7 @@ class Encoded(NamedTuple):
     frames: int
     picture_bytes: int
     decibels: float
+    is_shrunk: bool
 
 
 Packets = AbstractContextManager[tuple[Any, Iterable[Any]]]  # with their container
@@ -53,7 +62,9 @@ Packets = AbstractContextManager[tuple[Any, Iterable[Any]]]  # with their contai
 def transcode(data: bytes, *, short_side: int | None = None) -> bytes:
     """The same frames at the same times, with the sound. The error gives the cause alone."""
     with timed_media(io.BytesIO(data)) as source:
-        excerpt = Excerpt(picture_stream(source).start_time or 0, math.inf, len(data))
+        excerpt = Excerpt(
+            first_tick(source, picture_stream(source)), -math.inf, math.inf, len(data)
+        )
     return encode(functools.partial(_all_packets, data), excerpt, short_side).data
 
 
@@ -68,6 +79,8 @@ def encode(packets: Callable[[], Packets], excerpt: Excerpt, short_side: int | N
     A limit on the bit rate would need one pass, but ruins a video that was tightly coded.
     """
     first = _encoded(packets(), excerpt, short_side, _FIRST_CRF)
+    if first.is_shrunk:  # the source's size is no measure for it
+        return first
     room = max(_WANTED_GROWTH * excerpt.size - len(first.data) + first.picture_bytes, 1)
     to_fit = math.log(first.picture_bytes / room) / _SHRINKING_PER_CRF
     to_spare = (first.decibels - _WANTED_DECIBELS) / _DECIBELS_PER_CRF
@@ -85,7 +98,7 @@ def _encoded(opening: Packets, excerpt: Excerpt, short_side: int | None, crf: in
     file = io.BytesIO()
     with opening as (source, packets), create_media(file, "mp4") as out:
         picture = picture_stream(source)
-        zero = excerpt.start * picture.time_base
+        zero = excerpt.zero * picture.time_base
         video = _VideoTrack(out, picture, excerpt, short_side, crf)
         tracks: dict[int, _VideoTrack | _SoundTrack] = {picture.index: video}
         tracks |= {each.index: _SoundTrack(out, each, zero) for each in source.streams.audio}
@@ -97,7 +110,7 @@ def _encoded(opening: Packets, excerpt: Excerpt, short_side: int | None, crf: in
                 waiting = []
         out.mux(waiting + [last for track in tracks.values() for last in track.take(None)])
     decibels = 10 * math.log10(255**2 * video.count / max(video.error, 1e-9))
-    return Encoded(file.getvalue(), video.count, video.size, decibels)
+    return Encoded(file.getvalue(), video.count, video.size, decibels, video.is_shrunk)
 
 
 @contextlib.contextmanager
@@ -116,7 +129,6 @@ class _VideoTrack:
         self, out: Any, source: Any, excerpt: Excerpt, short_side: int | None, crf: int
     ) -> None:
         self._source, self._excerpt, self._short_side = source, excerpt, short_side
-        self._start = -math.inf if excerpt.end == math.inf else excerpt.start
         rate = source.guessed_rate or Fraction(25)
         self._step = max(1, round(1 / (rate * source.time_base)))
         # An AVI has no times but the packets' order, which these codecs' frames do not follow.
@@ -131,6 +143,7 @@ class _VideoTrack:
         self._stream = out.add_stream("libx264", rate, options, time_base=source.time_base)
         self._stream.thread_count = 1  # the bytes would depend on the number
         self.count = self.size = 0
+        self.is_shrunk = False
         self.error = 0.0  # the sum of each frame's mean squared error
 
     def take(self, packet: Any) -> list[Any]:
@@ -138,16 +151,18 @@ class _VideoTrack:
         made = []
         if self._first is None and packet is not None:
             self._first = time_of(packet)
+        if packet is not None and holds_two_frames(packet):
+            self._has_times = False
         for frame in self._source.codec_context.decode(packet):
             if frame.is_corrupt:
                 raise DataError("a frame is damaged")
             time = self._time_of(frame)
             stated = frame.pts if self._has_times and frame.pts is not None else time
-            if self._start <= stated < self._excerpt.end:
+            if self._excerpt.start <= stated < self._excerpt.end:
                 if not self.count:
                     self._describe(frame)
                 self.count += 1
-                made += self._stream.encode(self._prepared(frame, time - self._excerpt.start))
+                made += self._stream.encode(self._prepared(frame, time - self._excerpt.zero))
         if packet is None:
             if not self.count:
                 raise DataError("the video has no frames")
@@ -175,6 +190,7 @@ class _VideoTrack:
         if (short := self._short_side) and min(shown) > short:
             longer = max(short, 2 * round(max(shown) * short / min(shown) / 2))
             size, aspect = (short, longer) if shown[0] < shown[1] else (longer, short), Fraction(1)
+            self.is_shrunk = True
         context.width, context.height = size
         context.pix_fmt = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
         if aspect:

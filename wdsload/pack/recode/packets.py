@@ -49,6 +49,20 @@ def picture_stream(container: Any) -> Any:
     raise DataError("it has no video that PyAV can decode")
 
 
+def first_tick(container: Any, picture: Any) -> int:
+    """When the file begins, in the picture's ticks. Its sound may come first."""
+    start = picture.start_time or 0
+    sounds = [
+        s.start_time * s.time_base for s in container.streams.audio if s.start_time is not None
+    ]
+    return int(min([start, *(max(each, 0) // picture.time_base for each in sounds)]))
+
+
+def holds_two_frames(packet: Any) -> bool:
+    """DivX and Xvid put a B-frame in with the frame after it, so their times and marks mislead."""
+    return packet.stream.name == "mpeg4" and bytes(packet).count(b"\0\0\1\xb6") > 1
+
+
 def time_of(packet: Any) -> int:
     return int((packet.dts or 0) if packet.pts is None else packet.pts)
 

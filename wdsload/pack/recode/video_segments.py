@@ -17,6 +17,8 @@ from wdsload.format.containers import import_av
 from wdsload.pack.recode.packets import (
     PacketRange,
     create_media,
+    first_tick,
+    holds_two_frames,
     packets_in,
     picture_stream,
     time_of,
@@ -64,6 +66,9 @@ def plan_video(
     with timed_media(file) as source:
         is_encoded = transcode or is_larger(source, short_side)
         kind = source.format.name.partition(",")[0]
+        picture = picture_stream(source)
+        zero = first_tick(source, picture)
+        aspects = {picture.sample_aspect_ratio or 1, picture.codec_context.sample_aspect_ratio or 1}
         (video, *sounds), keys, unfit = _scan(source, may_be_open=is_encoded or kind == "mov")
     shown = np.sort(video.times[video.is_shown])
     if not len(shown):
@@ -79,6 +84,8 @@ def plan_video(
         bounds = _subdivided(bounds, shown, length)
     elif len(bounds) > 2 or unfit:
         _check_exact(video, bounds, unfit, length)
+        if len(bounds) > 2 and len(aspects) > 1 and kind != "mov":
+            raise DataError(f"a cut would lose the shape of its pixels. {_WAY_OUT}")
 
     segments = []
     starts, key_times = [0, *keys], np.maximum.accumulate(video.times[keys])
@@ -100,7 +107,7 @@ def plan_video(
         times = video.times[begin:stop]
         is_own = (times >= low) & (times < high) & video.is_shown[begin:stop]
         size = int(video.sizes[begin:stop][is_own].sum()) + sound_bytes
-        excerpt = Excerpt(low, high, size)
+        excerpt = Excerpt(min(zero, low) if low == first else low, low, high, size)
         start = float((low - first) * video.tick)
         facts = int(is_own.sum()), ranges, begin == 0, len(bounds) == 2, is_encoded
         segments.append(
@@ -116,7 +123,7 @@ def _scan(source: Any, may_be_open: bool) -> tuple[list[_Track], list[int], list
     rows = {stream.index: array("q") for stream in streams}
     keys: list[int] = []
     unfit: list[int] = []
-    latest, count = None, 0
+    latest, count, has_true_marks = None, 0, True
     for packet in source.demux(streams):
         if not packet.size:
             continue
@@ -128,11 +135,12 @@ def _scan(source: Any, may_be_open: bool) -> tuple[list[_Track], list[int], list
                 is_fit = (is_closed or may_be_open) and _stands_alone(picture, latest)
                 (keys if is_fit else unfit).append(count - 1)
             latest, count = packet, count + 1
+            has_true_marks = has_true_marks and not holds_two_frames(packet)
     tracks = []
     for stream in streams:
         times, ends, sizes, hidden = np.frombuffer(rows[stream.index], np.int64).reshape(-1, 4).T
         tracks.append(_Track(stream.index, stream.time_base, times, ends, sizes, hidden == 0))
-    return tracks, keys, unfit
+    return (tracks, keys, unfit) if has_true_marks else (tracks, [], keys + unfit)
 
 
 def _stands_alone(stream: Any, packet: Any) -> bool:
@@ -191,7 +199,7 @@ def cut_video(file: BinaryIO, segment: VideoSegment, kind: str, short_side: int 
             return _copied(source, list(packets), segment, kind)
     data, frames, *_ = encode(opening, segment.excerpt, short_side)
     # In an AVI, a packet may stand for no frame.
-    if frames != segment.frames and not (kind == "avi" and frames < segment.frames):
+    if frames != segment.frames and kind != "avi":
         raise DataError(f"{frames} frames decode here, but its packets promise {segment.frames}")
     return data
 
@@ -220,7 +228,7 @@ def _copied(source: Any, packets: list[Any], segment: VideoSegment, kind: str) -
         video.codec_context.framerate = picture.guessed_rate or picture.average_rate
         for packet in packets:
             if id(packet) not in early:
-                zero = round(excerpt.start * tick / packet.time_base)
+                zero = round(excerpt.zero * tick / packet.time_base)
                 if packet.pts is not None:
                     packet.pts -= zero
                 if packet.dts is not None:
@@ -257,4 +265,5 @@ def _ended_at(data: bytes, ticks: int) -> bytes:
         at += int.from_bytes(data[at + 8 : at + 16]) if size == 1 else size
     at = data.index(b"elst", at)
     width = 8 if data[at + 4] else 4
-    return data[: at + 12] + ticks.to_bytes(width) + data[at + 12 + width :]
+    at += 12 + (int.from_bytes(data[at + 8 : at + 12]) - 1) * (2 * width + 4)  # past any wait
+    return data[:at] + ticks.to_bytes(width) + data[at + width :]
