@@ -1,5 +1,6 @@
 """The files that are stored with a sample's main file: how each is checked, and its field."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,8 +22,9 @@ NO_FACTS: Facts = (0, 0, 0, 0, 0)
 
 
 def as_utf8(data: bytes) -> bytes:
-    """A text in UTF-8, with LF line ends and no BOM."""
-    return decode_text(data).encode()
+    """A text in UTF-8, with LF line ends and no BOM. It has been checked."""
+    is_so = b"\r" not in data and data[:1] not in b"\0\xef\xfe\xff"  # what starts each BOM
+    return data if is_so else decode_text(data).encode()
 
 
 def clean_caption(data: bytes) -> bytes:
@@ -62,7 +64,7 @@ class Caption(Companion):
         return len(text), stamp, not clean_caption(text), 0, 0
 
     def settle(self, facts: np.ndarray, mains: Sequence[str], drawn_on: Way | None) -> None:
-        report_empty("caption", [mains[at] for at in np.flatnonzero(facts[:, 2])], len(mains))
+        report_empty("caption", [*itertools.compress(mains, facts[:, 2])], len(mains))
 
     def add(self, item: Item, path: str | None, facts: Sequence[int]) -> None:
         if path is not None:
