@@ -178,7 +178,7 @@ def test_split_keeps_a_files_segments_together(films, stratify):
 
 def test_split_refuses_to_leave_a_part_without_a_file(films):
     one = wdsload.open(films).where("path = 'run/0.mp4'")
-    with pytest.raises(wdsload.UsageError, match='too few.*by="key"'):
+    with pytest.raises(wdsload.UsageError, match=r'too few.*by="key"'):
         one.split(train=0.6, val=0.4)
     assert sum(map(len, one.split(train=0.6, val=0.4, by="key").values())) == 5
 

@@ -245,7 +245,7 @@ class _SoundTrack:
             yield self._copied(packet)
 
     def _copied(self, packet: Any) -> Any:
-        """Timed in samples, since Matroska's milliseconds would trim the encoder's delay wrongly."""
+        """Timed in samples: Matroska's milliseconds would trim the encoder's delay wrongly."""
         rate, tick = self._source.rate, self._source.time_base
         time = round((time_of(packet) - self._zero) * tick * rate)
         if self._last == -math.inf and packet.has_sidedata("skip_samples"):
