@@ -16,6 +16,7 @@ cases (train and tiny unless given):
   scale, planet         a billion samples' first step; a rank among 1,024 on five billion
   columns               join and where on 10 million samples; a saved selection of a billion
   pack, sources         packing beside webdataset's writer; the recipes beside plain DataLoaders
+  recoding              --short-side, --transcode and --segment, beside Pillow and ffmpeg
   device                what --device runs: delivery on a GPU, and a ResNet-50's waiting
   all                   every case but device
 
@@ -47,6 +48,7 @@ from benchmarks import (
     costs,
     device,
     first_day,
+    recoding,
     remote,
     shuffling,
     simulation,
@@ -104,6 +106,7 @@ CASES = {
     "planet": simulation.run_planet,
     "first-day": first_day.run,
     "pack": run_pack,
+    "recoding": recoding.run,
     "sources": run_sources,
     "device": device.run,
 }

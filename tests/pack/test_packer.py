@@ -60,7 +60,7 @@ def test_the_bytes_depend_on_neither_workers_nor_place_nor_time(photos, tmp_path
         assert (
             run("pack", "folder", src, tmp_path / name, "--workers", workers, "--max-count", 5) == 0
         )
-    assert len(contents(tmp_path / "a")) == 7
+    assert len(contents(tmp_path / "a")) == 8
     assert contents(tmp_path / "a") == contents(tmp_path / "b") == contents(tmp_path / "c")
 
 
@@ -187,7 +187,7 @@ def test_a_foreign_dataset_is_replaced_only_on_request(photos, out, foreign):
     assert run("pack", "folder", photos, out) == 2
     assert contents(out) == before
     assert run("pack", "folder", photos, out, "--overwrite") == 0
-    ours = {"train-000000.tar", "train-000000.tar.wdsidx", "shardindex.json"}
+    ours = {"train-000000.tar", "train-000000.tar.wdsidx", "shardindex.json", "wdsload.origins"}
     assert unnumbered(out).keys() == ours | mine.keys()
     assert len(read_samples(out)) == 12
 
@@ -218,7 +218,7 @@ def test_a_file_system_that_lives_in_this_process_can_be_packed_to(photos, tmp_p
 
     url = f"memory://{tmp_path.name}"
     assert run("pack", "folder", photos, url, "--max-count", 5, "--workers", 2) == 0
-    assert len(fsspec.filesystem("memory").ls(url)) == 7
+    assert len(fsspec.filesystem("memory").ls(url)) == 8
 
 
 def _process_id(_):

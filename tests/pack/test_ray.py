@@ -9,6 +9,7 @@ import tomllib
 import pytest
 
 import wdsload
+from tests.support.films import film
 from tests.support.packing import (
     REPOSITORY,
     contents,
@@ -18,6 +19,7 @@ from tests.support.packing import (
     run_python,
     stored_contents,
 )
+from tests.support.ray_job import RECODING
 from wdsload.storage import Store
 
 pytest.importorskip("ray")
@@ -48,6 +50,7 @@ def job(tmp_path_factory, s3):
     """The folder that `ray_job.py` worked in, the S3 prefix that it wrote, and its report."""
     folder = make_tree(tmp_path_factory.mktemp("ray"), {"site/sitecustomize.py": LOOPBACK_ONLY})
     make_photos(folder / "photos")
+    film(folder / "films" / "a.mp4", sound="aac")
     make_tree(folder / "bad", {"a.jpg": None, "broken.jpg": "text"})
     assert run("pack", "folder", folder / "photos", folder / "local", "--max-count", 3) == 0
     tars = {name: data for name, data in contents(folder / "local").items() if name[-3:] == "tar"}
@@ -69,6 +72,11 @@ def test_ray_writes_the_bytes_of_a_local_pack_though_a_worker_is_killed(job, s3)
     assert report["pack"] == 0
     assert int((folder / "killed").read_text()) != report["driver"]
     assert stored_contents(Store(s3.options), f"{url}/packed") == contents(folder / "local")
+
+
+def test_ray_recodes_as_a_local_pack_does(job, tmp_path):
+    assert run("pack", "folder", job[0] / "films", tmp_path, *RECODING) == job[2]["cut"] == 0
+    assert contents(job[0] / "cut") == contents(tmp_path)
 
 
 def test_ray_writes_the_indexes_of_a_local_run(job, s3):

@@ -11,20 +11,19 @@ import psutil
 from tests.support.packing import run
 from wdsload.pack import pack
 
+RECODING = "--segment", 1, "--transcode", "--short-side", 24, "--max-count", 3
+
 
 def run_task_and_die_once(task):
     """The first worker to get the second shard is killed in the middle of writing it."""
     from wdsload.pack import pack
 
-    encoded_samples = pack._encoded_samples
-
-    def samples_then_death(task):
-        yield next(encoded_samples(task))
+    def die(field, value):
         Path(WITNESS).write_text(str(os.getpid()))
         os.kill(os.getpid(), signal.SIGKILL)
 
     if task.name == "train-000001.tar" and not os.path.exists(WITNESS):
-        pack._encoded_samples = samples_then_death
+        pack.stored_bytes = die
     return pack._run_task(task)
 
 
@@ -36,6 +35,7 @@ if __name__ == "__main__":
     report = {
         "driver": os.getpid(),
         "pack": run("pack", "folder", "photos", f"{url}/packed", "--max-count", 3, *ray),
+        "cut": run("pack", "folder", "films", "cut", *RECODING, *ray),
         "index": run("index", f"{url}/on-ray", *ray),
         "select": run("select", f"{url}/packed", f"{url}/chosen", "--where", "cls = 1", *ray),
         "bad": run("pack", "folder", "bad", "nothing", *ray),

@@ -16,6 +16,7 @@ from wdsload.columns.join.in_use import matchers
 from wdsload.columns.join.matching import Matcher
 from wdsload.columns.join.merging import MergedColumn
 from wdsload.columns.join.right_side import PipelineSide
+from wdsload.columns.origins import WHY_MISSING, origin_column
 from wdsload.common.arguments import choices
 from wdsload.errors import DataError, StorageError, UsageError
 from wdsload.format.media_headers import JSON_TYPES, field_type
@@ -44,7 +45,8 @@ class Catalog:
     def find(self, name: str) -> TableColumn | None:
         """As in SQL, letter case matters only where two names differ in nothing else."""
         if name not in self._found:
-            self._found[name] = self._exactly(name) or self._in_another_case(name)
+            found = self._exactly(name) or self._in_another_case(name)
+            self._found[name] = found or origin_column(name.lower(), self.dataset)
         return self._found[name]
 
     def names(self) -> list[str]:
@@ -74,6 +76,8 @@ class Catalog:
             names += self.paths()
         inside = [each for each in names if each.endswith(f".{name}")]
         hint = f"Did you mean {inside[0]!r}?" if inside else choices(name, names)
+        if name in WHY_MISSING:
+            hint += f" {WHY_MISSING[name]}"
         is_path = field_type(name.rpartition(".")[0]) in JSON_TYPES
         if is_path and self.dataset.shard_count > stored.SEARCHED_SHARDS:
             hint += f" Paths are looked for in {stored.SEARCHED_SHARDS} of the shards."

@@ -86,7 +86,8 @@ def _sample(
     _, visible = v2.functional.sanitize_bounding_boxes(target["boxes"], min_size=1e-3, min_area=0)
     for name in target.keys() & {"boxes", "labels", "masks"}:
         target[name] = target[name].as_subclass(torch.Tensor)[visible]
-    return sample | {"target": target | {"image_id": entry["id"], "source_size": (height, width)}}
+    source_size = tuple(entry.get("source_size", (height, width)))  # as before --short-side
+    return sample | {"target": target | {"image_id": entry["id"], "source_size": source_size}}
 
 
 def _fit(size: int, resize: Transform, image: Image.Image, target: Target) -> tuple[Any, Target]:

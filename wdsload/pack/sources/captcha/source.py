@@ -77,7 +77,7 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
             problems.add(path, f"the answer {answer!r} has {outside}", cure=_OTHER_ALPHABET)
         else:
             fields = {extension(path): path, "txt": answer, "json": {"source": source}}
-            items.append(Item(key, fields, str(path)))
+            items.append(Item(key, fields, str(path), path=source))
     items = check_media(items, problems, options)
     problems.settle(options.on_error, len(items))
 

@@ -227,7 +227,8 @@ def _items(
         size, stamp, media, details, canvas = result
         field = media_field(file)
         fields = {field: tree.source(file, size, stamp, None), "json": details}
-        items.append(Item(file.rpartition(".")[0], fields, tree.place(file), {field: media}))
+        key = file.rpartition(".")[0]
+        items.append(Item(key, fields, tree.place(file), {field: media}, file))
         if canvas:
             turned.append(
                 (canvas, tree.place(file) if entry["annotations"] else None, fields, entry)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from wdsload.errors import DataError, UsageError
 from wdsload.format.manifest import MANIFEST_NAME, UNFINISHED_NAME
+from wdsload.format.origins import ORIGINS_NAME
 from wdsload.pack.drawn_on import Way
 from wdsload.pack.files import Listing, media_field, without_extension
 from wdsload.pack.problems import Problems
@@ -23,7 +24,7 @@ from wdsload.pack.sources.folder.roles import (
 from wdsload.pack.trees import FileTree
 from wdsload.storage import urls
 
-_OUTPUT = re.compile(rf"\.tar(\.|$)|^{re.escape(MANIFEST_NAME)}$")
+_OUTPUT = re.compile(rf"\.tar(\.|$)|^{re.escape(MANIFEST_NAME)}$|^{re.escape(ORIGINS_NAME)}$")
 
 
 class FoundFile(NamedTuple):

@@ -105,7 +105,8 @@ def _source(item: Item) -> str:
 
 def _item(image: Path, folder: Path, equation: str, origin: str) -> Item:
     source = image.relative_to(folder).as_posix()
-    return Item("", {"png": image, "txt": equation, "json": {"source": source}}, origin)
+    fields = {"png": image, "txt": equation, "json": {"source": source}}
+    return Item("", fields, origin, path=source)
 
 
 def _read_pairs(folder: Path, files: list[Path], problems: Problems) -> list[Item]:

@@ -116,7 +116,7 @@ def _item(key: str, found: CaptionedMedia) -> Item:
     }
     for number, control in enumerate(found.controls):
         fields[f"control{f'_{number}' if number else ''}.{_field(control)}"] = control
-    return Item(key, fields, found.origin)
+    return Item(key, fields, found.origin, path=found.source)
 
 
 def _control_sizes(item: Item, settings: Settings) -> list[Size]:
