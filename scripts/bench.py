@@ -20,6 +20,7 @@ cases (train and tiny unless given):
   columns               join and where on 10 million samples; a saved selection of a billion
   groups                together beside a DataLoader's samplers; planning 10 million samples
   pack, sources         packing beside webdataset's writer; the recipes beside plain DataLoaders
+  recoding              --short-side, --transcode and --segment, beside Pillow and ffmpeg
   device                what --device runs: delivery on a GPU, and a ResNet-50's waiting
   all                   every case but device
 
@@ -53,6 +54,7 @@ from benchmarks import (
     first_day,
     groups,
     processors,
+    recoding,
     remote,
     sequences,
     shuffling,
@@ -117,6 +119,7 @@ CASES = {
     "first-day": first_day.run,
     "sound": sound.run,
     "pack": run_pack,
+    "recoding": recoding.run,
     "sources": run_sources,
     "device": device.run,
 }
