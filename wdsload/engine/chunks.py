@@ -170,7 +170,8 @@ class ChunkRunner:
         allocate = bundle.allocator(chunk, self._allocate)
         sizes = bundle.sizes if compiled.batches.is_user_code else None
         if line:
-            result = line.call(samples, stored, sizes, (allocate, self._allocate), seconds)
+            allocators = allocate, self._allocate
+            result = line.call(samples, stored, sizes, allocators, seconds, bundle.is_split)
         else:
             whole, stacks = Chunk(samples, stored.data, stored.offsets, allocate), bundle.is_split
             result = compiled.run(whole, sizes, self._allocate, seconds, stacks)

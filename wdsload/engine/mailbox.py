@@ -1,6 +1,7 @@
 """Memory shared with one worker process, and objects passed through it.
 
 It is an anonymous file: it has no name to leave behind, and the size of /dev/shm does not limit it.
+Arrays are copied out of it, so large ones go into borrowed blocks where there are some.
 """
 
 import io
@@ -19,10 +20,14 @@ import cloudpickle
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
+from torchvision.tv_tensors import TVTensor
 
-from wdsload.ops.chunk_values import Allocate, as_array
+from wdsload.engine.loans import Borrowed, Loan
+from wdsload.ops.chunk_values import Allocate, allocate_new, as_array
 
 _OUT_OF_BAND_BYTES = 4096
+
+_Place = tuple[int, bool]  # an offset, and whether it is that of a borrowed block
 
 
 class Mailbox:
@@ -31,16 +36,17 @@ class Mailbox:
     def __init__(self, descriptor: int | None = None) -> None:
         self._descriptor = _anonymous_file() if descriptor is None else descriptor
         self._memory = np.empty(0, np.uint8)
-        self._places: dict[int, int] = {}  # address -> offset, of arrays allocated here
+        self._places: dict[int, _Place] = {}  # by address, of arrays allocated here
         self._arrays: list[np.ndarray] = []  # keeps those addresses from being used again
         self.used = 0
+        self.borrowed: Borrowed | None = None  # until the next restart
         self.names_classes = False  # whether the other side has the script's classes by name
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _received, (DupFd(self._descriptor),)
 
     def restart(self, used: int = 0) -> None:
-        self.used = used
+        self.used, self.borrowed = used, None
         self._places.clear()
         self._arrays.clear()
 
@@ -59,18 +65,26 @@ class Mailbox:
         return offset, self.view(offset, nbytes)
 
     def allocate(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        offset, memory = self.reserve(math.prod(shape) * np.dtype(dtype).itemsize)
-        self._places[memory.ctypes.data] = offset
-        self._arrays.append(memory)
-        return memory.view(dtype).reshape(shape)
+        place, array = self._room(name, shape, dtype)
+        self._places[array.ctypes.data] = place
+        self._arrays.append(array)
+        return array
 
-    def place(self, array: np.ndarray) -> int:
-        """The offset of this array's bytes, which are copied in unless they are here already."""
-        if array.flags.c_contiguous and (offset := self._places.get(array.ctypes.data)) is not None:
-            return offset
-        offset, memory = self.reserve(array.nbytes)
-        memory.view(array.dtype).reshape(array.shape)[...] = array
-        return offset
+    def place(self, name: str | None, array: np.ndarray) -> _Place:
+        """Of this array's bytes, which are copied in unless they are here already."""
+        if array.flags.c_contiguous and (place := self._places.get(array.ctypes.data)):
+            return place
+        place, room = self._room(name, array.shape, array.dtype)
+        room[...] = array
+        return place
+
+    def _room(
+        self, name: str | None, shape: tuple[int, ...], dtype: DTypeLike
+    ) -> tuple[_Place, np.ndarray]:
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        lent = self.borrowed and self.borrowed.room(name, shape, dtype, nbytes)
+        offset, memory = lent or self.reserve(nbytes)
+        return (offset, bool(lent)), np.ndarray(shape, dtype, memory)
 
     def put(self, value: Any, names: dict[int, str] | None = None) -> tuple[int, int]:
         """Store an object; returns its place. `names` gives, by id, the arrays that are values."""
@@ -80,16 +94,27 @@ class Mailbox:
         memory.data[:] = stream.getbuffer()
         return offset, len(memory)
 
-    def get(self, offset: int, nbytes: int, named: Allocate, other: Allocate) -> Any:
-        """Load an object. Its arrays are copied out, into memory from `named` or `other`."""
+    def get(
+        self,
+        offset: int,
+        nbytes: int,
+        named: Allocate = allocate_new,
+        other: Allocate = allocate_new,
+        loan: Loan | None = None,
+    ) -> Any:
+        """Load an object. Arrays that lie here are copied into memory from `named` or `other`."""
 
-        def copied(name: str | None, start: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+        def array(
+            name: str | None, start: int, is_lent: bool, shape: tuple[int, ...], dtype: str
+        ) -> np.ndarray:
+            if loan and is_lent:
+                return loan.array(start, shape, dtype)
             out = other("", shape, dtype) if name is None else named(name, shape, dtype)
             out[...] = self.view(start, out.nbytes).view(dtype).reshape(shape)
             return out
 
         unpacker = _Unpacker(io.BytesIO(self.view(offset, nbytes).data))
-        unpacker.copied = copied
+        unpacker.array = array
         return unpacker.load()
 
     def close(self) -> None:
@@ -100,7 +125,7 @@ class Mailbox:
 
 
 def _shared_array(*reference: Any) -> None:
-    """Marks, in a pickle, an array that lies in the mailbox. The unpickler replaces it."""
+    """Marks, in a pickle, an array that lies in shared memory. The unpickler replaces it."""
 
 
 class _Packer(cloudpickle.Pickler):
@@ -112,13 +137,15 @@ class _Packer(cloudpickle.Pickler):
         if type(value) is np.ndarray and value.dtype.kind in "biufc":
             name = self._names.get(id(value))
             if name is not None or value.nbytes >= _OUT_OF_BAND_BYTES:
-                offset = self._mailbox.place(value)
-                return _shared_array, (name, offset, value.shape, value.dtype.str)
+                place = self._mailbox.place(name, value)
+                return _shared_array, (name, *place, value.shape, value.dtype.str)
         elif type(value) is torch.Tensor and (array := as_array(value)) is not None:
             return _tensor, (array,)
         elif type(value) is torch.Tensor and _is_small_float(value):  # float8 does not unpickle
             bits = value.view(torch.uint8 if value.itemsize == 1 else torch.int16)
             return torch.Tensor.view, (bits, value.dtype)
+        elif isinstance(value, TVTensor) and _is_torchvisions(value):
+            return _retyped, (value.as_subclass(torch.Tensor), type(value), vars(value))
         elif isinstance(value, type) and self._mailbox.names_classes and _is_scripts(value):
             return _scripts_class, (value.__qualname__,)
         return super().reducer_override(value)
@@ -127,6 +154,15 @@ class _Packer(cloudpickle.Pickler):
 def _is_small_float(tensor: torch.Tensor) -> bool:
     is_plain = tensor.layout == torch.strided and not tensor.requires_grad
     return is_plain and tensor.is_floating_point() and tensor.itemsize <= 2
+
+
+def _is_torchvisions(tensor: torch.Tensor) -> bool:
+    return type(tensor).__module__.startswith("torchvision.") and not tensor.requires_grad
+
+
+def _retyped(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> Any:
+    vars(typed := tensor.as_subclass(kind)).update(attributes)
+    return typed
 
 
 def _is_scripts(kind: type) -> bool:
@@ -139,11 +175,11 @@ def _scripts_class(name: str) -> type:
 
 
 class _Unpacker(pickle.Unpickler):
-    copied: Callable[..., np.ndarray]
+    array: Callable[..., np.ndarray]
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return self.copied if found is _shared_array else found
+        return self.array if found is _shared_array else found
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:

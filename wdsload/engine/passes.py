@@ -137,7 +137,7 @@ class Pass:
             yield bundles
 
     def _runner(self) -> ChunkRunner:
-        allocate = self._pool.buffers.allocate
+        allocate = ((self._workers and self._workers.blocks) or self._pool.buffers).allocate
         return ChunkRunner(
             self._supply, self._search, self._compiled, allocate, self._workers, self._sender
         )

@@ -5,6 +5,7 @@ import os
 
 import torch
 
+from wdsload.engine.blocks import CAN_SHARE, Blocks
 from wdsload.engine.buffers import BufferPool
 from wdsload.engine.device import pinned_buffer
 from wdsload.engine.workers import Workers
@@ -31,13 +32,16 @@ class Pool:
             # One for all passes, since torch keeps freed memory for the stream that took it.
             self.stream = torch.cuda.Stream(device)
         self._idle: dict[int, Workers] = {}  # by the process that started them
+        self._blocks: dict[int, Blocks] = {}  # likewise; those of workers that have ended
 
     def lend(self) -> Workers:
         if (workers := self._idle.pop(os.getpid(), None)) is not None:
             if workers.can_serve_again:
                 return workers
-            workers.close()
-        return Workers(self._start_method)
+            self._end(workers)
+        if self.stream or not CAN_SHARE:  # a GPU's batches are copied to pinned memory anyway
+            return Workers(self._start_method, None)
+        return Workers(self._start_method, self._blocks.pop(os.getpid(), None) or Blocks())
 
     def take_back(self, workers: Workers) -> None:
         """No thread may be using them."""
@@ -45,9 +49,18 @@ class Pool:
             not workers.can_serve_again
             or self._idle.setdefault(os.getpid(), workers) is not workers
         ):
-            workers.close()
+            self._end(workers)
+
+    def _end(self, workers: Workers) -> None:
+        workers.close()
+        if (blocks := workers.blocks) and (
+            not blocks.is_used or self._blocks.setdefault(os.getpid(), blocks) is not blocks
+        ):
+            blocks.close()
 
     def clear(self) -> None:
         if (workers := self._idle.pop(os.getpid(), None)) is not None:
-            workers.close()
+            self._end(workers)
+        if blocks := self._blocks.pop(os.getpid(), None):
+            blocks.close()
         self.buffers.clear()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -12,7 +13,7 @@ import sys
 import threading
 import time
 import traceback
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -22,10 +23,12 @@ import cloudpickle
 import numpy as np
 import torch
 
+from wdsload.engine.blocks import BlockFile, Blocks
+from wdsload.engine.loans import Borrowed, Loan
 from wdsload.engine.mailbox import Mailbox
 from wdsload.errors import Error, UsageError, WorkerError
 from wdsload.ops.branch_program import Seconds
-from wdsload.ops.chunk_values import Allocate, Stacked, allocate_new
+from wdsload.ops.chunk_values import Allocate, Stacked
 from wdsload.ops.compiled_pipeline import CompiledPipeline
 from wdsload.ops.operation import Chunk
 from wdsload.ops.user_code.underway import Progress, progress_of
@@ -38,6 +41,7 @@ _PLACE = struct.Struct("<qq")
 _NOTICE = struct.Struct("<Q200s")  # a sample's seed, and the stage
 _REQUEST = struct.Struct("<qqqqq")  # the chunk's place, the pass's number, and its stages' place
 _GUARD_ADVICE = 'A script that spawns workers needs `if __name__ == "__main__":`.'
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
 
 
 class Line:
@@ -46,10 +50,17 @@ class Line:
     _reaping = threading.Lock()  # of two threads that wait for one process, one gets no status
 
     def __init__(
-        self, process: BaseProcess, connection: Connection, mailbox: Mailbox, notice: Mailbox
+        self,
+        process: BaseProcess,
+        connection: Connection,
+        mailbox: Mailbox,
+        notice: Mailbox,
+        blocks: Blocks | None,
+        worker: int,
     ) -> None:
         self.process, self.connection, self.mailbox = process, connection, mailbox
         self.notice = notice  # where the worker says what it is doing
+        self._blocks, self._worker = blocks, worker
         self.stages = 0, 0, 0
 
     def progress(self) -> Progress | None:
@@ -68,22 +79,43 @@ class Line:
         sizes: Sequence[int] | None,
         allocators: tuple[Allocate, Allocate],
         seconds: Seconds,
+        is_split: bool,
     ) -> Any:
-        """The chunk's values, or its finished batches if `sizes` is given."""
-        place = self.mailbox.put((samples, stored.offsets, stored.nbytes, sizes))
+        """The chunk's values, or its finished batches if `sizes` is given.
+
+        `allocators` are for stacked values and for other arrays. `is_split`: whether the first
+        gives rows of a step that other chunks fill too.
+        """
+        (named, other), bucket = allocators, int(samples.info["bucket"][0])
+        if loan := self._blocks and Loan(self._blocks, self._worker):
+            named, other = named if is_split else loan.allocate, loan.allocate
+            if is_split:
+                loan.add_rows(bucket, len(samples), named)
+        request = samples, stored.offsets, stored.nbytes, sizes, loan and loan.terms
         try:
-            self.connection.send_bytes(_REQUEST.pack(*place, *self.stages))
-            if self.connection not in wait([self.connection, self.process.sentinel]):
-                raise EOFError
-            place = _PLACE.unpack(self.connection.recv_bytes())
-        except (EOFError, OSError):
-            raise self._death(samples) from None
-        result, spent = self.mailbox.get(*place, *allocators)
+            place, wanted = self.mailbox.get(*self._exchange(samples, self.mailbox.put(request)))
+            result, spent = self.mailbox.get(*place, named, other, loan)
+        finally:
+            if loan:
+                loan.end()
         for stage, elapsed in spent.items():
             seconds[stage] += elapsed
         if isinstance(result, BaseException):
             raise result
+        if loan:
+            loan.learn(wanted)
+            if is_split:
+                loan.learn_rows(bucket, result)
         return result
+
+    def _exchange(self, samples: Samples, place: tuple[int, int]) -> tuple[int, int]:
+        try:
+            self.connection.send_bytes(_REQUEST.pack(*place, *self.stages))
+            if self.connection not in wait([self.connection, self.process.sentinel]):
+                raise EOFError
+            return _PLACE.unpack(self.connection.recv_bytes())
+        except (EOFError, OSError):
+            raise self._death(samples) from None
 
     def _death(self, samples: Samples) -> WorkerError:
         with self._reaping:
@@ -108,8 +140,8 @@ class Workers:
     Forked ones serve only that pass, since programs rely on them to see their globals afresh.
     """
 
-    def __init__(self, start_method: str | None) -> None:
-        self._method = start_method or _default_method()
+    def __init__(self, start_method: str | None, blocks: Blocks | None) -> None:
+        self._method, self.blocks = start_method or _default_method(), blocks
         self.lines: list[Line] = []
         self._processes: list[BaseProcess] = []
         # As a large argument, the stages would make each start() wait for that worker's imports.
@@ -147,11 +179,12 @@ class Workers:
                 box.names_classes = self._parcel is None  # forked
             process = context.Process(
                 target=_serve,
-                args=(payload, theirs, boxes, notice),
+                args=(payload, theirs, boxes, notice, self.blocks and self.blocks.file),
                 name="wdsload-worker",
                 daemon=True,
             )
-            self.lines += [Line(process, *pair, notice) for pair in zip(ours, boxes, strict=True)]
+            for pair in zip(ours, boxes, strict=True):
+                self.lines.append(Line(process, *pair, notice, self.blocks, len(self._free)))
             self._free.append(self.lines[-LINES_PER_WORKER:])
             try:
                 process.start()
@@ -218,12 +251,14 @@ def _serve(
     connections: Sequence[Connection],
     boxes: Sequence[Mailbox],
     notice: Mailbox,
+    file: BlockFile | None,
 ) -> None:
     """A forked worker is given the stages themselves, and any other the mailbox that has them."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers itself
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gc.freeze()  # the parent's garbage may hold CUDA tensors
     torch.set_num_threads(1)
+    _keep_freed_memory()
     threading.Thread(target=_watch, args=(os.getppid(), notice), daemon=True).start()
     loaded = 0
     for box in boxes:
@@ -243,13 +278,22 @@ def _serve(
         if not isinstance(given, Mailbox):
             compiled = given
         elif number != loaded:
-            stages = given.get(stages_offset, stages_nbytes, allocate_new, allocate_new)
+            stages = given.get(stages_offset, stages_nbytes)
             compiled, loaded = pickle.loads(stages), number
-        place = _answer(compiled, mailbox, offset, nbytes)
+        place = _answer(compiled, mailbox, offset, nbytes, file)
+        place = mailbox.put((place, mailbox.borrowed.wanted if mailbox.borrowed else Counter()))
         with contextlib.suppress(OSError, AttributeError, ValueError):
             sys.stdout.flush()  # a worker may be killed at any time
         with contextlib.suppress(ConnectionError):
             connection.send_bytes(_PLACE.pack(*place))
+
+
+def _keep_freed_memory() -> None:
+    """glibc would give each chunk's results back to the system, and take fresh pages again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        for nbytes in 2**25, 2**29:  # older versions refuse the second
+            mallopt(_M_MMAP_THRESHOLD, nbytes)
 
 
 def _watch(parent: int, notice: Mailbox) -> None:
@@ -263,12 +307,13 @@ def _watch(parent: int, notice: Mailbox) -> None:
 
 
 def _answer(
-    compiled: CompiledPipeline, mailbox: Mailbox, offset: int, nbytes: int
+    compiled: CompiledPipeline, mailbox: Mailbox, offset: int, nbytes: int, file: BlockFile | None
 ) -> tuple[int, int]:
     seconds: Seconds = defaultdict(float)
     mailbox.restart(offset + nbytes)
     try:
-        samples, offsets, size, sizes = mailbox.get(offset, nbytes, allocate_new, allocate_new)
+        samples, offsets, size, sizes, terms = mailbox.get(offset, nbytes)
+        mailbox.borrowed = file and Borrowed(file, terms)
         chunk = Chunk(samples, mailbox.view(0, size), offsets, mailbox.allocate)
         made = compiled.run(chunk, sizes, mailbox.allocate, seconds)
         values = made if sizes is None else {}

@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 from wdsload.errors import StageError, UsageError
 from wdsload.ops.branch_program import Seconds
 from wdsload.ops.chunk_values import Absent, Allocate, Values, allocate_new, as_list, to_samples
-from wdsload.ops.collate import collate, only_rows
+from wdsload.ops.collate import collate, collate_by, only_rows
 from wdsload.ops.packs import PackMerger
 from wdsload.ops.user_code.calls import KEPT_BY_MAP, call_on, label
 from wdsload.ops.user_code.seeding import like_a_worker, seed_generators
@@ -111,7 +111,7 @@ class BatchMaker:
         try:
             if self._collate is not None:
                 samples = to_samples(values | {"__valid__": valid.tolist()})
-                batch = _marked(self._collate(samples), marks)
+                batch = _marked(collate_by(self._collate, samples, allocate), marks)
             for call in self._stages:
                 stage = f"{label(call)} on the batch"
                 if call.names is None:

@@ -1,11 +1,12 @@
 """Join a step's values into a batch."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data._utils import collate as torch_collate
 
 from wdsload.errors import UsageError
 from wdsload.ops.chunk_values import (
@@ -20,6 +21,8 @@ from wdsload.ops.chunk_values import (
     stacked,
 )
 from wdsload.spec.stages import Padding
+
+_FEWEST_TO_STACK = 2048  # values in a tensor; torch stacks smaller ones sooner
 
 
 def join(parts: Sequence[Values], whole: Mapping[str, np.ndarray]) -> Values:
@@ -65,6 +68,23 @@ def collate(values: Values, paddings: Mapping[str, Padding], allocate: Allocate)
         else:
             batch[name] = _collated(name, as_list(series), as_list(values["__key__"]), allocate)
     return batch
+
+
+def collate_by(fn: Callable[[Any], Any], samples: list[Any], allocate: Allocate) -> Any:
+    """`fn(samples)`. torch's own function stacks into our memory, as it would a DataLoader's."""
+    kinds: Any = torch_collate.default_collate_fn_map
+    stack = torch_collate.collate_tensor_fn
+    if fn is not torch_collate.default_collate or kinds.get(torch.Tensor) is not stack:
+        return fn(samples)
+
+    def stack_here(tensors: Sequence[Any], **options: Any) -> Any:
+        if {*map(type, tensors)} == {torch.Tensor} and tensors[0].numel() >= _FEWEST_TO_STACK:
+            alike = stacked("", [*tensors], allocate)
+            if isinstance(alike, Stacked):
+                return alike.tensor()
+        return stack(tensors, **options)
+
+    return torch_collate.collate(samples, collate_fn_map=kinds | {torch.Tensor: stack_here})
 
 
 def _sequences(series: Series) -> list[Any]:

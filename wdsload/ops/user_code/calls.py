@@ -20,6 +20,7 @@ from wdsload.ops.vision.deferred.image import (
     make_images,
     pending_pixels,
 )
+from wdsload.ops.vision.deferred.shortcuts import Shortened, shortcut_of
 from wdsload.ops.vision.fused import Fused
 from wdsload.ops.vision.processors import CompiledProcessor
 from wdsload.ops.vision.sizes import check_equal, check_upright, size_of, sizes_on_canvas
@@ -47,6 +48,7 @@ class Call(NamedTuple):
     refusal: str | None = None  # why no chain took it
     pictures: frozenset[str] = frozenset()  # the values that are arrays of pixels, [H, W, ...]
     defers: bool = False  # whether it is a library's, and so may get a deferred copy of an image
+    shortened: Shortened | None = None  # does the same to one value, sooner
 
 
 @dataclass
@@ -72,8 +74,10 @@ class Calls(Operation):
         self._calls: list[Call] = []
 
     def add(self, added: Call) -> None:
-        self._calls.append(added)
         call = added.stage
+        if added.defers and len(call.names or ()) == 1 and shortcut_of(call.fn):
+            added = added._replace(shortened=Shortened([call.fn]))
+        self._calls.append(added)
         self.is_user_code |= not call.threads
         if call.names is None or self.inputs is None:
             self.inputs = self.outputs = None
@@ -201,7 +205,7 @@ def _on_sample(given: Call, sample: dict[str, Any], values: Values) -> dict[str,
     elif len(call.names) > 1:
         sizes = {name: size_of(sample[name], name in given.pictures) for name in call.names}
         check_upright(sizes, {name for name in sizes if not is_image(sample[name])})
-    call_on(call.fn, call.names, sample)
+    call_on(given.shortened or call.fn, call.names, sample)
     return sample
 
 

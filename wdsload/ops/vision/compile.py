@@ -1,9 +1,10 @@
 """`wdsload.compile`: a transform that uses the kernel wherever it is called.
 
-Its random parts are the transform's own, run on a deferred image. So it draws the same numbers for
-an image as for a mask or a tensor, which the kernel could not take.
+It draws the transform's own numbers, and notes their work on a deferred image. So it draws the same
+for an image as for a mask or a tensor, which the kernel could not take.
 """
 
+import itertools
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -21,6 +22,7 @@ from wdsload.ops.vision.chains.chain import Transform
 from wdsload.ops.vision.chains.recognise import Wrapper, flatten, is_library_transform, parts_within
 from wdsload.ops.vision.deferred.functionals import noting_functionals
 from wdsload.ops.vision.deferred.image import Family, deferred, make_images
+from wdsload.ops.vision.deferred.shortcuts import Shortened, shortcut_of
 from wdsload.ops.vision.fused import Fused, fused
 from wdsload.ops.vision.processors import CompiledProcessor, is_processor
 
@@ -44,7 +46,12 @@ class _Parts:
         self._is_joint = is_joint
         parts = fused(flatten(transform, is_joint=is_joint), is_joint)
         # Only a part that is known may get a copy in place of the caller's image.
-        self._parts = [(fn, is_library_transform(fn)) for fn in parts]
+        self._parts: list[tuple[Transform, bool]] = []
+        for is_short, run in itertools.groupby(parts, lambda fn: bool(shortcut_of(fn))):
+            if is_short and not is_joint:
+                self._parts.append((Shortened([*run]), True))
+            else:
+                self._parts += [(fn, is_library_transform(fn)) for fn in run]
         self.draws_elsewhere = any(_draws_elsewhere(p) for fn in parts for p in parts_within(fn))
         read = [each for fn in parts if isinstance(fn, Fused) for each in fn.transforms]
         read += [each for each in parts_within(transform) if flatten(each) != [each]]

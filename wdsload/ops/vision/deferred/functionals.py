@@ -29,12 +29,12 @@ _RESAMPLINGS = {
     v1.InterpolationMode.BICUBIC: Image.Resampling.BICUBIC,
 }
 # torchvision makes these results of new images or of arrays, which have no `info`.
-_FORGETTING = Edit.BRIGHTNESS, Edit.CONTRAST, Edit.HUE, Edit.GREY, Edit.GAUSSIAN_BLUR
+FORGETTING = Edit.BRIGHTNESS, Edit.CONTRAST, Edit.HUE, Edit.GREY, Edit.GAUSSIAN_BLUR
 
 
 def _edited(pending: PendingPixels, kind: Edit, *values: float) -> Image.Image:
     image: Image.Image = pending.noted(Look.edited, kind, *values)
-    if kind in _FORGETTING:
+    if kind in FORGETTING:
         image.info.clear()
     return image
 

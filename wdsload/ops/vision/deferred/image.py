@@ -142,7 +142,10 @@ class PendingPixels:
         origin, look = self.shared()
         if (changed := note(look, *args, **options)) is None:
             return None
-        return _new_image(Sight(origin, changed), self._family, self._attributes["info"].copy())
+        return self.relative(origin, changed)
+
+    def relative(self, origin: StoredImage | np.ndarray, look: Look) -> Image.Image:
+        return _new_image(Sight(origin, look), self._family, self._attributes["info"].copy())
 
     def shared(self) -> Sight:
         """For another result to build on. Edits that a second one needs too are done once."""

@@ -40,7 +40,7 @@ def _are_modest(numbers: Any, count: int) -> bool:
     return isinstance(numbers, _LISTS) and len(numbers) == count and all(map(is_modest, numbers))
 
 
-def _as_size(given: Any) -> tuple[int, int] | None:
+def as_size(given: Any) -> tuple[int, int] | None:
     if not (isinstance(given, _LISTS) and len(given) == 2):
         return None
     if not (isinstance(given[0], _WHOLE) and isinstance(given[1], _WHOLE)):
@@ -62,7 +62,7 @@ def _crop(look: Look, box: Any = None) -> Look | None:
     if not _are_modest(box, 4):
         return None
     left, top, right, bottom = map(round, box)
-    size = _as_size((right - left, bottom - top))
+    size = as_size((right - left, bottom - top))
     return size and look.cropped(left, top, *size)
 
 
@@ -71,7 +71,7 @@ def _resize(
 ) -> Look | None:
     chosen = Image.Resampling.BICUBIC if resample is None else resample
     is_plain = not (others or options) or all(v is None for v in (*others, *options.values()))
-    if is_plain and isinstance(chosen, int) and chosen in _FILTERS and (size := _as_size(size)):
+    if is_plain and isinstance(chosen, int) and chosen in _FILTERS and (size := as_size(size)):
         return look.resized(size, _FILTERS[chosen])
     return None
 
@@ -112,7 +112,7 @@ def _transform(
     is_colour = type(colour) is tuple and len(colour) == 3
     is_colour = is_colour and all(type(level) is int and 0 <= level < 256 for level in colour)
     is_known = method == Image.Transform.AFFINE and resample in _WARPING and fill == 1
-    if is_known and is_colour and _are_modest(data, 6) and (size := _as_size(size)):
+    if is_known and is_colour and _are_modest(data, 6) and (size := as_size(size)):
         return look.edited(Edit.AFFINE, *data, _FILTERS[resample], *colour, *size, size=size)
     return None
 
