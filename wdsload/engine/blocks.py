@@ -4,6 +4,7 @@ The loader owns every block. It lends some with each chunk, and a block is lent 
 array refers to it. They lie in an anonymous file, so the size of /dev/shm is no limit.
 """
 
+import atexit
 import contextlib
 import ctypes
 import math
@@ -45,7 +46,7 @@ class BlockFile:
     """Is mapped in parts, each from one power of two to the next. No block crosses those."""
 
     def __init__(self, descriptor: int) -> None:
-        self.descriptor, self._parts = descriptor, dict[int, memoryview]()
+        self.descriptor, self._parts = descriptor, dict[int, Any]()
         self._written: dict[int, int] = {}  # the most bytes, by offset
         self.close = weakref.finalize(self, os.close, descriptor)  # the parts stay mapped
         self.close.atexit = False
@@ -58,7 +59,7 @@ class BlockFile:
         start = 1 << offset.bit_length() - 1
         if (part := self._parts.get(start)) is None:
             part = self._parts.setdefault(start, self._mapped(start))
-        return np.frombuffer(part[offset - start : offset - start + nbytes], np.uint8)
+        return np.ndarray(nbytes, np.uint8, part, offset - start)
 
     def to_write(self, offset: int, nbytes: int) -> np.ndarray:
         """Mapping pages all at once costs a third of what a fault for each does."""
@@ -70,11 +71,11 @@ class BlockFile:
 
     def offset_of(self, array: np.ndarray) -> int | None:
         for start, part in [*self._parts.items()]:
-            if 0 <= (within := array.ctypes.data - ctypes.addressof(part.obj)) < start:  # type: ignore[arg-type]
+            if 0 <= (within := array.ctypes.data - ctypes.addressof(part)) < start:
                 return start + within
         return None
 
-    def _mapped(self, start: int) -> memoryview:
+    def _mapped(self, start: int) -> Any:
         """Python's mmap would hold a descriptor for as long as the user keeps a batch."""
         access = mmap.PROT_READ | mmap.PROT_WRITE
         address = _libc.mmap(None, start, access, mmap.MAP_SHARED, self.descriptor, start)
@@ -82,11 +83,30 @@ class BlockFile:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         memory = (ctypes.c_ubyte * start).from_address(address)
         weakref.finalize(memory, _libc.munmap, address, start).atexit = False
-        return memoryview(memory).cast("B")
+        return memory
 
 
 def _received(duplicate: Any) -> BlockFile:
     return BlockFile(duplicate.detach())
+
+
+class _Lease(weakref.ref[np.ndarray]):
+    """One object, where `weakref.finalize` makes five: those would bring on full collections."""
+
+    __slots__ = "blocks", "forks_before", "offset", "shelf"
+    blocks: "Blocks"
+    forks_before: int
+    offset: int
+    shelf: Shelf
+
+
+_leases: dict[int, _Lease] = {}  # by id
+atexit.register(_leases.clear)
+
+
+def _end_lease(lease: _Lease) -> None:
+    del _leases[id(lease)]
+    lease.blocks.release(lease.shelf, lease.offset, lease.forks_before)
 
 
 class Blocks:
@@ -128,7 +148,9 @@ class Blocks:
         """The block's bytes. It is put back when nothing refers to them."""
         memory = self.file.view(offset, shelf[1])
         self._leased.add(offset)
-        weakref.finalize(memory, self._end_lease, shelf, offset, self._forks.count).atexit = False
+        lease = _Lease(memory, _end_lease)
+        lease.blocks, lease.shelf, lease.offset = self, shelf, offset
+        lease.forks_before, _leases[id(lease)] = self._forks.count, lease
         return memory
 
     def put_back(self, shelf: Shelf, offset: int) -> None:
@@ -152,7 +174,7 @@ class Blocks:
             self.file.view(offset, size)  # maps it while the file is open
         return offset
 
-    def _end_lease(self, shelf: Shelf, offset: int, forks_before: int) -> None:
+    def release(self, shelf: Shelf, offset: int, forks_before: int) -> None:
         if os.getpid() == self._owner:
             self._leased.discard(offset)
             self._settle(shelf, offset, forks_before, self._forks.count)

@@ -24,11 +24,15 @@ class Forks:
         return after < until and any(after < number <= until for number in [*self._pipes])
 
     def refresh(self) -> None:
-        with _lock:
+        if not self._pipes or not _lock.acquire(blocking=False):  # the collector may be the caller
+            return
+        try:
             for number, pipe in [*self._pipes.items()]:
-                with contextlib.suppress(OSError):  # it is still open, or there is none
+                with contextlib.suppress(OSError, KeyError):  # it is still open, or there is none
                     os.read(pipe, 1)
                     os.close(self._pipes.pop(number))
+        finally:
+            _lock.release()
 
     def _note(self) -> None:
         if not self._is_in_use():

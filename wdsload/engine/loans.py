@@ -71,12 +71,12 @@ class Borrowed:
         self.wanted: Counter[int] = Counter()  # by size
 
     def room(
-        self, name: str | None, shape: tuple[int, ...], dtype: DTypeLike, nbytes: int
+        self, name: str | None, shape: tuple[int, ...], dtype: np.dtype, nbytes: int
     ) -> tuple[int, np.ndarray] | None:
         """An offset, and the bytes there. `name` is given for the rows of a value."""
         blocks, rows = self._terms
         if name is not None and rows is not None:
-            if name not in rows or rows[name][1:] != (shape, np.dtype(dtype)):
+            if name not in rows or rows[name][1:] != (shape, dtype):
                 return None
             return rows[name][0], self._file.to_write(rows[name][0], nbytes)
         if nbytes < SMALLEST_BYTES:

@@ -65,23 +65,24 @@ class Mailbox:
         return offset, self.view(offset, nbytes)
 
     def allocate(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        place, array = self._room(name, shape, dtype)
+        place, array = self._room(name, shape, np.dtype(dtype))
         self._places[array.ctypes.data] = place
         self._arrays.append(array)
         return array
 
     def place(self, name: str | None, array: np.ndarray) -> _Place:
         """Of this array's bytes, which are copied in unless they are here already."""
-        if array.flags.c_contiguous and (place := self._places.get(array.ctypes.data)):
+        may_be_here = self._places and array.flags.c_contiguous
+        if may_be_here and (place := self._places.get(array.ctypes.data)):
             return place
         place, room = self._room(name, array.shape, array.dtype)
         room[...] = array
         return place
 
     def _room(
-        self, name: str | None, shape: tuple[int, ...], dtype: DTypeLike
+        self, name: str | None, shape: tuple[int, ...], dtype: np.dtype
     ) -> tuple[_Place, np.ndarray]:
-        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        nbytes = math.prod(shape) * dtype.itemsize
         lent = self.borrowed and self.borrowed.room(name, shape, dtype, nbytes)
         offset, memory = lent or self.reserve(nbytes)
         return (offset, bool(lent)), np.ndarray(shape, dtype, memory)

@@ -291,8 +291,8 @@ def _serve(
 def _keep_freed_memory() -> None:
     """glibc would give each chunk's results back to the system, and take fresh pages again."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_TRIM_THRESHOLD, 2**30)
-        for nbytes in 2**25, 2**29:  # older versions refuse the second
+        mallopt(_M_TRIM_THRESHOLD, 2**29)
+        for nbytes in 2**25, 2**28:  # older versions refuse the second
             mallopt(_M_MMAP_THRESHOLD, nbytes)
 
 
