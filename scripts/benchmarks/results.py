@@ -112,7 +112,8 @@ def run(settings: Settings) -> Iterator[Table]:
     data, rows = wdsload.open(settings.shards("tiny").folder).decode(x="cls"), []
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as in a worker
-    for name, result in [*RESULTS.items()][: 1 if settings.quick else None]:
+    for name, result in [*RESULTS.items()][: 2 if settings.quick else None]:
+        result = result._replace(batch=2) if settings.quick else result
         entrants = [(make, workers) for make in (_ours, _theirs) for workers in (0, WORKERS)]
         turns = [
             [

@@ -54,3 +54,29 @@ def test_a_stage_after_your_code_sees_settings_that_the_code_changes(tmp_path):
     photos = wdsload.open(datasets.write(tmp_path, samples))
     found = photos.decode(x="png").transform("x", v1.Compose([grow, crop]))
     assert [sample["x"].width for sample in found] == [image.width // 2 for image in IMAGES]
+
+
+def test_a_size_that_becomes_one_number_means_what_it_does_to_torchvision():
+    crop = v1.RandomResizedCrop(8)
+    crop.size = 12
+    assert seeded(0, wdsload.compile(crop), IMAGES[0])[0].size == seeded(0, crop, IMAGES[0])[0].size
+
+
+def test_a_hook_that_is_added_later_is_called():
+    flip, seen = v1.RandomHorizontalFlip(), []
+    compiled = wdsload.compile(flip)
+    compiled(IMAGES[0])
+    flip.register_forward_hook(lambda *arguments: seen.append(1))
+    for _ in range(100):
+        compiled(IMAGES[0])
+    assert len(seen) == 100
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_normalising_in_your_code_gives_the_very_same_floats(inplace):
+    normalise = v1.Normalize((0.485, 0.456, 0.406), [0.229, 0.224, 0.225], inplace)
+    ours, theirs = (v1.ToTensor()(IMAGES[0]) for _ in range(2))
+    assert torch.equal(wdsload.compile(lambda tensor: normalise(tensor))(ours), normalise(theirs))
+    assert torch.equal(ours, theirs)
+    with pytest.raises(ValueError, match="zero"):
+        wdsload.compile(lambda tensor: v1.Normalize([0.0] * 3, [0.0] * 3)(tensor))(ours)

@@ -12,6 +12,7 @@ import xxhash
 from wdsload.ops.user_code.held_objects import UNSEEN, held_by, is_library, search
 
 _MOST_ARRAY_BYTES = 2**28  # hashing more takes longer than starting workers
+_HOOKS = "_forward_hooks", "_forward_pre_hooks"  # of a Module's many empty dicts
 
 
 class Snapshot:
@@ -58,8 +59,8 @@ class AttributeSnapshot:
 
     def __init__(self, transforms: Sequence[object]) -> None:
         self._holders: list[Any] = [vars(fn) for fn in transforms]
-        for value in [value for holder in self._holders for value in holder.values()]:
-            if isinstance(value, list) or (isinstance(value, dict) and value):
+        for name, value in [item for holder in self._holders for item in holder.items()]:
+            if isinstance(value, list) or (isinstance(value, dict) and (value or name in _HOOKS)):
                 self._holders.append(value)
             elif dataclasses.is_dataclass(value):  # a processor's size
                 self._holders.append(vars(value))

@@ -105,6 +105,38 @@ _NOTES: dict[str, tuple[Note, dict[str, Any]]] = {
 }
 
 
+def _normalising(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The same arithmetic, without a copy of the tensor, and with its constants made once."""
+
+    @functools.lru_cache(64)
+    def constants(
+        mean: tuple[float, ...], std: tuple[float, ...]
+    ) -> tuple[torch.Tensor, ...] | None:
+        with torch.inference_mode(False):
+            both = torch.tensor([mean, std], dtype=torch.float32, device="cpu")[..., None, None]
+        trial = torch.arange(len(mean) * 4, dtype=torch.float32, device="cpu").view(-1, 2, 2)
+        is_same = both[1].all() and original(trial, mean, std).equal((trial - both[0]) / both[1])
+        return both.unbind() if is_same else None
+
+    @functools.wraps(original)
+    def wrapper(tensor: Any, mean: Any, std: Any, inplace: bool = False) -> Any:
+        is_usual = type(tensor) is torch.Tensor and _are_per_channel(tensor, mean, std)
+        if is_usual and not inplace and (both := constants((*mean,), (*std,))):
+            return tensor.sub(both[0]).div_(both[1])
+        return original(tensor, mean, std, inplace)
+
+    wrapper.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+    return wrapper
+
+
+def _are_per_channel(tensor: torch.Tensor, mean: Any, std: Any) -> bool:
+    if not (tensor.ndim == 3 and tensor.dtype is torch.float32 and tensor.is_cpu):
+        return False
+    if not ({type(mean), type(std)} <= {list, tuple} and tensor.is_contiguous()):
+        return False
+    return len(mean) == len(std) == len(tensor) and {*map(type, (*mean, *std))} == {float}
+
+
 class _Wrapping(NamedTuple):
     holder: dict[Any, Any]
     key: object
@@ -152,11 +184,16 @@ def _wrappings() -> list[_Wrapping]:
     for name, (note, tested) in _NOTES.items():
         kernels = registry.get(getattr(v2, name, None), {})
         for holder, key in (vars(v1), name), (kernels, Image.Image):
-            original = holder.get(key)
-            # A function that someone has replaced may draw numbers, or count its calls.
-            if getattr(original, "__globals__", {}).get("__name__", "").startswith("torchvision."):
+            if _is_torchvisions(original := holder.get(key)):
                 found.append(_Wrapping(holder, key, original, _wrapped(original, note, tested)))
+    if _is_torchvisions(v1.normalize):
+        found.append(_Wrapping(vars(v1), "normalize", v1.normalize, _normalising(v1.normalize)))
     return found
+
+
+def _is_torchvisions(fn: Any) -> bool:
+    """A function that someone has replaced may draw numbers, or count its calls."""
+    return getattr(fn, "__globals__", {}).get("__name__", "").startswith("torchvision.")
 
 
 class _Noting:

@@ -147,9 +147,14 @@ class PendingPixels:
     def relative(self, origin: StoredImage | np.ndarray, look: Look) -> Image.Image:
         return _new_image(Sight(origin, look), self._family, self._attributes["info"].copy())
 
+    @property
+    def repeats(self) -> bool:
+        """Whether a further result would do the edits that an earlier one does."""
+        return self._is_shared and bool(self.sight.look.edits)
+
     def shared(self) -> Sight:
         """For another result to build on. Edits that a second one needs too are done once."""
-        if self._is_shared and self.sight.look.edits:
+        if self.repeats:
             self.levels()
         self._is_shared = True
         return self.sight

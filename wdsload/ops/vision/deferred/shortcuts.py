@@ -29,6 +29,9 @@ from wdsload.ops.vision.deferred.methods import as_size, is_modest
 
 Shortcut = Callable[[Look, torch.Tensor], Look]  # the tensor is room for one number
 _JITTERS = Edit.BRIGHTNESS, Edit.CONTRAST, Edit.SATURATION, Edit.HUE
+_SETTINGS = "p scale ratio brightness contrast saturation hue transforms".split()  # noqa: SIM905
+_PLAIN = int, float, list, tuple  # a snapshot would miss a change within an array or a ModuleList
+_CALLS_TO_WAIT = 64  # reading settings takes long, and code may change them for each sample
 
 
 def shortcut_of(fn: Transform) -> Shortcut | None:
@@ -40,15 +43,19 @@ def shortcut_of(fn: Transform) -> Shortcut | None:
         extended(Chain(), fn)
     except Refusal:
         return None
-    return make(fn)
+    settings = [vars(fn)[name] for name in _SETTINGS if name in vars(fn)]
+    is_plain = all(each is None or isinstance(each, _PLAIN) for each in settings)
+    return make(fn) if is_plain else None
 
 
 class Shortened:
-    """Neighbouring transforms. Their settings are read again whenever those have changed."""
+    """Neighbouring transforms. Once their settings change, they run themselves for a while."""
 
     def __init__(self, transforms: Sequence[Transform]) -> None:
         self.transforms = transforms
-        self._known: tuple[AttributeSnapshot, list[Shortcut | None]] | None = None
+        self._settings: AttributeSnapshot | None = None
+        self._known: list[Shortcut | None] = [None]
+        self._calls_to_wait = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shortened, (self.transforms,)
@@ -61,27 +68,30 @@ class Shortened:
         return value
 
     def _shortcuts(self) -> list[Shortcut | None]:
-        if (known := self._known) is None or known[0].have_changed():
+        if self._settings is None or self._settings.have_changed():
+            self._known, self._calls_to_wait = [None], _CALLS_TO_WAIT if self._settings else 1
             parts = [part for fn in self.transforms for part in parts_within(fn)]
-            known = self._known = AttributeSnapshot(parts), [*map(shortcut_of, self.transforms)]
-        return known[1]
+            self._settings = AttributeSnapshot(parts)
+        self._calls_to_wait -= 1
+        if not self._calls_to_wait:
+            self._known = [*map(shortcut_of, self.transforms)]
+        return self._known
 
 
 def _taken(shortcuts: list[Any], value: object) -> Image.Image | None:
     """None, with nothing drawn, if the transforms must do it themselves."""
     pending = pending_pixels(value)
-    if not (pending and all(shortcuts) and as_size(pending.sight.look.size)):
+    if not (pending and all(shortcuts) and as_size(pending.sight.look.size)) or pending.repeats:
         return None
     room = torch.empty(1)
     if room.dtype != torch.float32 or not room.is_cpu:
         return None
-    origin, before = pending.shared()
-    look = before
+    look = before = pending.sight.look
     for shortcut in shortcuts:
         look = shortcut(look, room)
     if look is before:
         return value  # type: ignore[return-value]
-    image = pending.relative(origin, look)
+    image = pending.relative(pending.shared().origin, look)
     if image.info and any(edit[0] in FORGETTING for edit in look.edits[len(before.edits) :]):
         image.info.clear()
     return image
@@ -127,7 +137,7 @@ def _jitter(fn: Any) -> Shortcut | None:
 
 
 def _resized_crop(fn: Any) -> Shortcut | None:
-    size, mode = as_size(fn.size[::-1]), getattr(fn.interpolation, "value", fn.interpolation)
+    size, mode = as_size(fn.size), getattr(fn.interpolation, "value", fn.interpolation)
     if not (size and fn.antialias and mode in ("bilinear", "bicubic")):
         return None
     logs = fn._log_ratio if hasattr(fn, "_log_ratio") else torch.tensor(fn.ratio).log()
@@ -147,7 +157,7 @@ def _resized_crop(fn: Any) -> Shortcut | None:
         return (width - w) // 2, (height - h) // 2, w, h
 
     def crop(look: Look, room: torch.Tensor) -> Look:
-        return look.cropped(*box(*look.size, room)).resized(size, filter)
+        return look.cropped(*box(*look.size, room)).resized((size[1], size[0]), filter)
 
     return crop if narrowest <= 1 <= widest else None  # else the last resort may be empty
 
