@@ -74,15 +74,20 @@ def assert_same(found, expected):
         assert torch.equal(ours, theirs) if torch.is_tensor(ours) else np.array_equal(ours, theirs)
 
 
+def shared_sizes():
+    """The memory that each of the loader's files takes, by its inode."""
+    files = [each for each in Path("/proc/self/fd").iterdir() if each.exists()]
+    found = [each.stat() for each in files if "memfd:wdsload" in os.readlink(each)]
+    return {each.st_ino: 512 * each.st_blocks for each in found}
+
+
 def shared_bytes(batch):
     """The memory that the file behind the batch's first tensor takes."""
     address = next(filter(torch.is_tensor, tree_leaves(batch["x"]))).data_ptr()
     for line in Path("/proc/self/maps").read_text().splitlines():
-        span, _, _, _, inode, *name = line.split()
+        span, _, _, _, inode, *_ = line.split()
         if int(span.split("-")[0], 16) <= address < int(span.split("-")[1], 16):
-            assert "memfd:wdsload" in name[0]
-            files = (each.stat() for each in Path("/proc/self/fd").iterdir() if each.exists())
-            return next(512 * each.st_blocks for each in files if each.st_ino == int(inode))
+            return shared_sizes()[int(inode)]
 
 
 @pytest.mark.parametrize("name", PIPELINES)
@@ -117,11 +122,14 @@ def test_a_worker_takes_no_fresh_pages_and_memory_stays_bounded(data):
         faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         return [filled(n, 4 * SIZE), filled(n, 4 * SIZE), faults]
 
+    others = shared_sizes()
     with data.repeat(50).transform("x", views).batch(16).load(workers=1) as loader:
         kept, faults = [], []
         for batch in loader:
             kept.append(batch["x"][5][1])  # which must not keep the rest of its batch
             faults.append(batch["x"][0][2])
+        own = [size for inode, size in shared_sizes().items() if inode not in others]
+        assert sum(own) - shared_bytes(batch) < 2 * 5 * 2**20  # two mailboxes
         assert shared_bytes(batch) < (len(kept) + 2 * 8 * 32) * 16 * SIZE
     assert np.median(np.diff(faults[50::10])) < 160 * 128 / 10  # of 160 samples' pages
 

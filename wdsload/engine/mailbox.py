@@ -4,6 +4,7 @@ It is an anonymous file: it has no name to leave behind, and the size of /dev/sh
 Arrays are copied out of it, so large ones go into borrowed blocks where there are some.
 """
 
+import contextlib
 import io
 import math
 import mmap
@@ -26,6 +27,7 @@ from wdsload.engine.loans import Borrowed, Loan
 from wdsload.ops.chunk_values import Allocate, allocate_new, as_array
 
 _OUT_OF_BAND_BYTES = 4096
+_SPARE_BYTES = 4 * 2**20
 
 _Place = tuple[int, bool]  # an offset, and whether it is that of a borrowed block
 
@@ -38,7 +40,7 @@ class Mailbox:
         self._memory = np.empty(0, np.uint8)
         self._places: dict[int, _Place] = {}  # by address, of arrays allocated here
         self._arrays: list[np.ndarray] = []  # keeps those addresses from being used again
-        self.used = 0
+        self.used = self._most_needed = 0
         self.borrowed: Borrowed | None = None  # until the next restart
         self.names_classes = False  # whether the other side has the script's classes by name
 
@@ -117,6 +119,14 @@ class Mailbox:
         unpacker = _Unpacker(io.BytesIO(self.view(offset, nbytes).data))
         unpacker.array = array
         return unpacker.load()
+
+    def trim(self, needed: int) -> None:
+        """Give back the pages far past these bytes, as after results that found no blocks."""
+        kept, self._most_needed = 2 * needed + _SPARE_BYTES, max(self._most_needed, needed)
+        if self._most_needed > kept:
+            start, self._most_needed = kept - kept % mmap.PAGESIZE, needed
+            with contextlib.suppress(OSError), mmap.mmap(self._descriptor, 0) as whole:
+                whole.madvise(mmap.MADV_REMOVE, start)
 
     def close(self) -> None:
         self.restart()

@@ -93,8 +93,9 @@ class Line:
                 loan.add_rows(bucket, len(samples), named)
         request = samples, stored.offsets, stored.nbytes, sizes, loan and loan.terms
         try:
-            place, wanted = self.mailbox.get(*self._exchange(samples, self.mailbox.put(request)))
-            result, spent = self.mailbox.get(*place, named, other, loan)
+            answer = self._exchange(samples, self.mailbox.put(request))
+            (offset, nbytes), wanted = self.mailbox.get(*answer)
+            result, spent = self.mailbox.get(offset, nbytes, named, other, loan)
         finally:
             if loan:
                 loan.end()
@@ -103,6 +104,7 @@ class Line:
         if isinstance(result, BaseException):
             raise result
         if loan:
+            self.mailbox.trim(sum(answer))
             loan.learn(wanted)
             if is_split:
                 loan.learn_rows(bucket, result)
@@ -313,7 +315,7 @@ def _answer(
     mailbox.restart(offset + nbytes)
     try:
         samples, offsets, size, sizes, terms = mailbox.get(offset, nbytes)
-        mailbox.borrowed = file and Borrowed(file, terms)
+        mailbox.borrowed = Borrowed(file, terms) if file else None
         chunk = Chunk(samples, mailbox.view(0, size), offsets, mailbox.allocate)
         made = compiled.run(chunk, sizes, mailbox.allocate, seconds)
         values = made if sizes is None else {}
