@@ -87,7 +87,7 @@ class Line:
         gives rows of a step that other chunks fill too.
         """
         (named, other), bucket = allocators, int(samples.info["bucket"][0])
-        if loan := self._blocks and Loan(self._blocks, self._worker):
+        if loan := Loan(self._blocks, self._worker) if self._blocks else None:
             named, other = named if is_split else loan.allocate, loan.allocate
             if is_split:
                 loan.add_rows(bucket, len(samples), named)
