@@ -8,6 +8,7 @@ cases (train and tiny unless given):
   lambda, recipe        Python transforms; TrivialAugment or ColorJitter, erasing and captions
   recipes               whole recipes, also one by one: clip, timm, timm-eval, reference, simclr,
                         dino, dino-compiled, convert, segmentation
+  results               what two workers gain for code with megabytes of results
   remote                from a local S3 server, with and without 50 ms added to each request
   shuffle               how well each order trains on data sorted by class, and what it costs on S3
   blend                 200 sources beside one dataset; a far step; packing sequences
@@ -55,6 +56,7 @@ from benchmarks import (
 from benchmarks.contenders import PEERS
 from benchmarks.data import CORES, Settings
 from benchmarks.report import Table
+from benchmarks.results import run as run_results
 
 from wdsload import native
 
@@ -92,6 +94,7 @@ CASES = {
     **{name: partial(throughput.run, name) for name in throughput.RACES},
     "recipes": partial(throughput.run_recipes, [*throughput.RECIPE_TITLES]),
     **{name: partial(throughput.run_recipes, [name]) for name in throughput.RECIPE_TITLES},
+    "results": run_results,
     "remote": remote.run,
     "blend": blends.run,
     "budgets": run_budgets,

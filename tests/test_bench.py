@@ -134,6 +134,7 @@ def test_webdataset_gives_our_floats(kind, chain, device, settings):
         "recipe",
         "dino",
         "dino-compiled",
+        "results",
         "gil",
         "serial",
         "memory",
