@@ -10,6 +10,7 @@ cases (train and tiny unless given):
                         dino, dino-compiled, convert, segmentation
   sound                 WAV, FLAC and MP3 to 16 kHz mono, and to Whisper's features
   processors, naflex    Hugging Face's image processors; timm's NaFlex transform with patches
+  results               what two workers gain for code with megabytes of results
   remote                from a local S3 server, with and without 50 ms added to each request
   shuffle               how well each order trains on data sorted by class, and what it costs on S3
   blend                 200 sources beside one dataset; a far step; packing sequences
@@ -65,6 +66,7 @@ from benchmarks import (
 from benchmarks.contenders import PEERS
 from benchmarks.data import CORES, Settings
 from benchmarks.report import Table
+from benchmarks.results import run as run_results
 
 from wdsload import native
 
@@ -104,6 +106,7 @@ CASES = {
     **{name: partial(throughput.run_recipes, [name]) for name in throughput.RECIPE_TITLES},
     "processors": partial(processors.run, [*processors.PROCESSORS]),
     "naflex": partial(processors.run, ["naflex"]),
+    "results": run_results,
     "remote": remote.run,
     "blend": blends.run,
     "groups": groups.run,

@@ -136,6 +136,7 @@ def test_webdataset_gives_our_floats(kind, chain, device, settings):
         "dino-compiled",
         "processors",
         "naflex",
+        "results",
         "gil",
         "serial",
         "memory",

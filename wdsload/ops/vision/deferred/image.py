@@ -142,11 +142,19 @@ class PendingPixels:
         origin, look = self.shared()
         if (changed := note(look, *args, **options)) is None:
             return None
-        return _new_image(Sight(origin, changed), self._family, self._attributes["info"].copy())
+        return self.relative(origin, changed)
+
+    def relative(self, origin: StoredImage | np.ndarray, look: Look) -> Image.Image:
+        return _new_image(Sight(origin, look), self._family, self._attributes["info"].copy())
+
+    @property
+    def repeats(self) -> bool:
+        """Whether a further result would do the edits that an earlier one does."""
+        return self._is_shared and bool(self.sight.look.edits)
 
     def shared(self) -> Sight:
         """For another result to build on. Edits that a second one needs too are done once."""
-        if self._is_shared and self.sight.look.edits:
+        if self.repeats:
             self.levels()
         self._is_shared = True
         return self.sight
