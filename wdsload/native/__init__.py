@@ -1,6 +1,6 @@
 """Turn stored bytes into pixels, through the C kernel where it is built and Pillow elsewhere.
 
-Every function but `tile_jpeg` works either way, so callers never ask which is in use.
+Every function but `tile_jpeg` and `render_planes` works either way.
 """
 
 from wdsload.native.edits import EDIT_LENGTH, PADDINGS, Edit, Edits
@@ -14,6 +14,7 @@ from wdsload.native.images import (
     open_trimmed,
     tile_jpeg,
 )
+from wdsload.native.planes import Planes, render_planes, yuv_matrix
 from wdsload.native.rendering import (
     open_mask,
     open_pixels,
@@ -24,7 +25,7 @@ from wdsload.native.rendering import (
     render_pixels,
 )
 from wdsload.native.renditions import Rendition, rendition
-from wdsload.native.structure import MAX_PIXELS
+from wdsload.native.structure import MAX_PIXELS, MAX_SIDE
 from wdsload.native.view import FILTERS, FLIPPED, MIRRORED, View, resized_view
 
 __all__ = [
@@ -32,10 +33,12 @@ __all__ = [
     "FILTERS",
     "FLIPPED",
     "MAX_PIXELS",
+    "MAX_SIDE",
     "MIRRORED",
     "PADDINGS",
     "Edit",
     "Edits",
+    "Planes",
     "Rendition",
     "View",
     "available",
@@ -53,8 +56,10 @@ __all__ = [
     "render_many",
     "render_masks",
     "render_pixels",
+    "render_planes",
     "rendition",
     "resized_view",
     "tile_jpeg",
     "warn_if_missing",
+    "yuv_matrix",
 ]

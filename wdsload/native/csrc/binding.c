@@ -8,6 +8,7 @@
 #include "isa.h"
 #include "jpeg.h"
 #include "libdeflate.h"
+#include "planes.h"
 
 #define QUOTE(text) #text
 #define TEXT_OF(macro) QUOTE(macro)
@@ -361,6 +362,41 @@ static PyObject *py_render_arrays(PyObject *Py_UNUSED(module), PyObject *argumen
     return release(&rendition.held, cause ? refuse(cause) : Py_NewRef(Py_None));
 }
 
+static PyObject *py_render_planes(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *given[3], *tuple;
+    Planes p;
+    YuvMatrix *m = &p.matrix;
+    if (!PyArg_ParseTuple(arguments, "((OOO)(nnn)(ii)ii(pp)(hhhhhh))O", &given[0], &given[1],
+                          &given[2], &p.strides[0], &p.strides[1], &p.strides[2], &p.width,
+                          &p.height, &p.shown_width, &p.depth, &p.halved_x, &p.halved_y, &m->black,
+                          &m->luma, &m->red_v, &m->green_u, &m->green_v, &m->blue_u, &tuple)) {
+        return NULL;
+    }
+    Rendition rendition = {0};
+    ptrdiff_t sizes[3];
+    for (int c = 0; c < 3; c++) {
+        const Py_buffer *plane = hold(&rendition.held, given[c], PyBUF_SIMPLE);
+        p.lines[c] = plane ? plane->buf : NULL;
+        sizes[c] = plane ? plane->len : 0;
+    }
+    hold_rendition(tuple, 1, &rendition);
+    Scratch *scratch = need_scratch();
+    if (!scratch) {
+        return release(&rendition.held, NULL);
+    }
+    if (!check_planes(&p, sizes) || rendition.options.is_mask) {
+        return release(&rendition.held, refuse("the planes do not fit their description"));
+    }
+    Job job;
+    Cause cause;
+    Py_BEGIN_ALLOW_THREADS
+    cause = find_job(&rendition, 0, &job);
+    cause = cause ? cause : run_job_on_planes(scratch, &job, &p);
+    scratch_shrink(scratch);
+    Py_END_ALLOW_THREADS
+    return release(&rendition.held, cause ? refuse(cause) : Py_NewRef(Py_None));
+}
+
 enum { UPRIGHT, TRIMMED, AS_STORED };
 
 static PyObject *decode(Image *image, int manner) {
@@ -485,6 +521,7 @@ static PyMethodDef METHODS[] = {
     {"gather", py_gather, METH_VARARGS, NULL},
     {"render", py_render, METH_VARARGS, NULL},
     {"render_arrays", py_render_arrays, METH_VARARGS, NULL},
+    {"render_planes", py_render_planes, METH_VARARGS, NULL},
     {"decode", py_decode, METH_VARARGS, NULL},
     {"check", py_check, METH_VARARGS, NULL},
     {"tile_jpeg", py_tile_jpeg, METH_VARARGS, NULL},

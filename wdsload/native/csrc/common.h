@@ -71,6 +71,7 @@ typedef enum {
     SLOT_WEIGHTS,
     SLOT_TAPS_X,
     SLOT_TAPS_Y,
+    SLOT_TAPS_STRETCH,
     SLOT_STRIP,
     SLOT_PLANES,
     SLOT_NARROWED,

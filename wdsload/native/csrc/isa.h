@@ -36,6 +36,20 @@ typedef struct {
     int64_t x, y, step_x, step_y;
 } Walk;
 
+/* Weights have YUV_BITS after the point. */
+enum { YUV_BITS = 13 };
+
+typedef struct {
+    int16_t black, luma, red_v, green_u, green_v, blue_u;
+} YuvMatrix;
+
+/* Part of a frame's row. Chroma has its nearest line, and the next nearest to mix in. */
+typedef struct {
+    const uint8_t *luma, *u[2], *v[2];
+    int depth;
+    bool is_halved;
+} YuvLine;
+
 INLINE uint32_t scramble(uint32_t bits) {
     bits = (bits ^ bits >> 16) * 0x9E3779B1;
     bits = (bits ^ bits >> 16) * 0x85EBCA77;
@@ -48,6 +62,9 @@ typedef struct {
     Across *across_grey, *across_rgbx;
     /* An RGBX row becomes three lines. */
     void (*split)(const uint8_t *from, int width, uint8_t *to, size_t line);
+    /* A frame's row becomes three lines of exactly `width` pixels. */
+    void (*from_yuv)(const YuvLine *from, const YuvMatrix *matrix, int width, uint8_t *to,
+                     size_t line);
     /* Mix 2 * pairs lines, `stride` bytes apart, into one. */
     void (*down)(const uint8_t *from, size_t stride, const int16_t *weights, int pairs, int shift,
                  int width, uint8_t *to);

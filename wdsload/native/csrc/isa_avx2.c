@@ -13,6 +13,7 @@ TARGET INLINE Words scaled(Words values, Words weights) {
 }
 
 #include "isa_edits.h"
+#include "isa_yuv.h"
 
 #define BOTH_LANES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
 #define BY_CHANNEL BOTH_LANES(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)
@@ -387,6 +388,7 @@ TARGET static void sample(const Texture *texture, Walk walk, int count, uint8_t 
 const Isa ISA_AVX2 = {.name = "avx2",
                       COMMON_LOOPS,
                       EDIT_LOOPS,
+                      .from_yuv = from_yuv,
                       .prefers_planes = true,
                       .split = split,
                       .to_grey = to_grey,

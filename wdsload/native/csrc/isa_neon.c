@@ -13,6 +13,7 @@ INLINE Words scaled(Words values, Words weights) {
 }
 
 #include "isa_edits.h"
+#include "isa_yuv.h"
 
 INLINE int16x8_t widen(uint8x8_t levels) { return vreinterpretq_s16_u16(vmovl_u8(levels)); }
 
@@ -135,6 +136,7 @@ static void sample(const Texture *texture, Walk walk, int count, uint8_t *to) {
     }
 }
 
-const Isa ISA_NEON = {.name = "neon", COMMON_LOOPS, EDIT_LOOPS, PLAIN_EXTRAS};
+const Isa ISA_NEON = {.name = "neon", COMMON_LOOPS, EDIT_LOOPS, PLAIN_EXTRAS,
+                      .from_yuv = from_yuv};
 
 #endif

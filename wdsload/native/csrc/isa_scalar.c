@@ -16,6 +16,7 @@ INLINE Words scaled(Words values, Words weights) {
 }
 
 #include "isa_edits.h"
+#include "isa_yuv.h"
 
 INLINE uint8_t weighted_level(const uint8_t *from, size_t step, const int16_t *weights, int pairs,
                               int shift) {
@@ -80,4 +81,5 @@ static void sample(const Texture *texture, Walk walk, int count, uint8_t *restri
     }
 }
 
-const Isa ISA_SCALAR = {.name = "scalar", COMMON_LOOPS, EDIT_LOOPS, PLAIN_EXTRAS};
+const Isa ISA_SCALAR = {.name = "scalar", COMMON_LOOPS, EDIT_LOOPS, PLAIN_EXTRAS,
+                      .from_yuv = from_yuv};
