@@ -109,6 +109,34 @@ def edit_at_random(rng):
             assert not is_sound
 
 
+def render_planes_at_random(rng):
+    """Each plane is exactly as large as it must be. A false description must be refused."""
+    best = extension.kernel.isa()
+    for _ in range(1500):
+        extension.kernel.use_isa(best if rng.random() < 0.7 else "scalar")
+        halved, depth = rng.integers(0, 2, 2).tolist(), int(rng.choice([8, 8, 10, 12]))
+        size = (rng.integers(1, rng.choice([4, 70]), 2) << halved).tolist()
+        shapes = [size, *[[side >> half for side, half in zip(size, halved, strict=True)]] * 2]
+        strides = [width * (1 + (depth > 8)) + int(rng.choice([0, 0, 3])) for width, _ in shapes]
+        lengths = [stride * height for stride, (_, height) in zip(strides, shapes, strict=True)]
+        buffers = [rng.integers(0, 256, length, np.uint8) for length in lengths]
+        shown = int(rng.choice([size[0], rng.integers(1, 200)]))
+        view, edits = images.random_view(rng, shown, size[1]), random_edits(rng, rng.choice([0, 2]))
+        out = np.empty(3 * math.prod(size_after(*view[10:12], edits[0])), rng.choice(["u1", "f4"]))
+        numbers = [*strides, *size, shown, depth, *native.yuv_matrix(0.2627, 0.0593, False)]
+        if not (is_sound := rng.random() < 0.7):
+            numbers[rng.integers(len(numbers))] = int(
+                rng.choice([-32768, -1, 0, 1, 9, 19999, 32767])
+            )
+        planes = buffers, numbers[:3], numbers[3:5], *numbers[5:7], halved, numbers[7:]
+        wanted = native.rendition(view, out, [0], filter=rng.choice(FILTERS), edits=edits)
+        try:
+            native.render_planes(native.Planes(*planes), wanted)
+        except UsageError:
+            assert not is_sound
+    extension.kernel.use_isa(best)
+
+
 def gather_at_random(rng):
     data = np.frombuffer(rng.bytes(100_000), np.uint8).copy()
     offsets = np.cumsum(rng.integers(-1500, 4000, 2000)) % 103_000 - 500
@@ -127,6 +155,7 @@ def main(path, rounds, seed=0):
     rng = np.random.default_rng(int(seed))
     gather_at_random(rng)
     edit_at_random(rng)
+    render_planes_at_random(rng)
     files = [file for file in images.all_cases().values() if extension.kernel.check(file, False)]
     best, accepted = extension.kernel.isa(), []
     for _ in range(int(rounds)):

@@ -2,6 +2,7 @@ import io
 import os
 import pickle
 import zipfile
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -10,7 +11,8 @@ from PIL import Image
 
 from tests.support.raw_sources import write, write_image, write_video
 from wdsload.errors import DataError, UsageError
-from wdsload.ops.decode import video as video_module
+from wdsload.format.media_headers import probe
+from wdsload.format.video_stream import VideoStream
 from wdsload.ops.decode.video import Video, zip_frames
 from wdsload.transforms import cover_and_crop
 
@@ -19,6 +21,9 @@ ENCODINGS = [
     ("mp4", "libx264", {"x264-params": "keyint=8:b-adapt=0:bframes=3"}),
     ("mp4", "libx264", X264_OPEN_GOP),
     ("mp4", "libx264", {"x264-params": "keyint=8:intra-refresh=1"}),
+    ("mkv", "libx264", {"x264-params": "keyint=8:intra-refresh=1:bframes=0:scenecut=0"}),
+    ("mp4", "libx265", {"x265-params": "keyint=8:log-level=none:pools=none:temporal-layers=3"}),
+    ("mp4", "libsvtav1", {"g": "8", "preset": "12", "svtav1-params": "lp=1"}),
     ("mp4", "libx265", {"x265-params": "keyint=8:log-level=none:pools=none"}),
     ("mov", "libx264", {"g": "8", "pixel_format": "yuv444p10le"}),
     ("mkv", "libx264", X264_OPEN_GOP),
@@ -59,6 +64,9 @@ def test_any_frame_equals_that_of_decoding_from_the_start(tmp_path, extension, c
     expected = decode_in_order(data)
     video = Video(data)
     assert (len(video), video.size, video.check()) == (30, (64, 48), (64, 48, 30))
+    assert probe(extension, data) == (64, 48, 30)
+    assert video.times == pytest.approx(np.arange(30) / 25)
+    assert (video.fps, video.duration) == pytest.approx((25, 1.2))
     for start in range(30):
         assert np.array_equal(Video(data)[start : start + 3], expected[start : start + 3]), start
     assert np.array_equal(video[[29, 3, 3, 17, -2]], expected[[29, 3, 3, 17, -2]])
@@ -82,10 +90,8 @@ def test_real_videos(shared_data, name, size, count, wanted):
 
 def test_a_late_frame_is_reached_without_decoding_the_early_ones(clip, monkeypatch):
     calls = []
-    decode = video_module._Stream._decode
-    monkeypatch.setattr(
-        video_module._Stream, "_decode", lambda *a, **k: calls.append(a) or decode(*a, **k)
-    )
+    decode = VideoStream._decode
+    monkeypatch.setattr(VideoStream, "_decode", lambda *a, **k: calls.append(a) or decode(*a, **k))
     video = Video(clip)
     assert len(video) == 30
     assert not calls
@@ -118,6 +124,70 @@ def test_shrinking_before_the_colour_conversion_gives_the_same_picture(tmp_path,
     )
     difference = cover_and_crop(shrunk, size, scale=1) - cover_and_crop(video[1], size, scale=1)
     assert np.abs(difference).mean() < 1
+
+
+@pytest.mark.parametrize(
+    "layout", ["yuv420p", "yuvj420p", "yuv422p", "yuv444p", "yuv444p10le", "yuv420p10le", "gray"]
+)
+@pytest.mark.parametrize(("matrix", "levels"), [(2, 0), (1, 1), (1, 2), (9, 1), (7, 1)])
+def test_colours_are_those_that_ffmpeg_gives(tmp_path, layout, matrix, levels):
+    def prepare(stream):
+        stream.codec_context.colorspace = matrix
+        stream.codec_context.color_range = 2 if "j" in layout else levels
+
+    options = {"pixel_format": layout, "preset": "ultrafast"}
+    path = write_video(tmp_path / "a.mp4", moving(1, (74, 48)), options=options, prepare=prepare)
+    difference = abs(Video(path.read_bytes())[:] - decode_in_order(path.read_bytes()).astype(int))
+    if layout == "yuv420p10le":  # here FFmpeg takes a coarser way
+        assert difference.max() <= 4
+    else:
+        assert difference.max() <= 1
+        assert difference.mean() < 0.05
+
+
+@pytest.mark.parametrize("layout", ["yuv420p", "gray"])
+@pytest.mark.parametrize(("aspect", "degrees"), [(2, 0), (Fraction(3, 4), 0), (2, 90)])
+def test_pixels_are_made_square(tmp_path, layout, aspect, degrees):
+    def prepare(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(aspect)
+        stream.set_display_rotation(degrees)
+
+    path = write_video(
+        tmp_path / "a.mp4", moving(2), (), "libx264", {"pixel_format": layout}, prepare
+    )
+    stored = Image.fromarray(decode_in_order(data := path.read_bytes())[1])
+    expected = stored.resize((int(64 * aspect), 48), Image.BILINEAR).rotate(degrees, expand=True)
+    assert probe("mp4", data) == Video(data).check() == (*expected.size, 2)
+    assert abs(Video(data)[1] - np.asarray(expected, int)).max() <= 1
+
+
+def remuxed(data, kind, first=0, shift=0):
+    """From packet `first` on, and `shift` frames earlier."""
+    with av.open(io.BytesIO(data)) as source, av.open(file := io.BytesIO(), "w", kind) as out:
+        stream = out.add_stream_from_template(source.streams.video[0])
+        for packet in [packet for packet in source.demux(video=0) if packet.size][first:]:
+            packet.pts -= shift * packet.duration
+            packet.dts -= shift * packet.duration
+            packet.stream = stream
+            out.mux(packet)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("kind", ["edit list", "open group"])
+def test_packets_that_give_no_frame_are_not_counted(tmp_path, kind):
+    options = {"x265-params": "keyint=8:bframes=3:b-adapt=0:scenecut=0:log-level=none:pools=none"}
+    whole = write_video(tmp_path / "a.mp4", moving(24), codec="libx265", options=options)
+    keys = [at for at, packet in enumerate(av.open(whole).demux(video=0)) if packet.is_keyframe]
+    if kind == "edit list":
+        data, lost = remuxed(whole.read_bytes(), "mp4", shift=3), 3
+    else:
+        data, lost = remuxed(whole.read_bytes(), "matroska", first=keys[1]), 8
+    expected = decode_in_order(whole.read_bytes())[lost:]
+    assert keys[1] < 8
+    assert probe("mp4", data) == (64, 48, len(expected))
+    assert Video(data).times == pytest.approx(np.arange(len(expected)) / 25)
+    for number, frame in enumerate(expected):
+        assert np.array_equal(Video(data)[number], frame)
 
 
 def test_mirroring_is_applied(tmp_path):

@@ -118,12 +118,12 @@ def _stored_tiles(definition: Definition, args: argparse.Namespace) -> Iterator[
     rows = dataset.rows(selection.resolve(entries, 0).number)
     for number, key in enumerate(rows.key_list()):
         try:
-            yield _stored_tile(dataset, rows[[number]], key)
+            yield _stored_tile(dataset, rows[[number]], key, args.tile)
         except DataError as error:
             yield Tile(key, None, problem=str(error))
 
 
-def _stored_tile(dataset: Dataset, row: Rows, key: str) -> Tile:
+def _stored_tile(dataset: Dataset, row: Rows, key: str, side: int) -> Tile:
     def read(field: str) -> bytes:
         (data,) = read_field(dataset, row, field)
         if isinstance(data, DataError):
@@ -139,7 +139,9 @@ def _stored_tile(dataset: Dataset, row: Rows, key: str) -> Tile:
             is_page = dataset.metadata.get("source") == "formulas"  # mostly blank paper
             picture = (native.open_trimmed if is_page else native.open_image)(read(field))
         elif kind in VIDEO_TYPES or (kind == FRAMES_TYPE and row.cells["frames"].any()):
-            picture = Image.fromarray(Video(read(field))[0])
+            video = Video(read(field))
+            shown = video.frames(_spread(len(video)), cover=(side, side))
+            picture = _in_a_grid([*map(Image.fromarray, shown)])
         elif kind == "npy":
             picture = _picture(decode_field(field, read(field), Decode()))
         if picture:
@@ -206,7 +208,9 @@ def _samples(pipeline: Any) -> Iterator[Mapping[str, Any]]:
 
 
 def _picture(value: Any) -> Image.Image | None:
-    """Show an image, [H,W], [C,H,W], [H,W,C] or a clip [C,T,H,W]; None for anything else."""
+    """Show an image, [H,W], [C,H,W], [H,W,C] or a clip; None for anything else."""
+    if isinstance(value, Video):
+        value = value[_spread(len(value))]
     if isinstance(value, Image.Image):
         return value.convert("RGB")
     if hasattr(value, "detach"):  # a tensor, perhaps of a float type that numpy lacks
@@ -214,8 +218,7 @@ def _picture(value: Any) -> Image.Image | None:
     if not isinstance(value, np.ndarray) or not value.size or value.dtype.kind not in "buif":
         return None
     if value.ndim == 4:
-        frames = np.unique(np.linspace(0, value.shape[1] - 1, _VIDEO_FRAMES).round().astype(int))
-        value = np.concatenate([value[:, frame] for frame in frames], axis=-1)
+        return _clip_picture(value)
     if value.ndim == 2:
         value = value[None]
     if value.ndim == 3 and value.shape[0] in (1, 3):
@@ -223,6 +226,31 @@ def _picture(value: Any) -> Image.Image | None:
     if value.ndim != 3 or value.shape[2] not in (1, 3):
         return None
     return Image.fromarray(_levels(value).repeat(3 // value.shape[2], axis=2))
+
+
+def _clip_picture(clip: np.ndarray) -> Image.Image | None:
+    """[T,C,H,W], [C,T,H,W] or [T,H,W,C]. An axis of three is taken for colour before one of one."""
+    axes = [axis for channels in (3, 1) for axis in (1, 0, 3) if clip.shape[axis] == channels]
+    if not axes:
+        return None
+    frames = np.moveaxis(clip, axes[0], -1)
+    frames = frames[_spread(len(frames))]
+    levels = _levels(np.concatenate(frames)).repeat(3 // frames.shape[3], axis=2)  # one scaling
+    return _in_a_grid([*map(Image.fromarray, np.split(levels, len(frames)))])
+
+
+def _spread(count: int) -> list[int]:
+    """The frames that stand for a clip."""
+    return np.unique(np.linspace(0, count - 1, _VIDEO_FRAMES).round().astype(int)).tolist()
+
+
+def _in_a_grid(frames: list[Image.Image]) -> Image.Image:
+    """Two to a row, so that a clip's tile has the shape of its frames."""
+    (width, height), count = frames[0].size, len(frames)
+    grid = Image.new("RGB", (width * min(count, 2), height * -(-count // 2)), "white")
+    for number, frame in enumerate(frames):
+        grid.paste(frame, (number % 2 * width, number // 2 * height))
+    return grid
 
 
 def _levels(pixels: np.ndarray) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import io
 import struct
-from typing import Any
 
 IMAGE_TYPES = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "apng", "webp", "gif", "bmp", "tif", "tiff", "avif"}
@@ -20,8 +19,6 @@ UNKNOWN = (0, 0, 0)
 
 _PILLOW_FORMATS = ("WEBP", "GIF", "BMP", "PPM", "TIFF", "AVIF", "JPEG2000")
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-# Containers only: FFmpeg also knows playlists, which would make it open other files.
-_CONTAINERS = "mov,matroska,avi,flv,asf,mpeg,mpegts,mpegvideo,m4v,ogg,gif"
 
 
 def field_type(field: str) -> str:
@@ -93,20 +90,7 @@ def _plain_size_by_pillow(data: bytes) -> tuple[int, int] | None:
 
 
 def _probe_video(data: bytes) -> tuple[int, int, int]:
-    import av
+    from wdsload.format.video_stream import VideoStream
 
-    options: Any = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
-    with av.open(
-        io.BytesIO(data), "r", container_options=options, metadata_errors="ignore"
-    ) as container:
-        stream = container.streams.video[0]
-        first, frames = None, 0
-        for packet in container.demux(stream):
-            frames += bool(packet.size) and not packet.is_discard
-            if first is None:
-                first = next(iter(packet.decode()), None)
-    if first is None:
-        return UNKNOWN
-    if first.rotation % 180 == 90:
-        return first.height, first.width, frames
-    return first.width, first.height, frames
+    stream = VideoStream(data)
+    return (*stream.display_of(next(stream.decode([0]))).size, stream.count)

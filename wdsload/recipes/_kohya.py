@@ -11,14 +11,15 @@ import torch
 
 from wdsload import native
 from wdsload.columns.metadata import Metadata
-from wdsload.ops.decode.video import Video
+from wdsload.ops.decode.video import BriefVideo
 from wdsload.pack.sources.kohya.rules import CONTROL_SIZES_FILE, STEP, Augmentation, Settings, Size
 from wdsload.pipeline import Pipeline, mix
 from wdsload.recipes._captions import caption_for
 from wdsload.recipes._opening import Url, open_source, parsed_file
-from wdsload.transforms import cover_and_crop, covering_size
+from wdsload.transforms import _covering_view, cover_and_crop, covering_size
 
-_to_bucket = partial(cover_and_crop, scale=1 / 127.5, bias=-1.0)
+_SCALE, _BIAS = 1 / 127.5, -1.0
+_to_bucket = partial(cover_and_crop, scale=_SCALE, bias=_BIAS)
 
 
 class Clip(NamedTuple):
@@ -145,7 +146,7 @@ def _cut(
     if settings.kind == "video":
         cut["__key__"] += f"_{clip.start:05d}-{clip.length:03d}"
         cut["frame_start"] = clip.start
-        return cut | {name: _window(Video(data), clip, settings) for name, data in media.items()}
+        return cut | {name: _window(data, clip, settings) for name, data in media.items()}
     if settings.subset_of is not None:
         cut |= {"text": caption_for(cut["text"], rules, train), "is_reg": settings.is_reg}
     place = (random.random(), random.random()) if train and rules.random_crop else None
@@ -194,9 +195,12 @@ def _control_apart(data: bytes, settings: Settings) -> np.ndarray:
     return _to_bucket(data, (width, height))[:, top : top + size[1], left : left + size[0]]
 
 
-def _window(video: Video, clip: Clip, settings: Settings) -> torch.Tensor:
+def _window(data: bytes, clip: Clip, settings: Settings) -> torch.Tensor:
+    def covering(size: Size) -> native.Rendition:
+        view, filter = _covering_view(*size, clip.size)
+        out = np.empty((clip.length, 3, clip.size[1], clip.size[0]), np.float32)
+        return native.rendition(view, out, [0], filter=filter, scale=_SCALE, bias=_BIAS)
+
+    video = BriefVideo(data)
     numbers = settings.frame_numbers(clip.start, clip.length, len(video))
-    frames = np.empty((clip.length, 3, clip.size[1], clip.size[0]), np.float32)
-    for frame, out in zip(video.frames(numbers, cover=clip.size), frames, strict=True):
-        _to_bucket(frame, clip.size, out=out)
-    return torch.from_numpy(frames).transpose(0, 1)
+    return torch.from_numpy(video.render(numbers, covering)).transpose(0, 1)

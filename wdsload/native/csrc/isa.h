@@ -47,7 +47,7 @@ typedef struct {
 typedef struct {
     const uint8_t *luma, *u[2], *v[2];
     int depth;
-    bool is_halved;
+    bool is_halved, ends_row;
 } YuvLine;
 
 INLINE uint32_t scramble(uint32_t bits) {

@@ -39,14 +39,21 @@ INLINE uint8_t rounded(int sum) {
     return MIN(MAX((sum + (1 << (YUV_BITS + 6))) >> (YUV_BITS + 7), 0), 255);
 }
 
-/* Samples get 15 bits. `step` pixels share their chroma. */
-INLINE void convert_finely(YuvLine from, YuvMatrix m, bool is_deep, size_t step, size_t count,
-                           uint8_t *restrict red, uint8_t *restrict green, uint8_t *restrict blue) {
+INLINE int chroma_at(const uint8_t *const lines[2], size_t x, bool is_deep, int depth) {
+    return 3 * sample_at(lines[0], x, is_deep, depth) + sample_at(lines[1], x, is_deep, depth);
+}
+
+/* Samples get 15 bits. `step` pixels share their chroma, a quarter of which is the `next` one's. */
+INLINE void convert_finely(YuvLine from, YuvMatrix m, bool is_deep, size_t step, size_t next,
+                           size_t first, size_t stop, uint8_t *restrict red,
+                           uint8_t *restrict green, uint8_t *restrict blue) {
     const int depth = from.depth, shift = 15 - depth;
-    for (size_t i = 0; i < count; i++) {
-        int u = 3 * sample_at(from.u[0], i, is_deep, depth) + sample_at(from.u[1], i, is_deep, depth);
-        int v = 3 * sample_at(from.v[0], i, is_deep, depth) + sample_at(from.v[1], i, is_deep, depth);
-        u = (u << (shift - 2)) - (128 << 7), v = (v << (shift - 2)) - (128 << 7);
+    for (size_t i = first; i < stop; i++) {
+        int u = 3 * chroma_at(from.u, i, is_deep, depth);
+        int v = 3 * chroma_at(from.v, i, is_deep, depth);
+        u += chroma_at(from.u, i + next, is_deep, depth);
+        v += chroma_at(from.v, i + next, is_deep, depth);
+        u = (u << shift >> 4) - (128 << 7), v = (v << shift >> 4) - (128 << 7);
         for (size_t part = 0; part < step; part++) {
             size_t x = i * step + part;
             int y = ((sample_at(from.luma, x, is_deep, depth) << shift) - (m.black << 7)) * m.luma;
@@ -64,11 +71,12 @@ TARGET static void from_yuv(const YuvLine *given, const YuvMatrix *matrix, int w
     const size_t pairs = width / 2;
     uint8_t *green = to + line, *blue = to + 2 * line;
     if (from.depth > 8 && from.is_halved) {
-        convert_finely(from, m, true, 2, pairs, to, green, blue);
+        convert_finely(from, m, true, 2, 1, 0, pairs - 1, to, green, blue);
+        convert_finely(from, m, true, 2, !from.ends_row, pairs - 1, pairs, to, green, blue);
     } else if (from.depth > 8) {
-        convert_finely(from, m, true, 1, width, to, green, blue);
+        convert_finely(from, m, true, 1, 0, 0, width, to, green, blue);
     } else if (!from.is_halved) {
-        convert_finely(from, m, false, 1, width, to, green, blue);
+        convert_finely(from, m, false, 1, 0, 0, width, to, green, blue);
     } else if (pairs < YUV_RUN) {
         convert_pairs(from.luma, from.u[0], from.v[0], m, pairs, to, green, blue);
     } else {

@@ -37,7 +37,7 @@ bool check_planes(const Planes *planes, const ptrdiff_t sizes[3]) {
     return true;
 }
 
-static YuvLine line_at(const Planes *planes, int x, int y) {
+static YuvLine line_at(const Planes *planes, int x, int y, int width) {
     const int bytes = planes->depth > 8 ? 2 : 1, last = (planes->height >> planes->halved_y) - 1;
     const int near = y >> planes->halved_y;
     const int far = planes->halved_y ? MIN(MAX(near + (y & 1 ? 1 : -1), 0), last) : near;
@@ -48,7 +48,8 @@ static YuvLine line_at(const Planes *planes, int x, int y) {
                      {u + near * strides[1], u + far * strides[1]},
                      {v + near * strides[2], v + far * strides[2]},
                      planes->depth,
-                     planes->halved_x};
+                     planes->halved_x,
+                     x + width == planes->width};
 }
 
 static Cause read_planes(Rows *rows, uint8_t *to, size_t stride, int count) {
@@ -57,7 +58,7 @@ static Cause read_planes(Rows *rows, uint8_t *to, size_t stride, int count) {
     for (; count > 0; count -= CONVERTED_ROWS) {
         int lines = 3 * MIN(CONVERTED_ROWS, count);
         for (int i = 0; i < lines; i += 3) {
-            YuvLine from = line_at(reader->planes, reader->x, reader->y++);
+            YuvLine from = line_at(reader->planes, reader->x, reader->y++, reader->width);
             isa->from_yuv(&from, &reader->planes->matrix, reader->width, reader->strip + i * line,
                           line);
         }

@@ -1,16 +1,10 @@
-"""Decode just the wanted frames of a video that is held in memory.
+"""A video that is held in memory, and decodes just the frames that are asked for."""
 
-Frame i is always the i-th frame that decoding from the start would give. Seeking is a shortcut
-that is taken only where timestamps prove that it lands on that frame.
-"""
-
-import bisect
 import contextlib
 import io
 import os
-import weakref
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,29 +13,28 @@ import numpy as np
 
 from wdsload import native
 from wdsload.errors import DataError, UsageError
-from wdsload.format.containers import demux, import_av
 from wdsload.format.media_headers import IMAGE_TYPES
+from wdsload.format.video_stream import Timeline, VideoStream, too_short
+from wdsload.ops.decode.pictures import Picture, Size, pictures_of
 from wdsload.transforms import covering_size
 
-Size = tuple[int, int]
-
 FRAMES_TYPE = "zip"  # the field type of a folder of frames
-
-# Codecs in which a packet is one shown frame, so that packets can be counted for frames.
-_FRAME_PER_PACKET = frozenset({"h264", "hevc", "vp9", "av1", "mjpeg", "prores", "png", "ffv1"})
 
 
 class Video:
     """A video file's bytes, or a zip of frames in name order, decoded on demand.
 
-    `len(video)` is the number of frames and `video.size` their upright (width, height).
+    `len(video)` is the number of frames and `video.size` their (width, height) as a player
+    shows them: upright, and with square pixels.
     `video[i]` is a uint8 RGB array [H,W,3], and `video[a:b]` or `video[[i, j]]` is [T,H,W,3].
     Damage raises `DataError` from the call that meets it.
     """
 
-    def __init__(self, data: bytes) -> None:
+    _spare_bytes = 0
+
+    def __init__(self, data: bytes | memoryview) -> None:
         self.data = bytes(data)
-        self._idle: list[_Stream | _Stills] = []
+        self._idle: list[VideoStream | _Stills] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Video, (self.data,)
@@ -50,12 +43,13 @@ class Video:
         return f"Video({len(self.data):,} bytes)"
 
     @contextlib.contextmanager
-    def _reader(self) -> Iterator["_Stream | _Stills"]:
+    def _reader(self) -> Iterator["VideoStream | _Stills"]:
         """Lend a decoder. It has a position, so passes that overlap each need their own."""
         try:
             reader = self._idle.pop()
         except IndexError:
-            reader = _Stills(self.data) if self.data.startswith(b"PK") else _Stream(self.data)
+            is_zip = self.data.startswith(b"PK")
+            reader = _Stills(self.data) if is_zip else VideoStream(self.data, self._spare_bytes)
         try:
             yield reader
         finally:
@@ -67,8 +61,27 @@ class Video:
 
     @cached_property
     def size(self) -> Size:
-        height, width, _ = next(self.frames([0])).shape
-        return width, height
+        return next(self._pictures([0])).size
+
+    @cached_property
+    def _timeline(self) -> Timeline | None:
+        with self._reader() as reader:
+            return reader.timeline
+
+    @property
+    def times(self) -> np.ndarray | None:
+        """When each frame appears, in seconds from the first. None for a zip of frames."""
+        return self._timeline.times if self._timeline else None
+
+    @property
+    def duration(self) -> float | None:
+        """The seconds until the last frame ends. None for a zip of frames."""
+        return self._timeline.duration if self._timeline else None
+
+    @property
+    def fps(self) -> float | None:
+        """Frames a second, on average. None for a zip of frames."""
+        return len(self) / self._timeline.duration if self._timeline else None
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return self.frames(range(len(self)))
@@ -90,23 +103,56 @@ class Video:
         """Yield the frames with these numbers, which may repeat but not fall, one at a time.
 
         A caller that will `cover_and_crop` them may name that size as `cover`. Frames then come
-        already shrunk to cover it, wherever that is quicker.
+        already shrunk to cover it.
         """
         wanted = [int(number) for number in numbers]
         if wanted != sorted(wanted) or (wanted and wanted[0] < 0):
             raise UsageError("Video.frames takes rising numbers from 0; index for another order.")
+        for picture in self._pictures(wanted):
+            size = min(covering_size(*picture.size, cover), picture.size) if cover else None
+            yield picture.pixels(size, "area")
+
+    def _pictures(self, numbers: Sequence[int]) -> Iterator[Picture]:
         with self._reader() as reader:
-            decoded = reader.read(sorted(set(wanted)), cover)
-            for position, number in enumerate(wanted):
-                if position == 0 or number != wanted[position - 1]:
-                    pixels = next(decoded)
-                yield pixels
+            rising = sorted(set(numbers))
+            is_zip = isinstance(reader, _Stills)
+            decoded = reader.read(rising) if is_zip else pictures_of(reader, rising)  # type: ignore[union-attr, arg-type]
+            for position, number in enumerate(numbers):
+                if position == 0 or number != numbers[position - 1]:
+                    picture = next(decoded)
+                yield picture
 
     def check(self) -> tuple[int, int, int]:
         """Decode every frame, and return (width, height, frames)."""
         with self._reader() as reader:
             count = reader.check()
         return (*self.size, count)
+
+
+class BriefVideo(Video):
+    """For one clip. If frames must be decoded to be counted, it keeps them for that clip."""
+
+    _spare_bytes = 64 << 20
+
+    @property
+    def timeline(self) -> Timeline | None:
+        return self._timeline
+
+    def render(
+        self, numbers: Sequence[int], draw: Callable[[Size], native.Rendition]
+    ) -> np.ndarray:
+        """Write frame `numbers[i]` to `out[i]`, and return `out`. The numbers may not fall.
+
+        `draw` is given the frames' size, and returns the rendition of the first.
+        """
+        for position, picture in enumerate(self._pictures(numbers)):
+            if not position:
+                size, wanted = picture.size, draw(picture.size)
+            elif picture.size != size:
+                raise DataError("the video changes its size midway. Pack it with --transcode")
+            picture.render(wanted)
+            wanted.out_offsets[0] += wanted.out.size // len(numbers)
+        return wanted.out
 
 
 def zip_frames(folder: str | os.PathLike[str]) -> bytes:
@@ -132,6 +178,8 @@ def _is_frame(name: str) -> bool:
 class _Stills:
     """The images in a zip."""
 
+    timeline = None
+
     def __init__(self, data: bytes) -> None:
         try:
             self._archive = zipfile.ZipFile(io.BytesIO(data))
@@ -143,11 +191,11 @@ class _Stills:
         if not members:
             raise DataError("the folder of frames has no images")
 
-    def read(self, numbers: Iterable[int], cover: Size | None = None) -> Iterator[np.ndarray]:
+    def read(self, numbers: Iterable[int]) -> Iterator[Picture]:
         size = None
         for number in numbers:
             if number >= self.count:
-                raise _too_short(number, self.count)
+                raise too_short(number, self.count)
             member = self._members[number]
             try:
                 if member.file_size > 4 * native.MAX_PIXELS:
@@ -161,167 +209,7 @@ class _Stills:
                     f"frame {member.filename} is {image.width}x{image.height}, "
                     f"but the frames before it are {size[0]}x{size[1]}"
                 )
-            yield np.asarray(image)
+            yield Picture(size, np.asarray(image))
 
     def check(self) -> int:
         return sum(1 for _ in self.read(range(self.count)))
-
-
-class _Stream:
-    """The packets of a file's video stream. To seek is to start decoding at another packet."""
-
-    def __init__(self, data: bytes) -> None:
-        self._av = import_av()
-        self._container, self._stream, self._packets = demux(data)
-        weakref.finalize(self, self._container.close)  # else a reference cycle keeps its frames
-        self._times = self._frame_times()
-        self._keys = [(p.pts, at) for at, p in enumerate(self._packets) if p.is_keyframe]
-
-    def _frame_times(self) -> list[int] | None:
-        """Each frame's timestamp, or None where the packets do not tell for certain."""
-        packets, formats = self._packets, self._container.format.name.split(",")
-        times = [packet.pts for packet in packets]
-        if (
-            ("mov" in formats or "matroska" in formats)
-            and self._stream.codec_context.codec.canonical_name in _FRAME_PER_PACKET
-            and None not in times
-            and len(set(times)) == len(times)
-            and packets[0].is_keyframe
-            and times[0] == min(times)
-        ):
-            return sorted(packet.pts for packet in packets if not packet.is_discard) or None
-        return None
-
-    @cached_property
-    def count(self) -> int:
-        return len(self._times) if self._times else self.check()
-
-    def check(self) -> int:
-        count = sum(1 for _ in self._decode_all())
-        if not count:
-            raise DataError("the video has no frames")
-        if self._times and count != len(self._times):
-            raise DataError(f"only {count} of the video's {len(self._times)} frames decode")
-        return count
-
-    def read(self, numbers: list[int], cover: Size | None) -> Iterator[np.ndarray]:
-        converter = self._av.video.reformatter.VideoReformatter()
-        matrix = None
-        for position, frame in enumerate(self._decode_wanted(numbers)):
-            if not position:
-                matrix = self._display_matrix(frame)
-            if cover and frame.format.name in ("yuv444p", "yuvj444p"):
-                frame = self._shrunk(frame, cover[::-1] if _is_sideways(matrix) else cover)
-            try:
-                rgb = converter.reformat(frame, format="rgb24", threads=1)
-            except self._av.FFmpegError as error:
-                raise DataError(f"cannot convert the video to RGB: {error.strerror}") from error
-            yield _upright(rgb.to_ndarray(), matrix)
-
-    def _shrunk(self, frame: Any, cover: Size) -> Any:
-        """FFmpeg takes longer to turn 4:4:4 into RGB than to decode it, so give it fewer pixels."""
-        full = frame.width, frame.height
-        size = covering_size(*full, cover)
-        if size[0] >= full[0] or size[1] >= full[1]:
-            return frame
-        view = native.resized_view(full, size)
-        planes = np.empty((3, size[1], size[0]), np.uint8)
-        for plane, out in zip(frame.planes, planes, strict=True):
-            levels = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width]
-            native.render_pixels(levels, view, out, filter="area", channels=1)
-        small = self._av.VideoFrame.from_ndarray(planes, frame.format.name)
-        small.colorspace, small.color_range = frame.colorspace, frame.color_range
-        return small
-
-    def _display_matrix(self, frame: Any) -> np.ndarray | None:
-        # `frame.side_data` would tie the frame into a reference cycle.
-        found = self._av.sidedata.sidedata.SideDataContainer(frame).get("DISPLAYMATRIX")
-        return None if found is None else np.frombuffer(bytes(found), np.int32)
-
-    def _decode_wanted(self, numbers: list[int]) -> Iterator[Any]:
-        done = 0
-        if self._times and numbers[-1] < len(self._times):
-            try:
-                for frame in self._decode_seeking([self._times[number] for number in numbers]):
-                    done += 1
-                    yield frame
-            except DataError:
-                pass  # a key frame that does not stand alone, or damage that is met again below
-        if done == len(numbers):
-            return
-        count = 0
-        for count, frame in enumerate(self._decode_all(), 1):
-            if count - 1 == numbers[done]:
-                yield frame
-                done += 1
-                if done == len(numbers):
-                    return
-        raise _too_short(numbers[done], count)
-
-    def _decode_seeking(self, times: list[int]) -> Iterator[Any]:
-        """Yield the frames with these timestamps, stopping early if one does not come."""
-        wanted = set(times)
-        may_skip = self._stream.codec_context.name == "h264"
-        position = -1
-        ready: list[Any] = []
-        for time in times:
-            key = self._keys[bisect.bisect_right(self._keys, time, key=lambda k: k[0]) - 1][1]
-            if key > position:
-                self._restart(key)
-                position, ready = key, []
-            while not (ready := [frame for frame in ready if frame.pts >= time]):
-                if position > len(self._packets):
-                    return
-                packet = self._packets[position] if position < len(self._packets) else None
-                unwanted = may_skip and packet is not None and packet.pts not in wanted
-                ready = self._decode(packet, skip="NONREF" if unwanted else "DEFAULT")
-                position += 1
-                if any(frame.pts is None for frame in ready):
-                    return
-            if ready[0].pts != time:
-                return
-            yield ready[0]
-
-    def _decode_all(self) -> Iterator[Any]:
-        self._restart(0)
-        for packet in [*self._packets, None]:
-            yield from self._decode(packet)
-
-    def _restart(self, position: int) -> None:
-        context = self._stream.codec_context
-        if context.is_open:
-            context.flush_buffers()
-        if position:
-            # Only the first packet names the encoder, whose faults the decoder must copy.
-            self._decode(self._packets[0], skip="ALL" if context.name == "h264" else "DEFAULT")
-            context.flush_buffers()
-
-    def _decode(self, packet: Any, skip: str = "DEFAULT") -> list[Any]:
-        context = self._stream.codec_context
-        context.skip_frame = skip
-        try:
-            frames = context.decode(packet)
-        except self._av.FFmpegError as error:
-            raise DataError(f"cannot decode the video: {error.strerror}") from error
-        if any(frame.is_corrupt for frame in frames):
-            raise DataError("cannot decode the video: a frame is damaged")
-        return frames
-
-
-def _is_sideways(matrix: np.ndarray | None) -> bool:
-    return matrix is not None and abs(int(matrix[1])) > abs(int(matrix[0]))
-
-
-def _upright(pixels: np.ndarray, matrix: np.ndarray | None) -> np.ndarray:
-    """Apply a display matrix, which sends (x, y) to (a·x + c·y, b·x + d·y)."""
-    if matrix is None:
-        return pixels
-    a, b, _, c, d = (int(value) for value in matrix[:5])
-    across, down = a, d
-    if _is_sideways(matrix):
-        pixels, across, down = pixels.transpose(1, 0, 2), c, b
-    return np.ascontiguousarray(pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1])
-
-
-def _too_short(number: int, count: int) -> DataError:
-    return DataError(f"frame {number} is wanted, but the video has {count} frames")

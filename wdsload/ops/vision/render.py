@@ -66,16 +66,22 @@ class ChainedSlot(NamedTuple):
                 causes[row] = str(error)
                 continue
             if row in drawing.too_small:
-                small = ValueError(
-                    "the image is {}x{}, smaller than the crop. Resize first, or pass "
-                    "pad_if_needed=True".format(*drawing.too_small[row])
-                )
-                raise CodeFailed(row, f"transform({self.name!r}, RandomCrop)", small)
-            width, height = drawing.too_large[row]
-            causes[row] = f"resized to {width}x{height} it would pass {native.MAX_PIXELS:,} pixels"
+                raise self.too_small(row, drawing.too_small[row])
+            causes[row] = self.too_large(drawing.too_large[row])
         if causes:
             raise chunk.undecodable(self.number, causes)
         return drawing
+
+    def too_small(self, row: int, size: tuple[int, int]) -> CodeFailed:
+        error = ValueError(
+            f"the image is {size[0]}x{size[1]}, smaller than the crop. Resize "
+            "first, or pass pad_if_needed=True"
+        )
+        return CodeFailed(row, f"transform({self.name!r}, RandomCrop)", error)
+
+    @staticmethod
+    def too_large(size: tuple[int, int]) -> str:
+        return f"resized to {size[0]}x{size[1]} it would pass {native.MAX_PIXELS:,} pixels"
 
     def __str__(self) -> str:
         taken = ", ".join(map(describe, self.chain.taken))
