@@ -1,7 +1,7 @@
 """Clips of 16 frames, with one random crop, a flip and floats, beside torchcodec and decord.
 
 The peers read files in a DataLoader, each at its best worker count. They leave non-square pixels
-squeezed, which wdsload stretches. torchcodec runs both ways: with the crop in its decoder, and after.
+squeezed, which wdsload stretches. torchcodec runs two ways: cropping in its decoder, and after it.
 """
 
 import contextlib
@@ -175,7 +175,7 @@ def take_turn(entry: Entry, seconds: float) -> tuple[float, float]:
 def race(kinds: list[str], stride: int | None, settings: Settings) -> list[dict[str, Any]]:
     """A row for each loader on each kind of files. Leads are those of wdsload on that kind."""
     peers = [name for name in PEERS if importlib.util.find_spec(name.partition(",")[0])]
-    peers = [] if settings.peers == ["none"] else peers
+    peers = peers if settings.peers is None else []  # --peers names those of photos
     counts = [0] if settings.quick else sorted({CORES, CORES + max(CORES // 2, 1)})
     rows, turns = [], {}
     with contextlib.ExitStack() as stack:

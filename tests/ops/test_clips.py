@@ -29,7 +29,11 @@ FLOATS = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.4, 0.5, 0.6], [
 def numbered(milliseconds, kind="mp4", codec="libx264", size=(32, 24)):
     """Frame n appears at `milliseconds[n]`, and has the grey level n * STEP."""
     tick = Fraction(1, 25 if kind == "avi" else 1000)
-    options = {"x264-params": "keyint=8:bframes=3:b-adapt=0", "crf": "5"} if "264" in codec else {"qmax": "2"}
+    options = (
+        {"x264-params": "keyint=8:bframes=3:b-adapt=0", "crf": "5"}
+        if "264" in codec
+        else {"qmax": "2"}
+    )
     with av.open(file := io.BytesIO(), "w", kind) as out:
         stream = out.add_stream(codec, 25, options, width=size[0], height=size[1], time_base=tick)
         for number, time in enumerate(milliseconds):
@@ -59,7 +63,9 @@ def opened(tmp_path_factory):
     def write(*videos, field="mp4"):
         with wdsload.ShardWriter(folder := tmp_path_factory.mktemp("shards")) as writer:
             for number, data in enumerate(videos):
-                writer.write({"__key__": f"v{number}", "cls": number % 2} | ({field: data} if data else {}))
+                writer.write(
+                    {"__key__": f"v{number}", "cls": number % 2} | ({field: data} if data else {})
+                )
         return wdsload.open(folder)
 
     return write

@@ -190,6 +190,11 @@ def test_packets_that_give_no_frame_are_not_counted(tmp_path, kind):
         assert np.array_equal(Video(data)[number], frame)
 
 
+def test_a_stream_without_timestamps_has_times_by_its_rate(tmp_path):
+    video = Video(write_video(tmp_path / "a.h264", moving(5)).read_bytes())
+    assert video.times == pytest.approx(np.arange(5) / 25)
+
+
 def test_mirroring_is_applied(tmp_path):
     plain = write_video(tmp_path / "plain.mp4", moving(3)).read_bytes()
     mirror = lambda stream: stream.set_display_rotation(0, hflip=True)  # noqa: E731

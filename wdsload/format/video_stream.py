@@ -7,6 +7,7 @@ that is taken only where timestamps prove that it lands on that frame.
 import bisect
 import weakref
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ _FRAME_PER_PACKET = frozenset(
 _INTRA_PICTURE = 1  # FFmpeg's number
 _VP8_IS_SHOWN = 0x10
 _HEVC_LAYERS_AT = 21  # in its configuration record
-_USUAL_RATE = 25  # FFmpeg's, for a stream that tells none
+_USUAL_RATE = Fraction(25)  # FFmpeg's, for a stream that tells none
 
 
 class Timeline(NamedTuple):

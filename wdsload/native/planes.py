@@ -1,7 +1,6 @@
 """Render a video frame from its decoder's planes, so that only the crop is converted."""
 
 import functools
-
 from typing import Any, NamedTuple
 
 from wdsload.errors import UsageError

@@ -16,7 +16,7 @@ from wdsload.pack.sources.kohya.rules import CONTROL_SIZES_FILE, STEP, Augmentat
 from wdsload.pipeline import Pipeline, mix
 from wdsload.recipes._captions import caption_for
 from wdsload.recipes._opening import Url, open_source, parsed_file
-from wdsload.transforms import _covering_view, cover_and_crop, covering_size
+from wdsload.transforms import cover_and_crop, covering_size, covering_view
 
 _SCALE, _BIAS = 1 / 127.5, -1.0
 _to_bucket = partial(cover_and_crop, scale=_SCALE, bias=_BIAS)
@@ -197,7 +197,7 @@ def _control_apart(data: bytes, settings: Settings) -> np.ndarray:
 
 def _window(data: bytes, clip: Clip, settings: Settings) -> torch.Tensor:
     def covering(size: Size) -> native.Rendition:
-        view, filter = _covering_view(*size, clip.size)
+        view, filter = covering_view(*size, clip.size)
         out = np.empty((clip.length, 3, clip.size[1], clip.size[0]), np.float32)
         return native.rendition(view, out, [0], filter=filter, scale=_SCALE, bias=_BIAS)
 

@@ -115,8 +115,10 @@ class Video:
     def _pictures(self, numbers: Sequence[int]) -> Iterator[Picture]:
         with self._reader() as reader:
             rising = sorted(set(numbers))
-            is_zip = isinstance(reader, _Stills)
-            decoded = reader.read(rising) if is_zip else pictures_of(reader, rising)  # type: ignore[union-attr, arg-type]
+            if isinstance(reader, _Stills):
+                decoded = reader.read(rising)
+            else:
+                decoded = pictures_of(reader, rising)
             for position, number in enumerate(numbers):
                 if position == 0 or number != numbers[position - 1]:
                     picture = next(decoded)
