@@ -173,7 +173,7 @@ def take_turn(entry: Entry, seconds: float) -> tuple[float, float]:
 
 
 def race(kinds: list[str], stride: int | None, settings: Settings) -> list[dict[str, Any]]:
-    """A row for each loader on each kind of files. Leads are those of wdsload on that kind."""
+    """A row for each loader on each kind of files. Leads are those of wdsload from each kind."""
     peers = [name for name in PEERS if importlib.util.find_spec(name.partition(",")[0])]
     peers = peers if settings.peers is None else []  # --peers names those of photos
     counts = [0] if settings.quick else sorted({CORES, CORES + max(CORES // 2, 1)})
@@ -200,7 +200,7 @@ def race(kinds: list[str], stride: int | None, settings: Settings) -> list[dict[
     return [
         {"loader": entry.loader, "files": kind, "workers": entry.workers, "clips/s": rate}
         | {"CPU ms/clip": 1000 * cost}
-        | {f"lead on {each}": own / rate for each, own in ours.items()}
+        | {f"lead from {each}": own / rate for each, own in ours.items()}
         for (kind, entry), (rate, cost) in medians.items()
     ] + rows
 

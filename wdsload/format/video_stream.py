@@ -191,6 +191,8 @@ class VideoStream:
         is_anchored, end = key == 0, max(places) + 1
         for at in range(key, end + 1):
             packet = self._packets[at] if at < end else None  # None drains the decoder
+            if at < end and at not in wanted and self._may_skip and self._packets[at].is_disposable:
+                continue  # the container tells what the decoder would find out
             for frame in self._decode(packet, "DEFAULT" if at in wanted else skip):
                 if frame.pts == self._stamps[key]:
                     # Containers also call a frame key at which a gradual refresh only begins.
