@@ -5,6 +5,7 @@ cases (train and tiny unless given):
   train, tiled, eval    ImageNet's chains on photos; tiled is as packed with --tile-jpeg
   large, png, webp      the train chain on 12-megapixel JPEGs, PNGs and WebPs
   tiny                  28x28 PNGs
+  video                 clips beside torchcodec and decord, from files as stored and transcoded
   lambda, recipe        Python transforms; TrivialAugment or ColorJitter, erasing and captions
   recipes               whole recipes, also one by one: clip, timm, timm-eval, reference, simclr,
                         dino, dino-compiled, convert, segmentation
@@ -51,6 +52,7 @@ from benchmarks import (
     shuffling,
     simulation,
     throughput,
+    video,
 )
 from benchmarks.contenders import PEERS
 from benchmarks.data import CORES, Settings
@@ -92,6 +94,7 @@ CASES = {
     **{name: partial(throughput.run, name) for name in throughput.RACES},
     "recipes": partial(throughput.run_recipes, [*throughput.RECIPE_TITLES]),
     **{name: partial(throughput.run_recipes, [name]) for name in throughput.RECIPE_TITLES},
+    "video": video.run,
     "remote": remote.run,
     "blend": blends.run,
     "budgets": run_budgets,
@@ -108,7 +111,7 @@ CASES = {
     "device": device.run,
 }
 PACKAGES = "torch torchvision pillow webdataset nvidia-dali-cuda130 litdata mosaicml-streaming spdl"
-PACKAGES += " albumentations opencv-python-headless timm open_clip_torch"
+PACKAGES += " albumentations opencv-python-headless timm open_clip_torch torchcodec decord av"
 
 
 def parse_arguments():

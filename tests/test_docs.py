@@ -12,10 +12,12 @@ import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 
 import wdsload
 from tests.support.images import picture
+from tests.support.raw_sources import write_video
 from tests.support.warm import warm_python
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -85,6 +87,12 @@ def write_photos(folder):
         path.with_suffix(".txt").write_text(f"a photo of a {label}\n")
 
 
+def write_videos(folder):
+    for label, n in itertools.product(["jump", "walk"], range(6)):
+        frames = [np.full((48, 64, 3), 20 * n + 5 * at, np.uint8) for at in range(15)]
+        write_video(folder / label / f"{n}.mp4", frames, rate=10)
+
+
 def environment(folder, s3):
     programs = folder / "bin"
     programs.mkdir()
@@ -106,6 +114,8 @@ def environment(folder, s3):
 @each([page for page in PAGES if examples_of(page)])
 def test_the_examples_run(page, tmp_path, s3):
     write_photos(tmp_path / "work" / "photos")
+    if "folder videos" in page.read_text():
+        write_videos(tmp_path / "work" / "videos")
     result = subprocess.run(
         [warm_python(), "-c", DRIVER, json.dumps([str(page), examples_of(page)])],
         cwd=tmp_path / "work",

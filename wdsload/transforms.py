@@ -55,13 +55,13 @@ def cover_and_crop(
         out = np.empty((3, size[1], size[0]), np.float32)
     if isinstance(image, Image.Image | np.ndarray):
         pixels = _pixels(image)
-        view, resampling = _covering_view(pixels.shape[1], pixels.shape[0], size)
+        view, resampling = covering_view(pixels.shape[1], pixels.shape[0], size)
         native.render_pixels(pixels, view, out, filter=resampling, scale=scale, bias=bias)
         return out
     width, height, _ = probe("jpg", image)  # any image format: the content decides
     if not width:
         return cover_and_crop(native.open_image(image), size, scale=scale, bias=bias, out=out)
-    view, resampling = _covering_view(width, height, size)
+    view, resampling = covering_view(width, height, size)
     start, length = np.array([0]), np.array([len(image)])
     failures = native.render(
         image,
@@ -86,7 +86,7 @@ def covering_size(width: int, height: int, size: tuple[int, int]) -> tuple[int, 
     return (2 * width * wanted + had) // (2 * had), (2 * height * wanted + had) // (2 * had)
 
 
-def _covering_view(width: int, height: int, size: tuple[int, int]) -> tuple[native.View[int], str]:
+def covering_view(width: int, height: int, size: tuple[int, int]) -> tuple[native.View[int], str]:
     resized = covering_size(width, height, size)
     left, top = (resized[0] - size[0]) // 2, (resized[1] - size[1]) // 2
     view = native.resized_view((width, height), resized, (left, top), size)

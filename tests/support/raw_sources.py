@@ -55,7 +55,7 @@ def write_image(path, size=(40, 20), color=None, seed=0):
     return path
 
 
-def write_video(path, frames, size=(64, 48), codec="libx264", options=None, prepare=None):
+def write_video(path, frames, size=(64, 48), codec="libx264", options=None, prepare=None, rate=25):
     """Frame i of `frames`, if that is a count, is the grey level i * GREY_STEP."""
     import av
 
@@ -64,7 +64,7 @@ def write_video(path, frames, size=(64, 48), codec="libx264", options=None, prep
     path.parent.mkdir(parents=True, exist_ok=True)
     flags = {"movflags": "faststart"} if path.suffix == ".mp4" else {}
     with av.open(str(path), "w", options=flags) as container:
-        stream = container.add_stream(codec, Fraction(25), options=options or {})
+        stream = container.add_stream(codec, Fraction(rate), options=options or {})
         stream.height, stream.width = frames[0].shape[:2]
         stream.pix_fmt = (options or {}).get("pixel_format", "yuv420p")
         if codec == "libx264" and not options:

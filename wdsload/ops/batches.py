@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from wdsload.errors import StageError, UsageError
@@ -119,7 +120,7 @@ class BatchMaker:
                         marks |= {name: batch[name] for name in KEPT_BY_MAP if name in batch}
                     batch = _marked(call.fn(batch), marks)
                 else:
-                    call_on(call.fn, call.names, batch)
+                    _call_on_batch(call, batch)
         except Exception as error:
             raise CodeFailed(row, stage, error) from None
         return batch
@@ -129,7 +130,7 @@ class BatchMaker:
             seed_generators(batch.pop("__seed__"))
             for call in self.on_device:
                 try:
-                    call_on(call.fn, call.names or (), batch)
+                    _call_on_batch(call, batch)
                 except torch.OutOfMemoryError:
                     raise
                 except Exception as error:
@@ -170,6 +171,14 @@ def _is_mixing(call: Apply) -> bool:
         return is_timms or type(fn) in (v2.MixUp, v2.CutMix)
 
     return len(call.names or ()) > 1 and is_mixer(call.fn)
+
+
+def _call_on_batch(call: Apply, batch: Any) -> None:
+    """torchvision's mixers take five axes only of a value that says it is a video."""
+    for name in call.names or () if _is_mixing(call) else ():
+        if type(batch[name]) is torch.Tensor and batch[name].ndim == 5:
+            batch[name] = tv_tensors.Video(batch[name])
+    call_on(call.fn, call.names or (), batch)
 
 
 def _marked(batch: Any, marks: Mapping[str, Any]) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 
 from wdsload.format.media_headers import IMAGE_TYPES, field_type
 from wdsload.ops.chunk_values import Absent, Values, allocate_new
+from wdsload.ops.decode.clips import ClipDecoder
 from wdsload.ops.decode.images import ImageDecoder, mask, raw
 from wdsload.ops.decode.values import DecodeLists, DecodeValues
 from wdsload.ops.operation import Chunk, Operation
@@ -14,6 +15,7 @@ from wdsload.ops.user_code.calls import Calls
 from wdsload.ops.vision.arrays import ConvertArrays
 from wdsload.ops.vision.chains.chain import Chain
 from wdsload.ops.vision.chains.drawing import Finish
+from wdsload.ops.vision.clips import RenderClips, clip_chain
 from wdsload.ops.vision.records import RecordCrops
 from wdsload.ops.vision.render import (
     ChainedSlot,
@@ -69,7 +71,7 @@ class Program:
             *later,
         ]
         for operation in self.operations[: -len(later) or None]:
-            is_final = any if isinstance(operation, RenderImages) else all
+            is_final = any if isinstance(operation, RenderImages | RenderClips) else all
             operation.is_final = is_final(map(self.is_final, operation.outputs or ()))
 
     @property
@@ -102,6 +104,8 @@ class Program:
         """For a slot that the kernel can decode. The index has the size of image types only."""
         if slot.if_absent == "unlisted":
             return None
+        if isinstance(slot.decoder, ClipDecoder):
+            return clip_chain(slot.name)
         stored = {field_type(field) for field in slot.fields if field in self._fields}
         if slot.decoder is None and self._types(slot) == {"npy"}:
             return Chain(slot.name, "array")
@@ -126,6 +130,8 @@ class Program:
                 own = {at: each for at, each in enumerate(slots) if each.name == slot.name}
                 if number == min(own):
                     yield DecodeLists(slot.name, {n: self._plain(s, n) for n, s in own.items()})
+            elif member and member.chain.subject == "clip":
+                yield RenderClips(member, on_device)
             elif member and member.chain.subject == "mask" and member.chain.taken:
                 yield RenderMasks([member])
             elif member and member.chain.subject == "image":
@@ -152,7 +158,9 @@ class Program:
         is_pil = member.chain.finish == Finish() and not member.chain.is_erased
         return is_pil and isinstance(next(seeing, None), Calls)
 
-    def _plain(self, slot: Slot, number: int) -> DecodeValues:
+    def _plain(self, slot: Slot, number: int) -> Operation:
+        if isinstance(slot.decoder, ClipDecoder):  # one of a list
+            return RenderClips(ChainedSlot(slot, number, clip_chain(slot.name), False))
         return DecodeValues(slot, number, self._types(slot), self._options)
 
 

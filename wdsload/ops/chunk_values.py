@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 # (name, shape, dtype) -> memory for a series; where it can be, that is the batch itself.
 Allocate = Callable[[str, tuple[int, ...], DTypeLike], np.ndarray]
 # numpy has no bfloat16, so such an array holds the bits as uint16.
-Kind = Literal["number", "array", "tensor", "bfloat16", "mask"]
+Kind = Literal["number", "array", "tensor", "bfloat16", "mask", "video"]
 
 
 def allocate_new(name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -63,7 +63,8 @@ def as_list(series: Series) -> list[Any]:
     if series.kind == "array":
         return rows
     tensors = [Stacked(row, series.kind).tensor() for row in rows]
-    return [*map(tv_tensors.Mask, tensors)] if series.kind == "mask" else tensors
+    marked = {"mask": tv_tensors.Mask, "video": tv_tensors.Video}.get(series.kind)
+    return [*map(marked, tensors)] if marked else tensors
 
 
 def to_samples(values: Values) -> list[dict[str, Any]]:

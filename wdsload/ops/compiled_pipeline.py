@@ -82,7 +82,7 @@ class CompiledPipeline:
             )
             # Erased values are no levels, and half floats are small already.
             is_levels = chain.finish.dtype in ("uint8", "float32") and not chain.is_erased
-            if is_alike and is_levels and chain.is_tensor and chain.subject == "image":
+            if is_alike and is_levels and chain.is_tensor and chain.subject in ("image", "clip"):
                 self.on_device[name] = chain
 
     def run(

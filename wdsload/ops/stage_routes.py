@@ -110,7 +110,8 @@ class StageRoutes:
         self, record: str, names: tuple[str, ...], rest: list[Transform], refusal: str | None
     ) -> None:
         chain = self.chains.get(names[0])
-        if chain is None or chain.subject == "array" or not self._open.issuperset(names):
+        is_stored = chain is not None and chain.subject in ("image", "mask")
+        if chain is None or not is_stored or not self._open.issuperset(names):
             cause = (
                 "only stored images and masks that no Python code has seen can tell. Decode them "
                 "by their type or by decoders.mask, and put your own code after this transform"

@@ -42,6 +42,13 @@ def _stage(handlers: Sequence[Any], names: Mapping[str, Any], allow_pickle: bool
             "decode(wds.Decoder(handlers, only=...)); for a value, choose another name."
         )
     slots = tuple(_slot(name, wanted) for name, wanted in names.items())
+    made = [name for slot in slots for name in slot.names]
+    for slot in slots:
+        for name in slot.names[1:]:
+            if made.count(name) > 1:
+                raise UsageError(f"decode would make two values named {name!r}. Rename one.")
+            if any("*" in field for field in slot.fields):
+                raise UsageError(f"A list of fields cannot make {name!r}. Name each field.")
     if not allow_pickle:
         for given in (*handlers, *(slot.decoder for slot in slots)):
             check_no_unpickler(given)

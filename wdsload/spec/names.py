@@ -46,7 +46,7 @@ def known_names(branch: Branch) -> list[str] | None:
     names = list(branch.known_fields) or None
     for stage in branch.stages:
         if isinstance(stage, Decode):
-            names = [slot.name for slot in stage.slots] or names
+            names = [name for slot in stage.slots for name in slot.names] or names
         elif isinstance(stage, Apply):
             names = None if stage.names is None else names
             if names is not None and stage.record is not None:

@@ -24,6 +24,11 @@ class Slot(NamedTuple):
         return f"{self.name!r} from {';'.join(self.fields)}"
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """Its own, and those of the values that its decoder adds, such as a clip's times."""
+        return self.name, *getattr(self.decoder, "further_names", ())
+
+    @property
     def required(self) -> bool:
         return self.if_absent == "bad"
 

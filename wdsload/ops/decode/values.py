@@ -87,11 +87,12 @@ class DecodeValues(Operation):
 class DecodeLists(Operation):
     """All the fields that a pattern matches, as one list in each sample's stored order."""
 
-    def __init__(self, name: str, members: dict[int, DecodeValues]) -> None:
+    def __init__(self, name: str, members: dict[int, Operation]) -> None:
         """`members` has the operation of each slot, by its number."""
         self._name, self._members = name, members
         self.outputs = frozenset([name])
         self.is_user_code = any(member.is_user_code for member in members.values())
+        self.is_random = any(member.is_random for member in members.values())
 
     def run(self, chunk: Chunk, values: Values) -> Values:
         cells = chunk.samples.cells[:, list(self._members)]

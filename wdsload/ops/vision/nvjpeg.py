@@ -53,7 +53,7 @@ class Pending:
 
 def can_draw(chain: Chain) -> bool:
     is_plain = chain.is_view and chain.is_tensor and chain.channels == 3
-    return is_plain and chain.filter in ("bilinear", "bicubic")
+    return is_plain and chain.subject == "image" and chain.filter in ("bilinear", "bicubic")
 
 
 def find_decoder() -> Callable[..., Any]:

@@ -33,7 +33,7 @@ class Chain:
     """
 
     name: str = ""
-    subject: Literal["image", "mask", "array"] = "image"  # an array takes conversions only
+    subject: Literal["image", "mask", "array", "clip"] = "image"  # an array is only converted
     taken: tuple[Transform, ...] = ()
     links: tuple[Link, ...] = ()
     finish: Finish = field(default_factory=Finish)

@@ -73,7 +73,7 @@ def jointly_extended(
 ) -> list[Chain]:
     """Each chain followed by `fn`, with one draw for all. `has_others`: more values may come."""
     images = [chain for chain in chains if chain.subject == "image"]
-    if not images or any(chain.subject == "array" for chain in chains):
+    if not images or any(chain.subject in ("array", "clip") for chain in chains):
         raise Refusal("its values are not stored images and masks")
     if len({chain.geometry for chain in chains}) > 1:
         raise Refusal("its values were cropped or resized apart")
@@ -113,6 +113,8 @@ def _rule(chain: Chain, fn: Transform) -> Rule:
         return torchvision_rules.RULES["Identity"]
     if rule is None or (chain.subject == "array" and name not in torchvision_rules.CONVERSIONS):
         raise Refusal(_UNKNOWN)
+    if chain.subject == "clip" and package != "torchvision":
+        raise Refusal("only torchvision's transforms are built in for a clip")
     if chain.shared_stream is not None and not isinstance(fn, v2.Transform):
         raise Refusal("only torchvision's v2 transforms take several values")
     check_source(name, kind)

@@ -54,7 +54,7 @@ def _type_of(chain: Chain) -> type:
     """That by which v2 looks up a fill or a dtype."""
     if not chain.finish.is_image:
         return torch.Tensor if chain.is_tensor else Image.Image
-    return tv_tensors.Mask if chain.subject == "mask" else tv_tensors.Image
+    return {"mask": tv_tensors.Mask, "clip": tv_tensors.Video}.get(chain.subject, tv_tensors.Image)
 
 
 def _fill(chain: Chain, fn: Any) -> Fill:
@@ -128,8 +128,20 @@ def _pad(chain: Chain, fn: Any, extend: Extend) -> Chain:
     return rules.windowed(chain, pad, _fill(chain, fn), fn.padding_mode)
 
 
+def _is_passed_over(chain: Chain, fn: Any) -> bool:
+    """Whether it is one of v2's transforms to or from grey, and leaves a Video as it is."""
+    if _type_of(chain) is not tv_tensors.Video or not isinstance(fn, v2.Transform):
+        return False
+    clip = tv_tensors.Video(torch.zeros(1, 3, 1, 1))
+    return v2.Grayscale()(clip).shape == clip.shape
+
+
+def _random_grey(chain: Chain, fn: Any, extend: Extend) -> Chain:
+    return chain if _is_passed_over(chain, fn) else _fixed(Edit.GREY)(chain, fn, extend)
+
+
 def _grey(chain: Chain, fn: Any, extend: Extend) -> Chain:
-    if chain.subject == "mask":
+    if chain.subject == "mask" or _is_passed_over(chain, fn):
         return chain
     if chain.is_normalised or chain.is_erased or fn.num_output_channels not in (1, 3):
         raise Refusal("the kernel makes grey before Normalize and erasing")
@@ -138,7 +150,7 @@ def _grey(chain: Chain, fn: Any, extend: Extend) -> Chain:
 
 
 def _rgb(chain: Chain, fn: Any, extend: Extend) -> Chain:
-    if chain.subject == "mask" or chain.channels == 3:
+    if chain.subject == "mask" or chain.channels == 3 or _is_passed_over(chain, fn):
         return chain
     grey = replace(chain, owes_grey=False).then(steps.FixedEdit(Edit.GREY))
     return grey.finished(channels=3)
@@ -285,6 +297,8 @@ def _pil_to_tensor(chain: Chain, fn: Any, extend: Extend) -> Chain:
 
 
 def _to_image(chain: Chain, fn: Any, extend: Extend) -> Chain:
+    if chain.subject == "clip" and not chain.finish.is_image:
+        raise Refusal("it makes an image of a clip")
     return chain.finished(is_tensor=True, is_image=True)
 
 
@@ -351,7 +365,7 @@ RULES: dict[str, Rule] = CONVERSIONS | {
     "RandomShortestSize": _random_resize,
     "ScaleJitter": _random_resize,
     "Pad": _pad,
-    "RandomGrayscale": _fixed(Edit.GREY),
+    "RandomGrayscale": _random_grey,
     "RandomInvert": _fixed(Edit.INVERT),
     "RandomEqualize": _fixed(Edit.EQUALIZE),
     "RandomAutocontrast": _fixed(Edit.AUTOCONTRAST),
