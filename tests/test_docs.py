@@ -18,6 +18,7 @@ import soundfile
 
 import wdsload
 from tests.support.images import picture
+from tests.support.raw_sources import write_video
 from tests.support.warm import warm_python
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -104,6 +105,12 @@ def write_yolo(folder):
     (folder / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [cat, dog]\n")
 
 
+def write_videos(folder):
+    for label, n in itertools.product(["jump", "walk"], range(6)):
+        frames = [np.full((48, 64, 3), 20 * n + 5 * at, np.uint8) for at in range(15)]
+        write_video(folder / label / f"{n}.mp4", frames, rate=10)
+
+
 def environment(folder, s3):
     programs = folder / "bin"
     programs.mkdir()
@@ -131,6 +138,8 @@ def test_the_examples_run(page, tmp_path, s3):
         from tests.support import tiny_qwen
 
         tiny_qwen.write_model(tmp_path / "work" / tiny_qwen.NAME)
+    if "folder videos" in page.read_text():
+        write_videos(tmp_path / "work" / "videos")
     result = subprocess.run(
         [warm_python(), "-c", DRIVER, json.dumps([str(page), examples_of(page)])],
         cwd=tmp_path / "work",

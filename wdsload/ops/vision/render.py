@@ -66,15 +66,18 @@ class ChainedSlot(NamedTuple):
                 causes[row] = str(error)
                 continue
             if row in drawing.too_small:
-                small = ValueError(
-                    "the image is {}x{}, smaller than the crop. Resize first, or pass "
-                    "pad_if_needed=True".format(*drawing.too_small[row])
-                )
-                raise CodeFailed(row, f"transform({self.name!r}, RandomCrop)", small)
+                raise self.too_small(row, drawing.too_small[row])
             causes[row] = drawing.too_large[row]
         if causes:
             raise chunk.undecodable(self.number, causes)
         return drawing
+
+    def too_small(self, row: int, size: tuple[int, int]) -> CodeFailed:
+        error = ValueError(
+            f"the image is {size[0]}x{size[1]}, smaller than the crop. Resize "
+            "first, or pass pad_if_needed=True"
+        )
+        return CodeFailed(row, f"transform({self.name!r}, RandomCrop)", error)
 
     def __str__(self) -> str:
         taken = ", ".join(map(describe, self.chain.taken))
