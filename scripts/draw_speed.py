@@ -1,4 +1,4 @@
-"""Draw the README's speed chart from the table of the case `train` in docs/performance.md."""
+"""Draw the README's speed chart from docs/reference/performance.md."""
 
 import re
 from html import escape
@@ -13,7 +13,7 @@ WIDTH, LEFT, LONGEST, TOP, ROW = 640, 150, 420, 44, 28
 def read_rates(page: str) -> dict[str, int]:
     """Each loader's images a second, fastest first."""
     if HEADER not in page:
-        raise SystemExit(f"docs/performance.md has no table that starts with {HEADER!r}")
+        raise SystemExit(f"docs/reference/performance.md has no table that starts with {HEADER!r}")
     table = page[page.index(HEADER) :].partition("\n\n")[0]
     rows = re.findall(r"^\| ([^|]+) \| (\d[\d,]*) \|", table, re.MULTILINE)
     rates = {name: int(rate.replace(",", "")) for name, rate in rows}
@@ -42,5 +42,5 @@ def draw(rates: dict[str, int]) -> str:
 
 
 if __name__ == "__main__":
-    CHART.write_text(draw(read_rates((DOCS / "performance.md").read_text())))
+    CHART.write_text(draw(read_rates((DOCS / "reference/performance.md").read_text())))
     print(f"Wrote {CHART}")

@@ -205,7 +205,7 @@ def written_signature(function):
 
 
 def test_the_reference_names_every_public_method_and_argument():
-    quoted = re.findall(r"`([^`]+)`", prose_of(ROOT / "docs" / "api.md"))
+    quoted = re.findall(r"`([^`]+)`", prose_of(ROOT / "docs/reference/api.md"))
     written = {re.sub(r"^wdsload\.", "", " ".join(text.split())) for text in quoted}
     wanted = {
         name + written_signature(value)
@@ -218,7 +218,7 @@ def test_the_reference_names_every_public_method_and_argument():
 
 def test_the_speed_chart_shows_the_figures_of_the_manual():
     script = runpy.run_path(str(ROOT / "scripts" / "draw_speed.py"))
-    rates = script["read_rates"]((ROOT / "docs" / "performance.md").read_text())
+    rates = script["read_rates"]((ROOT / "docs/reference/performance.md").read_text())
     assert {"wdsload"} < set(rates)
     assert script["CHART"].read_text() == script["draw"](rates), "run scripts/draw_speed.py"
 

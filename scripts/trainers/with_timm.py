@@ -4,7 +4,7 @@
     torchrun --nproc-per-node 2 scripts/trainers/with_timm.py shards run.pt
 
 Run the same command again to continue from the last finished epoch. timm's own train.py is not in
-its package; docs/trainers.md gives the lines to change in it.
+its package; docs/guides/trainers.md gives the lines to change in it.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """The index of one shard: where each field of each sample lies, and its checksum.
 
 An index is a series of equal-length pages that each describe and verify themselves, so any
-rows can be fetched with one range request. docs/formats.md gives the layout.
+rows can be fetched with one range request. docs/reference/formats.md gives the layout.
 """
 
 import functools

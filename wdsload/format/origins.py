@@ -2,7 +2,7 @@
 
 It has a compressed block for each shard, so one range request fetches a shard's columns. Blocks
 are found by their shard's digest, so none is taken for a shard that was written later.
-docs/formats.md gives the layout.
+docs/reference/formats.md gives the layout.
 """
 
 import json

@@ -33,7 +33,7 @@ VERSION = 2
 
 
 class SavedSelection:
-    """The document of a saved selection. docs/formats.md describes it."""
+    """The document of a saved selection. docs/reference/formats.md describes it."""
 
     def __init__(self, store: Store, url: str, data: bytes) -> None:
         self._store, self.url = store, url

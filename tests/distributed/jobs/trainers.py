@@ -57,7 +57,7 @@ def open_clip(name):
 def timm_script(name):
     """timm's file with the changes that the manual gives."""
     text = (TIMM_SCRIPTS / name).read_text()
-    manual = (ROOT / "docs" / "trainers.md").read_text()
+    manual = (ROOT / "docs/guides/trainers.md").read_text()
     added = re.search(r"^\+(from wdsload\.timm .*)", manual, re.M)[1]
     text = text.replace("\n_logger = ", f"\n{added}\n_logger = ", 1)
     if name == "train.py":
