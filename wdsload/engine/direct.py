@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from wdsload.engine.engine import Engine
-from wdsload.errors import UsageError
+from wdsload.errors import DataError, UsageError
 from wdsload.ops.user_code.generators import HeldGenerators
 from wdsload.ops.user_code.held_objects import code_of
 from wdsload.ops.user_code.seeding import salt_of_nested_read
@@ -67,7 +67,8 @@ class DirectReader:
         if self._whole_loops > 1:
             raise UsageError(_SAME_EPOCH)
 
-    def take(self, steps: Sequence[int], is_dataloader: bool) -> list[Any]:
+    def take(self, steps: Sequence[int], is_dataloader: bool, is_by_key: bool = False) -> list[Any]:
+        """A bad sample that was asked for by its key gets no stand-in."""
         if not steps:
             return []
         engine, salt = Engine(self._feed), salt_of_nested_read()
@@ -81,7 +82,10 @@ class DirectReader:
         for turn, places in enumerate(_without_repeats(steps) if salt else [range(len(steps))]):
             own = [steps[at] for at in places]
             supply = self._feed.pick(self._feed.start, own, derive(salt, turn) if turn else salt)
-            taken.update(zip(places, engine.take(supply), strict=True))
+            taken.update(zip(places, engine.take(supply, engine.stats), strict=True))
+        if is_by_key and engine.stats.skipped:
+            _, fault = engine.stats.skipped[0]
+            raise DataError(fault, shard=fault.shard, key=fault.key)
         return [taken[at] for at in range(len(steps))]
 
     def _check_not_frozen(self, steps: Sequence[int], is_dataloader: bool) -> None:

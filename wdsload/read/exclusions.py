@@ -9,31 +9,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsload.dataset.dataset import Dataset
-from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import UsageError
-from wdsload.format.index import decode_text, encode_text
 from wdsload.plan.hashing import derive
 from wdsload.plan.selection import digest
+from wdsload.read.keys import Key, Name, StoredSample, endings, name_of, search, shown, why_missing
 from wdsload.spec.definition import Definition
-from wdsload.storage import urls
-from wdsload.storage.parallel import MAX_REQUESTS, map_threads
 
-Keys = Iterable[str | Sequence[str | os.PathLike[str]] | Mapping[str, Any]]
+Keys = Iterable[Key]
 _Named = dict[str | None, set[bytes]]  # keys, by the shard that they came with
 _FORMS = "exclude takes a list of keys, of (shard, key) pairs, or of dicts with 'shard' and 'key'"
 _used_up: dict[int, object] = {}  # iterators by id, held since few take a weak reference
 
 
 class _Match(NamedTuple):
-    given: tuple[str | None, bytes]  # the shard and key that name it
-    dataset: Dataset
-    shard: int
-    row: int
+    given: Name
+    sample: StoredSample
 
     @property
-    def sample(self) -> tuple[str, int | None]:
-        """Equal for copies of a shard. A shard and a key name all its samples of that key."""
-        return self.dataset.shard_digest(self.shard), self.row if self.given[0] is None else None
+    def identity(self) -> tuple[object, ...]:
+        """A shard and a key name all its samples of that key."""
+        return self.sample.identity if self.given[0] is None else self.sample.identity[:1]
 
 
 def excluding(definitions: Sequence[Definition], keys: Keys | None) -> list[Definition]:
@@ -45,7 +40,7 @@ def excluding(definitions: Sequence[Definition], keys: Keys | None) -> list[Defi
     matches = [match for dataset in datasets for match in _matches(dataset, named)]
     _check(named, matches, datasets)
     numbers = defaultdict(list)  # by content, since one dataset may be open twice
-    for _, dataset, shard, row in matches:
+    for _, (dataset, shard, row) in matches:
         numbers[dataset.fingerprint].append(dataset.starts[shard] + row)
     found = {each: np.unique(np.array(numbers[each.fingerprint], np.int64)) for each in datasets}
     changed = []
@@ -58,15 +53,9 @@ def excluding(definitions: Sequence[Definition], keys: Keys | None) -> list[Defi
 def _parsed(keys: Keys) -> _Named:
     named: _Named = defaultdict(set)
     for item in _items(keys):
-        match item:
-            case str(key):
-                named[None].add(encode_text(key))
-            case [shard, str(key)] | {"shard": shard, "key": str(key)} if isinstance(
-                shard, str | os.PathLike
-            ):
-                named[os.fsdecode(shard)].add(encode_text(key))
-            case _:
-                raise UsageError(f"{_FORMS}, all as text, but one item is {item!r:.200}.")
+        if (name := name_of(item)) is None:
+            raise UsageError(f"{_FORMS}, all as text, but one item is {item!r:.200}.")
+        named[name[0]].add(name[1])
     return dict(named)
 
 
@@ -94,66 +83,44 @@ def _matches(dataset: Dataset, named: _Named) -> list[_Match]:
     """Only a key without its shard makes this read every index."""
     has_shards = named.keys() != {None}
 
-    def in_shard(shard: int) -> list[_Match]:
-        endings = _endings(dataset.shard_name(shard)) if has_shards else ()
-        if not (names := [name for name in (None, *endings) if name in named]):
-            return []
-        pages = DatasetReader(dataset).shard_index(shard)
-        keys = pages.rows["key"].reshape(-1)[: pages.header.rows].tolist()
+    def names_of(shard: int) -> list[str | None]:
+        own = endings(dataset.shard_name(shard)) if has_shards else ()
+        return [name for name in (None, *own) if name in named]
+
+    def in_shard(shard: int, stored: np.ndarray) -> list[_Match]:
+        keys = stored.tolist()
         return [
-            _Match((name, key), dataset, shard, row)
-            for name in names
+            _Match((name, key), StoredSample(dataset, shard, row))
+            for name in names_of(shard)
             if not (wanted := named[name]).isdisjoint(keys)
             for row, key in enumerate(keys)
             if key in wanted
         ]
 
-    threads = 1 if dataset.is_local else MAX_REQUESTS
-    parts = map_threads(in_shard, range(dataset.shard_count), threads)
+    parts = search(dataset, [*filter(names_of, range(dataset.shard_count))], in_shard)
     return [match for part in parts for match in part]
 
 
-def _endings(name: str) -> set[str]:
-    """Of "a/b/c.tar": itself, "b/c.tar" and "c.tar". The last also without a URL's query."""
-    parts = name.split("/")
-    return {urls.basename(name), *("/".join(parts[first:]) for first in range(len(parts)))}
-
-
 def _check(named: _Named, matches: list[_Match], datasets: Iterable[Dataset]) -> None:
-    firsts: dict[tuple[str | None, bytes], _Match] = {}
+    firsts: dict[Name, _Match] = {}
     for match in matches:
         first = firsts.setdefault(match.given, match)
-        if first is not match and first.sample != match.sample:
-            one, other = (each.dataset.shard_name(each.shard) for each in (first, match))
+        if first is not match and first.identity != match.identity:
+            one, other = first.sample.shard_name, match.sample.shard_name
             raise UsageError(
-                f"exclude names {_shown(*match.given)}, which fits several samples: one in {one}, "
+                f"exclude names {shown(*match.given)}, which fits several samples: one in {one}, "
                 f"another in {other}. Give each that you mean with its shard, as in "
-                f"exclude=[{_shown(one, match.given[1])}]."
+                f"exclude=[{shown(one, match.given[1])}]."
             )
     given = ((shard, key) for shard, keys in named.items() for key in keys)
-    if missing := {_shown(*each): each[0] for each in given if each not in firsts}:
+    if missing := {shown(*each): each[0] for each in given if each not in firsts}:
         first_few = sorted(missing)[:5]
         raise UsageError(
             f"exclude names {len(missing):,} sample(s) that the data does not have: "
             f"{', '.join(first_few)}{', ...' * (len(missing) > 5)}. "
-            f"{_why_missing(missing[first_few[0]], datasets)} If the list also covers other data, "
+            f"{why_missing(missing[first_few[0]], datasets)} If the list also covers other data, "
             'keep the items whose key is in set(data.table("key")["key"].to_pylist()).'
         )
-
-
-def _why_missing(shard: str | None, datasets: Iterable[Dataset]) -> str:
-    spelling = 'A key is as in batch["__key__"], without an extension.'
-    if shard is None:
-        return spelling
-    names = [each.shard_name(number) for each in datasets for number in range(each.shard_count)]
-    if any(shard in _endings(name) for name in names):
-        return f'Is that the key\'s shard? data.table("shard", "key") lists them. {spelling}'
-    example = f", as in {names[0]!r} or {urls.basename(names[0])!r}" if names else ""
-    return f"The data has no shard {shard!r}. Give a shard's URL, or its end after a /{example}."
-
-
-def _shown(shard: str | None, key: bytes) -> str:
-    return repr(decode_text(key) if shard is None else (shard, decode_text(key)))
 
 
 def describe_excluded(definition: Definition) -> str:
