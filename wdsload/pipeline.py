@@ -9,7 +9,7 @@ import functools
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from wdsload import native
 from wdsload.columns.join.in_use import refuse_idle_lists
@@ -30,6 +30,8 @@ from wdsload.prepare.to_tuple import as_tuples, check_padding_shows
 from wdsload.prepare.transform import transformed
 from wdsload.read import RankShare, feed_for
 from wdsload.read.exclusions import Keys, excluding
+from wdsload.read.key_table import KeyTable, check_gives_samples
+from wdsload.read.keys import Key, name_of
 from wdsload.select.blend import blended
 from wdsload.select.bucket import bucketed
 from wdsload.select.expand import expanded
@@ -60,7 +62,7 @@ class Pipeline:
 
     It never changes: each method checks its arguments and returns a new pipeline. `len`, indexing
     and iteration give the samples of epoch 0, or its batches after `batch`, on one rank and in the
-    calling thread.
+    calling thread. `pipeline["key"]` and `"key" in pipeline` find a sample by its key.
     """
 
     def __init__(self, definition: Definition) -> None:
@@ -400,20 +402,30 @@ class Pipeline:
     def __iter__(self) -> Iterator[Any]:
         return iter(self._reader())
 
-    def __contains__(self, key: object) -> NoReturn:
-        raise TypeError(
-            "`in` does not look for keys in a pipeline. Collect them once, with "
-            'keys = set(pipeline.table("key")["key"].to_pylist()), and ask `key in keys`.'
-        )
+    def __contains__(self, key: object) -> bool:
+        if (name := name_of(key)) is None:
+            raise TypeError(f"`in` takes a key or a (shard, key) pair, as text, not {key!r:.200}.")
+        return self._keys.has(name)
 
-    def __getitem__(self, position: int) -> Any:
-        return self._reader().take([self._position(position)], is_dataloader=False)[0]
+    def __getitem__(self, position: int | Key) -> Any:
+        return self._take([position], is_dataloader=False)[0]
 
-    def __getitems__(self, positions: Sequence[int]) -> list[Any]:
+    def __getitems__(self, positions: Sequence[int | Key]) -> list[Any]:
         """What a torch DataLoader calls."""
-        return self._reader().take([*map(self._position, positions)], is_dataloader=True)
+        return self._take(positions, is_dataloader=True)
+
+    def _take(self, given: Sequence[Any], is_dataloader: bool) -> list[Any]:
+        is_by_key = bool(len(given)) and name_of(given[0]) is not None
+        return self._reader().take([*map(self._position, given)], is_dataloader, is_by_key)
+
+    @functools.cached_property
+    def _keys(self) -> KeyTable:
+        return KeyTable(self._definition)
 
     def _position(self, position: Any) -> int:
+        if type(position) is not int and (name := name_of(position)):
+            check_gives_samples(self._definition)
+            return self._keys.position(name)
         self._definition.branches[0].indexed("Taking a sample by its number")
         if isinstance(position, slice):
             raise UsageError("A pipeline takes one index at a time. For a part, use select.")

@@ -199,12 +199,6 @@ def test_indexing_a_thinned_mix_is_refused_at_the_end_of_its_second_round(data):
     assert batches[0]
 
 
-def test_asking_for_a_key_is_refused_and_the_way_out_works(data):
-    with pytest.raises(TypeError, match=r'table\("key"\)'):
-        assert "s0003" in data
-    assert "s0003" in set(data.table("key")["key"].to_pylist())
-
-
 def test_a_script_may_end_while_it_holds_iterators(folder):
     script = f"""
 import wdsload

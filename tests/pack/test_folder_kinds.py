@@ -176,11 +176,11 @@ def test_a_tiff_that_pillow_cannot_decode_is_intact_everywhere(tmp_path, capsys,
     assert "8x4" in printed.out and not printed.err
     assert not [record for record in caplog.records if record.name.startswith("PIL")]
 
-    data = wdsload.open(out, on_error="skip")
+    data = wdsload.open(out)
     assert data.decode(image=("tif", len))[0]["image"] == len(whole)
     images = data.decode(image="tif")
     for pipeline in images, images.transform("image", v2.Resize((4, 4))):
-        with pytest.raises(wdsload.UsageError, match="Give decode a function"):
+        with pytest.raises(wdsload.DataError, match="Give decode a function"):
             list(pipeline)
 
 

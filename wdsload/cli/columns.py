@@ -52,7 +52,7 @@ def summarize_columns(definition: Definition, limit: int | None) -> dict[str, An
     (branch,), selection = definition.branches, definition.selection
     limit = limit or (_LOCAL_SAMPLE if branch.indexed().is_local else _REMOTE_SAMPLE)
     numbers = np.sort(selection.resolve(sample_numbers(selection.count, limit), 0).number)
-    if branch.joins and len(numbers) < selection.count:
+    if (branch.joins or _origin_names(branch)) and len(numbers) < selection.count:
         shards = branch.indexed().starts.searchsorted(numbers, "right")
         distinct = np.unique(shards)
         numbers = numbers[np.isin(shards, distinct[sample_numbers(len(distinct), _JOINED_SHARDS)])]
@@ -66,8 +66,16 @@ def summarize_columns(definition: Definition, limit: int | None) -> dict[str, An
     return {"columns": columns, "columns_examined": len(numbers)}
 
 
+def _origin_names(branch: Branch) -> list[str]:
+    from wdsload.columns.origins import origin_column
+
+    return [name for name in ("path", "start") if origin_column(name, branch.indexed())]
+
+
 def _columns(branch: Branch, numbers: np.ndarray) -> Iterator[tuple[str, str, Sequence[object]]]:
     """Single samples are read, where a column proper would read all of each shard."""
+    from wdsload.columns.catalog import Catalog
+
     dataset = branch.indexed()
     rows = DatasetReader(dataset).rows(numbers)
     names = [dataset.shard_name(shard).rpartition("/")[2] for shard in set(rows.shard.tolist())]
@@ -76,15 +84,13 @@ def _columns(branch: Branch, numbers: np.ndarray) -> Iterator[tuple[str, str, Se
     yield "index", "built in", numbers.tolist()
     for name in ("width", "height", "frames"):
         yield name, "built in", media_cells(rows.cells, rows.fields)[name].tolist()
-    if branch.joins or branch.defined:
-        from wdsload.columns.catalog import Catalog
-
-        catalog = Catalog(branch)
-        for name in dict.fromkeys([*catalog.joined_names(), *catalog.defined_names()]):
-            try:
-                yield name, catalog[name].origin, catalog[name].values(numbers)
-            except NotFoundError:  # a saved selection outlives its tables
-                yield name, "a table that is gone", ()
+    catalog = Catalog(branch)
+    added = [*catalog.joined_names(), *catalog.defined_names(), *_origin_names(branch)]
+    for name in dict.fromkeys(added):
+        try:
+            yield name, catalog[name].origin, catalog[name].values(numbers)
+        except NotFoundError:  # a saved selection outlives its tables
+            yield name, "a table that is gone", ()
     for at, field in enumerate(rows.fields):
         if (kind := field_type(field)) in INTEGER_TYPES | JSON_TYPES | TEXT_TYPES:
             parse = (

@@ -121,10 +121,10 @@ def _stored_tiles(definition: Definition, args: argparse.Namespace) -> Iterator[
     for number, key in enumerate(rows.key_list()):
         try:
             yield _stored_tile(dataset, rows[[number]], key)
-        except DataError as error:
-            yield Tile(key, None, problem=str(error))
         except NoDecoderError as error:
             yield Tile(key, None, caption=f"({error.what})")
+        except DataError as error:
+            yield Tile(key, None, problem=str(error))
 
 
 def _stored_tile(dataset: Dataset, row: Rows, key: str) -> Tile:

@@ -12,7 +12,6 @@ from wdsload.format import index
 from wdsload.format.media_headers import AUDIO_TYPES, MEDIA_TYPES, field_type
 from wdsload.format.shard_list import ShardEntry
 from wdsload.format.tar.scan import stream_runs
-from wdsload.ops.decode.audio import check_sound
 from wdsload.ops.decode.fields import decode_field
 from wdsload.ops.decode.video import FRAMES_TYPE
 from wdsload.pack.checking import check_data, measure
@@ -188,11 +187,9 @@ class _Check:
 
 def _decode(field: str, data: bytes, has_frames: bool) -> None:
     """Decode as the loader does by default, and audio too. A pickle is never opened."""
-    if field_type(field) in MEDIA_TYPES:
+    if field_type(field) in MEDIA_TYPES | AUDIO_TYPES:
         check_data(field, data, decode=True)
     elif has_frames and field_type(field) == FRAMES_TYPE:
         measure(field, data, decode=True)
-    elif field_type(field) in AUDIO_TYPES:
-        check_sound(data, decode=True)
     else:
         decode_field(field, data, Decode())

@@ -61,11 +61,11 @@ class Engine:
         self._passes.add(started := Pass(supply, self.compiled, self.pool, self.sender, self.stats))
         return started
 
-    def take(self, supply: Supply) -> list[Any]:
+    def take(self, supply: Supply, stats: Stats | None = None) -> list[Any]:
         """A few batches, apart from any pass. They start no process and are not counted."""
         threads = 0 if self.compiled.runs_user_code else self.pool.size
         pool = Pool(threads, None, self._device, self.pool.timeout)
-        with Pass(supply, self.compiled, pool, self.sender, Stats()) as running:
+        with Pass(supply, self.compiled, pool, self.sender, stats or Stats()) as running:
             return list(running)
 
     def end_passes(self) -> None:

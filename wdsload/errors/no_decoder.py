@@ -1,13 +1,13 @@
 """The error for a file that is intact, but of a kind that we cannot decode."""
 
-from wdsload.errors import UsageError
+from wdsload.errors import DataError
 
 
-class NoDecoderError(UsageError):
-    """It is no bad sample: `pack` stores it, and loading asks for a decoder of the user's."""
+class NoDecoderError(DataError):
+    """A bad sample when loading. `pack`, `verify` and `preview` take the file as intact."""
 
     def __init__(self, what: str, example: str, size: tuple[int, int] = (0, 0)) -> None:
-        super().__init__(f"This is {what}. Give decode a function of its bytes, as in {example}.")
+        super().__init__(f"it is {what}. Give decode a function of its bytes, as in {example}")
         self.what, self.example, self.size = what, example, size
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:

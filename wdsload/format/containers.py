@@ -71,8 +71,6 @@ def demux(data: bytes) -> tuple[Any, Any, list[Any]]:
         context.thread_count = 1  # the loader already has a thread for each core
         context.options = limits
         packets = [packet for packet in container.demux(stream) if packet.size]
-    except NoDecoderError:
-        raise
     except (av.FFmpegError, OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise DataError(f"it is not a video of a known format, or is damaged: {cause}") from error
