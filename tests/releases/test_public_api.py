@@ -33,5 +33,5 @@ def test_every_dotted_name_in_the_manual_is_listed():
     pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
     text = "\n".join(page.read_text() for page in pages)
     named = set(re.findall(r"(?<![/\w.-])wdsload(?:\.\w+)+", text))
-    files = {"wdsload.json", "wdsload.unfinished"}
+    files = {"wdsload.json", "wdsload.unfinished", "wdsload.origins"}
     assert sorted(named - files - set(MODULES) - set(public_api(MODULES))) == []
