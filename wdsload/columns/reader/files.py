@@ -5,11 +5,12 @@ import functools
 import gzip
 import io
 import itertools
+import re
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import NoReturn
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import BinaryIO, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -18,12 +19,15 @@ import pyarrow.parquet as pq
 
 from wdsload.columns import arrays, json_values
 from wdsload.common.csv_text import csv_records
-from wdsload.common.text import Report, decode_text, json_records
+from wdsload.common.text import PIECE_BYTES, Report, decode_text, json_records
 from wdsload.errors import ChangedError, DataError, Error, UsageError
 from wdsload.storage import Stat, Store, urls
 
 LIST_HINT = "For a list of ids, give join({'key': list(ids)})."
 _ROWS_AT_ONCE = 2**14
+_OBJECTS_AT_ONCE = 2**10
+_GLANCED_CHARACTERS = 2**14
+_MOST_TITLE_LINES = 50
 _FORMATS = {
     **dict.fromkeys(("parquet", "pq"), "parquet"),
     **dict.fromkeys(("csv", "tsv", "txt"), "csv"),
@@ -159,29 +163,67 @@ def open_file(store: Store, url: str, keys: Sequence[str]) -> TableFile:
             + LIST_HINT
         )
     store.stat(url)  # which refuses a command
-    data = store.read(url)
-    try:
-        text = unpacked_text(url, data)
-    except DataError as error:
-        raise DataError(f"{name}: {error}.") from error
+    data = io.BytesIO(store.read(url))
+    if kind == "json":
+        return read_json(name, text_pieces(name, data), _refuse)
+    text = whole_text(name, data)
     del data
-    return read_csv(name, text, keys, _refuse) if kind == "csv" else read_json(name, text, _refuse)
+    return read_csv(name, text, keys, _refuse, names=keys if _is_bare_list(text, keys) else ())
 
 
-def unpacked_text(url: str, data: bytes) -> str:
-    """An error gives only the cause."""
+def _is_bare_list(text: str, keys: Sequence[str]) -> bool:
+    """One column, with no header that names the key. Its first line is then an id like any other:
+    if it is a header after all, no sample matches it."""
+    lines = [line.strip(' ",;\t|').lower() for line in text[:_GLANCED_CHARACTERS].split("\n")]
+    lines = [line for line in lines if line]
+    if len(keys) != 1 or not lines or keys[0].lower() in lines[:_MOST_TITLE_LINES]:
+        return False
+    return not any(re.search("[,;\t|]", line) for line in lines)
+
+
+def whole_text(name: str, file: BinaryIO) -> str:
     try:
-        is_zipped = urls.basename(url).lower().endswith(".gz")
-        return decode_text(gzip.decompress(data) if is_zipped else data)
-    except (OSError, EOFError, zlib.error) as error:
-        raise DataError(error) from error
+        return decode_text(_unpacked(name, file).read())
+    except (DataError, OSError, EOFError, zlib.error) as error:
+        raise DataError(f"{name}: {error}.") from error
+
+
+def text_pieces(name: str, file: BinaryIO) -> Iterator[str]:
+    """The text of a JSON file, cut before a `{`, which in UTF-8 is no part of another letter."""
+    given, source, held = 0, _unpacked(name, file), list[bytes]()
+    with contextlib.suppress(DataError, OSError, EOFError, zlib.error):
+        while (data := source.read(PIECE_BYTES)) and b"\0" not in data:
+            before, brace, after = data.rpartition(b"{")
+            if brace and (piece := decode_text(b"".join([*held, before]))):
+                given += len(piece)
+                yield piece
+            held = [brace, after] if brace else [*held, data]
+        if not data:
+            yield decode_text(b"".join(held))
+            return
+    file.seek(0)  # it is UTF-16, or has a fault whose line the whole text tells
+    yield whole_text(name, file)[given:]
+
+
+def _unpacked(name: str, file: BinaryIO) -> BinaryIO | gzip.GzipFile:
+    is_zipped = urls.basename(name).lower().endswith(".gz")
+    return gzip.GzipFile(fileobj=file, mode="rb") if is_zipped else file
 
 
 def read_csv(
-    name: str, text: str, required: Sequence[str], report: Report, usual: Sequence[str] = ()
+    name: str,
+    text: str,
+    required: Sequence[str],
+    report: Report,
+    usual: Sequence[str] = (),
+    names: Sequence[str] = (),
 ) -> HeldTable:
-    """Every cell is text. A column with cells but no name is named by its position."""
-    header, records = csv_records(name, text, [each.lower() for each in required], report, usual)
+    """Every cell is text. A column with cells but no name is named by its position.
+
+    `names` are those of the columns of a file that has no header.
+    """
+    required = [each.lower() for each in required]
+    header, records = csv_records(name, text, required, report, usual, names)
     columns: list[list[pa.Array]] = [[] for _ in header.written]
     lines: list[int] = []
     while some := list(itertools.islice(records, _ROWS_AT_ONCE)):
@@ -190,29 +232,35 @@ def read_csv(
         cells = itertools.zip_longest(*rows, fillvalue="")
         for parts in columns:
             parts.append(pa.array(next(cells, [""] * len(rows)), arrays.TEXT))
-    values, names = [], []
+    values, found = [], []
     for number, (written, parts) in enumerate(zip(header.written, columns, strict=True), 1):
         if written or any(pc.not_equal(part, "").true_count for part in parts):
             values.append(pa.chunked_array(parts, arrays.TEXT))
-            names.append(written or f"column_{number}")
-    return HeldTable(name, pa.table(values, names), np.array(lines), header.separator)
+            found.append(written or f"column_{number}")
+    return HeldTable(name, pa.table(values, found), np.array(lines), header.separator)
 
 
-def read_json(name: str, text: str, report: Report) -> TableFile:
-    records, lines = json_records(name, text, report), list[int]()
+def read_json(
+    name: str, pieces: Iterable[str], report: Report, mixed: Collection[str] = ()
+) -> TableFile:
+    """The columns that may be `mixed` keep each value as it is written."""
+    records, lines = json_records(name, pieces, report), list[int]()
     columns: dict[str, list[pa.Array]] = {}
 
     def place(row: int, first: int = 0) -> str:
         return f"{name}, row {first + row + 1} (line {lines[first + row]})"
 
-    while some := list(itertools.islice(records, _ROWS_AT_ONCE)):
+    while some := list(itertools.islice(records, _OBJECTS_AT_ONCE)):
         first = len(lines)
         lines += [line for line, _ in some]
         for key in dict.fromkeys(itertools.chain(columns, *(record for _, record in some))):
             values = [record.get(key) for _, record in some]
-            own = json_values.from_values(key, values, functools.partial(place, first=first))
+            if key in mixed:
+                own = arrays.documents(values)
+            else:
+                own = json_values.from_values(key, values, functools.partial(place, first=first))
             columns.setdefault(key, [pa.nulls(first)]).append(own)
-    table = pa.table({key: arrays.concat(key, parts, place) for key, parts in columns.items()})
+    table = pa.table({key: arrays.concat(key, columns.pop(key), place) for key in [*columns]})
     return HeldTable(name, table, np.array(lines))
 
 

@@ -2,18 +2,22 @@
 
 import contextlib
 import functools
+import io
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wdsload.errors import DataError, Error, UsageError
-from wdsload.pack.files import read_file
+from wdsload.pack.files import open_file
 from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
 from wdsload.pack.reports import report_left_out
 from wdsload.pack.sources.table.embedded import ParquetColumns, read_columns, read_embedded
-from wdsload.pack.sources.table.finding import find_tables
+from wdsload.pack.sources.table.file_types import RECORDED_TYPES
+from wdsload.pack.sources.table.finding import FoundTable, find_tables, table_at
+from wdsload.pack.trees import FileTree
 from wdsload.storage import Store
 
 if TYPE_CHECKING:  # pyarrow is imported only when a table is read
@@ -25,13 +29,47 @@ if TYPE_CHECKING:  # pyarrow is imported only when a table is read
 # A file's part of a column and, if that is written as text, the forms that it has in all files.
 _Part = tuple["pyarrow.Array", "Forms | None"]
 
+_ROWS_AT_ONCE = 1024
+# Tables that datasets ship beside their splits: Kaggle's, and Common Voice's.
+_NO_SPLITS = re.compile(r".*submission.*|(in)?validated|other", re.IGNORECASE)
+_PATH_THEN_SPACE = re.compile(rf"[^\t]*?\.(?:{'|'.join(RECORDED_TYPES)})(?= )", re.IGNORECASE)
+
+
+class _NestedCells(Sequence[Any]):
+    """Lists and objects stay in Arrow, since as Python's they take many times the room."""
+
+    def __init__(self, cells: "pyarrow.Array") -> None:
+        self._cells = cells
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    def __getitem__(self, row: Any) -> Any:
+        return self._cells[row].as_py()
+
+    def __iter__(self) -> Iterator[Any]:
+        for first in range(0, len(self._cells), _ROWS_AT_ONCE):
+            yield from self._cells.slice(first, _ROWS_AT_ONCE).to_pylist()
+
+
+class TableHints(NamedTuple):
+    """What tells a CSV's header: its first line with the columns that are `wanted` for its
+    split, or else with a `usual` one. `names` stand for a header that it lacks."""
+
+    wanted: Callable[[str | None], Sequence[str]] = lambda split: ()
+    usual: Sequence[str] = ()
+    names: Sequence[str] = ()
+
 
 class TableCells(NamedTuple):
     """One table, column by column."""
 
     path: Path
+    tree: FileTree  # its folder, where its paths start
+    folder: str  # that, from the source
+    rows: int
     lines: Sequence[int] | None  # of the rows, in a file of text
-    columns: dict[str, list[Any]]
+    columns: dict[str, Sequence[Any]]
     embedded: Sequence[str]
     class_names: Mapping[str, list[str]]
     split: str | None  # if it is one of a folder's tables
@@ -47,7 +85,7 @@ class TableCells(NamedTuple):
         alike = (name for name in self.columns if name.lower() == wanted.strip().lower())
         return wanted if wanted in self.columns else next(alike, None)
 
-    def values(self, name: str) -> list[Any]:
+    def values(self, name: str) -> Sequence[Any]:
         """A column as JSON stores it. An embedded file leaves its name."""
         import pyarrow
 
@@ -55,7 +93,7 @@ class TableCells(NamedTuple):
         from wdsload.columns.reader import cells
 
         if name in self.embedded:
-            return [getattr(cell, "name", cell) for cell in self.columns[name]]
+            return [*map(_file_name, self.columns[name])]
         if name not in self.forms:
             return self.columns[name]
         typed = cells.typed(pyarrow.array(self.columns[name], arrays.TEXT), self.forms[name])
@@ -65,95 +103,145 @@ class TableCells(NamedTuple):
         return self.columns[name]
 
 
+def _file_name(cell: Any) -> Any:
+    return [*map(_file_name, cell)] if type(cell) is list else getattr(cell, "name", cell)
+
+
 def read_tables(
-    source: Path,
-    wanted: Callable[[str | None], Sequence[str]],
-    usual: Sequence[str],
-    spool: Callable[[int], Path],
+    src: str,
+    hints: TableHints,
+    spool: Callable[[object], Path],
     decode: bool,
     problems: Problems,
     options: PackOptions,
 ) -> Iterator[TableCells]:
-    """Each table of a source. A column has one type in them all.
+    """Each table of a source. A column has one type in them all."""
+    from wdsload.columns.arrays import is_nested
 
-    A CSV's header is its first line with the columns that are `wanted` for its split, or else
-    with a `usual` one.
-    """
-    found, left_out = find_tables(source)
-    opened = {path: _open(path, wanted(split), usual, problems) for path, split in found.items()}
-    parts = _unified(source, opened)
-    _report_left_out(source, left_out, usual, list(parts.values()))
-    for number, (path, split) in enumerate(found.items()):
-        (file, known), own = opened.pop(path), parts.pop(path)
-        columns = {name: cells.to_pylist() for name, (cells, _) in own.items()}
+    found, left_out = find_tables(src)
+    places = {table: functools.partial(spool, number) for number, table in enumerate(found)}
+    opened = {table: _open(table, hints, problems, places[table]) for table in found}
+    parts = _unified(opened)
+    _report_left_out(src, left_out, hints.usual, list(parts.values()))
+    for table in found:
+        (file, known), own = opened.pop(table), parts.pop(table)
+        count, lines = file.count, getattr(file, "lines", None)
+        del file
+        columns: dict[str, Sequence[Any]] = {
+            name: _NestedCells(cells) if is_nested(cells.type) else cells.to_pylist()
+            for name, (cells, _) in own.items()
+        }
         if known.embedded:
-            place = functools.partial(spool, number)
-            columns |= read_embedded(path, known, place, decode, options)
-        lines = getattr(file, "lines", None)
+            path = _parquet_path(table, places[table])
+            columns |= read_embedded(path, known, places[table], decode, options)
         yield TableCells(
-            path,
+            table.path,
+            table.tree,
+            table.folder,
+            count,
             None if lines is None else lines.tolist(),
             {name: columns[name] for name in (*known.names, *own)},
-            sorted(known.embedded, key=lambda name: name not in known.images),
+            sorted(known.embedded, key=lambda name: known.marks.get(name) != "Image"),
             known.class_names,
-            split,
+            table.split,
             {name: forms for name, (_, forms) in own.items() if forms is not None},
         )
 
 
 def read_alone(path: Path, usual: Sequence[str]) -> dict[str, list[Any]]:
     """The columns of a table that is only looked at, without its bad rows and embedded files."""
-    [own] = _unified(path, {path: _open(path, (), usual, Problems())}).values()
+    table = table_at(path)
+    [own] = _unified({table: _open(table, TableHints(usual=usual), Problems())}).values()
     return {name: cells.to_pylist() for name, (cells, _) in own.items()}
 
 
 def _open(
-    path: Path, wanted: Sequence[str], usual: Sequence[str], problems: Problems
+    table: FoundTable,
+    hints: TableHints,
+    problems: Problems,
+    spool: Callable[[], Path] | None = None,
 ) -> tuple["TableFile", ParquetColumns]:
     from wdsload.columns.reader import files
 
-    if (kind := files.table_format(str(path))) == "parquet":
-        known = read_columns(path)
+    name, kind = str(table.path), files.table_format(table.name)
+    if hints.names and kind != "csv":
+        raise UsageError(f"--columns is for a list with no header, but {name} names its own.")
+    if kind == "parquet":
+        known = read_columns(path := _parquet_path(table, spool))
         return files.ParquetTable(Store(None), str(path)), known
-    try:
-        text = files.unpacked_text(path.name, read_file(path)[0])
-    except DataError as error:
-        raise DataError(f"{path}: {error}.") from error
     file: TableFile
-    if kind == "csv":
-        file = files.read_csv(str(path), text, wanted, problems.add, usual)
-    else:
-        file = files.read_json(str(path), text, problems.add)
-    return file, ParquetColumns(list(file.names), [], [], {})
+    with contextlib.ExitStack() as stack:
+        try:
+            if table.source.archive:
+                data: Any = io.BytesIO(table.source.read(table.name)[0])
+            else:
+                data = stack.enter_context(open_file(table.source.root + table.name))[0]
+        except DataError as error:
+            raise DataError(f"{name}: {error}.") from error
+        if kind == "json":  # LLaVA's ids are numbers in some rows, and text in others
+            file = files.read_json(name, files.text_pieces(name, data), problems.add, ["id"])
+        else:
+            text = _with_tabs(files.whole_text(name, data), len(hints.names))
+            wanted = hints.wanted(table.split)
+            file = files.read_csv(name, text, wanted, problems.add, hints.usual, hints.names)
+    return file, ParquetColumns(list(file.names), [], {}, {})
+
+
+def _parquet_path(table: FoundTable, spool: Callable[[], Path] | None) -> Path:
+    """One in a zip is copied out, since it is read in any order."""
+    if not table.source.archive or not spool:
+        return table.path
+    if not (path := Path(f"{spool()}-{table.path.name}")).exists():
+        try:
+            path.write_bytes(table.source.read(table.name)[0])
+        except (DataError, OSError) as error:
+            raise DataError(f"{table.path}: {error}. Unzip it, and pack that folder.") from error
+    return path
+
+
+def _with_tabs(text: str, count: int) -> str:
+    """A list of `count` columns, with tabs for the spaces between them. Spaces may also stand
+    in a path at the start of a line, and in the last cell."""
+    first = text.lstrip().partition("\n")[0]
+    if count < 2 or (re.search("[,;\t|]", first) and not _PATH_THEN_SPACE.match(first)):
+        return text
+
+    def cells(line: str) -> list[str]:
+        if path := _PATH_THEN_SPACE.match(line):
+            return [path[0], *line[path.end() :].split(None, count - 2)]
+        return line.split(None, count - 1)
+
+    return "\n".join("\t".join(cells(line.strip())) for line in text.split("\n"))
 
 
 def _unified(
-    source: Path, opened: Mapping[Path, tuple["TableFile", ParquetColumns]]
-) -> dict[Path, dict[str, _Part]]:
+    opened: Mapping[FoundTable, tuple["TableFile", ParquetColumns]],
+) -> dict[FoundTable, dict[str, _Part]]:
     """Each column is read from the files that have it, since a test set may lack the labels."""
     from wdsload.columns.reader.tables import TableReader, partitions
 
-    below = {path: path.relative_to(source).as_posix() for path in opened}
-    holders: dict[tuple[str, str], list[Path]] = defaultdict(list)
-    for path, (file, known) in opened.items():
+    holders: dict[tuple[str, str], list[FoundTable]] = defaultdict(list)
+    for table, (file, known) in opened.items():
         for name in (name for name in known.names if name not in known.embedded):
-            holders[name, "text" if file.separator else "typed"].append(path)
-        for name in (name for name in partitions(below[path]) if name not in file.names):
-            holders[name, "folder"].append(path)
-    parts: dict[Path, dict[str, _Part]] = {path: {} for path in opened}
-    for (name, _), paths in holders.items():
-        reader = TableReader([opened[path][0] for path in paths], [below[path] for path in paths])
+            holders[name, "text" if file.separator else "typed"].append(table)
+        for name in (name for name in partitions(table.name) if name not in file.names):
+            holders[name, "folder"].append(table)
+    parts: dict[FoundTable, dict[str, _Part]] = {table: {} for table in opened}
+    for (name, _), tables in holders.items():
+        reader = TableReader(
+            [opened[table][0] for table in tables], [table.name for table in tables]
+        )
         cells, forms = reader.written(name), reader.forms(name) if reader.is_text(name) else None
-        for path, file in zip(paths, reader.files, strict=True):
-            parts[path][name], cells = (cells[: file.count], forms), cells[file.count :]
+        for table, file in zip(tables, reader.files, strict=True):
+            parts[table][name], cells = (cells[: file.count], forms), cells[file.count :]
     return parts
 
 
 def _report_left_out(
-    source: Path, left_out: list[Path], usual: Sequence[str], packed: list[dict[str, _Part]]
+    source: str, left_out: list[FoundTable], usual: Sequence[str], packed: list[dict[str, _Part]]
 ) -> None:
     """One that is like the others, but has rows of its own, is a split of an unknown name."""
-    for path in (path for path in left_out if "submission" not in path.name.lower()):
+    for path in (each.path for each in left_out if not _NO_SPLITS.fullmatch(each.path.stem)):
         columns = {}
         with contextlib.suppress(Error):
             columns = read_alone(path, usual)
@@ -165,5 +253,5 @@ def _report_left_out(
                     f"{path} has the columns of the other tables, but its name gives no split. "
                     f"Name it for one, such as val or dev, or move it out of {source}."
                 )
-    names = [path.relative_to(source) for path in left_out]
+    names = [table.name for table in left_out]
     report_left_out(source, "table(s) whose name gives no split", names)

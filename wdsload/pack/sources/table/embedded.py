@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
@@ -12,10 +11,12 @@ import xxhash
 
 from wdsload.common.progress import progress_bar
 from wdsload.errors import DataError, Error, StorageError
-from wdsload.pack.checking import image_type, measure
-from wdsload.pack.files import media_field
+from wdsload.format.media_headers import IMAGE_TYPES
+from wdsload.pack.checking import check_data
+from wdsload.pack.files import stored_field
 from wdsload.pack.items import SCRATCH_ADVICE, FileSlice, Media
 from wdsload.pack.options import PackOptions
+from wdsload.pack.sources.table.file_types import UNKNOWN_TYPE, content_type
 from wdsload.pack.tasks import run_tasks
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class EmbeddedFile(NamedTuple):
 class ParquetColumns(NamedTuple):
     names: list[str]
     embedded: list[str]  # those that hold files
-    images: list[str]  # those that Hugging Face marks as images
+    marks: dict[str, str]  # what Hugging Face calls each column, such as Image or Audio
     class_names: dict[str, list[str]]
 
 
@@ -80,17 +81,25 @@ def read_columns(path: Path) -> ParquetColumns:
     features: dict[str, dict[str, Any]] = {}
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
         described = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        features = {name: each for name, each in described.items() if isinstance(each, dict)}
+        features = {name: _item_feature(each) for name, each in described.items()}
     return ParquetColumns(
         [name for name in schema.names if name not in nested],
         embedded,
-        [name for name in embedded if features.get(name, {}).get("_type") == "Image"],
+        {name: str(each.get("_type")) for name, each in features.items()},
         {name: each["names"] for name, each in features.items() if each.get("names")},
     )
 
 
+def _item_feature(feature: Any) -> dict[str, Any]:
+    """Hugging Face's description of a column or, if that holds lists, of their items."""
+    inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+    return inner if isinstance(inner, dict) else {}
+
+
 def _is_file(kind: "pyarrow.DataType") -> bool:
-    """Plain bytes, or Hugging Face's struct of `bytes` and `path`."""
+    """Plain bytes, Hugging Face's struct of `bytes` and `path`, or a list of either."""
+    if "list" in str(kind).partition("<")[0]:
+        kind = kind.value_type
     parts = {kind.field(at).name for at in range(kind.num_fields)}
     return _holds_bytes(kind) and parts in (set(), {"bytes"}, {"bytes", "path"})
 
@@ -135,8 +144,8 @@ def _read_groups(task: _RowGroups) -> list[dict[str, list[Any]]]:
         with open(f"{task.spool}-{task.groups[0]}", "wb") as spool:
             for part in _batches(task):
                 for name in task.columns.embedded:
-                    is_image = name in task.columns.images
-                    part[name] = [_spooled(v, spool, is_image, task.decode) for v in part[name]]
+                    mark = task.columns.marks.get(name)
+                    part[name] = [_spooled(v, spool, mark, task.decode) for v in part[name]]
                 parts.append(part)
     except OSError as error:
         place = task.spool.parent
@@ -157,21 +166,22 @@ def _batches(task: _RowGroups) -> Iterator[dict[str, list[Any]]]:
             yield batch.to_pydict()
 
 
-def _spooled(
-    value: Any, spool: BinaryIO, is_image: bool, decode: bool
-) -> EmbeddedFile | str | None:
+def _spooled(value: Any, spool: BinaryIO, mark: str | None, decode: bool) -> Any:
     """A struct with no bytes names a file on disk, and gives that path."""
+    if isinstance(value, list):
+        return [_spooled(each, spool, mark, decode) for each in value]
     data, name = (value["bytes"], value.get("path")) if isinstance(value, dict) else (value, None)
     if data is None:
         return name
     content = FileSlice(spool.name, spool.tell(), len(data), xxhash.xxh3_64_intdigest(data))
     spool.write(data)
-    extension = image_type(data)
-    if not extension and not is_image:
-        extension = media_field(name or "")
-        extension = extension if re.fullmatch(r"[a-z0-9]{1,8}", extension) else "bin"
-        return EmbeddedFile(name, extension, content, None, "")
+    extension = content_type(data, stored_field(name or ""))
+    if mark == "Image" and extension not in IMAGE_TYPES:
+        extension = "jpg"  # whose check says what is wrong with it
+    elif mark == "Audio" and extension in ("mp4", "webm", "mkv", UNKNOWN_TYPE):
+        extension = "m4a" if extension == "mp4" else "oga"  # sounds are decoded by their content
     try:
-        return EmbeddedFile(name, extension, content, measure("", data, decode=decode), "")
+        media = check_data(extension, data, decode=decode)
+        return EmbeddedFile(name, extension, content, media, "")
     except DataError as error:
         return EmbeddedFile(name, extension, content, None, str(error))

@@ -1,15 +1,19 @@
 """Find the tables of a source, and the split that each one's name gives."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from wdsload.errors import DataError, NotFoundError, UsageError
-from wdsload.format.media_headers import IMAGE_TYPES
 from wdsload.format.split_names import split_called
-from wdsload.pack.files import extension, media_field, walk
+from wdsload.pack.files import extension, media_field
 from wdsload.pack.reports import some
+from wdsload.pack.sources.table.file_types import RECORDED_TYPES
+from wdsload.pack.trees import FileTree
+from wdsload.pack.zips import zip_members
 
 _KINDS = ".csv, .tsv, .jsonl, .json or .parquet"
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}\b")
@@ -28,15 +32,48 @@ def _is_readable(name: str) -> bool:
     return table_format(name) is not None
 
 
-def find_tables(source: Path) -> tuple[dict[Path, str | None], list[Path]]:
-    """Each table with its split, and those that are left out since they name none."""
-    if not source.exists():
-        raise NotFoundError(f"{source}: there is no such file or folder.")
-    if not source.is_dir():
-        if not _is_readable(str(source)):
-            raise UsageError(f"{source} is no table: its name must end in {_KINDS}.")
-        return {source: None}, []
-    names = _tables_in(source)
+class FoundTable(NamedTuple):
+    source: FileTree  # the folder or zip that was given, or that of the table that was
+    name: str  # from there
+    split: str | None = None
+
+    @property
+    def path(self) -> Path:
+        return Path(self.source.place(self.name))
+
+    @property
+    def folder(self) -> str:
+        """From the source: "" or "a/b/"."""
+        return "".join(self.name.rpartition("/")[:2])
+
+    @property
+    def tree(self) -> FileTree:
+        return self.source.below(self.folder[:-1]) if self.folder else self.source
+
+
+def table_at(path: Path) -> FoundTable:
+    return FoundTable(_tree_at(path.parent), path.name)
+
+
+def _tree_at(path: Path) -> FileTree:
+    """A path may go on inside a zip, as data.zip/train does."""
+    for above in path.parents:
+        if (tree := FileTree.at(str(above))).archive:
+            return tree.below(path.relative_to(above).as_posix())
+    return FileTree.at(str(path))
+
+
+def find_tables(src: str) -> tuple[list[FoundTable], list[FoundTable]]:
+    """The tables to pack, and those that are left out since they name no split."""
+    source = Path(src)
+    tree = _tree_at(source)
+    if not tree.archive and not os.path.exists(source):
+        raise NotFoundError(f"{src}: there is no such file or folder.")
+    if tree.root[:-1] in zip_members(tree.archive) if tree.archive else not os.path.isdir(source):
+        if not _is_readable(src):
+            raise UsageError(f"{source} is no table: its name must end in {_KINDS}, or .zip.")
+        return [table_at(source)], []
+    names = _tables_in(tree)
     by_split, plain = defaultdict(list), _unpartitioned(names)
     for name in names:
         by_split[_split_of(plain[name])].append(name)
@@ -46,21 +83,27 @@ def find_tables(source: Path) -> tuple[dict[Path, str | None], list[Path]]:
         if len(tables) > 1 and sets != {(plain[tables[0]].parent, "parquet")}:
             raise UsageError(
                 f"{source} holds several tables that may not belong together: {some(tables)}. "
-                "Give one of them, or a folder with one table or one set of Parquet files a split."
+                f"Give one of them, as in {source / tables[0]}, or a folder with one table or one "
+                "set of Parquet files a split."
             )
-    found = {source / name: split for split, tables in by_split.items() for name in tables}
-    return found, [source / name for name in left_out]
+    found = [FoundTable(tree, n.as_posix(), split) for split, own in by_split.items() for n in own]
+    return found, [FoundTable(tree, name.as_posix()) for name in left_out]
 
 
-def _tables_in(folder: Path) -> list[Path]:
+def _tables_in(tree: FileTree) -> list[Path]:
     files: list[str] = []
-    for listing in walk(folder):
-        files += [listing.prefix + n for n in listing.files if media_field(n) not in IMAGE_TYPES]
-        if _PARTITION.sub("", listing.prefix).count("/") >= 2:
+    deepest = 3 if tree.archive else 2  # a zip often holds one folder, with all else in that
+    for listing in tree.walk():
+        if (depth := _PARTITION.sub("", listing.prefix).count("/")) <= deepest:
+            others = (name for name in listing.files if media_field(name) not in RECORDED_TYPES)
+            files += [listing.prefix + name for name in others]
+        if depth >= deepest:
             listing.folders.clear()
     names = [*filter(is_table, files)] or [n for n in files if n.endswith((".json", ".json.gz"))]
     if not names:
-        raise DataError(f"{folder} holds no table ({_KINDS}). For images alone, use pack folder.")
+        raise DataError(
+            f"{tree.shown} holds no table ({_KINDS}). For files alone, use pack folder."
+        )
     packed_twins = {f"{name}.gz" for name in names}
     return [Path(name) for name in names if name not in packed_twins]
 

@@ -11,9 +11,9 @@ from wdsload.errors import DataError
 from wdsload.pack.reports import some
 
 _NUMBER = re.compile(r"-?[0-9]{1,18}(?:\.[0-9]*)?(?:[eE][-+][0-9]{1,2})?")
-_FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+(?:[eE][-+]?[0-9]+)?")
-_SEVERAL = re.compile(r"\[?[0-9]+(?:[ ,;|]+[0-9]+)*\]?")
-_LIST = re.compile(r"""[\[({](['"].*['"],?)?[\])}]""")
+FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+(?:[eE][-+]?[0-9]+)?")
+SEVERAL = re.compile(r"\[?[0-9]+(?:[ ,;|]+[0-9]+)*\]?")
+LIST = re.compile(r"""[\[({](['"].*['"],?)?[\])}]""")
 # Among numbers these are gaps. Among names they may be classes, as NA is North America.
 _GAPS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"})
 _NUMBER_GAPS = frozenset({"none", *map(str.lower, _GAPS)})
@@ -35,10 +35,13 @@ def label_text(cell: Any) -> str | None:
     return "" if cell is None else unicodedata.normalize("NFC", str(cell).strip())
 
 
-def class_ids(labels: Counter[str | None], names: Sequence[str] | None) -> ClassIds | None:
+def class_ids(
+    labels: Counter[str | None], names: Sequence[str] | None, single: bool = False
+) -> ClassIds | None:
     """Number the labels, given the rows that have each. None if they are scores or lists.
 
     Whole numbers are their own ids. Anything else is a name, and names count in sorted order.
+    With `single`, each label is known to be one.
     """
     if None in labels:
         return None
@@ -52,8 +55,8 @@ def class_ids(labels: Counter[str | None], names: Sequence[str] | None) -> Class
         return ClassIds(numbers, list(names or ()))
     if others and not numbers and {label.lower() for label in others} <= _TRUTH.keys():
         return ClassIds({label: _TRUTH[label.lower()] for label in others}, [])
-    no_names = sum(any(form.fullmatch(n) for form in (_FRACTION, _SEVERAL, _LIST)) for n in others)
-    if (others and 2 * no_names >= len(others)) or _are_combinations(present):
+    no_names = sum(any(form.fullmatch(n) for form in (FRACTION, SEVERAL, LIST)) for n in others)
+    if (others and 2 * no_names >= len(others)) or (not single and combining_separator(present)):
         return None
     numbered_rows, other_rows = (sum(map(labels.__getitem__, own)) for own in (numbers, others))
     if numbers and (len(numbers) >= len(others) or numbered_rows >= 9 * other_rows):
@@ -72,8 +75,8 @@ def as_names(labels: Collection[str | None]) -> ClassIds:
     return ClassIds({name: number for number, name in enumerate(names)}, names)
 
 
-def _are_combinations(labels: set[str]) -> bool:
-    """Whether cells list several labels, as "scab rust" does beside "scab" and "rust".
+def combining_separator(labels: set[str]) -> str | None:
+    """Its pattern, if cells list several labels, as "scab rust" does beside "scab" and "rust".
 
     Names such as "hot dog" and "very mild" share words too, but are not built of each other.
     """
@@ -87,12 +90,12 @@ def _are_combinations(labels: set[str]) -> bool:
             for parts in several
         )
         if several and 2 * built >= len(several):
-            return True
+            return separator
         # Tags that never stand alone: a few words make many cells, each another with one more.
         grown = sum(any(parts - {part} in sets for part in parts) for parts in several)
         if len(sets) >= 2 * len(uses) > 0 and 2 * grown >= len(several):
-            return True
-    return False
+            return separator
+    return None
 
 
 def _refuse_twins(labels: set[str]) -> None:

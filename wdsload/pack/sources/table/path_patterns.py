@@ -9,14 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from wdsload.errors import DataError
-from wdsload.format.media_headers import IMAGE_TYPES
 from wdsload.format.split_names import split_in
-from wdsload.pack.files import media_field, walk
+from wdsload.pack.sources.table.file_types import names_recording
+from wdsload.pack.trees import FileTree
 
 LABEL_NAMES = ("label", "labels", "class", "target")
 
-_FILE_COLUMN = re.compile(r"(image|img|photo|file)[ _]?(id|name|path|file)?|path", re.IGNORECASE)
+FILE_COLUMN = re.compile(
+    r"(image|img|photo|file|video|audio|clip)[ _]?(id|name|path|file)?|path", re.IGNORECASE
+)
 _PLACEHOLDER = re.compile(r"\{([^{}]+?)(?::0(\d\d?)d?)?\}")
+_STAR = re.compile(r"\*(?![^{]*\})")  # outside the braces
+_KINETICS_NAME = "{youtube_id}_{time_start:06}_{time_end:06}"
 _MOST_FOLDERS_SEARCHED = 1000
 _EXAMPLE_ROWS = 20
 
@@ -24,6 +28,10 @@ _EXAMPLE_ROWS = 20
 def pattern_columns(pattern: str) -> list[str]:
     """The columns that a pattern names. One without braces is itself a column's name."""
     return [name for name, _ in _PLACEHOLDER.findall(pattern)] or [pattern]
+
+
+def star_pieces(pattern: str) -> list[str]:
+    return _STAR.split(pattern) if _PLACEHOLDER.search(pattern) else [pattern]
 
 
 def fill_pattern(pattern: str, cells: Mapping[str, Sequence[Any]]) -> list[str | None]:
@@ -40,6 +48,8 @@ def fill_pattern(pattern: str, cells: Mapping[str, Sequence[Any]]) -> list[str |
 
 
 def _text(cell: Any, digits: int) -> str:
+    if isinstance(cell, list):  # one file stands for all, in looking for a pattern
+        cell = cell[0] if cell else None
     if isinstance(cell, float) and cell.is_integer():  # pandas, in a column with a gap
         cell = int(cell)
     text = "" if cell is None else str(cell).strip()
@@ -47,7 +57,10 @@ def _text(cell: Any, digits: int) -> str:
 
 
 def fitting_patterns(
-    table: Path, columns: Mapping[str, Sequence[Any]], split: str | None = None
+    table: Path,
+    columns: Mapping[str, Sequence[Any]],
+    split: str | None = None,
+    tree: FileTree | None = None,
 ) -> list[str]:
     """The patterns under which most rows name a file below the table's folder.
 
@@ -61,8 +74,15 @@ def fitting_patterns(
         for row in range(0, count, count // _EXAMPLE_ROWS + 1)
     ]
     names = [name for name in columns if _names_files(name, [row[name] for row in rows])]
+    if columns.keys() >= {*pattern_columns(_KINETICS_NAME)}:
+        names = ["youtube_id", _KINETICS_NAME[1:-1]]  # as a column, whose braces make it whole
+        for row in rows:
+            row[names[1]] = fill_pattern(_KINETICS_NAME, {n: [row[n]] for n in row})[0] or ""
     names = names or [name for name in columns if name.lower() not in LABEL_NAMES]
-    files = _files_called(table.parent, {r[n].rpartition("/")[2] for r in rows for n in names})
+    files = _files_called(
+        tree or FileTree.at(str(table.parent)),
+        {r[n].rpartition("/")[2] for r in rows for n in names},
+    )
     own = split_in(split or table.stem)
 
     def rank(pattern: str, fits: int) -> tuple[int, int, int]:
@@ -73,7 +93,8 @@ def fitting_patterns(
     patterns = []
     for name in {tuple(row[name] for row in rows): name for name in reversed(names)}.values():
         fits = Counter(pattern for row in rows for pattern in _row_patterns(row, name, files))
-        ranks = {pattern: rank(pattern, n) for pattern, n in fits.items() if 2 * n > len(rows)}
+        filled = sum(bool(row[name]) for row in rows)
+        ranks = {pattern: rank(pattern, n) for pattern, n in fits.items() if 2 * n > filled}
         best = max(ranks.values(), default=(0,))
         patterns += [pattern for pattern in ranks if ranks[pattern] == best and best[0] >= 0]
     if split:
@@ -85,17 +106,17 @@ def fitting_patterns(
 def _names_files(column: str, cells: list[str]) -> bool:
     if any("://" in cell for cell in cells):
         return False
-    return bool(_FILE_COLUMN.fullmatch(column)) or any(media_field(c) in IMAGE_TYPES for c in cells)
+    return bool(FILE_COLUMN.fullmatch(column)) or any(map(names_recording, cells))
 
 
-def _files_called(folder: Path, names: set[str]) -> dict[str, list[tuple[str, str]]]:
-    """For each name, the folder of each image that has it, and the extension that it lacks."""
+def _files_called(tree: FileTree, names: set[str]) -> dict[str, list[tuple[str, str]]]:
+    """For each name, the folder of each file that has it, and the extension that it lacks."""
     found = defaultdict(list)
     with contextlib.suppress(DataError):  # a folder that cannot be listed only costs the advice
-        for listing in itertools.islice(walk(folder), _MOST_FOLDERS_SEARCHED):
+        for listing in itertools.islice(tree.walk(), _MOST_FOLDERS_SEARCHED):
             for file in listing.files:
                 for name in file, file.rpartition(".")[0]:
-                    if name in names and media_field(file) in IMAGE_TYPES:
+                    if name in names and names_recording(file):
                         found[name].append((listing.prefix, file[len(name) :]))
     return found
 

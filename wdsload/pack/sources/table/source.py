@@ -1,19 +1,21 @@
-"""A table with a row for each image: CSV, JSONL or Parquet, as Kaggle and Hugging Face have."""
+"""A table with a row for each sample: CSV, JSON or Parquet, as Kaggle and Hugging Face have."""
 
 import argparse
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from wdsload.common.arguments import choices
 from wdsload.common.text import json_text
 from wdsload.errors import DataError, UsageError
+from wdsload.format.media_headers import AUDIO_TYPES, MULTI_HOT_FIELD, field_type
 from wdsload.pack.checking import add_decode_flag
 from wdsload.pack.items import Item, LazyItems, SourceFile
 from wdsload.pack.keys import safe_keys
@@ -21,15 +23,19 @@ from wdsload.pack.options import PackOptions
 from wdsload.pack.pack import pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.reports import report_empty, some
-from wdsload.pack.sources.table.cells import TableCells, read_tables
-from wdsload.pack.sources.table.images import (
-    IMAGE_COLUMNS,
-    StoredFile,
-    checked_files,
-    image_pattern,
-)
+from wdsload.pack.sources.table.cells import TableCells, TableHints, read_tables
+from wdsload.pack.sources.table.file_columns import IMAGE_COLUMNS, file_columns, numbered_alike
 from wdsload.pack.sources.table.labels import ClassIds, as_names, class_ids, label_text
+from wdsload.pack.sources.table.lists import (
+    Labels,
+    MultiHot,
+    labels_of,
+    list_classes,
+    list_maker,
+    multi_hot,
+)
 from wdsload.pack.sources.table.path_patterns import pattern_columns
+from wdsload.pack.sources.table.row_files import RowFiles, StoredFile, checked_files
 from wdsload.pack.sources.table.splits import (
     leaked_images,
     named_split,
@@ -39,36 +45,65 @@ from wdsload.pack.sources.table.splits import (
 )
 from wdsload.pack.sources.table.spool import spool_folder
 
-HELP = "A CSV, JSONL or Parquet table with a row for each image, or a folder of such tables."
+HELP = "A CSV, JSON or Parquet table of images, videos, sounds or text, or a folder or zip of such."
 EXAMPLE = """
     wdsload pack table train.csv shards --image 'train_images/{image_id}.jpg' --label label
     wdsload pack table captions/metadata.jsonl shards
     wdsload pack table food101/data shards
+    wdsload pack table train.txt shards --columns path,label --image 'videos/{path}'
+    wdsload pack table llava.json shards --image 'data/{image}'
 """
 
 _LABEL_COLUMNS = ("label", "labels")
 _TEXT_COLUMNS = ("text", "caption")
+_SPEECH_COLUMNS = ("sentence", "transcription", "transcript")
 
 log = logging.getLogger("wdsload")
+
+_StoredLabel = bytes | tuple[int, list[int]]  # a class, or the count of classes and those of a row
 
 
 class _TableSample(NamedTuple):
     name: str
+    path: str
     files: list[StoredFile]
-    label: str | None
+    label: str | Labels | None
     text: bytes | None
     details: bytes | None
     row: int
     origin: Callable[[int], str]  # of a row
 
 
+class _ClassFacts(NamedTuple):
+    """What the tables say of their classes."""
+
+    names: list[str] | None
+    least: int  # the length of their multi-hot cells
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    files = parser.add_mutually_exclusive_group()
+    files.add_argument(
         "--image",
+        "--file",
         metavar="COLUMN",
-        help="the column of the images or their paths, or a pattern such as 'images/{id}.jpg'",
+        help="the column of the images, videos or sounds or of their paths, or a pattern such as "
+        "'images/{id}.jpg' or 'frames/{id}/*.jpg'",
+    )
+    files.add_argument("--no-files", action="store_true", help="the rows are text alone")
+    parser.add_argument("--optional-files", action="store_true", help="a row may have no file")
+    parser.add_argument(
+        "--columns",
+        type=lambda names: [name.strip() for name in names.split(",")],
+        metavar="NAMES",
+        help="the columns of a list with no header, such as path,label; spaces may separate them",
     )
     parser.add_argument("--label", metavar="COLUMN", help="the column of the class, stored as cls")
+    parser.add_argument(
+        "--label-separator",
+        metavar="TEXT",
+        help="a cell holds several labels with this between them, stored multi-hot as cls.npy",
+    )
     parser.add_argument("--text", metavar="COLUMN", help="the column of the caption, stored as txt")
     parser.add_argument(
         "--classes",
@@ -85,7 +120,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--scratch",
         type=Path,
         metavar="DIR",
-        help="where embedded images wait to be shuffled (default: a local OUT, else TMPDIR)",
+        help="where embedded files wait to be shuffled (default: a local OUT, else TMPDIR)",
     )
 
 
@@ -93,38 +128,40 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
     with contextlib.ExitStack() as stack:
         folder = functools.cache(lambda: stack.enter_context(spool_folder(args.out, args.scratch)))
 
-        def spool(number: int) -> Path:
+        def spool(number: object) -> Path:
             return folder() / str(number)
 
         problems = Problems()
-        splits, names = _read_splits(args, spool, problems, options)
+        splits, facts = _read_splits(args, spool, problems, options)
         labels = Counter(sample.label for samples in splits.values() for sample in samples)
-        ids, classes, odd = _classes(labels, names, args)
+        stored, classes, odd = _stored_labels(labels, facts, args)
         splits = _without_faults(splits, odd, problems)
         everything = [sample for samples in splits.values() for sample in samples]
         problems.settle(options.on_error, len(everything))
         if not everything:
             raise DataError(f"{args.src} has no usable rows, so there is nothing to pack.")
-        if (ids or args.label) and (bare := [s.name for s in everything if s.label not in ids]):
+        bare = [sample.name for sample in everything if sample.label not in stored]
+        if bare and (stored or args.label):
             log.warning(
-                "no label, and so no cls, for %s of the images: %s", f"{len(bare):,}", some(bare)
+                "no label, and so no cls, for %s of the rows: %s", f"{len(bare):,}", some(bare)
             )
+        _report_types(everything)
         _report_texts(everything)
         keys = iter(safe_keys([sample.name for sample in everything]))
         items = {
-            split: _items(samples, [next(keys) for _ in samples], ids)
+            split: _items(samples, [next(keys) for _ in samples], stored)
             for split, samples in splits.items()
         }
         return pack(items, args.out, options, metadata={"classes": classes} if classes else {})
 
 
 def _read_splits(
-    args: argparse.Namespace, spool: Callable[[int], Path], problems: Problems, options: PackOptions
-) -> tuple[dict[str, list[_TableSample]], list[str] | None]:
-    """The good samples of each split, and the names of the classes if the tables give them."""
-    splits: dict[str, list[_TableSample]] = defaultdict(list)
-    names: list[str] | None = None
-    unchosen: dict[str, None] = {}
+    args: argparse.Namespace,
+    spool: Callable[[object], Path],
+    problems: Problems,
+    options: PackOptions,
+) -> tuple[dict[str, list[_TableSample]], _ClassFacts]:
+    """The good samples of each split."""
 
     def image(split: str | None) -> str | None:
         return args.image.replace("{split}", split) if args.image and split else args.image
@@ -132,26 +169,35 @@ def _read_splits(
     def wanted(split: str | None) -> Sequence[str]:
         return pattern_columns(given) if (given := image(split)) else ()
 
-    source = Path(args.src)
-    for table in read_tables(source, wanted, IMAGE_COLUMNS, spool, args.decode, problems, options):
-        if not any(table.columns.values()):
-            continue
-        path, given = table.path, image(table.split)
-        usual = list(table.class_names) if len(table.class_names) == 1 else _LABEL_COLUMNS
-        label = _column(table, "--label", args.label, usual)
+    hints = TableHints(wanted, IMAGE_COLUMNS, args.columns or ())
+    tables = [
+        t for t in read_tables(args.src, hints, spool, args.decode, problems, options) if t.rows
+    ]
+    labels = [_label_column(table, args.label) for table in tables]
+    texts = [_column(table, "--text", args.text, _TEXT_COLUMNS) for table in tables]
+    if args.no_files and (holder := next((t for t in tables if t.embedded), None)):
+        raise UsageError(f"--no-files: {holder.path} holds files, in {holder.embedded[0]!r}.")
+    columns = [
+        {} if args.no_files else file_columns(table, image(table.split), text)
+        for table, text in zip(tables, texts, strict=True)
+    ]
+    numbered_alike(tables, columns, args.optional_files)
+    names = _class_names(tables, labels, args.label)
+    are_lists, least = _make_lists(tables, labels, args)
+    splits: dict[str, list[_TableSample]] = defaultdict(list)
+    for label, text in zip(labels, texts, strict=True):
+        table, own_files = tables.pop(0), columns.pop(0)  # so that its cells are freed in turn
         by_column = None
         if not args.no_split:
             by_column = _column(table, "--split", args.split, ()) or split_column(table, label)
-        if not label and not args.label:
-            unchosen |= dict.fromkeys(table.class_names)
-        own_names = table.class_names.get(label or "")
-        if names and own_names and names != own_names:
-            raise DataError(f"{path} names other classes than the table before it.")
-        names = names or own_names
-        text = _column(table, "--text", args.text, _TEXT_COLUMNS)
-        files = checked_files(table, image_pattern(table, given), args.decode, problems, options)
-        flagged = [name for name, flag in ((label, args.label), (text, args.text)) if flag]
-        samples = list(_samples(table, files, label, text, flagged, problems))
+        rows = [
+            *checked_files(table, own_files, args.optional_files, args.decode, problems, options)
+        ]
+        if not text and any(f and field_type(f[0][0]) in AUDIO_TYPES for *_, f in rows[:1]):
+            text = _column(table, "--text", None, _SPEECH_COLUMNS)
+        left_out = [label] if args.label and not are_lists else []
+        left_out += [text] if args.text or (not own_files and not _has_lists(table, text)) else []
+        samples = list(_samples(table, rows, label, are_lists, text, left_out, problems))
         own: Sequence[str | None] | None = None
         if by_column:
             of_row = splits_in_column(table, by_column, problems)
@@ -162,13 +208,59 @@ def _read_splits(
         for sample, name in zip(samples, own, strict=True):
             if name:
                 splits[name].append(sample)
+    return splits, _ClassFacts(names, least)
+
+
+def _label_column(table: TableCells, given: str | None) -> str | None:
+    usual = list(table.class_names) if len(table.class_names) == 1 else _LABEL_COLUMNS
+    return _column(table, "--label", given, usual)
+
+
+def _class_names(
+    tables: Sequence[TableCells], labels: Sequence[str | None], given: str | None
+) -> list[str] | None:
+    names, unchosen = None, dict[str, None]()
+    for table, label in zip(tables, labels, strict=True):
+        if not label and not given:
+            unchosen |= dict.fromkeys(table.class_names)
+        own = table.class_names.get(label or "")
+        if names and own and names != own:
+            raise DataError(f"{table.path} names other classes than the table before it.")
+        names = names or own
     if unchosen:
         log.warning(
             "several columns hold classes (%s), so none is stored as cls. To choose one, add: %s",
             some(list(unchosen)),
             shlex.join(["--label", next(iter(unchosen)), "--overwrite"]),
         )
-    return splits, names
+    return names
+
+
+def _make_lists(
+    tables: list[TableCells], labels: Sequence[str | None], args: argparse.Namespace
+) -> tuple[bool, int]:
+    """If rows have several labels, make each cell a list. Also the length of multi-hot cells."""
+    own = {at: label for at, label in enumerate(labels) if label}
+    if args.label_separator and not own:
+        raise UsageError("--label-separator needs the column of the labels: add --label COLUMN.")
+    has_lists = any(_has_lists(tables[at], label) for at, label in own.items())
+    if args.classes and not args.label_separator and not has_lists:
+        return False, 0
+
+    def cells() -> Iterator[Any]:
+        return itertools.chain.from_iterable(tables[at].columns[label] for at, label in own.items())
+
+    if not (listed := list_maker(cells, args.label_separator, bool(args.label))):
+        return False, 0
+    for at, label in own.items():
+        tables[at].columns[label] = [*map(listed, tables[at].columns[label])]
+        forms = {name: each for name, each in tables[at].forms.items() if name != label}
+        tables[at] = tables[at]._replace(forms=forms)
+    return True, max((len(cell) for cell in cells() if type(cell) is MultiHot), default=0)
+
+
+def _has_lists(table: TableCells, column: str | None) -> bool:
+    return column is not None and list in map(type, table.columns[column])
 
 
 def _column(table: TableCells, flag: str, given: str | None, usual: Sequence[str]) -> str | None:
@@ -186,17 +278,20 @@ def _column(table: TableCells, flag: str, given: str | None, usual: Sequence[str
 
 def _samples(
     table: TableCells,
-    files: Iterator[tuple[int, str, list[StoredFile]]],
+    rows: Sequence[RowFiles],
     label: str | None,
+    are_lists: bool,
     text: str | None,
-    flagged: list[str | None],
+    left_out: list[str | None],
     problems: Problems,
 ) -> Iterator[_TableSample]:
-    if text and text not in flagged and list in map(type, table.columns[text]):
+    """The columns that are not `left_out` make each sample's json."""
+    if text not in left_out and _has_lists(table, text):
         text = None  # several captions each: they are in json
-    others = {name: table.values(name) for name in table.columns if name not in flagged}
+    others = {name: table.values(name) for name in table.columns if name not in left_out}
     origin = table._replace(columns={}, forms={}).origin  # which keeps no cells alive
-    for row, name, stored in files:
+    for row, name, path, stored in rows:
+        cell = table.columns[label][row] if label else None
         caption = table.columns[text][row] if text else None
         details = {key: cells[row] for key, cells in others.items()}
         try:
@@ -204,8 +299,9 @@ def _samples(
                 raise DataError(f"its {text!r} is no text. Without --text it goes into json")
             yield _TableSample(
                 name,
+                path,
                 stored,
-                label_text(table.columns[label][row]) if label else "",
+                labels_of(cell) if are_lists and cell is not None else label_text(cell),
                 ("" if caption is None else str(caption)).encode() if text else None,
                 json_text(details).encode() if others else None,
                 row,
@@ -217,6 +313,17 @@ def _samples(
             problems.add(table.origin(row), error)
 
 
+def _stored_labels(
+    labels: Counter[Any], facts: _ClassFacts, args: argparse.Namespace
+) -> tuple[dict[Any, _StoredLabel], list[str], Collection[str]]:
+    """What each label is stored as, the names of the classes, and the labels that are mistakes."""
+    if rows := [label for label in labels if isinstance(label, tuple)]:
+        (ids, names, _), count = list_classes(rows, facts.names, args.classes, facts.least)
+        return {row: (count, [ids[x] for x in row if x]) for row in rows}, names, ()
+    ids, names, odd = _classes(labels, facts.names, args)
+    return {label: b"%d" % number for label, number in ids.items()}, names, odd
+
+
 def _classes(
     labels: Counter[str | None], names: list[str] | None, args: argparse.Namespace
 ) -> ClassIds:
@@ -224,11 +331,11 @@ def _classes(
         return as_names(labels)
     if found := class_ids(labels, names):
         return found
-    cause, advice = "the labels are lists", ""
+    cause, advice = "the labels are lists of scores, objects or repeated labels", ""
     if None not in labels:
         example = max(filter(None, labels), key=len)
         cause = f"labels such as {example[:80]!r} are fractions or several classes"
-        advice = " If each really is the name of one class, add --classes."
+        advice = " If each really is the name of one class, add --classes. If a cell holds several, add --label-separator."
     if args.label:
         raise UsageError(
             f"--label {args.label}: a class is one name or whole number, but {cause}. "
@@ -263,9 +370,19 @@ def _without_faults(
 
 
 def _path(sample: _TableSample) -> str:
-    """That of its image, or "" for an embedded one."""
-    content = sample.files[0][1]
+    """That of its first file, or "" if that is embedded or it has none."""
+    content = sample.files[0][1] if sample.files else None
     return os.path.normpath(content.path) if isinstance(content, SourceFile) else ""
+
+
+def _report_types(samples: list[_TableSample]) -> None:
+    """A pattern such as "*.jpg" passes over a list's other files without a word."""
+    fields = {field for sample in samples for field, _, _ in sample.files if field[0].isdigit()}
+    if len(kinds := sorted({*map(field_type, fields)})) > 1:
+        pattern = ";".join(f"*.{kind}" for kind in kinds)
+        log.warning(
+            'its lists hold files of several types. To load all: decode(files="%s")', pattern
+        )
 
 
 def _report_texts(samples: list[_TableSample]) -> None:
@@ -273,11 +390,13 @@ def _report_texts(samples: list[_TableSample]) -> None:
     report_empty("caption", blank, len(samples))
 
 
-def _items(samples: list[_TableSample], keys: list[str], ids: dict[str, int]) -> LazyItems:
-    stored: dict[str | None, bytes] = {label: b"%d" % number for label, number in ids.items()}
+def _items(
+    samples: list[_TableSample], keys: list[str], stored: dict[Any, _StoredLabel]
+) -> LazyItems:
     return LazyItems(
         _item,
         keys,
+        [sample.path for sample in samples],
         [sample.files for sample in samples],
         [stored.get(sample.label) for sample in samples],
         [sample.text for sample in samples],
@@ -285,13 +404,19 @@ def _items(samples: list[_TableSample], keys: list[str], ids: dict[str, int]) ->
     )
 
 
-def _item(key: str, files: list[StoredFile], *values: bytes | None) -> Item:
-    item = Item(key, {}, key)
+def _item(
+    key: str, path: str, files: list[StoredFile], label: _StoredLabel | None, *values: bytes | None
+) -> Item:
+    item = Item(key, {}, key, path=path)
     for field, content, media in files:
         item.fields[field] = content
         if media:
             item.media[field] = media
-    for field, value in zip(("cls", "txt", "json"), values, strict=True):
+    if isinstance(label, tuple):
+        item.fields[MULTI_HOT_FIELD] = multi_hot(*label)
+    elif label is not None:
+        item.fields["cls"] = label
+    for field, value in zip(("txt", "json"), values, strict=True):
         if value is not None:
             item.fields[field] = value
     return item

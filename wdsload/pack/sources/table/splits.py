@@ -60,8 +60,8 @@ def split_column(table: TableCells, label: str | None) -> str | None:
 def _may_hold_splits(name: str, cells: Sequence[Any]) -> bool:
     values: set[str] = set()
     for cell in cells:
-        values.add(label_text(cell) or "")
-        if len(values) > _MOST_SPLITS:
+        values.add((text := label_text(cell)) or "")
+        if text is None or len(values) > _MOST_SPLITS:
             return False
     values.discard("")
     if _flagged_splits(name, values):
