@@ -101,7 +101,7 @@ def test_a_competition_folder_gives_train_and_an_unlabelled_test(tmp_path, table
         {"test_images_001": (None, {"image_id": "1"})},
     )
     said = capsys.readouterr().err
-    assert "sample_submission.csv" in said and "no cls, for 1 of the images" in said
+    assert "sample_submission.csv" in said and "no cls, for 1 of the rows" in said
 
 
 @pytest.mark.parametrize(
@@ -166,14 +166,14 @@ def test_hugging_face_parquet_needs_no_flags_and_is_shuffled_across_files(tmp_pa
 def test_every_embedded_column_is_kept_and_named_by_its_content(tmp_path):
     photo, mask = picture(1, "WEBP"), picture(2, "PNG")
     columns = {
-        "Sound": [{"bytes": b"RIFF", "path": "a.wav"}],
+        "Paper": [{"bytes": b"%PDF", "path": "a.pdf"}],
         "label": [{"bytes": mask, "path": "wrong.jpg"}],
         "img": [photo],
     }
     out = pack("table", write_parquet(tmp_path / "a.parquet", columns), tmp_path / "out")
     [sample] = read_samples(out).values()
     del sample["json"]
-    assert sample == {"webp": photo, "label.png": mask, "sound.wav": b"RIFF"}
+    assert sample == {"webp": photo, "label.png": mask, "paper.pdf": b"%PDF"}
 
 
 def test_embedded_images_do_not_pile_up_in_memory(tmp_path):

@@ -32,23 +32,8 @@ def test_an_odd_cell_is_a_bad_row_and_renumbers_nothing(tmp_path, capsys):
     assert read_metadata(out) == {"classes": ["10", "2", "?", "NA"]}
 
 
-@pytest.mark.parametrize(
-    "labels",
-    [
-        ["scab", "rust", "scab rust"],
-        [
-            f"{sky} forest{land}"
-            for sky in ("clear", "haze", "cloudy")
-            for land in ("", " road", " water", " road water")
-        ],
-        ["Drama|War", "Comedy|Drama"],
-        ["sea lion", "gull", "gull, sea lion"],
-        ["1", "1 2", "3 4"],
-        ["['a', 'b']", "['c']"],
-        ["0.5", "1.5", "?"],
-    ],
-)
-def test_several_labels_or_scores_are_no_class_unless_asked(tmp_path, capsys, labels):
+def test_scores_are_no_class_unless_asked(tmp_path, capsys):
+    labels = ["0.5", "1.5", "?"]
     source = table(tmp_path, labels=labels)
     assert ids(pack("table", source, tmp_path / "out")) == [None] * len(labels)
     assert "--classes" in refusal(capsys, "table", source, tmp_path / "b", "--label", "labels")

@@ -1,6 +1,5 @@
 """Which columns of a table give its rows' files, and whether a row may have none."""
 
-import contextlib
 import itertools
 import re
 import shlex
@@ -29,7 +28,7 @@ _OTHER_MAIN_COLUMN = re.compile(
 )
 _MARKER = re.compile("<(?:image|video|audio)>")  # where a conversation shows a file
 _EXAMPLE_ROWS = 200
-HEADLESS_ADVICE = "Name its columns, as in --columns path,label"
+_NAME_COLUMNS = "Name its columns, as in --columns path,label"
 
 
 class FileColumn(NamedTuple):
@@ -113,7 +112,7 @@ def _main_pattern(table: TableCells, given: str | None, text: str | None) -> str
     if _is_text_alone(table, text):
         return None
     if any(names_recording(word) for name in table.columns for word in name.split()):
-        raise DataError(f"{table.path} has no header: it starts with a file. {HEADLESS_ADVICE}.")
+        raise DataError(f"{table.path} has no header: it starts with a file. {_NAME_COLUMNS}.")
     raise UsageError(
         f"{table.path}: which of the columns {list(table.columns)} names the file? If its rows "
         f"are text alone, add --no-files. {advice(table)}."
@@ -199,9 +198,10 @@ def _fitting(table: TableCells) -> list[str]:
 def _refuse_headless(table: TableCells, pattern: str) -> None:
     """If the names of the columns lead to a file as a row does, they are a row."""
     [path] = fill_pattern(pattern, {name: [name] for name in pattern_columns(pattern)})
-    if path and names_recording(path):
-        with contextlib.suppress(DataError, ValueError):
-            table.tree.read(path)
-            raise UsageError(
-                f"{table.path} has no header: its first row names {path}. {HEADLESS_ADVICE}."
-            )
+    if not path or not names_recording(path):
+        return
+    try:
+        table.tree.read(path)
+    except (DataError, ValueError):
+        return
+    raise DataError(f"{table.path} has no header: its first row names {path}. {_NAME_COLUMNS}.")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from wdsload.common.arguments import choices
 from wdsload.common.text import json_text
 from wdsload.errors import DataError, UsageError
-from wdsload.format.media_headers import AUDIO_TYPES, MULTI_HOT_FIELD, field_type
+from wdsload.format.media_headers import AUDIO_TYPES, MULTI_HOT_FIELD, VIDEO_TYPES, field_type
 from wdsload.pack.checking import add_decode_flag
 from wdsload.pack.items import Item, LazyItems, SourceFile
 from wdsload.pack.keys import safe_keys
@@ -57,6 +57,7 @@ EXAMPLE = """
 _LABEL_COLUMNS = ("label", "labels")
 _TEXT_COLUMNS = ("text", "caption")
 _SPEECH_COLUMNS = ("sentence", "transcription", "transcript")
+_SPOKEN = AUDIO_TYPES | VIDEO_TYPES
 
 log = logging.getLogger("wdsload")
 
@@ -193,7 +194,7 @@ def _read_splits(
         rows = [
             *checked_files(table, own_files, args.optional_files, args.decode, problems, options)
         ]
-        if not text and any(f and field_type(f[0][0]) in AUDIO_TYPES for *_, f in rows[:1]):
+        if not text and any(f and field_type(f[0][0]) in _SPOKEN for *_, f in rows[:1]):
             text = _column(table, "--text", None, _SPEECH_COLUMNS)
         left_out = [label] if args.label and not are_lists else []
         left_out += [text] if args.text or (not own_files and not _has_lists(table, text)) else []
@@ -335,7 +336,10 @@ def _classes(
     if None not in labels:
         example = max(filter(None, labels), key=len)
         cause = f"labels such as {example[:80]!r} are fractions or several classes"
-        advice = " If each really is the name of one class, add --classes. If a cell holds several, add --label-separator."
+        advice = (
+            " If each really is the name of one class, add --classes. If a cell holds several, "
+            "add --label-separator."
+        )
     if args.label:
         raise UsageError(
             f"--label {args.label}: a class is one name or whole number, but {cause}. "
