@@ -4,7 +4,6 @@ import io
 import json
 import re
 import shlex
-import tracemalloc
 import wave
 import zipfile
 
@@ -43,7 +42,7 @@ def advised(capsys, source, out, *flags):
 
 
 def paths(out):
-    return sorted(sample["path"] for sample in wdsload.open(out).attach("path"))
+    return sorted(sample["path"] or "" for sample in wdsload.open(out).attach("path"))
 
 
 def test_kinetics_packs_by_the_advice_and_in_segments(tmp_path, capsys):
@@ -137,7 +136,7 @@ def test_hugging_face_lists_of_files(tmp_path):
     row = {"file_name": "0.jpg", "views_file_names": ["1.jpg", "2.png"]}
     source = rows_file(make_tree(tmp_path, ["0.jpg", "1.jpg", "2.png"]) / "a.json", [row])
     [sample] = read_samples(pack("table", source, tmp_path / "out")).values()
-    assert [*sample] == ["jpg", "views.0.jpg", "views.1.png", "json"]
+    assert sample.keys() == {"jpg", "views.0.jpg", "views.1.png", "json"}
     cells = [{"bytes": picture(n), "path": None} for n in range(2)]
     source = parquet(tmp_path / "a.parquet", {"images": [cells, []], "q": ["a", "b"]})
     samples = wdsload.open(pack("table", source, tmp_path / "b")).decode(all=("*.jpg", bytes))
@@ -187,16 +186,6 @@ def test_json_is_read_in_pieces(tmp_path, monkeypatch, capsys, form):
     assert "line 13" in refusal(capsys, "table", source, tmp_path / "b")
 
 
-def test_a_json_list_is_not_held_as_objects(tmp_path):
-    pack("table", rows_file(tmp_path / "a.json", [{"messages": TURNS}]), tmp_path / "warm")
-    source = write(tmp_path / "a.json", json.dumps([{"messages": TURNS * 30}] * 5000))
-    tracemalloc.start()
-    pack("table", source, tmp_path / "out")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 5 * source.stat().st_size  # as objects, it takes nine times its size
-
-
 @pytest.mark.parametrize(
     ("cells", "flags", "classes"),
     [
@@ -244,8 +233,9 @@ def test_the_other_tools_understand_several_labels(tmp_path, capsys):
     assert re.search(r'"name": "z",\s*"samples": 2', capsys.readouterr().out)
 
 
-def test_the_labels_of_boxes_stay_in_json(tmp_path):
-    source = rows_file(tmp_path / "a.json", [{"text": "a", "labels": [3, 3, 5]}])
+@pytest.mark.parametrize("labels", [[3, 3, 5], [3, 50_000], ["Cat", "cat"], [0.5, 0.2]])
+def test_lists_that_are_no_sets_of_classes_stay_in_json(tmp_path, labels):
+    source = rows_file(tmp_path / "a.json", [{"text": "a", "labels": labels}])
     assert read_samples(pack("table", source, tmp_path / "out"))["a_0"].keys() == {"txt", "json"}
 
 

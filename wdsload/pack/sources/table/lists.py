@@ -23,6 +23,7 @@ from wdsload.pack.sources.table.labels import (
 from wdsload.write.encoding import encode_value
 
 _MOST_CLASSES = 1 << 16
+_MOST_UNASKED_CLASSES = 1 << 12  # each takes four bytes in every sample
 _WHOLE = re.compile(r"0|[1-9][0-9]{0,17}")
 
 Labels = tuple[str, ...]
@@ -104,7 +105,11 @@ def labels_of(cell: list[Any]) -> Labels:
 
 
 def list_classes(
-    rows: Collection[Labels], names: Sequence[str] | None, as_written: bool, least: int
+    rows: Collection[Labels],
+    names: Sequence[str] | None,
+    as_written: bool,
+    least: int,
+    is_asked: bool,
 ) -> tuple[ClassIds, int]:
     """The ids of the labels, and the length of a multi-hot row, which is at `least` so long."""
     labels = Counter[str | None](label for row in rows for label in row if label)
@@ -119,6 +124,8 @@ def list_classes(
             f"The lists of labels need {count:,} classes, and a multi-hot row holds at most "
             f"{_MOST_CLASSES:,}. If they are ids with gaps, --classes numbers them afresh."
         )
+    if count > _MOST_UNASKED_CLASSES and not is_asked:
+        raise UsageError(f"To store all {count:,} classes, name their column with --label.")
     return found, count
 
 

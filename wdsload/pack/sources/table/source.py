@@ -319,7 +319,16 @@ def _stored_labels(
 ) -> tuple[dict[Any, _StoredLabel], list[str], Collection[str]]:
     """What each label is stored as, the names of the classes, and the labels that are mistakes."""
     if rows := [label for label in labels if isinstance(label, tuple)]:
-        (ids, names, _), count = list_classes(rows, facts.names, args.classes, facts.least)
+        is_asked = bool(args.label or args.label_separator or args.classes)
+        try:
+            (ids, names, _), count = list_classes(
+                rows, facts.names, args.classes, facts.least, is_asked
+            )
+        except (DataError, UsageError) as error:
+            if is_asked:
+                raise
+            log.warning("the labels are in json, and there is no cls.npy. %s", error)
+            return {}, [], ()
         return {row: (count, [ids[x] for x in row if x]) for row in rows}, names, ()
     ids, names, odd = _classes(labels, facts.names, args)
     return {label: b"%d" % number for label, number in ids.items()}, names, odd
