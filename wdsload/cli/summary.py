@@ -1,6 +1,7 @@
 """The figures that `wdsload inspect` gives for one split."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from wdsload.cli.reading import class_name, read_field, rows_in_turn, sample_num
 from wdsload.cli.terminal import byte_size, counted, say, say_table, shortened
 from wdsload.common.progress import progress_bar
 from wdsload.dataset.dataset import Dataset, Rows
+from wdsload.format.media_headers import MULTI_HOT_FIELD
+from wdsload.ops.decode.fields import npy_rows
 from wdsload.plan.selection import Everything, Selection
 
 # Labels lie between the images, so counting all of them costs a pass over the data.
@@ -44,6 +47,8 @@ def summarize(dataset: Dataset, selection: Selection, limit: int | None) -> dict
             shapes.update(zip(media["width"].tolist(), media["height"].tolist(), strict=True))
             if "cls" in dataset.fields:
                 labels.update(_labels(dataset, rows))
+            elif MULTI_HOT_FIELD in dataset.fields:
+                labels.update(_multi_hot_labels(dataset, rows))
             bar.update(len(rows))
 
     unreadable = labels.pop(None, 0)
@@ -75,6 +80,13 @@ def summarize(dataset: Dataset, selection: Selection, limit: int | None) -> dict
         "unreadable_labels": unreadable,
         "image_sizes": _image_sizes(shapes),
     }
+
+
+def _multi_hot_labels(dataset: Dataset, rows: Rows) -> Iterator[int | None]:
+    sizes = rows.cells["size"][:, rows.fields.index(MULTI_HOT_FIELD)]
+    for value in read_field(dataset, rows[sizes >= 0], MULTI_HOT_FIELD):
+        row = npy_rows(np.frombuffer(value, np.uint8)[None]) if isinstance(value, bytes) else None
+        yield from [None] if row is None else np.flatnonzero(row).tolist()
 
 
 def _labels(dataset: Dataset, rows: Rows) -> list[int | None]:

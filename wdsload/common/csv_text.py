@@ -29,16 +29,29 @@ class CsvHeader(NamedTuple):
 
 
 def csv_records(
-    path: object, text: str, required: Sequence[str], report: Report, usual: Sequence[str] = ()
+    path: object,
+    text: str,
+    required: Sequence[str],
+    report: Report,
+    usual: Sequence[str] = (),
+    given: Sequence[str] = (),
 ) -> tuple[CsvHeader, Iterator[tuple[int, list[str]]]]:
     """The header, and each row that is not empty with its line. Bad rows go to `report`.
 
     The header is the first line that has every required column, in any letter case. If none is
-    required, it is the first that has a `usual` one, or else the first of all.
+    required, it is the first that has a `usual` one, or else the first of all. `given` are
+    the names for a file that has no header.
     """
     csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARACTERS))
     lines = io.StringIO(text).readlines()
-    header = _find_header(path, lines, required, usual)
+    if given:
+        names = [name.lower() for name in given]
+        first = next(filter(str.strip, lines), "")
+        separator = next((each for each in "\t;|" if each in first), ",")
+        header = CsvHeader(0, [*given], names, separator, f"{separator} " in first)
+        required = [name for name in required if name in names]
+    else:
+        header = _find_header(path, lines, required, usual)
     return header, _whole_rows(path, lines, header, required, report)
 
 
@@ -106,7 +119,7 @@ def _records(
     start = header.line  # lines already read
     is_tsv = header.separator == "\t"
     is_unquoted = is_tsv and _is_unquoted(lines, header)
-    is_doubtful = is_tsv and not lines[header.line - 1].startswith('"')
+    is_doubtful = is_tsv and not lines[max(header.line - 1, 0)].startswith('"')
     while start < len(lines):
         reader = csv.reader(
             (lines[at] for at in range(start, len(lines))),
@@ -141,7 +154,7 @@ def _is_unquoted(lines: list[str], header: CsvHeader) -> bool:
     then that line has another count of cells than the header.
     """
     has_strays = False
-    for line in (line for line in lines[header.line - 1 :] if '"' in line):
+    for line in (line for line in lines[max(header.line - 1, 0) :] if '"' in line):
         cells = line.rstrip("\n").split("\t")
         quoted = [cell for cell in cells if _QUOTED.fullmatch(cell)]
         if any('""' in cell[1:-1] for cell in quoted) or (

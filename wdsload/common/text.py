@@ -1,11 +1,12 @@
 """Text and JSON from the bytes of a file that a person saved."""
 
 import codecs
+import itertools
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -20,6 +21,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "UTF-16"),
     (codecs.BOM_UTF16_BE, "UTF-16"),
 )
+PIECE_BYTES = 1 << 20  # of a text that is read in pieces
 _SPACE = re.compile(r"\s*")
 
 
@@ -65,9 +67,12 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _JSON = json.JSONDecoder(object_pairs_hook=_unique)
 
 
-def json_objects(name: object, text: str, report: Report) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each line's number and object. Other lines go to `report`."""
-    for number, line in numbered_lines(text):
+def json_objects(
+    name: object, text: str, report: Report, above: int = 0
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each line's number and object, counting the lines `above` the text. Others go to `report`."""
+    for own, line in numbered_lines(text):
+        number = above + own
         try:
             entry = parse_json(line.lstrip("\ufeff"))  # joined files keep their marks
             if not isinstance(entry, dict):
@@ -79,24 +84,62 @@ def json_objects(name: object, text: str, report: Report) -> Iterator[tuple[int,
             yield number, entry
 
 
-def json_records(name: object, text: str, report: Report) -> Iterator[tuple[int, dict[str, Any]]]:
-    """`json_objects`, for a table that may also be written as one list of them."""
-    if not re.match(r"\s*\[\s*[]{]", text):
-        yield from json_objects(name, text, report)
+def json_records(
+    name: object, pieces: Iterable[str], report: Report
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """`json_objects`, for a table that may also be one list of them. Its text comes in pieces."""
+    pieces = iter(pieces)
+    text = "".join(itertools.islice(pieces, 2))
+    if re.match(r"\s*\[\s*[]{]", text):
+        yield from _list_items(name, text, pieces, report)
         return
-    try:
-        entries = parse_json(text)
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{name} is not valid JSON: {error}.") from error
-    line, counted, at = 1, 0, text.index("[") + 1
-    for entry in entries:
-        at = _after_space(text, at)
-        line, counted = line + text.count("\n", counted, at), at
+    above = 0
+    for piece in pieces:
+        whole, end, text = (text + piece).rpartition("\n")
+        yield from json_objects(name, whole, report, above)
+        above += whole.count("\n") + len(end)
+    yield from json_objects(name, text, report, above)
+
+
+def _list_items(
+    name: object, text: str, pieces: Iterator[str], report: Report
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Only the item at hand is held as Python's objects."""
+    at = text.index("[") + 1
+    line, mark = 1 + text.count("\n", 0, at), ","  # the line of `at`, and what stands before it
+    if text.startswith("]", end := _after_space(text, at)):
+        at, mark = end + 1, "]"
+    while mark == ",":
+        try:
+            start = _after_space(text, at)
+            entry, end = _JSON.raw_decode(text, start)
+            end = _after_space(text, end)
+            if text[end : end + 1] not in (",", "]"):
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, end)
+        except (ValueError, RecursionError) as error:
+            # Doubling keeps a long item from being parsed again for each piece.
+            more = "".join(itertools.islice(pieces, 1 + (len(text) - at) // PIECE_BYTES))
+            if more and not _is_final(error, text):
+                text, at = text[at:] + more, 0
+                continue
+            line += text.count("\n", at, getattr(error, "pos", start))
+            cause = getattr(error, "msg", error)
+            raise DataError(f"{name} is not valid JSON: {cause}: line {line}.") from error
+        line += text.count("\n", at, start)
         if isinstance(entry, dict):
             yield line, entry
         else:
             report(f"{name}, line {line}", "each item of the list must be a JSON object")
-        at = _after_space(text, _JSON.raw_decode(text, at)[1]) + 1
+        line, at, mark = line + text.count("\n", start, end), end + 1, text[end]
+    if any(piece.strip() for piece in itertools.chain([text[at:]], pieces)):
+        raise DataError(f"{name} is not valid JSON: text follows its list, after line {line}.")
+
+
+def _is_final(error: Exception, text: str) -> bool:
+    """Whether more text could not mend it."""
+    if not isinstance(error, json.JSONDecodeError):
+        return True
+    return error.pos < len(text) - 16 and not error.msg.startswith("Unterminated")
 
 
 def _after_space(text: str, at: int) -> int:

@@ -1,6 +1,7 @@
 """Find what URLs name: manifests of ours, tars, or a saved selection. No shard is read."""
 
 import os
+import shlex
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -66,6 +67,8 @@ def find(store: Store, given: urls.Urls) -> Found | SelectionFile:
     expanded = urls.expand(given)
     trusts_names = len(expanded) > _MOST_LOOKED_AT
     for url in expanded:
+        if url.lower().endswith(".parquet") and not urls.is_pipe(url):
+            _refuse_table(url)
         if urls.is_glob(url):
             files = _glob(store, url)
             shards, listed = list(files), [url]
@@ -140,6 +143,15 @@ def choose_shards(tars: Tars, split: str | None, is_pinned: bool = False) -> lis
     return (
         tars.shards if split is None and tars.is_named else tars.splits[choose_split(tars, split)]
     )
+
+
+def _refuse_table(url: str) -> None:
+    if not os.path.isdir(urls.local_path(url) or ""):
+        source = urls.redact(urls.parent(url) if urls.is_glob(url) else url)
+        raise UsageError(
+            f"{urls.redact(url)} names Parquet tables, but shards are needed here. Make them with: "
+            + shlex.join(["wdsload", "pack", "table", source, "OUT"])
+        )
 
 
 def _glob(store: Store, pattern: str) -> dict[str, Stat]:

@@ -16,6 +16,7 @@ MEDIA_TYPES = IMAGE_TYPES | VIDEO_TYPES
 TEXT_TYPES = frozenset({"txt", "text", "transcript"})
 INTEGER_TYPES = frozenset({"cls", "cls2", "index", "inx", "id"})
 JSON_TYPES = frozenset({"json", "jsn"})
+MULTI_HOT_FIELD = "cls.npy"  # in place of cls, where a sample has several classes
 UNKNOWN = (0, 0, 0)
 
 _PILLOW_FORMATS = ("WEBP", "GIF", "BMP", "PPM", "TIFF", "AVIF", "JPEG2000")

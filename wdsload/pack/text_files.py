@@ -40,4 +40,4 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def json_lines(path: Path, problems: Problems) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object with its line, also from one list of them. Other lines go to `problems`."""
-    return json_records(path, read_document(path), problems.add)
+    return json_records(path, [read_document(path)], problems.add)

@@ -5,11 +5,12 @@ from typing import Any
 
 from wdsload.dataset import class_lists, stored_facts
 from wdsload.errors import UsageError
+from wdsload.format.media_headers import MULTI_HOT_FIELD
 from wdsload.spec.definition import Definition
 from wdsload.spec.stages import Apply, Attach, Decode, Stage, is_own_code
 
 COCO_TARGET = "target"
-_FIELD = "cls"
+_FIELDS = {"cls", MULTI_HOT_FIELD}
 _COCO_WAY_OUT = "Pack them with the same categories, or renumber each one's labels in a map."
 
 
@@ -34,7 +35,8 @@ def _way_out(name: str) -> str:
     return (
         "Open and decode each by itself, and before mix or blend give it the numbers of one list "
         f"of names: part.transform({name!r}, lambda n, own=part.metadata['classes']: "
-        "names.index(own[n])). To keep the stored numbers, as for a head for each dataset, add "
+        "names.index(own[n])). For multi-hot labels, move the columns "
+        "in the same way. To keep the stored numbers, as for a head for each dataset, add "
         f"transform({name!r}, int, threads=True)."
     )
 
@@ -45,10 +47,10 @@ def _stored_labels(stages: list[Stage]) -> set[str]:
     for stage in stages:
         if isinstance(stage, Decode):
             slots = (slot for slot in stage.slots if slot.decoder is None)
-            names |= {slot.name for slot in slots if {_FIELD, f"{_FIELD}?"} & {*slot.fields}}
-            names |= set() if stage.slots else {_FIELD}
+            names |= {s.name for s in slots if _FIELDS & {f.removesuffix("?") for f in s.fields}}
+            names |= set() if stage.slots else {"cls"}
         elif isinstance(stage, Attach):
-            names |= {n for n, c in zip(stage.names, stage.columns, strict=True) if c == _FIELD}
+            names |= {n for n, c in zip(stage.names, stage.columns, strict=True) if c == "cls"}
         elif isinstance(stage, Apply) and stage.names is None:
             names = set(getattr(stage.fn, "stored_labels", ()))  # a recipe's own map says so
         elif isinstance(stage, Apply) and (is_own_code(stage.fn) or len(stage.names or ()) == 1):

@@ -85,6 +85,12 @@ def _suffix(field: str) -> bytes:
     return b"." + encode_text(field)
 
 
+@functools.lru_cache(maxsize=4096)
+def _in_order(fields: tuple[str, ...]) -> list[str]:
+    """Sorted, with 2.jpg before 10.jpg, since a pattern's list has the stored order."""
+    return sorted(fields, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name), name))
+
+
 class TarBuilder:
     """Appends samples to a tar. A refused sample leaves no trace."""
 
@@ -107,7 +113,7 @@ class TarBuilder:
             if not fields:
                 raise ValueError("it has no fields")
             name = encode_text(key)
-            for field in sorted(fields):
+            for field in _in_order(tuple(fields)):
                 data = fields[field]
                 header, padding = (
                     member_header(name + _suffix(field), len(data)),

@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 
 from wdsload import native
 from wdsload.errors import DataError, UsageError
-from wdsload.format.media_headers import IMAGE_TYPES, MEDIA_TYPES, VIDEO_TYPES, field_type, probe
+from wdsload.format.media_headers import (
+    IMAGE_TYPES,
+    MEDIA_TYPES,
+    MULTI_HOT_FIELD,
+    VIDEO_TYPES,
+    field_type,
+    probe,
+)
 from wdsload.native.orientation import orientation
 from wdsload.pack.items import FilePart, Item, Media, SourceFile, stored_bytes
 from wdsload.pack.options import Recoding
@@ -20,7 +27,7 @@ from wdsload.pack.transcode import is_larger, transcode
 
 Sample = tuple[dict[str, bytes], dict[str, Media]]
 
-_UNSCALED = ("cls", "txt", "json")  # a label, a caption and a table's row
+_UNSCALED = ("cls", MULTI_HOT_FIELD, "txt", "json")  # a label, a caption and a table's row
 
 
 class Recoder(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from wdsload.errors import UsageError
-from wdsload.format.media_headers import AUDIO_TYPES, VIDEO_TYPES, field_type
+from wdsload.format.media_headers import AUDIO_TYPES, MULTI_HOT_FIELD, VIDEO_TYPES, field_type
 from wdsload.format.origins import SEGMENT_MARK
 from wdsload.pack.checking import check_each
 from wdsload.pack.items import FilePart, Item, LazyItems, portable_item
@@ -24,7 +24,7 @@ from wdsload.pack.reports import some
 
 log = logging.getLogger("wdsload")
 
-_SHARED = ("cls", "json")  # what is said of a whole file, and holds for each of its parts
+_SHARED = ("cls", MULTI_HOT_FIELD, "json")  # said of a whole file, and so of each of its parts
 _LONG = 3  # times the wanted length
 
 

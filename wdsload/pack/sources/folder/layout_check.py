@@ -29,8 +29,8 @@ from wdsload.pack.sources.folder.roles import (
     subfolders,
 )
 from wdsload.pack.sources.table.cells import read_alone
+from wdsload.pack.sources.table.file_columns import IMAGE_COLUMNS
 from wdsload.pack.sources.table.finding import is_table
-from wdsload.pack.sources.table.images import IMAGE_COLUMNS
 from wdsload.pack.sources.table.path_patterns import LABEL_NAMES, fitting_patterns, pattern_columns
 from wdsload.pack.trees import FileTree
 from wdsload.storage.urls import redact
