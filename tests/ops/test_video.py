@@ -12,7 +12,7 @@ from PIL import Image
 from tests.support.raw_sources import write, write_image, write_video
 from wdsload.errors import DataError, UsageError
 from wdsload.format.media_headers import probe
-from wdsload.format.video_stream import VideoStream
+from wdsload.format.video.stream import VideoStream
 from wdsload.ops.decode.video import Video, zip_frames
 from wdsload.transforms import cover_and_crop
 

@@ -5,10 +5,9 @@ from typing import Any
 
 from wdsload import native
 from wdsload.errors import DataError, UsageError
-from wdsload.errors.no_decoder import NoDecoderError
 
 # Playlists, concat scripts and other formats that name further files are not on this list.
-_FORMATS = "mov,matroska,avi,flv,asf,mpeg,mpegts,mpegvideo,ogg,h264,hevc,m4v,mjpeg,gif"
+VIDEO_FORMATS = "mov,matroska,avi,flv,asf,mpeg,mpegts,mpegvideo,ogg,h264,hevc,m4v,mjpeg,gif"
 _AUDIO_FORMATS = "flac,wav,w64,mp3,aac,aiff,nistsphere"
 OPEN_ENDED = 0x7F000000  # the least that programs which write to a pipe put for a WAV file's size
 _SIZE_SLACK = 16  # bytes by which some programs overstate a WAV file
@@ -25,7 +24,10 @@ def import_av() -> Any:
 
 def open_media(file: io.IOBase) -> Any:
     """A container of audio or video. Raises PyAV's errors."""
-    allowed = {"format_whitelist": f"{_AUDIO_FORMATS},{_FORMATS}", "protocol_whitelist": "none"}
+    allowed = {
+        "format_whitelist": f"{_AUDIO_FORMATS},{VIDEO_FORMATS}",
+        "protocol_whitelist": "none",
+    }
     limits = {"max_pixels": str(native.MAX_PIXELS)}
     container = import_av().open(
         file, "r", options=limits, container_options=allowed, metadata_errors="ignore"
@@ -36,49 +38,6 @@ def open_media(file: io.IOBase) -> Any:
         if stream.codec_context is not None:
             stream.codec_context.thread_count = 1
     return container
-
-
-def demux(data: bytes) -> tuple[Any, Any, list[Any]]:
-    """Return the container, its first video stream, and that stream's packets."""
-    av = import_av()
-    if not data:
-        raise DataError("the file is empty")
-    if (declared := declared_size(data)) > len(data):
-        raise DataError(f"the video was cut short: it has {len(data):,} of {declared:,} bytes")
-    limits = {"max_pixels": str(native.MAX_PIXELS)}
-    # An MP4's header says all that is needed, so its frames need not be decoded to open it.
-    probing = {**limits, "skip_frame": "all"} if data[4:8] == b"ftyp" else limits
-    try:
-        container = av.open(
-            io.BytesIO(data),
-            "r",
-            options=probing,
-            container_options={"format_whitelist": _FORMATS, "protocol_whitelist": "none"},
-            metadata_errors="ignore",
-        )
-        cover = av.stream.Disposition.attached_pic
-        stream = next((s for s in container.streams.video if not s.disposition & cover), None)
-        if stream is None:
-            raise DataError("the file has no video stream")
-        context = stream.codec_context
-        if context is None:
-            raise NoDecoderError("a video whose codec PyAV lacks", 'decode(video=("mp4", read))')
-        if context.width * context.height > native.MAX_PIXELS:
-            raise DataError(
-                f"its frames are {context.width}x{context.height}, "
-                f"over the limit of {native.MAX_PIXELS:,} pixels"
-            )
-        context.thread_count = 1  # the loader already has a thread for each core
-        context.options = limits
-        packets = [packet for packet in container.demux(stream) if packet.size]
-    except (av.FFmpegError, OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise DataError(f"it is not a video of a known format, or is damaged: {cause}") from error
-    if not packets:
-        raise DataError("the video has no frames")
-    if any(packet.is_corrupt for packet in packets):
-        raise DataError("the video is damaged or was cut short")
-    return container, stream, packets
 
 
 def check_sound_size(data: bytes | memoryview) -> None:

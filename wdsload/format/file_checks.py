@@ -12,49 +12,26 @@ from typing import Any, BinaryIO, cast
 
 import numpy as np
 
-from wdsload import native
 from wdsload.common.text import decode_text
 from wdsload.errors import DataError
-from wdsload.format.containers import _FORMATS, declared_size, import_av
 from wdsload.format.media_headers import JSON_TYPES, TEXT_TYPES
+from wdsload.format.video.packets import as_cause, open_video
 
 _PIECE_BYTES = 1 << 20
-# With no codec allowed, FFmpeg decodes nothing as it opens a file, which takes a tenth as long.
-_HEADERS_ONLY = {
-    "format_whitelist": _FORMATS,
-    "protocol_whitelist": "none",
-    "codec_whitelist": "none",
-}
 
 
 def check_video(file: BinaryIO, size: int, *, decode: bool) -> None:
     """By its headers, or with `decode` by every frame. A codec that PyAV lacks is no fault."""
-    av = import_av()
-    if not size:
-        raise DataError("the file is empty")
-    if (declared := declared_size(cast(bytes, _FileBytes(file, size)))) > size:
-        raise DataError(f"the video was cut short: it has {size:,} of {declared:,} bytes")
-    file.seek(0)
-    try:
-        with av.open(
-            file, "r", container_options=_HEADERS_ONLY, metadata_errors="ignore"
-        ) as container:
-            cover = av.stream.Disposition.attached_pic
-            stream = next((s for s in container.streams.video if not s.disposition & cover), None)
-            if stream is None:
-                raise DataError("the file has no video stream")
+    with as_cause():
+        stream = open_video(file, cast(bytes, _FileBytes(file, size)), headers_only=True)
+        with stream.container:
             if decode and stream.codec_context is not None:
-                _decode_all(container, stream)
-    except (av.FFmpegError, OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise DataError(f"it is not a video of a known format, or is damaged: {cause}") from error
+                _decode_all(stream)
 
 
-def _decode_all(container: Any, stream: Any) -> None:
-    stream.codec_context.thread_count = 1  # the packer has a process for each core
-    stream.codec_context.options = {"max_pixels": str(native.MAX_PIXELS)}
+def _decode_all(stream: Any) -> None:
     count = 0
-    for packet in container.demux(stream):
+    for packet in stream.container.demux(stream):
         frames = packet.decode()
         if packet.is_corrupt or any(frame.is_corrupt for frame in frames):
             raise DataError("the video is damaged or was cut short")

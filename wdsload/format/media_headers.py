@@ -91,7 +91,7 @@ def _plain_size_by_pillow(data: bytes) -> tuple[int, int] | None:
 
 
 def _probe_video(data: bytes) -> tuple[int, int, int]:
-    from wdsload.format.video_stream import VideoStream
+    from wdsload.format.video.stream import VideoStream
 
     stream = VideoStream(data)
     return (*stream.display_of(next(stream.decode([0]))).size, stream.count)

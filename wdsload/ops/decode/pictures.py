@@ -8,7 +8,7 @@ import numpy as np
 from wdsload import native
 from wdsload.errors import DataError
 from wdsload.format.containers import import_av
-from wdsload.format.video_stream import Display, VideoStream
+from wdsload.format.video.stream import Display, VideoStream
 
 Size = tuple[int, int]
 

@@ -14,7 +14,7 @@ import numpy as np
 from wdsload import native
 from wdsload.errors import DataError, UsageError
 from wdsload.format.media_headers import IMAGE_TYPES
-from wdsload.format.video_stream import Timeline, VideoStream, too_short
+from wdsload.format.video.stream import Timeline, VideoStream, too_short
 from wdsload.ops.decode.pictures import Picture, Size, pictures_of
 from wdsload.transforms import covering_size
 

@@ -5,6 +5,7 @@ that is taken only where timestamps prove that it lands on that frame.
 """
 
 import bisect
+import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -15,15 +16,11 @@ import numpy as np
 
 from wdsload import native
 from wdsload.errors import DataError
-from wdsload.format.containers import demux, import_av
+from wdsload.format.containers import import_av
+from wdsload.format.video.frame_headers import Av1Sequence, hevc_has_one_layer
+from wdsload.format.video.packets import demux
 
-# Codecs in which a packet is one shown frame, so that packets can be counted for frames.
-_FRAME_PER_PACKET = frozenset(
-    {"h264", "hevc", "vp8", "vp9", "av1", "mjpeg", "prores", "png", "ffv1"}
-)
 _INTRA_PICTURE = 1  # FFmpeg's number
-_VP8_IS_SHOWN = 0x10
-_HEVC_LAYERS_AT = 21  # in its configuration record
 _USUAL_RATE = Fraction(25)  # FFmpeg's, for a stream that tells none
 
 
@@ -62,33 +59,18 @@ class VideoStream:
     def __init__(self, data: bytes, spare_bytes: int = 0) -> None:
         """Where frames must be decoded to be counted, up to `spare_bytes` of them are kept."""
         self._av = import_av()
-        self._container, self._stream, self._packets = demux(data)
-        weakref.finalize(self, self._container.close)  # else a reference cycle keeps its frames
+        self._stream, packets = demux(data)
+        weakref.finalize(self, self._stream.container.close)  # else a cycle keeps its frames
+        self._packets, self._stamps, self._durations = (
+            packets.each,
+            packets.stamps,
+            packets.durations,
+        )
+        self._keys, self._places, self._marked = packets.keys, packets.places, packets.is_disposable
         self._context = self._stream.codec_context
         self._codec = self._context.codec.canonical_name
-        self._stamps = [packet.pts for packet in self._packets]
-        self._places = self._shown_packets()
-        self._keys = [0, *(at for at, p in enumerate(self._packets) if at and p.is_keyframe)]
         self._spare_bytes = spare_bytes
         self._kept: list[Any] = []
-
-    def _shown_packets(self) -> list[int] | None:
-        """Which packet holds each frame, or None where the packets do not tell for certain."""
-        packets, stamps = self._packets, self._stamps
-        if not (
-            {"mov", "matroska"} & {*self._container.format.name.split(",")}
-            and self._codec in _FRAME_PER_PACKET
-            and packets[0].is_keyframe
-        ):
-            return None
-        shown = [at for at, packet in enumerate(packets) if not packet.is_discard]
-        if self._codec == "vp8":
-            shown = [at for at in shown if memoryview(packets[at])[0] & _VP8_IS_SHOWN]
-        if None in stamps or not 0 < len(shown) == len({stamps[at] for at in shown}):
-            return None
-        shown.sort(key=stamps.__getitem__)
-        # A frame before the first key frame may refer to others that were cut off.
-        return shown if stamps[shown[0]] >= stamps[0] else None
 
     @cached_property
     def _frame_stamps(self) -> list[Any]:
@@ -113,7 +95,7 @@ class VideoStream:
     @cached_property
     def timeline(self) -> Timeline:
         stamps, tick = self._frame_stamps, self._stream.time_base
-        last = self._packets[self._places[-1] if self._places else -1].duration
+        last = self._durations[self._places[-1] if self._places else -1]
         if None in stamps or len(set(stamps)) < len(stamps):
             rate = self._stream.guessed_rate or _USUAL_RATE
             stamps, tick, last = [*range(len(stamps))], 1 / rate, 1
@@ -188,11 +170,16 @@ class VideoStream:
         self._restart(key)
         wanted, due = set(places), [self._stamps[place] for place in reversed(places)]
         skip = "NONREF" if self._may_skip else "DEFAULT"
-        is_anchored, end = key == 0, max(places) + 1
+        is_anchored, end, av1 = key == 0, max(places) + 1, None
         for at in range(key, end + 1):
+            is_spare = at < end and at not in wanted
+            if is_spare and self._may_skip and self._marked[at]:
+                continue
             packet = self._packets[at] if at < end else None  # None drains the decoder
-            if at < end and at not in wanted and self._may_skip and self._packets[at].is_disposable:
-                continue  # the container tells what the decoder would find out
+            if self._codec == "av1" and at < end and at in self._keys:
+                av1 = Av1Sequence.of(packet)
+            elif is_spare and av1 and av1.is_disposable(packet):
+                continue  # dav1d cannot be told to skip once it is open
             for frame in self._decode(packet, "DEFAULT" if at in wanted else skip):
                 if frame.pts == self._stamps[key]:
                     # Containers also call a frame key at which a gradual refresh only begins.
@@ -206,19 +193,18 @@ class VideoStream:
 
     @cached_property
     def _may_skip(self) -> bool:
-        """HEVC marks a frame as unneeded even if a higher temporal layer refers to it."""
-        record = self._context.extradata or b""
-        if self._codec == "hevc" and len(record) > _HEVC_LAYERS_AT and record[0] == 1:
-            return record[_HEVC_LAYERS_AT] >> 3 & 7 == 1
-        return self._codec == "h264"
+        """Whether the decoder can be told to pass over the frames that nothing refers to."""
+        if self._codec == "hevc":
+            return hevc_has_one_layer(self._context.extradata or b"")
+        return self._codec in ("h264", "mpeg4")
 
     def _decode_all(self) -> Iterator[Any]:
         self._restart(0)
-        for packet in [*self._packets, None]:
+        for packet in itertools.chain(self._packets, [None]):
             yield from self._decode(packet)
 
     def _restart(self, position: int) -> None:
-        if position and not self._context.is_open and self._codec in ("h264", "hevc"):
+        if position and not self._context.is_open and self._codec in ("h264", "hevc", "mpeg4"):
             # Only the first packet names the encoder, whose faults the decoder must copy.
             self._decode(self._packets[0], skip="ALL")
         self._context.flush_buffers()

@@ -1,0 +1,1 @@
+"""Find and decode the frames of a video file."""
