@@ -31,11 +31,13 @@ class Case(NamedTuple):
     channels: int
     length: float  # seconds
     piece: float | None = None
+    real: Path | None = None  # taken as it is
 
     def __str__(self) -> str:
         taken = f"{self.piece:g} s of " if self.piece else ""
         layout = "stereo" if self.channels > 1 else "mono"
-        return f"{taken}{self.length:g} s, {self.field}, {self.rate / 1000:g} kHz {layout}"
+        kind = self.real.name if self.real else self.field
+        return f"{taken}{self.length:.3g} s, {kind}, {self.rate / 1000:g} kHz {layout}"
 
 
 SHAPES = [
@@ -49,6 +51,16 @@ SHAPES = [
 CASES = [Case(field, *shape) for field in ("wav", "flac", "mp3") for shape in SHAPES]
 
 
+def real_cases(settings: Settings) -> Iterator[Case]:
+    """The sounds that lie beside --photos, whole and a second of each."""
+    import soundfile
+
+    for path in sorted(settings.photos.parent.glob("audio/*")) if settings.photos else ():
+        info = soundfile.info(path)
+        for piece in None, 1:
+            yield Case(path.suffix[1:], info.samplerate, info.channels, info.duration, piece, path)
+
+
 def speech(settings: Settings) -> np.ndarray:
     """At 16 kHz: real if it lies beside --photos, or else noise that swells as words do."""
     import soundfile
@@ -59,21 +71,26 @@ def speech(settings: Settings) -> np.ndarray:
     return (noise * np.sin(np.arange(len(noise)) / 2000)).astype(np.float32)
 
 
-def written(case: Case, settings: Settings) -> tuple[list[Path], Path]:
-    """The raw files, each named many times, and shards of about 100 MB."""
+def make_up(path: Path, number: int, case: Case, settings: Settings) -> None:
     import soundfile
     import soxr
 
-    folder = settings.work / "sound-{}-{}-{}-{}".format(*case)
-    paths = [folder / f"{number}.{case.field}" for number in range(4)]
+    source = soxr.resample(speech(settings), RATE, case.rate)
+    shifts = [number * case.rate + 99 * channel for channel in range(case.channels)]
+    sound = [np.resize(np.roll(source, n), round(case.length * case.rate)) for n in shifts]
+    with soundfile.SoundFile(path, "w", case.rate, case.channels) as file:
+        file.write(0.9 * np.stack(sound, 1))
+
+
+def written(case: Case, settings: Settings) -> tuple[list[Path], Path]:
+    """The raw files, each named many times, and shards of about 100 MB."""
+    name = case.real.name if case.real else "{}-{}-{}-{}".format(*case)
+    folder = settings.work / f"sound-{name}"
+    paths = [case.real or folder / f"{number}.{case.field}" for number in range(4)]
     if not (folder / "shards" / "shardindex.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        source = soxr.resample(speech(settings), RATE, case.rate)
-        for number, path in enumerate(paths):
-            shifts = [number * case.rate + 99 * channel for channel in range(case.channels)]
-            sound = [np.resize(np.roll(source, n), round(case.length * case.rate)) for n in shifts]
-            with soundfile.SoundFile(path, "w", case.rate, case.channels) as file:
-                file.write(0.9 * np.stack(sound, 1))
+        for number, path in enumerate([] if case.real else paths):
+            make_up(path, number, case, settings)
         files = [path.read_bytes() for path in paths]
         count = BATCH if settings.quick else min(max(10**8 // len(files[0]), BATCH), 2048)
         with wdsload.ShardWriter(folder / "shards", overwrite=True) as writer:
@@ -158,7 +175,7 @@ def race(case: Case, settings: Settings, finish: Callable[..., Any] = unchanged)
 def run(settings: Settings) -> Iterator[Table]:
     from transformers import WhisperFeatureExtractor
 
-    cases = CASES[:: len(SHAPES)] if settings.quick else CASES
+    cases = CASES[:: len(SHAPES)] if settings.quick else [*CASES, *real_cases(settings)]
     yield Table("sounds/s, to 16 kHz mono", [race(case, settings) for case in cases])
     finish = partial(whisper_features, WhisperFeatureExtractor())
     yield Table("sounds/s, to Whisper's features", [race(CASES[7], settings, finish)])

@@ -261,3 +261,16 @@ def test_decoding_leaves_no_thread_that_a_forked_child_would_wait_for():
         assert set(os.listdir("/proc/self/task")) <= before
     finally:
         gc.enable()
+
+
+def test_a_codec_that_pyav_lacks_is_no_damage():
+    wav = saved(noise(1, 8000), 8000, "WAV")
+    with pytest.raises(wdsload.UsageError, match="codec PyAV lacks"):
+        decoders.audio()(wav[:20] + b"\x34\x12" + wav[22:])
+
+
+def test_files_of_one_size_may_differ_in_length(tmp_path):
+    files = [saved(noise(8000 / rate, rate), rate, "WAV") for rate in (8000, 8000, 16000, 8000)]
+    data = opened(tmp_path, "wav", files).decode(a=("wav", decoders.audio(16000)))
+    for sample, file in zip(data, files, strict=True):
+        assert torch.equal(sample["a"], decoders.audio(16000)(file))

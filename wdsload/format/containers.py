@@ -89,6 +89,8 @@ def check_sound_size(data: bytes | memoryview) -> None:
     if data[:4] == b"RIFF":
         declared = declared_size(bytes(data[:8]))
         declared = 0 if declared >= OPEN_ENDED else declared - _SIZE_SLACK
+    elif data[:4] == b"fLaC" or data[:3] == b"ID3" or data[0] == 0xFF:
+        return  # these state no size, and need not be copied
     else:
         data = bytes(data)
         declared = _ogg_size(data) or declared_size(data)

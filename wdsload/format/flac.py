@@ -1,6 +1,7 @@
 """Find the frames of a FLAC file that hold some of its samples."""
 
 import bisect
+import re
 import sys
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ _FIXED_SYNC = b"\xff\xf8"  # starts a frame where all but the last are equally l
 
 
 class FlacFile(NamedTuple):
-    data: bytes
+    data: bytes | memoryview
     rate: int
     channels: int
     length: int
@@ -30,22 +31,23 @@ class FlacFile(NamedTuple):
 
     def _place_of(self, frame: int) -> int | None:
         """A frame's number is stored as UTF-8 would store it, so the bytes sort as numbers do."""
-        data, sync = self.data, self.data[self.first_frame : self.first_frame + 3]
+        data, sync = self.data, bytes(self.data[self.first_frame : self.first_frame + 3])
         if not sync.startswith(_FIXED_SYNC) or not 0 <= frame <= sys.maxunicode:
             return None
+        search = re.compile(re.escape(sync) + b".(.{0,4})", re.DOTALL).search
 
         def number_after(at: int) -> bytes:
-            found = data.find(sync, at)
-            return b"\xff" if found < 0 else data[found + 4 : found + 8]
+            return found[1] if (found := search(data, at)) else b"\xff"
 
         number = chr(frame).encode(errors="surrogatepass")
         at = bisect.bisect_left(range(len(data)), number, self.first_frame, key=number_after)
-        return data.find(sync, at) if number_after(at).startswith(number) else None
+        found = search(data, at)
+        return found.start() if found and found[1].startswith(number) else None
 
 
-def plain_file(data: bytes) -> FlacFile | None:
+def plain_file(data: bytes | memoryview) -> FlacFile | None:
     """None unless it is a FLAC file of a stated length and at most 24 bits."""
-    if not data.startswith((b"fLaC\x00\0\0\x22", b"fLaC\x80\0\0\x22")):
+    if data[:8] not in (b"fLaC\x00\0\0\x22", b"fLaC\x80\0\0\x22"):
         return None
     at, is_last = 4, False
     while not is_last:

@@ -3,8 +3,9 @@
 import importlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,11 +20,12 @@ if TYPE_CHECKING:
     import torch
 
 Start = Literal["random", "center", "variant"] | float
+Memory = Callable[[tuple[int, int]], np.ndarray]  # for a sound of this shape
 
 MAX_VALUES = 2**28  # of a decoded clip: 1 GiB
 _MAX_RATE = 768_000
 _MAX_RATIO = 2**16  # between two rates
-_RESAMPLED_AT_ONCE = 2**15  # samples; soxr slows down on more
+_RESAMPLED_AT_ONCE = 2**18  # samples, in or out
 _REACH = 256  # samples at the lower rate, beyond which the resampler's filter sees nothing
 
 
@@ -61,12 +63,17 @@ def is_time(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < 2**40
 
 
+@cache
 def _import_libraries() -> None:
     for name in "av", "miniaudio", "soundfile", "soxr":
         try:
             importlib.import_module(name)
         except ImportError as error:
             raise UsageError(f"Sound needs {name}: pip install 'wdsload[audio]'.") from error
+
+
+def new_memory(shape: tuple[int, int]) -> np.ndarray:
+    return np.empty(shape, np.float32)
 
 
 @dataclass(frozen=True)
@@ -94,18 +101,17 @@ class AudioDecoder:
         return max(round((self.seconds or 0) * rate), 1)
 
     def decoded(
-        self, data: bytes | memoryview, start: Start, draw: float, out: np.ndarray | None = None
+        self, data: bytes | memoryview, start: Start, draw: float, memory: Memory = new_memory
     ) -> np.ndarray:
-        """`draw`, in [0, 1), places a random piece. A piece may be written into `out`."""
-        data = data if data[:4] == b"RIFF" else bytes(data)  # a WAV file is read where it lies
+        """`draw`, in [0, 1), places a random piece."""
         check_sound_size(data)
         try:
-            return self._taken(quick_sound(data), start, draw, out)
+            return self._taken(quick_sound(data), start, draw, memory)
         except OddSound:
             sound = self._by_ffmpeg(bytes(data))
-        return self._taken(sound, start, draw, out)
+        return self._taken(sound, start, draw, memory)
 
-    def _taken(self, sound: Sound, start: Start, draw: float, out: np.ndarray | None) -> np.ndarray:
+    def _taken(self, sound: Sound, start: Start, draw: float, memory: Memory) -> np.ndarray:
         if not sound.length:
             raise DataError("the clip has no sound")
         rate, channels = self.rate or sound.rate, 1 if self.mono else sound.channels
@@ -115,7 +121,7 @@ class AudioDecoder:
             first = _first_sample(start, draw, max(length - size, 0), rate)
         if size * channels > MAX_VALUES:
             raise _too_long()
-        out = np.empty((channels, size), np.float32) if out is None else out
+        out = memory((channels, size))
         begin, end = _source_span(first, first + size, sound.rate, rate)
         blocks = sound.blocks(begin, min(end, sound.length)) if begin < sound.length else ()
         at, scale = begin * rate // sound.rate - first, np.float32(self._scale(sound))
@@ -149,9 +155,10 @@ class AudioDecoder:
         """numpy's own sum over so short an axis takes ten times as long."""
         if not self.mono or block.shape[1] == 1:
             return block
-        total = np.add(block[:, :1], block[:, 1:2], dtype=np.float32)
+        block = block.astype(np.float32, copy=False)  # twice as quick as a channel at a time
+        total = block[:, :1] + block[:, 1:2]
         for channel in range(2, block.shape[1]):
-            np.add(total, block[:, channel : channel + 1], total, dtype=np.float32)
+            total += block[:, channel : channel + 1]
         return total
 
 
@@ -161,8 +168,10 @@ def check_sound(data: bytes, *, decode: bool) -> None:
     check_sound_size(data)
     try:
         sound = quick_sound(data)
-        if not decode:
-            return _check_blocks(sound.blocks(max(sound.length - 1, 0), sound.length))
+        if not decode and sound.length:
+            if data.startswith(b"fLaC"):  # of the others, the headers have shown that all is there
+                _check_blocks(sound.blocks(sound.length - 1, sound.length))
+            return None
     except OddSound:
         # These state their samples and not their size, so only decoding tells if they were cut.
         decode = decode or data.startswith((b"fLaC", b"ID3", b"\xff", b"FORM", b"NIST"))

@@ -4,18 +4,18 @@ WAV, FLAC and MP3 are read in long blocks without the GIL, from any place. FFmpe
 files, from the start, and also has the last word on a file that a quick reader finds odd.
 """
 
-import contextlib
 import io
 import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from wdsload.errors import DataError
+from wdsload.errors.no_decoder import NoDecoderError
 from wdsload.format import flac, mp3, wav
 from wdsload.format.containers import import_av, open_media
 
@@ -42,9 +42,9 @@ def quick_sound(data: bytes | memoryview) -> Sound:
     if layout := wav.plain_layout(data):
         blocks, scale = partial(_wav_blocks, data, layout), _FULL_SCALES.get(layout.dtype, 1)
         return Sound(layout.rate, layout.channels, layout.length, blocks, scale)
-    if file := flac.plain_file(data := bytes(data)):
+    if file := flac.plain_file(data):
         return Sound(file.rate, file.channels, file.length, partial(_flac_blocks, file))
-    if frames := mp3.plain_frames(data):
+    if frames := mp3.plain_frames(bytes(data)):
         return Sound(frames.rate, frames.channels, frames.length, partial(_mp3_blocks, frames))
     raise OddSound
 
@@ -98,43 +98,35 @@ def _flac_blocks(file: flac.FlacFile, start: int, stop: int) -> Iterator[np.ndar
 
 
 def _mp3_blocks(frames: mp3.Frames, start: int, stop: int) -> Iterator[np.ndarray]:
-    import soundfile
+    """By libsndfile itself: SoundFile seeks after each read, which spoils an MP3's next frames."""
+    from soundfile import _ffi as ffi
+    from soundfile import _snd as lib
 
     stream, count, run_up = frames.excerpt(start, stop)
     with _memory_file() as file:  # a file object would be asked for each frame, under the GIL
-        file.write(stream)
+        if os.pwrite(file.fileno(), stream, 0) < len(stream):
+            raise OddSound
         file.truncate((count + 1) * mp3.LARGEST_FRAME)  # libsndfile guesses the length from this
-        file.seek(0)
+        info = ffi.new("SF_INFO*")
+        if not (reader := lib.sf_open_fd(file.fileno(), lib.SFM_READ, info, False)):
+            raise OddSound
         try:
-            with _forward_reader()(file.fileno(), closefd=False) as reader:
-                reader.read(run_up, "float32")
-                for first, last in _spans(start, stop, frames.channels):
-                    block = reader.read(last - first, "float32", always_2d=True)
-                    if block.shape != (last - first, frames.channels):
-                        raise OddSound
-                    yield block
-        except soundfile.SoundFileError:
-            raise OddSound from None
+            if info.channels != frames.channels:
+                raise OddSound
+            for first, last in _spans(start - run_up, stop, frames.channels):
+                block = np.empty((last - first, frames.channels), np.float32)
+                memory = ffi.from_buffer("float[]", block)
+                if lib.sf_readf_float(reader, memory, len(block)) != len(block):
+                    raise OddSound
+                yield block[max(start - first, 0) :]
+        finally:
+            lib.sf_close(reader)
 
 
 def _memory_file() -> IO[bytes]:
     if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("sound"), "w+b")
-    return tempfile.TemporaryFile()
-
-
-@cache
-def _forward_reader() -> Any:
-    import soundfile
-
-    class ForwardReader(soundfile.SoundFile):
-        # A fork could inherit this lock while it is held. It only keeps messages apart.
-        _sf_error_lock = contextlib.nullcontext()
-
-        def seekable(self) -> bool:
-            return False  # or each read ends with a seek, which spoils an MP3's next frames
-
-    return ForwardReader
+        return open(os.memfd_create("sound"), "w+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
 
 
 def ffmpeg_blocks(data: bytes) -> Iterator[tuple[int, np.ndarray]]:
@@ -143,8 +135,10 @@ def ffmpeg_blocks(data: bytes) -> Iterator[tuple[int, np.ndarray]]:
     try:
         with open_media(io.BytesIO(data)) as container:
             stream = next(iter(container.streams.audio), None)
-            if stream is None or stream.codec_context is None:
-                raise DataError("the file has no audio that PyAV can decode")
+            if stream is None:
+                raise DataError("the file has no audio")
+            if stream.codec_context is None:
+                raise NoDecoderError("a sound whose codec PyAV lacks", 'decode(a=("wav", read))')
             stream.codec_context.options = {"err_detect": "crccheck+explode"}
             waiting = av.AudioFifo()
             for frame in itertools.chain(container.decode(stream), [None]):
@@ -154,6 +148,8 @@ def ffmpeg_blocks(data: bytes) -> Iterator[tuple[int, np.ndarray]]:
                 if waiting.samples > (0 if frame is None else 2**15):
                     yield (part := waiting.read()).sample_rate, _floats(part)
             stated = _stated_samples(data, container.format.name, stream)
+    except NoDecoderError:
+        raise
     except (av.FFmpegError, OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise DataError(f"it is not audio of a known format, or is damaged: {cause}") from error

@@ -1,18 +1,46 @@
 """The operation that decodes each sample's sound, or a piece placed by its seed or variant."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from wdsload.errors import DataError, UsageError
-from wdsload.ops.chunk_values import Absent, Stacked, Values
-from wdsload.ops.decode.audio import AudioDecoder, Start, is_time
+from wdsload.ops.chunk_values import Absent, Series, Stacked, Values
+from wdsload.ops.decode.audio import MAX_VALUES, AudioDecoder, Start, is_time, new_memory
 from wdsload.ops.decode.values import DecodeValues
 from wdsload.ops.operation import Chunk
 from wdsload.plan.hashing import uniform
 from wdsload.read.feed import Explanation
 from wdsload.spec.stages import Decode, Slot
+
+
+class _SoundRows:
+    """Sounds that have the first one's shape are written straight into the batch."""
+
+    def __init__(self, chunk: Chunk, name: str, may_be_alike: bool) -> None:
+        self._chunk, self._name, self._are_alike = chunk, name, may_be_alike
+        self._batch: np.ndarray | None = None
+
+    def memory(self, row: int, shape: tuple[int, int]) -> np.ndarray:
+        if self._batch is None and self._are_alike:
+            count = len(self._chunk.samples)
+            if count * shape[0] * shape[1] <= MAX_VALUES:  # a damaged header may claim any length
+                self._batch = self._chunk.allocate(self._name, (count, *shape), np.float32)
+        if self._batch is not None and self._batch.shape[1:] == shape:
+            return self._batch[row]
+        self._are_alike = False
+        return new_memory(shape)
+
+    def series(self, sounds: list[Any]) -> Series:
+        if self._batch is not None and self._are_alike:
+            return Stacked(self._batch, "tensor")
+        return [self._tensor(each) if isinstance(each, np.ndarray) else each for each in sounds]
+
+    def _tensor(self, sound: np.ndarray) -> torch.Tensor:
+        """A row is copied, or it would keep all the batch's memory in use."""
+        return torch.from_numpy(sound if sound.base is None else sound.copy())
 
 
 class DecodeSounds(DecodeValues):
@@ -32,30 +60,24 @@ class DecodeSounds(DecodeValues):
 
     def run(self, chunk: Chunk, values: Values) -> Values:
         slot, decoder, sizes = self._slot, self._decoder, chunk.sizes(self._number)
-        batch = None
-        has_one_shape = decoder.seconds and decoder.mono and sizes.min() >= 0
-        if has_one_shape and decoder.rate and slot.if_absent != "unlisted":
-            shape = len(sizes), 1, decoder.size_at(decoder.rate)
-            batch = chunk.allocate(slot.name, shape, np.float32)
+        may_be_alike = sizes.min() >= (0 if decoder.seconds else max(sizes.max(), 0))
+        rows = _SoundRows(chunk, slot.name, may_be_alike and slot.if_absent != "unlisted")
         draws = uniform(chunk.seeds, "sound", self._number).tolist()
         places = chunk.offsets[self._number].tolist(), sizes.tolist(), self._starts(chunk), draws
         sounds: list[Any] = []
-        causes = {}
+        stored, causes = chunk.data.data, {}
         for row, (offset, size, start, draw) in enumerate(zip(*places, strict=True)):
             if size < 0:
                 sounds.append(None if slot.if_absent == "none" else Absent)
                 continue
-            data = chunk.data.data[offset : offset + size]
+            data = stored[offset : offset + size]
             try:
-                if batch is None:
-                    sounds.append(torch.from_numpy(decoder.decoded(data, start, draw)))
-                else:
-                    decoder.decoded(data, start, draw, batch[row])
+                sounds.append(decoder.decoded(data, start, draw, partial(rows.memory, row)))
             except DataError as error:
                 causes[row] = str(error)
         if causes:
             raise chunk.undecodable(self._number, causes)
-        return values | {slot.name: sounds if batch is None else Stacked(batch, "tensor")}
+        return values | {slot.name: rows.series(sounds)}
 
     def _starts(self, chunk: Chunk) -> list[Start]:
         if self._decoder.start != "variant":
