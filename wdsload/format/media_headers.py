@@ -11,7 +11,9 @@ IMAGE_TYPES = frozenset(
 VIDEO_TYPES = frozenset(
     {"mp4", "webm", "avi", "mkv", "mov", "flv", "wmv", "m4v", "mpg", "mpeg", "ogv"}
 )
-AUDIO_TYPES = frozenset({"flac", "wav", "mp3", "opus", "ogg", "oga", "m4a", "aac", "aif", "aiff"})
+AUDIO_TYPES = frozenset(
+    {"flac", "wav", "mp3", "opus", "ogg", "oga", "m4a", "aac", "aif", "aiff", "sph"}
+)
 MEDIA_TYPES = IMAGE_TYPES | VIDEO_TYPES
 TEXT_TYPES = frozenset({"txt", "text", "transcript"})
 INTEGER_TYPES = frozenset({"cls", "cls2", "index", "inx", "id"})
