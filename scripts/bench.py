@@ -6,6 +6,8 @@ cases (train and tiny unless given):
   large, png, webp      the train chain on 12-megapixel JPEGs, PNGs and WebPs
   tiny                  28x28 PNGs
   video                 clips beside torchcodec and decord, from files as stored and transcoded
+  videos                that and four more, also one by one: video-spread, video-720p, video-hevc,
+                        video-av1
   lambda, recipe        Python transforms; TrivialAugment or ColorJitter, erasing and captions
   recipes               whole recipes, also one by one: clip, timm, timm-eval, reference, simclr,
                         dino, dino-compiled, convert, segmentation
@@ -109,7 +111,8 @@ CASES = {
     "processors": partial(processors.run, [*processors.PROCESSORS]),
     "naflex": partial(processors.run, ["naflex"]),
     "results": run_results,
-    "video": video.run,
+    "videos": video.run,
+    **{name: partial(video.run, cases=(case,)) for name, case in video.CASES.items()},
     "remote": remote.run,
     "blend": blends.run,
     "groups": groups.run,
@@ -154,7 +157,8 @@ def parse_arguments():
     add("--quick", action="store_true", help="only show that the cases run; ignore the figures")
     args = parser.parse_args()
     if args.cases == ["all"]:
-        args.cases = [name for name in CASES if name not in ("device", *throughput.RECIPE_TITLES)]
+        left_out = "device", *throughput.RECIPE_TITLES, *video.CASES
+        args.cases = [name for name in CASES if name not in left_out]
     if args.device and "device" not in args.cases:
         args.cases.append("device")
     args.cases = args.cases or ["train", "tiny"]

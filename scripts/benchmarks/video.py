@@ -36,6 +36,7 @@ TITLES = {
     "HEVC": "every 4th frame, of HEVC",
     "AV1": "every 4th frame, of AV1",
 }
+CASES = {"video" if case == "stored" else f"video-{case.lower()}": case for case in TITLES}
 
 
 class Entry(NamedTuple):

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import os
 import pickle
@@ -9,14 +10,18 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.support.films import film
 from tests.support.raw_sources import write, write_image, write_video
 from wdsload.errors import DataError, UsageError
 from wdsload.format.media_headers import probe
+from wdsload.format.video.mp4 import sample_table
+from wdsload.format.video.packets import demux
 from wdsload.format.video.stream import VideoStream
 from wdsload.ops.decode.video import Video, zip_frames
 from wdsload.transforms import cover_and_crop
 
 X264_OPEN_GOP = {"x264-params": "keyint=8:min-keyint=8:scenecut=0:open-gop=1:b-adapt=0:bframes=3"}
+FINE = {"qmin": "1", "qmax": "1"}  # so that no frame is as short as a placeholder
 ENCODINGS = [
     ("mp4", "libx264", {"x264-params": "keyint=8:b-adapt=0:bframes=3"}),
     ("mp4", "libx264", X264_OPEN_GOP),
@@ -30,6 +35,11 @@ ENCODINGS = [
     ("webm", "libvpx-vp9", {"g": "8", "deadline": "realtime"}),
     ("webm", "libvpx", {"g": "8"}),
     ("avi", "mpeg4", {"g": "8", "bf": "2"}),
+    ("avi", "mpeg4", {"g": "8", "bf": "2", **FINE}),
+    ("avi", "mjpeg", {"pixel_format": "yuvj420p"}),
+    ("mp4", "mpeg4", {"g": "8", "bf": "2", **FINE}),
+    ("mp4", "libvpx-vp9", {"g": "8", "deadline": "realtime"}),
+    ("mp4", "libsvtav1", {"preset": "12", "svtav1-params": "lp=1:scm=1"}),
     ("avi", "libx264", {"g": "8"}),
     ("flv", "flv", {"g": "8"}),
     ("wmv", "wmv2", {"g": "8"}),
@@ -88,15 +98,81 @@ def test_real_videos(shared_data, name, size, count, wanted):
     assert (video.size, len(video)) == (size, count)
 
 
-def test_a_late_frame_is_reached_without_decoding_the_early_ones(clip, monkeypatch):
-    calls = []
-    decode = VideoStream._decode
-    monkeypatch.setattr(VideoStream, "_decode", lambda *a, **k: calls.append(a) or decode(*a, **k))
-    video = Video(clip)
+@pytest.fixture
+def decoded(monkeypatch):
+    """The packets that decoders are given."""
+    packets, decode = [], VideoStream._decode
+
+    def spy(stream, packet, skip="DEFAULT"):
+        packets.extend([packet] if packet is not None else [])
+        return decode(stream, packet, skip)
+
+    monkeypatch.setattr(VideoStream, "_decode", spy)
+    return packets
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("a.mp4", "libx264", {"g": "8"}),
+        ("a.avi", "mpeg4", {"g": "8", **FINE}),
+        ("a.avi", "mpeg4", {"g": "8", "bf": "2", **FINE}),
+    ],
+)
+def test_a_late_frame_is_reached_without_the_early_ones(tmp_path, decoded, name, codec, options):
+    video = Video(write_video(tmp_path / name, moving(30), (), codec, options).read_bytes())
     assert len(video) == 30
-    assert not calls
+    assert not decoded
     video[26]
-    assert len(calls) < 12
+    assert len(decoded) < 14
+
+
+def test_av1_passes_over_frames_that_nothing_refers_to(tmp_path, decoded):
+    options = {"preset": "12", "svtav1-params": "lp=1"}
+    data = write_video(tmp_path / "a.mp4", moving(33), (), "libsvtav1", options).read_bytes()
+    wanted = [3, 10, 21, 32]
+    assert np.array_equal(Video(data)[wanted], decode_in_order(data, wanted))
+    assert len(decoded) < 30
+
+
+def test_an_avi_with_placeholders_is_counted_by_decoding(tmp_path):
+    data = write_video(tmp_path / "a.avi", moving(9), (), "mpeg4", FINE).read_bytes()
+    with av.open(io.BytesIO(data)) as source, av.open(file := io.BytesIO(), "w", "avi") as out:
+        stream = out.add_stream_from_template(source.streams.video[0])
+        for at, packet in enumerate(packet for packet in source.demux() if packet.size):
+            packet = av.Packet(b"\0\0\1\xb6\x52\x4f") if at == 4 else packet  # not coded
+            packet.stream, packet.pts, packet.dts = stream, at, at
+            out.mux(packet)
+    assert len(Video(file.getvalue())) == len(decode_in_order(file.getvalue())) == 8
+
+
+@pytest.mark.parametrize(
+    ("more", "is_listed"),
+    [
+        ({"sound": "aac"}, True),
+        ({"times": [0, 30, 200, 210, 400, 450, 700]}, True),
+        ({"times": range(500, 2500, 100), "sound": "aac"}, True),
+        ({"times": range(-300, 1700, 100)}, False),
+    ],
+)
+def test_an_mp4s_header_gives_the_packets_that_ffmpeg_reads(tmp_path, more, is_listed):
+    data = film(tmp_path / "a.mp4", **more).read_bytes()
+    with av.open(io.BytesIO(data)) as source:
+        expected = [packet for packet in source.demux(video=0) if packet.size]
+    stream, packets = demux(data)
+    assert (sample_table(data, stream.id) is not None) == is_listed
+    assert [*map(bytes, packets.each)] == [*map(bytes, expected)]
+    assert np.ptp(np.subtract(packets.stamps, [packet.pts for packet in expected])) == 0
+    assert packets.durations == [packet.duration for packet in expected]
+    assert packets.keys == [at for at, packet in enumerate(expected) if packet.is_keyframe]
+
+
+def test_damage_in_an_mp4s_tables_raises_nothing_but_data_errors(clip):
+    start, random = clip.index(b"stts"), np.random.default_rng(0)
+    for at in random.integers(start, clip.index(b"stco") + 16, 150):
+        damaged = clip[:at] + bytes([random.choice([0, 1, 127, 255])]) + clip[at + 1 :]
+        with contextlib.suppress(DataError):
+            assert Video(damaged)[-1].shape == (48, 64, 3)
 
 
 @pytest.mark.parametrize("degrees", [90, 180, 270])

@@ -1,6 +1,9 @@
 """`pack --segment`: nothing is lost, and a file's segments stay together."""
 
+import gc
+import os
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -201,3 +204,20 @@ def test_a_clip_from_s3_fetches_only_its_segment(tmp_path, s3, proxy):
         frames_of(sample["mp4"])[1], frames_of(file.read_bytes())[1][120:130]
     )
     assert sum(request.bytes for request in proxy.reads()) <= len(sample["mp4"]) + 1024
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="threads are counted in /proc")
+@pytest.mark.parametrize("name", ["a.mkv", "a.ogg"])
+def test_recoding_leaves_no_thread_that_would_hang_a_fork(tmp_path, name):
+    if name == "a.mkv":
+        file, flags = film(tmp_path / "in" / name, sound="pcm_s16le"), ["--transcode"]
+    else:
+        file, flags = recording(tmp_path / "in" / name, "libopus", 48000), []
+    before = set(os.listdir("/proc/self/task"))
+    gc.disable()  # a collection would end them here, but hang in the child
+    try:
+        pack("folder", file.parent, tmp_path / "out", "--segment", 1, "--workers", 1, *flags)
+        new = set(os.listdir("/proc/self/task")) - before
+        assert new <= {str(thread.native_id) for thread in threading.enumerate()}
+    finally:
+        gc.enable()

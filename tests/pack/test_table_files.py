@@ -79,6 +79,20 @@ def test_common_voice_keeps_its_sentences_and_cannot_be_cut(tmp_path, capsys):
     assert "a transcript" in refusal(capsys, "table", source, tmp_path / "cut", *flags)
 
 
+@pytest.mark.parametrize(
+    ("flags", "doubted"), [(("--segment", 1), "said, box"), (("--short-side", 32), "box")]
+)
+def test_further_columns_go_to_changed_files_only_if_asked(tmp_path, capsys, flags, doubted):
+    film(tmp_path / "1.mp4", times=range(0, 2000, 100))
+    row = {"path": "1.mp4", "labels": ["a", "b"]}
+    pack("table", rows_file(tmp_path / "a.json", [row]), tmp_path / "plain", *flags)
+    row |= {"said": "Hello", "box": [1, 2, 30, 40]}
+    command = "table", rows_file(tmp_path / "a.json", [row]), tmp_path / "out", *flags
+    assert re.search(rf"\({doubted}\).* add --copy-columns", refusal(capsys, *command))
+    for sample in read_samples(pack(*command, "--copy-columns")).values():
+        assert json.loads(sample["json"]) == row
+
+
 def test_embedded_sounds_and_videos_are_checked_and_named_by_their_content(tmp_path, capsys):
     film(video := tmp_path / "a.mp4", times=range(0, 300, 100))
     files = [(sound(2), "x/a.mp3"), (video.read_bytes(), None), (sound()[:-500], "cut.wav")]

@@ -231,12 +231,14 @@ class _SoundTrack:
             raise DataError("PyAV has no decoder for its sound")
         self._source, self._zero, self._last = source, round(zero / source.time_base), -math.inf
         self._next: int | None = None
+        self._tick, self._samples_a_tick = Fraction(1, source.rate), source.time_base * source.rate
         self._is_copied = source.codec.canonical_name in _MP4_SOUND
         if self._is_copied:
             self._stream = out.add_stream_from_template(source)
         else:
             kind = "s16" if source.format.bits <= 16 else "s32"
             self._stream = out.add_stream("flac", source.rate, layout=source.layout, format=kind)
+            self._stream.thread_count = 1  # its resampler's threads would hang a fork
 
     def take(self, packet: Any) -> Iterator[Any]:
         if not self._is_copied:
@@ -246,14 +248,14 @@ class _SoundTrack:
 
     def _copied(self, packet: Any) -> Any:
         """Timed in samples: Matroska's milliseconds would trim the encoder's delay wrongly."""
-        rate, tick = self._source.rate, self._source.time_base
-        time = round((time_of(packet) - self._zero) * tick * rate)
+        scale = self._samples_a_tick
+        time = round((time_of(packet) - self._zero) * scale)
         if self._last == -math.inf and packet.has_sidedata("skip_samples"):
             (delay,) = struct.unpack_from("<I", packet.get_sidedata("skip_samples"))
-            time = -delay if abs(time + delay) <= tick * rate else time
+            time = -delay if abs(time + delay) <= scale else time
         self._last = packet.pts = packet.dts = max(time, self._last + 1)
-        packet.duration = round((packet.duration or 0) * tick * rate)
-        packet.stream, packet.time_base = self._stream, Fraction(1, rate)
+        packet.duration = round((packet.duration or 0) * scale)
+        packet.stream, packet.time_base = self._stream, self._tick
         return packet
 
     def _encoded(self, packet: Any) -> Iterator[Any]:

@@ -8,7 +8,7 @@ MPEG4_B_FRAME = 2
 _MPEG4_FRAME = re.compile(b"\0\0\1\xb6")
 _MOST_PLACEHOLDER_BYTES = 19  # as FFmpeg has it
 _IDR_UNITS = {"h264": (4, 0, 31, (5,)), "hevc": (21, 1, 63, (19, 20))}
-_AV1_SEQUENCE, _AV1_DELIMITER, _AV1_FRAME = 1, 2, 6
+_AV1_SEQUENCE, _AV1_FRAME = 1, 6
 _AV1_SHOWN_INTER_FRAME = 0b0011
 _AV1_FRAME_TELLS = 2
 
@@ -55,7 +55,9 @@ class Av1Sequence(NamedTuple):
     @classmethod
     def of(cls, key_packet: Any) -> "Av1Sequence | None":
         """None if it has timing, layers or frame ids, as few have."""
-        bits = next((bits for kind, bits in _av1_units(key_packet) if kind == _AV1_SEQUENCE), None)
+        bits = next(
+            (bits for _, kind, bits in _av1_units(key_packet) if kind == _AV1_SEQUENCE), None
+        )
         if bits is None or bits.take(3) > 2 or bits.take(3):
             return None
         may_delay = bits.take(1)
@@ -73,12 +75,12 @@ class Av1Sequence(NamedTuple):
         whole_motion = _AV1_FRAME_TELLS if not screen_tools or bits.take(1) else bits.take(1)
         return cls(screen_tools, whole_motion, bits.take(3) + 1 if has_order else 0)
 
-    def is_disposable(self, packet: Any) -> bool:
-        """Whether it is one frame, which the decoder keeps for no other."""
-        units = [unit for unit in _av1_units(packet) if unit[0] != _AV1_DELIMITER]
-        if [kind for kind, _ in units] != [_AV1_FRAME]:
-            return False
-        bits = units[0][1]
+    def needed_bytes(self, packet: Any) -> int:
+        """How much of a packet later frames need. Its shown frame, which they may not, is last."""
+        *_, (start, kind, bits) = _av1_units(packet)
+        return start if kind == _AV1_FRAME and self._is_disposable(bits) else packet.size
+
+    def _is_disposable(self, bits: "_Bits") -> bool:
         if bits.take(4) != _AV1_SHOWN_INTER_FRAME:
             return False
         is_resilient = bits.take(2) >> 1
@@ -100,7 +102,8 @@ class _Bits:
         return self._value >> self._left & (1 << count) - 1
 
 
-def _av1_units(packet: Any) -> Iterator[tuple[int, _Bits]]:
+def _av1_units(packet: Any) -> Iterator[tuple[int, int, _Bits]]:
+    """Where each begins, its kind, and its first bits."""
     data = memoryview(packet)
     while data:
         start, size = 1 + (data[0] >> 2 & 1), len(data)
@@ -110,5 +113,5 @@ def _av1_units(packet: Any) -> Iterator[tuple[int, _Bits]]:
                 start, size = start + 1, size | (byte & 127) << 7 * place
                 if byte < 128:
                     break
-        yield data[0] >> 3 & 15, _Bits(data[start : start + size])
+        yield packet.size - len(data), data[0] >> 3 & 15, _Bits(data[start : start + size])
         data = data[start + size :]

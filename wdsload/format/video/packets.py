@@ -98,17 +98,21 @@ class _Slices(Sequence[Any]):
     """Makes a packet only when it is asked for."""
 
     def __init__(self, data: bytes, table: SampleTable) -> None:
-        self._data, self._table, self._packet = memoryview(data), table, import_av().Packet
+        self._data, self._table = memoryview(data), table
 
     def __len__(self) -> int:
         return len(self._table.sizes)
 
     def __getitem__(self, at: Any) -> Any:
         start, size = self._table.offsets.item(at), self._table.sizes.item(at)
-        packet = self._packet(size)  # with the padding into which decoders read
-        packet.update(self._data[start : start + size])
-        packet.pts = self._table.stamps.item(at)
-        return packet
+        return packet_of(self._data[start : start + size], self._table.stamps.item(at))
+
+
+def packet_of(data: memoryview, stamp: int) -> Any:
+    packet = import_av().Packet(len(data))  # a copy has the padding into which decoders read
+    packet.update(data)
+    packet.pts = stamp
+    return packet
 
 
 def _read(stream: Any, codec: str) -> Packets:

@@ -18,7 +18,7 @@ from wdsload import native
 from wdsload.errors import DataError
 from wdsload.format.containers import import_av
 from wdsload.format.video.frame_headers import Av1Sequence, hevc_has_one_layer
-from wdsload.format.video.packets import demux
+from wdsload.format.video.packets import demux, packet_of
 
 _INTRA_PICTURE = 1  # FFmpeg's number
 _USUAL_RATE = Fraction(25)  # FFmpeg's, for a stream that tells none
@@ -178,8 +178,10 @@ class VideoStream:
             packet = self._packets[at] if at < end else None  # None drains the decoder
             if self._codec == "av1" and at < end and at in self._keys:
                 av1 = Av1Sequence.of(packet)
-            elif is_spare and av1 and av1.is_disposable(packet):
-                continue  # dav1d cannot be told to skip once it is open
+            elif is_spare and av1:  # dav1d cannot be told to skip once it is open
+                if not (size := av1.needed_bytes(packet)):
+                    continue
+                packet = packet_of(memoryview(packet)[:size], packet.pts)
             for frame in self._decode(packet, "DEFAULT" if at in wanted else skip):
                 if frame.pts == self._stamps[key]:
                     # Containers also call a frame key at which a gradual refresh only begins.

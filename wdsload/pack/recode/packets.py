@@ -6,6 +6,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from wdsload.errors import DataError
 from wdsload.format.containers import import_av, open_media
+from wdsload.format.video.frame_headers import mpeg4_frames
 
 _EARLIER_SECONDS = 5
 
@@ -26,9 +27,6 @@ def timed_media(file: BinaryIO) -> Iterator[Any]:
     try:
         with open_media(file) as container:  # type: ignore[arg-type]
             container.flags |= av.container.Flags.gen_pts.value
-            for stream in container.streams:
-                if stream.codec_context is not None:
-                    stream.codec_context.thread_count = 1  # the packer has a task for each core
             yield container
     except (av.FFmpegError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
@@ -60,7 +58,7 @@ def first_tick(container: Any, picture: Any) -> int:
 
 def holds_two_frames(packet: Any) -> bool:
     """DivX and Xvid put a B-frame in with the frame after it, so their times and marks mislead."""
-    return packet.stream.name == "mpeg4" and bytes(packet).count(b"\0\0\1\xb6") > 1
+    return packet.stream.name == "mpeg4" and len(mpeg4_frames(packet)) > 1
 
 
 def time_of(packet: Any) -> int:
@@ -98,12 +96,12 @@ def _first_of(
     """The wanted packets until each stream has begun, or None if a seek has passed a beginning."""
     found, waiting = [], dict(ranges)
     for packet in packets:
-        if wanted := waiting.get(packet.stream.index):
+        if wanted := waiting.get(packet.stream_index):
             if (time_of(packet), packet.size) != wanted[:2]:
                 if may_miss and packet.is_keyframe and time_of(packet) > wanted.time:
                     return None
                 continue
-            del waiting[packet.stream.index]
+            del waiting[packet.stream_index]
         found.append(packet)
         if not waiting:
             return found
@@ -116,8 +114,8 @@ def _counted(
     left = {index: wanted.length for index, wanted in ranges.items()}
     for packets in first, rest:
         for packet in packets:
-            if left[packet.stream.index]:
-                left[packet.stream.index] -= 1
+            if left[packet.stream_index]:
+                left[packet.stream_index] -= 1
                 yield packet
             if not any(left.values()):
                 return

@@ -89,7 +89,7 @@ def cut_sound(file: BinaryIO, segment: SoundSegment, kind: str) -> bytes:
         rate, layout, form = frames[0].rate, frames[0].layout, frames[0].format.packed
         if not segment.is_plain:
             form = av.AudioFormat("s16" if form.bits <= 16 else "s32")
-        packer = av.AudioResampler(form, layout, rate)
+        packer = av.AudioResampler(form, layout, rate, threads=1)  # more would hang a fork
         parts = [each.to_ndarray() for frame in frames for each in packer.resample(frame)]
         values = np.concatenate(parts, axis=1).reshape(-1, layout.nb_channels)
         values = values[segment.skipped :][: segment.samples]
@@ -97,6 +97,7 @@ def cut_sound(file: BinaryIO, segment: SoundSegment, kind: str) -> bytes:
             raise DataError("its sound decodes differently from the middle than from the start")
         with create_media(made, container, metadata_header_padding="0") as out:
             track = out.add_stream(codec, rate, layout=layout, format=form.name)
+            track.thread_count = 1  # also of the resampler that PyAV gives it
             for at in range(0, len(values), _FRAME_SAMPLES):
                 part = values[at : at + _FRAME_SAMPLES].reshape(1, -1)
                 frame = av.AudioFrame.from_ndarray(part, form.name, layout)

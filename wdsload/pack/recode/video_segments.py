@@ -14,6 +14,7 @@ import numpy as np
 
 from wdsload.errors import DataError
 from wdsload.format.containers import import_av
+from wdsload.format.video.frame_headers import is_idr
 from wdsload.pack.recode.packets import (
     PacketRange,
     create_media,
@@ -127,7 +128,7 @@ def _scan(source: Any, may_be_open: bool) -> tuple[list[_Track], list[int], list
     for packet in source.demux(streams):
         if not packet.size:
             continue
-        index, time = packet.stream.index, time_of(packet)
+        index, time = packet.stream_index, time_of(packet)
         rows[index].extend((time, time + (packet.duration or 1), packet.size, packet.is_discard))
         if index == picture.index:
             if latest is not None and latest.is_keyframe:
@@ -148,6 +149,8 @@ def _stands_alone(stream: Any, packet: Any) -> bool:
     if stream.name not in ("h264", "hevc"):
         return True
     decoder = stream.codec_context
+    if is_idr(packet, stream.name, decoder.extradata or b""):
+        return True
     try:
         frames = decoder.decode(packet) + decoder.decode(None)
     except import_av().FFmpegError:
@@ -207,7 +210,7 @@ def cut_video(file: BinaryIO, segment: VideoSegment, kind: str, short_side: int 
 def _copied(source: Any, packets: list[Any], segment: VideoSegment, kind: str) -> bytes:
     picture, excerpt = picture_stream(source), segment.excerpt
     is_mp4 = source.format.name.startswith("mov")
-    frames = [packet for packet in packets if packet.stream.index == picture.index]
+    frames = [packet for packet in packets if packet.stream_index == picture.index]
     # What is shown before the first key frame belongs to the segment before.
     earliest = time_of(frames[0])
     early = {id(packet) for packet in frames if time_of(packet) < earliest and not segment.is_start}
@@ -226,14 +229,15 @@ def _copied(source: Any, packets: list[Any], segment: VideoSegment, kind: str) -
         if aspect := picture.sample_aspect_ratio:
             video.codec_context.sample_aspect_ratio = aspect
         video.codec_context.framerate = picture.guessed_rate or picture.average_rate
+        zeros = {n: round(excerpt.zero * tick / source.streams[n].time_base) for n in tracks}
         for packet in packets:
             if id(packet) not in early:
-                zero = round(excerpt.zero * tick / packet.time_base)
+                zero = zeros[packet.stream_index]
                 if packet.pts is not None:
                     packet.pts -= zero
                 if packet.dts is not None:
                     packet.dts -= zero
-                packet.stream = tracks[packet.stream.index]
+                packet.stream = tracks[packet.stream_index]
                 out.mux(packet)
     data = file.getvalue()
     if has_hidden_end and is_mp4:

@@ -24,6 +24,7 @@ from wdsload.pack.pack import pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.reports import report_empty, some
 from wdsload.pack.sources.table.cells import TableCells, TableHints, read_tables
+from wdsload.pack.sources.table.copied_columns import refuse_further_columns
 from wdsload.pack.sources.table.file_columns import IMAGE_COLUMNS, file_columns, numbered_alike
 from wdsload.pack.sources.table.labels import ClassIds, as_names, class_ids, label_text
 from wdsload.pack.sources.table.lists import (
@@ -116,6 +117,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     splits.add_argument(
         "--no-split", action="store_true", help="make no splits from a column or from the paths"
     )
+    parser.add_argument(
+        "--copy-columns",
+        action="store_true",
+        help="the further columns stay true under --segment and --short-side: copy them",
+    )
     add_decode_flag(parser)
     parser.add_argument(
         "--scratch",
@@ -196,6 +202,8 @@ def _read_splits(
         ]
         if not text and any(f and field_type(f[0][0]) in _SPOKEN for *_, f in rows[:1]):
             text = _column(table, "--text", None, _SPEECH_COLUMNS)
+        if not args.copy_columns:
+            refuse_further_columns(table, own_files, (label, text, by_column), options.recoding)
         left_out = [label] if args.label and not are_lists else []
         left_out += [text] if args.text or (not own_files and not _has_lists(table, text)) else []
         samples = list(_samples(table, rows, label, are_lists, text, left_out, problems))
