@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from tests.support.images import encode, picture
 
 SCRIPTS = Path(__file__).resolve().parents[1] / "scripts"
-PEERS = ["webdataset", "dali", "litdata", "mosaic", "spdl"]
+PEERS = ["webdataset", "torchvision", "dali", "litdata", "mosaic", "spdl", "spdl+torchvision"]
 
 
 class SameProcess:
@@ -85,13 +85,13 @@ def test_a_peer_gives_nearly_our_pixels(name, settings):
     assert described(theirs) == described(ours)
     assert theirs[1].tolist() == ours[1].tolist()
     levels = (theirs[0] - ours[0]).abs().mean() * 0.226 * 255
-    assert levels < (1 if name in ("webdataset", "litdata", "mosaic") else 4)
+    assert levels < (4 if name in ("dali", "spdl") else 1)
 
 
 @pytest.mark.parametrize(
     ("name", "chain"),
     [(name, "train") for name in PEERS]
-    + [("webdataset", chain) for chain in ("lambda", "trivial", "jitter")],
+    + [(name, chain) for name in PEERS[:2] for chain in ("lambda", "trivial", "jitter")],
 )
 def test_a_peer_gives_batches_like_ours(name, chain, settings):
     ours, theirs = (first_batch(each, settings, "photos", chain) for each in ("wdsload", name))
@@ -99,11 +99,12 @@ def test_a_peer_gives_batches_like_ours(name, chain, settings):
     assert [tensor.tolist() for tensor in theirs[1:]] == [tensor.tolist() for tensor in ours[1:]]
 
 
-@pytest.mark.parametrize("name", ["webdataset", "dali", "albumentations"])
+@pytest.mark.parametrize("name", ["webdataset", "torchvision", "dali", "albumentations", "spdl"])
 def test_a_peer_gives_batches_like_ours_for_each_recipe(name, settings):
     from benchmarks import recipe_peers, recipes
 
     able = {"dali": recipe_peers.IN_DALI, "albumentations": recipe_peers.IN_ALBUMENTATIONS}
+    able["spdl"] = recipe_peers.IN_FFMPEG
     for recipe in able.get(name, recipes.RECIPES):
         ours, theirs = (first_batch(each, settings, "photos", recipe) for each in ("wdsload", name))
         assert described(theirs) == described(ours), recipe
@@ -112,14 +113,25 @@ def test_a_peer_gives_batches_like_ours_for_each_recipe(name, settings):
 
 
 @pytest.mark.parametrize(
-    ("kind", "chain", "device"), [("tiny", "tiny", None), ("png", "eval", "cpu")]
+    ("name", "kind", "chain", "device"),
+    [
+        ("webdataset", "tiny", "tiny", None),
+        ("webdataset", "png", "eval", "cpu"),
+        ("torchvision", "tiny", "tiny", None),
+        ("torchvision", "webp", "eval", None),
+    ],
 )
-def test_webdataset_gives_our_floats(kind, chain, device, settings):
-    ours, theirs = (
-        first_batch(n, settings, kind, chain, device) for n in ("wdsload", "webdataset")
-    )
+def test_a_peer_gives_our_floats(name, kind, chain, device, settings):
+    ours, theirs = (first_batch(n, settings, kind, chain, device) for n in ("wdsload", name))
     assert described(theirs) == described(ours)
     assert (theirs[0] - ours[0]).abs().mean() < 0.005
+
+
+def test_a_table_names_the_fastest_peer(bench):
+    leads = {"wdsload": 1, "wdsload scaled": 0.7, "slow": 5, "quick": 2.5}
+    rows = [{"loader": name, "wdsload's lead": lead} for name, lead in leads.items()]
+    table = bench.Table("title", [*rows, {"loader": "absent", "note": "not installed"}])
+    assert str(table).endswith("Fastest peer: quick. wdsload's lead: 2.50x")
 
 
 @pytest.mark.usefixtures("in_this_process")

@@ -10,15 +10,16 @@ import mmap
 import os
 import random
 import shutil
+import tarfile
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image
 
 import wdsload
-from benchmarks import jobs, recipe_peers
+from benchmarks import jobs, recipe_peers, tensor_chains
 from benchmarks.data import CORES
 from benchmarks.jobs import MEAN, SIDE, STD, Feed, Job
 from benchmarks.recipes import FOR_PEERS, RECIPES
@@ -82,22 +83,17 @@ def webdataset_loader(job: Job, workers: int, *, repeat: bool = True, prepare: A
     urls = job.shards.tars
     if job.endpoint:
         urls = [f"{job.endpoint}/{job.remote_folder}/{Path(tar).name}" for tar in urls]
-    names = [job.shards.field, job.target]
     chain = FOR_PEERS.get(job.chain, job.chain)
     functions = [jobs.pillow_chain(chain, as_bytes=job.device is not None), None]
     if job.has_captions:
-        tokenizer = jobs.caption_tokenizer()
-        tokenizer.enable_truncation(jobs.MAX_TOKENS)
-        tokenizer.enable_padding(length=jobs.MAX_TOKENS)
-        names.append("txt")
-        functions.append(lambda text: torch.tensor(tokenizer.encode(text).ids))
+        functions.append(jobs.caption_tokens())
     dataset = wds.WebDataset(urls, shardshuffle=len(urls) if job.shuffle else False)
     dataset = dataset.shuffle(job.shuffle_buffer if job.shuffle else 0)
     if prepare or job.target != "cls":
-        dataset = dataset.to_tuple(*names).map(prepare or with_mask)
+        dataset = dataset.to_tuple(*job.fields).map(prepare or with_mask)
     else:
         dataset = dataset.decode("pill" if job.chain == "tiny" else "pil")
-        dataset = dataset.to_tuple(*names).map_tuple(*functions)
+        dataset = dataset.to_tuple(*job.fields).map_tuple(*functions)
     # torch's collate stacks straight into shared memory, which saves a copy of each batch.
     dataset = dataset.batched(job.batch, collation_fn=torch.utils.data.default_collate)
     return torch.utils.data.DataLoader(
@@ -128,6 +124,40 @@ def albumentations(job: Job, workers: int) -> contextlib.AbstractContextManager[
 def from_dataloader(loader: Any, workers: int) -> Iterator[Feed]:
     with contextlib.closing(endless(loader)) as batches:
         yield Feed(batches, ahead=2 * workers, burst=max(workers, 1))
+
+
+@cache
+def mapped_samples(fields: tuple[str, ...], *tars: str) -> list[list[memoryview]]:
+    """Each sample's fields in a map of its tar, so that a peer pays next to nothing to read."""
+    samples: dict[str, dict[str, memoryview]] = {}
+    for tar in tars:
+        with open(tar, "rb") as file, tarfile.open(fileobj=file) as members:
+            mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+            for member in members:
+                key, _, field = member.name.partition(".")
+                samples.setdefault(key, {})[field] = mapped[member.offset_data :][: member.size]
+    return [[each[field] for field in fields] for each in samples.values() if fields[0] in each]
+
+
+def endless_samples(job: Job) -> Iterator[list[memoryview]]:
+    samples = mapped_samples(job.fields, *job.shards.tars)
+    return itertools.cycle(random.sample(samples, len(samples)) if job.shuffle else samples)
+
+
+@contextlib.contextmanager
+def torchvision(job: Job, workers: int) -> Iterator[Feed]:
+    """A plain DataLoader with decode_image and v2 transforms, whose workers send uint8."""
+    from torch.utils.data import DataLoader, Dataset
+
+    class Images(Dataset):
+        def __getitem__(self, number: int) -> Any:
+            return make(*samples[number])
+
+    samples, make = mapped_samples(job.fields, *job.shards.tars), tensor_chains.sample_maker(job)
+    order = random.sample(range(len(samples)), len(samples)) if job.shuffle else range(len(samples))
+    loader = DataLoader(Images(), job.batch, sampler=itertools.cycle(order), num_workers=workers)
+    with from_dataloader(loader, workers) as feed:
+        yield feed._replace(batches=map(tensor_chains.batch_finisher(job), feed.batches))
 
 
 @contextlib.contextmanager
@@ -254,55 +284,61 @@ def mosaic(job: Job, workers: int) -> Iterator[Feed]:
 
 
 @contextlib.contextmanager
-def spdl(job: Job, workers: int) -> Iterator[Feed]:
-    """Threads around its FFmpeg decoder and filters, whose bilinear scaling is antialiased."""
+def spdl_threads(
+    job: Job, workers: int, make: Callable[..., Any], collate: Callable[..., Any]
+) -> Iterator[Feed]:
+    from spdl.pipeline import PipelineBuilder
+
+    finish, collators = tensor_chains.batch_finisher(job), max(workers // 4, 1)
+    order = "completion" if job.shuffle else "input"
+    pipeline = (
+        PipelineBuilder()
+        .add_source(endless_samples(job))
+        .pipe(lambda fields: make(*fields), concurrency=workers, output_order=order)
+        .aggregate(job.batch)
+        .pipe(lambda samples: finish(collate(samples)), concurrency=collators)
+        .add_sink(2)
+        .build(num_threads=workers + collators)
+    )
+    with pipeline.auto_stop():
+        yield Feed(iter(pipeline), ahead=6)
+
+
+def spdl(job: Job, workers: int) -> contextlib.AbstractContextManager[Feed]:
+    """Threads around its FFmpeg decoder and filters, whose scaling is antialiased."""
     import spdl.io
     import torch
-    from spdl.pipeline import PipelineBuilder
-    from torchvision.transforms import RandomResizedCrop
 
-    samples = []
-    for tar in job.shards.tars:
-        with open(tar, "rb") as file:
-            mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        members = dict(spdl.io.iter_tarfile(mapped))
-        for name, data in members.items():
-            if name.endswith(job.shards.field):
-                samples.append((data, members[name.removesuffix(job.shards.field) + "cls"]))
-    if job.shuffle:
-        random.shuffle(samples)
+    filters = recipe_peers.ffmpeg_filters(job.chain)
+    # Naming the format halves the cost of opening an image.
+    known = spdl.io.demux_config(format=job.shards.field.replace("jpg", "jpeg") + "_pipe")
 
-    def filters(width: int, height: int) -> str:
-        if job.chain == "eval":
-            width, height = (256 * side // min(width, height) for side in (width, height))
-            corner = f"{round((width - SIDE) / 2)}:{round((height - SIDE) / 2)}"
-            return f"scale={width}:{height}:flags=bilinear,format=rgb24,crop={SIDE}:{SIDE}:{corner}"
-        shape = torch.empty(3, height, width, device="meta")
-        top, left, height, width = RandomResizedCrop.get_params(shape, (0.08, 1), (3 / 4, 4 / 3))
-        crop = f"crop={width}:{height}:{left}:{top},scale={SIDE}:{SIDE}:flags=bilinear"
-        return crop + ",format=rgb24" + random.choice(["", ",hflip"])
-
-    def decode(sample: Any) -> Any:
-        packets = spdl.io.demux_image(sample[0])
+    def decode(data: Any, label: Any) -> Any:
+        packets = spdl.io.demux_image(data, demux_config=known)
         description = filters(packets.width, packets.height)
-        return spdl.io.decode_packets(packets, filter_desc=description), int(bytes(sample[1]))
+        return spdl.io.decode_packets(packets, filter_desc=description), int(bytes(label))
 
     def collate(decoded: list[Any]) -> Any:
         frames, labels = zip(*decoded, strict=True)
         levels = spdl.io.to_torch(spdl.io.convert_frames(list(frames)))
-        return jobs.normalized(levels.permute(0, 3, 1, 2)), torch.tensor(labels)
+        return levels.permute(0, 3, 1, 2), torch.tensor(labels)
 
-    pipeline = (
-        PipelineBuilder()
-        .add_source(itertools.cycle(samples))
-        .pipe(decode, concurrency=workers, output_order="completion" if job.shuffle else "input")
-        .aggregate(job.batch)
-        .pipe(collate, concurrency=max(workers // 4, 1))
-        .add_sink(2)
-        .build(num_threads=workers + max(workers // 4, 1))
-    )
-    with pipeline.auto_stop():
-        yield Feed(iter(pipeline), ahead=6)
+    return spdl_threads(job, workers, decode, collate)
+
+
+@contextlib.contextmanager
+def spdl_torchvision(job: Job, workers: int) -> Iterator[Feed]:
+    """The work of `torchvision` in SPDL's threads, which send nothing between processes."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        make, collate = tensor_chains.sample_maker(job), torch.utils.data.default_collate
+        with spdl_threads(job, workers, make, collate) as feed:
+            yield feed
+    finally:
+        torch.set_num_threads(threads)
 
 
 class Contender(NamedTuple):
@@ -320,10 +356,12 @@ CONTENDERS = {
     "wdsload scaled (inexact)": Contender("wdsload", partial(ours, decoder="scaled"), [CORES]),
     "wdsload nvjpeg": Contender("wdsload", partial(ours, decoder="nvjpeg"), [CORES]),
     "webdataset": Contender("webdataset", webdataset, _PROCESSES),
+    "torchvision": Contender("torchvision", torchvision, [0, *_AROUND_CORES]),
     "dali": Contender("nvidia.dali", dali, _AROUND_CORES),
     "albumentations": Contender("albumentations", albumentations, _PROCESSES),
     "litdata": Contender("litdata", litdata, _PROCESSES),
     "mosaic": Contender("streaming", mosaic, _PROCESSES),
     "spdl": Contender("spdl", spdl, _AROUND_CORES),
+    "spdl+torchvision": Contender("spdl", spdl_torchvision, _AROUND_CORES),
 }
 PEERS = [name for name in CONTENDERS if not name.startswith("wdsload")]

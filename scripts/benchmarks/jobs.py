@@ -1,6 +1,6 @@
 """The work that every contender is given."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,6 +28,10 @@ class Job:
     @property
     def target(self) -> str:
         return "mask.png" if self.chain == "segmentation" else "cls"
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return self.shards.field, self.target, *["txt"] * self.has_captions
 
     @property
     def remote_folder(self) -> str:
@@ -88,3 +92,13 @@ def caption_tokenizer() -> Any:
     trainer = trainers.BpeTrainer(vocab_size=60, special_tokens=["<pad>"], show_progress=False)
     tokenizer.train_from_iterator(WORDS, trainer)
     return tokenizer
+
+
+def caption_tokens() -> Callable[[str], Any]:
+    """How a peer turns a caption into a tensor of MAX_TOKENS ids."""
+    import torch
+
+    tokenizer = caption_tokenizer()
+    tokenizer.enable_truncation(MAX_TOKENS)
+    tokenizer.enable_padding(length=MAX_TOKENS)
+    return lambda text: torch.tensor(tokenizer.encode(text).ids)

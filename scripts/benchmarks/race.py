@@ -23,7 +23,7 @@ from benchmarks.contenders import CONTENDERS, PEERS
 from benchmarks.data import Settings
 from benchmarks.jobs import Feed, Job
 from benchmarks.processes import Failed, Process, cpu_seconds
-from benchmarks.report import Row
+from benchmarks.report import LEAD, Row
 
 
 def synchronize(job: Job) -> None:
@@ -126,13 +126,9 @@ def choose_workers(entrant: Entrant, job: Job, settings: Settings) -> None:
         entrant.workers = max(counts, key=lambda n: turns[n] or (0, 0))
 
 
-def race(
-    everyone: list[Entrant], job: Job, settings: Settings, *, keeps_workers: bool = False
-) -> list[Row]:
-    """With `keeps_workers`, an entrant that has raced before keeps its worker count."""
+def race(everyone: list[Entrant], job: Job, settings: Settings) -> list[Row]:
     for entrant in everyone:
-        if not (keeps_workers and entrant.turns):
-            choose_workers(entrant, job, settings)
+        choose_workers(entrant, job, settings)
         entrant.turns, entrant.peak = [], 0
     for number in range(settings.rounds):
         for entrant in reversed(everyone) if number % 2 else everyone:
@@ -144,7 +140,7 @@ def race(
     rows = [_summary(entrant) for entrant in everyone]
     for row in rows:
         if "images/s" in row and "images/s" in rows[0]:
-            row["wdsload's lead"] = rows[0]["images/s"] / row["images/s"]
+            row[LEAD] = rows[0]["images/s"] / row["images/s"]
     return rows
 
 

@@ -1,10 +1,12 @@
-"""The recipes in DALI's and Albumentations' own operations, where those can do the same work."""
+"""The recipes in DALI's, Albumentations' and FFmpeg's operations, where those can do the work."""
 
+import random
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from benchmarks.jobs import SIDE
 from benchmarks.recipes import (
     BLUR_TAPS,
     DINO_VIEWS,
@@ -18,6 +20,7 @@ from benchmarks.recipes import (
 # Neither has timm's RandAugment with erasing by noise, and only DALI has TrivialAugmentWide.
 IN_ALBUMENTATIONS = "timm-eval", "clip", "simclr", "dino", "convert", "segmentation"
 IN_DALI = (*IN_ALBUMENTATIONS, "reference")
+IN_FFMPEG = "timm-eval", "clip", "convert"
 _CROPS = {"clip": (0.9, 1.0), "simclr": (0.08, 1.0), "convert": (0.08, 1.0)}
 
 
@@ -130,3 +133,24 @@ def albumentations_chain(recipe: str) -> Callable[..., Any]:
         return views if recipe == "dino" else views[0], int(sample[1])
 
     return prepare
+
+
+def ffmpeg_filters(chain: str) -> Callable[[int, int], str]:
+    """Describes the filters for an image of a width and a height."""
+    import torch
+    from torchvision.transforms import RandomResizedCrop
+
+    flags = "flags=bicubic" if chain in ("clip", "timm-eval") else "flags=bilinear"
+
+    def central(width: int, height: int) -> str:
+        width, height = (256 * side // min(width, height) for side in (width, height))
+        corner = f"{round((width - SIDE) / 2)}:{round((height - SIDE) / 2)}"
+        return f"scale={width}:{height}:{flags},format=rgb24,crop={SIDE}:{SIDE}:{corner}"
+
+    def at_random(width: int, height: int) -> str:
+        shape, area = torch.empty(3, height, width, device="meta"), _CROPS.get(chain, (0.08, 1))
+        top, left, height, width = RandomResizedCrop.get_params(shape, area, (3 / 4, 4 / 3))
+        flip = ",hflip" if chain != "clip" and random.random() < 0.5 else ""
+        return f"crop={width}:{height}:{left}:{top},scale={SIDE}:{SIDE}:{flags},format=rgb24{flip}"
+
+    return central if chain.endswith("eval") else at_random

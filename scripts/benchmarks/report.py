@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 Row = dict[str, Any]
+LEAD = "wdsload's lead"
 
 
 class Table(NamedTuple):
@@ -18,7 +19,14 @@ class Table(NamedTuple):
         for (first, *rest), note in zip(lines, notes, strict=True):
             cells = [first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]
             text.append(f"  {'  '.join(cells).rstrip():{widths[0]}}  {note}".rstrip())
+        if peer := self.fastest_peer():
+            text.append(f"  Fastest peer: {peer['loader']}. {LEAD}: {peer[LEAD]:.2f}x")
         return "\n".join(text)
+
+    def fastest_peer(self) -> Row | None:
+        peers = [row for row in self.rows if LEAD in row and "loader" in row]
+        peers = [row for row in peers if not row["loader"].startswith("wdsload")]
+        return min(peers, key=lambda row: row[LEAD], default=None)
 
 
 def _shown(value: Any) -> str:

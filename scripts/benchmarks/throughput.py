@@ -6,11 +6,12 @@ from benchmarks.contenders import PEERS
 from benchmarks.data import CORES, Settings
 from benchmarks.jobs import Job
 from benchmarks.race import entrants, race
-from benchmarks.recipe_peers import IN_ALBUMENTATIONS, IN_DALI
+from benchmarks.recipe_peers import IN_ALBUMENTATIONS, IN_DALI, IN_FFMPEG
 from benchmarks.report import Table
 
 _PEERS = [name for name in PEERS if name != "albumentations"]
-_ALL, _PAIR = ["wdsload", *_PEERS], ["wdsload", "webdataset"]
+_ALL = ["wdsload", *_PEERS]
+_FOR_ANY_CHAIN = ["wdsload", "webdataset", "torchvision", "spdl+torchvision"]
 _TRAIN = "RandomResizedCrop(224), flip and Normalize to float32"
 _RECIPE = "crop, flip, {}, Normalize, RandomErasing and a tokenized caption"
 
@@ -27,17 +28,16 @@ RACES = {
     ),
     "png": ("png", _ALL, 64, {"train": f"{_TRAIN}, on photos as PNG"}),
     "webp": ("webp", _ALL, 64, {"train": f"{_TRAIN}, on photos as lossy WebP"}),
-    "tiny": ("tiny", _PAIR, 256, {"tiny": "28x28 grey PNGs to float32"}),
-    "lambda": ("photos", _PAIR, 64, {"lambda": f"{_TRAIN}, hidden in a lambda"}),
+    "tiny": ("tiny", _FOR_ANY_CHAIN, 256, {"tiny": "28x28 grey PNGs to float32"}),
+    "lambda": ("photos", _FOR_ANY_CHAIN, 64, {"lambda": f"{_TRAIN}, hidden in a lambda"}),
     "recipe": (
         "photos",
-        _PAIR,
+        _FOR_ANY_CHAIN,
         64,
         {"trivial": _RECIPE.format("TrivialAugmentWide"), "jitter": _RECIPE.format("ColorJitter")},
     ),
 }
 
-# Worker counts are chosen on the first, which every contender can run.
 RECIPE_TITLES = {
     "clip": "open_clip's training transform",
     "timm": "timm's training transform, with RandAugment and RandomErasing",
@@ -69,12 +69,12 @@ def run(case: str, settings: Settings) -> Iterator[Table]:
 
 
 def run_recipes(names: list[str], settings: Settings) -> Iterator[Table]:
-    can_run = {"dali": IN_DALI, "albumentations": IN_ALBUMENTATIONS}
-    with entrants([*_PAIR, *can_run], settings) as everyone:
+    can_run = {"dali": IN_DALI, "albumentations": IN_ALBUMENTATIONS, "spdl": IN_FFMPEG}
+    with entrants([*_FOR_ANY_CHAIN, *can_run], settings) as everyone:
         for name in names:
             is_large = name in ("dino", "dino-compiled", "segmentation")
             batch = 2 if settings.quick else 16 if is_large else 64
             job = Job(settings.shards("photos", masks=name == "segmentation"), name, batch)
             able = [each for each in everyone if name in can_run.get(each.name, names)]
-            rows = race(able, job, settings, keeps_workers=True)
+            rows = race(able, job, settings)
             yield Table(f"{RECIPE_TITLES[name]} ({describe(job)})", rows)
