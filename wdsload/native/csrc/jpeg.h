@@ -50,6 +50,16 @@ bool hook_holds_function(j_decompress_ptr info);
 /* Call after jpeg_start_decompress. Only the MCUs in `wanted` get their coefficients. */
 Cause take_over_scan(Image *image, j_decompress_ptr info, Box wanted, Scan **scan);
 
+/* Read one MCU into zeroed blocks. It must lie after the one before. */
+Cause read_mcu_at(Scan *scan, int column, int row, JBLOCKROW *blocks);
+
+/* On x86-64 only. Whether start_planes can do the rest of libjpeg's work on a full-size scan. */
+bool suits_planes(j_decompress_ptr info, Box box);
+
+/* `wanted` holds the MCUs under the box, and under its neighbours where chroma is interpolated. */
+Cause start_planes(Scratch *scratch, j_decompress_ptr info, Scan *scan, Box wanted, Box box,
+                   Rows *rows);
+
 /* Check that the rest of the scan is sound, unless restart markers vouch for its length. */
 Cause finish_scan(Scan *scan);
 

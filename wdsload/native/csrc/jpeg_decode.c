@@ -124,9 +124,15 @@ static Cause start_decoding(Image *image, Jpeg *jpeg, Box box, int reduction, Hu
     if (huffman == ON_TRIAL && !hook_holds_function(info)) {
         return FOREIGN;
     }
+    Box wanted = {left, top, MIN(right, (width - 1) / mcu_width + 1) - left, bottom - top};
     if (hooked) {
-        TRY(take_over_scan(image, info, (Box){left, top, right - left, bottom - top}, &jpeg->scan));
+        TRY(take_over_scan(image, info, wanted, &jpeg->scan));
     }
+#ifdef __x86_64__
+    if (hooked && image->takes_planes && reduction == 1 && suits_planes(info, box)) {
+        return start_planes(image->scratch, info, jpeg->scan, wanted, box, rows);
+    }
+#endif
     jpeg_skip_scanlines(info, box.y);
     *rows = (Rows){info->output_components, box.x - (int)start, (int)span, read_rows, jpeg};
     return info->output_components == GREY || info->output_components == RGBX ? NULL : FOREIGN;

@@ -152,6 +152,11 @@ __attribute__((target("bmi2"))) static Cause advance_bmi2(Scan *scan, int mcu, J
 }
 #endif
 
+Cause read_mcu_at(Scan *scan, int column, int row, JBLOCKROW *blocks) {
+    Cause cause = scan->advance(scan, row * scan->columns + column, blocks);
+    return cause && scan->lacks_end ? JPEG_TRUNCATED : cause;
+}
+
 static boolean decode_mcu(j_decompress_ptr info, JBLOCKROW *blocks) {
     Scan *scan = info->client_data;
     int column = scan->column, row = scan->row;
@@ -161,9 +166,9 @@ static boolean decode_mcu(j_decompress_ptr info, JBLOCKROW *blocks) {
     }
     if (blocks && (unsigned)(column - scan->wanted.x) < (unsigned)scan->wanted.width &&
         (unsigned)(row - scan->wanted.y) < (unsigned)scan->wanted.height) {
-        Cause cause = scan->advance(scan, row * scan->columns + column, blocks);
+        Cause cause = read_mcu_at(scan, column, row, blocks);
         if (cause) {
-            spring_trap(info->err, scan->lacks_end ? JPEG_TRUNCATED : cause);
+            spring_trap(info->err, cause);
         }
     }
     return TRUE;
