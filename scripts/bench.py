@@ -23,7 +23,9 @@ cases (train and tiny unless given):
 Peers run at the best of several worker counts, wdsload at its default. Rates are medians of the
 rounds. Memory is the proportional set size of a loader's processes, torch included and mapped
 files not. Run it on an idle machine. `pip install ".[bench]"` brings webdataset, DALI and
-Albumentations; litData, Mosaic Streaming and SPDL join if they can be imported.
+Albumentations; litData, Mosaic Streaming and SPDL join if they can be imported. The peer
+torchvision is a DataLoader with decode_image and uint8 transforms. spdl decodes with the system's
+FFmpeg, and spdl+torchvision runs torchvision's work in its threads.
 """
 
 # ruff: noqa: E402

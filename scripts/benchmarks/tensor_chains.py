@@ -1,6 +1,6 @@
 """Each job's work on uint8 tensors, with torchvision's decoder and its v2 transforms.
 
-The decoder gives channels-last pixels, which resize fastest. All else is faster on planes, so
+The decoder gives channels-last pixels, which resize fastest. Batches are wanted as planes, so
 each view is made contiguous once it is small. Floats come last, for the whole batch.
 """
 
