@@ -145,6 +145,19 @@ def endless_samples(job: Job) -> Iterator[list[memoryview]]:
 
 
 @contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Idle ones spin, which takes the cores from a loader's workers."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
 def torchvision(job: Job, workers: int) -> Iterator[Feed]:
     """A plain DataLoader with decode_image and v2 transforms, whose workers send uint8."""
     from torch.utils.data import DataLoader, Dataset
@@ -156,7 +169,7 @@ def torchvision(job: Job, workers: int) -> Iterator[Feed]:
     samples, make = mapped_samples(job.fields, *job.shards.tars), tensor_chains.sample_maker(job)
     order = random.sample(range(len(samples)), len(samples)) if job.shuffle else range(len(samples))
     loader = DataLoader(Images(), job.batch, sampler=itertools.cycle(order), num_workers=workers)
-    with from_dataloader(loader, workers) as feed:
+    with torch_threads(1 if workers else CORES), from_dataloader(loader, workers) as feed:
         yield feed._replace(batches=map(tensor_chains.batch_finisher(job), feed.batches))
 
 
@@ -300,7 +313,7 @@ def spdl_threads(
         .add_sink(2)
         .build(num_threads=workers + collators)
     )
-    with pipeline.auto_stop():
+    with torch_threads(1), pipeline.auto_stop():
         yield Feed(iter(pipeline), ahead=6)
 
 
@@ -326,19 +339,11 @@ def spdl(job: Job, workers: int) -> contextlib.AbstractContextManager[Feed]:
     return spdl_threads(job, workers, decode, collate)
 
 
-@contextlib.contextmanager
-def spdl_torchvision(job: Job, workers: int) -> Iterator[Feed]:
+def spdl_torchvision(job: Job, workers: int) -> contextlib.AbstractContextManager[Feed]:
     """The work of `torchvision` in SPDL's threads, which send nothing between processes."""
-    import torch
+    from torch.utils.data import default_collate
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        make, collate = tensor_chains.sample_maker(job), torch.utils.data.default_collate
-        with spdl_threads(job, workers, make, collate) as feed:
-            yield feed
-    finally:
-        torch.set_num_threads(threads)
+    return spdl_threads(job, workers, tensor_chains.sample_maker(job), default_collate)
 
 
 class Contender(NamedTuple):

@@ -1,7 +1,7 @@
 """Each job's work on uint8 tensors, with torchvision's decoder and its v2 transforms.
 
 The decoder gives channels-last pixels, which resize fastest. Batches are wanted as planes, so
-each view is made contiguous once it is small. Floats come last, for the whole batch.
+each view is made contiguous once it is small. Floats come last, in the main process.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,10 @@ from benchmarks.recipes import (
     DINO_VIEWS,
     FOR_PEERS,
     JITTER,
+    MEAN,
     SEGMENTATION_AREA,
     SEGMENTATION_SIDE,
+    STD,
 )
 
 
@@ -93,8 +95,11 @@ def sample_maker(job: Job) -> Callable[..., Any]:
 
 def batch_finisher(job: Job) -> Callable[[Any], Any]:
     """Turns a collated batch's levels into floats, and erases in those."""
+    import torch
     from torchvision.transforms import v2
 
+    mean, std = 255 * torch.tensor([MEAN, STD])[..., None, None]
+    scale = 1 / std
     erasing = {"timm": (0.25, "random"), "reference": (0.1, 0)}
     erasing |= dict.fromkeys(["trivial", "jitter"], (0.25, 0))
     chance, value = erasing.get(job.chain, (0, 0))
@@ -103,9 +108,11 @@ def batch_finisher(job: Job) -> Callable[[Any], Any]:
     def floats(levels: Any) -> Any:
         if job.chain == "tiny":
             return levels.float().div_(255)
-        images = jobs.normalized(levels)
-        for image in images if chance else ():
-            erase(image)
+        images = torch.empty(levels.shape)
+        for image, own in zip(images, levels, strict=True):  # one image stays in the cache
+            image.copy_(own).sub_(mean).mul_(scale)
+            if chance:
+                erase(image)
         return images
 
     def finish(batch: Any) -> Any:
