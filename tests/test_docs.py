@@ -203,11 +203,11 @@ def test_the_reference_names_every_public_method_and_argument():
     assert wanted - written == set()
 
 
-def test_the_speed_chart_shows_the_figures_of_the_manual():
+def test_the_speed_chart_shows_the_figures_of_the_readme():
     script = runpy.run_path(str(ROOT / "scripts" / "draw_speed.py"))
-    rates = script["read_rates"]((ROOT / "docs" / "performance.md").read_text())
-    assert {"wdsload"} < set(rates)
-    assert script["CHART"].read_text() == script["draw"](rates), "run scripts/draw_speed.py"
+    races = script["read_races"]((ROOT / "README.md").read_text())
+    assert races
+    assert script["CHART"].read_text() == script["draw"](races), "run scripts/draw_speed.py"
 
 
 def test_the_extras_that_the_manual_names_exist():

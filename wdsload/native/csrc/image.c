@@ -174,6 +174,7 @@ Cause image_render(Image *image, const Job *jobs, size_t count) {
     for (size_t i = 0; i < count; i++) {
         TRY(check_view(scratch, jobs[i].view, image->width, image->height));
     }
+    image->takes_planes = image->orientation == 1;
     Reduction reduction = choose_reduction(image, jobs, count);
     if (count == 1) { /* Then rows are resized as they are decoded. */
         Plan plan;

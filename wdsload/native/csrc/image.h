@@ -30,6 +30,7 @@ struct Image {
     int orientation;   /* As in EXIF: 1 to 8. */
     int width, height; /* Upright. */
     bool as_mask;      /* Rows hold the stored integers: see pick_labels. */
+    bool takes_planes; /* Rows may come as PLANES. */
     Pixels unturned;
 };
 
