@@ -8,6 +8,7 @@ from wdsload.cli.terminal import counted, say, say_json
 from wdsload.pack.destination import Destination
 from wdsload.pack.flags import at_least, seconds
 from wdsload.pack.options import PackOptions, Recoding
+from wdsload.pack.stored.remote_files import require_local
 from wdsload.storage.urls import redact
 
 HELP = "Pack raw files into shuffled, indexed tar shards."
@@ -16,10 +17,11 @@ EXAMPLE = """
     wdsload pack folder photos s3://my-bucket/photos --ray
     wdsload pack captcha --help
 """
-SOURCES = ("folder", "table", "coco", "captcha", "emnist", "formulas", "kohya", "prompts")
+SOURCES = ("folder", "table", "coco", "shards", "captcha", "emnist", "formulas", "kohya", "prompts")
 _WITH_ANY_MEDIA = ("folder", "table", "shards")
 _WITH_PHOTOS = (*_WITH_ANY_MEDIA, "coco")
-_ONE_INPUT = {"src": "the local files to pack"}
+_ONE_INPUT = {"src": "the files to pack"}
+_WITH_URLS = ("folder", "table", "coco", "shards")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,8 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in SOURCES:
         module = importlib.import_module(f"wdsload.pack.sources.{name}.source")
         source = arguments.add_command(sources, name, module)
-        source.set_defaults(pack_source=module.run)
-        for argument, meaning in getattr(module, "INPUTS", _ONE_INPUT).items():
+        inputs = getattr(module, "INPUTS", _ONE_INPUT)
+        source.set_defaults(pack_source=module.run, pack_source_name=name, pack_inputs=[*inputs])
+        for argument, meaning in inputs.items():
             source.add_argument(argument, metavar=argument.upper(), help=meaning)
         source.add_argument("out", metavar="OUT", help="the folder or URL to write to")
         module.add_arguments(source)
@@ -95,6 +98,10 @@ def run(args: argparse.Namespace) -> None:
         recoding=Recoding(args.segment, args.transcode, args.short_side),
         storage_options=args.storage_options,
     )
+    if args.pack_source_name not in _WITH_URLS:
+        for name in args.pack_inputs:
+            what = f"the source of `pack {args.pack_source_name}`"
+            setattr(args, name, require_local(getattr(args, name), what))
     Destination(args.out, args.storage_options).check_access()  # before hours of checking
     counts = args.pack_source(args, options)
     if args.json:

@@ -26,12 +26,13 @@ from wdsload.format.media_headers import (
 from wdsload.job.cores import usable_cores
 from wdsload.ops.decode.audio import check_sound
 from wdsload.ops.decode.video import FRAMES_TYPE, Video, zip_frames
-from wdsload.pack.files import open_file, read_file, stored_field
+from wdsload.pack.files import read_file, stored_field
 from wdsload.pack.items import Item, Media
 from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
 from wdsload.pack.tasks import run_tasks
 from wdsload.pack.trees import FileTree
+from wdsload.storage.parallel import MAX_REQUESTS, map_threads
 
 _MOST_PER_TASK = 1024
 _OTHER_FORMATS = {name.upper(): name for name in ("webp", "gif", "bmp", "ppm", "tiff", "avif")}
@@ -69,24 +70,25 @@ def check_each(
     check: Callable[[Any], Any], jobs: Iterable[Any], count: int, options: PackOptions
 ) -> Iterator[Any]:
     """Yield `check(job)` for each job or, where that raises a DataError, the cause as a str."""
-    size = max(1, min(_MOST_PER_TASK, count // (4 * (options.workers or usable_cores()))))
+    tasks = (options.workers or usable_cores()) * (1 if options.reads_urls else 4)
+    size = max(1, min(_MOST_PER_TASK, -(-count // tasks)))
     jobs = iter(jobs)
     chunks = iter(lambda: list(itertools.islice(jobs, size)), [])
-    check_chunk = functools.partial(_check_chunk, check)
+    check_chunk = functools.partial(_check_chunk, check, MAX_REQUESTS if options.reads_urls else 1)
     with progress_bar("checking", count, "sample") as bar:
         for results in run_tasks(check_chunk, chunks, workers=options.workers, ray=options.ray):
             bar.update(len(results))
             yield from results
 
 
-def _check_chunk(check: Callable[[Any], Any], jobs: list[Any]) -> list[Any]:
-    results = []
-    for job in jobs:
+def _check_chunk(check: Callable[[Any], Any], threads: int, jobs: list[Any]) -> list[Any]:
+    def result_of(job: Any) -> Any:
         try:
-            results.append(check(job))
+            return check(job)
         except DataError as error:
-            results.append(str(error))
-    return results
+            return str(error)
+
+    return map_threads(result_of, jobs, threads)
 
 
 def _media_fields(item: Item) -> dict[str, bytes | str]:
@@ -130,7 +132,7 @@ def check_file(tree: FileTree, name: str, *, decode: bool) -> CheckedFile:
     """Check a source's file of any kind, as `check_data` does. A video is read piece by piece."""
     field = stored_field(name)
     if field in VIDEO_TYPES and not tree.archive:
-        with open_file(tree.root + name) as (file, size, stamp):
+        with tree.open(name) as (file, size, stamp):
             check_video(file, size, decode=decode)
         return CheckedFile(size, stamp, None, b"")
     data, stamp = tree.read(name)

@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from wdsload.errors import DataError, NotFoundError, StorageError, UsageError
@@ -41,7 +41,13 @@ Blocks = dict[str, list[bytes]]  # of origins, one for each shard
 class Destination:
     """The output folder of one pack. What it held opens until all of the new dataset is written."""
 
-    def __init__(self, out: str | os.PathLike[str], storage_options: dict[str, Any] | None) -> None:
+    def __init__(
+        self,
+        out: str | os.PathLike[str],
+        storage_options: dict[str, Any] | None,
+        in_place: Callable[[], None] | None = None,
+    ) -> None:
+        self._in_place = in_place
         url = one_folder(out)
         if urls.is_http(url):
             raise UsageError(f"{urls.redact(url)} can only be read. Pack to a folder or to s3://.")
@@ -70,6 +76,8 @@ class Destination:
         """Claim the folder. After an error, the finished shards stay for the next run."""
 
         def start(left: set[str]) -> Start:
+            if self._in_place:
+                self._in_place()
             listing = self._listing()
             present = listing.keys() - left
             contents.refuse_hiding_selection(self.folder.store, self.folder.url)
@@ -196,7 +204,8 @@ class Destination:
         for shard in shards:
             stem = shard.partition(".")[0]
             names |= {shard, shard + INDEX_SUFFIX, *_COUNT_FILES, f"{shard}.idx", f"{stem}.idx"}
-            if f"{stem}_stats.json" in present:  # written by img2dataset
+            # img2dataset's table goes with its shard, unless the samples are still here.
+            if f"{stem}_stats.json" in present and not self._in_place:
                 names |= {f"{stem}_stats.json", f"{stem}.parquet"}
         return names & present
 

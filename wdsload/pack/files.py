@@ -104,7 +104,7 @@ def walk(root: str | os.PathLike[str]) -> Iterator[Listing]:
     Names that the caller removes from a listing's `folders` are not entered.
     """
     if not os.path.exists(root):
-        raise NotFoundError(f"{root}: there is no such folder. The source must be a local folder.")
+        raise NotFoundError(f"{root}: there is no such folder.")
     if not os.path.isdir(root):
         raise UsageError(f"{root} is a file, but this source is a folder of files.")
     pending: list[tuple[str, tuple[str, ...]]] = [("", (os.path.realpath(root),))]

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,10 +12,16 @@ import xxhash
 from wdsload.errors import DataError
 from wdsload.ops.decode.video import zip_frames
 from wdsload.pack.files import read_file, visible_files
+from wdsload.pack.stored.remote_files import RemoteFiles
+from wdsload.pack.stored.shard_fields import ShardField
 from wdsload.pack.zips import read_member
+from wdsload.storage.urls import redact
 from wdsload.write.encoding import encode_value
 
 Media = tuple[int, int, int]  # upright width, upright height, frames
+COLUMNS_FIELD = "columns.json"  # holds the columns of a selection that was packed
+PORTION_BYTES = 64 * 2**20
+_MOST_PER_PORTION = 2**15
 SCRATCH_ADVICE = "Give --scratch a folder with room for the images, which all workers can reach."
 
 
@@ -44,6 +50,8 @@ class LazyItems(Sequence[Item]):
     cores, and `make` must give the same anywhere: a `SourceFile`, and never a `Path`.
     """
 
+    weights: np.ndarray | None = None  # for `cut_shards`, if the source has worked them out
+
     def __init__(self, make: Callable[..., Item], *columns: Any) -> None:
         self._make, self._columns = make, columns
 
@@ -55,6 +63,10 @@ class LazyItems(Sequence[Item]):
 
     def __iter__(self) -> Iterator[Item]:
         return map(self._make, *self._columns)
+
+    def loaded(self) -> Iterator[Item]:
+        """The items for a shard's writer. A source may read their fields together here."""
+        return iter(self)
 
     def take(self, rows: list[int]) -> "LazyItems":
         parts = (
@@ -81,6 +93,20 @@ def portable_item(item: Item) -> Item:
     return Item(item.key, fields, item.origin, item.media, item.path)
 
 
+def portions(items: Iterable[Item], most_bytes: int = PORTION_BYTES) -> Iterator[list[Item]]:
+    """As many items at a time as may be read into memory together."""
+    portion, size = [], 0
+    for item in items:
+        portion.append(item)
+        for value in item.fields.values():
+            size += getattr(value.plan if isinstance(value, FilePart) else value, "size", 0)
+        if size >= most_bytes or len(portion) == _MOST_PER_PORTION:
+            yield portion
+            portion, size = [], 0
+    if portion:
+        yield portion
+
+
 def stored_bytes(field: str, value: Any) -> bytes:
     return value.read() if isinstance(value, _UNREAD) else encode_value(field, value)
 
@@ -89,6 +115,7 @@ class SourceFile(NamedTuple):
     """A file as it was when first seen, and the function that turns its bytes into a field.
 
     In an `archive`, the path is a member's name, and its checksum stands in for the time.
+    With `remote`, the path or the archive is a URL, and a number for its version stands in.
     """
 
     path: str
@@ -96,16 +123,19 @@ class SourceFile(NamedTuple):
     mtime_ns: int
     convert: Callable[[bytes], bytes] | None = None
     archive: str | None = None
+    remote: RemoteFiles | None = None
 
     def read(self) -> bytes:
         try:
-            zipped = self.archive
-            data, mtime_ns = read_member(zipped, self.path) if zipped else read_file(self.path)
+            if self.archive:
+                data, mtime_ns = read_member(self.archive, self.path, self.remote)
+            else:
+                data, mtime_ns = (self.remote.read if self.remote else read_file)(self.path)
             if (len(data), mtime_ns) != (self.size, self.mtime_ns):
                 raise DataError("it changed while packing. Run the command again")
             return self.convert(data) if self.convert else data
         except DataError as error:
-            raise DataError(f"{self.path}: {error}") from error
+            raise DataError(f"{redact(self.path)}: {error}") from error
 
 
 class FrameFolder(NamedTuple):
@@ -144,12 +174,12 @@ class FileSlice(NamedTuple):
 class FilePart(NamedTuple):
     """A segment of a video or a sound of this `kind`. Its plan has a `start` and a `size`."""
 
-    source: bytes | SourceFile | FileSlice
+    source: bytes | SourceFile | FileSlice | ShardField
     kind: str
     plan: Any
 
 
-_UNREAD = (SourceFile, FrameFolder, FileSlice)
+_UNREAD = (SourceFile, FrameFolder, FileSlice, ShardField)
 
 
 def source_at(path: os.PathLike[str]) -> SourceFile | FrameFolder:

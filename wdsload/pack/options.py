@@ -33,6 +33,7 @@ class PackOptions:
     max_bytes: int | None = None
     recoding: Recoding = field(default_factory=Recoding)
     storage_options: dict[str, Any] | None = field(default=None, repr=False)
+    reads_urls: bool = False  # then a task works on many samples at once, as each mostly waits
 
     def __post_init__(self) -> None:
         if self.on_error not in ("raise", "skip"):

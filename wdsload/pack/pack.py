@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from wdsload.common.progress import progress_bar
@@ -14,18 +14,21 @@ from wdsload.format.origins import SEGMENT_SECONDS, encode_block
 from wdsload.format.shard_list import ShardEntry
 from wdsload.format.tar.ustar import TarBuilder
 from wdsload.pack.destination import Blocks, Destination, Splits
-from wdsload.pack.items import Item, LazyItems, portable, stored_bytes
+from wdsload.pack.items import Item, LazyItems, portable, portions, stored_bytes
 from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
-from wdsload.pack.recode.samples import Recoder
+from wdsload.pack.recode.samples import Recoder, Sample
 from wdsload.pack.recode.segments import segmented
 from wdsload.pack.shard_cuts import ShardCut, cut_shards
 from wdsload.pack.tasks import run_tasks
 from wdsload.storage import urls
+from wdsload.storage.parallel import MAX_REQUESTS, map_threads
 from wdsload.write import receipts
 from wdsload.write.folder import Folder
 from wdsload.write.journal import OpenWrite
 from wdsload.write.transaction import require_open
+
+_RECODERS = 8  # threads, each of which may hold a video's frames
 
 
 class _ShardTask(NamedTuple):
@@ -35,6 +38,7 @@ class _ShardTask(NamedTuple):
     fingerprint: str
     items: LazyItems
     recoder: Recoder
+    threads: int
 
 
 class _Written(NamedTuple):
@@ -50,11 +54,13 @@ def pack(
     *,
     metadata: dict[str, Any],
     files: Mapping[str, bytes] | None = None,
+    in_place: Callable[[], None] | None = None,
 ) -> dict[str, int]:
     """Write a dataset to the folder `out`, and return the count of each split that has samples.
 
     `files` are stored beside the shards, and named in the metadata's "files". A pack that was
-    interrupted continues; one that had finished is compared, and left as it is.
+    interrupted continues; one that had finished is compared, and left as it is. Where the items
+    come from `out` itself, `in_place` raises if that has changed since they were listed.
     """
     splits = {split: items for split, items in splits.items() if len(items)}
     recoder, files = Recoder.of(options.recoding, metadata), files or {}
@@ -67,7 +73,7 @@ def pack(
         raise DataError("There are no samples to pack.")
     if files:
         metadata = {**metadata, "files": sorted(files)}
-    destination = Destination(out, options.storage_options)
+    destination = Destination(out, options.storage_options, in_place)
     if urls.scheme(destination.folder.url) == "memory":  # what a worker wrote would die with it
         options = dataclasses.replace(options, workers=0, ray=None)
     shards = [shard for split in splits for shard in cut_shards(split, splits[split], options)]
@@ -99,8 +105,12 @@ def _built(
     def task_for(shard: ShardCut) -> _ShardTask:
         items = portable(splits[shard.split], shard.rows.tolist())
         name = destination.name_of(shard)
-        return _ShardTask(destination.folder, write, name, shard.fingerprint, items, recoder)
+        folder = destination.folder
+        return _ShardTask(folder, write, name, shard.fingerprint, items, recoder, threads)
 
+    threads = 1
+    if options.reads_urls:
+        threads = _RECODERS if any(options.recoding) else MAX_REQUESTS
     done, todo, problems = {}, [], Problems()
     for shard in shards:
         if entry := destination.finished.get(destination.name_of(shard)):
@@ -151,19 +161,27 @@ def _run_task(task: _ShardTask) -> _Written:
 
 def _write_tar(task: _ShardTask, write: Callable[[bytes], object]) -> tuple[_Written, bytes]:
     tar, good, bad = TarBuilder(write), [], []
-    is_plain = not any(task.recoder.flags)
-    for item in task.items:
-        if is_plain:
-            fields = {name: stored_bytes(name, value) for name, value in item.fields.items()}
-            tar.add(item.key, fields, item.media)
-        elif isinstance(sample := task.recoder.recoded(item), str):
+    for item, sample in _samples(task):
+        if isinstance(sample, str):
             bad.append((item.origin or item.key, sample))
-            continue
         else:
             tar.add(item.key, *sample)
-        good.append((item.path, item.start))
+            good.append((item.path, item.start))
     entry, index = tar.finish(task.name)
     return _Written(entry, _origins(good), bad), index
+
+
+def _samples(task: _ShardTask) -> Iterator[tuple[Item, Sample | str]]:
+    make = task.recoder.recoded if any(task.recoder.flags) else _as_it_is
+    if task.threads == 1:
+        yield from ((item, make(item)) for item in task.items.loaded())
+        return
+    for items in portions(task.items.loaded()):
+        yield from zip(items, map_threads(make, items, task.threads), strict=True)
+
+
+def _as_it_is(item: Item) -> Sample | str:
+    return {name: stored_bytes(name, value) for name, value in item.fields.items()}, item.media
 
 
 def _origins(places: Sequence[tuple[str, float | None]]) -> bytes:

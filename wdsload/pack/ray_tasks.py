@@ -30,6 +30,8 @@ _STORAGE_VARIABLES = (
     "AWS_ENDPOINT_URL",
     "AWS_ENDPOINT_URL_S3",
     "AWS_EC2_METADATA_DISABLED",
+    "HF_TOKEN",
+    "HF_ENDPOINT",
 )
 
 
@@ -78,8 +80,8 @@ def _result(ray: Any, reference: Any) -> Any:
         result = ray.get(reference)
     except ray.exceptions.RayError as error:
         raise WorkerError(
-            f"a task failed on Ray: {error}\nEvery node needs this version of wdsload, and the "
-            "source files at the same path. Run the command again to continue."
+            f"a task failed on Ray: {error}\nEvery node needs this version of wdsload, and any "
+            "local source at the same path. Run the command again to continue."
         ) from error
     if isinstance(result, _Failure):
         raise result.error

@@ -24,6 +24,7 @@ from wdsload.pack.items import (
     portable_item,
 )
 from wdsload.pack.options import PackOptions
+from wdsload.pack.stored.shard_fields import ShardField
 from wdsload.write.encoding import encode_value
 
 # By default a split is cut into 64 shards, so that a small one still keeps many cores busy.
@@ -47,7 +48,8 @@ class ShardCut:
 def cut_shards(split: str, items: Sequence[Item], options: PackOptions) -> list[ShardCut]:
     check_split_name(split)
     ready = items if isinstance(items, LazyItems) else map(portable_item, items)
-    weighed = np.fromiter(map(_weigh, ready), np.dtype((np.uint64, 2)), len(items))
+    if (weighed := getattr(items, "weights", None)) is None:
+        weighed = np.fromiter(map(_weigh, ready), np.dtype((np.uint64, 2)), len(items))
     flags = ascii(tuple(options.recoding)).encode() if any(options.recoding) else b""
     if flags:
         growth = np.fromiter((_growth(item, options) for item in items), float, len(items))
@@ -111,6 +113,9 @@ def _weigh(item: Item) -> tuple[int, int]:
         elif isinstance(value, FileSlice):
             length = value.size
             described.append(value.digest)
+        elif isinstance(value, ShardField):
+            length = value.size
+            described.append(value.checksum)
         elif name == "npy" and isinstance(value, np.ndarray):  # np.save is slow for tiny arrays
             length = _NPY_HEADER_BYTES + value.nbytes
             described += value.dtype.str, value.shape, value.strides

@@ -1,5 +1,6 @@
 """Read text files as people save them."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 from wdsload.common.text import decode_text, json_records, parse_json
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.pack.files import read_file
+from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
+from wdsload.storage import Store, urls
 
 
 def read_text(path: Path) -> str:
@@ -28,7 +31,23 @@ def read_document(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The one object that a file holds."""
-    text = read_document(path)
+    return _one_object(path, read_document(path))
+
+
+def read_json_at(place: str, options: PackOptions) -> dict[str, Any]:
+    """As `read_json`, of a path or a URL."""
+    if (path := urls.local_path(place)) is not None:
+        return read_json(Path(path))
+    with contextlib.closing(Store(options.storage_options)) as store:
+        data = store.read(place)
+    try:
+        text = decode_text(data)
+    except DataError as error:
+        raise DataError(f"{urls.redact(place)}: {error}.") from error
+    return _one_object(urls.redact(place), text)
+
+
+def _one_object(path: object, text: str) -> dict[str, Any]:
     try:
         document = parse_json(text)
     except (ValueError, RecursionError) as error:

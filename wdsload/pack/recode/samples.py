@@ -8,7 +8,7 @@ from wdsload import native
 from wdsload.errors import DataError, UsageError
 from wdsload.format.media_headers import IMAGE_TYPES, MEDIA_TYPES, VIDEO_TYPES, field_type, probe
 from wdsload.native.orientation import orientation
-from wdsload.pack.items import FilePart, Item, Media, SourceFile, stored_bytes
+from wdsload.pack.items import COLUMNS_FIELD, FilePart, Item, Media, SourceFile, stored_bytes
 from wdsload.pack.options import Recoding
 from wdsload.pack.recode import images
 from wdsload.pack.recode.coco_entries import shrunk_entry
@@ -20,7 +20,7 @@ from wdsload.pack.transcode import is_larger, transcode
 
 Sample = tuple[dict[str, bytes], dict[str, Media]]
 
-_UNSCALED = ("cls", "txt", "json")  # a label, a caption and a table's row
+_UNSCALED = ("cls", "txt", "json", COLUMNS_FIELD)  # a label, a caption and a table's row
 
 
 class Recoder(NamedTuple):

@@ -12,7 +12,7 @@ from wdsload.errors import UsageError
 from wdsload.format.media_headers import AUDIO_TYPES, VIDEO_TYPES, field_type
 from wdsload.format.origins import SEGMENT_MARK
 from wdsload.pack.checking import check_each
-from wdsload.pack.items import FilePart, Item, LazyItems, portable_item
+from wdsload.pack.items import COLUMNS_FIELD, FilePart, Item, LazyItems, portable_item
 from wdsload.pack.options import PackOptions, Recoding
 from wdsload.pack.problems import Problems
 from wdsload.pack.recode.fields import main_fields, retyped
@@ -24,7 +24,7 @@ from wdsload.pack.reports import some
 
 log = logging.getLogger("wdsload")
 
-_SHARED = ("cls", "json")  # what is said of a whole file, and holds for each of its parts
+_SHARED = ("cls", "json", COLUMNS_FIELD)  # said of a whole file, and true of each part
 _LONG = 3  # times the wanted length
 
 

@@ -2,12 +2,15 @@
 
 import contextlib
 import io
-import os
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from wdsload.errors import DataError
+from wdsload.errors import ChangedError, DataError
+from wdsload.pack.files import open_file
 from wdsload.pack.items import FileSlice, SourceFile
+from wdsload.pack.stored.remote_files import is_read_in_parts
+from wdsload.pack.stored.shard_fields import ShardField
+from wdsload.storage.urls import redact
 
 _MOST_HELD_BYTES = 64 * 2**20
 
@@ -15,17 +18,33 @@ _MOST_HELD_BYTES = 64 * 2**20
 @contextlib.contextmanager
 def opened(value: Any) -> Iterator[BinaryIO]:
     """A field's value as a file. The error gives the cause alone."""
-    if not isinstance(value, SourceFile) or value.archive or value.convert:
+    try:
+        with _opened(value) as file:
+            yield file
+    except ChangedError as error:
+        raise SourceChanged(str(error)) from error
+
+
+@contextlib.contextmanager
+def _opened(value: Any) -> Iterator[BinaryIO]:
+    if isinstance(value, ShardField):
+        with value.remote.open_part(value.url, value.start, value.size) as file:
+            yield file
+        return
+    is_plain = isinstance(value, SourceFile) and not value.archive and not value.convert
+    if not is_plain or (value.remote and not is_read_in_parts(value.path)):
         yield io.BytesIO(_whole(value))
         return
-    try:
-        with open(value.path, "rb") as file:
-            status = os.fstat(file.fileno())
-            if (status.st_size, status.st_mtime_ns) != (value.size, value.mtime_ns):
-                raise SourceChanged(f"{value.path} changed while packing. Run the command again.")
-            yield file
-    except OSError as error:
-        raise SourceChanged(f"{value.path}: cannot read it: {error.strerror}.") from error
+    with contextlib.ExitStack() as stack:
+        try:
+            opening = (value.remote.open if value.remote else open_file)(value.path)
+            file, *found = stack.enter_context(opening)
+        except DataError as error:
+            raise SourceChanged(f"{redact(value.path)}: {error}.") from error
+        if found != [value.size, value.mtime_ns]:
+            name = redact(value.path)
+            raise SourceChanged(f"{name} changed while packing. Run the command again.")
+        yield file
 
 
 class SourceChanged(DataError):

@@ -6,7 +6,6 @@ import json
 import logging
 import re
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 from wdsload.dataset.class_lists import UNUSED
@@ -24,8 +23,9 @@ from wdsload.pack.problems import Problems
 from wdsload.pack.reports import report_left_out, some
 from wdsload.pack.sources.coco.annotations import is_crowd
 from wdsload.pack.sources.coco.sizes import Canvas, canvas_of, settled_ways
-from wdsload.pack.text_files import read_json
-from wdsload.pack.trees import FileTree
+from wdsload.pack.text_files import read_json_at
+from wdsload.pack.trees import FileTree, for_reading
+from wdsload.storage import urls
 
 HELP = "Images with the boxes and masks of a COCO annotation file."
 EXAMPLE = """
@@ -60,8 +60,7 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
     categories: dict[int, dict[str, Any]] = {}
     objects = crowds = 0
     for split, (annotations, images) in inputs.items():
-        path = Path(annotations)
-        document = read_json(path)
+        path, document = urls.redact(annotations), read_json_at(annotations, options)
         for category in _by_id(path, document, "categories").values():
             number = category["id"] = _number(category["id"])
             if type(number) is not int or not isinstance(name := category.get("name"), str):
@@ -69,7 +68,8 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
             if (known := categories.setdefault(number, category)["name"]) != name:
                 raise DataError(f"{path}: category {number} is {name!r}, but in train {known!r}.")
         entries = _entries(path, document, problems)
-        jobs = _jobs(path, entries, tree := FileTree.at(images), problems)
+        tree = FileTree.at(images, options.storage_options)
+        jobs, options = _jobs(path, entries, tree, problems), for_reading(options, tree)
         splits[split] = _items(jobs, tree, frozenset(categories), problems, args, options)
         objects += sum(len(entry["annotations"]) for entry in entries)
         crowds += sum(sum(map(is_crowd, entry["annotations"])) for entry in entries)
@@ -79,7 +79,9 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
         item.key = key
     ordered = [categories[number] for number in sorted(categories)]
     metadata = {"source": "coco", "categories": ordered}
-    if (args.iscrowd or _meaning_of_iscrowd(args.annotations, crowds, objects)) == "objects":
+    if (
+        args.iscrowd or _meaning_of_iscrowd(urls.redact(args.annotations), crowds, objects)
+    ) == "objects":
         metadata["iscrowd"] = "objects"
     if categories and min(categories) >= 0 and max(categories) < _MOST_CLASSES:
         # Labels are the file's own ids, which have gaps.
@@ -99,7 +101,7 @@ def _meaning_of_iscrowd(path: str, marked: int, total: int) -> str:
     return "objects" if 0 < marked == total else "crowds"
 
 
-def _listed(path: Path, document: dict[str, Any], key: str) -> list[dict[str, Any]]:
+def _listed(path: str, document: dict[str, Any], key: str) -> list[dict[str, Any]]:
     entries = document.get(key)
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise DataError(
@@ -115,7 +117,7 @@ def _number(value: Any) -> Any:
     return int(str(value).removesuffix(".0")) if is_whole else value
 
 
-def _by_id(path: Path, document: dict[str, Any], key: str) -> dict[Any, dict[str, Any]]:
+def _by_id(path: str, document: dict[str, Any], key: str) -> dict[Any, dict[str, Any]]:
     by_id: dict[Any, dict[str, Any]] = {}
     for at, entry in enumerate(_listed(path, document, key)):
         if not isinstance(entry.get("id"), int | str):
@@ -125,7 +127,7 @@ def _by_id(path: Path, document: dict[str, Any], key: str) -> dict[Any, dict[str
     return by_id
 
 
-def _entries(path: Path, document: dict[str, Any], problems: Problems) -> list[dict[str, Any]]:
+def _entries(path: str, document: dict[str, Any], problems: Problems) -> list[dict[str, Any]]:
     """Each image's own entry, with its annotations added."""
     images = _by_id(path, document, "images")
     ids = {_number(each): each for each in images} | {each: each for each in images}
@@ -155,7 +157,7 @@ def _entries(path: Path, document: dict[str, Any], problems: Problems) -> list[d
     return entries
 
 
-def _check_kind(path: Path, annotations: list[dict[str, Any]]) -> None:
+def _check_kind(path: str, annotations: list[dict[str, Any]]) -> None:
     """Refuse a whole file of which no object would come."""
     if any("segments_info" in each for each in annotations):
         raise DataError(
@@ -174,7 +176,7 @@ def _check_kind(path: Path, annotations: list[dict[str, Any]]) -> None:
 
 
 def _jobs(
-    path: Path, entries: list[dict[str, Any]], tree: FileTree, problems: Problems
+    path: str, entries: list[dict[str, Any]], tree: FileTree, problems: Problems
 ) -> list[tuple[str, dict[str, Any]]]:
     """The file of each entry."""
     files = [
@@ -204,7 +206,9 @@ def _jobs(
             "more than once. Give the folder or zip that they are in."
         )
     report_left_out(
-        tree.shown, f"image(s) that {path.name} does not list", sorted({*files} - dict(jobs).keys())
+        tree.shown,
+        f"image(s) that {urls.basename(path)} does not list",
+        sorted({*files} - dict(jobs).keys()),
     )
     return jobs
 

@@ -230,7 +230,8 @@ class LayoutCheck:
         tables = list(filter(is_table, named))
         place, step, out = self.tree.place, "To pack its labels too, run", redact(self.out)
         if self.tree.archive:
-            unzipped = os.path.splitext(self.tree.archive)[0]
+            unzipped = os.path.splitext(redact(self.tree.archive))[0]
+            unzipped = os.path.basename(unzipped) if self.tree.remote else unzipped
             place = FileTree(os.path.join(unzipped, self.tree.root), "").place
             step = f"To pack its labels too, unzip it into {shlex.quote(unzipped)} and run"
         coco = [name for name in self._near() if _COCO_NAME.search(name)]
@@ -241,7 +242,7 @@ class LayoutCheck:
             return None
         table = min(tables, key=lambda name: ("train" not in name, "submission" in name))
         if Path(table).stem == "metadata":
-            return ["table", os.path.normpath(place("")), out], step
+            return ["table", place("").rstrip("/"), out], step
         return ["table", place(table), out, *_table_flags(Path(place(table)))], step
 
     def _refuse(self, cause: str, command: list[str], step: str = "Instead, run") -> NoReturn:

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections import Counter, defaultdict
+from typing import Any
 
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.format.split_names import split_called
@@ -13,6 +14,7 @@ from wdsload.pack.reports import report_left_out, some
 from wdsload.pack.sources.folder.companions import Companion, MaskImage
 from wdsload.pack.sources.folder.kinds import is_note, is_of_kind
 from wdsload.pack.trees import FileTree
+from wdsload.storage import urls
 
 log = logging.getLogger("wdsload")
 
@@ -26,20 +28,30 @@ _ByStem = dict[str, list[tuple[str, set[str]]]]
 class PairedFolder:
     """What --with or --masks names: a folder or zip, or the folders of that name in the source."""
 
-    def __init__(self, source: FileTree, written: str, name: str | None = None) -> None:
+    def __init__(
+        self,
+        source: FileTree,
+        written: str,
+        storage_options: dict[str, Any] | None,
+        name: str | None = None,
+    ) -> None:
         """Without a `name`, it holds masks."""
-        self._written, self._name, self._is_masks = written, name or "mask", name is None
-        self.flag = ["--with", f"{name}={written}"] if name else ["--masks", written]
+        self._written, self._name, self._is_masks = (
+            urls.redact(written),
+            name or "mask",
+            name is None,
+        )
+        self.flag = ["--with", f"{name}={self._written}"] if name else ["--masks", self._written]
         self._shown = " ".join(self.flag)
         self._inside: str | None = None
-        if not os.path.exists(written):
+        path = urls.local_path(written)
+        if path == written and not os.path.exists(path):
             self._inside = f"/{written.strip('/')}/"
-        elif os.path.exists(source.shown) and os.path.samefile(written, source.shown):
+        elif (relative := source.inner_path(written)) == ".":
             raise UsageError(f"{self._shown} is SRC itself. Move those files to their own folder.")
-        elif os.path.isdir(written):
-            relative = os.path.relpath(os.path.realpath(written), os.path.realpath(source.shown))
-            self._inside = None if relative.startswith("..") else f"/{relative}/"
-        self._tree = source if self._inside else FileTree.at(written)
+        elif relative and not relative.lower().endswith(".zip"):
+            self._inside = f"/{relative}/"
+        self._tree = source if self._inside else FileTree.at(written, storage_options)
         self.companion = (Companion if name else MaskImage)(self._name, self._tree)
         more = f"|{name}|hr|lr" if name else ""
         self._ending = re.compile(rf"[_-]({_MASK_ENDINGS}{more})$|\.(jpe?g|png|tiff?)$", re.I)

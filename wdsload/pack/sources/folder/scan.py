@@ -34,8 +34,10 @@ def scan_folder(tree: FileTree, out: str, flags: FolderFlags, problems: Problems
     A layout that is not clear is refused, with a command that fits it. `out` and earlier packs
     may lie inside: they change nothing.
     """
-    paired = [PairedFolder(tree, folder, name) for name, folder in flags.pairs]
-    paired += [PairedFolder(tree, flags.masks)] if flags.masks else []
+    paired = [
+        PairedFolder(tree, folder, flags.storage_options, name) for name, folder in flags.pairs
+    ]
+    paired += [PairedFolder(tree, flags.masks, flags.storage_options)] if flags.masks else []
     left_out: dict[str, list[str]] = defaultdict(list)
     try:
         files = SortedFiles(tree, out, flags, paired, problems, left_out)

@@ -45,6 +45,7 @@ class FolderFlags(NamedTuple):
     pairs: Sequence[tuple[str, str]] = ()  # each --with's name and folder
     yolo: str | None = None  # its YAML file, or "" to look for one
     drawn_on: Way | None = None
+    storage_options: dict[str, Any] | None = None  # for the URLs among these
 
 
 @dataclass
@@ -117,7 +118,8 @@ def _list_files(
     tree: FileTree, out: str, left_out: dict[str, list[str]], paired: list[PairedFolder]
 ) -> tuple[list[Listing], list[str], list[str]]:
     """What each folder holds, the folders, as "a" and "a/b", and those that lead to shards."""
-    src, out_path = tree.shown, urls.local_path(out)
+    inner = tree.inner_path(out)
+    out_path = urls.local_path(out)
     out_path = out_path and os.path.realpath(os.path.expanduser(out_path))
     listings: list[Listing] = []
     folders: list[str] = []
@@ -125,9 +127,9 @@ def _list_files(
     for listing in tree.walk():
         if any(folder.holds(listing.prefix) for folder in paired):
             continue
-        here = os.path.join(src, listing.prefix)
-        is_out = os.path.realpath(here) == out_path
-        if is_out or MANIFEST_NAME in listing.files or os.path.exists(here + UNFINISHED_NAME):
+        is_out = inner == (listing.prefix[:-1] or ".")
+        is_out = is_out or os.path.realpath(tree.place(listing.prefix)) == out_path  # by a link
+        if is_out or MANIFEST_NAME in listing.files or tree.holds(listing.prefix + UNFINISHED_NAME):
             outputs.append(listing.prefix)
             listing.files[:] = [name for name in listing.files if not _OUTPUT.search(name)]
         names = [listing.prefix + name for name in listing.folders]
@@ -135,8 +137,8 @@ def _list_files(
         for name in listing.loops:
             left_out["a link back to a folder above it"].append(listing.prefix + name)
         listings.append(listing)
-    if out_path:
-        outputs.append(os.path.relpath(out_path, os.path.realpath(src)) + "/")
+    if inner:
+        outputs.append(inner + "/")
     holders = [folder for folder in folders if any(p.startswith(folder + "/") for p in outputs)]
     return listings, folders, holders
 

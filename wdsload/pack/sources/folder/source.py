@@ -27,7 +27,7 @@ from wdsload.pack.sources.folder.kinds import kind_named, noun
 from wdsload.pack.sources.folder.roles import SplitFolder
 from wdsload.pack.sources.folder.scan import scan_folder
 from wdsload.pack.sources.folder.sorted_files import FolderFlags, FolderScan, FoundFile
-from wdsload.pack.trees import FileTree
+from wdsload.pack.trees import FileTree, for_reading
 
 HELP = "A folder or zip of images, videos, sounds or other files: by class, flat, or as for YOLO."
 EXAMPLE = """
@@ -36,7 +36,7 @@ EXAMPLE = """
     wdsload pack folder images shards --masks masks
     wdsload pack folder sharp shards --with blurred=blurred
     wdsload pack folder data shards --split train=learn --split val=holdout
-    wdsload pack folder imagenet s3://my-bucket/imagenet --tile-jpeg --ray
+    wdsload pack folder s3://my-bucket/imagenet-files s3://my-bucket/imagenet --tile-jpeg --ray
 """
 
 _MAIN_FACTS = 4  # size, stamp, width and height
@@ -137,8 +137,10 @@ def pack_folder(
     names = [name for name, _ in flags.pairs] + ["mask"] * bool(flags.masks)
     if len(set(names)) < len(names):
         raise UsageError("Two folders of --with or --masks have one NAME. Give each its own.")
-    tree, problems = FileTree.at(os.fspath(src)), Problems()
+    tree, problems = FileTree.at(os.fspath(src), options.storage_options), Problems()
+    flags = flags._replace(storage_options=options.storage_options)
     scan = scan_folder(tree, os.fspath(out), flags, problems)
+    options = for_reading(options, tree, *(companion.tree for companion, _ in scan.companions))
     sample = _SampleFiles(
         scan.tree,
         "" if tree.archive else scan.tree.root.removeprefix(tree.root),
@@ -153,7 +155,8 @@ def pack_folder(
     problems.settle(options.on_error, sum(map(len, splits.values())))
     if not any(splits.values()):
         raise DataError(
-            f"{src}: none of its {noun(scan.kind)}s can be read, so there is nothing to pack."
+            f"{tree.shown}: none of its {noun(scan.kind)}s can be read, so there is nothing "
+            "to pack."
         )
     metadata = scan.metadata | ({"masks": ["mask.png"]} if flags.masks else {})
     del scan

@@ -1,7 +1,6 @@
 """Find the label files, class names and splits of a YOLO folder."""
 
 import logging
-import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -20,8 +19,10 @@ from wdsload.pack.sources.folder.roles import (
     known_splits,
     place_folders,
 )
+from wdsload.pack.sources.folder.sorted_files import FolderFlags
 from wdsload.pack.sources.folder.yolo_labels import MOST_CLASSES, YoloLabels
 from wdsload.pack.trees import FileTree
+from wdsload.storage import urls
 
 log = logging.getLogger("wdsload")
 
@@ -77,11 +78,14 @@ def lie_as_usual(labels: dict[str, str], root: str) -> bool:
     return all(not folder or (folder.count("/") == 1 and split_in(folder)) for folder in above)
 
 
-def read_settings(tree: FileTree, root: str, files: Collection[str], given: str) -> YoloSettings:
-    """From the `given` YAML file, or else from one among `files` that lies in `root` or above."""
-    if given:
-        folder, name = os.path.split(given)
-        if not (settings := _from_yaml(FileTree.at(folder), name)):
+def read_settings(
+    tree: FileTree, root: str, files: Collection[str], flags: FolderFlags
+) -> YoloSettings:
+    """From the file of --yolo, or else from one among `files` that lies in `root` or above."""
+    if flags.yolo:
+        folder = FileTree.at(urls.parent(flags.yolo), flags.storage_options)
+        if not (settings := _from_yaml(folder, urls.basename(flags.yolo))):
+            given = urls.redact(flags.yolo)
             raise DataError(f"--yolo {given}: it has no `names`, so it describes no YOLO folder.")
         return settings
     near = [f for f in files if media_field(f) in ("yaml", "yml") and root.startswith(folder_of(f))]

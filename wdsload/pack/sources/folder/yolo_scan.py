@@ -38,7 +38,7 @@ def scan_yolo(files: SortedFiles) -> FolderScan | None:
             )
         files.mains = [FoundFile(image, None) for image in images]
     root = yolo.root_of(labels)
-    settings = yolo.read_settings(files.tree, root, {*files.others, *files.texts}, flags.yolo or "")
+    settings = yolo.read_settings(files.tree, root, {*files.others, *files.texts}, flags)
     if not (is_told or settings.splits) and not (
         (flags.splits or yolo.lie_as_usual(labels, root))
         and (settings.names or yolo.look_like_labels(files.tree, [*labels.values()]))

@@ -1,0 +1,1 @@
+"""Shards that exist already, or a saved selection of them."""

@@ -1,0 +1,1 @@
+"""What a pack reads through a `Store`: files at URLs, fields of shards, and its spool."""
