@@ -12,6 +12,8 @@ from tests.pack.test_url_sources import flags
 from tests.support.films import film
 from tests.support.packing import contents, make_photos, read_metadata, read_samples, run
 from wdsload.pack import pack
+from wdsload.pack.items import Item
+from wdsload.pack.options import PackOptions
 from wdsload.storage import Store
 
 
@@ -42,6 +44,15 @@ def test_samples_splits_metadata_and_paths_carry_over(source, tmp_path):
     assert read_metadata(out) == read_metadata(source)
     assert reshard(source, tmp_path / "val", "--split", "val") == 0
     assert not read_samples(tmp_path / "val") and len(read_samples(tmp_path / "val", "val")) == 12
+
+
+def test_stored_files_carry_over_also_in_place(tmp_path):
+    items, files = {"train": [Item("a", {"txt": "a"}, "a")]}, {"words.json": b"[]"}
+    pack.pack(items, tmp_path / "in", PackOptions(), metadata={}, files=files)
+    assert reshard(tmp_path / "in", tmp_path / "out") == 0
+    assert reshard(tmp_path / "out", tmp_path / "out") == 0
+    assert (tmp_path / "out" / "words.json").read_bytes() == b"[]"
+    assert read_metadata(tmp_path / "out") == {"files": ["words.json"]}
 
 
 def test_in_place_an_interruption_loses_nothing(source, monkeypatch, caplog):

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.pack.test_table import hub_parquet
 from tests.support.films import film
 from tests.support.packing import contents, make_photos, make_tree, picture, run
 from wdsload.pack import pack
@@ -32,7 +33,7 @@ def same(tmp_path, s3, proxy):
 
 
 def test_a_folder_takes_one_listing_and_two_reads_of_each_file(tmp_path, same, proxy):
-    make_tree(make_photos(tmp_path / "in"), {"cat/a #1+%20é.jpg": None, "cat/a #1+%20é.txt": ""})
+    make_tree(make_photos(tmp_path / "in"), {"cat/a #1+%20é.jpg": None, "cat/a #1+%20é.txt": "a"})
     same("folder", "@", "OUT")
     assert len(proxy.reads(".jpg")) == 2 * 13
     assert len(proxy.reads(".txt")) <= 2 * 13 + 8  # a few are tried as YOLO labels
@@ -57,6 +58,24 @@ def test_coco_with_a_zip(tmp_path, same):
     document = {"images": [{"id": 1, "file_name": "a.jpg"}], "categories": []}
     make_tree(tmp_path / "in", {"a.json": json.dumps(document)})
     same("coco", "@/a.json", "@/a.zip", "OUT")
+
+
+@pytest.mark.parametrize("inside", ["", "/train/metadata.csv", "/a.zip", "/a.zip/train"])
+def test_a_table_of_paths(tmp_path, same, inside):
+    rows = "file_name,label\ntrain/a.jpg,x\n./b.jpg,y\n../c.jpg,y\n"
+    names = dict.fromkeys(["train/train/a.jpg", "train/b.jpg", "c.jpg"])
+    make_tree(tmp_path / "in", names | {"train/metadata.csv": rows})
+    shutil.move(shutil.make_archive(tmp_path / "a", "zip", tmp_path / "in"), tmp_path / "in")
+    same("table", f"@{inside}", "OUT")
+
+
+def test_parquet_by_s3_and_http(tmp_path, same, s3):
+    (tmp_path / "in").mkdir()
+    hub_parquet(tmp_path / "in" / "a.parquet", [0, 1] * 3)
+    same("table", "@", "OUT")
+    url = s3.http_url(s3.upload(tmp_path / "in"))
+    assert run("pack", "table", f"{url}/a.parquet?token=hush", tmp_path / "web") == 0
+    assert contents(tmp_path / "web") == contents(tmp_path / "local")
 
 
 def test_segments_are_cut_by_ranges(tmp_path, same, proxy):
@@ -86,6 +105,14 @@ def test_an_object_that_changes_stops_the_pack(tmp_path, s3, monkeypatch, capsys
     monkeypatch.setattr(pack, "cut_shards", change_and_cut)
     assert run("pack", "folder", url, tmp_path / "out", *flags(s3.options)) == 1
     assert "000.txt: it changed while packing" in capsys.readouterr().err
+
+
+def test_an_outage_makes_no_bad_sample(tmp_path, s3, proxy, capsys):
+    url = s3.upload(make_photos(tmp_path / "in", 3))
+    proxy.rate, proxy.faults, proxy.only = 1.0, ("reset",), "000.jpg"
+    more = "--on-error", "skip", *flags(proxy.options | {"deadline": 0.3})
+    assert run("pack", "folder", url, tmp_path / "out", *more) == 1
+    assert "skipped" not in capsys.readouterr().err
 
 
 def test_out_may_lie_in_the_source_and_bad_files_are_listed(tmp_path, s3, capsys):

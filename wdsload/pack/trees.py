@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -73,19 +74,27 @@ class FileTree(NamedTuple):
         """The bytes, and a number that changes when they do."""
         if self.archive:
             return read_member(self.archive, self.root + name, self.remote)
-        return self.remote.read(self._path(name)) if self.remote else read_file(self.root + name)
+        return self.remote.read(self.address(name)) if self.remote else read_file(self.root + name)
 
     def open(self, name: str) -> AbstractContextManager[tuple[BinaryIO, int, int]]:
         """As `open_file`. Not for a zip."""
-        return (self.remote.open if self.remote else open_file)(self._path(name))
+        return (self.remote.open if self.remote else open_file)(self.address(name))
 
     def source(
         self, name: str, size: int, stamp: int, convert: Callable[[bytes], bytes] | None
     ) -> SourceFile:
-        return SourceFile(self._path(name), size, stamp, convert, self.archive, self.remote)
+        return SourceFile(self.address(name), size, stamp, convert, self.archive, self.remote)
 
-    def _path(self, name: str) -> str:
-        return urls.join(self.url, self.root + name) if self.url else self.root + name
+    def address(self, name: str) -> str:
+        """Its absolute path, its URL, or its name in the zip."""
+        if not self.url:
+            return self.root + name
+        folder, name = self.url, self.root + name
+        if "./" in name:  # as a table may write it
+            name = posixpath.normpath(name)
+        while name.startswith("../"):
+            folder, name = urls.parent(folder), name[3:]
+        return urls.join(folder, name)
 
 
 def for_reading(options: PackOptions, *trees: FileTree) -> PackOptions:

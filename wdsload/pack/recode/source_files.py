@@ -44,7 +44,10 @@ def _opened(value: Any) -> Iterator[BinaryIO]:
         if found != [value.size, value.mtime_ns]:
             name = redact(value.path)
             raise SourceChanged(f"{name} changed while packing. Run the command again.")
-        yield file
+        try:
+            yield file
+        except OSError as error:
+            raise SourceChanged(f"{redact(value.path)}: cannot read it: {error}") from error
 
 
 class SourceChanged(DataError):

@@ -20,7 +20,7 @@ from wdsload.pack.problems import Problems
 from wdsload.pack.reports import some
 from wdsload.pack.shard_cuts import shuffled
 from wdsload.pack.sources.shards.records import RecordFiles, StoredRecords, count_repeats
-from wdsload.pack.sources.shards.survey import MARK, Spooling, Stretch, survey
+from wdsload.pack.sources.shards.survey import MARK, SampleStretch, Spooling, survey
 from wdsload.pack.stored.remote_files import RemoteFiles
 from wdsload.pack.tasks import run_tasks
 from wdsload.spec.definition import Definition
@@ -99,7 +99,9 @@ class SplitSamples:
             )
         return items, bad
 
-    def _stretches(self, numbers: np.ndarray, urls: list[str], spool: str) -> Iterator[Stretch]:
+    def _stretches(
+        self, numbers: np.ndarray, urls: list[str], spool: str
+    ) -> Iterator[SampleStretch]:
         """Fills in `urls` on the way."""
         size = min(_MOST_PER_STRETCH, math.ceil(2 * PORTION_BYTES / max(self._sample_bytes, 1)))
         size = max(1, min(size, -(-len(numbers) // (self._options.workers or usable_cores()))))
@@ -124,7 +126,9 @@ class SplitSamples:
                 urls.append(spooling.url)
             notes = [*zip(*self._paths(own, rows.shard), self._column_values(own), strict=True)]
             fields = self._branch.fields
-            yield Stretch(rows.keys, fields, cells, files, shards, notes, self._remote, spooling)
+            yield SampleStretch(
+                rows.keys, fields, cells, files, shards, notes, self._remote, spooling
+            )
 
     def _shard(self, file: int) -> tuple[str, str]:
         at = int(self._first_files.searchsorted(file, "right")) - 1

@@ -26,7 +26,7 @@ class Spooling(NamedTuple):
     places: np.ndarray  # of the samples in the new order
 
 
-class Stretch(NamedTuple):
+class SampleStretch(NamedTuple):
     """Neighbouring samples. `cells` and `files` are [samples, fields]."""
 
     keys: np.ndarray
@@ -47,7 +47,7 @@ class Survey(NamedTuple):
     marks: int  # the most in one key
 
 
-def survey(stretch: Stretch) -> Survey:
+def survey(stretch: SampleStretch) -> Survey:
     written = decode_keys(stretch.keys)
     cells = [
         [
@@ -89,7 +89,7 @@ def _without_dots(key: str) -> str:
 
 
 def _verified(
-    stretch: Stretch, cells: list[list[Cell]]
+    stretch: SampleStretch, cells: list[list[Cell]]
 ) -> tuple[dict[int, tuple[int, str]], list[list[bytes]]]:
     """The file and cause of each bad row and, if they are to be spooled, every row's bytes."""
     causes = {}
