@@ -49,9 +49,9 @@ class Survey(NamedTuple):
 
 def survey(stretch: SampleStretch) -> Survey:
     written = decode_keys(stretch.keys)
-    cells = [
+    cells: list[list[Cell]] = [
         [
-            (name, file, *cell[:3], cell[3:])
+            (name, file, cell[0], cell[1], cell[2], cell[3:])
             for name, file, cell in zip(stretch.fields, *own, strict=True)
             if cell[1] >= 0
         ]
@@ -98,7 +98,9 @@ def _verified(
     portion = totals // portion_bytes(url for url, _ in stretch.shards.values())
     for rows in np.split(np.arange(len(cells)), np.flatnonzero(np.diff(portion)) + 1):
         wanted = [(row, cell) for row in rows.tolist() for cell in cells[row]]
-        fields = [ShardField(stretch.shards[c[1]][0], *c[2:5], stretch.remote) for _, c in wanted]
+        fields = [
+            ShardField(stretch.shards[c[1]][0], c[2], c[3], c[4], stretch.remote) for _, c in wanted
+        ]
         for (row, cell), value in zip(wanted, read_fields(fields), strict=True):
             if value is None:
                 causes[row] = cell[1], f"its field {cell[0]!r} is damaged, cut short or missing"
