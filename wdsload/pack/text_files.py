@@ -59,4 +59,4 @@ def _one_object(path: object, text: str) -> dict[str, Any]:
 
 def json_lines(path: Path, problems: Problems) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object with its line, also from one list of them. Other lines go to `problems`."""
-    return json_records(path, read_document(path), problems.add)
+    return json_records(path, [read_document(path)], problems.add)
