@@ -9,6 +9,7 @@ import tomllib
 import pytest
 
 import wdsload
+from tests.pack.test_table import hub_parquet
 from tests.support.films import film
 from tests.support.packing import (
     REPOSITORY,
@@ -56,6 +57,10 @@ def job(tmp_path_factory, s3):
     tars = {name: data for name, data in contents(folder / "local").items() if name[-3:] == "tar"}
     url = s3.url()
     s3.upload(make_tree(folder / "tars", tars), f"{url}/on-ray")
+    s3.upload(folder / "photos", f"{url}/photos")
+    (folder / "hub").mkdir()
+    hub_parquet(folder / "hub" / "a.parquet", [0, 1] * 3)
+    s3.upload(folder / "hub", f"{url}/hub")
     env = s3.env | {
         "HOME": str(folder),
         "PYTHONPATH": f"{folder / 'site'}:{REPOSITORY}",
@@ -72,6 +77,22 @@ def test_ray_writes_the_bytes_of_a_local_pack_though_a_worker_is_killed(job, s3)
     assert report["pack"] == 0
     assert int((folder / "killed").read_text()) != report["driver"]
     assert stored_contents(Store(s3.options), f"{url}/packed") == contents(folder / "local")
+
+
+def test_ray_packs_a_bucket_and_reshards_it_as_a_local_pack_does(job, s3, tmp_path):
+    folder, url, report = job
+    assert report["bucket"] == report["shards"] == 0
+    assert stored_contents(Store(s3.options), f"{url}/from-bucket") == contents(folder / "local")
+    assert run("pack", "shards", folder / "local", tmp_path, "--max-count", 3) == 0
+    assert stored_contents(Store(s3.options), f"{url}/again") == contents(tmp_path)
+
+
+def test_ray_spools_embedded_files_in_the_bucket(job, s3, tmp_path):
+    folder, url, report = job
+    assert run("pack", "table", folder / "hub", tmp_path, "--max-count", 3) == report["table"] == 0
+    store = Store(s3.options)
+    assert stored_contents(store, f"{url}/rows") == contents(tmp_path)
+    assert store.list(f"{url}/rows", recursive=True) == store.list(f"{url}/rows")
 
 
 def test_ray_recodes_as_a_local_pack_does(job, tmp_path):

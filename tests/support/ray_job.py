@@ -12,6 +12,7 @@ from tests.support.packing import run
 from wdsload.pack import pack
 
 RECODING = "--segment", 1, "--transcode", "--short-side", 24, "--max-count", 3
+SMALL = "--max-count", 3
 
 
 def run_task_and_die_once(task):
@@ -36,6 +37,9 @@ if __name__ == "__main__":
         "driver": os.getpid(),
         "pack": run("pack", "folder", "photos", f"{url}/packed", "--max-count", 3, *ray),
         "cut": run("pack", "folder", "films", "cut", *RECODING, *ray),
+        "bucket": run("pack", "folder", f"{url}/photos", f"{url}/from-bucket", *SMALL, *ray),
+        "shards": run("pack", "shards", f"{url}/packed", f"{url}/again", *SMALL, *ray),
+        "table": run("pack", "table", f"{url}/hub", f"{url}/rows", *SMALL, *ray),
         "index": run("index", f"{url}/on-ray", *ray),
         "select": run("select", f"{url}/packed", f"{url}/chosen", "--where", "cls = 1", *ray),
         "bad": run("pack", "folder", "bad", "nothing", *ray),

@@ -213,6 +213,10 @@ class Store:
             key = hashlib.sha256(f"{self.cache_key(url)} {identity}".encode()).hexdigest()[:32]
             return cache.read_through(key, backend, request, needed)
 
+    def pinned(self, url: str) -> Stat | None:
+        """The version that `read_range` has seen of a remote object, if it had no `identity`."""
+        return self._pin(url, None).stat
+
     def open_stream(self, url: str, *, cancel: Cancel = None) -> AbstractContextManager[ByteStream]:
         """A sequential reader that resumes after faults. Also takes `pipe:COMMAND` and `-`."""
         if urls.is_pipe(url):

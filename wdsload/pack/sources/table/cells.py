@@ -10,15 +10,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wdsload.errors import DataError, Error, UsageError
-from wdsload.pack.files import open_file
 from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
 from wdsload.pack.reports import report_left_out
-from wdsload.pack.sources.table.embedded import ParquetColumns, read_columns, read_embedded
+from wdsload.pack.sources.table.embedded import (
+    ParquetColumns,
+    ParquetPlace,
+    read_columns,
+    read_embedded,
+)
 from wdsload.pack.sources.table.file_types import RECORDED_TYPES
 from wdsload.pack.sources.table.finding import FoundTable, find_tables, table_at
 from wdsload.pack.trees import FileTree
 from wdsload.storage import Store
+from wdsload.storage.urls import redact
 
 if TYPE_CHECKING:  # pyarrow is imported only when a table is read
     import pyarrow
@@ -111,6 +116,7 @@ def read_tables(
     src: str,
     hints: TableHints,
     spool: Callable[[object], Path],
+    bucket: str | None,
     decode: bool,
     problems: Problems,
     options: PackOptions,
@@ -118,11 +124,11 @@ def read_tables(
     """Each table of a source. A column has one type in them all."""
     from wdsload.columns.arrays import is_nested
 
-    found, left_out = find_tables(src)
+    found, left_out = find_tables(src, options.storage_options)
     places = {table: functools.partial(spool, number) for number, table in enumerate(found)}
     opened = {table: _open(table, hints, problems, places[table]) for table in found}
     parts = _unified(opened)
-    _report_left_out(src, left_out, hints.usual, list(parts.values()))
+    _report_left_out(redact(src), left_out, hints.usual, list(parts.values()))
     for table in found:
         (file, known), own = opened.pop(table), parts.pop(table)
         count, lines = file.count, getattr(file, "lines", None)
@@ -133,7 +139,7 @@ def read_tables(
         }
         if known.embedded:
             path = _parquet_path(table, places[table])
-            columns |= read_embedded(path, known, places[table], decode, options)
+            columns |= read_embedded(path, known, places[table], bucket, decode, options)
         yield TableCells(
             table.path,
             table.tree,
@@ -168,14 +174,16 @@ def _open(
         raise UsageError(f"--columns is for a list with no header, but {name} names its own.")
     if kind == "parquet":
         known = read_columns(path := _parquet_path(table, spool))
-        return files.ParquetTable(Store(None), str(path)), known
+        return files.ParquetTable(
+            path.remote.store if path.remote else Store(None), path.address
+        ), known
     file: TableFile
     with contextlib.ExitStack() as stack:
         try:
             if table.source.archive:
                 data: Any = io.BytesIO(table.source.read(table.name)[0])
             else:
-                data = stack.enter_context(open_file(table.source.root + table.name))[0]
+                data = stack.enter_context(table.source.open(table.name))[0]
         except DataError as error:
             raise DataError(f"{name}: {error}.") from error
         if kind == "json":  # LLaVA's ids are numbers in some rows, and text in others
@@ -187,16 +195,18 @@ def _open(
     return file, ParquetColumns(list(file.names), [], {}, {})
 
 
-def _parquet_path(table: FoundTable, spool: Callable[[], Path] | None) -> Path:
+def _parquet_path(table: FoundTable, spool: Callable[[], Path] | None) -> ParquetPlace:
     """One in a zip is copied out, since it is read in any order."""
-    if not table.source.archive or not spool:
-        return table.path
+    if not table.source.archive:
+        return ParquetPlace(str(table.path), table.source.address(table.name), table.source.remote)
+    if not spool:
+        return ParquetPlace(str(table.path), str(table.path))
     if not (path := Path(f"{spool()}-{table.path.name}")).exists():
         try:
             path.write_bytes(table.source.read(table.name)[0])
         except (DataError, OSError) as error:
             raise DataError(f"{table.path}: {error}. Unzip it, and pack that folder.") from error
-    return path
+    return ParquetPlace(str(table.path), str(path), is_copy=True)
 
 
 def _with_tabs(text: str, count: int) -> str:

@@ -3,9 +3,10 @@
 import contextlib
 import json
 import logging
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
 
@@ -17,6 +18,8 @@ from wdsload.pack.files import stored_field
 from wdsload.pack.items import SCRATCH_ADVICE, FileSlice, Media
 from wdsload.pack.options import PackOptions
 from wdsload.pack.sources.table.file_types import UNKNOWN_TYPE, content_type
+from wdsload.pack.stored.remote_files import RemoteFiles
+from wdsload.pack.stored.shard_fields import ShardField
 from wdsload.pack.tasks import run_tasks
 
 if TYPE_CHECKING:
@@ -34,7 +37,7 @@ class EmbeddedFile(NamedTuple):
 
     name: str | None
     extension: str
-    content: FileSlice
+    content: FileSlice | ShardField
     media: Media | None
     fault: str
 
@@ -46,38 +49,56 @@ class ParquetColumns(NamedTuple):
     class_names: dict[str, list[str]]
 
 
+class ParquetPlace(NamedTuple):
+    shown: str
+    address: str
+    remote: RemoteFiles | None = None
+    is_copy: bool = False  # out of a zip
+
+
+_Keep = Callable[[bytes], FileSlice | ShardField]
+
+
 class _RowGroups(NamedTuple):
-    path: Path
+    path: ParquetPlace
     groups: list[int]
     columns: ParquetColumns
-    spool: Path
+    spool: str  # the start of a path, or with `remote` of a URL
+    remote: RemoteFiles | None
     decode: bool
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator["pyarrow.parquet.ParquetFile"]:
+def _opened(path: ParquetPlace) -> Iterator["pyarrow.parquet.ParquetFile"]:
     import pyarrow.parquet
 
     try:
-        # Without these two, a row group's images would all be in memory at once.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
-            yield file
+        with contextlib.ExitStack() as stack:
+            source: Any = path.address
+            if path.remote:
+                size = path.remote.store.stat(source).size
+                source = stack.enter_context(path.remote.open_part(source, 0, size))
+            # Without these two, a row group's images would all be in memory at once.
+            file = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 16, pre_buffer=False)
+            yield stack.enter_context(file)
     except Error:
         raise
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise DataError(
-            f"{path} is no Parquet file, or is damaged: {str(error).rstrip('.')}. Download it "
-            "again; in a git clone, run git lfs pull."
+            f"{path.shown} is no Parquet file, or is damaged: {str(error).rstrip('.')}. "
+            "Download it again; in a git clone, run git lfs pull."
         ) from error
 
 
-def read_columns(path: Path) -> ParquetColumns:
+def read_columns(path: ParquetPlace) -> ParquetColumns:
     with _opened(path) as file:
         schema = file.schema_arrow
     embedded = [field.name for field in schema if _is_file(field.type)]
     nested = [f.name for f in schema if f.name not in embedded and _holds_bytes(f.type)]
     if nested:
-        log.warning("%s: left out the column(s) %s: JSON cannot hold their bytes", path, nested)
+        log.warning(
+            "%s: left out the column(s) %s: JSON cannot hold their bytes", path.shown, nested
+        )
     features: dict[str, dict[str, Any]] = {}
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
         described = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
@@ -110,13 +131,14 @@ def _holds_bytes(kind: "pyarrow.DataType") -> bool:
 
 
 def read_embedded(
-    path: Path,
+    path: ParquetPlace,
     columns: ParquetColumns,
     spool: Callable[[], Path],
+    bucket: str | None,
     decode: bool,
     options: PackOptions,
 ) -> dict[str, list[Any]]:
-    """The columns that hold files. `spool` gives the start of the names of the spooled files."""
+    """The columns that hold files. The spooled files' names start with `bucket` or `spool()`."""
     with _opened(path) as file:
         metadata = file.metadata
     runs: list[list[int]] = []
@@ -127,10 +149,13 @@ def read_embedded(
             size = 0
         runs[-1].append(group)
         size += metadata.row_group(group).total_byte_size
-    tasks = (_RowGroups(path.absolute(), groups, columns, spool(), decode) for groups in runs)
+    remote = RemoteFiles(options.storage_options) if bucket else None
+    start = f"{bucket}{uuid.uuid4().hex}" if bucket else str(spool())
+    tasks = (_RowGroups(path, groups, columns, start, remote, decode) for groups in runs)
+    ray = None if bucket and path.is_copy else options.ray  # only this machine has the copy
     found: dict[str, list[Any]] = {name: [] for name in columns.embedded}
     with progress_bar("reading", metadata.num_rows, "row") as bar:
-        for parts in run_tasks(_read_groups, tasks, workers=options.workers, ray=options.ray):
+        for parts in run_tasks(_read_groups, tasks, workers=options.workers, ray=ray):
             for part in parts:
                 bar.update(max(map(len, part.values()), default=0))
                 for name, cells in part.items():
@@ -140,19 +165,36 @@ def read_embedded(
 
 def _read_groups(task: _RowGroups) -> list[dict[str, list[Any]]]:
     parts = []
-    try:
-        with open(f"{task.spool}-{task.groups[0]}", "wb") as spool:
-            for part in _batches(task):
-                for name in task.columns.embedded:
-                    mark = task.columns.marks.get(name)
-                    part[name] = [_spooled(v, spool, mark, task.decode) for v in part[name]]
-                parts.append(part)
-    except OSError as error:
-        place = task.spool.parent
-        raise StorageError(
-            f"Cannot write to {place}: {error.strerror}. {SCRATCH_ADVICE}"
-        ) from error
+    with _spooling(f"{task.spool}-{task.groups[0]}", task.remote) as keep:
+        for part in _batches(task):
+            for name in task.columns.embedded:
+                mark = task.columns.marks.get(name)
+                part[name] = [_spooled(v, keep, mark, task.decode) for v in part[name]]
+            parts.append(part)
     return parts
+
+
+@contextlib.contextmanager
+def _spooling(place: str, remote: RemoteFiles | None) -> Iterator[_Keep]:
+    size = 0
+
+    def keep(data: bytes) -> FileSlice | ShardField:
+        nonlocal size
+        start, size = size, size + len(data)
+        file.write(data)
+        if remote:
+            return ShardField(place, start, len(data), xxhash.xxh64_intdigest(data), remote)
+        return FileSlice(place, start, len(data), xxhash.xxh3_64_intdigest(data))
+
+    try:
+        with remote.store.create(place) if remote else open(place, "wb") as file:
+            yield keep
+    except Error:
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write to {Path(place).parent}: {error.strerror}. {SCRATCH_ADVICE}"
+        ) from error
 
 
 def _batches(task: _RowGroups) -> Iterator[dict[str, list[Any]]]:
@@ -166,15 +208,14 @@ def _batches(task: _RowGroups) -> Iterator[dict[str, list[Any]]]:
             yield batch.to_pydict()
 
 
-def _spooled(value: Any, spool: BinaryIO, mark: str | None, decode: bool) -> Any:
+def _spooled(value: Any, keep: _Keep, mark: str | None, decode: bool) -> Any:
     """A struct with no bytes names a file on disk, and gives that path."""
     if isinstance(value, list):
-        return [_spooled(each, spool, mark, decode) for each in value]
+        return [_spooled(each, keep, mark, decode) for each in value]
     data, name = (value["bytes"], value.get("path")) if isinstance(value, dict) else (value, None)
     if data is None:
         return name
-    content = FileSlice(spool.name, spool.tell(), len(data), xxhash.xxh3_64_intdigest(data))
-    spool.write(data)
+    content = keep(data)
     extension = content_type(data, stored_field(name or ""))
     if mark == "Image" and extension not in IMAGE_TYPES:
         extension = "jpg"  # whose check says what is wrong with it

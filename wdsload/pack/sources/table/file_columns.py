@@ -184,7 +184,7 @@ def advice(table: TableCells) -> str:
         return f"Add {flags[0]}"
     if flags:
         return f"Several patterns find files. Choose that of each row's own file: {some(flags)}"
-    folder = table.tree.shown if table.tree.archive else table.tree.root
+    folder = table.tree.shown if table.tree.archive or table.tree.remote else table.tree.root
     return (
         "Give --image a column, or a pattern such as 'images/{id}.jpg', that makes a path from "
         + folder

@@ -4,8 +4,8 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from pathlib import Path, PosixPath
+from typing import Any, NamedTuple
 
 from wdsload.errors import DataError, NotFoundError, UsageError
 from wdsload.format.split_names import split_called
@@ -14,6 +14,7 @@ from wdsload.pack.reports import some
 from wdsload.pack.sources.table.file_types import RECORDED_TYPES
 from wdsload.pack.trees import FileTree
 from wdsload.pack.zips import zip_members
+from wdsload.storage import urls
 
 _KINDS = ".csv, .tsv, .jsonl, .json or .parquet"
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}\b")
@@ -32,6 +33,13 @@ def _is_readable(name: str) -> bool:
     return table_format(name) is not None
 
 
+class _UrlPath(PosixPath):
+    """For messages. A plain Path would drop a slash of the `://`."""
+
+    def __str__(self) -> str:
+        return super().__str__().replace(":/", "://", 1)
+
+
 class FoundTable(NamedTuple):
     source: FileTree  # the folder or zip that was given, or that of the table that was
     name: str  # from there
@@ -39,7 +47,7 @@ class FoundTable(NamedTuple):
 
     @property
     def path(self) -> Path:
-        return Path(self.source.place(self.name))
+        return (_UrlPath if self.source.remote else Path)(self.source.place(self.name))
 
     @property
     def folder(self) -> str:
@@ -63,16 +71,35 @@ def _tree_at(path: Path) -> FileTree:
     return FileTree.at(str(path))
 
 
-def find_tables(src: str) -> tuple[list[FoundTable], list[FoundTable]]:
+def _remote_tree(url: str, storage_options: dict[str, Any] | None) -> FileTree:
+    above, inside = url, ""
+    while name := urls.basename(above):
+        if name.lower().endswith(".zip"):
+            tree = FileTree.at(above.rstrip("/"), storage_options)
+            return tree.below(inside[:-1]) if inside else tree
+        above, inside = urls.parent(above), f"{name}/{inside}"
+    return FileTree.at(url, storage_options)
+
+
+def find_tables(
+    src: str, storage_options: dict[str, Any] | None
+) -> tuple[list[FoundTable], list[FoundTable]]:
     """The tables to pack, and those that are left out since they name no split."""
-    source = Path(src)
-    tree = _tree_at(source)
-    if not tree.archive and not os.path.exists(source):
-        raise NotFoundError(f"{src}: there is no such file or folder.")
-    if tree.root[:-1] in zip_members(tree.archive) if tree.archive else not os.path.isdir(source):
-        if not _is_readable(src):
-            raise UsageError(f"{source} is no table: its name must end in {_KINDS}, or .zip.")
-        return [table_at(source)], []
+    if (path := urls.local_path(src)) is None:
+        source: Path = _UrlPath(urls.redact(src))
+        if _is_readable(src) and not src.endswith("/"):
+            return [
+                FoundTable(_remote_tree(urls.parent(src), storage_options), urls.basename(src))
+            ], []
+        tree = _remote_tree(src, storage_options)
+    else:
+        tree = _tree_at(source := Path(path))
+        if not tree.archive and not os.path.exists(source):
+            raise NotFoundError(f"{src}: there is no such file or folder.")
+        if tree.root[:-1] in zip_members(tree.archive) if tree.archive else not source.is_dir():
+            if not _is_readable(path):
+                raise UsageError(f"{source} is no table: its name must end in {_KINDS}, or .zip.")
+            return [table_at(source)], []
     names = _tables_in(tree)
     by_split, plain = defaultdict(list), _unpartitioned(names)
     for name in names:

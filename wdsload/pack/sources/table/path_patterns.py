@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from wdsload.errors import DataError
+from wdsload.errors import Error
 from wdsload.format.split_names import split_in
 from wdsload.pack.sources.table.file_types import names_recording
 from wdsload.pack.trees import FileTree
@@ -112,7 +112,7 @@ def _names_files(column: str, cells: list[str]) -> bool:
 def _files_called(tree: FileTree, names: set[str]) -> dict[str, list[tuple[str, str]]]:
     """For each name, the folder of each file that has it, and the extension that it lacks."""
     found = defaultdict(list)
-    with contextlib.suppress(DataError):  # a folder that cannot be listed only costs the advice
+    with contextlib.suppress(Error):  # a folder that cannot be listed only costs the advice
         for listing in itertools.islice(tree.walk(), _MOST_FOLDERS_SEARCHED):
             for file in listing.files:
                 for name in file, file.rpartition(".")[0]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wdsload.errors import DataError
+from wdsload.errors import DataError, NotFoundError
 from wdsload.pack.checking import check_data, check_each, check_file
 from wdsload.pack.files import find_path, stored_field
 from wdsload.pack.items import FileSlice, Media, SourceFile
@@ -17,6 +17,7 @@ from wdsload.pack.sources.table.cells import TableCells
 from wdsload.pack.sources.table.embedded import EmbeddedFile
 from wdsload.pack.sources.table.file_columns import FileColumn, advice, lacked_file
 from wdsload.pack.sources.table.file_types import RECORDED_TYPES, UNKNOWN_TYPE, content_type
+from wdsload.pack.stored.shard_fields import ShardField
 from wdsload.pack.trees import FileTree
 from wdsload.pack.zips import zip_members
 
@@ -26,7 +27,7 @@ _NO_SUCH_FILE = "there is no such file"
 _OWN_FIELDS = ("txt", "json")  # which the row's cells fill
 
 # A field's name, where its bytes are, and its size if it is an image.
-StoredFile = tuple[str, SourceFile | FileSlice, Media | None]
+StoredFile = tuple[str, SourceFile | FileSlice | ShardField, Media | None]
 # A file's whole path if it is not the tree's root and the cell, its type, size, stamp and media.
 _Checked = tuple[str | None, str, int, int, Media | None]
 
@@ -63,7 +64,7 @@ def checked_files(
             continue
         files: list[StoredFile] = []
         for prefix, cell in _numbered(columns, row):
-            content: SourceFile | FileSlice
+            content: SourceFile | FileSlice | ShardField
             if isinstance(cell, EmbeddedFile):
                 name, kind, content, media, fault = cell
             elif isinstance(result := checked.get(cell, "its list of files has a gap"), str):
@@ -105,7 +106,7 @@ def _type_of(cell: Any, checked: Mapping[str, _Checked | str]) -> str | None:
 
 def _from_source(table: TableCells, written: str) -> str:
     name = written.replace("\\", "/")
-    if name.startswith(table.tree.root):
+    if name.startswith("/"):
         name = name.removeprefix(table.tree.root)
     return posixpath.normpath(name if name.startswith("/") else table.folder + name)
 
@@ -151,7 +152,14 @@ def _facts(tree: FileTree, name: str, decode: bool) -> tuple[str, int, int, Medi
 
 def _respelt(tree: FileTree, written: str) -> str | None:
     """The whole path of the file that a person meant."""
-    if tree.archive is None:
+    if tree.archive is None and tree.remote is None:
         return str(found) if (found := find_path(written, [Path(tree.root)])) else None
     name = posixpath.normpath(tree.root + written.replace("\\", "/"))
-    return name if name in zip_members(tree.archive) else None
+    if tree.archive:
+        return name if name in zip_members(tree.archive, tree.remote) else None
+    assert tree.remote is not None
+    try:
+        tree.remote.store.stat(tree._replace(root="").address(name))
+    except NotFoundError:
+        return None
+    return name

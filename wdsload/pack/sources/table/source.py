@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import itertools
 import logging
@@ -44,6 +45,10 @@ from wdsload.pack.sources.table.splits import (
     splits_in_paths,
 )
 from wdsload.pack.sources.table.spool import spool_folder
+from wdsload.pack.stored.bucket_spool import spool_in
+from wdsload.pack.stored.remote_files import is_url
+from wdsload.storage import Store
+from wdsload.storage.urls import redact
 
 HELP = "A CSV, JSON or Parquet table of images, videos, sounds or text, or a folder or zip of such."
 EXAMPLE = """
@@ -121,7 +126,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--scratch",
         type=Path,
         metavar="DIR",
-        help="where embedded files wait to be shuffled (default: a local OUT, else TMPDIR)",
+        help="where embedded files wait to be shuffled (default: inside OUT, or TMPDIR)",
     )
 
 
@@ -132,15 +137,20 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
         def spool(number: object) -> Path:
             return folder() / str(number)
 
+        bucket = None
+        if options.ray is not None and is_url(args.out) and not args.scratch:
+            store = stack.enter_context(contextlib.closing(Store(options.storage_options)))
+            bucket = stack.enter_context(spool_in(args.out, store))
+        options = dataclasses.replace(options, reads_urls=bool(bucket) or is_url(args.src))
         problems = Problems()
-        splits, facts = _read_splits(args, spool, problems, options)
+        splits, facts = _read_splits(args, spool, bucket, problems, options)
         labels = Counter(sample.label for samples in splits.values() for sample in samples)
         stored, classes, odd = _stored_labels(labels, facts, args)
         splits = _without_faults(splits, odd, problems)
         everything = [sample for samples in splits.values() for sample in samples]
         problems.settle(options.on_error, len(everything))
         if not everything:
-            raise DataError(f"{args.src} has no usable rows, so there is nothing to pack.")
+            raise DataError(f"{redact(args.src)} has no usable rows, so there is nothing to pack.")
         bare = [sample.name for sample in everything if sample.label not in stored]
         if bare and (stored or args.label):
             log.warning(
@@ -159,6 +169,7 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
 def _read_splits(
     args: argparse.Namespace,
     spool: Callable[[object], Path],
+    bucket: str | None,
     problems: Problems,
     options: PackOptions,
 ) -> tuple[dict[str, list[_TableSample]], _ClassFacts]:
@@ -172,7 +183,9 @@ def _read_splits(
 
     hints = TableHints(wanted, IMAGE_COLUMNS, args.columns or ())
     tables = [
-        t for t in read_tables(args.src, hints, spool, args.decode, problems, options) if t.rows
+        t
+        for t in read_tables(args.src, hints, spool, bucket, args.decode, problems, options)
+        if t.rows
     ]
     labels = [_label_column(table, args.label) for table in tables]
     texts = [_column(table, "--text", args.text, _TEXT_COLUMNS) for table in tables]
