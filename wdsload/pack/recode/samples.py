@@ -15,7 +15,7 @@ from wdsload.format.media_headers import (
     probe,
 )
 from wdsload.native.orientation import orientation
-from wdsload.pack.items import FilePart, Item, Media, SourceFile, stored_bytes
+from wdsload.pack.items import COLUMNS_FIELD, FilePart, Item, Media, SourceFile, stored_bytes
 from wdsload.pack.options import Recoding
 from wdsload.pack.recode import images
 from wdsload.pack.recode.coco_entries import shrunk_entry
@@ -27,7 +27,8 @@ from wdsload.pack.transcode import is_larger, transcode
 
 Sample = tuple[dict[str, bytes], dict[str, Media]]
 
-_UNSCALED = ("cls", MULTI_HOT_FIELD, "txt", "json")  # a label, a caption and a table's row
+# Labels, a caption, and the columns of a table or a selection.
+_UNSCALED = ("cls", MULTI_HOT_FIELD, "txt", "json", COLUMNS_FIELD)
 
 
 class Recoder(NamedTuple):
