@@ -37,7 +37,6 @@ ENCODINGS = [
     ("avi", "mpeg4", {"g": "8", "bf": "2"}),
     ("avi", "mpeg4", {"g": "8", "bf": "2", **FINE}),
     ("avi", "mjpeg", {"pixel_format": "yuvj420p"}),
-    ("mp4", "mpeg4", {"g": "8", "bf": "2", **FINE}),
     ("mp4", "libvpx-vp9", {"g": "8", "deadline": "realtime"}),
     ("mp4", "libsvtav1", {"preset": "12", "svtav1-params": "lp=1:scm=1"}),
     ("avi", "libx264", {"g": "8"}),
@@ -264,6 +263,18 @@ def test_packets_that_give_no_frame_are_not_counted(tmp_path, kind):
     assert Video(data).times == pytest.approx(np.arange(len(expected)) / 25)
     for number, frame in enumerate(expected):
         assert np.array_equal(Video(data)[number], frame)
+
+
+@pytest.mark.parametrize("kind", ["mp4", "matroska"])
+def test_b_frames_that_are_stamped_in_stored_order_come_as_they_are_shown(tmp_path, kind):
+    path = write_video(tmp_path / "a.mp4", moving(12), options=ENCODINGS[0][2])
+    with av.open(path) as source, av.open(file := io.BytesIO(), "w", kind) as out:
+        stream = out.add_stream_from_template(source.streams.video[0])
+        for at, packet in enumerate(packet for packet in source.demux() if packet.size):
+            packet.stream, packet.pts, packet.dts = stream, *[at * packet.duration] * 2
+            out.mux(packet)
+    for number, frame in enumerate(decode_in_order(path.read_bytes())):
+        assert np.array_equal(Video(file.getvalue())[number], frame)
 
 
 def test_a_stream_without_timestamps_has_times_by_its_rate(tmp_path):

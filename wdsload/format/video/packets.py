@@ -15,8 +15,9 @@ from wdsload.format.video.frame_headers import MPEG4_B_FRAME, mpeg4_frames, vp8_
 from wdsload.format.video.mp4 import SampleTable, sample_table
 
 # Codecs in which a packet is one shown frame, so that packets can be counted for frames.
-_IN_ORDER = frozenset({"vp8", "vp9", "av1", "mjpeg", "prores", "png", "ffv1", "mpeg4"})
-_FRAME_PER_PACKET = _IN_ORDER | {"h264", "hevc"}
+_IN_ORDER = {"vp8", "vp9", "av1", "mjpeg", "prores", "png", "ffv1"}
+_COUNTED = dict.fromkeys(["mov", "matroska"], _IN_ORDER | {"h264", "hevc"})
+_COUNTED["avi"] = _IN_ORDER | {"mpeg4"}
 _BY_TABLE = frozenset({"h264", "hevc", "vp9", "av1"})  # FFmpeg adds nothing to their packets
 
 
@@ -130,16 +131,13 @@ def _read(stream: Any, codec: str) -> Packets:
 
 def _shown(packets: list[Any], codec: str, container: str) -> list[int]:
     """The packets that each give a frame at their stamp, or none if that is not certain."""
-    if codec not in {"mov": _FRAME_PER_PACKET, "matroska": _FRAME_PER_PACKET, "avi": _IN_ORDER}.get(
-        container, ()
-    ):
+    if codec not in _COUNTED.get(container, ()):
         return []
     if codec == "mpeg4":
         kinds = [*map(mpeg4_frames, packets)]
         if any(len(own) != 1 or None in own for own in kinds):
             return []
-        if container == "avi":
-            _stamp_as_shown(packets, [own == [MPEG4_B_FRAME] for own in kinds])
+        _stamp_as_shown(packets, [own == [MPEG4_B_FRAME] for own in kinds])
     shown = [at for at, packet in enumerate(packets) if not packet.is_discard]
     return [at for at in shown if codec != "vp8" or vp8_is_shown(packets[at])]
 

@@ -183,6 +183,8 @@ class VideoStream:
                     continue
                 packet = packet_of(memoryview(packet)[:size], packet.pts)
             for frame in self._decode(packet, "DEFAULT" if at in wanted else skip):
+                if self._is_in_stored_order and self._context.has_b_frames:
+                    raise DataError("its stamps may not be those at which frames are shown")
                 if frame.pts == self._stamps[key]:
                     # Containers also call a frame key at which a gradual refresh only begins.
                     is_anchored |= frame.key_frame and frame.pict_type == _INTRA_PICTURE
@@ -192,6 +194,11 @@ class VideoStream:
                     if not due:
                         return
         raise DataError("a frame does not decode from its key frame")
+
+    @cached_property
+    def _is_in_stored_order(self) -> bool:
+        """A raw stream that was copied into a container is stamped so, even if it has B-frames."""
+        return self._codec in ("h264", "hevc") and self._stamps == sorted(self._stamps)
 
     @cached_property
     def _may_skip(self) -> bool:
