@@ -128,8 +128,42 @@ def test_expand_gives_several_views(opened):
     (batch,) = clips(views, 2, fps=5, start="variant", times="at").batch(3).load()
     assert numbers_of(batch["video"]) == [[0, 5], [12, 17], [25, 30]]
     assert batch["at"].shape == (3, 2)
-    with pytest.raises(UsageError, match="variant to be seconds, but one has none"):
+    with pytest.raises(UsageError, match="variant to be seconds from 0, but one has none"):
         clips(opened(STEADY), 2, fps=5, start="variant")[0]
+
+
+@pytest.mark.parametrize(
+    ("variant", "error", "said"), [(-0.5, UsageError, "has -0.5"), (30, DataError, "past its end")]
+)
+def test_a_variant_outside_the_video_is_refused(opened, variant, error, said):
+    with pytest.raises(error, match=said):
+        clips(opened(STEADY).expand(lambda _: [variant]), 2, fps=5, start="variant")[0]
+
+
+def test_two_cameras_start_together_and_two_views_of_one_do_not(tmp_path):
+    with wdsload.ShardWriter(tmp_path) as writer:
+        writer.write({"__key__": "a", "mp4": STEADY, "wrist.mp4": STEADY})
+    clip, data = decoders.clip(2, stride=1), wdsload.open(tmp_path).repeat(8)
+    named = {"top": ("mp4", clip), "again": ("mp4", clip), "wrist": ("wrist.mp4", clip)}
+    (batch,) = data.decode(**named).batch(8).load()
+    assert numbers_of(batch["wrist"]) == numbers_of(batch["top"]) != numbers_of(batch["again"])
+
+
+def test_a_transform_of_a_video_without_a_clip_is_refused(opened):
+    whole = opened(STEADY).decode(video="mp4")
+    with pytest.raises(UsageError, match=r"would do nothing.*decoders\.clip"):
+        whole.transform("video", v2.Resize(8))[0]
+    first = whole.transform("video", lambda video: torch.from_numpy(video[0]).permute(2, 0, 1))
+    assert first.transform("video", v2.Resize(6))[0]["video"].shape == (3, 6, 8)
+
+
+def test_a_video_of_another_type_is_named_with_its_cure(tmp_path):
+    with wdsload.ShardWriter(tmp_path) as writer:
+        writer.write({"__key__": "a", "mp4": STEADY, "cls": 0})
+        writer.write({"__key__": "b", "mov": STEADY, "cls": 0})
+    with pytest.raises(DataError, match="write 'mp4;mov' in decode"):
+        clips(wdsload.open(tmp_path), 2)[1]
+    assert numbers_of(clips(wdsload.open(tmp_path), 2, field="mp4;mov")[1]["video"]) == [0, 39]
 
 
 def test_a_zip_of_frames_has_clips_but_no_times(opened):

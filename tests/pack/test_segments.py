@@ -1,10 +1,12 @@
 """`pack --segment`: nothing is lost, and a file's segments stay together."""
 
 import gc
+import io
 import os
 import shutil
 import threading
 
+import av
 import numpy as np
 import pytest
 
@@ -85,6 +87,34 @@ def test_a_segment_of_an_mp4_has_the_sound_of_its_own_frames(tmp_path, flags):
     for part, start in zip(parts, starts, strict=True):
         own = whole[:, round(48000 * start) :][:, :48000]
         assert np.abs(samples_of(part)[:, :48000] - own).mean() < 0.02  # AAC's noise is random
+
+
+@pytest.mark.parametrize("delay", [0, 500])
+def test_sound_and_duration_go_by_the_picture_whole_and_in_segments(tmp_path, delay):
+    file = film(tmp_path / "in" / "a.mkv", sound="flac", times=range(delay, 4000, 100))
+    heard = samples_of(file.read_bytes())[0, 48 * delay :]
+    _, parts, starts = segments(file)
+    for part, start in zip([file.read_bytes(), *parts], [0, *starts], strict=True):
+        own, at = wdsload.decoders.audio()(part)[0].numpy(), round(48000 * start)
+        near = (heard[max(at + shift, 0) :][:2000] for shift in range(-48, 49))  # a millisecond
+        assert any(np.allclose(own[:2000], each, atol=1e-4) for each in near)
+    column = wdsload.open(tmp_path / "out").table("key", "duration").sort_by("key")["duration"]
+    assert column.to_pylist() == pytest.approx([wdsload.Video(part).duration for part in parts])
+
+
+def test_a_sound_that_starts_late_begins_with_silence(tmp_path):
+    whole = film(tmp_path / "a.mkv", sound="pcm_s16le").read_bytes()
+    with av.open(io.BytesIO(whole)) as source, av.open(tmp_path / "late.mkv", "w") as out:
+        tracks = [*map(out.add_stream_from_template, source.streams)]
+        for packet in source.demux():
+            if packet.size:
+                if packet.stream.type == "audio":
+                    packet.pts = packet.dts = packet.pts + 1000
+                packet.stream = tracks[packet.stream_index]
+                out.mux(packet)
+    late, plain = map(wdsload.decoders.audio(), [(tmp_path / "late.mkv").read_bytes(), whole])
+    assert not late[:, :48000].any()
+    assert late[:, 48000:].equal(plain)
 
 
 @pytest.mark.parametrize(

@@ -157,6 +157,21 @@ def test_a_paired_file_of_unknown_meaning_is_refused(tmp_path, capsys, name, dat
     assert cause in capsys.readouterr().err
 
 
+def test_a_second_camera_is_recoded_but_exact_values_are_not(tmp_path, capsys):
+    times = range(0, 500, 100)
+    film(tmp_path / "in/a.mp4", times=times)
+    film(tmp_path / "wrist/a.webm", "libvpx", {}, times=times)
+    depth = film(tmp_path / "depth/a.mkv", "ffv1", {}, times=times, pix_fmt="gray16le")
+    wrist, deep = (f"--with={name}={tmp_path / name}" for name in ("wrist", "depth"))
+    small = only_sample(pack("folder", tmp_path / "in", tmp_path / "a", wrist, "--short-side", 24))
+    assert {wdsload.Video(small[name]).size for name in ("mp4", "wrist.mp4")} == {(32, 24)}
+    quick = only_sample(pack("folder", tmp_path / "in", tmp_path / "b", wrist, deep, "--transcode"))
+    assert ({*quick}, quick["depth.mkv"]) == ({"mp4", "wrist.mp4", "depth.mkv"}, depth.read_bytes())
+    command = "folder", tmp_path / "in", tmp_path / "c", deep, "--short-side", 24
+    assert run("pack", *command) == 2
+    assert "its depth.mkv" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("turn", [1, 6])
 def test_cocos_objects_shrink_with_their_photo(tmp_path, turn):
     box = {"image_id": 1, "category_id": 1, "bbox": [30, 0, 30, 60], "area": 1800}

@@ -101,7 +101,10 @@ def with_images(
 ) -> "Pipeline":
     """The samples that have an image, with the label and the caption if all have those."""
     if not (fields := image_fields(dataset)):
-        raise UsageError(f"There is no image field among {', '.join(dataset.fields)}.")
+        raise UsageError(
+            f"There is no image field among {', '.join(dataset.fields)}. For clips or other "
+            "values, name a pipeline of your own with --pipeline."
+        )
     counts = dataset.field_counts
     if sum(counts[field] for field in fields) < dataset.count:
         pipeline = pipeline.filter(lambda sample: any(field in sample.fields for field in fields))

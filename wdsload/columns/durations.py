@@ -4,6 +4,7 @@ import contextlib
 import io
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from wdsload.dataset.dataset import Dataset
 from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import Error
 from wdsload.format import mp3
-from wdsload.format.containers import import_av, open_media
+from wdsload.format.containers import import_av, main_video, open_media
 from wdsload.format.index import HEAD_BYTES
 from wdsload.format.media_headers import AUDIO_TYPES, VIDEO_TYPES, field_type
 from wdsload.storage import urls
@@ -28,7 +29,7 @@ _LOCAL_WINDOW, _REMOTE_WINDOW = 64 * 2**10, 512 * 2**10
 _REQUESTS_FOR_A_SHARD = 8
 _BARE_STREAMS = frozenset({"aac", "h264", "hevc", "m4v", "mjpeg", "mpegvideo"})  # with no header
 _ID3V1_SIZE = 128  # the tag after an MP3
-_METHOD = 2  # of measuring; values that another one cached are not used
+_METHOD = 3  # of measuring; values that another one cached are not used
 
 
 class DurationColumn(TableColumn):
@@ -100,9 +101,7 @@ def _measured(file: "_Member | io.BytesIO", *, is_trimmed: bool = False) -> floa
     """By the header, or by all the packets where FFmpeg could only guess from the first."""
     av = import_av()
     with open_media(file) as container:
-        cover = av.stream.Disposition.attached_pic
-        videos = [each for each in container.streams.video if not each.disposition & cover]
-        stream = [*videos, *container.streams.audio][0]
+        stream = main_video(container) or container.streams.audio[0]
         is_stated = container.format.name not in _BARE_STREAMS
         if container.format.name == "mp3":
             is_stated = _states_length(file)
@@ -112,11 +111,22 @@ def _measured(file: "_Member | io.BytesIO", *, is_trimmed: bool = False) -> floa
         if is_stated and stream.duration is not None:
             return float(stream.duration * stream.time_base)
         if is_stated and container.duration is not None:
-            return container.duration / av.time_base
+            is_shared = stream.type == "video" and container.streams.audio
+            own = _seconds_by_last_packets(container, stream) if is_shared else 0
+            return own or container.duration / av.time_base
         ticks = sum(packet.duration or 0 for packet in container.demux(stream))
         if container.format.name == "mp3":
             ticks -= stream.start_time or 0  # the encoder's delay
         return float(ticks * stream.time_base)
+
+
+def _seconds_by_last_packets(container: Any, picture: Any) -> float:
+    """Matroska states one length for the whole file, whose sound may outlast its picture."""
+    with contextlib.suppress(import_av().FFmpegError):  # without a seek, all packets are read
+        container.seek(container.duration + (container.start_time or 0))
+    start = picture.start_time or 0
+    ends = (p.pts + (p.duration or 0) for p in container.demux(picture) if p.pts is not None)
+    return float((max(ends, default=start) - start) * picture.time_base)
 
 
 def _states_length(file: "_Member | io.BytesIO") -> bool:

@@ -40,6 +40,12 @@ def open_media(file: io.IOBase) -> Any:
     return container
 
 
+def main_video(container: Any) -> Any:
+    """The first video stream that is not a cover, or None."""
+    cover = import_av().stream.Disposition.attached_pic
+    return next((each for each in container.streams.video if not each.disposition & cover), None)
+
+
 def check_sound_size(data: bytes | memoryview) -> None:
     if not data:
         raise DataError("the file is empty")

@@ -4,7 +4,8 @@ import itertools
 import time
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 
-from wdsload.format.media_headers import IMAGE_TYPES, field_type
+from wdsload.errors import UsageError
+from wdsload.format.media_headers import IMAGE_TYPES, VIDEO_TYPES, field_type
 from wdsload.ops.chunk_values import Absent, Values, allocate_new
 from wdsload.ops.decode.audio import AudioDecoder
 from wdsload.ops.decode.clips import ClipDecoder
@@ -13,10 +14,11 @@ from wdsload.ops.decode.sounds import DecodeSounds
 from wdsload.ops.decode.values import DecodeLists, DecodeValues
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.stage_routes import StageRoutes
-from wdsload.ops.user_code.calls import Calls
+from wdsload.ops.user_code.calls import Calls, label
 from wdsload.ops.vision.arrays import ConvertArrays
 from wdsload.ops.vision.chains.chain import Chain
 from wdsload.ops.vision.chains.drawing import Finish
+from wdsload.ops.vision.chains.recognise import is_library_transform
 from wdsload.ops.vision.clips import RenderClips, clip_chain
 from wdsload.ops.vision.feature_operations import RenderLists
 from wdsload.ops.vision.records import RecordCrops
@@ -28,7 +30,8 @@ from wdsload.ops.vision.render import (
     RenderImages,
     RenderMasks,
 )
-from wdsload.spec.stages import Decode, Slot, Stage, slots_of
+from wdsload.ops.vision.targets import moves_pixels
+from wdsload.spec.stages import Apply, Decode, Slot, Stage, slots_of
 
 Seconds = dict[str, float]
 
@@ -51,6 +54,9 @@ class Program:
         self._fields, self._options, slots = fields, Decode(), slots_of(stages, fields)
         if stages and isinstance(stages[0], Decode):
             self._options, stages = stages[0], stages[1:]
+        for slot in slots:
+            if (types := self._types(slot)) and types <= VIDEO_TYPES:
+                _refuse_idle_transform(slot, stages)
         empty = {slot.name: chain for slot in slots if (chain := self._empty_chain(slot))}
         optional = {slot.name for slot in slots if slot.if_absent == "none"}  # fn may get None
         arrays = frozenset(slot.name for slot in slots if slot.decoder is raw)
@@ -145,7 +151,9 @@ class Program:
                 elif number == min(own):
                     yield DecodeLists(slot.name, {n: self._plain(s, n) for n, s in own.items()})
             elif member and member.chain.subject == "clip":
-                yield RenderClips(member, on_device)
+                clips = [each for each in slots[:number] if isinstance(each.decoder, ClipDecoder)]
+                view = sum(not {*each.fields}.isdisjoint(slot.fields) for each in clips)
+                yield RenderClips(member, on_device, view)
             elif member and member.chain.subject == "mask" and member.chain.taken:
                 yield RenderMasks([member])
             elif member and member.chain.subject == "image":
@@ -178,6 +186,19 @@ class Program:
         if type(slot.decoder) is AudioDecoder:
             return DecodeSounds(slot, number, slot.decoder)
         return DecodeValues(slot, number, self._types(slot), self._options)
+
+
+def _refuse_idle_transform(video: Slot, stages: Sequence[Stage]) -> None:
+    """torchvision hands back what it does not know, such as a `Video` that has no frames yet."""
+    for stage in stages:
+        if not isinstance(stage, Apply) or stage.names is None or video.name in stage.names:
+            is_own = isinstance(stage, Apply) and stage.names == (video.name,)
+            if is_own and is_library_transform(stage.fn) and moves_pixels(stage.fn):
+                raise UsageError(
+                    f"{label(stage)} would do nothing: no frames are chosen. In decode, write "
+                    f"{video.name}=({';'.join(video.fields)!r}, wdsload.decoders.clip(16, fps=4))."
+                )
+            return
 
 
 def _turn_checks(

@@ -8,11 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsload.errors.redaction import scrub
+from wdsload.format.media_headers import AUDIO_TYPES, VIDEO_TYPES
 from wdsload.plan.position import Position
 from wdsload.read.local import Arena, ChunkBytes, FieldReader
 from wdsload.read.samples import BadSamples, SampleFault, Samples, Window
 from wdsload.spec.definition import Branch, Definition
 from wdsload.spec.stages import slots_of
+
+_TIMED = VIDEO_TYPES, AUDIO_TYPES
 
 LOOKAHEAD_BYTES = 2**30
 Explanation = list[tuple[str, str]]  # topic and text
@@ -152,6 +155,8 @@ def _lacks(wanted: tuple[str, ...], present: list[str], branch: Branch, advice: 
             f". A field's name is all that follows the first dot of its file's name, so name "
             f'{dotted[0]!r} in decode, or open the shards with group="last_dot"'
         )
+    elif alike := [f for kind in _TIMED if kind & {*wanted} for f in present if f in kind]:
+        cause += f". To take either type, write {';'.join([*wanted, alike[0]])!r} in decode"
     else:
         cause += advice
     return cause

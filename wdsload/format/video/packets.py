@@ -10,7 +10,7 @@ import numpy as np
 from wdsload import native
 from wdsload.errors import DataError
 from wdsload.errors.no_decoder import NoDecoderError
-from wdsload.format.containers import VIDEO_FORMATS, declared_size, import_av
+from wdsload.format.containers import VIDEO_FORMATS, declared_size, import_av, main_video
 from wdsload.format.video.frame_headers import MPEG4_B_FRAME, mpeg4_frames, vp8_is_shown
 from wdsload.format.video.mp4 import SampleTable, sample_table
 
@@ -58,9 +58,7 @@ def open_video(file: BinaryIO, data: bytes, *, headers_only: bool) -> Any:
     container = av.open(
         file, "r", options=limits, container_options=allowed, metadata_errors="ignore"
     )
-    cover = av.stream.Disposition.attached_pic
-    stream = next((s for s in container.streams.video if not s.disposition & cover), None)
-    if stream is None:
+    if (stream := main_video(container)) is None:
         raise DataError("the file has no video stream")
     if stream.codec_context is not None:
         stream.codec_context.thread_count = 1  # there is a thread or a process for each core

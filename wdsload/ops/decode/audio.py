@@ -44,6 +44,8 @@ def audio(
     """
     if isinstance(rate, bytes):
         raise UsageError('Call decoders.audio, as in ("flac", decoders.audio(rate=16000)).')
+    if mono not in (True, False):
+        raise UsageError(f"mono is True or False, not {mono!r}. For a piece, write seconds={mono}.")
     _import_libraries()
     rate = None if rate is None else whole("rate", rate, 1, _MAX_RATE)
     if start not in ("random", "center", "variant") and not is_time(start):

@@ -10,10 +10,12 @@ import torch
 from torchvision import tv_tensors
 
 from wdsload import native
-from wdsload.errors import UsageError
+from wdsload.errors import DataError, UsageError
 from wdsload.ops.decode.video import BriefVideo
 
 Start = Literal["random", "center", "variant"] | float
+
+_LATE = 0.5  # seconds by which a header, and so the column duration, may overstate a video
 
 
 def clip(
@@ -100,6 +102,11 @@ class ClipDecoder:
                 "A zip of frames has no times, so its clip cannot have fps, times or a start in "
                 'seconds. Use stride, with start="random" or "center".'
             )
+        if timeline and self.start == "variant" and (seconds or 0) > timeline.duration + _LATE:
+            raise DataError(
+                f"its variant, {seconds:g}, lies past its end at {timeline.duration:g} seconds. "
+                "Give expand starts in seconds, not frames, that stay within the column duration"
+            )
         if timeline and self.fps:
             if seconds is None:
                 room = max(timeline.duration - steps[-1] / self.fps - 2 * timeline.slack, 0)
@@ -122,11 +129,12 @@ class ClipDecoder:
     def _seconds(self, variant: Any) -> float | None:
         if self.start != "variant":
             return None if isinstance(self.start, str) else self.start
-        if not _is_number(variant):
+        if not _is_number(variant) or variant < 0:
             had = "none" if variant is None else repr(variant)
             raise UsageError(
-                f'clip(start="variant") needs each entry\'s variant to be seconds, but one has '
-                f"{had}. Give them before decode, as in expand(lambda m: [0, 2.5, 5])."
+                f'clip(start="variant") needs each entry\'s variant to be seconds from 0, but one '
+                f"has {had}. Give them before decode, as in "
+                "expand(lambda m: np.arange(0, m.duration, 2).tolist())."
             )
         return float(variant)
 

@@ -17,11 +17,12 @@ import numpy as np
 from wdsload.errors import DataError
 from wdsload.errors.no_decoder import NoDecoderError
 from wdsload.format import flac, mp3, wav
-from wdsload.format.containers import import_av, open_media
+from wdsload.format.containers import import_av, main_video, open_media
 
 _BLOCK_VALUES = 2**18
 _FULL_SCALES = {"u1": 2**7, "<i2": 2**15, "V3": 2**31, "<i4": 2**31}
 _LOUDEST = 1e30  # more could add up to infinity
+_MOST_SECONDS_APART = 3600  # beyond that, picture and sound go by different clocks
 _MP3_SLACK = 4 * 1152  # samples that may be the encoder's own
 
 
@@ -140,11 +141,16 @@ def ffmpeg_blocks(data: bytes) -> Iterator[tuple[int, np.ndarray]]:
             if stream.codec_context is None:
                 raise NoDecoderError("a sound whose codec PyAV lacks", 'decode(a=("wav", read))')
             stream.codec_context.options = {"err_detect": "crccheck+explode"}
-            waiting = av.AudioFifo()
+            waiting, early = av.AudioFifo(), None
             for frame in itertools.chain(container.decode(stream), [None]):
                 if frame is not None:
+                    if early is None:
+                        early = _samples_before_picture(container, frame)
+                        yield from _silence(-early, frame)
                     frame.pts = None
                     waiting.write(frame)
+                    if (dropped := min(early, waiting.samples)) > 0:
+                        early -= waiting.read(dropped).samples
                 if waiting.samples > (0 if frame is None else 2**15):
                     yield (part := waiting.read()).sample_rate, _floats(part)
             stated = _stated_samples(data, container.format.name, stream)
@@ -157,6 +163,20 @@ def ffmpeg_blocks(data: bytes) -> Iterator[tuple[int, np.ndarray]]:
         raise DataError(
             f"the clip was cut short or damaged: it has {samples:,} of {stated:,} samples"
         )
+
+
+def _samples_before_picture(container: Any, first: Any) -> int:
+    """A video's sound counts from its first frame, as its clips do. Negative if it starts later."""
+    picture = main_video(container)
+    if picture is None or picture.start_time is None or first.pts is None:
+        return 0
+    seconds = picture.start_time * picture.time_base - first.pts * first.time_base
+    return round(seconds * first.rate) if abs(seconds) < _MOST_SECONDS_APART else 0
+
+
+def _silence(samples: int, like: Any) -> Iterator[tuple[int, np.ndarray]]:
+    for left in range(samples, 0, -(2**15)):
+        yield like.rate, np.zeros((min(left, 2**15), like.layout.nb_channels), np.float32)
 
 
 def _floats(frame: Any) -> np.ndarray:

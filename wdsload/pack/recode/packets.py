@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 from wdsload.errors import DataError
-from wdsload.format.containers import import_av, open_media
+from wdsload.format.containers import import_av, main_video, open_media
 from wdsload.format.video.frame_headers import mpeg4_frames
 
 _EARLIER_SECONDS = 5
@@ -39,12 +39,9 @@ def create_media(file: BinaryIO, kind: str, **options: str) -> Any:
 
 
 def picture_stream(container: Any) -> Any:
-    """The first video stream that is not a cover."""
-    cover = import_av().stream.Disposition.attached_pic
-    for stream in container.streams.video:
-        if not stream.disposition & cover and stream.codec_context is not None:
-            return stream
-    raise DataError("it has no video that PyAV can decode")
+    if (stream := main_video(container)) is None or stream.codec_context is None:
+        raise DataError("it has no video that PyAV can decode")
+    return stream
 
 
 def first_tick(container: Any, picture: Any) -> int:

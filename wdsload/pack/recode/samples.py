@@ -20,7 +20,7 @@ from wdsload.pack.options import Recoding
 from wdsload.pack.recode import images
 from wdsload.pack.recode.coco_entries import shrunk_entry
 from wdsload.pack.recode.fields import main_fields, retyped
-from wdsload.pack.recode.packets import timed_media
+from wdsload.pack.recode.packets import picture_stream, timed_media
 from wdsload.pack.recode.segments import cut
 from wdsload.pack.recode.source_files import SourceChanged
 from wdsload.pack.transcode import is_larger, transcode
@@ -74,13 +74,17 @@ class Recoder(NamedTuple):
         for name in mains:
             data, kind = fields[name], field_type(name)
             if kind in VIDEO_TYPES:
-                is_shrunk = short_side is not None and _is_larger_video(data, short_side)
-                if is_shrunk and (paired := next((f for f in others if f not in _UNSCALED), None)):
-                    raise _unknown(item, paired, "it goes with a video")
-                if is_shrunk or self.flags.transcode:
-                    del fields[name]
-                    media.pop(name, None)
-                    fields[retyped(name, "mp4")] = transcode(data, short_side=short_side)
+                cameras = [f for f in others if _is_camera(f, fields[f])]
+                is_shrunk = _is_larger_video(data, short_side)
+                known = *_UNSCALED, *cameras
+                if is_shrunk and (paired := next((f for f in others if f not in known), None)):
+                    raise _unknown(item, paired, "it goes with a video, and is no ordinary one")
+                for own in name, *cameras:
+                    if self.flags.transcode or _is_larger_video(fields[own], short_side):
+                        media.pop(own, None)
+                        made = transcode(fields.pop(own), short_side=short_side)
+                        fields[retyped(own, "mp4")] = made
+                others = [f for f in others if f not in cameras]
             elif kind in IMAGE_TYPES and short_side:
                 size = (media.get(name) or probe(name, data))[:2]
                 if min(size) <= short_side:
@@ -125,7 +129,17 @@ class Recoder(NamedTuple):
         )
 
 
-def _is_larger_video(data: bytes, short_side: int) -> bool:
+def _is_camera(field: str, data: bytes) -> bool:
+    """Whether it is a video of 8 bits and 4:2:0. Any other may hold exact depths or labels."""
+    if field_type(field) not in VIDEO_TYPES:
+        return False
+    with timed_media(io.BytesIO(data)) as source:
+        return picture_stream(source).codec_context.pix_fmt in ("yuv420p", "yuvj420p")
+
+
+def _is_larger_video(data: bytes, short_side: int | None) -> bool:
+    if short_side is None:
+        return False
     with timed_media(io.BytesIO(data)) as source:
         return is_larger(source, short_side)
 
