@@ -190,15 +190,14 @@ class Program:
 
 def _refuse_idle_transform(video: Slot, stages: Sequence[Stage]) -> None:
     """torchvision hands back what it does not know, such as a `Video` that has no frames yet."""
-    for stage in stages:
-        if not isinstance(stage, Apply) or stage.names is None or video.name in stage.names:
-            is_own = isinstance(stage, Apply) and stage.names == (video.name,)
-            if is_own and is_library_transform(stage.fn) and moves_pixels(stage.fn):
-                raise UsageError(
-                    f"{label(stage)} would do nothing: no frames are chosen. In decode, write "
-                    f"{video.name}=({';'.join(video.fields)!r}, wdsload.decoders.clip(16, fps=4))."
-                )
-            return
+    calls = (stage for stage in stages if isinstance(stage, Apply))
+    first = next((call for call in calls if call.names is None or video.name in call.names), None)
+    is_own = first is not None and first.names == (video.name,)
+    if first and is_own and is_library_transform(first.fn) and moves_pixels(first.fn):
+        raise UsageError(
+            f"{label(first)} would do nothing: no frames are chosen. In decode, write "
+            f"{video.name}=({';'.join(video.fields)!r}, wdsload.decoders.clip(16, fps=4))."
+        )
 
 
 def _turn_checks(

@@ -37,8 +37,8 @@ def sample_table(data: bytes, track: int) -> SampleTable | None:
 def _table(boxes: dict[bytes, memoryview], file_size: int) -> SampleTable | None:
     (sizes,) = _columns(boxes[b"stsz"][4:], 1)
     count = len(sizes)
-    durations = _repeated(*_columns(boxes[b"stts"], 2), count)
-    delays = _repeated(*_columns(boxes[b"ctts"], 2), count) if b"ctts" in boxes else 0 * sizes
+    durations = _expanded(boxes[b"stts"], count)
+    delays = _expanded(boxes[b"ctts"], count) if b"ctts" in boxes else 0 * sizes
     stamps = durations.cumsum() - durations + delays
 
     is_wide = b"co64" in boxes
@@ -98,6 +98,11 @@ def _after_dates(header: memoryview) -> int:
 def _columns(box: memoryview, count: int, cell: str = ">u4") -> np.ndarray:
     cells = np.frombuffer(box, cell, count * int.from_bytes(box[4:8]), 8)
     return cells.astype(np.int64).reshape(-1, count).T
+
+
+def _expanded(box: memoryview, total: int) -> np.ndarray:
+    runs, values = _columns(box, 2)
+    return _repeated(runs, values, total)
 
 
 def _repeated(runs: np.ndarray, values: np.ndarray, total: int) -> np.ndarray:

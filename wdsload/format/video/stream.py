@@ -175,7 +175,7 @@ class VideoStream:
             is_spare = at < end and at not in wanted
             if is_spare and self._may_skip and self._marked[at]:
                 continue
-            packet = self._packets[at] if at < end else None  # None drains the decoder
+            packet: Any = self._packets[at] if at < end else None  # None drains the decoder
             if self._codec == "av1" and at < end and at in self._keys:
                 av1 = Av1Sequence.of(packet)
             elif is_spare and av1:  # dav1d cannot be told to skip once it is open
