@@ -34,6 +34,17 @@ def test_any_crop_of_any_size_and_quality_has_pillows_pixels(subsampling):
         assert_crops_are_pillows(rng, encode(image, **options))
 
 
+@pytest.mark.parametrize("step", [255, 500, 1000])
+def test_the_strongest_waves_have_pillows_pixels_with_coarse_steps(step):
+    """Rounding up to a step can double a coefficient. Steps over 255 make tables of 16 bits."""
+    waves = np.cos(np.outer(range(8), np.arange(8) + 0.5) * np.pi / 8).ravel()
+    signs = np.outer(waves, waves)[..., None] * [1, -1, 1]
+    image = Image.fromarray((signs > 0).astype(np.uint8) * 255)
+    for each in image, image.getchannel(0).convert("RGB"):
+        data = encode(each, qtables=[[step] * 64], subsampling="4:4:4")
+        assert_crops_are_pillows(np.random.default_rng(0), data)
+
+
 def test_real_photos_have_pillows_pixels(shared_data):
     rng = np.random.default_rng(0)
     for path in sorted((shared_data / "photos" / "c0").iterdir()):

@@ -2,6 +2,9 @@
  *
  * The arithmetic is libjpeg's, so the pixels are too. This is faster because it transforms two
  * blocks at once, and never packs pixels that the resizing would split again.
+ *
+ * No image's coefficients overflow the transform. Damaged ones can, and then the pixels differ
+ * from libjpeg's, as those of its own versions do from each other.
  */
 #include "isa.h"
 #include "jpeg.h"
