@@ -21,6 +21,8 @@ cases (train and tiny unless given):
   scale, planet         a billion samples' first step; a rank among 1,024 on five billion
   columns               join and where on 10 million samples; a saved selection of a billion
   groups                together beside a DataLoader's samplers; planning 10 million samples
+  keys                  finding a sample among a million by its key, beside a dict
+  first-day             the requests of ranks that open a read-only bucket without indexes
   pack, sources         packing beside webdataset's writer; the recipes beside plain DataLoaders
   recoding              --short-side, --transcode and --segment, beside Pillow and ffmpeg
   device                what --device runs: delivery on a GPU, and a ResNet-50's waiting
@@ -57,6 +59,7 @@ from benchmarks import (
     device,
     first_day,
     groups,
+    keys,
     processors,
     recoding,
     remote,
@@ -115,6 +118,7 @@ CASES = {
     "remote": remote.run,
     "blend": blends.run,
     "groups": groups.run,
+    "keys": keys.run,
     "sequences": sequences.run,
     "budgets": run_budgets,
     "shuffle": shuffling.run,

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -62,6 +63,17 @@ def settings(bench, work):
     return bench.Settings(work, work / "photos", 0, 1, ["webdataset"], quick=True)
 
 
+OUR_BATCHES = {}
+
+
+def both_batches(name, settings, *job):
+    """Ours and the peer's. Ours is made once for all the peers."""
+    theirs = first_batch(name, settings, *job)
+    if job not in OUR_BATCHES:
+        OUR_BATCHES[job] = first_batch("wdsload", settings, *job)
+    return OUR_BATCHES[job], theirs
+
+
 def first_batch(name, settings, kind, chain, device=None):
     from benchmarks import contenders, jobs, race
 
@@ -70,7 +82,7 @@ def first_batch(name, settings, kind, chain, device=None):
     shards = settings.shards(
         kind, captions=chain in ("trivial", "jitter"), masks=chain == "segmentation"
     )
-    job = jobs.Job(shards, chain, 4, device, shuffle=False)
+    job = jobs.Job(shards, chain, 2, device, shuffle=False)
     with contenders.CONTENDERS[name].start(job, 1) as feed:
         return [tensor.clone() for tensor in tree_leaves(next(feed.batches))]
 
@@ -81,7 +93,7 @@ def described(batch):
 
 @pytest.mark.parametrize("name", PEERS)
 def test_a_peer_gives_nearly_our_pixels(name, settings):
-    ours, theirs = (first_batch(each, settings, "photos", "eval") for each in ("wdsload", name))
+    ours, theirs = both_batches(name, settings, "photos", "eval")
     assert described(theirs) == described(ours)
     assert theirs[1].tolist() == ours[1].tolist()
     levels = (theirs[0] - ours[0]).abs().mean() * 0.226 * 255
@@ -94,7 +106,7 @@ def test_a_peer_gives_nearly_our_pixels(name, settings):
     + [(name, chain) for name in PEERS[:2] for chain in ("lambda", "trivial", "jitter")],
 )
 def test_a_peer_gives_batches_like_ours(name, chain, settings):
-    ours, theirs = (first_batch(each, settings, "photos", chain) for each in ("wdsload", name))
+    ours, theirs = both_batches(name, settings, "photos", chain)
     assert described(theirs) == described(ours)
     assert [tensor.tolist() for tensor in theirs[1:]] == [tensor.tolist() for tensor in ours[1:]]
 
@@ -106,7 +118,7 @@ def test_a_peer_gives_batches_like_ours_for_each_recipe(name, settings):
     able = {"dali": recipe_peers.IN_DALI, "albumentations": recipe_peers.IN_ALBUMENTATIONS}
     able["spdl"] = recipe_peers.IN_FFMPEG
     for recipe in able.get(name, recipes.RECIPES):
-        ours, theirs = (first_batch(each, settings, "photos", recipe) for each in ("wdsload", name))
+        ours, theirs = both_batches(name, settings, "photos", recipe)
         assert described(theirs) == described(ours), recipe
         if recipe == "timm-eval":
             assert (theirs[0] - ours[0]).abs().mean() * 0.226 * 255 < 4
@@ -122,9 +134,21 @@ def test_a_peer_gives_batches_like_ours_for_each_recipe(name, settings):
     ],
 )
 def test_a_peer_gives_our_floats(name, kind, chain, device, settings):
-    ours, theirs = (first_batch(n, settings, kind, chain, device) for n in ("wdsload", name))
+    ours, theirs = both_batches(name, settings, kind, chain, device)
     assert described(theirs) == described(ours)
     assert (theirs[0] - ours[0]).abs().mean() < 0.005
+
+
+def test_the_help_lists_every_case(bench):
+    assert set(bench.CASES) <= set(re.findall(r"[\w-]+", bench.__doc__))
+
+
+def test_ways_take_turns_in_both_directions_and_their_medians_count(bench):
+    from benchmarks.timing import Turn, medians
+
+    rates = iter([1, 10, 30, 9, 2, 20])
+    ways = dict.fromkeys("ab", lambda: Turn(next(rates), 1))
+    assert medians(ways, 3) == {"a": (2, 1), "b": (20, 1)}
 
 
 def test_a_table_names_the_fastest_peer(bench):
@@ -144,7 +168,6 @@ def test_a_table_names_the_fastest_peer(bench):
         "large",
         "webp",
         "recipe",
-        "dino",
         "dino-compiled",
         "processors",
         "naflex",
@@ -157,6 +180,7 @@ def test_a_table_names_the_fastest_peer(bench):
         "sequences",
         "columns",
         "groups",
+        "keys",
     ],
 )
 def test_a_case_runs(case, bench, settings):

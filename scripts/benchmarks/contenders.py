@@ -170,7 +170,7 @@ def torchvision(job: Job, workers: int) -> Iterator[Feed]:
     order = random.sample(range(len(samples)), len(samples)) if job.shuffle else range(len(samples))
     loader = DataLoader(Images(), job.batch, sampler=itertools.cycle(order), num_workers=workers)
     with torch_threads(1 if workers else CORES), from_dataloader(loader, workers) as feed:
-        yield feed._replace(batches=map(tensor_chains.batch_finisher(job), feed.batches))
+        yield feed._replace(batches=map(tensor_chains.batch_finisher(job.chain), feed.batches))
 
 
 @contextlib.contextmanager
@@ -302,7 +302,7 @@ def spdl_threads(
 ) -> Iterator[Feed]:
     from spdl.pipeline import PipelineBuilder
 
-    finish, collators = tensor_chains.batch_finisher(job), max(workers // 4, 1)
+    finish, collators = tensor_chains.batch_finisher(job.chain), max(workers // 4, 1)
     order = "completion" if job.shuffle else "input"
     pipeline = (
         PipelineBuilder()

@@ -104,7 +104,7 @@ def mosaics(jpegs: list[bytes]) -> list[bytes]:
     """12 megapixels of photos side by side, since an enlarged photo has too little detail."""
     tiles = itertools.cycle([image.resize((500, 375)) for image in opened(jpegs[:256])])
     large = []
-    for _ in range(4):
+    for _ in jpegs[:4]:
         canvas = Image.new("RGB", (4000, 3000))
         for corner in itertools.product(range(0, 4000, 500), range(0, 3000, 375)):
             canvas.paste(next(tiles), corner)

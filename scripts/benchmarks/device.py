@@ -8,9 +8,10 @@ from typing import Any
 from benchmarks.contenders import CONTENDERS
 from benchmarks.data import Settings
 from benchmarks.jobs import SIDE, Job
-from benchmarks.race import entrants, race, synchronize, warm_up
+from benchmarks.race import entrants, race, synchronize
 from benchmarks.report import Row, Table
 from benchmarks.throughput import describe
+from benchmarks.timing import warm_up
 
 _BARE_STEPS = 5
 

@@ -1,21 +1,22 @@
 """`together` beside a DataLoader with the usual samplers, and planning 10 million samples."""
 
 import random
-import statistics
 import time
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import psutil
-from PIL import Image
 
 import wdsload
 from benchmarks import processes
+from benchmarks.contenders import torch_threads
 from benchmarks.data import CORES, Settings
-from benchmarks.report import Row, Table
+from benchmarks.report import LEAD, Row, Table
 from benchmarks.simulation import URL, MadeUpFiles, import_loader, manifest_folder, peak_growth
+from benchmarks.timing import Turn, medians, timed
 from wdsload.storage import Store
 
 SIZE, BATCH, CLASS_SIZE = 224, 24, 12
@@ -33,12 +34,10 @@ def ten_windows(metadata: Any) -> range:
     return range(10)
 
 
-def chain(size: int) -> Any:
-    import torch
+def cropping(size: int) -> list[Any]:
     from torchvision.transforms import v2
 
-    crop = [v2.RandomResizedCrop(size), v2.RandomHorizontalFlip(), v2.ToImage()]
-    return v2.Compose([*crop, v2.ToDtype(torch.float32, scale=True)])
+    return [v2.RandomResizedCrop(size), v2.RandomHorizontalFlip()]
 
 
 def mosaic(samples: list[dict[str, Any]]) -> dict[str, Any]:
@@ -49,11 +48,11 @@ def mosaic(samples: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 class Photos:
-    """As torchvision's ImageFolder. A mosaic draws its partners at random, as YOLO's does."""
+    """Levels by `decode_image`. A mosaic draws its partners at random, as YOLO's does."""
 
     def __init__(self, paths: list[Path], is_mosaic: bool) -> None:
         self._paths, self._is_mosaic = paths, is_mosaic
-        self._chain = chain(SIZE // 2 if is_mosaic else SIZE)
+        self._crop, self._flip = cropping(SIZE // 2 if is_mosaic else SIZE)
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -64,8 +63,10 @@ class Photos:
         return self._one(number)
 
     def _one(self, number: int) -> dict[str, Any]:
-        image = Image.open(self._paths[number]).convert("RGB")
-        return {"image": self._chain(image), "label": number // CLASS_SIZE}
+        from torchvision.io import decode_image
+
+        image = self._crop(decode_image(str(self._paths[number]), "RGB"))
+        return {"image": self._flip(image.contiguous()), "label": number // CLASS_SIZE}
 
 
 def theirs(kind: str, paths: list[Path]) -> Iterable[Any]:
@@ -85,8 +86,13 @@ def theirs(kind: str, paths: list[Path]) -> Iterable[Any]:
 
 
 def ours(kind: str, folder: Path) -> Iterable[Any]:
+    import torch
+    from torchvision.transforms import v2
+
+    steps = cropping(SIZE // 2 if kind == "mosaics" else SIZE)
+    steps += [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
     data = wdsload.open(folder).shuffle().decode(image="jpg", label="cls")
-    data = data.transform("image", chain(SIZE // 2 if kind == "mosaics" else SIZE))
+    data = data.transform("image", v2.Compose(steps))
     if kind == "repeats":
         return data.repeat(3).together(3, by="index").batch(BATCH).load()
     if kind == "mosaics":
@@ -94,17 +100,23 @@ def ours(kind: str, folder: Path) -> Iterable[Any]:
     return data.together(4, by="cls").batch(BATCH).load()
 
 
-def rate(loader: Iterable[Any]) -> float:
-    began = time.perf_counter()
-    return sum(len(batch["image"]) for batch in loader) / (time.perf_counter() - began)
+def epoch(loader: Iterable[Any]) -> Turn:
+    """The peer's workers send levels, which is faster than sending floats."""
+
+    def floats(images: Any) -> Any:
+        return images if images.is_floating_point() else images.float().div_(255)
+
+    return timed(lambda: sum(len(floats(batch["image"])) for batch in loader))
 
 
 def race(kind: str, paths: list[Path], folder: Path, rounds: int) -> Row:
     """Whole epochs in turn, after one of each that is not counted."""
-    loaders = ours(kind, folder), theirs(kind, paths)
-    rates = [[*map(rate, loaders)] for _ in range(rounds + 1)][1:]
-    own, peer = map(statistics.median, zip(*rates, strict=True))
-    return {"groups": kind, "wdsload": own, "DataLoader": peer, "ratio": own / peer}
+    loaders = {"wdsload": ours(kind, folder), "DataLoader": theirs(kind, paths)}
+    ways = {name: partial(epoch, loader) for name, loader in loaders.items()}
+    with torch_threads(1):
+        medians(ways, 1)
+        rates = {name: turn.rate for name, turn in medians(ways, rounds).items()}
+    return {"groups": kind, **rates, LEAD: rates["wdsload"] / rates["DataLoader"]}
 
 
 def planning(kind: str, folder: Path) -> Row:

@@ -1,57 +1,57 @@
-"""Lookups by key beside a dict. Run: python -m scripts.benchmarks.keys FOLDER [SAMPLES]"""
+"""Finding samples by their keys, beside a dict from keys to positions."""
 
 import random
-import sys
-import time
 import tracemalloc
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import wdsload
+from benchmarks.data import Settings
+from benchmarks.report import LEAD, Row, Table
+from benchmarks.timing import medians, timed_once
 
 
-def timed(what: str, work: Callable[[], Any]) -> Any:
-    start = time.process_time()
-    result = work()
-    print(f"{what}: {(time.process_time() - start) * 1000:,.1f} CPU ms", flush=True)
-    return result
-
-
-def weigh(what: str, work: Callable[[], Any]) -> None:
+def weigh(way: str, make: Callable[[], Any]) -> Row:
     tracemalloc.start()
-    _kept = work()
+    _kept = make()
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    print(f"{what}: holds {held / 2**20:.0f} MiB, at most {peak / 2**20:.0f}", flush=True)
+    return {"way": way, "held MiB": held / 2**20, "peak MiB": peak / 2**20}
 
 
-def main(folder: str, count: int) -> None:
+def run(settings: Settings) -> Iterator[Table]:
+    count = 100 if settings.quick else 1_000_000
     keys = [f"{number * 0x9E3779B97F4A7C15 % 2**48:012x}" for number in range(count)]
-    if not Path(folder).exists():
-        with wdsload.ShardWriter(folder, max_count=10_000) as writer:
+    if not ((folder := settings.work / f"keys-{count}") / "shardindex.json").exists():
+        with wdsload.ShardWriter(folder, max_count=10_000, overwrite=True) as writer:
             for key in keys:
                 writer.write({"__key__": key, "cls": 1})
-    wanted, data = random.Random(0).choices(keys, k=10_000), wdsload.open(folder)
-    data[0], data.select([0]).table("key")  # the imports are not timed
 
     def make_dict() -> dict[str, int]:
-        return {key: at for at, key in enumerate(data.table("key")["key"].to_pylist())}
+        table = wdsload.open(folder).table("key")
+        return {key: at for at, key in enumerate(table["key"].to_pylist())}
 
-    def searched(pipeline: wdsload.Pipeline) -> wdsload.Pipeline:
+    def searched() -> wdsload.Pipeline:
+        pipeline = wdsload.open(folder)
         assert keys[0] in pipeline
         return pipeline
 
-    positions = timed("making a dict", make_dict)
-    timed("first lookup", lambda: searched(data))
-    timed("first lookup, shuffled", lambda: searched(data.shuffle(0)))
-    timed("10,000 of `key in dict`", lambda: [key in positions for key in wanted])
-    timed("10,000 of `key in data`", lambda: [key in data for key in wanted])
-    timed("10,000 of data[dict[key]]", lambda: [data[positions[key]] for key in wanted])
-    timed("10,000 of data[key]", lambda: [data[key] for key in wanted])
-    weigh("the dict", make_dict)
-    weigh("the pipeline", lambda: searched(wdsload.open(folder)))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 1_000_000)
+    data, positions, rows = searched(), make_dict(), []
+    wanted = random.Random(0).choices(keys, k=count // 100)
+    for work, ways in {
+        "opening and a first lookup": (searched, make_dict),
+        f"{len(wanted):,} of key in data": (
+            lambda: [key in data for key in wanted],
+            lambda: [key in positions for key in wanted],
+        ),
+        f"{len(wanted):,} of data[key]": (
+            lambda: [data[key] for key in wanted],
+            lambda: [data[positions[key]] for key in wanted],
+        ),
+    }.items():
+        turns = medians({way: partial(timed_once, way) for way in ways}, settings.rounds)
+        own, peer = (1000 / turn.rate for turn in turns.values())
+        rows.append({"work": work, "wdsload": own, "dict": peer, LEAD: peer / own})
+    yield Table(f"ms among {count:,} keys", rows)
+    yield Table("memory to find keys", [weigh("wdsload", searched), weigh("dict", make_dict)])

@@ -21,6 +21,10 @@ _MEMORY_SAMPLING_SHARE = 0.01  # of one core
 class Failed(Exception):
     """A function raised, or its process died or hung."""
 
+    @property
+    def note(self) -> str:
+        return "failed: " + str(self).strip().splitlines()[-1][:100]
+
 
 def tree(pid: int | None = None) -> list[psutil.Process]:
     root = psutil.Process(pid)

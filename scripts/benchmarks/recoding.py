@@ -4,13 +4,12 @@ Each way runs as whole commands on all cores. The peers write loose files: they 
 shuffle nor index them.
 """
 
-import resource
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ from PIL import Image
 
 from benchmarks.data import Settings
 from benchmarks.report import Row, Table
+from benchmarks.timing import Turn, medians, timed_once
 from wdsload.job.cores import usable_cores
 
 REAL = Path(__file__).resolve().parents[3] / "shared" / "data"
@@ -67,18 +67,15 @@ def write_sources(folder: Path, real: Path, scale: int) -> None:
             subprocess.run(ffmpeg(real / source, flags, target, "-stream_loop 400"), check=True)
 
 
-def timed(commands: list[list[str]], out: Path) -> tuple[float, float]:
-    """Seconds on the clock and of the processor."""
+def turn(commands: list[list[str]], out: Path) -> Turn:
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir()
-    before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
+    call = partial(subprocess.run, check=True, capture_output=True)
     with ThreadPoolExecutor(usable_cores()) as pool:
-        list(pool.map(lambda each: subprocess.run(each, check=True, capture_output=True), commands))
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.perf_counter() - start, sum(after[:2]) - sum(before[:2])
+        return timed_once(lambda: [*pool.map(call, commands)])
 
 
-def compare(folder: Path) -> Iterator[Row]:
+def compare(folder: Path, rounds: int) -> Iterator[Row]:
     out = folder / "out"
     for name, flags, theirs in [
         ("photos", "--short-side 256", None),
@@ -96,15 +93,16 @@ def compare(folder: Path) -> Iterator[Row]:
                 ffmpeg(f, theirs, out / f"{f.stem}_{number}{f.suffix}") for f in source.iterdir()
             ]
         ours = [sys.executable, "-m", "wdsload", "pack", "folder", str(source), str(out)]
-        (wall, cpu), (peer_wall, peer_cpu) = timed([ours + flags.split()], out), timed(peer, out)
+        ways = {"own": partial(turn, [ours + flags.split()], out), "peer": partial(turn, peer, out)}
+        own, other = medians(ways, rounds).values()
         yield {
             "work": f"{name} {flags}",
             "peer": "ffmpeg" if theirs else "Pillow",
-            "s": wall,
-            "peer s": peer_wall,
-            "CPU s": cpu,
-            "peer CPU s": peer_cpu,
-            "times as fast": peer_wall / wall,
+            "s": 1 / own.rate,
+            "peer s": 1 / other.rate,
+            "CPU s": own.cpu_ms / 1000,
+            "peer CPU s": other.cpu_ms / 1000,
+            "times as fast": own.rate / other.rate,
         }
 
 
@@ -113,4 +111,4 @@ def run(settings: Settings) -> Iterator[Table]:
         return
     if not (folder := settings.work / "recoding").exists():
         write_sources(folder, REAL, scale=4)
-    yield Table("recoding while packing", list(compare(folder)))
+    yield Table("recoding while packing", list(compare(folder, settings.rounds)))

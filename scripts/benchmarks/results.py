@@ -1,18 +1,18 @@
 """What two workers gain for code whose results are megabytes, beside a DataLoader's gain."""
 
-import statistics
-import time
-from collections import deque
+import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import wdsload
-from benchmarks.contenders import endless
+from benchmarks.contenders import endless, torch_threads
 from benchmarks.data import Settings
-from benchmarks.processes import cpu_seconds
-from benchmarks.report import Table
+from benchmarks.jobs import Feed
+from benchmarks.report import LEAD, Row, Table
+from benchmarks.timing import Turn, medians, timed_feed
 
 WORKERS, BATCH = 2, 16
 _WARM_BATCHES = 24  # more than a loader holds
@@ -91,52 +91,35 @@ def _theirs(data: Any, result: Result, workers: int) -> Any:
     return torch.utils.data.DataLoader(Samples(), result.batch, **options)
 
 
-def _turn(loader: Any, batch: int, settings: Settings) -> tuple[float, float]:
-    """Samples a second, and CPU ms a sample. As in a loop, a batch is held until the next."""
-    batches, held = endless(loader), deque[Any](maxlen=1)
-    for _ in range(1 if settings.quick else _WARM_BATCHES * BATCH // batch + 4):
-        held.append(next(batches))
-    began, cpu_before, count = time.perf_counter(), cpu_seconds(), 0
-    while not count or time.perf_counter() - began < settings.seconds:
-        for _ in range(1 if settings.quick else WORKERS):
-            held.append(next(batches))
-            count += batch
-    figures = count / (time.perf_counter() - began), 1000 * (cpu_seconds() - cpu_before) / count
-    batches.close()
-    return figures
+def _turn(make: Callable[..., Any], result: Result, workers: int, settings: Settings) -> Turn:
+    data = wdsload.open(settings.shards("tiny").folder).decode(x="cls")
+    ahead = 0 if settings.quick else _WARM_BATCHES * BATCH // result.batch + 4
+    with contextlib.closing(endless(make(data, result, workers))) as batches:
+        return timed_feed(Feed(batches, ahead, WORKERS), settings.seconds, lambda _: result.batch)
+
+
+def _race(name: str, settings: Settings) -> Row:
+    result = RESULTS[name]._replace(batch=2) if settings.quick else RESULTS[name]
+    ways = {
+        (make, workers): partial(_turn, make, result, workers, settings)
+        for make in (_ours, _theirs)
+        for workers in (0, WORKERS)
+    }
+    alone, ours, plain, theirs = medians(ways, settings.rounds).values()
+    return {
+        "result": name,
+        "workers=0": alone.rate,
+        f"workers={WORKERS}": ours.rate,
+        "gain": ours.rate / alone.rate,
+        "CPU ms, 0": alone.cpu_ms,
+        f"CPU ms, {WORKERS}": ours.cpu_ms,
+        "DataLoader, 0": plain.rate,
+        f"DataLoader, {WORKERS}": theirs.rate,
+        LEAD: ours.rate / max(plain.rate, theirs.rate),
+    }
 
 
 def run(settings: Settings) -> Iterator[Table]:
-    import torch
-
-    data, rows = wdsload.open(settings.shards("tiny").folder).decode(x="cls"), []
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # as in a worker
-    for name, result in [*RESULTS.items()][: 2 if settings.quick else None]:
-        result = result._replace(batch=2) if settings.quick else result
-        entrants = [(make, workers) for make in (_ours, _theirs) for workers in (0, WORKERS)]
-        turns = [
-            [
-                _turn(make(data, result, workers), result.batch, settings)
-                for make, workers in entrants
-            ]
-            for _ in range(settings.rounds)
-        ]
-        alone, ours, plain, theirs = (
-            [*map(statistics.median, zip(*own, strict=True))] for own in zip(*turns, strict=True)
-        )
-        rows.append(
-            {
-                "result": name,
-                "workers=0": alone[0],
-                f"workers={WORKERS}": ours[0],
-                "gain": ours[0] / alone[0],
-                "CPU ms, 0": alone[1],
-                f"CPU ms, {WORKERS}": ours[1],
-                "DataLoader, 0": plain[0],
-                f"DataLoader, {WORKERS}": theirs[0],
-                "wdsload's lead": ours[0] / max(plain[0], theirs[0]),
-            }
-        )
-    torch.set_num_threads(threads)
+    with torch_threads(1):  # as in a worker
+        rows = [_race(name, settings) for name in [*RESULTS][: 2 if settings.quick else None]]
     yield Table("samples/s of code that makes about 2 MB of random floats for each", rows)

@@ -7,8 +7,6 @@ it has no length, and cannot resume.
 import functools
 import importlib.util
 import os
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,8 @@ import numpy as np
 
 import wdsload
 from benchmarks.data import CORES, Settings
-from benchmarks.report import Row, Table
+from benchmarks.report import LEAD, Row, Table
+from benchmarks.timing import medians, timed_once
 
 LIMIT, BATCH = 2048, 8
 
@@ -102,17 +101,10 @@ def counting(folder: Path, texts: list[str], tokenizer: Any) -> dict[str, Callab
     return ways
 
 
-def timed(ways: dict[str, Callable[[], Any]], rounds: int) -> list[Row]:
-    seconds: dict[str, list[float]] = {name: [] for name in ways}
-    for _ in range(rounds):
-        for name, way in ways.items():
-            began = time.perf_counter()
-            way()
-            seconds[name].append(time.perf_counter() - began)
-    medians = {name: statistics.median(own) for name, own in seconds.items()}
-    return [
-        {"way": n, "s": s, "wdsload's lead": s / medians["wdsload"]} for n, s in medians.items()
-    ]
+def race(ways: dict[str, Callable[[], Any]], rounds: int) -> list[Row]:
+    turns = medians({name: functools.partial(timed_once, ways[name]) for name in ways}, rounds)
+    ours = turns["wdsload"].rate
+    return [{"way": name, "s": 1 / rate, LEAD: ours / rate} for name, (rate, _) in turns.items()]
 
 
 def run(settings: Settings) -> Iterator[Table]:
@@ -126,10 +118,10 @@ def run(settings: Settings) -> Iterator[Table]:
 def tables(work: Path, count: int, rounds: int) -> Iterator[Table]:
     texts, tokenizer = corpus(folder := work / f"sequences-{count}", count)
     if len(ways := counting(folder, texts, tokenizer)) > 1:
-        yield Table(f"Counting the tokens of {count:,} texts", timed(ways, rounds))
+        yield Table(f"Counting the tokens of {count:,} texts", race(ways, rounds))
     for kind, own in ("texts", tokenizer), ("stored tokens", None):
         ways = {"wdsload": functools.partial(through_load, folder, own)}
         for n in 0, CORES:
             ways[f"webdataset, {n} workers"] = functools.partial(through_dataloader, folder, own, n)
         title = f"An epoch of {count:,} documents in rows of {LIMIT:,}, from {kind}"
-        yield Table(title, timed(ways, rounds))
+        yield Table(title, race(ways, rounds))

@@ -4,11 +4,7 @@ The peer reads the raw files, mixes their channels the quickest way that numpy h
 reads only that piece. Whole sounds of a case are equally long, so both sides stack them.
 """
 
-import itertools
 import random
-import statistics
-import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -18,11 +14,11 @@ import numpy as np
 
 import wdsload
 from benchmarks.data import CORES, Settings
-from benchmarks.processes import cpu_seconds
-from benchmarks.report import Row, Table
+from benchmarks.jobs import Feed
+from benchmarks.report import LEAD, Row, Table
+from benchmarks.timing import Turn, best_workers, medians, timed_feed
 
 RATE, BATCH = 16_000, 16
-Turn = tuple[float, float]
 
 
 class Case(NamedTuple):
@@ -133,12 +129,7 @@ def whisper_features(extractor: Any, sound: Any) -> Any:
 
 
 def rate_of(batches: Iterator[Any], ahead: int, seconds: float) -> Turn:
-    """Sounds a second and CPU ms for each, once all that a loader can hold has been taken."""
-    deque(itertools.islice(batches, ahead), 0)
-    began, cpu_before, count = time.perf_counter(), cpu_seconds(), 0
-    while not count or time.perf_counter() - began < seconds:
-        count += sum(len(batch["audio"]) for batch in itertools.islice(batches, CORES))
-    return count / (time.perf_counter() - began), 1000 * (cpu_seconds() - cpu_before) / count
+    return timed_feed(Feed(batches, ahead, CORES), seconds, lambda batch: len(batch["audio"]))
 
 
 def race(case: Case, settings: Settings, finish: Callable[..., Any] = unchanged) -> Row:
@@ -158,17 +149,17 @@ def race(case: Case, settings: Settings, finish: Callable[..., Any] = unchanged)
         return rate_of(iter(loader), 2 * workers + 1, seconds)
 
     counts = [0] if settings.quick else [0, CORES, CORES + CORES // 2]
-    workers = max(counts, key=lambda count: peer(count, settings.seconds / 2))
-    turns = [(*ours(), *peer(workers, settings.seconds)) for _ in range(settings.rounds)]
-    own, own_cost, other, other_cost = map(statistics.median, zip(*turns, strict=True))
+    workers = best_workers(partial(peer, seconds=settings.seconds / 2), counts)
+    ways = {"wdsload": ours, "DataLoader": partial(peer, workers, settings.seconds)}
+    own, other = medians(ways, settings.rounds).values()
     return {
         "sounds": str(case),
-        "wdsload": own,
-        "CPU ms": own_cost,
-        "DataLoader": other,
-        "its CPU ms": other_cost,
+        "wdsload": own.rate,
+        "CPU ms": own.cpu_ms,
+        "DataLoader": other.rate,
+        "its CPU ms": other.cpu_ms,
         "its workers": workers,
-        "wdsload's lead": own / other,
+        LEAD: own.rate / other.rate,
     }
 
 

@@ -93,7 +93,7 @@ def sample_maker(job: Job) -> Callable[..., Any]:
     return with_label if job.target == "cls" else with_mask
 
 
-def batch_finisher(job: Job) -> Callable[[Any], Any]:
+def batch_finisher(chain: str) -> Callable[[Any], Any]:
     """Turns a collated batch's levels into floats, and erases in those."""
     import torch
     from torchvision.transforms import v2
@@ -102,14 +102,15 @@ def batch_finisher(job: Job) -> Callable[[Any], Any]:
     scale = 1 / std
     erasing = {"timm": (0.25, "random"), "reference": (0.1, 0)}
     erasing |= dict.fromkeys(["trivial", "jitter"], (0.25, 0))
-    chance, value = erasing.get(job.chain, (0, 0))
+    chance, value = erasing.get(chain, (0, 0))
     erase = v2.RandomErasing(chance, value=value, inplace=True)
 
     def floats(levels: Any) -> Any:
-        if job.chain == "tiny":
+        if chain == "tiny":
             return levels.float().div_(255)
         images = torch.empty(levels.shape)
-        for image, own in zip(images, levels, strict=True):  # one image stays in the cache
+        # One image, or one frame of a clip, stays in the cache.
+        for image, own in zip(images.flatten(0, -4), levels.flatten(0, -4), strict=True):
             image.copy_(own).sub_(mean).mul_(scale)
             if chance:
                 erase(image)

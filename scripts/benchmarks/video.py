@@ -1,26 +1,26 @@
 """Clips of 16 frames, with one random crop, a flip and floats, beside torchcodec and decord.
 
-The peers read files in a DataLoader, each at its best worker count. They leave non-square pixels
-squeezed, which wdsload stretches. torchcodec runs two ways: cropping in its decoder, and after it.
+The peers read files in a DataLoader, each at its best worker count, and send uint8. They leave
+non-square pixels squeezed, which wdsload stretches. torchcodec runs two ways: cropping in its
+decoder, and after it.
 """
 
 import contextlib
 import importlib.util
 import io
 import random
-import statistics
-import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import wdsload
-from benchmarks import jobs, processes
-from benchmarks.contenders import endless
+from benchmarks import processes, tensor_chains
+from benchmarks.contenders import endless, from_dataloader, torch_threads
 from benchmarks.data import CORES, Settings, made_up_photo
 from benchmarks.jobs import MEAN, SIDE, STD, Feed
-from benchmarks.race import warm_up
 from benchmarks.report import Table
+from benchmarks.timing import Turn, best_workers, medians, timed_feed
 
 FRAMES, BATCH = 16, 4
 PEERS = "torchcodec", "torchcodec, cropping", "decord"
@@ -42,7 +42,6 @@ class Entry(NamedTuple):
     loader: str
     files: Path  # a folder of videos, and of their shards
     stride: int | None
-    workers: int = CORES
 
 
 def encoded(frames: list[Any], codec: str, options: dict[str, str], height: int = 0) -> bytes:
@@ -113,7 +112,7 @@ class PeerClips:
     def __getitem__(self, number: int) -> tuple[Any, int]:
         path = self.paths[number % len(self.paths)]
         read = self.by_decord if self.entry.loader == "decord" else self.by_torchcodec
-        return jobs.normalized(self.flip(read(path))), 0
+        return self.flip(read(path).contiguous()), 0
 
     def by_decord(self, path: str) -> Any:
         import decord
@@ -141,14 +140,15 @@ class PeerClips:
 
 
 @contextlib.contextmanager
-def feed_of(entry: Entry) -> Iterator[Feed]:
+def feed_of(entry: Entry, workers: int) -> Iterator[Feed]:
     import torch
     from torchvision.transforms import v2
 
     if entry.loader != "wdsload":
         importlib.import_module(entry.loader.partition(",")[0])  # once, before the workers fork
-        loader = torch.utils.data.DataLoader(PeerClips(entry), BATCH, num_workers=entry.workers)
-        yield Feed(endless(loader), ahead=2 * entry.workers, burst=max(entry.workers, 1))
+        loader = torch.utils.data.DataLoader(PeerClips(entry), BATCH, num_workers=workers)
+        with torch_threads(1), from_dataloader(loader, workers) as feed:
+            yield feed._replace(batches=map(tensor_chains.batch_finisher("train"), feed.batches))
         return
     steps = [v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip()]
     steps += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
@@ -159,17 +159,13 @@ def feed_of(entry: Entry) -> Iterator[Feed]:
         yield Feed(endless(ours), ahead=2 + 2 * CORES)
 
 
-def take_turn(entry: Entry, seconds: float) -> tuple[float, float]:
-    """Clips a second, and CPU seconds a clip."""
-    with feed_of(entry) as feed:
-        warm_up(feed, seconds / 5)
-        began, cpu_before, count = time.perf_counter(), processes.cpu_seconds(), 0
-        while not count or time.perf_counter() - began < seconds:
-            for _ in range(feed.burst):
-                clips, labels = next(feed.batches)
-                assert clips.shape[1:] == (FRAMES, 3, SIDE, SIDE)
-                count += len(labels)
-        return count / (time.perf_counter() - began), (processes.cpu_seconds() - cpu_before) / count
+def take_turn(entry: Entry, seconds: float, workers: int) -> Turn:
+    def size(batch: Any) -> int:
+        assert batch[0].shape[1:] == (FRAMES, 3, SIDE, SIDE)
+        return len(batch[0])
+
+    with feed_of(entry, workers) as feed:
+        return timed_feed(feed, seconds, size)
 
 
 def race(kinds: list[str], stride: int | None, settings: Settings) -> list[dict[str, Any]]:
@@ -177,31 +173,26 @@ def race(kinds: list[str], stride: int | None, settings: Settings) -> list[dict[
     peers = [name for name in PEERS if importlib.util.find_spec(name.partition(",")[0])]
     peers = peers if settings.peers is None else []  # --peers names those of photos
     counts = [0] if settings.quick else sorted({CORES, CORES + max(CORES // 2, 1)})
-    rows, turns = [], {}
+    rows, ways = [], {}
     with contextlib.ExitStack() as stack:
         own = {name: stack.enter_context(processes.Process()) for name in ("wdsload", *peers)}
         for kind in kinds:
             for name, process in own.items():
                 entry = Entry(name, folder_of(kind, settings), stride)
-                tried = [entry._replace(workers=count) for count in counts] if name in peers else []
+                trial = partial(process.call, take_turn, entry, settings.seconds / 2)
                 try:
-                    rates = {e: process.call(take_turn, e, settings.seconds / 2) for e in tried}
-                    turns[kind, max(rates, key=rates.get, default=entry)] = []
+                    workers = best_workers(trial, counts) if name in peers else CORES
                 except processes.Failed as failed:  # decord has no AV1
-                    note = "failed: " + str(failed).strip().splitlines()[-1][:100]
-                    rows.append({"loader": name, "files": kind, "note": note})
-        for number in range(settings.rounds):
-            for kind, entry in reversed(turns) if number % 2 else turns:
-                turns[kind, entry].append(
-                    own[entry.loader].call(take_turn, entry, settings.seconds)
-                )
-    medians = {key: [*map(statistics.median, zip(*own, strict=True))] for key, own in turns.items()}
-    ours = {kind: rate for (kind, entry), (rate, _) in medians.items() if entry.loader == "wdsload"}
+                    rows.append({"loader": name, "files": kind, "note": failed.note})
+                    continue
+                turn = partial(process.call, take_turn, entry, settings.seconds, workers)
+                ways[name, kind, workers] = turn
+        turns = medians(ways, settings.rounds)
+    ours = {kind: turn.rate for (name, kind, _), turn in turns.items() if name == "wdsload"}
     return [
-        {"loader": entry.loader, "files": kind, "workers": entry.workers, "clips/s": rate}
-        | {"CPU ms/clip": 1000 * cost}
+        {"loader": name, "files": kind, "workers": workers, "clips/s": rate, "CPU ms/clip": cost}
         | {f"lead from {each}": own / rate for each, own in ours.items()}
-        for (kind, entry), (rate, cost) in medians.items()
+        for (name, kind, workers), (rate, cost) in turns.items()
     ] + rows
 
 
