@@ -2,7 +2,9 @@ import contextlib
 import io
 import os
 import pickle
+import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -365,3 +367,12 @@ def test_faulty_folders_of_frames(tmp_path):
     write(tmp_path / "2.png", "junk")
     with pytest.raises(DataError, match=r"frame 2\.png"):
         Video(zip_frames(tmp_path)).check()
+
+
+@pytest.mark.timeout(20)
+def test_one_video_is_counted_while_another_thread_counts_its_own(tmp_path, monkeypatch):
+    data = write_video(tmp_path / "a.flv", moving(3), (), "flv").read_bytes()
+    both, survey = threading.Barrier(2, timeout=10), VideoStream._survey
+    monkeypatch.setattr(VideoStream, "_survey", lambda own: (both.wait(), survey(own))[1])
+    with ThreadPoolExecutor(2) as pool:
+        assert [*pool.map(len, [Video(data), Video(data)])] == [3, 3]

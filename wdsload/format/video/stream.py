@@ -9,7 +9,6 @@ import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from wdsload import native
 from wdsload.errors import DataError
 from wdsload.format.containers import import_av
 from wdsload.format.video.frame_headers import Av1Sequence, hevc_has_one_layer
+from wdsload.format.video.lazy import lazy
 from wdsload.format.video.packets import demux, packet_of
 
 _INTRA_PICTURE = 1  # FFmpeg's number
@@ -72,7 +72,7 @@ class VideoStream:
         self._spare_bytes = spare_bytes
         self._kept: list[Any] = []
 
-    @cached_property
+    @lazy
     def _frame_stamps(self) -> list[Any]:
         return [self._stamps[at] for at in self._places] if self._places else self._survey()
 
@@ -92,7 +92,7 @@ class VideoStream:
     def count(self) -> int:
         return len(self._frame_stamps)
 
-    @cached_property
+    @lazy
     def timeline(self) -> Timeline:
         stamps, tick = self._frame_stamps, self._stream.time_base
         last = self._durations[self._places[-1] if self._places else -1]
@@ -195,12 +195,12 @@ class VideoStream:
                         return
         raise DataError("a frame does not decode from its key frame")
 
-    @cached_property
+    @lazy
     def _is_in_stored_order(self) -> bool:
         """A raw stream that was copied into a container is stamped so, even if it has B-frames."""
         return self._codec in ("h264", "hevc") and self._stamps == sorted(self._stamps)
 
-    @cached_property
+    @lazy
     def _may_skip(self) -> bool:
         """Whether the decoder can be told to pass over the frames that nothing refers to."""
         if self._codec == "hevc":

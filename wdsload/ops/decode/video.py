@@ -5,7 +5,6 @@ import io
 import os
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 from wdsload import native
 from wdsload.errors import DataError, UsageError
 from wdsload.format.media_headers import IMAGE_TYPES
+from wdsload.format.video.lazy import lazy
 from wdsload.format.video.stream import Timeline, VideoStream, too_short
 from wdsload.ops.decode.pictures import Picture, Size, pictures_of
 from wdsload.transforms import covering_size
@@ -59,11 +59,11 @@ class Video:
         with self._reader() as reader:
             return reader.count
 
-    @cached_property
+    @lazy
     def size(self) -> Size:
         return next(self._pictures([0])).size
 
-    @cached_property
+    @lazy
     def _timeline(self) -> Timeline | None:
         with self._reader() as reader:
             return reader.timeline
