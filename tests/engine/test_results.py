@@ -1,6 +1,7 @@
 """Large results reach the user in the memory that a worker wrote, and stay as they are."""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import resource
@@ -12,9 +13,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 from torchvision import tv_tensors
+from torchvision.transforms import ToTensor
 
 import wdsload
 from tests.support import datasets
+from tests.support.images import picture
 from tests.support.promises import check_promises
 from wdsload.engine import blocks
 from wdsload.engine.mailbox import Mailbox
@@ -176,6 +179,35 @@ def test_a_forked_process_keeps_its_batch_when_the_parent_lets_go(data):
     may_look.set()
     child.join()
     assert child.exitcode == 0
+
+
+def test_blocks_that_a_fork_has_seen_wait_at_no_cost_and_return_when_it_ends(data, monkeypatch):
+    settled, settle = [], blocks.Blocks._settle
+    monkeypatch.setattr(blocks.Blocks, "_settle", lambda *a: settled.append(1) or settle(*a))
+    with data.repeat(20).transform("x", lambda n: [filled(n)]).batch(8).load(workers=1) as loader:
+        kept = list(loader)
+        full = shared_bytes(kept[-1])
+        for _ in loader:  # its worker was forked while they were kept
+            kept.clear()
+        assert len(settled) < 4 * 960
+        assert shared_bytes(list(itertools.islice(loader, 2))[1]) < full / 2
+
+
+@pytest.mark.parametrize("place", ["collate", "map"])
+def test_code_in_a_worker_may_keep_what_it_gets(tmp_path, place):
+    with wdsload.ShardWriter(tmp_path) as writer:
+        for n in range(96):
+            writer.write({"__key__": f"k{n}", "jpg": picture(64, 64, seed=n)})
+    kept = []
+
+    def keep(given):
+        image = (given[0] if place == "collate" else given)["x"]
+        kept.append((image, image.clone()))
+        return {"x": image, "is_intact": all(torch.equal(*pair) for pair in kept)}
+
+    images = wdsload.open(tmp_path).decode(x="jpg").transform("x", ToTensor())
+    batches = images.batch(4, collate=keep) if place == "collate" else images.batch(4).map(keep)
+    assert all(batch["is_intact"] for batch in batches.load(workers=1))
 
 
 def test_bad_samples_leave_the_others_rows_right(tmp_path):

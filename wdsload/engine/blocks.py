@@ -123,6 +123,7 @@ class Blocks:
         self._leased: set[int] = set()
         self._forks = Forks(self._leased.__len__)
         self._seen_by_forks: deque[tuple[Shelf, int, int, int]] = deque()
+        self._forks_ended = 0  # when those were last gone through
         self._is_closed = False
 
     @property
@@ -190,6 +191,9 @@ class Blocks:
 
     def _recover(self) -> None:
         self._forks.refresh()
+        if (ended := self._forks.ended) == self._forks_ended:
+            return
+        self._forks_ended = ended
         with contextlib.suppress(IndexError):  # another thread took the last
             for _ in range(len(self._seen_by_forks)):
                 self._settle(*self._seen_by_forks.popleft())

@@ -14,7 +14,7 @@ class Forks:
     """The forks of this process that happen while `is_in_use` says so."""
 
     def __init__(self, is_in_use: Callable[[], object]) -> None:
-        self.count, self._is_in_use = 0, is_in_use
+        self.count, self.ended, self._is_in_use = 0, 0, is_in_use
         self._pipes: dict[int, int] = {}  # by the fork's number; -1 if there was none to be had
         weakref.finalize(self, _close_all, self._pipes).atexit = False
         _watched.add(self)
@@ -31,6 +31,7 @@ class Forks:
                 with contextlib.suppress(OSError, KeyError):  # it is still open, or there is none
                     os.read(pipe, 1)
                     os.close(self._pipes.pop(number))
+                    self.ended += 1
         finally:
             _lock.release()
 

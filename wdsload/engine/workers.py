@@ -28,7 +28,7 @@ from wdsload.engine.loans import Borrowed, Loan
 from wdsload.engine.mailbox import Mailbox
 from wdsload.errors import Error, UsageError, WorkerError
 from wdsload.ops.branch_program import Seconds
-from wdsload.ops.chunk_values import Allocate, Stacked
+from wdsload.ops.chunk_values import Allocate, Stacked, allocate_new
 from wdsload.ops.compiled_pipeline import CompiledPipeline
 from wdsload.ops.operation import Chunk
 from wdsload.ops.user_code.underway import Progress, progress_of
@@ -316,8 +316,11 @@ def _answer(
     try:
         samples, offsets, size, sizes, terms = mailbox.get(offset, nbytes)
         mailbox.borrowed = Borrowed(file, terms) if file else None
-        chunk = Chunk(samples, mailbox.view(0, size), offsets, mailbox.allocate)
-        made = compiled.run(chunk, sizes, mailbox.allocate, seconds)
+        # Shared memory is used again, so it is never given to code that could keep it.
+        for_values = allocate_new if sizes else mailbox.allocate
+        for_batches = allocate_new if compiled.batches.has_stages else mailbox.allocate
+        chunk = Chunk(samples, mailbox.view(0, size), offsets, for_values)
+        made = compiled.run(chunk, sizes, for_batches, seconds)
         values = made if sizes is None else {}
         names = {id(c.array): name for name, c in values.items() if isinstance(c, Stacked)}
         return _reply(mailbox, samples, (made, seconds), names)

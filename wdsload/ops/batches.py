@@ -53,6 +53,7 @@ class BatchMaker:
         self.on_device: tuple[Apply, ...] = ()  # stages that wait until the images are there
         if has_device and not self._collate and all(map(_is_mixing, self._stages)):
             self.on_device, self._stages = self._stages, ()
+        self.has_stages = bool(self._stages)
         self.is_user_code = bool(self._collate) or not all(each.threads for each in self._stages)
         self.is_user_code |= bool(self._merger and self._merger.is_user_code)
         merges_names = any(";" in name for name in self._names or ())
