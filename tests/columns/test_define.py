@@ -1,5 +1,6 @@
 """define, and the column sizes."""
 
+import itertools
 import os
 import pickle
 import time
@@ -71,6 +72,26 @@ def test_slow_functions_use_all_cores_unless_they_keep_state(data, monkeypatch):
     assert column(numbered, "n") == [n // 10 for n in range(100)]
     with pytest.raises(ZeroDivisionError, match="'s0090'"):
         data.define(n=lambda m: 1 / (m.cls - 90))
+
+
+def counting_in(array):
+    return lambda m: np.add.at(array, m.cls % 2, m.cls % 5 == 4) or int(array[0]) * (m.cls % 5 == 4)
+
+
+@pytest.mark.skipif(Job.cores() < 2, reason="needs two cores")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: lambda m, numbers=itertools.count(): next(numbers),  # noqa: B008
+        lambda: lambda m, rng=np.random.default_rng(0): rng.random() < 0.5,  # noqa: B008
+        lambda: np.random.seed(0) or (lambda m: np.random.rand() < 0.5),
+        lambda: counting_in(np.zeros(2)),
+    ],
+)
+def test_counters_and_generators_give_what_they_give_in_one_process(data, monkeypatch, make):
+    alone = column(data.define(n=make()), "n")
+    monkeypatch.setattr(define, "_WORTH_FORKING", -1)
+    assert column(data.define(n=make()), "n") == alone
 
 
 @pytest.mark.parametrize(

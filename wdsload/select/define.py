@@ -4,10 +4,11 @@ import contextlib
 import itertools
 import multiprocessing
 import os
+import pickle
+import random
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -19,9 +20,11 @@ from wdsload.columns.builtin import BUILT_IN_NAMES
 from wdsload.columns.column import sample_place
 from wdsload.columns.entries import ENTRIES_AT_ONCE, in_stretches
 from wdsload.columns.metadata import Metadata, apply_to_metadata
+from wdsload.common.processes import in_processes
 from wdsload.errors import UsageError
 from wdsload.job.job import Job
-from wdsload.ops.user_code.held_objects import search
+from wdsload.ops.user_code.held_objects import held_by
+from wdsload.ops.user_code.snapshots import Snapshot
 from wdsload.plan.selection import Picked
 from wdsload.select.counts import check_listable
 from wdsload.spec.call_order import check_order
@@ -98,6 +101,17 @@ def _place(samples: Definition, row: int) -> str:
     return sample_place(samples.branches[0].indexed(), number)
 
 
+def _generator_states(fn: object) -> bytes:
+    """Each fork would draw the same numbers from these."""
+    kinds = random.Random, np.random.Generator, np.random.RandomState
+    states = [random.getstate(), np.random.get_state()]
+    held = [*held_by(fn)]
+    if torch := sys.modules.get("torch"):
+        own = (each for each in held if type(each) is torch.Generator)
+        states += [each.get_state().numpy() for each in (torch.default_generator, *own)]
+    return pickle.dumps([*states, *(each for each in held if type(each) in kinds)])
+
+
 class _FunctionCalls:
     """A function's values. Forks share the work, if there is much and the function keeps no state.
 
@@ -118,7 +132,7 @@ class _FunctionCalls:
         seconds = (time.process_time() - began) * count / len(head)
         parts, rest = [self._array(head, 0)], range(len(head), count)
         can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-        if rest and seconds > _WORTH_FORKING and cores > 1 and can_fork:
+        if len(rest) > 1 and seconds > _WORTH_FORKING and cores > 1 and can_fork:
             # An error comes again below, where it is raised with its own traceback.
             with contextlib.suppress(Exception):
                 return parts + self._in_forks(rest, cores)
@@ -127,9 +141,8 @@ class _FunctionCalls:
     def _in_forks(self, rows: range, cores: int) -> list[pa.Array]:
         size = min(-(-len(rows) // (cores * _TASKS_A_CORE)), ENTRIES_AT_ONCE)
         tasks = [rows[at : at + size] for at in range(0, len(rows), size)]
-        context = multiprocessing.get_context("fork")
-        with ProcessPoolExecutor(cores, context, self._begin_fork) as pool:
-            return [part for parts in pool.map(self._task, tasks) for part in parts]
+        done = in_processes(self._task, iter(tasks), cores, self._begin_fork)
+        return [part for parts in done for part in parts]
 
     def _begin_fork(self) -> None:
         _FunctionCalls.of_this_fork = self
@@ -140,10 +153,11 @@ class _FunctionCalls:
     @staticmethod
     def _task(rows: range) -> list[pa.Array]:
         calls = _FunctionCalls.of_this_fork
-        before = [*search([calls._fn], is_thorough=True)]
-        parts = calls._arrays(calls._results(rows), rows)
-        after = search([calls._fn], is_thorough=True)
-        if [[*map(id, own)] for _, own in before] != [[*map(id, own)] for _, own in after]:
+        held, draws = Snapshot(calls._fn), _generator_states(calls._fn)
+        first = next(results := calls._results(rows))
+        parts = calls._arrays(itertools.chain([first], results), rows)
+        is_repeated = repr(first) == repr(next(calls._results(rows[:1])))  # not with a counter
+        if held.has_changed() or draws != _generator_states(calls._fn) or not is_repeated:
             raise RuntimeError("the function keeps state")
         return parts
 

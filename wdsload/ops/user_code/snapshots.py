@@ -23,32 +23,32 @@ class Snapshot:
         self._found = self._now()  # which also keeps their ids from being used again
         self._marks = _marks(self._found)
 
+    def has_changed(self) -> bool:
+        """As far as it can be compared."""
+        return self._marks != _marks(self._now())
+
     def may_have_changed(self) -> bool:
-        return self._marks is None or self._marks != _marks(self._now())
+        return any(content is UNSEEN for _, content in self._marks) or self.has_changed()
 
     def _now(self) -> list[tuple[object, list[object]]]:
         return list(search(self._roots, is_thorough=True))
 
 
-def _marks(found: list[tuple[object, list[object]]]) -> list[object] | None:
-    """None if there is too much to compare."""
-    marks: list[object] = []
-    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-    for value, parts in found:
-        held: Any = value
-        if value is UNSEEN:
-            return None
-        marks.append([*map(id, parts)])
-        if issubclass(type(value), tensor):
-            try:
-                held = held.detach().numpy()
-            except (TypeError, RuntimeError):  # not in this memory, or of a type that numpy lacks
-                return None
-        if issubclass(type(held), np.ndarray) and (held.flags.writeable or held.flags.owndata):
-            if held.nbytes > _MOST_ARRAY_BYTES:
-                return None
-            marks.append(xxhash.xxh3_64_intdigest(np.ndarray.tobytes(held)))
-    return marks
+def _marks(found: list[tuple[object, list[object]]]) -> list[tuple[list[int], object]]:
+    return [([*map(id, parts)], _content(value)) for value, parts in found]
+
+
+def _content(value: Any) -> object:
+    """An array's hash, or UNSEEN if there is too much to compare."""
+    if issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ())):
+        try:
+            value = value.detach().numpy()
+        except (TypeError, RuntimeError):  # not in this memory, or of a type that numpy lacks
+            return UNSEEN
+    if issubclass(type(value), np.ndarray) and (value.flags.writeable or value.flags.owndata):
+        is_small = value.nbytes <= _MOST_ARRAY_BYTES
+        return xxhash.xxh3_64_intdigest(np.ndarray.tobytes(value)) if is_small else UNSEEN
+    return UNSEEN if value is UNSEEN else None
 
 
 class AttributeSnapshot:
