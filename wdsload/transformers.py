@@ -171,6 +171,8 @@ class Trainer(transformers.Trainer):
         rows = int(batches.valid.sum())
         items = self._get_num_items_in_batch([inputs], self.args.device)
         loss, logits, labels = super().prediction_step(model, inputs, *more, **options)
+        if batches.packs:
+            logits, labels = batches.packs.in_rows((logits, labels))
         gather.begin_step(
             rows, loss, rows if items is None else float(torch.as_tensor(items).sum())
         )

@@ -1,7 +1,6 @@
 """The manual's vision-language job under torchrun, killed and resumed."""
 
 import os
-import shutil
 import subprocess
 
 from tests.support import tiny_qwen
@@ -35,7 +34,6 @@ def test_two_ranks_resume_with_the_very_same_weights(tmp_path, monkeypatch):
     exec(data.code, {})
     (tmp_path / "program.py").write_text(program.code)
 
-    whole = weights_by_step("whole")
-    shutil.rmtree("run")
-    assert weights_by_step("killed", 3) == whole[:3] and len(set(whole)) == 6
-    assert weights_by_step("resumed") == whole[2:]
+    killed = weights_by_step("killed", 6)
+    os.remove("run/checkpoint-4/trainer_state.json")  # as if the kill had cut that one short
+    assert len(set(killed)) == 6 and weights_by_step("resumed") == killed[2:]

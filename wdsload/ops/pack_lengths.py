@@ -98,7 +98,10 @@ def _mismatch(
     sample: Sample, name: str, real: int | None, length: int, merging: Merging, row: int
 ) -> CodeFailed:
     error: Exception
-    if real is None:
+    if real is None and sample.get(name) is not None:
+        kind = type(sample[name]).__name__
+        error = UsageError(f"{name!r} is a {kind}, not a sequence. Leave it out of concatenate.")
+    elif real is None:
         has = sorted(each for each in sample if not each.startswith("__"))
         wanted = f"{name!r} as a sequence" if name else "a sequence to cut"
         error = UsageError(f"it needs {wanted}, but the sample has {has}. Make that before it.")

@@ -16,11 +16,14 @@ _BY_TOKEN = "input_ids", "mm_token_type_ids", "token_type_ids"
 def chat_length(processor: Any, messages: Messages, sizes: Sequence[tuple[int, int]] = ()) -> int:
     """The length of `chat_inputs`, for images of these widths and heights."""
     text = _rendered(processor, messages)
-    _check_marks(processor, text, len(sizes))
+    _check_marks(processor, text, len(sizes), "Pass all its images' sizes, as in metadata.sizes")
     length = len(_tokenizer(processor)(text, **_options(processor, text))["input_ids"])
     if not sizes:
         return length
-    counted = processor._get_num_multimodal_tokens(image_sizes=[(h, w) for w, h in sizes])
+    try:
+        counted = processor._get_num_multimodal_tokens(image_sizes=[(h, w) for w, h in sizes])
+    except (ValueError, ZeroDivisionError):
+        return length  # an unreadable or refused image, which is a bad sample when it is loaded
     return length + int(sum(counted.num_image_tokens)) - len(sizes)
 
 
@@ -36,6 +39,8 @@ def chat_inputs(
     options = _options(processor, text) | {"return_offsets_mapping": True, "return_tensors": "pt"}
     if isinstance(images, Mapping):
         marks = range(text.count(processor.image_token))
+        if (grids := images.get("image_grid_thw")) is not None:
+            _check_marks(processor, text, len(grids), "Have decode's pattern match all its images")
         tokens = [processor.replace_image_token(images, image_idx=at) for at in marks]
         texts, places = processor.get_text_with_replacements([text], tokens)
         inputs = dict(processor.tokenizer(texts, **options), text_replacement_offsets=places)
@@ -46,7 +51,7 @@ def chat_inputs(
         options |= {"images": [*images] or None, "return_text_replacement_offsets": True}
         inputs = dict(processor(text=[text], **options))
     else:
-        _check_marks(processor, text, len(images))
+        _check_marks(processor, text, len(images), "Pass a processor that takes images")
         inputs = dict(processor([text], **options))
     starts, stops = inputs.pop("offset_mapping")[0].T
     (placed,) = inputs.pop("text_replacement_offsets", None) or [[]]
@@ -88,17 +93,23 @@ def _answers(
     return spans
 
 
-def _check_marks(processor: Any, text: str, images: int) -> None:
+def _check_marks(processor: Any, text: str, images: int, way_out: str) -> None:
     mark = None if processor is _tokenizer(processor) else getattr(processor, "image_token", None)
     if (marks := text.count(str(mark)) if mark else 0) != images:
         raise UsageError(
             f"The conversation marks {marks} images for this {type(processor).__name__}, but has "
-            f"{images}. Correct its messages, or leave such samples out with where or filter."
+            f"{images}. {way_out}; or correct its messages, or leave it out with where or filter."
         )
 
 
 def _rendered(processor: Any, messages: Messages, **options: bool) -> str:
-    return str(processor.apply_chat_template([*messages], tokenize=False, **options))
+    for message in (messages := [*messages]):
+        if "role" not in message:
+            raise UsageError(
+                'Each message needs a "role", as in {"role": "user", "content": "Hello"}, but one '
+                f"has {sorted(message)}. Rename those first."
+            )
+    return str(processor.apply_chat_template(messages, tokenize=False, **options))
 
 
 def _tokenizer(processor: Any) -> Any:

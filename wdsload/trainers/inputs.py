@@ -50,8 +50,8 @@ class ModelInputs:
         is_collated: bool,
         packs: PackInputs | None,
     ) -> None:
-        self._packs = packs
-        self.loader, self._wanted, self._is_collated = loader, wanted, is_collated
+        self.loader, self.packs = loader, packs
+        self._wanted, self._is_collated = wanted, is_collated
         self.dataset = None if count is None else range(count)
         self.valid, self.end_of_dataloader = torch.zeros(0, dtype=torch.bool), False
 
@@ -77,8 +77,8 @@ class ModelInputs:
                 f"{type(batch).__name__}. Leave out to_tuple, and have collate return a dict."
             )
         self.valid = batch["__valid__"]
-        if self._packs:
-            batch = self._packs(batch)
+        if self.packs:
+            batch = self.packs(batch)
         if self._is_collated:  # the collator chose the names
             return _taken(batch, None)
         # As transformers' default collator does.
