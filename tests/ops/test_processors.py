@@ -87,6 +87,18 @@ def assert_features(found, processor, images, **options):
             assert not apart.any()
 
 
+@needs_kernel
+@pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="resizes floats")
+@pytest.mark.parametrize("model", SMALL)
+def test_the_torchvision_backend_s_levels_are_matched_exactly(model):
+    rng, processor = np.random.default_rng(0), small(model)
+    compiled, options = wdsload.compile(processor), {"do_rescale": False, "do_normalize": False}
+    for size in rng.integers(5, 200, (12, 2)):
+        image = Image.fromarray(rng.integers(0, 2, (*size, 3), np.uint8) * 255)
+        found, own = (f(image, return_tensors="pt", **options) for f in (compiled, processor))
+        assert found["pixel_values"].equal(own["pixel_values"])
+
+
 def without_python(monkeypatch, compiled, images, **options):
     compiled(IMAGES[0], **options)  # its trial
     with monkeypatch.context() as patch:

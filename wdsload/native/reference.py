@@ -90,11 +90,11 @@ def trim(image: Image.Image) -> Image.Image:
 
 
 def resize(image: Image.Image, size: tuple[int, int], filter: str) -> Image.Image:
-    if filter.startswith("tensor-"):
+    if filter.startswith("tensor-nearest"):
         columns, rows = (_picks(*sides, filter) for sides in zip(image.size, size, strict=True))
         return Image.fromarray(np.asarray(image)[rows][:, columns])
     if filter != "area":
-        return image.resize(size, Image.Resampling[filter.upper()])
+        return image.resize(size, Image.Resampling[filter.removeprefix("tensor-").upper()])
     # Pillow's box takes a pixel whole or not at all, which is uneven unless the factor is whole.
     narrowed = _average_rows(np.asarray(image).swapaxes(0, 1), size[0]).swapaxes(0, 1)
     return Image.fromarray(_average_rows(narrowed, size[1]))

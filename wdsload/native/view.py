@@ -6,10 +6,10 @@ import numpy as np
 
 Number = TypeVar("Number", int, np.ndarray)
 
-# In the order of the kernel's Filter. The last two pick the pixels that torch's modes do.
+# In the order of the kernel's Filter. The last four pick pixels and round weights as torch does.
 FILTERS = (
     *("nearest", "box", "bilinear", "bicubic", "lanczos", "area"),
-    *("tensor-nearest", "tensor-nearest-exact"),
+    *("tensor-nearest", "tensor-nearest-exact", "tensor-bilinear", "tensor-bicubic"),
 )
 
 # The bits of `flip_x` and `flip_y`. FLIPPED flips the result. MIRRORED resizes the crop's mirror

@@ -11,6 +11,9 @@
 /* Pillow's precision, which leaves room in 32 bits for a sum of levels that overshoots. */
 enum { MAX_SHIFT = 22 };
 
+/* Bounds the time for a small window on a huge size. */
+enum { MOST_LEFT_OUT = 1 << 14 };
+
 static const double SUPPORT[FILTER_COUNT] = {
     [BOX] = 0.5, [BILINEAR] = 1, [BICUBIC] = 2, [LANCZOS] = 3, [AREA] = 0.5};
 
@@ -113,8 +116,30 @@ INLINE void quantise(const Block *block, int shift, int16_t *restrict to) {
     }
 }
 
-INLINE Cause weigh(Scratch *scratch, Slot slot, const Axis *axis, Filter filter, int skipped,
-                   Taps *taps) {
+/* torch rounds each weight by itself. A level's difference after one pass can be two after both. */
+INLINE void quantise_as_torch(const Block *block, int shift, int16_t *restrict to) {
+    for (int t = 0; t < ROUND_UP(block->widest, 2); t++) {
+        AS_VECTORS for (int i = 0; i < TAP_BLOCK; i++) {
+            double weight = block->weights[t][i] * block->scale[i] * (1 << shift);
+            to[t / 2 * PAIR_STEP + 2 * i + t % 2] = (int16_t)(weight + copysign(0.5, weight));
+        }
+    }
+}
+
+/* The largest share that one of `size` inputs has in the output at `centre`. */
+INLINE double peak_at(Filter filter, double centre, double support, double squeeze, int size) {
+    double sum = 0, peak = 0;
+    int stop = MIN((int)(centre + support + 0.5), size);
+    for (int input = MAX((int)(centre - support + 0.5), 0); input < stop; input++) {
+        double weight = filter_at(filter, (input - centre + 0.5) * squeeze, squeeze);
+        sum += weight;
+        peak = MAX(peak, weight);
+    }
+    return sum > 0 ? peak / sum : 0;
+}
+
+INLINE Cause weigh(Scratch *scratch, Slot slot, const Axis *axis, Filter filter, bool is_torchs,
+                   int skipped, Taps *taps) {
     int low = axis->crop_start / axis->reduction;
     int size = (axis->crop_start + axis->crop_size - 1) / axis->reduction + 1 - low;
     double origin = (double)(axis->crop_start % axis->reduction) / axis->reduction;
@@ -168,11 +193,20 @@ INLINE Cause weigh(Scratch *scratch, Slot slot, const Axis *axis, Filter filter,
         blocks[b] = block;
     }
 
+    /* torch's precision also depends on the outputs that a window leaves out. */
+    const int outputs = is_torchs ? MIN(axis->resized, MOST_LEFT_OUT + count) : 0;
+    for (int output = 0; output < outputs; output++) {
+        if (output < skipped || output >= skipped + count) {
+            double centre = origin + (output + 0.5) * step;
+            heaviest = MAX(heaviest, peak_at(filter, centre, support, squeeze, size));
+        }
+    }
     taps->first = low + first;
     taps->size = stop - first;
     taps->pairs = (widest + 1) / 2;
     taps->shift = MAX_SHIFT;
-    while (taps->shift > 1 && heaviest * (1 << taps->shift) > INT16_MAX - 1) {
+    const double most = is_torchs ? INT16_MAX + 0.499 : INT16_MAX - 1;
+    while (taps->shift > 1 && heaviest * (1 << taps->shift) > most) {
         taps->shift--;
     }
     TRY(allocate(scratch, slot, taps));
@@ -180,17 +214,22 @@ INLINE Cause weigh(Scratch *scratch, Slot slot, const Axis *axis, Filter filter,
         for (int i = 0; i < TAP_BLOCK; i++) {
             taps->starts[b * TAP_BLOCK + i] = blocks[b].start[i] - first;
         }
-        quantise(&blocks[b], taps->shift, weights_of(taps, b * TAP_BLOCK));
+        if (is_torchs) {
+            quantise_as_torch(&blocks[b], taps->shift, weights_of(taps, b * TAP_BLOCK));
+        } else {
+            quantise(&blocks[b], taps->shift, weights_of(taps, b * TAP_BLOCK));
+        }
     }
     return NULL;
 }
 
 #ifdef __x86_64__
 /* The usual filters get loops of their own. */
-__attribute__((target("avx2"))) static Cause
-weigh_avx2(Scratch *scratch, Slot slot, const Axis *axis, Filter filter, int skipped, Taps *taps) {
-    return filter == BILINEAR ? weigh(scratch, slot, axis, BILINEAR, skipped, taps)
-                              : weigh(scratch, slot, axis, BICUBIC, skipped, taps);
+__attribute__((target("avx2"))) static Cause weigh_avx2(Scratch *scratch, Slot slot,
+                                                        const Axis *axis, Filter filter,
+                                                        bool is_torchs, int skipped, Taps *taps) {
+    return filter == BILINEAR ? weigh(scratch, slot, axis, BILINEAR, is_torchs, skipped, taps)
+                              : weigh(scratch, slot, axis, BICUBIC, is_torchs, skipped, taps);
 }
 #endif
 
@@ -203,17 +242,19 @@ Cause compute_taps(Scratch *scratch, Slot slot, const Axis *axis, Filter filter,
     }
     taps->count = (int)(stop - start);
     taps->margin = (int)(axis->flip ? window_stop - stop : start - axis->window_start);
+    const bool is_torchs = filter == TENSOR_BILINEAR || filter == TENSOR_BICUBIC;
+    filter = !is_torchs ? filter : filter == TENSOR_BILINEAR ? BILINEAR : BICUBIC;
     if (is_nearest(filter) || axis->crop_size == axis->resized) {
         TRY(pick_nearest(scratch, slot, axis, filter, (int)start, taps));
 #ifdef __x86_64__
     } else if (isa == &ISA_AVX2 && (filter == BILINEAR || filter == BICUBIC)) {
-        TRY(weigh_avx2(scratch, slot, axis, filter, (int)start, taps));
+        TRY(weigh_avx2(scratch, slot, axis, filter, is_torchs, (int)start, taps));
 #else
     } else if (filter == BILINEAR) {
-        TRY(weigh(scratch, slot, axis, BILINEAR, (int)start, taps));
+        TRY(weigh(scratch, slot, axis, BILINEAR, is_torchs, (int)start, taps));
 #endif
     } else {
-        TRY(weigh(scratch, slot, axis, filter, (int)start, taps));
+        TRY(weigh(scratch, slot, axis, filter, is_torchs, (int)start, taps));
     }
     /* Outputs that only pad a block read where their neighbour does. */
     for (int i = taps->count; i % TAP_BLOCK; i++) {

@@ -12,10 +12,14 @@ typedef enum {
     AREA,
     TENSOR_NEAREST,
     TENSOR_NEAREST_EXACT,
+    TENSOR_BILINEAR, /* These round their weights as torch does for levels. */
+    TENSOR_BICUBIC,
     FILTER_COUNT,
 } Filter;
 
-INLINE bool is_nearest(Filter filter) { return filter == NEAREST || filter >= TENSOR_NEAREST; }
+INLINE bool is_nearest(Filter filter) {
+    return filter == NEAREST || filter == TENSOR_NEAREST || filter == TENSOR_NEAREST_EXACT;
+}
 
 /* Outputs are computed this many at a time. */
 enum { TAP_BLOCK = 8 };
@@ -37,7 +41,7 @@ typedef struct {
     int first, size;  /* The decoded pixels that they need. `starts` count from `first`. */
     int pairs;        /* Taps come in pairs, padded with zero weights that reach past `size`. */
     int spread;       /* The most that `starts` differ within half a block. */
-    int shift;        /* An output's weights add up to exactly 1 << shift. */
+    int shift;        /* An output's weights add up to 1 << shift; torch's only nearly. */
     bool identity;    /* Output i is input i; `starts` and `weights` are there all the same. */
     int32_t *starts;  /* Padded to whole blocks. */
     int16_t *weights; /* [block][pair][output in block][2] */

@@ -16,7 +16,7 @@ import numpy as np
 from wdsload.native.patches import Patches
 from wdsload.ops.vision.chains import geometry, layouts, rules
 from wdsload.ops.vision.chains.chain import Chain, Refusal
-from wdsload.ops.vision.chains.framing import DownFirst
+from wdsload.ops.vision.chains.framing import DownFirst, Frame
 from wdsload.ops.vision.chains.layouts import Layout
 
 Settings = SimpleNamespace  # with `module`, that of the processor's class, and `is_pil`
@@ -74,6 +74,8 @@ def _resized(chain: Chain, operation: geometry.Framing, given: Settings) -> Chai
         return rules.as_tensor(rules.resized(chain, operation, mode))
     if given.is_pil or mode == "box":
         raise Refusal("its resample is not one of its own backend's")
+    if mode in ("bilinear", "bicubic"):
+        return rules.as_tensor(chain).moved_by(Frame(operation, (f"tensor-{mode}",)))
     is_exact = mode == "nearest" and isinstance(given.resample, int)
     return rules.resized(rules.as_tensor(chain), operation, "nearest-exact" if is_exact else mode)
 
