@@ -9,7 +9,7 @@ from wdsload.ops.chunk_values import Values, allocate_new, as_list
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.vision.chains.chain import Chain
 from wdsload.ops.vision.deferred.looks import Look
-from wdsload.ops.vision.features import KernelFeatures, Planes, Unmade, on_demand, patchified
+from wdsload.ops.vision.features import HeldImage, KernelFeatures, Unmade, on_demand, patchified
 from wdsload.ops.vision.render import ChainedSlot, ChainOperation, RenderImages
 from wdsload.read.feed import Explanation
 from wdsload.read.samples import BadSamples
@@ -65,9 +65,11 @@ class MakeFeatures(Operation):
         if self._rest.links:
             sizes = np.array([row[0].shape[:0:-1] for row in rows]).T
             looks = Look.of_rows(self._rest.draw(sizes, chunk.seeds))
-            images = [[Planes(row[0].numpy(), look)] for row, look in zip(rows, looks, strict=True)]
+            images = [
+                [HeldImage(row[0].numpy(), look)] for row, look in zip(rows, looks, strict=True)
+            ]
         else:
-            images = [[Planes.whole(each.numpy()) for each in row] for row in rows]
+            images = [[HeldImage.whole(each.numpy()) for each in row] for row in rows]
         unmade = [Unmade(self._maker, own) for own in images]
         if layout.container is not dict:
             return values | {name: [on_demand(layout.container, layout.keys, u) for u in unmade]}

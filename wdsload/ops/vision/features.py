@@ -28,14 +28,14 @@ class UnequalSizes(Exception):
     """The images of one call cannot be stacked."""
 
 
-class Planes(NamedTuple):
+class HeldImage(NamedTuple):
     """An image's levels as [channels, height, width], and what is yet to be done to them."""
 
     levels: np.ndarray
     look: Look
 
     @classmethod
-    def whole(cls, levels: np.ndarray) -> "Planes":
+    def whole(cls, levels: np.ndarray) -> "HeldImage":
         return cls(levels, Look.whole((levels.shape[2], levels.shape[1])))
 
 
@@ -57,14 +57,14 @@ class KernelFeatures:
     def of(cls, chain: Chain) -> "KernelFeatures":
         return cls(chain.finish, chain.layout or Layout())
 
-    def padded(self, images: Sequence[Planes], least: int = 0) -> "KernelFeatures":
+    def padded(self, images: Sequence[HeldImage], least: int = 0) -> "KernelFeatures":
         """To the most patches that one of the images has, or to `least`."""
         most = int(self.layout.grids(_sizes(images)).prod(1).max(initial=least))
         return replace(self, layout=replace(self.layout, length=most))
 
     def make(
         self,
-        images: Sequence[Planes],
+        images: Sequence[HeldImage],
         keys: Container[str],
         allocate: Allocate = allocate_new,
     ) -> dict[str, torch.Tensor]:
@@ -76,7 +76,7 @@ class KernelFeatures:
         return {key: torch.from_numpy(array) for key, array in made.items()}
 
     def _pixels(
-        self, images: Sequence[Planes], sizes: np.ndarray, allocate: Allocate
+        self, images: Sequence[HeldImage], sizes: np.ndarray, allocate: Allocate
     ) -> np.ndarray:
         layout, channels, count = self.layout, self.finish.channels, len(images)
         if layout.patches == WHOLE:
@@ -110,7 +110,7 @@ def _edits(looks: Sequence[Look]) -> np.ndarray:
     return table
 
 
-def _sizes(images: Sequence[Planes]) -> np.ndarray:
+def _sizes(images: Sequence[HeldImage]) -> np.ndarray:
     return np.array([image.look.size for image in images], np.int64).reshape(-1, 2)
 
 

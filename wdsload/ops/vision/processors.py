@@ -23,7 +23,7 @@ from wdsload.ops.vision.chains.known_code import ChangedCode
 from wdsload.ops.vision.chains.recognise import check_unpatched
 from wdsload.ops.vision.deferred.image import Sight, is_rgb, pending_pixels
 from wdsload.ops.vision.deferred.looks import Look
-from wdsload.ops.vision.features import KernelFeatures, Planes, UnequalSizes, Unmade, on_demand
+from wdsload.ops.vision.features import HeldImage, KernelFeatures, UnequalSizes, Unmade, on_demand
 
 _BASE = "transformers.image_processing_base"
 _ROWS = "how rows are joined"
@@ -160,22 +160,22 @@ class _InKernel:
             raise changed
 
     def __call__(self, images: Any) -> Any:
-        planes = [
-            Planes(sight.origin.transpose(2, 0, 1), sight.look)
+        held = [
+            HeldImage(sight.origin.transpose(2, 0, 1), sight.look)
             if isinstance(sight.origin, np.ndarray)
             else _resized(sight)
             for sight in self._sights(images)
         ]
         layout = self._maker.layout
-        return layout.container(self._maker.make(planes, layout.keys))
+        return layout.container(self._maker.make(held, layout.keys))
 
     def extended(self, chain: Chain) -> Chain:
         longer = processor_rules.extended(chain, self._processor, self._settings)
         return replace(longer, layout=self._maker.layout)
 
     def row(self, images: list[Any]) -> Any:
-        layout, planes = self._maker.layout, [*map(_resized, self._sights(images))]
-        return on_demand(layout.container, layout.keys, Unmade(self._maker, planes))
+        layout, held = self._maker.layout, [*map(_resized, self._sights(images))]
+        return on_demand(layout.container, layout.keys, Unmade(self._maker, held))
 
     def _sights(self, images: Any) -> list[Sight]:
         """Each image resized, though not yet made."""
@@ -209,9 +209,9 @@ class _InKernel:
         return look
 
 
-def _resized(sight: Sight) -> Planes:
+def _resized(sight: Sight) -> HeldImage:
     sight.render(levels := np.empty((3, *sight.look.size[::-1]), np.uint8))
-    return Planes.whole(levels)
+    return HeldImage.whole(levels)
 
 
 @dataclass(frozen=True)
