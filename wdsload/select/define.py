@@ -107,7 +107,7 @@ def _generator_states(fn: object) -> bytes:
     states = [random.getstate(), np.random.get_state()]
     held = [*held_by(fn)]
     if torch := sys.modules.get("torch"):
-        own = (each for each in held if type(each) is torch.Generator)
+        own: list[Any] = [each for each in held if type(each) is torch.Generator]
         states += [each.get_state().numpy() for each in (torch.default_generator, *own)]
     return pickle.dumps([*states, *(each for each in held if type(each) in kinds)])
 
