@@ -2,7 +2,8 @@
 
 The peers read files in a DataLoader, each at its best worker count, and send uint8. They leave
 non-square pixels squeezed, which wdsload stretches. torchcodec runs two ways: cropping in its
-decoder, and after it.
+decoder, and after it. All take the videos in turn: some cost three times as much as others, so a
+few seconds of a shuffle would time another mix.
 """
 
 import contextlib
@@ -23,6 +24,7 @@ from benchmarks.report import Table
 from benchmarks.timing import Turn, best_workers, medians, timed_feed
 
 FRAMES, BATCH = 16, 4
+EPOCH = 100_000  # clips, for every loader
 PEERS = "torchcodec", "torchcodec, cropping", "decord"
 ENCODINGS = {
     "720p": ("libx264", {"preset": "veryfast"}),
@@ -102,7 +104,7 @@ class PeerClips:
         self.crop, self.flip = v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip()
 
     def __len__(self) -> int:
-        return 100_000
+        return EPOCH
 
     def numbers(self, count: int) -> list[int]:
         if (stride := self.entry.stride) is None:
@@ -154,7 +156,8 @@ def feed_of(entry: Entry, workers: int) -> Iterator[Feed]:
     steps = [v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip()]
     steps += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
     clip = wdsload.decoders.clip(FRAMES, stride=entry.stride)
-    data = wdsload.open(entry.files / "shards").shuffle().decode(video=("mp4", clip), label="cls")
+    data = wdsload.open(entry.files / "shards")
+    data = data.repeat(EPOCH // len(data)).decode(video=("mp4", clip), label="cls")
     data = data.transform("video", v2.Compose(steps)).batch(BATCH).to_tuple("video", "label")
     with data.load() as ours:
         yield Feed(endless(ours), ahead=2 + 2 * CORES)
