@@ -4,10 +4,13 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 MPEG4_B_FRAME = 2
 _MPEG4_FRAME = re.compile(b"\0\0\1\xb6")
 _MOST_PLACEHOLDER_BYTES = 19  # as FFmpeg has it
 _IDR_UNITS = {"h264": (4, 0, 31, (5,)), "hevc": (21, 1, 63, (19, 20))}
+_H264_SPARE_SLICE = 1  # the first byte of a slice that nothing refers to
 _AV1_SEQUENCE, _AV1_FRAME = 1, 6
 _AV1_SHOWN_INTER_FRAME = 0b0011
 _AV1_FRAME_TELLS = 2
@@ -38,6 +41,17 @@ def is_idr(packet: Any, codec: str, record: bytes) -> bool:
     while len(data) > width and data[width] >> shift & mask not in kinds:
         data = data[width + int.from_bytes(data[:width]) :]
     return len(data) > width
+
+
+def h264_disposable(
+    data: bytes | memoryview, offsets: np.ndarray, sizes: np.ndarray, record: bytes
+) -> np.ndarray:
+    """Which of a file's packets hold one slice that nothing refers to, and no more."""
+    if len(record) < 5 or record[0] != 1 or record[4] & 3 != 3:  # lengths have not four bytes
+        return np.zeros(len(sizes), bool)
+    heads = np.frombuffer(data, np.uint8).take(offsets[:, None] + np.arange(5), mode="clip")
+    lengths = heads[:, :4].copy().view(">u4")[:, 0]
+    return (heads[:, 4] == _H264_SPARE_SLICE) & (lengths == sizes - 4) & (sizes > 4)
 
 
 def hevc_has_one_layer(record: bytes) -> bool:

@@ -22,7 +22,7 @@ class SampleTable(NamedTuple):
     is_disposable: np.ndarray
 
 
-def sample_table(data: bytes, track: int) -> SampleTable | None:
+def sample_table(data: bytes | memoryview, track: int) -> SampleTable | None:
     """None unless the header lists all packets of this track in the usual way, and shows all."""
     try:
         movie = next(body for kind, body in _boxes(memoryview(data)) if kind == b"moov")

@@ -3,7 +3,7 @@
 import contextlib
 import io
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 
@@ -11,7 +11,12 @@ from wdsload import native
 from wdsload.errors import DataError
 from wdsload.errors.no_decoder import NoDecoderError
 from wdsload.format.containers import VIDEO_FORMATS, declared_size, import_av, main_video
-from wdsload.format.video.frame_headers import MPEG4_B_FRAME, mpeg4_frames, vp8_is_shown
+from wdsload.format.video.frame_headers import (
+    MPEG4_B_FRAME,
+    h264_disposable,
+    mpeg4_frames,
+    vp8_is_shown,
+)
 from wdsload.format.video.mp4 import SampleTable, sample_table
 
 # Codecs in which a packet is one shown frame, so that packets can be counted for frames.
@@ -28,7 +33,7 @@ class Packets(NamedTuple):
     stamps: list[Any]
     durations: Sequence[int | None]
     keys: list[int]  # where decoding may begin
-    is_disposable: Sequence[bool]  # where the container says that no frame refers to it
+    is_disposable: Sequence[bool]  # where it is known that no frame refers to it
     places: list[int] | None  # which holds each frame; None if only decoding can tell
 
 
@@ -66,11 +71,13 @@ def open_video(file: BinaryIO, data: bytes, *, headers_only: bool) -> Any:
     return stream
 
 
-def demux(data: bytes) -> tuple[Any, Packets]:
+def demux(data: bytes | memoryview) -> tuple[Any, Packets]:
     """The video stream, and its packets."""
     is_mp4 = data[4:8] == b"ftyp"  # its header says all that a decoder needs
     with as_cause():
-        stream = open_video(io.BytesIO(data), data, headers_only=is_mp4)
+        whole = cast(bytes, data) if is_mp4 else bytes(data)
+        file = cast(BinaryIO, _FileInPlace(memoryview(data)))
+        stream = open_video(file, whole, headers_only=is_mp4)
         if (context := stream.codec_context) is None:
             raise NoDecoderError("a video whose codec PyAV lacks", 'decode(video=("mp4", read))')
         if context.width * context.height > native.MAX_PIXELS:
@@ -80,11 +87,33 @@ def demux(data: bytes) -> tuple[Any, Packets]:
             )
         codec = context.codec.canonical_name
         if is_mp4 and codec in _BY_TABLE and (table := sample_table(data, stream.id)):
+            if codec == "h264" and not table.is_disposable.any():
+                record = context.extradata or b""
+                table.is_disposable[:] = h264_disposable(data, table.offsets, table.sizes, record)
             return stream, _listed(data, table)
         return stream, _read(stream, codec)
 
 
-def _listed(data: bytes, table: SampleTable) -> Packets:
+class _FileInPlace:
+    """As `BytesIO`, which would copy the whole video for the few bytes of its header."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._at = data, 0
+
+    def read(self, size: int) -> bytes:
+        piece = bytes(self._data[self._at : self._at + size])
+        self._at += len(piece)
+        return piece
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = max((0, self._at, len(self._data))[whence] + offset, 0)
+        return self._at
+
+    def tell(self) -> int:
+        return self._at
+
+
+def _listed(data: bytes | memoryview, table: SampleTable) -> Packets:
     stamps, keys = table.stamps.tolist(), table.is_key.nonzero()[0].tolist()
     places = _by_time(stamps, keys, range(len(stamps)))
     each = _Slices(data, table)
@@ -96,7 +125,7 @@ def _listed(data: bytes, table: SampleTable) -> Packets:
 class _Slices(Sequence[Any]):
     """Makes a packet only when it is asked for."""
 
-    def __init__(self, data: bytes, table: SampleTable) -> None:
+    def __init__(self, data: bytes | memoryview, table: SampleTable) -> None:
         self._data, self._table = memoryview(data), table
 
     def __len__(self) -> int:
@@ -149,7 +178,9 @@ def _stamp_as_shown(packets: list[Any], is_b_frame: list[bool]) -> None:
 
 
 def _by_time(stamps: list[Any], keys: list[int], shown: Sequence[int]) -> list[int] | None:
-    if keys[:1] != [0] or None in stamps or not 0 < len(shown) == len({stamps[n] for n in shown}):
+    if keys[:1] != [0] or None in stamps or not shown:
+        return None
+    if len({*map(stamps.__getitem__, shown)}) < len(shown):
         return None
     places = sorted(shown, key=stamps.__getitem__)
     # A frame before the first key frame may refer to others that were cut off.

@@ -9,7 +9,7 @@ import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from wdsload.format.video.frame_headers import Av1Sequence, hevc_has_one_layer
 from wdsload.format.video.lazy import lazy
 from wdsload.format.video.packets import demux, packet_of
 
+Item = TypeVar("Item")
+
+_PACKETS_AHEAD = 64
 _INTRA_PICTURE = 1  # FFmpeg's number
 _USUAL_RATE = Fraction(25)  # FFmpeg's, for a stream that tells none
 
@@ -56,7 +59,7 @@ class Display(NamedTuple):
 class VideoStream:
     """The packets of a file's video stream. To seek is to start decoding at another packet."""
 
-    def __init__(self, data: bytes, spare_bytes: int = 0) -> None:
+    def __init__(self, data: bytes | memoryview, spare_bytes: int = 0) -> None:
         """Where frames must be decoded to be counted, up to `spare_bytes` of them are kept."""
         self._av = import_av()
         self._stream, packets = demux(data)
@@ -74,7 +77,7 @@ class VideoStream:
 
     @lazy
     def _frame_stamps(self) -> list[Any]:
-        return [self._stamps[at] for at in self._places] if self._places else self._survey()
+        return [*map(self._stamps.__getitem__, self._places)] if self._places else self._survey()
 
     def _survey(self) -> list[Any]:
         stamps, kept, room = [], [], self._spare_bytes
@@ -170,20 +173,10 @@ class VideoStream:
         self._restart(key)
         wanted, due = set(places), [self._stamps[place] for place in reversed(places)]
         skip = "NONREF" if self._may_skip else "DEFAULT"
-        is_anchored, end, av1 = key == 0, max(places) + 1, None
-        for at in range(key, end + 1):
-            is_spare = at < end and at not in wanted
-            if is_spare and self._may_skip and self._marked[at]:
-                continue
-            packet: Any = self._packets[at] if at < end else None  # None drains the decoder
-            if self._codec == "av1" and at < end and at in self._keys:
-                av1 = Av1Sequence.of(packet)
-            elif is_spare and av1:  # dav1d cannot be told to skip once it is open
-                if not (size := av1.needed_bytes(packet)):
-                    continue
-                packet = packet_of(memoryview(packet)[:size], packet.pts)
+        is_anchored, is_in_stored_order = key == 0, self._is_in_stored_order
+        for at, packet in ahead(self._needed_packets(key, wanted), _PACKETS_AHEAD):
             for frame in self._decode(packet, "DEFAULT" if at in wanted else skip):
-                if self._is_in_stored_order and self._context.has_b_frames:
+                if is_in_stored_order and self._context.has_b_frames:
                     raise DataError("its stamps may not be those at which frames are shown")
                 if frame.pts == self._stamps[key]:
                     # Containers also call a frame key at which a gradual refresh only begins.
@@ -194,6 +187,22 @@ class VideoStream:
                     if not due:
                         return
         raise DataError("a frame does not decode from its key frame")
+
+    def _needed_packets(self, key: int, wanted: set[int]) -> Iterator[tuple[int, Any]]:
+        """With their places. The last is None, which drains the decoder."""
+        end, av1, may_skip = max(wanted) + 1, None, self._may_skip
+        for at in range(key, end):
+            if may_skip and self._marked[at] and at not in wanted:
+                continue
+            packet = self._packets[at]
+            if self._codec == "av1" and at in self._keys:
+                av1 = Av1Sequence.of(packet)
+            elif av1 and at not in wanted:  # dav1d cannot be told to skip once it is open
+                if not (size := av1.needed_bytes(packet)):
+                    continue
+                packet = packet_of(memoryview(packet)[:size], packet.pts)
+            yield at, packet
+        yield end, None
 
     @lazy
     def _is_in_stored_order(self) -> bool:
@@ -228,6 +237,15 @@ class VideoStream:
             if frame.is_corrupt:
                 raise DataError("cannot decode the video: a frame is damaged")
         return frames
+
+
+def ahead(items: Iterator[Item], count: int) -> Iterator[Item]:
+    """Make `count` items at a time.
+
+    The codec empties the processor's caches, so code that alternates with it is much slower.
+    """
+    while group := [*itertools.islice(items, count)]:
+        yield from group
 
 
 def too_short(number: int, count: int) -> DataError:

@@ -1,6 +1,6 @@
 """A video's decoded frames, in the form that the kernel renders most cheaply."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,10 +51,10 @@ class Picture(NamedTuple):
         return out
 
 
-def pictures_of(stream: VideoStream, numbers: Sequence[int]) -> Iterator[Picture]:
+def pictures_of(stream: VideoStream, frames: Iterable[Any]) -> Iterator[Picture]:
     converter = import_av().video.reformatter.VideoReformatter()
     display, stored = None, None
-    for frame in stream.decode(numbers):
+    for frame in frames:
         if display is None or stored != (frame.width, frame.height):
             display, stored = stream.display_of(frame), (frame.width, frame.height)
         if planes := _planes(frame, display):

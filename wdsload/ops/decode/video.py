@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,11 +15,12 @@ from wdsload import native
 from wdsload.errors import DataError, UsageError
 from wdsload.format.media_headers import IMAGE_TYPES
 from wdsload.format.video.lazy import lazy
-from wdsload.format.video.stream import Timeline, VideoStream, too_short
+from wdsload.format.video.stream import Timeline, VideoStream, ahead, too_short
 from wdsload.ops.decode.pictures import Picture, Size, pictures_of
 from wdsload.transforms import covering_size
 
 FRAMES_TYPE = "zip"  # the field type of a folder of frames
+_PIXELS_AHEAD = 1 << 21  # that are decoded before any is rendered
 
 
 class Video:
@@ -33,7 +35,7 @@ class Video:
     _spare_bytes = 0
 
     def __init__(self, data: bytes | memoryview) -> None:
-        self.data = bytes(data)
+        self.data: bytes | memoryview = bytes(data)
         self._idle: list[VideoStream | _Stills] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -48,7 +50,7 @@ class Video:
         try:
             reader = self._idle.pop()
         except IndexError:
-            is_zip = self.data.startswith(b"PK")
+            is_zip = self.data[:2] == b"PK"
             reader = _Stills(self.data) if is_zip else VideoStream(self.data, self._spare_bytes)
         try:
             yield reader
@@ -118,11 +120,14 @@ class Video:
             if isinstance(reader, _Stills):
                 decoded = reader.read(rising)
             else:
-                decoded = pictures_of(reader, rising)
+                decoded = pictures_of(reader, self._decoded(reader, rising))
             for position, number in enumerate(numbers):
                 if position == 0 or number != numbers[position - 1]:
                     picture = next(decoded)
                 yield picture
+
+    def _decoded(self, stream: VideoStream, numbers: list[int]) -> Iterator[Any]:
+        return stream.decode(numbers)
 
     def check(self) -> tuple[int, int, int]:
         """Decode every frame, and return (width, height, frames)."""
@@ -135,6 +140,16 @@ class BriefVideo(Video):
     """For one clip. If frames must be decoded to be counted, it keeps them for that clip."""
 
     _spare_bytes = 64 << 20
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        """It borrows `data`."""
+        self.data, self._idle = memoryview(data), []
+
+    def _decoded(self, stream: VideoStream, numbers: list[int]) -> Iterator[Any]:
+        frames = stream.decode(numbers)
+        first = next(frames)
+        count = max(_PIXELS_AHEAD // (first.width * first.height), 1)
+        return ahead(itertools.chain([first], frames), count)
 
     @property
     def timeline(self) -> Timeline | None:
@@ -182,7 +197,7 @@ class _Stills:
 
     timeline = None
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes | memoryview) -> None:
         try:
             self._archive = zipfile.ZipFile(io.BytesIO(data))
         except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:

@@ -55,21 +55,25 @@ class RenderClips(ChainOperation):
         shares = uniform(chunk.seeds, "clip", self._view).tolist()
         memory, causes = _ClipMemory(chunk, member, numpy_type(self._finish)), {}
         clips: list[Any] = [None if member.slot.if_absent == "none" else Absent] * count
-        times = clips.copy()
-        for row in np.flatnonzero(sizes >= 0).tolist():
+        times, present = clips.copy(), np.flatnonzero(sizes >= 0).tolist()
+        for row in present:
             try:
                 data = member.stored(chunk, row).data
                 video, numbers = self._clip.choose(data, shares[row], _variant(chunk, row))
-                out = video.render(numbers, partial(self._rendition, chunk, row, memory))
+                clips[row] = video.render(numbers, partial(self._rendition, chunk, row, memory))
             except DataError as error:
                 causes[row] = str(error)
                 continue
-            (clips[row],) = self._series(out[None], as_one=False)  # type: ignore[misc]
             if self._clip.times and video.times is not None:
                 (times[row],) = as_list(Stacked(video.times[numbers][None], "tensor"))
         if causes:
             raise chunk.undecodable(member.number, causes)
-        series = self._series(memory.whole, member.is_final) if memory.used == count else clips
+        if memory.used == count:
+            series = self._series(memory.whole, member.is_final)
+        else:
+            for row in present:
+                (clips[row],) = self._series(clips[row][None], as_one=False)  # type: ignore[misc]
+            series = clips
         return values | {member.name: series} | dict.fromkeys(self._clip.further_names, times)
 
     def _rendition(
