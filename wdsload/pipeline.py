@@ -62,7 +62,7 @@ class Pipeline:
 
     It never changes: each method checks its arguments and returns a new pipeline. `len`, indexing
     and iteration give the samples of epoch 0, or its batches after `batch`, on one rank and in the
-    calling thread. `pipeline["key"]` and `"key" in pipeline` find a sample by its key.
+    calling thread. `pipeline["key"]` and `"key" in pipeline` find a sample of any epoch.
     """
 
     def __init__(self, definition: Definition) -> None:
@@ -347,7 +347,8 @@ class Pipeline:
         device: where tensors arrive. "cuda" is the current CUDA device.
         rank, world_size: from torch.distributed, else the launcher, unless given.
         group: the data-parallel process group or mesh, under tensor or pipeline parallelism.
-        lookahead: the most remote bytes to hold ahead of use; 1 GiB unless given.
+        lookahead: the most remote bytes to hold ahead of use. None is 1 GiB, or what the windows
+            of `expand` need, up to a quarter of this rank's memory.
         start_method: of worker processes; "fork", but "spawn" on macOS or if the program set it.
         decoder: "exact"; "scaled" decodes large JPEGs at a reduced size; "nvjpeg" uses the GPU.
         name: loaders of one name are compared among ranks; without it, those made by the same code.
@@ -361,6 +362,7 @@ class Pipeline:
         from wdsload.engine.rank_facts import loader_facts
         from wdsload.job.agreement import Agreement
         from wdsload.job.job import Job
+        from wdsload.job.memory import memory_share
         from wdsload.loader import Loader, ValidLoader
 
         self._check_finished()
@@ -375,7 +377,9 @@ class Pipeline:
         data = type(self)(excluding([self._definition], exclude)[0])
         if not valid_only:
             check_padding_shows(data._definition, job.world, data)
-        if lookahead is not None:
+        if lookahead is None:
+            share = share._replace(spare_memory=memory_share() // 4)
+        else:
             share = share._replace(lookahead=parse_size(lookahead))
         count = Job.cores() if workers is None else arguments.whole("workers", workers, 0)
         feed = feed_for((data._valid_rows(0) if valid_only else data)._definition, share)
@@ -405,7 +409,7 @@ class Pipeline:
     def __contains__(self, key: object) -> bool:
         if (name := name_of(key)) is None:
             raise TypeError(f"`in` takes a key or a (shard, key) pair, as text, not {key!r:.200}.")
-        return self._keys.has(name)
+        return self._of_all_epochs()._keys.has(name)
 
     def __getitem__(self, position: int | Key) -> Any:
         return self._take([position], is_dataloader=False)[0]
@@ -415,8 +419,17 @@ class Pipeline:
         return self._take(positions, is_dataloader=True)
 
     def _take(self, given: Sequence[Any], is_dataloader: bool) -> list[Any]:
-        is_by_key = bool(len(given)) and name_of(given[0]) is not None
-        return self._reader().take([*map(self._position, given)], is_dataloader, is_by_key)
+        is_by_key = all(map(name_of, given))
+        data = self._of_all_epochs() if is_by_key else self
+        return data._reader().take([*map(data._position, given)], is_dataloader, is_by_key)
+
+    def _of_all_epochs(self) -> "Pipeline":
+        return self._unthinned if self._definition.selection.is_thinned else self
+
+    @functools.cached_property
+    def _unthinned(self) -> "Pipeline":
+        definition = self._definition
+        return Pipeline(replace(definition, selection=definition.selection.unthinned()))
 
     @functools.cached_property
     def _keys(self) -> KeyTable:

@@ -43,7 +43,7 @@ KINDS = {
     "empty": lambda data, other: data.select([]).shuffle(1),
     "repeated": lambda data, other: data.where("cls < 9").repeat(3).shuffle(1),
     "expanded": lambda data, other: data.select(slice(5)).expand(lambda _: [0, 1]).shuffle(1),
-    "thinned": lambda data, other: wdsload.mix([other, data], [1, 1], size=24).shuffle(2),
+    "mixed": lambda data, other: wdsload.mix([other, data], [1, 1], size=48).shuffle(2),
     "twice": lambda data, other: wdsload.mix([data.select([1, 2]), data.select([2, 3])]),
     "joined": lambda data, other: data.join(pa.table({"key": keys(23), "n": range(23)})).attach(
         "n"
@@ -62,6 +62,26 @@ def test_a_key_gives_what_its_first_position_gives(folder, other, kind):
         else:
             with pytest.raises(KeyError, match="has no sample"):
                 data[key]
+
+
+THINNED = {
+    "mix": lambda data, other: wdsload.mix([other, data.select(slice(2, 20))], [1, 1], size=8),
+    "unused part": lambda data, other: wdsload.mix([other, data], [1, 0], size=4).repeat(2),
+    "balance": lambda data, other: data.where("cls < 9").balance("cls", size=3),
+    "weighted": lambda data, other: wdsload.mix([data.weighted("cls", size=9), other]),
+}
+
+
+@pytest.mark.parametrize("kind", THINNED)
+def test_a_key_is_found_if_any_epoch_has_it(folder, other, kind):
+    data = THINNED[kind](wdsload.open(folder), other).shuffle(1)
+    batches = data.batch(len(data))
+    epochs = [batch["__key__"] for batch in batches.load(workers=0).steps(60)]
+    seen = set().union(*epochs)
+    assert seen > set(epochs[0])
+    for key in *keys(23), *keys(9, "other"):
+        assert (key in data) == (key in batches) == (key in seen)
+    assert {data[key]["__key__"] for key in seen} == seen
 
 
 def test_augmentation_is_the_same_also_from_s3(folder, s3):

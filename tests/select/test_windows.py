@@ -5,6 +5,7 @@ import itertools
 import pickle
 import tracemalloc
 from collections import Counter
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 import wdsload
 from tests.support import datasets, traffic
 from tests.support.promises import check_promises, loaders
-from wdsload.read import remote
+from wdsload.read import RankShare, remote
 
 KIB, MIB = 2**10, 2**20
 # States of release 6625870, and its next batches.
@@ -165,11 +166,21 @@ def test_a_small_look_ahead_is_kept_to_and_says_what_would_do(episodes, monkeypa
     assert len(list(batches.load(workers=0, lookahead=enough))) == 100 and len(held) <= 105
 
 
+def test_the_default_look_ahead_grows_to_hold_the_windows(episodes, monkeypatch, caplog):
+    monkeypatch.setattr("wdsload.pipeline.RankShare", partial(RankShare, lookahead=16 * MIB))
+
+    def times_fetched():
+        loader = windows_of(episodes, 4, slice(100)).shuffle().batch(4).load(workers=0)
+        assert len(list(loader)) == 100
+        return loader.stats()["bytes"] / (100 * episodes.stride)
+
+    assert times_fetched() < 1.1 and not caplog.text
+    monkeypatch.setattr("wdsload.job.memory.memory_share", lambda: 64 * MIB)
+    assert times_fetched() > 1.5 and "lookahead=" in caplog.text
+
+
 @pytest.mark.parametrize("has_buckets", [False, True])
-@pytest.mark.parametrize("width", [1, 2])
-def test_the_promises_hold(episodes, monkeypatch, width, has_buckets):
-    if width > 1:  # as for samples of 100 MB
-        monkeypatch.setattr("wdsload.plan.windows._SHARED_BYTES", MIB)
+def test_the_promises_hold(episodes, has_buckets):
     data = windows_of(episodes, lambda sample: range(sample.index % 7), slice(20)).shuffle(3)
 
     def batched(size):

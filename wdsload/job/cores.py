@@ -29,7 +29,7 @@ def core_share(local_ranks: int) -> int:
 def cpu_quota(pid: int) -> float | None:
     """The cores' worth of time that the strictest control group around a process allows."""
     quotas = []
-    for folder in _control_groups(pid, "cpu"):
+    for folder in control_groups(pid, "cpu"):
         for files in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:  # v2, v1
             with suppress(OSError, ValueError):  # for no limit, v2 says "max" and v1 says -1
                 quota, period = " ".join((folder / name).read_text() for name in files).split()
@@ -67,7 +67,7 @@ def _within_quota(cores: int, pid: int) -> int:
 
 
 def _cpuset_size(pid: int) -> int | None:
-    for folder in _control_groups(pid, "cpuset"):
+    for folder in control_groups(pid, "cpuset"):
         for name in "cpuset.cpus.effective", "cpuset.effective_cpus":  # v2, v1
             with suppress(OSError, ValueError):
                 ranges = [part.split("-") for part in (folder / name).read_text().split(",")]
@@ -75,7 +75,7 @@ def _cpuset_size(pid: int) -> int | None:
     return None
 
 
-def _control_groups(pid: int, controller: str) -> Iterator[Path]:
+def control_groups(pid: int, controller: str) -> Iterator[Path]:
     """The folders of a process's control group and of those around it, from the inside out."""
     paths: dict[str, PurePosixPath] = {}  # by controller; v2 names none
     for line in _lines(_PROC / f"{pid}/cgroup"):

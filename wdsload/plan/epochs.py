@@ -197,8 +197,7 @@ class EpochPlan(Plan):
         if not position.is_by_sample:
             return None
         windows, lanes = self._windows, self.schedule(position).lanes
-        width = min(windows.width(size, lanes) for size in self._batches.sizes)
-        return Holding(windows.mixed(lanes) / width, max(position.run / windows.mean, 1))
+        return Holding(windows.mixed(lanes), max(position.run / windows.mean, 1))
 
     def entry_bytes(self, position: Position) -> float:
         return self._entries.mean_bytes

@@ -59,6 +59,10 @@ class Selection(ABC):
     @abstractmethod
     def resolve(self, entries: np.ndarray, epoch: int) -> Resolved: ...
 
+    def unthinned(self) -> "Selection":
+        """One whose epoch 0 has every sample that any epoch of this has."""
+        return self
+
     @property
     def is_thinned(self) -> bool:
         return self.thinning is not None
@@ -112,6 +116,9 @@ class Repeated(Selection):
 
     def resolve(self, entries: np.ndarray, epoch: int) -> Resolved:
         return self._parent.resolve(entries % max(self._parent.count, 1), epoch)
+
+    def unthinned(self) -> Selection:
+        return self._parent.unthinned() if self.count else self
 
 
 class Expanded(Selection):
@@ -171,6 +178,11 @@ class Mixed(Selection):
             parts.append((rows, found._replace(branch=found.branch + self._first_branches[owner])))
         return scattered(parts, len(entries))
 
+    def unthinned(self) -> Selection:
+        parts = [part.unthinned() for part in self.parts]
+        pairs = zip(parts, self.counts, strict=True)
+        return Mixed(parts, [part.count if count else 0 for part, count in pairs])
+
     def _own_entries(self, owner: int, positions: np.ndarray, epoch: int) -> np.ndarray:
         size = self.parts[owner].count
         remainder = self.counts[owner] % size
@@ -222,6 +234,10 @@ class Weighted(Selection):
                 stops = stops.cumsum()
             self._stops = dict([*self._stops.items()][-1:]) | {epoch: stops}
         return self._parent.resolve(stops.searchsorted(entries, "right"), 0)
+
+    def unthinned(self) -> Selection:
+        drawn = np.flatnonzero(np.diff(self._ends, prepend=0))
+        return Picked(self._parent, drawn if self._order is None else np.sort(self._order[drawn]))
 
 
 def apportion(total: int, shares: Sequence[Fraction]) -> list[int]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from wdsload.plan.hashing import derive, scramble
-from wdsload.plan.lanes import Lanes, Tails
+from wdsload.plan.lanes import Lanes
 from wdsload.plan.order import Deal, EvenDeal, Order, ShuffledRuns, even_lengths
 from wdsload.plan.schedule import Bucket
 from wdsload.plan.selection import Selection
@@ -19,8 +19,6 @@ from wdsload.plan.selection import Selection
 _RANK_ROWS = 256  # a rank is taken to have so many at most
 _FEW, _FEW_BYTES = 4, 512 * 2**20  # samples that a lane takes at a time, if a rank holds no more
 _MANY, _MANY_BYTES = 32, 192 * 2**20
-_SHARED_BYTES, _SHARED_ROWS = 768 * 2**20, 128  # rows share a lane if a sample each takes more
-_WIDEST = 8  # rows that share a lane
 _PROBES = 4096
 _FEWEST_WINDOWS = 1.5  # of a sample; with fewer, fetching it for each costs little
 SAMPLES_A_RUN = 4  # with so many, a run that ignores where they end seldom cuts one in two
@@ -62,22 +60,12 @@ class Windows:
     def mixed(self, lanes: int) -> int:
         return samples_to_mix(self._sample_bytes, lanes)
 
-    def width(self, size: int, lanes: int) -> int:
-        """How many rows share a lane. As a power of two, it seldom reaches across two ranks."""
-        width, needed = 1, min(lanes, _SHARED_ROWS) * self._sample_bytes / _SHARED_BYTES
-        while width < min(needed, _WIDEST) and size % (2 * width) == 0:
-            width *= 2
-        return width
-
     def deal(self, order: Order, size: int, lanes: int, key: int) -> Deal:
-        if isinstance(order, _WholeSamples):
-            cuts = functools.cache(functools.partial(order.cuts, self.mixed(lanes)))
-            walk: Callable[[np.ndarray], Lanes] = functools.partial(
-                _SampleLanes, cuts=cuts, key=key
-            )
-        else:  # the rest of an epoch, which is mixed already
-            walk = functools.partial(Lanes, sweep=1, key=key)
-        return _WideDeal(order, size, self.width(size, lanes), walk)
+        lengths = even_lengths(order.count, size)
+        if not isinstance(order, _WholeSamples):  # the rest of an epoch, which is mixed already
+            return EvenDeal(order, size, Lanes(lengths, 1, key))
+        cuts = functools.cache(functools.partial(order.cuts, self.mixed(lanes)))
+        return EvenDeal(order, size, _SampleLanes(lengths, cuts, key))
 
 
 class _WholeSamples:
@@ -129,29 +117,6 @@ class _SampleLanes(Lanes):
         after = self._cuts().searchsorted(positions, "right")
         first = np.maximum(self._cuts().take(after - 1), self._starts.take(lanes))
         return first, np.minimum(self._cuts().take(after), self._stops.take(lanes)) - first
-
-
-class _WideDeal(EvenDeal):
-    """`width` neighbouring slots take turns at one lane."""
-
-    def __init__(
-        self, order: Order, size: int, width: int, walk: Callable[[np.ndarray], Lanes]
-    ) -> None:
-        turns = even_lengths(order.count, size)
-        super().__init__(order, size, walk(np.add.reduceat(turns, np.arange(0, len(turns), width))))
-        self._width, self._longer = width, np.flatnonzero(turns > self.full_steps) // width
-
-    def _positions(self, slots: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        lanes, turns = np.divmod(slots, self._width)
-        return self._lanes.at(lanes, steps * self._width + turns)
-
-    def _last_positions(self, slots: np.ndarray) -> np.ndarray:
-        lanes = self._longer.take(slots)
-        turns = slots - self._longer.searchsorted(lanes)
-        return self._lanes.at(lanes, self.full_steps * self._width + turns)
-
-    def _places_after(self, steps: int) -> Callable[[np.ndarray], np.ndarray]:
-        return Tails(self._lanes, np.array(steps * self._width)).place
 
 
 def _sample_starts(selection: Selection, bucket: Bucket) -> np.ndarray:

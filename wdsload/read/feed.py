@@ -26,6 +26,7 @@ class RankShare(NamedTuple):
     world: int = 1
     lookahead: int = LOOKAHEAD_BYTES
     is_padded: bool = True  # so that all ranks take equal steps
+    spare_memory: int = 0  # that `lookahead` may grow to, for an order that counts on more
 
 
 class Feed(ABC):

@@ -26,7 +26,6 @@ class KeyTable:
     """
 
     def __init__(self, definition: Definition) -> None:
-        self._thinning = definition.selection.thinning
         self._datasets = [branch.indexed("Finding a key") for branch in definition.branches]
         self._starts = np.cumsum([0, *(dataset.count for dataset in self._datasets)])
         resolved = (definition.selection.resolve(entries, 0) for entries in _order(definition))
@@ -73,8 +72,6 @@ class KeyTable:
         hints = [why_missing(shard, self._datasets)]
         if len(self._keys):
             hints.append(f"Its keys look like {shown(None, self._keys.item(0))}.")
-        if thinning := self._thinning:
-            hints.append(f"It is epoch 0, in which {thinning.method} takes only some samples.")
         return _MissingKey(f"This pipeline has no sample {shown(shard, key)}. {' '.join(hints)}")
 
 
