@@ -184,6 +184,21 @@ def test_variants_place_the_pieces(ramps):
     for wrong in ramps, ramps.expand(lambda m: ["left"]):
         with pytest.raises(wdsload.UsageError, match="seconds from expand"):
             wrong.decode(**pieces)[0]
+    late = ramps.expand(lambda m: [4.1, 40]).decode(**pieces)
+    assert not late[0]["audio"].any()
+    with pytest.raises(wdsload.DataError, match=r"s0.*40, lies past its end at 4 seconds"):
+        late[1]
+
+
+def test_two_sounds_of_a_sample_start_together_but_two_pieces_of_one_do_not(tmp_path):
+    ramp = saved(np.arange(4000, dtype=np.int16), 1000, "WAV")
+    samples = ({"__key__": f"s{n}", "wav": ramp, "clean.wav": ramp} for n in range(8))
+    piece = decoders.audio(seconds=1)
+    data = wdsload.open(datasets.write(tmp_path, samples))
+    data = data.decode(noisy=("wav", piece), other=("wav", piece), clean=("clean.wav", piece))
+    (batch,) = data.batch(8)
+    assert torch.equal(batch["noisy"], batch["clean"])
+    assert (batch["noisy"] != batch["other"]).all()
 
 
 def test_a_list_of_pieces_keeps_each_sound(tmp_path):
@@ -265,7 +280,7 @@ def test_decoding_leaves_no_thread_that_a_forked_child_would_wait_for():
 
 def test_a_codec_that_pyav_lacks_is_no_damage():
     wav = saved(noise(1, 8000), 8000, "WAV")
-    with pytest.raises(wdsload.UsageError, match="codec PyAV lacks"):
+    with pytest.raises(wdsload.DataError, match="codec PyAV lacks.*function of its bytes"):
         decoders.audio()(wav[:20] + b"\x34\x12" + wav[22:])
 
 

@@ -7,11 +7,13 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 import pytest
+from torch.utils.data import default_collate
 
 import wdsload
 from tests.support import datasets
 from tests.support.promises import check_promises, keys_of, loaders, run_job
 from wdsload import UsageError
+from wdsload.transforms import concatenate
 
 SIZES = [1, 2, 3, 4, 5, 6, 7, 7, 8, 10]  # of the classes
 LABELS = random.Random(0).sample(range(len(SIZES)), sum(SIZES), counts=SIZES)
@@ -107,13 +109,26 @@ def test_copies_and_fillers_are_augmented_afresh(data):
 
 
 def test_without_batches_the_rows_come_one_by_one(data):
-    grouped = data.shuffle().together(3, by="cls")
+    grouped = data.shuffle().together(3, by="cls").map(noisy)
+    assert list(grouped) == [grouped[n] for n in range(len(grouped))]
     rows = [(row["txt"], row["__valid__"]) for row in grouped]
-    assert rows == [(grouped[n]["txt"], grouped[n]["__valid__"]) for n in range(len(grouped))]
     assert all(LABEL[key] == LABEL[rows[n - n % 3][0]] for n, (key, _) in enumerate(rows))
     assert sorted(key for key, is_valid in rows if is_valid) == KEYS
     merged = data.together(4, merge=mosaic)
     assert len(merged) == 14 and merged[1]["parts"] == tuple(KEYS[4:8])
+
+
+@pytest.mark.parametrize(
+    ("merge", "is_valid"),
+    [
+        (lambda samples: samples[-1], [True, True]),
+        (default_collate, [True, True]),
+        (lambda samples: {"__valid__": samples[0]["txt"] != KEYS[0]}, [False, True]),
+    ],
+)
+def test_a_merge_that_passes_on_a_fillers_mark_loses_no_sample(data, merge, is_valid):
+    (batch,) = data.select(range(7)).together(4, merge=merge).batch(2)
+    assert batch["__valid__"].tolist() == is_valid and batch["__keys__"] == [KEYS[:4], KEYS[4:7]]
 
 
 @pytest.mark.parametrize("how", ["damaged", "excluded"])
@@ -172,6 +187,7 @@ def test_a_state_belongs_to_its_groups(data):
             r"batch\(global_size=16\)",
         ),
         (lambda d: d.together(2).together(2), "Call it once"),
+        (lambda d: d.together(2, merge=concatenate("txt")), "Use pack_sequences"),
         (lambda d: d.together(2).repeat(2), "before together"),
         (lambda d: d.together(2).bucket("cls", 2), "Use batch"),
         (lambda d: d.together(2).pack_sequences("cls", 99), "one of the two"),

@@ -29,7 +29,8 @@ def explain(engine: Engine, job: Job, position: Position, steps: int | None) -> 
         lines += [line for operation in program.operations for line in operation.explain()]
         if branch.merging:
             how = f"merge={describe(branch.merging.merge)}" if branch.merging.merge else "lists"
-            lines.append(("pack", f"{how}, then {len(branch.merging.stages)} stages: Python"))
+            topic = "merge" if branch.merging.is_group else "pack"
+            lines.append((topic, f"{how}, then {len(branch.merging.stages)} stages: Python"))
     if (batching := definition.batching) is not None:
         if batching.collate:
             lines.append(("batch", f"collate={describe(batching.collate)}: Python"))

@@ -97,7 +97,7 @@ def check_sound_size(data: bytes | memoryview) -> None:
 
 
 def cut_short(size: int, declared: int) -> DataError:
-    return DataError(f"the clip was cut short: it has {size:,} of {declared:,} bytes or more")
+    return DataError(f"the sound was cut short: it has {size:,} of {declared:,} bytes or more")
 
 
 def _ogg_size(data: bytes) -> int:

@@ -124,7 +124,8 @@ def _collated(name: str, series: list[Any], keys: list[str], allocate: Allocate)
                 f"{name!r} differs in size within a batch: sample {keys[0]!r} has shape "
                 f"{list(series[0].shape)}, but {key!r} has {list(value.shape)}. Resize or crop to "
                 "one size in transform(), group equal sizes with bucket(), or pass "
-                "batch(collate=...). Tokens are padded under the name in tokenize(into=...)."
+                "batch(collate=...). Tokens are padded under the name in tokenize(into=...). "
+                "Sounds agree with decoders.audio(rate, mono=True, seconds=...)."
             )
     if isinstance(alike := stacked(name, series, allocate), Stacked):
         return torch.from_numpy(alike.array)

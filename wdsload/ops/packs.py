@@ -1,4 +1,4 @@
-"""Merge the samples of each pack into one entry, and run the stages that follow on it."""
+"""Merge the samples of each pack or group into one entry, and run the stages that follow on it."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -54,38 +54,58 @@ class PackMerger:
         entries, staged, parts = [], [], samples.info["part"]
         branches = samples.info["branch"].tolist()
         for first, stop in itertools.pairwise([*firsts.tolist(), len(rows)]):
-            if (merging := self._mergings[branches[first]]) is None:
+            merging, own = self._mergings[branches[first]], range(first, stop)
+            if merging is None:
                 entries.append(rows[first] | {"__keys__": [rows[first]["__key__"]]})
-                continue
-            if merging.is_group:
-                group = [rows[row] | {"__valid__": is_valid[row]} for row in range(first, stop)]
-                group.sort(key=lambda member: not member["__valid__"])
-                keys = [member["__key__"] for member in group if member["__valid__"]]
-                entries.append(_merged(group, merging, samples, first) | {"__keys__": keys})
-                continue
-            kept = [row for row in range(first, stop) if is_valid[row]]
-            is_ready_made = isinstance(merging.merge, Concatenation)
-            if merging.cuts or is_ready_made:
-                members = [part_of(rows[row], parts[row].tolist(), merging, row) for row in kept]
+            elif merging.is_group:
+                group = [rows[row] | {"__valid__": is_valid[row]} for row in own]
+                entries.append(_merged_group(group, merging, samples, first))
+            elif kept := [row for row in own if is_valid[row]]:
+                pack, members = _merged_pack(rows, kept, merging, samples, first)
+                if merging.stages and not isinstance(merging.merge, Concatenation):
+                    staged.append((len(entries), members, merging, kept))
+                entries.append(pack)
             else:
-                members = [rows[row] for row in kept]
-            stand_in = [] if kept else [within_limit(rows[first], merging)]
-            entries.append(_merged(members + stand_in, merging, samples, first))
-            if kept and not is_ready_made:
-                if merging.merge:
-                    check_none_lost(members, entries[-1], merging, kept, parts)
-                if merging.stages:
-                    staged.append((len(entries) - 1, members, merging, kept))
-        for branch, program in self._programs.items():
-            if len(own := np.flatnonzero(samples.info["branch"][firsts] == branch)):
-                results = _run(program, [entries[at] for at in own], samples, firsts[own])
-                for at, result in zip(own.tolist(), results, strict=True):
-                    entries[at] = result
+                stand_in = within_limit(rows[first], merging)
+                entries.append(_merged([stand_in], merging, samples, first))
+        self._run_stages(entries, samples, firsts)
         for at, members, merging, kept in staged:
             check_none_lost(members, entries[at], merging, kept, parts)
         marks = [entry.get("__valid__") is None or bool(entry["__valid__"]) for entry in entries]
         counts = np.diff(firsts.searchsorted(np.cumsum([0, *sizes]))).tolist()
         return from_samples(entries), firsts, np.logical_or.reduceat(valid, firsts) & marks, counts
+
+    def _run_stages(self, entries: list[Sample], samples: Samples, firsts: np.ndarray) -> None:
+        for branch, program in self._programs.items():
+            if len(own := np.flatnonzero(samples.info["branch"][firsts] == branch)):
+                results = _run(program, [entries[at] for at in own], samples, firsts[own])
+                for at, result in zip(own.tolist(), results, strict=True):
+                    entries[at] = result
+
+
+def _merged_group(group: list[Sample], merging: Merging, samples: Samples, row: int) -> Sample:
+    """`merge` gets all its samples, and those that are not valid come last."""
+    keys = [member["__key__"] for member in group if member["__valid__"]]
+    group.sort(key=lambda member: not member["__valid__"])
+    is_whole, entry = len(keys) == len(group), _merged(group, merging, samples, row)
+    # What merge passed on of its samples' marks must not drop those that are valid.
+    if not is_whole or np.ndim(entry.get("__valid__")):
+        entry.pop("__valid__", None)
+    return entry | {"__keys__": keys}
+
+
+def _merged_pack(
+    rows: list[Sample], kept: list[int], merging: Merging, samples: Samples, row: int
+) -> tuple[Sample, list[Sample]]:
+    """The pack of the `kept` rows, and what it has of each."""
+    members, parts = [rows[at] for at in kept], samples.info["part"]
+    is_ready_made = isinstance(merging.merge, Concatenation)
+    if merging.cuts or is_ready_made:
+        members = [part_of(rows[at], parts[at].tolist(), merging, at) for at in kept]
+    pack = _merged(members, merging, samples, row)
+    if merging.merge and not is_ready_made:
+        check_none_lost(members, pack, merging, kept, parts)
+    return pack, members
 
 
 def _merged(members: list[Sample], merging: Merging, samples: Samples, row: int) -> Sample:
@@ -114,7 +134,7 @@ def _seeds(heads: Samples) -> np.ndarray:
 def _run(
     program: Sequence[Operation], entries: list[Sample], samples: Samples, rows: np.ndarray
 ) -> list[Sample]:
-    """The stages after pack_sequences. Each pack has the seed of its first sample, hashed again."""
+    """The stages after the merge. Each entry has the seed of its first sample, hashed again."""
     heads = samples[rows]
     heads.info["seed"] = _seeds(heads) ^ np.uint64(derive("pack"))
     chunk = Chunk(heads, _NO_BYTES, np.empty((0, len(rows)), np.int64), allocate_new)

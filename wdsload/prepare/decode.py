@@ -50,7 +50,7 @@ def _stage(handlers: Sequence[Any], names: Mapping[str, Any], allow_pickle: bool
             "decode(only=...) would make a value named 'only'. For webdataset's option, write "
             "decode(wds.Decoder(handlers, only=...)); for a value, choose another name."
         )
-    slots = tuple(_slot(name, wanted) for name, wanted in names.items())
+    slots = _with_views([_slot(name, wanted) for name, wanted in names.items()])
     made = [name for slot in slots for name in slot.names]
     for slot in slots:
         for name in slot.names[1:]:
@@ -77,6 +77,18 @@ def _slot(name: str, wanted: Any) -> Slot:
         raise UsageError(f"decode({name}=...): names that start with __ are the loader's own.")
     spelt = (field.strip().lower().removeprefix(".") for field in fields.split(";"))
     return Slot(name, tuple(spelt), decoder, role=getattr(decoder, "slot_role", None))
+
+
+def _with_views(slots: list[Slot]) -> tuple[Slot, ...]:
+    """A field that one kind of decoder takes again, as for a second piece, gives its next view."""
+
+    def is_alike(one: Slot, other: Slot) -> bool:
+        return type(one.decoder) is type(other.decoder) and bool({*one.fields} & {*other.fields})
+
+    return tuple(
+        slot._replace(view=sum(is_alike(slot, earlier) for earlier in slots[:at]))
+        for at, slot in enumerate(slots)
+    )
 
 
 def _handler(given: Any) -> Any:

@@ -206,8 +206,10 @@ class _IndexedSupply(Supply):
     def _window(self, steps: Steps) -> Window:
         samples = self._samples(steps.entries, steps.epochs, self._plan.buckets_of(steps))
         if groups := self.definition.groups:  # a row that fills a group up is augmented afresh
-            fillers = np.flatnonzero(~steps.valid)
-            samples.info["seed"][fillers] ^= scramble(fillers % groups.size, derive("filler"))
+            places = fillers = np.flatnonzero(~steps.valid)
+            if self._picked is not None and len(self._picked) == len(samples):  # single rows
+                places = np.take(self._picked, fillers)
+            samples.info["seed"][fillers] ^= scramble(places % groups.size, derive("filler"))
         samples.info["valid"] = steps.valid & ~samples.info["excluded"]
         samples.info["continues"] = steps.continues
         if steps.parts is not None:

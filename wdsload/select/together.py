@@ -18,12 +18,19 @@ _LARGEST = 2**20
 def grouped(
     definition: Definition, size: int, by: str | None, merge: Callable[..., Any] | None
 ) -> Definition:
+    from wdsload.common.concatenation import Concatenation
+
     check_order("together", definition)
     size = arguments.whole("The size of together", size, 1, _LARGEST)
     shown, branches, selection = str(size), definition.branches, definition.selection
     shown += "" if by is None else f", by={by!r}"
     if merge is not None:
         arguments.function("merge", merge)
+        if isinstance(merge, Concatenation):
+            raise UsageError(
+                "concatenate pads a pack to its limit, which a group lacks, and would count the "
+                "samples that only fill a group up. Use pack_sequences(column, limit, merge=...)."
+            )
         shown += f", merge={describe(merge)}"
         branches = tuple(each._replace(merging=Merging(merge, is_group=True)) for each in branches)
     groups: Groups

@@ -19,6 +19,8 @@ class Slot(NamedTuple):
     if_absent: Literal["bad", "omitted", "none", "unlisted"] = "bad"
     # What one of `wdsload.decoders` says of an image field.
     role: Literal["upright", "unturned", "mask", "raw"] | None = None
+    # Of its random start. Other fields with this view, as a noisy and a clean sound, start with it.
+    view: int = 0
 
     def __str__(self) -> str:
         return f"{self.name!r} from {';'.join(self.fields)}"

@@ -22,10 +22,11 @@ if TYPE_CHECKING:
 Start = Literal["random", "center", "variant"] | float
 Memory = Callable[[tuple[int, int]], np.ndarray]  # for a sound of this shape
 
-MAX_VALUES = 2**28  # of a decoded clip: 1 GiB
+MAX_VALUES = 2**28  # of a decoded sound: 1 GiB
 _MAX_RATE = 768_000
 _MAX_RATIO = 2**16  # between two rates
 _RESAMPLED_AT_ONCE = 2**18  # samples, in or out
+_LATE = 0.5  # seconds by which a header, and so the column duration, may overstate a sound
 _REACH = 256  # samples at the lower rate, beyond which the resampler's filter sees nothing
 
 
@@ -113,12 +114,17 @@ class AudioDecoder:
 
     def _taken(self, sound: Sound, start: Start, draw: float, memory: Memory) -> np.ndarray:
         if not sound.length:
-            raise DataError("the clip has no sound")
+            raise DataError("the file has no sound")
         rate, channels = self.rate or sound.rate, 1 if self.mono else sound.channels
         first, size = 0, _resampled_length(sound.length, sound.rate, rate)
         if self.seconds is not None:
             length, size = size, self.size_at(rate)
             first = _first_sample(start, draw, max(length - size, 0), rate)
+            if self.start == "variant" and first > length + _LATE * rate:
+                raise DataError(
+                    f"its variant, {start:g}, lies past its end at {length / rate:g} seconds. Give "
+                    "expand starts in seconds that stay within the column duration"
+                )
         if size * channels > MAX_VALUES:
             raise _too_long()
         out = memory((channels, size))
@@ -137,7 +143,7 @@ class AudioDecoder:
         """All of it, already summed and resampled: no header is trusted for its length."""
         stored = ffmpeg_blocks(data)
         if (first := next(stored, None)) is None:
-            raise DataError("the clip has no sound")
+            raise DataError("the file has no sound")
         rate, channels = self.rate or first[0], 1 if self.mono else first[1].shape[1]
         blocks = (self._summed(block) for _, block in itertools.chain([first], stored))
         parts, values = [], 0
@@ -181,12 +187,12 @@ def check_sound(data: bytes, *, decode: bool) -> None:
 
 def _check_blocks(blocks: Iterable[np.ndarray]) -> None:
     if not sum(map(len, blocks)):
-        raise DataError("the clip has no sound")
+        raise DataError("the file has no sound")
 
 
 def _too_long() -> DataError:
     return DataError(
-        f"the clip has more than {MAX_VALUES:,} values, or its header says so; store it in parts, "
+        f"the sound has more than {MAX_VALUES:,} values, or its header says so; store it in parts, "
         "as pack --segment does"
     )
 

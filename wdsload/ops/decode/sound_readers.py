@@ -72,7 +72,7 @@ def _wav_blocks(
 
 def _checked(floats: np.ndarray) -> np.ndarray:
     if not abs(floats).max() < _LOUDEST:
-        raise DataError("the clip has samples that are NaN or infinite")
+        raise DataError("the sound has samples that are NaN or infinite")
     return floats
 
 
@@ -155,7 +155,7 @@ def ffmpeg_blocks(data: bytes) -> Iterator[tuple[int, np.ndarray]]:
         raise DataError(f"it is not audio of a known format, or is damaged: {cause}") from error
     if (samples := waiting.samples_written) < stated:
         raise DataError(
-            f"the clip was cut short or damaged: it has {samples:,} of {stated:,} samples"
+            f"the sound was cut short or damaged: it has {samples:,} of {stated:,} samples"
         )
 
 

@@ -62,7 +62,7 @@ class DecodeSounds(DecodeValues):
         slot, decoder, sizes = self._slot, self._decoder, chunk.sizes(self._number)
         may_be_alike = sizes.min() >= (0 if decoder.seconds else max(sizes.max(), 0))
         rows = _SoundRows(chunk, slot.name, may_be_alike and slot.if_absent != "unlisted")
-        draws = uniform(chunk.seeds, "sound", self._number).tolist()
+        draws = uniform(chunk.seeds, "start", slot.view).tolist()
         places = chunk.offsets[self._number].tolist(), sizes.tolist(), self._starts(chunk), draws
         sounds: list[Any] = []
         stored, causes = chunk.data.data, {}
