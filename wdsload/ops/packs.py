@@ -89,7 +89,7 @@ def _merged_group(group: list[Sample], merging: Merging, samples: Samples, row: 
     group.sort(key=lambda member: not member["__valid__"])
     is_whole, entry = len(keys) == len(group), _merged(group, merging, samples, row)
     # What merge passed on of its samples' marks must not drop those that are valid.
-    if not is_whole or np.ndim(entry.get("__valid__")):
+    if not is_whole or np.ndim(entry.get("__valid__", True)):
         entry.pop("__valid__", None)
     return entry | {"__keys__": keys}
 

@@ -1,10 +1,17 @@
 """Choose the fetched pieces that wait in memory, where many rows use the same sample."""
 
 import heapq
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from wdsload.dataset.ranges import Cut
+
+
+class Keeping(NamedTuple):
+    piece_bytes: int  # at most, unless a piece is one sample
+    budget_for: Callable[[int], int]  # the reader's, given the bytes that it would hold at once
 
 
 def distinct_spans(spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -21,18 +28,21 @@ def cut_to_fit(
     rows: np.ndarray,
     spans: np.ndarray,
     held: list[tuple[int, int]],
-    room: float,
+    room_for: Callable[[int], float],
 ) -> Cut:
     """These rows in these pieces. A piece for which there is no room is fetched row by row.
 
     A piece takes room from its first row to its last. `held` has the last row and the size of
-    those that are there already.
+    those that are there already. `room_for` is told what all of them would take at once.
     """
     cut = _cut(pieces, spans)
     firsts, lasts = rows[cut.order[cut.bounds[:-1]]], rows[cut.order[cut.bounds[1:] - 1]]
     sizes, fits = cut.stops - cut.starts, np.ones(len(firsts), bool)
-    room -= sum(size for _, size in held)
-    if sizes.sum() <= room:
+    held_lasts, held_sizes = np.array(held, np.int64).reshape(-1, 2).T
+    moments = np.concatenate([firsts, lasts, held_lasts]).argsort(kind="stable")
+    growth = int(np.concatenate([sizes, -sizes, -held_sizes])[moments].cumsum().max(initial=0))
+    taken = int(held_sizes.sum())
+    if growth <= (room := room_for(taken + growth) - taken):
         return cut
     heapq.heapify(held)
     by_use = firsts.argsort()

@@ -14,6 +14,7 @@ from wdsload.plan.permutation import Permutation
 from wdsload.plan.position import Position
 from wdsload.plan.schedule import Steps
 from wdsload.read.feed import Explanation, Feed, RankShare, Supply
+from wdsload.read.held import Keeping
 from wdsload.read.joined_fields import JoinedLocalReader
 from wdsload.read.local import KeptFiles, LocalReader
 from wdsload.read.lookup import IndexLookup
@@ -31,7 +32,7 @@ _MOST_LOCAL_ROWS = 2**15
 _MAX_WINDOW_ROWS = 2**18
 _WINDOW_BYTES = 128 * 2**20
 _PEERS_AT_ONCE = 256
-_ROOM_TO_HOLD = 2  # times the held samples: they differ in size, and the next are on their way
+_ROOM_TO_HOLD = 1.5  # times the held samples, since the next are on their way
 _TURNS_APART = 8  # at most, for two uses of a sample; times the samples that are mixed with it
 
 
@@ -117,18 +118,14 @@ class _IndexedSupply(Supply):
         has_next_epoch = steps is not None and steps > (feed.steps_left(position) or 0)
         self._keeps_all = feed.keeps_all(position.at_start(0) if has_next_epoch else position)
         lookup, branches = feed.lookup, feed.lookup.branches
-        self._budget = budget = feed.share.lookahead
-        if picked is None and not lookup.is_local:
-            wanted = _ROOM_TO_HOLD * self._held_bytes()
-            self._budget = budget = max(budget, int(min(wanted, feed.share.spare_memory)))
         if lookup.is_local and lookup.is_joined:
             self.reader = JoinedLocalReader(branches, None)
         elif lookup.is_local:
             self.reader = LocalReader(branches, feed.kept_files if self._keeps_all else None)
         elif lookup.is_joined or any(dataset.is_scattered for dataset in lookup.datasets):
-            self.reader = ScatteredReader(branches, self.cancel, budget)
+            self.reader = ScatteredReader(branches, self.cancel, feed.share.lookahead)
         else:
-            self.reader = RemoteReader(branches, self.cancel, budget)
+            self.reader = RemoteReader(branches, self.cancel, feed.share.lookahead)
         self.reader.barriers = lookup.barriers
 
     @property
@@ -157,12 +154,12 @@ class _IndexedSupply(Supply):
             yield from reader.whole(looked_up(local_rows), everything, self._feed.kept_pieces)
         elif holding := plan.holding(position):
             lanes, size = plan.lanes(position), plan.entry_bytes(position)
-            if (held := self._held_bytes()) > self._budget * MOST_HELD:
-                self._feed.warn_of_lookahead(_ROOM_TO_HOLD * held)
             # A sample is kept only if each window uses it again.
             rows = max(self._rows_to_see(lanes), math.ceil(_TURNS_APART * lanes * holding.samples))
             piece = math.ceil((2 * holding.run - 1) * size)
-            yield from reader.ahead(looked_up(rows), lanes, held_bytes=piece)
+            yield from reader.ahead(
+                looked_up(rows), lanes, keeping=Keeping(piece, self._budget_for)
+            )
         else:
             lanes = plan.lanes(position)
             permuted = self._permuted_at_once(lanes)
@@ -171,17 +168,17 @@ class _IndexedSupply(Supply):
                 permuted = math.ceil((permuted + PENDING) * plan.samples_an_entry)
             yield from reader.ahead(windows, lanes, permuted, position.is_shared)
 
-    def _held_bytes(self) -> float:
-        """Of the samples that wait for their later entries, on average."""
-        plan, position = self._plan, self._position
-        if not (holding := plan.holding(position)):
-            return 0
-        own = self.definition.selection.distinct / self.share.world
-        return min(plan.lanes(position) * holding.samples, own) * plan.entry_bytes(position)
+    def _budget_for(self, held: int) -> int:
+        """What the reader may hold, where the windows' samples take so many bytes."""
+        share = self.share
+        budget = max(share.lookahead, min(int(_ROOM_TO_HOLD * held), share.spare_memory))
+        if held > budget * MOST_HELD:
+            self._feed.warn_of_lookahead(2 * held)  # later samples may be larger
+        return budget
 
     def _permuted_at_once(self, lanes: int) -> int:
         """The most neighbours that a lane takes out of order: two sweeps, at its end."""
-        position, budget = self._position, self._budget
+        position, budget = self._position, self.share.lookahead
         if not position.is_permuted:
             return 0
         size = self._plan.entry_bytes(position)
@@ -198,7 +195,7 @@ class _IndexedSupply(Supply):
 
     def _rows_to_see(self, lanes: int) -> int:
         """Enough that a piece which starts in one window ends within the next."""
-        mean, budget = self._plan.entry_bytes(self._position), self._budget
+        mean, budget = self._plan.entry_bytes(self._position), self.share.lookahead
         piece_rows = min(piece_limit(budget, lanes) / mean, self._position.run)
         rows = max(1.25 * lanes * piece_rows, min(_WINDOW_BYTES, budget / 4) / mean)
         return int(rows) + 1

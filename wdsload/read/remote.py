@@ -7,6 +7,7 @@ import traceback
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from wdsload.dataset.ranges import MAX_PIECE_BYTES, Cut, cut_pieces
 from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import Advice, DataError, NotFoundError, StorageError, UsageError
 from wdsload.plan.order import RUN_BYTES
-from wdsload.read.held import cut_to_fit, distinct_spans
+from wdsload.read.held import Keeping, cut_to_fit, distinct_spans
 from wdsload.read.local import Arena, ChunkBytes, FieldReader, branch_and_shard, shard_ids
 from wdsload.read.room import Room
 from wdsload.read.samples import BadSamples, Samples, Window
@@ -76,7 +77,7 @@ class RemoteReader(FieldReader):
 
     def __init__(self, branches: Sequence[Branch], cancel: threading.Event, budget: int) -> None:
         super().__init__(branches)
-        self._cancel, self._budget = cancel, budget
+        self._cancel, self._budget, self._room_bytes = cancel, budget, budget
         self._pieces: dict[int, Piece] = {}
         self._numbers = itertools.count()
         self._kept: KeptPieces | None = None
@@ -85,7 +86,7 @@ class RemoteReader(FieldReader):
         self._urgent: deque[Piece] = deque()
         self._threads: list[threading.Thread] = []
         self._room: Room | None = None
-        self._held = self._spread = self._held_bytes = 0
+        self._held = self._spread = 0
         self._drifts = False
         self._connections = CONNECTIONS
 
@@ -95,18 +96,17 @@ class RemoteReader(FieldReader):
         lanes: int,
         spread: int = 0,
         drifts: bool = False,
-        held_bytes: int = 0,
+        keeping: Keeping | None = None,
     ) -> Iterator[Window]:
         """Pass windows on, each with its fetches scheduled. A piece may reach into the next.
 
         A lane may take neighbours `spread` turns apart. One that `drifts`, as shared lanes do,
         holds several pieces at a time, so its pieces are shortened until those fit.
 
-        With `held_bytes`, samples come again and again. They are fetched in pieces of up to that
-        size, which are kept for as long as each window uses them.
+        With `keeping`, samples come again and again, and stay while each window uses them.
         """
-        self._spread, self._drifts, self._held_bytes = spread, drifts, held_bytes
-        assign = self._assign_held if held_bytes else self._assign
+        self._spread, self._drifts = spread, drifts
+        assign = partial(self._assign_held, keeping) if keeping else self._assign
         if piece_limit(self._budget, lanes) < RUN_BYTES:  # each run then takes two requests or more
             self._connections = 2 * CONNECTIONS
         head = next(windows, None)
@@ -170,7 +170,7 @@ class RemoteReader(FieldReader):
                     break
         self._schedule(horizon, assigned, rows, cut, np.stack([ids, starts, stops]))
 
-    def _assign_held(self, horizon: list[Samples], lanes: int) -> None:
+    def _assign_held(self, keeping: Keeping, horizon: list[Samples], lanes: int) -> None:
         assigned = np.concatenate([samples.info["piece"] for samples in horizon])
         spans = np.concatenate([[shard_ids(each), *each.spans()] for each in horizon], axis=1)
         firsts, sample = distinct_spans(spans)
@@ -192,12 +192,17 @@ class RemoteReader(FieldReader):
             return
         ids, starts, stops = spans[:, new]
         numbers = np.concatenate([samples.info["number"] for samples in horizon])[new, None]
-        limit = min(piece_limit(self._budget, lanes), self._held_bytes)
+        limit = min(piece_limit(self._budget, lanes), keeping.piece_bytes)
         sections = self._sections(ids, starts)
         known[known < 0] = cut_pieces(
             sections, starts, stops, limit, places=numbers, unsettled=0
         ).pieces()
-        cut = cut_to_fit(known[sample[rows]], rows, spans[1:, rows], held, self._budget * MOST_HELD)
+
+        def room_for(needed: int) -> float:
+            self._budget = max(self._budget, keeping.budget_for(needed))
+            return self._budget * MOST_HELD
+
+        cut = cut_to_fit(known[sample[rows]], rows, spans[1:, rows], held, room_for)
         self._schedule(horizon, assigned, rows, cut, spans[:, rows])
 
     def _schedule(
@@ -244,7 +249,7 @@ class RemoteReader(FieldReader):
                 else:
                     self._waiting.append(piece)
             if self._waiting and self._room is None:
-                self._room = _new_room(self._budget)
+                self._room = _new_room(self._room_bytes)
             wanted = min(len(self._threads) + len(self._waiting), self._connections)
             while len(self._threads) < wanted and not self._cancel.is_set():
                 thread = threading.Thread(target=self._serve, name="wdsload-fetch", daemon=True)
@@ -271,9 +276,12 @@ class RemoteReader(FieldReader):
                     queue.popleft()
                     continue
                 size = queue[0].stop - queue[0].start if queue else 0
-                offset = self._find_room(size) if size else None
+                fits = self._held + size <= self._budget
+                offset = self._room.take(size) if self._room and size and fits else None
+                # What a budget has grown by lies outside the room.
+                has_place = offset is not None or (fits and self._budget > self._room_bytes)
                 # A piece that a worker waits for starts whatever is held, or nothing would move.
-                if queue and (queue is self._urgent or offset is not None or not size):
+                if queue and (queue is self._urgent or has_place or not size):
                     piece = queue.popleft()
                     piece.is_started, piece.offset = True, offset
                     self._held += size
@@ -281,9 +289,6 @@ class RemoteReader(FieldReader):
                     return piece
                 self._changed.wait()
         return None
-
-    def _find_room(self, size: int) -> int | None:
-        return self._room.take(size) if self._room and self._held + size <= self._budget else None
 
     def _fetch(self, piece: Piece, refresh: bool = False) -> None:
         branch, number = branch_and_shard(piece.shard_id)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from wdsload.read.held import Keeping
 from wdsload.read.joined_fields import field_rows, read_by_field
 from wdsload.read.local import Arena, ChunkBytes
 from wdsload.read.remote import KeptPieces, RemoteReader
@@ -31,7 +32,7 @@ class ScatteredReader(RemoteReader):
         lanes: int,
         spread: int = 0,
         drifts: bool = False,
-        held_bytes: int = 0,
+        keeping: Keeping | None = None,
     ) -> Iterator[Window]:
         waiting: deque[Window] = deque()
 
@@ -41,7 +42,7 @@ class ScatteredReader(RemoteReader):
             return Window(field_rows(window.samples, *np.indices((count, slots))), [])
 
         fields = map(by_field, windows)
-        for planned in super().ahead(fields, 2 * lanes, spread, drifts, held_bytes):
+        for planned in super().ahead(fields, 2 * lanes, spread, drifts, keeping):
             window = waiting.popleft()
             tickets = list(itertools.islice(self._ticket_numbers, len(window.samples)))
             pieces = planned.samples.info["piece"].reshape(window.samples.cells.shape)
