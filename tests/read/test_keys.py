@@ -99,10 +99,12 @@ def test_a_dataloader_takes_keys_and_so_does_a_copy(other):
 
 
 def test_a_missing_key_says_what_keys_look_like(other):
-    with pytest.raises(KeyError, match=r"^This.*without an extension.*like 'other0000'"):
+    with pytest.raises(KeyError, match=r"^This.*without an extension.*path =.*like 'other0000'"):
         other["other0001.txt"]
     with pytest.raises(KeyError, match=r"no shard 'x\.tar'"):
         other["x.tar", "other0001"]
+    with pytest.raises(KeyError, match="one by one"):
+        other[["other0000", "other0001"]]
     with pytest.raises(TypeError, match="takes a key"):
         assert 3 in other
 

@@ -119,7 +119,7 @@ def _merged(members: list[Sample], merging: Merging, samples: Samples, row: int)
         seed = _seeds(samples[row : row + 1])[0] if merging.cuts else samples.info["seed"][row]
         seed_generators(derive("merge", int(seed)))
         if not isinstance(result := merge(members), Mapping):
-            raise UsageError(f"it returned {type(result).__name__}, not the pack's dict")
+            raise UsageError(f"it returned {type(result).__name__}, not a dict")
     except Exception as error:
         raise CodeFailed(row, f"merge={describe(merge)}", error) from None
     return {**marks, **result}

@@ -95,10 +95,10 @@ class Position:
             raise StateError(
                 f"This state was saved from other data or another selection (its fingerprint is "
                 f"{self.fingerprint}, this loader's is {start.fingerprint}). Open the same shards "
-                "with the same choice of samples (joined tables included) and buckets, or leave "
-                "the state out and call set_epoch, which repeats what that epoch has given. To "
-                "change weights or add shards within a run, start the run with wdsload.blend. "
-                f"{TAKE_OUT}"
+                "with the same choice of samples (joined tables included), and the same bucket, "
+                "pack_sequences or together. Or leave the state out and call set_epoch, which "
+                "repeats what that epoch has given. To change weights or add shards within a run, "
+                f"start the run with wdsload.blend. {TAKE_OUT}"
             )
         if (self.seed is None) != (start.seed is None):
             was, now = ("without", "with") if self.seed is None else ("with", "without")
