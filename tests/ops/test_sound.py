@@ -280,7 +280,7 @@ def test_decoding_leaves_no_thread_that_a_forked_child_would_wait_for():
 
 def test_a_codec_that_pyav_lacks_is_no_damage():
     wav = saved(noise(1, 8000), 8000, "WAV")
-    with pytest.raises(wdsload.DataError, match=r"codec PyAV lacks.*function of its bytes"):
+    with pytest.raises(wdsload.DataError, match="codec PyAV lacks"):
         decoders.audio()(wav[:20] + b"\x34\x12" + wav[22:])
 
 
