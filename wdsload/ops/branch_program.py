@@ -151,9 +151,7 @@ class Program:
                 elif number == min(own):
                     yield DecodeLists(slot.name, {n: self._plain(s, n) for n, s in own.items()})
             elif member and member.chain.subject == "clip":
-                clips = [each for each in slots[:number] if isinstance(each.decoder, ClipDecoder)]
-                view = sum(not {*each.fields}.isdisjoint(slot.fields) for each in clips)
-                yield RenderClips(member, on_device, view)
+                yield RenderClips(member, on_device)
             elif member and member.chain.subject == "mask" and member.chain.taken:
                 yield RenderMasks([member])
             elif member and member.chain.subject == "image":

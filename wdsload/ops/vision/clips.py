@@ -29,12 +29,11 @@ def clip_chain(name: str) -> Chain:
 class RenderClips(ChainOperation):
     """One draw serves all frames. It takes their size from the file: an index's may be older."""
 
-    def __init__(self, member: ChainedSlot, on_device: Container[str] = (), view: int = 0) -> None:
-        """`view` counts the earlier clips of this field. Those of two cameras so start together."""
+    def __init__(self, member: ChainedSlot, on_device: Container[str] = ()) -> None:
         super().__init__([member])
         assert isinstance(member.slot.decoder, ClipDecoder)
         self._member, self._clip = member, member.slot.decoder
-        self._on_device, self._view = on_device, view
+        self._on_device = on_device
         self.outputs = frozenset([member.name, *self._clip.further_names])
         self.is_random |= self._clip.is_random
 
@@ -52,7 +51,7 @@ class RenderClips(ChainOperation):
         sizes = chunk.sizes(member.number)
         if member.chain.taken and (absent := np.flatnonzero(sizes < 0).tolist()):
             raise BadSamples(dict.fromkeys(absent, lacks(member.name)))
-        shares = uniform(chunk.seeds, "clip", self._view).tolist()
+        shares = uniform(chunk.seeds, "start", member.slot.view).tolist()
         memory, causes = _ClipMemory(chunk, member, numpy_type(self._finish)), {}
         clips: list[Any] = [None if member.slot.if_absent == "none" else Absent] * count
         times = clips.copy()
