@@ -68,7 +68,7 @@ def test_netpbm_files_are_not_scaled(top):
     [
         (b"P6 1 1 65535\n" + bytes(6), "more than 8 bits"),
         (encode(picture(9, 5), "JPEG2000"), "JPEG2000"),
-        (encode(picture(9, 5), "TIFF", save_all=True, append_images=[picture(9, 5)]), "2 frames"),
+        (encode(picture(9, 5), "TIFF", save_all=True, append_images=[picture(9, 5)]), "2 pages"),
         (encode(picture(9, 5), "PNG")[:-20], "truncated"),
     ],
     ids=["deep", "format", "frames", "cut"],

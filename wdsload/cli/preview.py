@@ -200,7 +200,10 @@ def _pipeline_tiles(dataset: Dataset, args: argparse.Namespace) -> Iterator[Tile
 
 def _as_picture(field: str, data: bytes) -> Image.Image | None:
     """Masks too, which are only to be looked at here."""
-    return native.open_image(data) if field_type(field) in IMAGE_TYPES else None
+    try:
+        return native.open_image(data) if field_type(field) in IMAGE_TYPES else None
+    except NoDecoderError:
+        return None
 
 
 def _samples(pipeline: Any) -> Iterator[Mapping[str, Any]]:

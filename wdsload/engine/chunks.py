@@ -16,6 +16,7 @@ from wdsload.engine.device import DeviceSender
 from wdsload.engine.substitutes import MOST_SEARCHED, BucketSearch, Substitution
 from wdsload.engine.workers import Line, Workers
 from wdsload.errors import Advice, DataError, StageError
+from wdsload.errors.no_decoder import INTACT
 from wdsload.ops.chunk_values import Allocate
 from wdsload.ops.collate import join
 from wdsload.ops.compiled_pipeline import CompiledPipeline
@@ -31,6 +32,7 @@ _SKIP_ADVICE = Advice(
     "--decode` lists them all.",
     *("on_error", "skip"),
 )
+_INTACT_ADVICE = Advice("To go on without such samples, use {}.", "on_error", "skip")
 
 
 class ChunkRunner:
@@ -154,7 +156,8 @@ class ChunkRunner:
     def _skip(self, bundle: Bundle, row: int, fault: SampleFault) -> None:
         info = bundle.samples.info
         if self._supply.definition.branches[info["branch"][row]].max_bad_share is None:
-            raise DataError(fault, _SKIP_ADVICE, shard=fault.shard, key=fault.key)
+            advice = _INTACT_ADVICE if INTACT in str(fault) else _SKIP_ADVICE
+            raise DataError(fault, advice, shard=fault.shard, key=fault.key)
         if info["valid"][row]:
             bundle.skipped[row] = fault
         info["valid"][row] = False

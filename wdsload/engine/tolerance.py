@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from wdsload.errors import DataError
+from wdsload.errors.no_decoder import INTACT
 from wdsload.read.feed import Supply
 from wdsload.read.samples import SampleFault, Samples
 
@@ -39,10 +40,10 @@ class Tolerance:
         else:
             finding = f"{self._skipped:,} of this rank's {rows:,} samples"
         if finding:
+            mend = "Mend the data (`wdsload verify --decode` lists all faults), or raise"
             raise DataError(
                 f"{finding} are bad, more than max_bad_share={share:g} allows. The last: {last} "
-                "Mend the data (`wdsload verify --decode` lists all faults), or raise "
-                "max_bad_share.",
+                f"{'To skip them all, raise' if INTACT in str(last) else mend} max_bad_share.",
                 shard=last.shard,
                 key=last.key,
             )

@@ -3,6 +3,8 @@
 import io
 import struct
 
+from wdsload.errors.no_decoder import NoDecoderError
+
 IMAGE_TYPES = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "apng", "webp", "gif", "bmp", "tif", "tiff", "avif"}
     | {"ppm", "pgm", "pbm", "pnm", "jp2"}
@@ -35,6 +37,8 @@ def probe(field: str, data: bytes) -> tuple[int, int, int]:
         return UNKNOWN
     try:
         media = _probe_video(data) if kind in VIDEO_TYPES else _probe_image(data)
+    except NoDecoderError as error:
+        return (*error.size, 1) if min(error.size) else UNKNOWN
     except Exception:  # decoding reports a bad sample, when and if it is used
         return UNKNOWN
     return media if min(media) > 0 and max(media) < 2**31 else UNKNOWN
@@ -84,12 +88,17 @@ def _plain_png_size(data: bytes) -> tuple[int, int] | None:
 
 
 def _plain_size_by_pillow(data: bytes) -> tuple[int, int] | None:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
+
+    from wdsload.native import tiff
 
     Image.init()
     formats = [name for name in _PILLOW_FORMATS if name in Image.OPEN]
-    with Image.open(io.BytesIO(data), formats=formats) as image:
-        return None if image.info.get("exif") else image.size
+    try:
+        with Image.open(io.BytesIO(tiff.for_pillow(data)), formats=formats) as image:
+            return None if image.info.get("exif") else image.size
+    except UnidentifiedImageError:
+        return None
 
 
 def _probe_video(data: bytes) -> tuple[int, int, int]:

@@ -2,11 +2,14 @@
 
 import io
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageFile, TiffImagePlugin
 
 from wdsload.errors import DataError
+from wdsload.errors.no_decoder import INTACT
+from wdsload.native import tiff
 
 PNG_DEPTH_AT, _PNG_COLOUR_AT = 24, 25
 _PNG_GREY, _PNG_GREY_ALPHA = 0, 4
@@ -22,14 +25,39 @@ def samples(opened: Image.Image, data: bytes) -> np.ndarray:
 
 
 def check_one_frame(opened: Image.Image) -> None:
-    if opened.format != "MPO" and (frames := getattr(opened, "n_frames", 1)) > 1:
+    """A TIFF's pages are counted as it is opened."""
+    if opened.format not in ("MPO", "TIFF") and (frames := getattr(opened, "n_frames", 1)) > 1:
         raise _untrue(f"a {opened.format} file of {frames} frames")
+
+
+def is_deep(image: Any, data: bytes) -> bool:
+    """Whether the file has over 8 bits a channel, which Pillow's mode need not show."""
+    if image.format == "TIFF":
+        return max(image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (1,))) > 8
+    if image.format == "PNG":
+        return data[PNG_DEPTH_AT] > 8
+    if image.format == "PPM":
+        return isinstance(top := image.tile[0].args[-1], int) and top > 255
+    if image.format == "AVIF":
+        return bool(data[data.find(b"av1C") + 6] & 0x40)
+    if image.format == "JPEG2000":
+        return data[data.find(b"\xff\x4f\xff\x51") + 42] & 0x7F > 7
+    return False
+
+
+def is_signed(opened: Image.Image) -> bool:
+    return _TIFF_SIGNED in getattr(opened, "tag_v2", {}).get(TiffImagePlugin.SAMPLEFORMAT, ())
+
+
+def is_inverted(opened: Image.Image) -> bool:
+    tags = getattr(opened, "tag_v2", {})
+    return tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _TIFF_WHITE_IS_ZERO
 
 
 def _untrue(what: str) -> DataError:
     return DataError(
-        f"Pillow cannot give all the stored values of {what}. Store it as PNG or npy, or give "
-        "decode a function of your own for its bytes"
+        f"{INTACT}, but Pillow cannot give all the stored values of {what}. Store it as PNG or "
+        "npy, or give decode a function of your own for its bytes"
     )
 
 
@@ -87,17 +115,15 @@ def _tiff(opened: Image.Image, data: bytes) -> np.ndarray:
     tags = opened.tag_v2
     bits = max(tags.get(TiffImagePlugin.BITSPERSAMPLE, (1,)))
     channels = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
-    if channels != len(opened.getbands()) or (channels > 1 and bits != 8):
-        raise _untrue(f"a TIFF with {channels} channels of {bits} bits")
-    if _TIFF_PREMULTIPLIED in tags.get(TiffImagePlugin.EXTRASAMPLES, ()):
-        raise _untrue("a TIFF with premultiplied alpha")
-    is_signed = _TIFF_SIGNED in tags.get(TiffImagePlugin.SAMPLEFORMAT, ())
-    is_inverted = tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION, 0) == _TIFF_WHITE_IS_ZERO
+    is_premultiplied = _TIFF_PREMULTIPLIED in tags.get(TiffImagePlugin.EXTRASAMPLES, ())
+    if channels != len(opened.getbands()) or (channels > 1 and bits != 8) or is_premultiplied:
+        tiff.refuse(data)
+    is_untagged = TiffImagePlugin.PHOTOMETRIC_INTERPRETATION not in tags  # Pillow inverts it too
     levels = _levels(opened, bits)
-    if is_inverted and opened.mode in ("1", "L"):
+    if (is_inverted(opened) or is_untagged) and opened.mode in ("1", "L"):
         levels = 2**bits - 1 - levels
     if levels.dtype.kind != "f" and bits == 8 * levels.itemsize:
-        levels = levels.view(levels.dtype.str.replace(levels.dtype.kind, "ui"[is_signed]))
+        levels = levels.view(levels.dtype.str.replace(levels.dtype.kind, "ui"[is_signed(opened)]))
     return levels
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageChops, ImageFile, UnidentifiedImageError
 
 from wdsload.errors import DataError
+from wdsload.errors.no_decoder import NoDecoderError
 from wdsload.native import raw_pixels, tiff
 from wdsload.native.structure import JPEG_START, PNG_START, SIZE_LIMIT, check_size, whole_file
 from wdsload.native.view import FLIPPED, MIRRORED
@@ -33,7 +34,7 @@ _PNG_GREY, _PNG_RGB = 0, 2
 def open_image(data: bytes, upright: bool = True) -> Image.Image:
     with _opened(data) as (image, whole):
         loaded = _load_png(image, whole) if image.format == "PNG" else _load(image, upright)
-        flat = flatten(loaded)
+        flat = flatten(_as_levels(loaded, image))
         turn = _TO_UPRIGHT.get(_orientation(image)) if upright else None
     # Left in place, the orientation would be applied again by the user's own exif_transpose.
     flat.info = {}
@@ -77,10 +78,11 @@ def mask_dtype(data: bytes) -> type[np.integer]:
 
 
 def check_image(data: bytes, decode: bool) -> tuple[int, int]:
+    """Numbers that make no picture pass, since they may be read as a mask or raw."""
     late_exif = data.startswith(PNG_START) and b"eXIf" in data
-    if decode or late_exif or not data.startswith((JPEG_START, PNG_START)):
-        return open_image(data).size
     with _opened(data) as (image, _):
+        if decode or late_exif or not data.startswith((JPEG_START, PNG_START)):
+            image.load()
         return (image.height, image.width) if _orientation(image) >= 5 else image.size
 
 
@@ -137,9 +139,8 @@ def flip(image: Image.Image, across: int, down: int) -> Image.Image:
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[tuple[ImageFile.ImageFile, bytes]]:
     """An image with only its header read, and its file. Any damage is a DataError."""
-    tiff.refuse_many_bands(data)
     try:
-        data = whole_file(data)
+        data = tiff.for_pillow(whole_file(data))
         Image.init()
         image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
         check_size(*image.size)
@@ -153,6 +154,7 @@ def _opened(data: bytes) -> Iterator[tuple[ImageFile.ImageFile, bytes]]:
         limits = f"{SIZE_LIMIT}, or over Pillow's MAX_IMAGE_PIXELS"
         raise DataError(f"the image is over {limits}") from error
     except Exception as error:  # Pillow's decoders raise many types.
+        tiff.refuse_rare_compression(data)
         raise DataError(f"the image is truncated or corrupt: {error}") from error
 
 
@@ -194,6 +196,26 @@ def _load_png(image: Image.Image, data: bytes) -> Image.Image:
         return image
     transparent = image.info.get("transparency") if colour == _PNG_RGB else None
     return _from_16_bits(raw_pixels.samples(image, data), transparent)
+
+
+def _as_levels(loaded: Image.Image, opened: Image.Image) -> Image.Image:
+    """Refuses numbers that a picture would clip or round: they have no one black and white."""
+    if not (loaded.mode.startswith(("I", "F")) or raw_pixels.is_signed(opened)):
+        return loaded
+    if not loaded.mode.startswith("I;16"):
+        numbers = np.asarray(loaded)
+        top = {"I": 65535, "F": 255, "L": 127}[loaded.mode]
+        if not np.array_equal(numbers, numbers.clip(0, top).round()):
+            held = "floats" if loaded.mode == "F" else "integers below 0 or above 65535"
+            field = "tif" if opened.format == "TIFF" else "pfm"
+            raise NoDecoderError(
+                f"an image of {held}, which an 8-bit picture would lose",
+                f'decode(image=("{field}", wdsload.decoders.raw))',
+                loaded.size,
+            )
+    elif raw_pixels.is_inverted(opened):  # Pillow sees to that only up to 8 bits
+        return Image.fromarray(~np.asarray(loaded))
+    return loaded
 
 
 def _from_16_bits(samples: np.ndarray, transparent: object) -> Image.Image:

@@ -24,6 +24,7 @@ from wdsload.format.media_headers import (
     field_type,
 )
 from wdsload.job.cores import usable_cores
+from wdsload.native import tiff
 from wdsload.ops.decode.audio import check_sound
 from wdsload.ops.decode.video import FRAMES_TYPE, Video, zip_frames
 from wdsload.pack.files import read_file, stored_field
@@ -35,7 +36,7 @@ from wdsload.pack.trees import FileTree
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
 
 _MOST_PER_TASK = 1024
-_OTHER_FORMATS = {name.upper(): name for name in ("webp", "gif", "bmp", "ppm", "tiff", "avif")}
+_OTHER_FORMATS = {name.upper(): name for name in ("webp", "gif", "bmp", "ppm", "avif")}
 _OTHER_FORMATS["JPEG2000"] = "jp2"
 _CLIP_TYPES = VIDEO_TYPES | {FRAMES_TYPE}
 
@@ -179,6 +180,8 @@ def image_type(data: bytes) -> str:
     """The extension that fits an image's content, or "" for what is no image."""
     if data.startswith((b"\xff\xd8\xff", b"\x89PNG")):
         return "jpg" if data[0] == 0xFF else "png"
+    if data.startswith(tiff.STARTS):
+        return "tiff"
     try:
         with Image.open(io.BytesIO(data), formats=list(_OTHER_FORMATS)) as image:
             return _OTHER_FORMATS[str(image.format)]

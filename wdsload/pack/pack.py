@@ -17,6 +17,7 @@ from wdsload.pack.destination import Blocks, Destination, Splits
 from wdsload.pack.items import Item, LazyItems, portable, portions, stored_bytes
 from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
+from wdsload.pack.recode.images import LOSS
 from wdsload.pack.recode.samples import Recoder, Sample
 from wdsload.pack.recode.segments import segmented
 from wdsload.pack.shard_cuts import ShardCut, cut_shards
@@ -129,8 +130,9 @@ def _built(
             bar.update(written.entry.count + len(written.bad))
             for origin, cause in written.bad:
                 if options.on_error == "raise":
+                    way = "Pack without --short-side" if LOSS in cause else "Mend or remove it"
                     raise DataError(
-                        f"{origin}: {cause}. Mend or remove it, or run the command again with "
+                        f"{origin}: {cause}. {way}, or run the command again with "
                         "--on-error skip, which keeps the shards that are finished."
                     )
                 problems.add(origin, cause)

@@ -10,6 +10,7 @@ from PIL import Image
 from wdsload import native
 from wdsload.errors import DataError, UsageError
 from wdsload.format.media_headers import IMAGE_TYPES, field_type
+from wdsload.native import raw_pixels, tiff
 from wdsload.native.orientation import orientation
 from wdsload.native.structure import PNG_START
 from wdsload.read.feed import Supply
@@ -19,8 +20,9 @@ from wdsload.spec.definition import Branch, Definition
 from wdsload.spec.stages import Apply, Decode, Slot, slots_of
 
 TESTED = 32  # files of a field, of which one ordinary picture clears it
-_TIFF_AND_PGM_STARTS = b"II*\0", b"MM\0*", b"P5"
+_DEEP_COLOUR = "RGB;16"  # which Pillow has no mode for
 _MODES_OF_NUMBERS = "P", "I", "F"
+_DARK_TIFF = 1 << 14  # sensors of up to 14 bits, and reflectances times 10,000, stay below it
 _MOST_IDS, _ID_LIMIT = 40, 200  # in one grey mask, apart from 255, which marks what is ignored
 
 FileTest = Callable[[memoryview], bool | None]  # None: this file does not tell
@@ -66,10 +68,10 @@ class PictureChecks:
             return True
         mode = _mode(files.data(rows[0], number))
         is_grey = mode == "L" and slot.name in self._transformed[files.branch]
-        if not (is_grey or mode.startswith(_MODES_OF_NUMBERS)):
+        if not (is_grey or mode.startswith((*_MODES_OF_NUMBERS, _DEEP_COLOUR))):
             return True
         test: FileTest = _holds_ids if is_grey else _holds_numbers
-        if _is_main(supply, files, number):
+        if mode == _DEEP_COLOUR or _is_main(supply, files, number):
             test = _is_lost_in_8_bits
         verdicts = _verdicts(test, (files.data(row, number) for row in rows))
         if False in verdicts:
@@ -78,15 +80,8 @@ class PictureChecks:
             return False
         if verdicts | others != {True}:
             return True
-        fields = ";".join(slot.fields)
-        held = "a few small grey levels" if is_grey else "palette indices or 16-bit levels"
-        raise UsageError(
-            f"{supply.where(files.samples, rows[0])}: {slot} holds {held}, "
-            "here and in every sample tested, as a mask or a depth map does. As an 8-bit "
-            f"RGB picture it would lose them. For the stored numbers, write {slot.name}=({fields!r}"
-            ", wdsload.decoders.mask) in decode, or use decoders.raw. If it is a picture, write "
-            f"{slot.name}=({fields!r}, wdsload.decoders.image())."
-        )
+        advice = _no_picture(slot, mode, files.data(rows[0], number))
+        raise UsageError(f"{supply.where(files.samples, rows[0])}: {advice}")
 
     def _other_verdicts(
         self, test: FileTest, own: set[bool], supply: Supply, files: "BranchFiles", number: int
@@ -115,6 +110,22 @@ class BranchFiles:
         """Upright."""
         cell = self.samples.cells[row, number]
         return int(cell["width"]), int(cell["height"])
+
+
+def _no_picture(slot: Slot, mode: str, file: memoryview) -> str:
+    held = {"L": "a few small grey levels", "F": "floats", _DEEP_COLOUR: "dark 16-bit bands"}
+    reader, other = "wdsload.decoders.mask", ", or use decoders.raw"
+    if mode in ("F", _DEEP_COLOUR):
+        reader, other = (
+            tiff.READER if mode != "F" and _is_tiff(file) else "wdsload.decoders.raw",
+            "",
+        )
+    start = f"{slot.name}=({';'.join(slot.fields)!r}, "
+    return (
+        f"{slot} holds {held.get(mode, 'palette indices or 16-bit levels')}, here and in every "
+        "sample tested, as a mask or a measurement does. As an 8-bit RGB picture it would lose "
+        f"them. For the stored numbers, write {start}{reader}) in decode{other}."
+    ) + f" If it is a picture, write {start}wdsload.decoders.image())." * (mode != "F")
 
 
 def _own_decoding(branch: Branch) -> Decode | None:
@@ -181,20 +192,31 @@ def _holds_numbers(file: memoryview) -> bool:
 
 
 def _is_lost_in_8_bits(file: memoryview) -> bool:
-    """Whether it has 16 bits, of which it uses so few that it would come out black."""
-    try:
-        return _mode(file).startswith("I") and bool(native.open_stored(bytes(file)).max() < 256)
-    except DataError:
+    """Whether it has 16 bits, of which it uses so few that it would come out black, or nearly."""
+    if not (mode := _mode(file)).startswith(("I", _DEEP_COLOUR)):
         return False
+    try:
+        if mode == _DEEP_COLOUR and _is_tiff(file):
+            with Image.open(io.BytesIO(file), formats=["TIFF"]) as image:  # gives the high bytes
+                return bool(np.asarray(image).max() < _DARK_TIFF >> 8)
+        return bool(native.open_stored(bytes(file)).max() < (_DARK_TIFF if _is_tiff(file) else 256))
+    except (DataError, OSError):
+        return False
+
+
+def _is_tiff(file: memoryview) -> bool:
+    return bytes(file[:4]) in tiff.STARTS
 
 
 def _mode(file: memoryview) -> str:
     """Pillow's, for the formats that masks come in."""
-    if not bytes(file[:8]).startswith((PNG_START, *_TIFF_AND_PGM_STARTS)):
+    if not bytes(file[:8]).startswith((PNG_START, *tiff.STARTS, b"P5")):
         return ""
     try:
-        with Image.open(io.BytesIO(file), formats=["PNG", "TIFF", "PPM"]) as image:
-            return image.mode
+        data = tiff.for_pillow(bytes(file))
+        with Image.open(io.BytesIO(data), formats=["PNG", "TIFF", "PPM"]) as image:
+            is_deep = image.mode.startswith("RGB") and raw_pixels.is_deep(image, data)
+            return _DEEP_COLOUR if is_deep else image.mode
     except Exception:  # the decoder reports damage, with its sample
         return ""
 

@@ -10,6 +10,7 @@ from PIL import Image
 from torchvision import tv_tensors
 
 from wdsload.errors import DataError
+from wdsload.errors.no_decoder import INTACT
 
 Size = tuple[int, int]  # width and height
 _SHORTEST_SIDE = 16  # of an array that is taken for a picture; a camera's matrix is square too
@@ -64,6 +65,14 @@ def check_equal(sizes: Mapping[str, Size | None]) -> None:
         "Give them one size first, leave out of the call a value that is no picture, or use a "
         "function of your own if they are meant to differ"
     )
+    (width, height), (large_w, large_h) = min(distinct), max(distinct)
+    if (scale := large_w // max(width, 1)) > 1 and large_h // scale == height:
+        advice = (
+            f"One is {scale} times the other, so no one box in pixels fits both. If that is meant, "
+            f"as in super-resolution, {INTACT}: give transform a function of your own, which "
+            f"crops the small one at (x, y) and the large one at ({scale} * x, {scale} * y). "
+            "Otherwise give them one size first"
+        )
     if len({frozenset(size) for size in distinct}) == 1:
         advice = (
             "One is the other on its side: each file is turned upright by its own EXIF tag, and "

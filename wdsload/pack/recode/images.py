@@ -6,14 +6,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, TiffImagePlugin
 
 from wdsload import native
 from wdsload.errors import DataError
+from wdsload.errors.no_decoder import NoDecoderError
+from wdsload.native import raw_pixels, tiff
 from wdsload.native.orientation import orientation, turned
 from wdsload.native.structure import JPEG_START
 
 Size = tuple[int, int]
+
+LOSS = "which shrinking would not keep"  # ends the cause where the file is intact
 
 _QUALITY = 95
 _UNDOING = {6: 8, 8: 6}  # every other orientation undoes itself
@@ -47,10 +51,7 @@ def shrunk_mask(data: bytes, wanted: Size) -> bytes:
         stored = _as_decoded(image, wanted, turn)
         values: Image.Image = image
         if image.format == "PNG" and image.mode not in ("P", "1"):  # Pillow scales some depths
-            levels = native.open_stored(data)
-            if levels.ndim == 3 and levels.dtype != np.uint8:
-                raise DataError("it has several channels of 16 bits, which Pillow cannot write")
-            values = Image.fromarray(levels)
+            values = Image.fromarray(native.open_stored(data))
         return _saved(values.resize(stored, Image.Resampling.NEAREST), image, turn, lossless=True)
 
 
@@ -85,16 +86,43 @@ def nearest(length: int, wanted: int) -> np.ndarray:
 
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
+    """Only an image whose frames, bands and depth Pillow can write again."""
     Image.init()
     try:
+        data = tiff.for_pillow(data)
         with Image.open(
             io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN]
         ) as image:
-            if image.format != "MPO" and getattr(image, "is_animated", False):
-                raise DataError("it has several frames, and shrinking would keep only the first")
+            if image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False):
+                raise _would_lose("it has several frames")
+            if image.format == "TIFF" and not _is_kept_as_tiff(image):
+                raise _would_lose(f"it is a TIFF with {tiff.bands_of(data)}")
+            if not image.mode.startswith(("I", "F")) and raw_pixels.is_deep(image, data):
+                raise _would_lose("it has more than 8 bits a channel")
             yield image
+    except NoDecoderError as error:
+        raise _would_lose(f"it is {error.what}") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        try:
+            native.check_image(data)
+        except NoDecoderError as intact:
+            raise _would_lose(f"it is {intact.what}") from error
         raise DataError(f"Pillow cannot shrink it: {error}") from error
+
+
+def _would_lose(cause: str) -> DataError:
+    return DataError(f"{cause}, {LOSS}")
+
+
+def _is_kept_as_tiff(image: Any) -> bool:
+    bits = max(image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (1,)))
+    if image.tag_v2.get(TiffImagePlugin.SAMPLESPERPIXEL, 1) > len(image.getbands()):
+        return False
+    if image.mode == "I" or raw_pixels.is_signed(image):  # which Pillow writes as int32
+        return bits == 32 and raw_pixels.is_signed(image)
+    if image.mode.startswith(("I", "F")):
+        return bits >= 16 and not raw_pixels.is_inverted(image)
+    return bits <= 8
 
 
 def _rendered(data: bytes, size: Size, wanted: Size, channels: int) -> Image.Image:
@@ -110,6 +138,8 @@ def _smooth(image: Image.Image) -> Image.Image:
     """In a mode whose values may be averaged."""
     if image.mode in ("P", "PA") or (image.mode in ("L", "RGB") and image.has_transparency_data):
         return image.convert("RGBA" if image.has_transparency_data else "RGB")
+    if image.mode == "I;16B":
+        return Image.fromarray(np.asarray(image).astype(np.uint16))
     return image.convert("L") if image.mode == "1" else image
 
 
@@ -131,6 +161,8 @@ def _saved(small: Image.Image, old: Image.Image, turn: int, *, lossless: bool) -
     }
     if kind == "TIFF":
         options["compression"] = "tiff_adobe_deflate"
+        if raw_pixels.is_inverted(old):
+            options["tiffinfo"] = {TiffImagePlugin.PHOTOMETRIC_INTERPRETATION: 0}
     elif turn != 1:
         options["exif"] = exif = Image.Exif()
         exif[ExifTags.Base.Orientation] = turn
