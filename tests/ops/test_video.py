@@ -128,6 +128,17 @@ def test_a_late_frame_is_reached_without_the_early_ones(tmp_path, decoded, name,
     assert len(decoded) < 14
 
 
+@pytest.mark.parametrize(("slices", "is_spared"), [(1, True), (2, False)])
+def test_h264_frames_that_nothing_refers_to_are_not_sent(tmp_path, decoded, slices, is_spared):
+    options = {"x264-params": f"bframes=3:b-adapt=0:slices={slices}"}
+    data = write_video(tmp_path / "a.mp4", moving(33), (), "libx264", options).read_bytes()
+    data = data.replace(b"sdtp", b"free")  # as in most files, the header does not mark them
+    wanted = [3, 10, 21, 32]
+    some = Video(data)[wanted]
+    assert (len(decoded) < 24) == is_spared
+    assert np.array_equal(some, Video(data)[:][wanted])
+
+
 def test_av1_passes_over_frames_that_nothing_refers_to(tmp_path, decoded):
     options = {"preset": "12", "svtav1-params": "lp=1"}
     data = write_video(tmp_path / "a.mp4", moving(33), (), "libsvtav1", options).read_bytes()

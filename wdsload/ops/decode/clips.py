@@ -95,8 +95,9 @@ class ClipDecoder:
     def choose(self, data: bytes | memoryview, share: float, variant: object) -> ChosenFrames:
         """`share`, from 0 to 1, says where in the room that there is a random clip starts."""
         video = BriefVideo(data)
-        last, steps, timeline = len(video) - 1, np.arange(self.frames), video.timeline
-        seconds = self._seconds(variant)
+        last, steps, seconds = len(video) - 1, np.arange(self.frames), self._seconds(variant)
+        is_by_number = self.stride and seconds is None and not self.times
+        timeline = None if is_by_number else video.timeline
         if timeline is None and (self.fps or self.times or seconds):
             raise UsageError(
                 "A zip of frames has no times, so its clip cannot have fps, times or a start in "

@@ -1,5 +1,6 @@
 """A video's decoded frames, in the form that the kernel renders most cheaply."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from wdsload.format.containers import import_av
 from wdsload.format.video.stream import Display, VideoStream
 
 Size = tuple[int, int]
+_Coding = tuple[int, tuple[bool, bool], tuple[int, ...]]  # the last three fields of `Planes`
 
 # The pixel formats that the kernel reads: their depth, and whether chroma is halved each way.
 _LAYOUTS = {
@@ -69,16 +71,26 @@ def pictures_of(stream: VideoStream, frames: Iterable[Any]) -> Iterator[Picture]
 
 
 def _planes(frame: Any, display: Display) -> native.Planes | None:
-    name, size = frame.format.name, (frame.width, frame.height)
-    if name not in _LAYOUTS or frame.colorspace not in _SHARES_OF_LUMA or not native.available():
+    size = frame.width, frame.height
+    coding = _coding(frame.format.name, size, frame.colorspace, frame.color_range)
+    if coding is None or not native.available():
         return None
-    (depth, halved), planes = _LAYOUTS[name], frame.planes
-    strides = planes[0].line_size, planes[1].line_size, planes[2].line_size
-    if size[0] & halved[0] or size[1] & halved[1] or min(strides) < 0:
+    y, u, v = planes = frame.planes
+    strides = y.line_size, u.line_size, v.line_size
+    if min(strides) < 0:
         return None
-    is_full_range = frame.color_range == _FULL_RANGE or name.startswith("yuvj")
-    matrix = native.yuv_matrix(*_SHARES_OF_LUMA[frame.colorspace], is_full_range)
-    return native.Planes(planes, strides, size, display.stretched[0], depth, halved, matrix)
+    return native.Planes(planes, strides, size, display.stretched[0], *coding)
+
+
+@functools.lru_cache(64)
+def _coding(name: str, size: Size, colorspace: int, levels: int) -> _Coding | None:
+    if name not in _LAYOUTS or colorspace not in _SHARES_OF_LUMA:
+        return None
+    depth, halved = _LAYOUTS[name]
+    if size[0] & halved[0] or size[1] & halved[1]:
+        return None
+    is_full_range = levels == _FULL_RANGE or name.startswith("yuvj")
+    return depth, halved, native.yuv_matrix(*_SHARES_OF_LUMA[colorspace], is_full_range)
 
 
 def _converted(frame: Any, converter: Any) -> np.ndarray:
