@@ -15,6 +15,7 @@ from wdsload import native
 from wdsload.columns.join.in_use import refuse_idle_lists
 from wdsload.columns.metadata import Metadata
 from wdsload.common import arguments
+from wdsload.common.lazy import lazy
 from wdsload.dataset import stored_facts
 from wdsload.dataset.discover import describe as describe_urls
 from wdsload.dataset.streams import open_streams
@@ -426,12 +427,12 @@ class Pipeline:
     def _of_all_epochs(self) -> "Pipeline":
         return self._unthinned if self._definition.selection.is_thinned else self
 
-    @functools.cached_property
+    @lazy
     def _unthinned(self) -> "Pipeline":
         definition = self._definition
         return Pipeline(replace(definition, selection=definition.selection.unthinned()))
 
-    @functools.cached_property
+    @lazy
     def _keys(self) -> KeyTable:
         return KeyTable(self._definition)
 

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from wdsload.common.lazy import lazy
 from wdsload.dataset import discover, listing
 from wdsload.dataset.stored_list import StoredList
 from wdsload.format import manifest, sidecars
@@ -61,7 +62,7 @@ class Streams:
     def shard_count(self) -> int:
         return len(self.urls)
 
-    @functools.cached_property
+    @lazy
     def is_local(self) -> bool:
         return all(map(local_path, self.urls))
 

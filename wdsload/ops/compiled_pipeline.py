@@ -1,11 +1,11 @@
 """All the work between a chunk's bytes and its batches. It touches no storage and no device."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from wdsload.common.lazy import lazy
 from wdsload.ops.batches import BatchMaker
 from wdsload.ops.branch_program import Program, Seconds
 from wdsload.ops.chunk_values import (
@@ -59,7 +59,7 @@ class CompiledPipeline:
         if has_device and not self.batches.sees_values:
             self._leave_images_to_device()
 
-    @functools.cached_property
+    @lazy
     def pixels(self) -> int:
         """About how many the operations write for a sample."""
         written = sum(each.pixels for program in self.programs for each in program.operations)

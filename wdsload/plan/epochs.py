@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from wdsload.common.lazy import lazy
 from wdsload.plan import runs
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.order import FULL_SHUFFLE_BYTES
@@ -77,7 +78,7 @@ class EpochPlan(Plan):
         windows = windows_a_sample(entries.selection)
         return 0 if windows and run >= SAMPLES_A_RUN * windows and self._sharing(run) else windows
 
-    @functools.cached_property
+    @lazy
     def _windows(self) -> Windows:
         return Windows(self._entries.selection, self._buckets)
 

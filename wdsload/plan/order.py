@@ -4,13 +4,13 @@ Nothing here keeps a position, so every rank computes the same order alone, and 
 lookup.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
+from wdsload.common.lazy import lazy
 from wdsload.plan.hashing import derive
 from wdsload.plan.lanes import Lanes, Tails
 from wdsload.plan.permutation import Permutation
@@ -72,7 +72,7 @@ class ShuffledRuns:
         runs = moved // self.run
         return moved + (self._run_places.take(runs) - runs) * self.run
 
-    @functools.cached_property
+    @lazy
     def _run_places(self) -> np.ndarray:
         whole = np.arange(self._whole_runs)
         places = np.full(self._whole_runs + 1, self._whole_runs)

@@ -1,9 +1,8 @@
 """Keyed permutations of any length, in constant memory."""
 
-import functools
-
 import numpy as np
 
+from wdsload.common.lazy import lazy
 from wdsload.plan.hashing import derive, scramble
 
 # A Feistel network on a few bits is a poor shuffle, and a table this small costs little.
@@ -17,11 +16,11 @@ class Permutation:
     def __init__(self, count: int, key: int) -> None:
         self._count, self._key = count, key
 
-    @functools.cached_property
+    @lazy
     def _table(self) -> np.ndarray:
         return scramble(np.arange(self._count), self._key).argsort()
 
-    @functools.cached_property
+    @lazy
     def _round_keys(self) -> list[int]:
         return [derive(self._key, number) for number in range(_ROUNDS)]
 

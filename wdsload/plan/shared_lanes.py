@@ -1,12 +1,12 @@
 """Buckets whose members lie among each other walk the same lanes, so that one read serves all."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from wdsload.common.lazy import lazy
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.lanes import permuted_grain
 from wdsload.plan.order import Deal, ListedOrder, Order, ShuffledRuns
@@ -73,7 +73,7 @@ class SharedLanes:
         order = ListedOrder(self._counts[bucket], lambda: self.dealt[bucket].positions)
         return _ListedDeal(order, self._buckets[bucket].size, lanes=False)
 
-    @functools.cached_property
+    @lazy
     def dealt(self) -> dict[int, _Dealt]:
         """It takes time for each entry, so a schedule asks only once it needs a step."""
         buckets = self._buckets

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from wdsload.common.lazy import lazy
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.lanes import Lanes
 from wdsload.plan.order import Deal, EvenDeal, Order, ShuffledRuns, even_lengths
@@ -75,7 +76,7 @@ class _WholeSamples:
         self.count, self._starts = int(starts[-1]), starts
         self._samples = ShuffledRuns(len(starts) - 1, run, key)
 
-    @functools.cached_property
+    @lazy
     def _places(self) -> np.ndarray:
         """Where each sample begins in this order, and where the last ends."""
         places = np.zeros(len(self._starts), np.int64)

@@ -1,11 +1,11 @@
 """From entries to rows of the indexes: which samples they are, and where their bytes lie."""
 
-import functools
 import threading
 
 import numpy as np
 
 from wdsload.columns.join.added_fields import joined_cells
+from wdsload.common.lazy import lazy
 from wdsload.dataset.reader import DatasetReader
 from wdsload.plan.schedule import rows_by_epoch
 from wdsload.plan.selection import Resolved, scattered
@@ -86,7 +86,7 @@ class IndexLookup:
         chosen = np.broadcast_to(np.arange(cells.shape[1]), cells.shape)
         return Samples(info, rows.keys, cells, chosen, None, self.fields, origins=origins)
 
-    @functools.cached_property
+    @lazy
     def barriers(self) -> Barriers | None:
         """At every field of the excluded samples, in joined shards too."""
         places = []

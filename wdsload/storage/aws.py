@@ -9,6 +9,7 @@ import time
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from wdsload.common.lazy import lazy
 from wdsload.errors import StorageError, UsageError
 from wdsload.storage import boto_calls
 from wdsload.storage.process_resources import last_change, shared
@@ -125,7 +126,7 @@ class Account:
             or "us-east-1"
         )
 
-    @functools.cached_property
+    @lazy
     def endpoint(self) -> str:
         return self._given_endpoint or self.client(
             self.default_region, None

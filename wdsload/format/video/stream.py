@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from wdsload import native
+from wdsload.common.lazy import lazy
 from wdsload.errors import DataError
 from wdsload.format.containers import import_av
 from wdsload.format.video.frame_headers import Av1Sequence, hevc_has_one_layer
-from wdsload.format.video.lazy import lazy
 from wdsload.format.video.packets import demux, packet_of
 
 Item = TypeVar("Item")

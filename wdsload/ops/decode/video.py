@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from wdsload import native
+from wdsload.common.lazy import lazy
 from wdsload.errors import DataError, UsageError
 from wdsload.format.media_headers import IMAGE_TYPES
-from wdsload.format.video.lazy import lazy
 from wdsload.format.video.stream import Timeline, VideoStream, ahead, too_short
 from wdsload.ops.decode.pictures import Picture, Size, pictures_of
 from wdsload.transforms import covering_size

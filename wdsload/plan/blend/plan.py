@@ -1,12 +1,12 @@
 """The plan of a blend: it is endless, and its sources may change from state to state."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from wdsload.common.arguments import whole
+from wdsload.common.lazy import lazy
 from wdsload.errors import UsageError
 from wdsload.plan import runs
 from wdsload.plan.blend.position import BatchKind, BlendPosition, BlendSetting
@@ -176,7 +176,7 @@ class BlendPlan(Plan):
         entries = [source.drawn(pool, draw) for (source, _, pool), draw in pairs]
         return np.array(entries), np.array([bucket for _, bucket, _ in chosen])
 
-    @functools.cached_property
+    @lazy
     def _weighted_pools(self) -> tuple[list[tuple[BlendSource, int, Bucket]], np.ndarray]:
         """Every pool with its source and bucket, and the running sum of their weights."""
         pools = [(source, *pool) for source in self._sources.values() for pool in source.pools]

@@ -1,12 +1,12 @@
 """A blend's position: a step, and the records of its sources at its last change."""
 
-import functools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal, Self
 
+from wdsload.common.lazy import lazy
 from wdsload.plan.blend.rounds import Added
 from wdsload.plan.blend.steps import (
     BlendedBuckets,
@@ -30,7 +30,7 @@ class BlendSetting:
     kind: BatchKind
     origin: int = 0
 
-    @functools.cached_property
+    @lazy
     def blending(self) -> Blending:
         if self.kind == "rows":
             return BlendedRows(self.sources, self.seed, self.origin)

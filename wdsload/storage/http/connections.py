@@ -18,6 +18,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
+from wdsload.common.lazy import lazy
 from wdsload.errors import Advice, StorageError, UsageError
 from wdsload.storage.backend import Buffer
 from wdsload.storage.http import tls
@@ -185,7 +186,7 @@ class Connections:
             self._routes[origin] = _Route(origin, proxy, context, os.getpid())
         return self._routes[origin]
 
-    @functools.cached_property
+    @lazy
     def _tls(self) -> ssl.SSLContext:
         return tls.context_for(self._verify, self._client_cert)
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
+from wdsload.common.lazy import lazy
+
 Size = tuple[int, int]  # width, height
 
 STEP = 16
@@ -119,7 +121,7 @@ class Settings:
         sizes = tuple((side, _round_down(area // side)) for side in widths if area // side >= STEP)
         return _nearest_bucket(sizes, width, height) if sizes else (0, 0)
 
-    @functools.cached_property
+    @lazy
     def _rate(self) -> Fraction:
         if self.source_fps is None:
             return Fraction(1)

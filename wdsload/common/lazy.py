@@ -9,7 +9,8 @@ Value = TypeVar("Value")
 class lazy(Generic[Value]):
     """As `cached_property`, which in Python 3.11 has one lock for all instances.
 
-    Threads would wait for each other's videos, and a forked child could wait for ever.
+    Threads would wait for each other's objects, and a forked child could wait for ever. Threads
+    that ask at once may each work it out, and all get the first result.
     """
 
     def __init__(self, make: Callable[[Any], Value]) -> None:
@@ -18,5 +19,4 @@ class lazy(Generic[Value]):
     def __get__(self, owner: Any, kind: type | None = None) -> Value:
         if owner is None:
             return self  # type: ignore[return-value]
-        value = owner.__dict__[self._make.__name__] = self._make(owner)
-        return value
+        return owner.__dict__.setdefault(self._make.__name__, self._make(owner))
