@@ -60,3 +60,12 @@ def test_the_advice_for_a_folder_of_labels_keeps_them(tmp_path, capsys):
     said = refusal(capsys, "folder", src, tmp_path / "out")
     assert run(*shlex.split(said.rpartition("run: wdsload")[2])) == 0
     assert read_samples(tmp_path / "out")["a"]["label.txt"] == b"STOP"
+
+
+def test_a_folder_of_files_with_the_samples_names_gets_its_flag(tmp_path, capsys):
+    files = {"top/0.jpg": None, "wrist/1.jpg": None, "act/0.json": "[0]", "act/1.json": "[1]"}
+    source = make_tree(tmp_path / "in", files)
+    pack("folder", source, tmp_path / "out")
+    flags = capsys.readouterr().err.partition("too, add: ")[2].partition("\n")[0].split()
+    out = pack("folder", source, tmp_path / "out", *flags)
+    assert {s["label.json"] for s in read_samples(out).values()} == {b"[0]", b"[1]"}

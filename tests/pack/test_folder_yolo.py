@@ -155,3 +155,28 @@ def test_boxes_follow_a_photo_that_exif_turns(tmp_path, flags, box):
     more = {"images/train/a.jpg": picture(size=(200, 100), exif=exif)}
     out = pack("folder", yolo(tmp_path / "in", more=more), tmp_path / "out", *flags)
     assert targets(out)["a"]["boxes"].tolist() == [box]
+
+
+@pytest.mark.parametrize(
+    ("line", "settings"),
+    [
+        ("1 .5 .5 .2 .4\n", "nc: 2"),
+        ("0 .111 .222 .333 .444 .555 .777\n", "nc: 2"),
+        ("0 .5 .5 .2 .4 -333.333 .123\n", "nc: 2\nkpt_shape: [1, 2]"),
+    ],
+)
+def test_max_bytes_holds_though_labels_grow_into_json(tmp_path, line, settings):
+    labels = {f"train/a{number}": line * 60 for number in range(12)}
+    source = yolo(tmp_path / "in", labels=labels, more={"data.yaml": settings})
+    limit = 4 * len(PHOTO) + 30_000
+    shards = pack("folder", source, tmp_path / "out", "--max-bytes", limit).glob("*.tar")
+    assert limit / 2 < max(shard.stat().st_size for shard in shards) <= limit
+
+
+def test_a_missing_train_folder_never_stands_for_all_the_images(tmp_path, capsys):
+    settings = "nc: 2\ntrain: ../train/images\nval: ../valid/images\n"
+    source = yolo(tmp_path / "in", more={"data.yaml": settings})
+    assert "--split train=FOLDER" in refusal(capsys, "folder", source, tmp_path / "out")
+    flags = "--split", "train=images/train", "--split", "val=images/val"
+    out = pack("folder", source, tmp_path / "out", *flags)
+    assert ([*entries(out)], [*entries(out, "val")]) == (["a"], ["b"])

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.pack.test_table_files import chat_zip
 from tests.support.packing import (
     contents,
     make_photos,
@@ -74,6 +75,16 @@ def test_finished_shards_are_kept_unless_something_changed(photos, tmp_path, cha
             shard.unlink()
     assert packed(photos, out, *flags) == packed(photos, tmp_path / "fresh", *flags)
     assert first.samefile(witness) == (change is None)
+
+
+def test_a_table_of_lists_in_a_zip_continues(tmp_path):
+    source, out, fresh = chat_zip(tmp_path / "chat.zip"), tmp_path / "out", tmp_path / "fresh"
+    flags = "--max-count", 3, "--workers", 0
+    assert killed_at(7, ["pack", "table", source, out, *flags])
+    (witness := tmp_path / "witness").hardlink_to(out / "train-000000.tar")
+    assert run("pack", "table", source, out, *flags) == 0
+    assert run("pack", "table", source, fresh, *flags) == 0
+    assert contents(out) == contents(fresh) and witness.samefile(out / "train-000000.tar")
 
 
 @pytest.mark.parametrize("change", [3, 9])

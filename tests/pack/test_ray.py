@@ -10,6 +10,7 @@ import pytest
 
 import wdsload
 from tests.pack.test_table import hub_parquet
+from tests.pack.test_table_files import chat_zip
 from tests.support.films import film
 from tests.support.packing import (
     REPOSITORY,
@@ -61,6 +62,9 @@ def job(tmp_path_factory, s3):
     (folder / "hub").mkdir()
     hub_parquet(folder / "hub" / "a.parquet", [0, 1] * 3)
     s3.upload(folder / "hub", f"{url}/hub")
+    (folder / "chat").mkdir()
+    chat_zip(folder / "chat" / "a.zip")
+    s3.upload(folder / "chat", f"{url}/chat")
     env = s3.env | {
         "HOME": str(folder),
         "PYTHONPATH": f"{folder / 'site'}:{REPOSITORY}",
@@ -93,6 +97,12 @@ def test_ray_spools_embedded_files_in_the_bucket(job, s3, tmp_path):
     store = Store(s3.options)
     assert stored_contents(store, f"{url}/rows") == contents(tmp_path)
     assert store.list(f"{url}/rows", recursive=True) == store.list(f"{url}/rows")
+
+
+def test_ray_packs_lists_of_files_and_labels_from_a_zip_in_a_bucket(job, tmp_path):
+    folder, _, report = job
+    assert run("pack", "table", folder / "chat/a.zip", tmp_path, "--max-count", 3) == 0
+    assert report["lists"] == 0 and contents(folder / "lists") == contents(tmp_path)
 
 
 def test_ray_recodes_as_a_local_pack_does(job, tmp_path):

@@ -160,3 +160,20 @@ def test_small_samples_in_a_bucket_are_fully_shuffled_in_few_requests(tmp_path, 
     order = np.array([*map(int, read_samples(tmp_path / "local"))])
     shard_of = order.argsort() // 250
     assert (shard_of[1:] == shard_of[:-1]).mean() < 0.16  # an eighth, by chance
+
+
+def test_in_place_removes_the_tars_that_it_read_and_no_others(tmp_path, monkeypatch):
+    def tar(name):
+        with tarfile.open(tmp_path / f"{name}.tar", "w") as file:
+            file.addfile(tarfile.TarInfo(f"{name}.txt"))
+
+    def arrive(task, run_task=pack._run_task):
+        tar("late-01")
+        return run_task(task)
+
+    tar("cats")
+    tar("part-00")
+    monkeypatch.setattr(pack, "_run_task", arrive)
+    assert reshard(tmp_path, tmp_path) == 0
+    assert sorted(p.name for p in tmp_path.glob("*.tar")) == ["late-01.tar", "train-000000.tar"]
+    assert sorted(s["__key__"] for s in wdsload.open(tmp_path)) == ["cats", "part-00"]

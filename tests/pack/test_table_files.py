@@ -247,6 +247,60 @@ def test_a_list_of_ids_needs_no_header(tmp_path, content):
     assert sorted(sample["__key__"] for sample in kept) == ["a_0", "a_2"]
 
 
+def test_a_title_above_a_list_of_numbers_is_no_id(tmp_path):
+    source = rows_file(tmp_path / "a.json", [{"text": "a", "n": n} for n in range(4)])
+    data = wdsload.open(pack("table", source, tmp_path / "out"))
+    joined = data.join(write(tmp_path / "ids.txt", "My export\nid\n1\n3\n"), on={"json.n": "id"})
+    assert len(joined.where("joined.id IS NOT NULL")) == 2
+
+
+def test_rows_inside_an_object_get_one_message(tmp_path, capsys):
+    source = rows_file(tmp_path / "a.json", {"data": [{"text": "a"}]})
+    assert "one list of objects" in refusal(capsys, "table", source, tmp_path / "out")
+
+
+def chat_zip(path):
+    """A JSON array in a zip, whose rows have several labels, and a list of files or none."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for n in range(3):
+            archive.writestr(f"{n}.jpg", picture(n))
+        rows = [
+            {
+                "image": [f"{at}.jpg" for at in range(n % 4)],
+                "labels": [n % 3, 3],
+                "turns": TURNS * n,
+            }
+            for n in range(9)
+        ]
+        archive.writestr("rows.json", json.dumps(rows))
+    return path
+
+
 def test_open_says_how_to_pack_parquet(tmp_path):
     with pytest.raises(wdsload.UsageError, match="wdsload pack table"):
         wdsload.open(parquet(tmp_path / "a.parquet", {"text": ["a"]}))
+
+
+@pytest.mark.parametrize("content", ["b\nkey\nc\n", "My export\n\nkey\nb\nc\n"])
+def test_a_list_keeps_the_ids_above_one_that_is_spelt_as_the_key(tmp_path, content):
+    data = wdsload.open(
+        pack("folder", make_tree(tmp_path / "in", ["a.jpg", "b.jpg", "c.jpg"]), tmp_path / "out")
+    )
+    kept = data.join(write(tmp_path / "ids.txt", content)).where("joined.key IS NOT NULL")
+    assert sorted(sample["__key__"] for sample in kept) == ["b", "c"]
+
+
+@pytest.mark.parametrize("kind", ["json", "parquet"])
+def test_long_cells_wait_on_disk_and_come_back_with_their_rows(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("wdsload.pack.stored.byte_log._HELD_BYTES", 100)
+    monkeypatch.setattr("wdsload.columns.reader.files._OBJECTS_AT_ONCE", 4)
+    rows = [
+        {"n": n, "text": f"{n}é" * size, "turns": [{"from": "human", "value": "a" * size}]}
+        for n, size in enumerate([1] * 5 + [70_000] * 2 + [2] * 6 + [70_000])
+    ]
+    rows[6]["turns"] = None
+    source = rows_file(tmp_path / "a.json", rows)
+    if kind == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), source := tmp_path / "a.parquet")
+    samples = wdsload.open(pack("table", source, tmp_path / "out")).decode(text="txt", row="json")
+    assert sorted(({"text": s["text"], **s["row"]} for s in samples), key=lambda r: r["n"]) == rows

@@ -40,6 +40,7 @@ if __name__ == "__main__":
         "bucket": run("pack", "folder", f"{url}/photos", f"{url}/from-bucket", *SMALL, *ray),
         "shards": run("pack", "shards", f"{url}/packed", f"{url}/again", *SMALL, *ray),
         "table": run("pack", "table", f"{url}/hub", f"{url}/rows", *SMALL, *ray),
+        "lists": run("pack", "table", f"{url}/chat/a.zip", "lists", *SMALL, *ray),
         "index": run("index", f"{url}/on-ray", *ray),
         "select": run("select", f"{url}/packed", f"{url}/chosen", "--where", "cls = 1", *ray),
         "bad": run("pack", "folder", "bad", "nothing", *ray),

@@ -18,6 +18,7 @@ LONG_WHOLE = pa.decimal128(38, 0)  # for whole numbers beyond 64 bits
 NUMBER = r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:nan|inf|infinity))"
 
 _WORD_MASKS = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+_to_json = json.JSONEncoder(default=str).encode
 _HASHED_AT_ONCE = 2**15  # so that the work stays in the processor's cache
 
 
@@ -48,7 +49,7 @@ pa.register_extension_type(DOCUMENTS)  # for a table that is saved with a select
 
 
 def documents(values: Sequence[object]) -> pa.Array:
-    texts = [None if value is None else json.dumps(value, default=str) for value in values]
+    texts = [None if value is None else _to_json(value) for value in values]
     return DOCUMENTS.wrap_array(pa.array(texts, TEXT))
 
 

@@ -77,6 +77,7 @@ class Catalog:
             )
         names = self.names()
         with contextlib.suppress(DataError, StorageError, UsageError):  # paths only add to it
+            names += (each for each in WHY_MISSING if origin_column(each, self.dataset))
             names += self.paths()
         inside = [each for each in names if each.endswith(f".{name}")]
         hint = f"Did you mean {inside[0]!r}?" if inside else choices(name, names)

@@ -42,7 +42,10 @@ def decode_text(data: bytes) -> str:
         ) from error
     if "\0" in text:
         raise DataError("it holds NUL bytes, as binary files and UTF-16 do. Save it as UTF-8 text")
-    text = text.lstrip("\ufeff").replace("\r\n", "\n")
+    text = text.lstrip("\ufeff")
+    if "\r" not in text:  # far quicker to tell than that it has no pair
+        return text
+    text = text.replace("\r\n", "\n")
     # Where LF is in use a lone CR is content: im2latex has some inside its formulas.
     return text if "\n" in text else text.replace("\r", "\n")
 
@@ -93,6 +96,11 @@ def json_records(
     if re.match(r"\s*\[\s*[]{]", text):
         yield from _list_items(name, text, pieces, report)
         return
+    if re.match(r'\s*\{ *\n\s+"', text):
+        raise DataError(
+            f"{name} has an object that spans several lines. A table is one list of objects, as in "
+            "[{...}, {...}], or has one object on each line. Save its rows so."
+        )
     above = 0
     for piece in pieces:
         whole, end, text = (text + piece).rpartition("\n")

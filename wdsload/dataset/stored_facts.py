@@ -14,25 +14,25 @@ _opened: WeakKeyDictionary[Streams, Dataset | None] = WeakKeyDictionary()
 
 
 def fields(dataset: Dataset | Streams) -> tuple[str, ...]:
-    if (listed := _listed(dataset)) is None:
+    if (known := listed(dataset)) is None:
         raise UsageError(
             "With index=False and no manifest, the fields are unknown until samples are "
             "read. Look at next(iter(pipeline))."
         )
-    return listed.fields
+    return known.fields
 
 
 def metadata(dataset: Dataset | Streams) -> dict[str, Any]:
-    return {} if (listed := _listed(dataset)) is None else listed.metadata
+    return {} if (known := listed(dataset)) is None else known.metadata
 
 
 def read_file(dataset: Dataset | Streams, name: str) -> bytes:
-    if (listed := _listed(dataset)) is None:
+    if (known := listed(dataset)) is None:
         raise UsageError(f"These shards have no manifest, so no {name!r} is stored with them.")
-    return DatasetReader(listed).read_file(name)
+    return DatasetReader(known).read_file(name)
 
 
-def _listed(dataset: Dataset | Streams) -> Dataset | None:
+def listed(dataset: Dataset | Streams) -> Dataset | None:
     if isinstance(dataset, Dataset):
         return dataset
     if dataset not in _opened:

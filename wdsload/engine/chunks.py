@@ -22,7 +22,7 @@ from wdsload.ops.compiled_pipeline import CompiledPipeline
 from wdsload.ops.operation import Chunk
 from wdsload.ops.user_code.seeding import like_a_worker
 from wdsload.ops.user_code.underway import progress_of
-from wdsload.read.feed import Supply
+from wdsload.read.feed import LACKS_FIELD, Supply
 from wdsload.read.samples import BadSamples, CodeFailed, SampleFault, Samples
 
 QUEUED = "its turn after"
@@ -31,6 +31,7 @@ _SKIP_ADVICE = Advice(
     "--decode` lists them all.",
     *("on_error", "skip"),
 )
+_LACK_ADVICE = Advice("To go on without such samples, use {}.", "on_error", "skip")
 
 
 class ChunkRunner:
@@ -154,7 +155,8 @@ class ChunkRunner:
     def _skip(self, bundle: Bundle, row: int, fault: SampleFault) -> None:
         info = bundle.samples.info
         if self._supply.definition.branches[info["branch"][row]].max_bad_share is None:
-            raise DataError(fault, _SKIP_ADVICE, shard=fault.shard, key=fault.key)
+            advice = _LACK_ADVICE if fault.reason.startswith(LACKS_FIELD) else _SKIP_ADVICE
+            raise DataError(fault, advice, shard=fault.shard, key=fault.key)
         if info["valid"][row]:
             bundle.skipped[row] = fault
         info["valid"][row] = False

@@ -1,6 +1,7 @@
 """Read an image's or a video's upright size from its headers, without decoding it."""
 
 import io
+import re
 import struct
 
 IMAGE_TYPES = frozenset(
@@ -18,6 +19,8 @@ TEXT_TYPES = frozenset({"txt", "text", "transcript"})
 INTEGER_TYPES = frozenset({"cls", "cls2", "index", "inx", "id"})
 JSON_TYPES = frozenset({"json", "jsn"})
 MULTI_HOT_FIELD = "cls.npy"  # in place of cls, where a sample has several classes
+# In the metadata: a sample has one file for each role and number, but their extensions differ.
+MIXED_LISTS = "mixed_lists"
 UNKNOWN = (0, 0, 0)
 
 _PILLOW_FORMATS = ("WEBP", "GIF", "BMP", "PPM", "TIFF", "AVIF", "JPEG2000")
@@ -26,6 +29,13 @@ _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
 def field_type(field: str) -> str:
     return field.rpartition(".")[2]
+
+
+def field_role(field: str) -> tuple[str, frozenset[str]] | None:
+    """Equal for fields that differ only in their number, and in the format of one medium."""
+    stem, _, kind = field.rpartition(".")
+    medium = next((each for each in (IMAGE_TYPES, VIDEO_TYPES, AUDIO_TYPES) if kind in each), None)
+    return (re.sub(r"(^|\.)\d+$", "", stem), medium) if medium else None
 
 
 def probe(field: str, data: bytes) -> tuple[int, int, int]:

@@ -9,7 +9,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from wdsload.errors import DataError, NotFoundError, StorageError, UsageError
 from wdsload.format import manifest, origins
@@ -38,6 +38,13 @@ Splits = dict[str, list[ShardEntry]]
 Blocks = dict[str, list[bytes]]  # of origins, one for each shard
 
 
+class InPlace(NamedTuple):
+    """Of a pack whose items come from its own folder."""
+
+    require_unchanged: Callable[[], None]  # since they were listed
+    shards: set[str]  # the names of those that were read
+
+
 class Destination:
     """The output folder of one pack. What it held opens until all of the new dataset is written."""
 
@@ -45,7 +52,7 @@ class Destination:
         self,
         out: str | os.PathLike[str],
         storage_options: dict[str, Any] | None,
-        in_place: Callable[[], None] | None = None,
+        in_place: InPlace | None = None,
     ) -> None:
         self._in_place = in_place
         url = one_folder(out)
@@ -77,7 +84,7 @@ class Destination:
 
         def start(left: set[str]) -> Start:
             if self._in_place:
-                self._in_place()
+                self._in_place.require_unchanged()
             listing = self._listing()
             present = listing.keys() - left
             contents.refuse_hiding_selection(self.folder.store, self.folder.url)
@@ -200,7 +207,10 @@ class Destination:
         """The files that --overwrite removes. An archive such as `backup.tar` is not one."""
         names = journal.published_files(self.folder) | _MANIFESTS | {ORIGINS_NAME}
         shards = {entry.name for entry in self._published_shards()}
-        shards = shards or {n for n in present if _ARCHIVE.fullmatch(n) and _NUMBERED.fullmatch(n)}
+        if self._in_place:
+            shards |= self._in_place.shards
+        elif not shards:
+            shards = {n for n in present if _ARCHIVE.fullmatch(n) and _NUMBERED.fullmatch(n)}
         for shard in shards:
             stem = shard.partition(".")[0]
             names |= {shard, shard + INDEX_SUFFIX, *_COUNT_FILES, f"{shard}.idx", f"{stem}.idx"}

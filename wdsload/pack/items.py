@@ -124,6 +124,7 @@ class SourceFile(NamedTuple):
     convert: Callable[[bytes], bytes] | None = None
     archive: str | None = None
     remote: RemoteFiles | None = None
+    growth: int = 0  # the most bytes that `convert` adds
 
     def read(self) -> bytes:
         try:

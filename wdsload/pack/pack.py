@@ -13,7 +13,7 @@ from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.origins import SEGMENT_SECONDS, encode_block
 from wdsload.format.shard_list import ShardEntry
 from wdsload.format.tar.ustar import TarBuilder
-from wdsload.pack.destination import Blocks, Destination, Splits
+from wdsload.pack.destination import Blocks, Destination, InPlace, Splits
 from wdsload.pack.items import Item, LazyItems, portable, portions, stored_bytes
 from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
@@ -54,13 +54,12 @@ def pack(
     *,
     metadata: dict[str, Any],
     files: Mapping[str, bytes] | None = None,
-    in_place: Callable[[], None] | None = None,
+    in_place: InPlace | None = None,
 ) -> dict[str, int]:
     """Write a dataset to the folder `out`, and return the count of each split that has samples.
 
     `files` are stored beside the shards, and named in the metadata's "files". A pack that was
-    interrupted continues; one that had finished is compared, and left as it is. Where the items
-    come from `out` itself, `in_place` raises if that has changed since they were listed.
+    interrupted continues; one that had finished is compared, and left as it is.
     """
     splits = {split: items for split, items in splits.items() if len(items)}
     recoder, files = Recoder.of(options.recoding, metadata), files or {}

@@ -102,7 +102,7 @@ def _weigh(item: Item) -> tuple[int, int]:
             value = part.source
             described.append(part.plan.start)
         if isinstance(value, SourceFile):
-            length = value.size
+            length = value.size + value.growth
             described += value.path, value.mtime_ns, value.convert and value.convert.__qualname__
         elif type(value) is bytes:
             length = len(value)

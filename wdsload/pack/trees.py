@@ -81,9 +81,16 @@ class FileTree(NamedTuple):
         return (self.remote.open if self.remote else open_file)(self.address(name))
 
     def source(
-        self, name: str, size: int, stamp: int, convert: Callable[[bytes], bytes] | None
+        self,
+        name: str,
+        size: int,
+        stamp: int,
+        convert: Callable[[bytes], bytes] | None,
+        growth: int = 0,
     ) -> SourceFile:
-        return SourceFile(self.address(name), size, stamp, convert, self.archive, self.remote)
+        return SourceFile(
+            self.address(name), size, stamp, convert, self.archive, self.remote, growth
+        )
 
     def address(self, name: str) -> str:
         """Its absolute path, its URL, or its name in the zip."""

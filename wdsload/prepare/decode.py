@@ -23,6 +23,7 @@ from wdsload.ops.decode.handlers import (
     is_pickle,
     without_pickles,
 )
+from wdsload.prepare.extensions import with_other_extensions
 from wdsload.prepare.masks import with_packed_masks
 from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Branch, Definition
@@ -105,7 +106,8 @@ def _added(stage: Decode, branch: Branch) -> Branch:
     # It goes before `attach`, so that it still picks the fields to read.
     _check_not_hidden(stage, attaches)
     _check_fields(stage, branch._replace(stages=()))
-    return branch._replace(stages=(with_packed_masks(branch, stage), *attaches))
+    stage = with_other_extensions(branch, with_packed_masks(branch, stage))
+    return branch._replace(stages=(stage, *attaches))
 
 
 def _check_fields(stage: Decode, branch: Branch) -> None:

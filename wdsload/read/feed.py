@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsload.errors.redaction import scrub
+from wdsload.format.media_headers import field_role
 from wdsload.plan.position import Position
 from wdsload.read.local import Arena, ChunkBytes, FieldReader
 from wdsload.read.samples import BadSamples, SampleFault, Samples, Window
@@ -15,6 +16,7 @@ from wdsload.spec.definition import Branch, Definition
 from wdsload.spec.stages import slots_of
 
 LOOKAHEAD_BYTES = 2**30
+LACKS_FIELD = "it has no field"  # starts the cause of a sample that is bad, but not damaged
 Explanation = list[tuple[str, str]]  # topic and text
 
 
@@ -141,7 +143,8 @@ class Supply(ABC):
 
 
 def _lacks(wanted: tuple[str, ...], present: list[str], branch: Branch, advice: str) -> str:
-    cause = f"it has no field {' or '.join(map(repr, wanted))}, only {present}"
+    cause = f"{LACKS_FIELD} {' or '.join(map(repr, wanted))}, only {present}"
+    roles = {*filter(None, map(field_role, wanted))}
     if joined := [f for f in wanted if any(f in other.fields for _, other in branch.partners)]:
         cause += (
             ". It may have no partner in the joined shards: leave such samples out with "
@@ -152,6 +155,8 @@ def _lacks(wanted: tuple[str, ...], present: list[str], branch: Branch, advice: 
             f". A field's name is all that follows the first dot of its file's name, so name "
             f'{dotted[0]!r} in decode, or open the shards with group="last_dot"'
         )
+    elif alike := [name for name in present if field_role(name) in roles]:
+        cause += f". To take that too, write {';'.join([*wanted, alike[0]])!r} in decode"
     else:
         cause += advice
     return cause

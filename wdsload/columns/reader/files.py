@@ -9,7 +9,7 @@ import re
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import BinaryIO, NoReturn
 
 import numpy as np
@@ -27,12 +27,14 @@ LIST_HINT = "For a list of ids, give join({'key': list(ids)})."
 _ROWS_AT_ONCE = 2**14
 _OBJECTS_AT_ONCE = 2**10
 _GLANCED_CHARACTERS = 2**14
-_MOST_TITLE_LINES = 50
 _FORMATS = {
     **dict.fromkeys(("parquet", "pq"), "parquet"),
     **dict.fromkeys(("csv", "tsv", "txt"), "csv"),
     **dict.fromkeys(("jsonl", "ndjson", "json"), "json"),
 }
+
+# Takes a column's name, a first row and the cells from there, and gives what to hold of those.
+Keep = Callable[[str, int, pa.Array], pa.Array]
 
 
 class TableFile(ABC):
@@ -82,8 +84,8 @@ class ParquetTable(TableFile):
 
     nbytes = 2**14  # about that of its footer
 
-    def __init__(self, store: Store, url: str) -> None:
-        self.name, self._store, self._url = urls.redact(url), store, url
+    def __init__(self, store: Store, url: str, keep: Keep | None = None) -> None:
+        self.name, self._store, self._url, self._keep = urls.redact(url), store, url, keep
         self._stat, self._footer = store.stat(url), None
         with self._opened() as file:
             self._footer, names = file.metadata, file.schema_arrow.names
@@ -94,10 +96,15 @@ class ParquetTable(TableFile):
         if name not in self.names:
             raise self._lacks(name)
         with self._opened() as file:
-            if self.count <= 16 * _ROWS_AT_ONCE:
+            size = _OBJECTS_AT_ONCE if self._keep else 16 * _ROWS_AT_ONCE
+            if self.count <= (0 if self._keep else size):
                 return arrays.plain(file.read([name], use_threads=False)[name])
-            batches = file.iter_batches(16 * _ROWS_AT_ONCE, columns=[name], use_threads=False)
-            return pa.concat_arrays([arrays.plain(batch[name]) for batch in batches])
+            parts, first = [], 0
+            for batch in file.iter_batches(size, columns=[name], use_threads=False):
+                part = arrays.plain(batch[name])
+                parts.append(self._keep(name, first, part) if self._keep else part)
+                first += len(part)
+            return arrays.concat(name, parts, self.place)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:
@@ -111,7 +118,11 @@ class ParquetTable(TableFile):
                 else _RemoteFile(self._store, self._url, self._stat) as source
             ):
                 yield pq.ParquetFile(
-                    source, metadata=self._footer, pre_buffer=False, page_checksum_verification=True
+                    source,
+                    metadata=self._footer,
+                    buffer_size=2**22 if self._keep else 0,  # or a row group is read whole
+                    pre_buffer=False,
+                    page_checksum_verification=True,
                 )
         except Error:
             raise
@@ -172,12 +183,17 @@ def open_file(store: Store, url: str, keys: Sequence[str]) -> TableFile:
 
 
 def _is_bare_list(text: str, keys: Sequence[str]) -> bool:
-    """One column, with no header that names the key. Its first line is then an id like any other:
-    if it is a header after all, no sample matches it."""
+    """One column whose first line is not the key's name. Every line is then an id: if one is a
+    title or a header after all, no sample matches it. Only above numbers is text surely no id."""
     lines = [line.strip(' ",;\t|').lower() for line in text[:_GLANCED_CHARACTERS].split("\n")]
     lines = [line for line in lines if line]
-    if len(keys) != 1 or not lines or keys[0].lower() in lines[:_MOST_TITLE_LINES]:
+    if len(keys) != 1 or not lines or keys[0].lower() == lines[0]:
         return False
+    if keys[0].lower() in lines:
+        are_numbers = [bool(re.fullmatch(arrays.NUMBER, line)) for line in lines]
+        below = lines.index(keys[0].lower()) + 1
+        if lines[below:] and all(are_numbers[below:]) and not any(are_numbers[:below]):
+            return False
     return not any(re.search("[,;\t|]", line) for line in lines)
 
 
@@ -241,7 +257,11 @@ def read_csv(
 
 
 def read_json(
-    name: str, pieces: Iterable[str], report: Report, mixed: Collection[str] = ()
+    name: str,
+    pieces: Iterable[str],
+    report: Report,
+    mixed: Collection[str] = (),
+    keep: Keep | None = None,
 ) -> TableFile:
     """The columns that may be `mixed` keep each value as it is written."""
     records, lines = json_records(name, pieces, report), list[int]()
@@ -259,7 +279,9 @@ def read_json(
                 own = arrays.documents(values)
             else:
                 own = json_values.from_values(key, values, functools.partial(place, first=first))
-            columns.setdefault(key, [pa.nulls(first)]).append(own)
+            columns.setdefault(key, [pa.nulls(first)]).append(
+                keep(key, first, own) if keep else own
+            )
     table = pa.table({key: arrays.concat(key, columns.pop(key), place) for key in [*columns]})
     return HeldTable(name, table, np.array(lines))
 

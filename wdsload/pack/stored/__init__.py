@@ -1,1 +1,1 @@
-"""What a pack reads through a `Store`: files at URLs, fields of shards, and its spool."""
+"""Bytes that a pack reads from elsewhere: files at URLs, fields of shards, and its spools."""

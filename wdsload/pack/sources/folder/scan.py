@@ -1,6 +1,7 @@
 """Find the splits, classes and paired files of a folder's samples."""
 
 import logging
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -115,10 +116,17 @@ def _check_layout(
     if is_open and not is_wrapper:
         check.refuse_false_classes(lambda: _paired_flag(files))
         check.report_labels_beside()
+        if flag := _paired_flag(files):
+            log.warning(
+                "a folder's other files have the names of the %ss. To store them too, add: %s",
+                *(files.what, shlex.join([*flag, "--overwrite"])),
+            )
 
 
 def _paired_flag(files: SortedFiles) -> list[str]:
     """The flag for a folder of other files that have the samples' names, if there is one."""
+    if not files.texts and not files.others:
+        return []
     stems = {without_extension(file.path.rpartition("/")[2]) for file in files.mains}
     own = {name for file in files.mains for name in file.path.split("/")[:-1]}
     folders = Counter(

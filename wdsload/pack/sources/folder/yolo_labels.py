@@ -1,6 +1,7 @@
 """Check a YOLO label file, and store it as the entry that `pack coco` would make."""
 
 import functools
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,12 +17,18 @@ from wdsload.pack.sources.folder.companions import Companion, Facts
 
 MOST_CLASSES = 2**16
 _SLACK = 0.01  # by which tools let a share pass the image's edge
+# What JSON adds to the numbers, at most.
+_ENTRY_BYTES = (
+    len('{"id":,"file_name":,"width":,"height":,"ignore_exif":true,"annotations":[]}') + 20
+)
+_BOX_BYTES = len('{"category_id":,"bbox":[]},')
+_OUTLINE_BYTES = len(',"segmentation":[[]]')
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass(frozen=True)
 class YoloLabels(Companion):
-    """Its own fact is the EXIF turn that the labels ignore, or 0."""
+    """Its own facts: the EXIF turn that the labels ignore, or 0, and their most bytes as JSON."""
 
     classes: int = MOST_CLASSES
     keypoints: tuple[int, int] = 0, 0  # how many an object has, and the numbers for each
@@ -29,12 +36,20 @@ class YoloLabels(Companion):
 
     def check(self, path: str, main: CheckedFile, decode: bool) -> Facts:
         data, stamp = self.tree.read(path)
-        self.objects(data)
+        objects = self.objects(data)
         turn = orientation(main.data) if self.on_stored_pixels and main.media else 0
-        return len(data), stamp, turn, 0, 0
+        numbers = [*itertools.chain.from_iterable(objects)]
+        # Only a keypoint may lie far outside its image.
+        reach = max(2, *map(abs, numbers)) if self.keypoints[0] and numbers else 2
+        each = len(f"-{reach * max(main.media or (1,)):.2f},")
+        outlines = sum(len(own) > 5 for own in objects)
+        most = (
+            each * len(numbers) + _BOX_BYTES * len(objects) + (_OUTLINE_BYTES + 4 * each) * outlines
+        )
+        return len(data), stamp, turn, most, 0
 
     def add(self, item: Item, path: str | None, facts: Sequence[int]) -> None:
-        size, stamp, turn = facts[:3]
+        size, stamp, turn, most = facts[:4]
         width, height, _ = item.media[stored_field(item.path)]
         if turn >= 5:
             width, height = height, width
@@ -44,7 +59,10 @@ class YoloLabels(Companion):
         )
         # A continued pack tells by this name whether a finished shard still holds.
         vars(convert)["__qualname__"] = f"yolo {turn} {self.keypoints} {item.path}"
-        item.fields["json"] = self.tree.source(path, size, stamp, convert) if path else convert(b"")
+        growth = _ENTRY_BYTES + len(_to_json(item.key) + _to_json(item.path)) + most - size
+        item.fields["json"] = (
+            self.tree.source(path, size, stamp, convert, growth) if path else convert(b"")
+        )
 
     def objects(self, data: bytes) -> list[list[float]]:
         """The numbers of each line. The error names every bad one."""

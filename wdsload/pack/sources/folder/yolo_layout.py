@@ -18,6 +18,7 @@ from wdsload.pack.sources.folder.roles import (
     folder_of,
     known_splits,
     place_folders,
+    subfolders,
 )
 from wdsload.pack.sources.folder.sorted_files import FolderFlags
 from wdsload.pack.sources.folder.yolo_labels import MOST_CLASSES, YoloLabels
@@ -205,7 +206,7 @@ def splits_by_settings(
                         f"{tree.shown}: {some(lost)}. Add them, or remove their lines."
                     )
                 own += (_found(line, root, every) for line in lines)
-            elif folder := _found(path, root, inside):
+            elif (folder := _found(path, root, inside)) and not _is_too_wide(path, folder, inside):
                 own += inside[folder]
             elif split == "train":
                 raise DataError(
@@ -220,6 +221,14 @@ def splits_by_settings(
                 *(settings.place, f"{len(shared):,}", split, split_of[shared[0]], some(shared)),
             )
     return split_of, lists
+
+
+def _is_too_wide(written: str, found: str, folders: Collection[str]) -> bool:
+    """Such as `images`, with its train and val, for a ../train/images that is not there."""
+    *above, last = written.replace("\\", "/").rstrip("/").split("/")
+    if not (above and split_in(above[-1])) or f"/{found}".endswith(f"/{above[-1]}/{last}"):
+        return False
+    return any(split_in(name) for name in subfolders(folders, f"{found}/"))
 
 
 def _found(written: str, root: str, known: Collection[str]) -> str:

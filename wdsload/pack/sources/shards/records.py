@@ -1,8 +1,6 @@
 """A split's samples as records on the driver's disk, so that memory holds only numbers."""
 
-import functools
 import marshal
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,6 +10,7 @@ import numpy as np
 from wdsload.errors import DataError
 from wdsload.format.origins import SEGMENT_MARK
 from wdsload.pack.items import COLUMNS_FIELD, PORTION_BYTES, Item, LazyItems, Media, portions
+from wdsload.pack.stored.byte_log import ByteLog
 from wdsload.pack.stored.remote_files import RemoteFiles, is_url
 from wdsload.pack.stored.shard_fields import ShardField, read_fields
 
@@ -62,17 +61,17 @@ class _ShardItems(LazyItems):
 
 
 class StoredRecords(LazyItems):
-    """`bounds` are the records' places in the open file, and `weights` those of `cut_shards`."""
+    """`bounds` are the records' places in the log, and `weights` those of `cut_shards`."""
 
     def __init__(
         self,
-        descriptor: int,
+        log: ByteLog,
         bounds: np.ndarray,
         repeats: np.ndarray,
         weights: np.ndarray,
         files: RecordFiles,
     ) -> None:
-        read = functools.partial(_read, descriptor)
+        read = log.part
         super().__init__(
             lambda start, stop, repeat: files.item(read(start, stop), repeat),
             *(bounds[:-1], bounds[1:], repeats),
@@ -89,10 +88,6 @@ class StoredRecords(LazyItems):
 def portion_bytes(files: Iterable[str]) -> int:
     """How much to read at once: much to save requests, but from a disk what stays in the cache."""
     return PORTION_BYTES if any(map(is_url, files)) else 2**20
-
-
-def _read(descriptor: int, start: int, stop: int) -> bytes:
-    return os.pread(descriptor, stop - start, start)
 
 
 def count_repeats(hashes: np.ndarray) -> np.ndarray:

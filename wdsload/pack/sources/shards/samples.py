@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from wdsload.common.progress import progress_bar
 from wdsload.common.text import json_text
 from wdsload.dataset.origins import origins_of
 from wdsload.dataset.reader import DatasetReader
-from wdsload.errors import StorageError, UsageError
+from wdsload.errors import UsageError
 from wdsload.job.cores import usable_cores
 from wdsload.pack.items import COLUMNS_FIELD, PORTION_BYTES
 from wdsload.pack.options import PackOptions
@@ -21,6 +21,7 @@ from wdsload.pack.reports import some
 from wdsload.pack.shard_cuts import shuffled
 from wdsload.pack.sources.shards.records import RecordFiles, StoredRecords, count_repeats
 from wdsload.pack.sources.shards.survey import MARK, SampleStretch, Spooling, survey
+from wdsload.pack.stored.byte_log import ByteLog
 from wdsload.pack.stored.remote_files import RemoteFiles
 from wdsload.pack.tasks import run_tasks
 from wdsload.spec.definition import Definition
@@ -55,8 +56,8 @@ class SplitSamples:
         is_small = not is_local and self._sample_bytes < REQUEST_BYTES
         self._spools = is_small or self._ray != options.ray
 
-    def checked(self, records: BinaryIO, spool: str, problems: Problems) -> StoredRecords:
-        """Adds the records to that file. Bad samples go to `problems`, and "skip" drops them."""
+    def checked(self, records: ByteLog, spool: str, problems: Problems) -> StoredRecords:
+        """Adds the records to that log. Bad samples go to `problems`, and "skip" drops them."""
         numbers = self._selection.resolve(np.arange(self._selection.count), 0).number
         numbers = np.sort(numbers)
         while True:
@@ -67,11 +68,11 @@ class SplitSamples:
             spool += "again-"
 
     def _surveyed(
-        self, numbers: np.ndarray, records: BinaryIO, spool: str, problems: Problems
+        self, numbers: np.ndarray, records: ByteLog, spool: str, problems: Problems
     ) -> tuple[StoredRecords, list[int]]:
         count, urls = len(numbers), [""] * int(self._first_files[-1])
         bounds, weights = np.zeros(count + 1, np.int64), np.empty((count, 2), np.uint64)
-        hashes, bounds[0] = np.empty(count, np.uint64), records.tell()
+        hashes, bounds[0] = np.empty(count, np.uint64), records.size
         stretches = self._stretches(numbers, urls, spool)
         done, marks, bad, dotted, dotted_count = 0, 0, list[int](), list[str](), 0
         with progress_bar("checking", count, "sample") as bar:
@@ -79,7 +80,7 @@ class SplitSamples:
                 own = slice(done, done + len(found.numbers))
                 bounds[1:][own], hashes[own] = found.numbers.T[:2]
                 weights[own] = found.numbers[:, 2:]
-                _append(records, found.records)
+                records.add(found.records)
                 for row, (place, cause) in found.bad.items():
                     problems.add(place, cause)
                     bad.append(done + row)
@@ -89,7 +90,7 @@ class SplitSamples:
         repeats, mark = count_repeats(hashes), MARK * (marks + 1)
         weights[:, 1] += repeats * np.uint32(len(mark))
         files = RecordFiles(urls, self._remote, mark)
-        items = StoredRecords(records.fileno(), bounds.cumsum(out=bounds), repeats, weights, files)
+        items = StoredRecords(records, bounds.cumsum(out=bounds), repeats, weights, files)
         if dotted and not bad:
             log.warning("%s key(s) get '_' for their dots: %s", f"{dotted_count:,}", some(dotted))
         if len(again := np.flatnonzero(repeats)) and not bad:
@@ -176,14 +177,3 @@ class SplitSamples:
             return itertools.repeat(None, len(numbers))
         rows = zip(*(column.values(numbers) for column in self._columns.values()), strict=True)
         return (json_text(dict(zip(self._columns, row, strict=True))).encode() for row in rows)
-
-
-def _append(file: BinaryIO, data: bytes) -> None:
-    try:
-        file.write(data)
-        file.flush()
-    except OSError as error:
-        raise StorageError(
-            f"Cannot write a temporary file: {error.strerror}. Set TMPDIR to a folder with room "
-            "for about 200 bytes a sample."
-        ) from error

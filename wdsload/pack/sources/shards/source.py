@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import logging
 import os
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +14,13 @@ from wdsload.errors import ChangedError, NotFoundError, UsageError
 from wdsload.format.manifest import MANIFEST_NAME, OWN_MANIFEST_NAME
 from wdsload.format.origins import SEGMENT_SECONDS
 from wdsload.format.shard_list import is_plain_name
+from wdsload.pack.destination import InPlace
 from wdsload.pack.options import PackOptions
 from wdsload.pack.pack import pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.sources.shards.samples import SplitSamples
 from wdsload.pack.stored.bucket_spool import spool_in
+from wdsload.pack.stored.byte_log import ByteLog
 from wdsload.pack.stored.remote_files import RemoteFiles
 from wdsload.select.open import open_definition
 from wdsload.spec.definition import Definition
@@ -50,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
     remote, problems = RemoteFiles(options.storage_options), Problems()
-    in_place = _guard(args.out, options) if _is_same_place(args.src, args.out) else None
+    guard = _guard(args.out, options) if _is_same_place(args.src, args.out) else None
     opened = _opened(args, remote.store, options)
     metadata, files = _stored_with(opened)
     if options.recoding.segment and SEGMENT_SECONDS in metadata:
@@ -58,12 +59,13 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
             f"{urls.redact(args.src)} is in segments already. Leave out --segment, or pack the "
             "original files."
         )
+    in_place = InPlace(guard, _own_shards(opened, args.out)) if guard else None
     if in_place:
         _refuse_losses(args, opened, options)
         options = dataclasses.replace(options, overwrite=True)
     if urls.scheme(args.out) == "memory":  # what a worker spooled would die with it
         options = dataclasses.replace(options, workers=0, ray=None)
-    with tempfile.TemporaryFile() as records, spool_in(args.out, remote.store) as spool:
+    with contextlib.closing(ByteLog()) as records, spool_in(args.out, remote.store) as spool:
         splits = {
             split: SplitSamples(own, remote, options).checked(records, f"{spool}{at}-", problems)
             for at, (split, own) in enumerate(opened.items())
@@ -114,6 +116,14 @@ def _is_same_place(src: str, out: str) -> bool:
     if urls.local_path(folder) and urls.local_path(given[0]):
         return os.path.realpath(given[0]) == os.path.realpath(folder)
     return given[0].rstrip("/") == folder.rstrip("/")
+
+
+def _own_shards(opened: dict[str, Definition], out: str) -> set[str]:
+    """The names of the shards that lie in the folder itself."""
+    datasets = [own.branches[0].indexed() for own in opened.values()]
+    found = [each.shard_url(shard) for each in datasets for shard in range(each.shard_count)]
+    folders = {each for each in set(map(urls.parent, found)) if _is_same_place(each, out)}
+    return {urls.basename(url) for url in found if urls.parent(url) in folders}
 
 
 def _guard(out: str, options: PackOptions) -> Callable[[], None]:

@@ -13,6 +13,7 @@ from wdsload.errors import DataError, Error, UsageError
 from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
 from wdsload.pack.reports import report_left_out
+from wdsload.pack.sources.table.bulky_cells import BulkyCells
 from wdsload.pack.sources.table.embedded import (
     ParquetColumns,
     ParquetPlace,
@@ -21,6 +22,7 @@ from wdsload.pack.sources.table.embedded import (
 )
 from wdsload.pack.sources.table.file_types import RECORDED_TYPES
 from wdsload.pack.sources.table.finding import FoundTable, find_tables, table_at
+from wdsload.pack.stored.byte_log import ByteLog
 from wdsload.pack.trees import FileTree
 from wdsload.storage import Store
 from wdsload.storage.urls import redact
@@ -29,32 +31,14 @@ if TYPE_CHECKING:  # pyarrow is imported only when a table is read
     import pyarrow
 
     from wdsload.columns.reader.cells import Forms
-    from wdsload.columns.reader.files import TableFile
+    from wdsload.columns.reader.files import Keep, TableFile
 
 # A file's part of a column and, if that is written as text, the forms that it has in all files.
 _Part = tuple["pyarrow.Array", "Forms | None"]
 
-_ROWS_AT_ONCE = 1024
 # Tables that datasets ship beside their splits: Kaggle's, and Common Voice's.
 _NO_SPLITS = re.compile(r".*submission.*|(in)?validated|other", re.IGNORECASE)
 _PATH_THEN_SPACE = re.compile(rf"[^\t]*?\.(?:{'|'.join(RECORDED_TYPES)})(?= )", re.IGNORECASE)
-
-
-class _NestedCells(Sequence[Any]):
-    """Lists and objects stay in Arrow, since as Python's they take many times the room."""
-
-    def __init__(self, cells: "pyarrow.Array") -> None:
-        self._cells = cells
-
-    def __len__(self) -> int:
-        return len(self._cells)
-
-    def __getitem__(self, row: Any) -> Any:
-        return self._cells[row].as_py()
-
-    def __iter__(self) -> Iterator[Any]:
-        for first in range(0, len(self._cells), _ROWS_AT_ONCE):
-            yield from self._cells.slice(first, _ROWS_AT_ONCE).to_pylist()
 
 
 class TableHints(NamedTuple):
@@ -117,26 +101,26 @@ def read_tables(
     hints: TableHints,
     spool: Callable[[object], Path],
     bucket: str | None,
+    log: ByteLog,
     decode: bool,
     problems: Problems,
     options: PackOptions,
 ) -> Iterator[TableCells]:
     """Each table of a source. A column has one type in them all."""
-    from wdsload.columns.arrays import is_nested
-
     found, left_out = find_tables(src, options.storage_options)
     places = {table: functools.partial(spool, number) for number, table in enumerate(found)}
-    opened = {table: _open(table, hints, problems, places[table]) for table in found}
+    bulky = {table: BulkyCells(log) for table in found}
+    opened = {t: _open(t, hints, problems, places[t], bulky[t].keep) for t in found}
     parts = _unified(opened)
-    _report_left_out(redact(src), left_out, hints.usual, list(parts.values()))
+
+    def cells_of(table: FoundTable) -> dict[str, Sequence[Any]]:
+        return {name: bulky[table].column(name, own) for name, (own, _) in parts[table].items()}
+
+    _report_left_out(redact(src), left_out, hints.usual, lambda: [*map(cells_of, found)])
     for table in found:
-        (file, known), own = opened.pop(table), parts.pop(table)
+        columns, (file, known), own = cells_of(table), opened.pop(table), parts.pop(table)
         count, lines = file.count, getattr(file, "lines", None)
         del file
-        columns: dict[str, Sequence[Any]] = {
-            name: _NestedCells(cells) if is_nested(cells.type) else cells.to_pylist()
-            for name, (cells, _) in own.items()
-        }
         if known.embedded:
             path = _parquet_path(table, places[table])
             columns |= read_embedded(path, known, places[table], bucket, decode, options)
@@ -166,6 +150,7 @@ def _open(
     hints: TableHints,
     problems: Problems,
     spool: Callable[[], Path] | None = None,
+    keep: "Keep | None" = None,
 ) -> tuple["TableFile", ParquetColumns]:
     from wdsload.columns.reader import files
 
@@ -174,9 +159,8 @@ def _open(
         raise UsageError(f"--columns is for a list with no header, but {name} names its own.")
     if kind == "parquet":
         known = read_columns(path := _parquet_path(table, spool))
-        return files.ParquetTable(
-            path.remote.store if path.remote else Store(None), path.address
-        ), known
+        store = path.remote.store if path.remote else Store(None)
+        return files.ParquetTable(store, path.address, keep), known
     file: TableFile
     with contextlib.ExitStack() as stack:
         try:
@@ -187,7 +171,7 @@ def _open(
         except DataError as error:
             raise DataError(f"{name}: {error}.") from error
         if kind == "json":  # LLaVA's ids are numbers in some rows, and text in others
-            file = files.read_json(name, files.text_pieces(name, data), problems.add, ["id"])
+            file = files.read_json(name, files.text_pieces(name, data), problems.add, ["id"], keep)
         else:
             text = _with_tabs(files.whole_text(name, data), len(hints.names))
             wanted = hints.wanted(table.split)
@@ -248,16 +232,20 @@ def _unified(
 
 
 def _report_left_out(
-    source: str, left_out: list[FoundTable], usual: Sequence[str], packed: list[dict[str, _Part]]
+    source: str,
+    left_out: list[FoundTable],
+    usual: Sequence[str],
+    read_packed: Callable[[], list[dict[str, Sequence[Any]]]],
 ) -> None:
     """One that is like the others, but has rows of its own, is a split of an unknown name."""
     for path in (each.path for each in left_out if not _NO_SPLITS.fullmatch(each.path.stem)):
         columns = {}
         with contextlib.suppress(Error):
             columns = read_alone(path, usual)
-        if columns and any(own.keys() == columns.keys() for own in packed):
+        packed = read_packed() if columns else []
+        if any(own.keys() == columns.keys() for own in packed):
             first = next(iter(columns))
-            known = {str(cell) for own in packed if first in own for cell in own[first][0].tolist()}
+            known = {str(cell) for own in packed if first in own for cell in own[first]}
             if not known.issuperset(map(str, columns[first])):
                 raise UsageError(
                     f"{path} has the columns of the other tables, but its name gives no split. "

@@ -16,7 +16,14 @@ from typing import Any, NamedTuple
 from wdsload.common.arguments import choices
 from wdsload.common.text import json_text
 from wdsload.errors import DataError, UsageError
-from wdsload.format.media_headers import AUDIO_TYPES, MULTI_HOT_FIELD, VIDEO_TYPES, field_type
+from wdsload.format.media_headers import (
+    AUDIO_TYPES,
+    MIXED_LISTS,
+    MULTI_HOT_FIELD,
+    VIDEO_TYPES,
+    field_role,
+    field_type,
+)
 from wdsload.pack.checking import add_decode_flag
 from wdsload.pack.items import Item, LazyItems, SourceFile
 from wdsload.pack.keys import safe_keys
@@ -46,6 +53,7 @@ from wdsload.pack.sources.table.splits import (
 )
 from wdsload.pack.sources.table.spool import spool_folder
 from wdsload.pack.stored.bucket_spool import spool_in
+from wdsload.pack.stored.byte_log import ByteLog, LoggedColumn
 from wdsload.pack.stored.remote_files import is_url
 from wdsload.storage import Store
 from wdsload.storage.urls import redact
@@ -63,6 +71,7 @@ _LABEL_COLUMNS = ("label", "labels")
 _TEXT_COLUMNS = ("text", "caption")
 _SPEECH_COLUMNS = ("sentence", "transcription", "transcript")
 _SPOKEN = AUDIO_TYPES | VIDEO_TYPES
+_HELD_BYTES = 32  # a shorter text takes no more memory than its number in the log
 
 log = logging.getLogger("wdsload")
 
@@ -74,8 +83,8 @@ class _TableSample(NamedTuple):
     path: str
     files: list[StoredFile]
     label: str | Labels | None
-    text: bytes | None
-    details: bytes | None
+    text: bytes | int | None  # a number stands for bytes in the log
+    details: bytes | int | None
     row: int
     origin: Callable[[int], str]  # of a row
 
@@ -143,7 +152,9 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
             bucket = stack.enter_context(spool_in(args.out, store))
         options = dataclasses.replace(options, reads_urls=bool(bucket) or is_url(args.src))
         problems = Problems()
-        splits, facts = _read_splits(args, spool, bucket, problems, options)
+        texts = stack.enter_context(contextlib.closing(ByteLog()))
+        with contextlib.closing(ByteLog()) as cells:
+            splits, facts = _read_splits(args, spool, bucket, cells, texts, problems, options)
         labels = Counter(sample.label for samples in splits.values() for sample in samples)
         stored, classes, odd = _stored_labels(labels, facts, args)
         splits = _without_faults(splits, odd, problems)
@@ -156,20 +167,24 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
             log.warning(
                 "no label, and so no cls, for %s of the rows: %s", f"{len(bare):,}", some(bare)
             )
-        _report_types(everything)
         _report_texts(everything)
         keys = iter(safe_keys([sample.name for sample in everything]))
         items = {
-            split: _items(samples, [next(keys) for _ in samples], stored)
+            split: _items(samples, [next(keys) for _ in samples], stored, texts)
             for split, samples in splits.items()
         }
-        return pack(items, args.out, options, metadata={"classes": classes} if classes else {})
+        metadata: dict[str, Any] = {"classes": classes} if classes else {}
+        metadata |= {MIXED_LISTS: True} if _has_mixed_lists(everything) else {}
+        del splits, everything
+        return pack(items, args.out, options, metadata=metadata)
 
 
 def _read_splits(
     args: argparse.Namespace,
     spool: Callable[[object], Path],
     bucket: str | None,
+    cell_log: ByteLog,
+    text_log: ByteLog,
     problems: Problems,
     options: PackOptions,
 ) -> tuple[dict[str, list[_TableSample]], _ClassFacts]:
@@ -184,7 +199,9 @@ def _read_splits(
     hints = TableHints(wanted, IMAGE_COLUMNS, args.columns or ())
     tables = [
         t
-        for t in read_tables(args.src, hints, spool, bucket, args.decode, problems, options)
+        for t in read_tables(
+            args.src, hints, spool, bucket, cell_log, args.decode, problems, options
+        )
         if t.rows
     ]
     labels = [_label_column(table, args.label) for table in tables]
@@ -211,7 +228,7 @@ def _read_splits(
             text = _column(table, "--text", None, _SPEECH_COLUMNS)
         left_out = [label] if args.label and not are_lists else []
         left_out += [text] if args.text or (not own_files and not _has_lists(table, text)) else []
-        samples = list(_samples(table, rows, label, are_lists, text, left_out, problems))
+        samples = list(_samples(table, rows, label, are_lists, text, left_out, text_log, problems))
         own: Sequence[str | None] | None = None
         if by_column:
             of_row = splits_in_column(table, by_column, problems)
@@ -297,6 +314,7 @@ def _samples(
     are_lists: bool,
     text: str | None,
     left_out: list[str | None],
+    text_log: ByteLog,
     problems: Problems,
 ) -> Iterator[_TableSample]:
     """The columns that are not `left_out` make each sample's json."""
@@ -304,10 +322,15 @@ def _samples(
         text = None  # several captions each: they are in json
     others = {name: table.values(name) for name in table.columns if name not in left_out}
     origin = table._replace(columns={}, forms={}).origin  # which keeps no cells alive
+
+    def kept(value: str) -> bytes | int:
+        data = value.encode()
+        return data if len(data) <= _HELD_BYTES or data.isspace() else text_log.add(data)
+
+    chosen = (table.columns[each] if each else itertools.repeat(None) for each in (label, text))
+    lines = enumerate(zip(*chosen, *others.values(), strict=False))
     for row, name, path, stored in rows:
-        cell = table.columns[label][row] if label else None
-        caption = table.columns[text][row] if text else None
-        details = {key: cells[row] for key, cells in others.items()}
+        cell, caption, *values = next(line for at, line in lines if at == row)
         try:
             if isinstance(caption, list | dict):
                 raise DataError(f"its {text!r} is no text. Without --text it goes into json")
@@ -316,8 +339,8 @@ def _samples(
                 path,
                 stored,
                 labels_of(cell) if are_lists and cell is not None else label_text(cell),
-                ("" if caption is None else str(caption)).encode() if text else None,
-                json_text(details).encode() if others else None,
+                kept("" if caption is None else str(caption)) if text else None,
+                kept(json_text(dict(zip(others, values, strict=True)))) if others else None,
                 row,
                 origin,
             )
@@ -401,23 +424,21 @@ def _path(sample: _TableSample) -> str:
     return os.path.normpath(content.path) if isinstance(content, SourceFile) else ""
 
 
-def _report_types(samples: list[_TableSample]) -> None:
-    """A pattern such as "*.jpg" passes over a list's other files without a word."""
-    fields = {field for sample in samples for field, _, _ in sample.files if field[0].isdigit()}
-    if len(kinds := sorted({*map(field_type, fields)})) > 1:
-        pattern = ";".join(f"*.{kind}" for kind in kinds)
-        log.warning(
-            'its lists hold files of several types. To load all: decode(files="%s")', pattern
-        )
+def _has_mixed_lists(samples: list[_TableSample]) -> bool:
+    """Whether numbered files of one column and medium differ in their extensions."""
+    fields = {field for sample in samples for field, _, _ in sample.files}
+    numbered = [f for f in fields if f.rpartition(".")[0].rpartition(".")[2].isdigit()]
+    types = {(role, field_type(field)) for field in numbered if (role := field_role(field))}
+    return len(types) > len(dict(types))
 
 
 def _report_texts(samples: list[_TableSample]) -> None:
-    blank = [s.name for s in samples if s.text is not None and not s.text.strip()]
+    blank = [s.name for s in samples if type(s.text) is bytes and not s.text.strip()]
     report_empty("caption", blank, len(samples))
 
 
 def _items(
-    samples: list[_TableSample], keys: list[str], stored: dict[Any, _StoredLabel]
+    samples: list[_TableSample], keys: list[str], stored: dict[Any, _StoredLabel], texts: ByteLog
 ) -> LazyItems:
     return LazyItems(
         _item,
@@ -425,8 +446,8 @@ def _items(
         [sample.path for sample in samples],
         [sample.files for sample in samples],
         [stored.get(sample.label) for sample in samples],
-        [sample.text for sample in samples],
-        [sample.details for sample in samples],
+        LoggedColumn(texts, [sample.text for sample in samples]),
+        LoggedColumn(texts, [sample.details for sample in samples]),
     )
 
 
