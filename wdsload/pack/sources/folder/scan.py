@@ -116,7 +116,8 @@ def _check_layout(
     if is_open and not is_wrapper:
         check.refuse_false_classes(lambda: _paired_flag(files))
         check.report_labels_beside()
-        if flag := _paired_flag(files):
+        are_many = 4 * (len(files.texts) + len(files.others)) >= len(files.mains)
+        if are_many and (flag := _paired_flag(files)):
             log.warning(
                 "a folder's other files have the names of the %ss. To store them too, add: %s",
                 *(files.what, shlex.join([*flag, "--overwrite"])),
@@ -125,8 +126,6 @@ def _check_layout(
 
 def _paired_flag(files: SortedFiles) -> list[str]:
     """The flag for a folder of other files that have the samples' names, if there is one."""
-    if not files.texts and not files.others:
-        return []
     stems = {without_extension(file.path.rpartition("/")[2]) for file in files.mains}
     own = {name for file in files.mains for name in file.path.split("/")[:-1]}
     folders = Counter(

@@ -20,8 +20,7 @@ log = logging.getLogger("wdsload")
 def scan_yolo(files: SortedFiles) -> FolderScan | None:
     """None unless --yolo says that it is a YOLO folder, or it plainly is one."""
     flags, is_told = files.flags, files.flags.yolo is not None
-    names_images = any("/images/" in f"/{folder}" for _, folder in flags.splits)
-    has_other_aim = flags.classes is not None or flags.masks or names_images
+    has_other_aim = flags.classes is not None or flags.masks
     if files.what != "image" or (has_other_aim and not is_told):
         return None
     images = [file.path for file in files.mains]
