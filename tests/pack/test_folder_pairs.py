@@ -69,3 +69,11 @@ def test_a_folder_of_files_with_the_samples_names_gets_its_flag(tmp_path, capsys
     flags = capsys.readouterr().err.partition("too, add: ")[2].partition("\n")[0].split()
     out = pack("folder", source, tmp_path / "out", *flags)
     assert {s["label.json"] for s in read_samples(out).values()} == {b"[0]", b"[1]"}
+
+
+def test_pairs_that_pass_for_classes_get_their_flag(tmp_path, capsys):
+    source = make_tree(tmp_path / "in", ["HR/1.jpg", "HR/2.jpg", "LR/1x4.jpg", "LR/2x4.jpg"])
+    pack("folder", source, tmp_path / "out")
+    flags = capsys.readouterr().err.partition("pairs, add: ")[2].partition("\n")[0].split()
+    samples = read_samples(pack("folder", source, tmp_path / "out", *flags))
+    assert [sample.keys() for sample in samples.values()] == [{"jpg", "pair.jpg"}] * 2

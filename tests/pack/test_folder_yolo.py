@@ -180,3 +180,11 @@ def test_a_missing_train_folder_never_stands_for_all_the_images(tmp_path, capsys
     flags = "--split", "train=images/train", "--split", "val=images/val"
     out = pack("folder", source, tmp_path / "out", *flags)
     assert ([*entries(out)], [*entries(out, "val")]) == (["a"], ["b"])
+
+
+def test_the_images_alone_name_the_folder_that_has_their_boxes(tmp_path, capsys):
+    source = yolo(tmp_path / "in")
+    pack("folder", source / "images/train", tmp_path / "a")
+    assert f"pack {source} itself" in capsys.readouterr().err
+    said = refusal(capsys, "folder", source / "images", tmp_path / "b", "--yolo")
+    assert f"pack {source} itself" in said

@@ -177,3 +177,16 @@ def test_in_place_removes_the_tars_that_it_read_and_no_others(tmp_path, monkeypa
     assert reshard(tmp_path, tmp_path) == 0
     assert sorted(p.name for p in tmp_path.glob("*.tar")) == ["late-01.tar", "train-000000.tar"]
     assert sorted(s["__key__"] for s in wdsload.open(tmp_path)) == ["cats", "part-00"]
+
+
+def test_a_selection_never_replaces_its_source_unawares(source, tmp_path, capsys):
+    before = contents(source)
+    wdsload.open(source).where("index < 3").save(tmp_path / "chosen")
+    assert reshard(tmp_path / "chosen", source, "--overwrite") == 2
+    assert "val would be lost" in capsys.readouterr().err and contents(source) == before
+    alone = tmp_path / "alone"
+    assert reshard(source, alone, "--split", "train") == 0
+    wdsload.open(alone).where("index < 3").save(tmp_path / "few")
+    assert reshard(tmp_path / "few", alone) == 2
+    assert "takes its samples from" in capsys.readouterr().err
+    assert reshard(tmp_path / "few", alone, "--overwrite") == 0 and len(wdsload.open(alone)) == 3

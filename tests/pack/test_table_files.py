@@ -247,6 +247,20 @@ def test_a_list_of_ids_needs_no_header(tmp_path, content):
     assert sorted(sample["__key__"] for sample in kept) == ["a_0", "a_2"]
 
 
+def test_a_csv_is_read_in_pieces(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("wdsload.columns.reader.files.PIECE_BYTES", 7)
+    monkeypatch.setattr("wdsload.columns.reader.files._OBJECTS_AT_ONCE", 2)
+    monkeypatch.setattr("wdsload.pack.sources.table.bulky_cells._BULKY_PART_BYTES", 0)
+    texts = ["007", "1", "é\nü" * 100, "2", "3"]
+    body = "".join(f'{n},"{text}"\n' for n, text in enumerate(texts))
+    source = write(tmp_path / "a.csv", f"\ufeffn,note\n{body}".replace("\n", "\r\n"))
+    samples = read_samples(pack("table", source, tmp_path / "out", "--no-files")).values()
+    rows = sorted((json.loads(sample["json"]) for sample in samples), key=lambda row: row["n"])
+    assert rows == [{"n": n, "note": text} for n, text in enumerate(texts)]
+    write(source, source.read_bytes() + b"5,\xe9\r\n")
+    assert "line 107" in refusal(capsys, "table", source, tmp_path / "b", "--no-files")
+
+
 def test_a_title_above_a_list_of_numbers_is_no_id(tmp_path):
     source = rows_file(tmp_path / "a.json", [{"text": "a", "n": n} for n in range(4)])
     data = wdsload.open(pack("table", source, tmp_path / "out"))
@@ -281,7 +295,7 @@ def test_open_says_how_to_pack_parquet(tmp_path):
         wdsload.open(parquet(tmp_path / "a.parquet", {"text": ["a"]}))
 
 
-@pytest.mark.parametrize("content", ["b\nkey\nc\n", "My export\n\nkey\nb\nc\n"])
+@pytest.mark.parametrize("content", ["b\nkey\nc\nb", "My export\n\nkey\nb\nc\n"])
 def test_a_list_keeps_the_ids_above_one_that_is_spelt_as_the_key(tmp_path, content):
     data = wdsload.open(
         pack("folder", make_tree(tmp_path / "in", ["a.jpg", "b.jpg", "c.jpg"]), tmp_path / "out")
@@ -304,3 +318,23 @@ def test_long_cells_wait_on_disk_and_come_back_with_their_rows(tmp_path, monkeyp
         pq.write_table(pa.Table.from_pylist(rows), source := tmp_path / "a.parquet")
     samples = wdsload.open(pack("table", source, tmp_path / "out")).decode(text="txt", row="json")
     assert sorted(({"text": s["text"], **s["row"]} for s in samples), key=lambda r: r["n"]) == rows
+
+
+def test_stray_quotes_between_bars_are_text(tmp_path):
+    source = write(tmp_path / "a.csv", 'a|"Opens here|x\nb|closes here"|y\nc|"Hi," he said|z\n')
+    out = pack("table", source, tmp_path / "out", "--columns", "id,text,more", "--no-files")
+    texts = sorted(sample["txt"] for sample in read_samples(out).values())
+    assert texts == [b'"Hi," he said', b'"Opens here', b'closes here"']
+
+
+def test_a_text_table_without_a_header_keeps_its_first_row(tmp_path, capsys):
+    source = write(tmp_path / "a.csv", "3,Stocks fall on weak news\n4,A new chip is out\n")
+    assert "--columns" in refusal(capsys, "table", source, tmp_path / "out", "--no-files")
+    out = pack("table", source, tmp_path / "out", "--no-files", "--columns", "label,text")
+    assert counts(out) == {"train": 2}
+
+
+def test_a_second_label_column_is_not_dropped(tmp_path, capsys):
+    source = write(tmp_path / "a.csv", "text,a,b\nx,0,1\n")
+    flags = "--label", "a", "--label", "b"
+    assert "one column" in refusal(capsys, "table", source, tmp_path / "out", *flags)

@@ -12,8 +12,8 @@ from wdsload.format import origins
 
 _TYPES = {"path": TEXT, "start": pa.float64()}
 WHY_MISSING = {
-    "path": "Only `wdsload pack` stores it, for samples that come from files. Pack the source "
-    f"again with --overwrite, or copy {origins.ORIGINS_NAME} along with the shards.",
+    "path": "Only `wdsload pack` stores it, for samples that come from files. If these do, pack "
+    f"the source again with --overwrite, or copy {origins.ORIGINS_NAME} along with the shards.",
     "start": f"Only `wdsload pack --segment` stores it, in the file {origins.ORIGINS_NAME}.",
 }
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import io
 import itertools
 import logging
 import re
@@ -30,7 +29,7 @@ class CsvHeader(NamedTuple):
 
 def csv_records(
     path: object,
-    text: str,
+    text: str | Sequence[str],
     required: Sequence[str],
     report: Report,
     usual: Sequence[str] = (),
@@ -38,12 +37,13 @@ def csv_records(
 ) -> tuple[CsvHeader, Iterator[tuple[int, list[str]]]]:
     """The header, and each row that is not empty with its line. Bad rows go to `report`.
 
+    `text` may be cut into its lines already.
     The header is the first line that has every required column, in any letter case. If none is
     required, it is the first that has a `usual` one, or else the first of all. `given` are
     the names for a file that has no header.
     """
     csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARACTERS))
-    lines = io.StringIO(text).readlines()
+    lines = split_lines(text) if isinstance(text, str) else text
     if given:
         names = [name.lower() for name in given]
         first = next(filter(str.strip, lines), "")
@@ -55,8 +55,14 @@ def csv_records(
     return header, _whole_rows(path, lines, header, required, report)
 
 
+def split_lines(text: str) -> list[str]:
+    """Each with its LF. `splitlines` would also cut at a form feed and the like."""
+    *whole, last = text.split("\n")
+    return [line + "\n" for line in whole] + [last] * bool(last)
+
+
 def _whole_rows(
-    path: object, lines: list[str], header: CsvHeader, required: Sequence[str], report: Report
+    path: object, lines: Sequence[str], header: CsvHeader, required: Sequence[str], report: Report
 ) -> Iterator[tuple[int, list[str]]]:
     width, last = len(header.names), max(map(header.names.index, required), default=0)
     for line, cells in _records(path, lines, header, report):
@@ -76,7 +82,7 @@ def _whole_rows(
 
 
 def _find_header(
-    path: object, lines: list[str], required: Sequence[str], usual: Sequence[str]
+    path: object, lines: Sequence[str], required: Sequence[str], usual: Sequence[str]
 ) -> CsvHeader:
     candidates = list(_possible_headers(lines))
     wanted = " and ".join(repr(name) for name in required)
@@ -99,7 +105,7 @@ def _find_header(
     )
 
 
-def _possible_headers(lines: list[str]) -> Iterator[CsvHeader]:
+def _possible_headers(lines: Sequence[str]) -> Iterator[CsvHeader]:
     filled = ((number, text) for number, text in enumerate(lines, 1) if text.strip())
     for number, text in itertools.islice(filled, _MOST_TITLE_LINES):
         if re.fullmatch(r'"?sep=."?\s*', text, re.IGNORECASE):  # Excel's own hint
@@ -113,13 +119,13 @@ def _possible_headers(lines: list[str]) -> Iterator[CsvHeader]:
 
 
 def _records(
-    path: object, lines: list[str], header: CsvHeader, report: Report
+    path: object, lines: Sequence[str], header: CsvHeader, report: Report
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield each record below the header, with the number of its first line."""
     start = header.line  # lines already read
-    is_tsv = header.separator == "\t"
-    is_unquoted = is_tsv and _is_unquoted(lines, header)
-    is_doubtful = is_tsv and not lines[max(header.line - 1, 0)].startswith('"')
+    is_rarely_quoted = header.separator in "\t|"
+    is_unquoted = is_rarely_quoted and _is_unquoted(lines, header)
+    is_doubtful = is_rarely_quoted and not lines[max(header.line - 1, 0)].startswith('"')
     while start < len(lines):
         reader = csv.reader(
             (lines[at] for at in range(start, len(lines))),
@@ -147,18 +153,21 @@ def _records(
             )
 
 
-def _is_unquoted(lines: list[str], header: CsvHeader) -> bool:
-    """Whether the quotes in a file with tabs are only text, as most programs write them.
+def _is_unquoted(lines: Sequence[str], header: CsvHeader) -> bool:
+    """Whether the quotes in a file with tabs or bars are only text, as most programs write them.
 
     A program that quotes leaves a stray quote only where a cell holds a tab or a line break, and
     then that line has another count of cells than the header.
     """
+    if not lines:
+        return False
     has_strays = False
-    for line in (line for line in lines[max(header.line - 1, 0) :] if '"' in line):
-        cells = line.rstrip("\n").split("\t")
+    heading, below = lines[header.line - 1], itertools.islice(lines, max(header.line - 1, 0), None)
+    for line in (line for line in below if '"' in line):
+        cells = line.rstrip("\n").split(header.separator)
         quoted = [cell for cell in cells if _QUOTED.fullmatch(cell)]
         if any('""' in cell[1:-1] for cell in quoted) or (
-            quoted and line == lines[header.line - 1]
+            quoted and header.line and line == heading
         ):
             return False
         if len(quoted) < sum('"' in cell for cell in cells):
@@ -170,5 +179,6 @@ def _is_unquoted(lines: list[str], header: CsvHeader) -> bool:
 
 def _check_swallowed(first: str, last: str, header: CsvHeader) -> None:
     """A cell with line breaks must not both begin and end on what is a whole row by itself."""
-    if first.count("\t") == last.count("\t") == len(header.names) - 1 and last[0] != "\t":
+    mark = header.separator
+    if first.count(mark) == last.count(mark) == len(header.names) - 1 and last[0] != mark:
         raise csv.Error("its quote closes only in a later row; if that is meant, quote the header")

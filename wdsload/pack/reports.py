@@ -17,11 +17,11 @@ def report_left_out(place: object, reason: str, names: Sequence[object]) -> None
         log.warning("%s: left out %s %s: %s", place, f"{len(names):,}", reason, some(names))
 
 
-def report_empty(what: str, names: Sequence[object], total: int) -> None:
+def report_empty(what: str, names: Sequence[object], total: int, whose: str = "images") -> None:
     """An empty caption is allowed, but a model that is trained on it learns no text."""
     if names:
         share = "all" if len(names) == total else f"{len(names):,}"
-        log.warning("an empty %s for %s of the images: %s", what, share, some(names))
+        log.warning("an empty %s for %s of the %s: %s", what, share, whose, some(names))
 
 
 def some(names: Sequence[object]) -> str:

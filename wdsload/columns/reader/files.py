@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from wdsload.columns import arrays, json_values
-from wdsload.common.csv_text import csv_records
+from wdsload.common.csv_text import csv_records, split_lines
 from wdsload.common.text import PIECE_BYTES, Report, decode_text, json_records
 from wdsload.errors import ChangedError, DataError, Error, UsageError
 from wdsload.storage import Stat, Store, urls
@@ -179,7 +179,10 @@ def open_file(store: Store, url: str, keys: Sequence[str]) -> TableFile:
         return read_json(name, text_pieces(name, data), _refuse)
     text = whole_text(name, data)
     del data
-    return read_csv(name, text, keys, _refuse, names=keys if _is_bare_list(text, keys) else ())
+    if not _is_bare_list(text, keys):
+        return read_csv(name, text, keys, _refuse)
+    ids = dict.fromkeys(split_lines(text + "\n"))  # one that is listed twice is listed all the same
+    return read_csv(name, [*ids], keys, _refuse, names=keys)
 
 
 def _is_bare_list(text: str, keys: Sequence[str]) -> bool:
@@ -204,16 +207,16 @@ def whole_text(name: str, file: BinaryIO) -> str:
         raise DataError(f"{name}: {error}.") from error
 
 
-def text_pieces(name: str, file: BinaryIO) -> Iterator[str]:
-    """The text of a JSON file, cut before a `{`, which in UTF-8 is no part of another letter."""
+def text_pieces(name: str, file: BinaryIO, mark: bytes = b"{") -> Iterator[str]:
+    """A file's text, cut before a `{` or after an LF. In UTF-8, neither is part of a letter."""
     given, source, held = 0, _unpacked(name, file), list[bytes]()
     with contextlib.suppress(DataError, OSError, EOFError, zlib.error):
         while (data := source.read(PIECE_BYTES)) and b"\0" not in data:
-            before, brace, after = data.rpartition(b"{")
-            if brace and (piece := decode_text(b"".join([*held, before]))):
+            cut = (found := data.rfind(mark)) + (mark == b"\n")
+            if found >= 0 and (piece := decode_text(b"".join([*held, data[:cut]]))):
                 given += len(piece)
                 yield piece
-            held = [brace, after] if brace else [*held, data]
+            held = [data[cut:]] if found >= 0 else [*held, data]
         if not data:
             yield decode_text(b"".join(held))
             return
@@ -228,11 +231,12 @@ def _unpacked(name: str, file: BinaryIO) -> BinaryIO | gzip.GzipFile:
 
 def read_csv(
     name: str,
-    text: str,
+    text: str | Sequence[str],
     required: Sequence[str],
     report: Report,
     usual: Sequence[str] = (),
     names: Sequence[str] = (),
+    keep: Keep | None = None,
 ) -> HeldTable:
     """Every cell is text. A column with cells but no name is named by its position.
 
@@ -242,12 +246,13 @@ def read_csv(
     header, records = csv_records(name, text, required, report, usual, names)
     columns: list[list[pa.Array]] = [[] for _ in header.written]
     lines: list[int] = []
-    while some := list(itertools.islice(records, _ROWS_AT_ONCE)):
+    while some := list(itertools.islice(records, _OBJECTS_AT_ONCE if keep else _ROWS_AT_ONCE)):
         numbers, rows = zip(*some, strict=True)
-        lines += numbers
         cells = itertools.zip_longest(*rows, fillvalue="")
-        for parts in columns:
-            parts.append(pa.array(next(cells, [""] * len(rows)), arrays.TEXT))
+        for written, parts in zip(header.written, columns, strict=True):
+            part = pa.array(next(cells, [""] * len(rows)), arrays.TEXT)
+            parts.append(keep(written, len(lines), part) if keep and written else part)
+        lines += numbers
     values, found = [], []
     for number, (written, parts) in enumerate(zip(header.written, columns, strict=True), 1):
         if written or any(pc.not_equal(part, "").true_count for part in parts):

@@ -20,7 +20,9 @@ from wdsload.format.split_names import (
     split_in,
     usual_split,
 )
+from wdsload.pack.files import without_extension
 from wdsload.pack.reports import some
+from wdsload.pack.sources.folder.pairs import without_scale
 from wdsload.pack.sources.folder.roles import (
     ONE_SPLIT,
     FolderRole,
@@ -49,6 +51,9 @@ _MASKS = re.compile(
     re.IGNORECASE,
 )
 _MASK_ENDINGS = ("_mask", "_seg", "_segmentation", "_gt", "_label")
+_SECOND = re.compile(  # the second file of a pair
+    r"(^|[ _-])(lr|low|depths?|targets?|blur(red|ry)?|noisy|hazy)($|[ _-])", re.IGNORECASE
+)
 _PART = re.compile(r"(part|fold|batch|shard|chunk)[ _-]?\d+", re.IGNORECASE)
 _TABLE_NAME = re.compile(r"train|metadata|labels?|captions?", re.IGNORECASE)
 _COCO_NAME = re.compile(r"(instances_|annotations/).*\.json$|coco\.json$", re.IGNORECASE)
@@ -179,6 +184,22 @@ class LayoutCheck:
             command, step = labelled
             line = shlex.join(["wdsload", "pack", *command, "--overwrite"])
             log.warning("the labels beside the %ss are not packed. %s: %s", self.what, step, line)
+
+    def report_pairs(self, files: Sequence[str]) -> None:
+        """Sharp and blurred photos of the same names may also be meant as classes."""
+        names = sorted({place.class_name for place in self.placed.values()} - {""})
+        if not 1 < len(names) <= _FEW_CLASSES or not (seconds := [*filter(_SECOND.search, names)]):
+            return
+        stems = defaultdict(set)
+        for folder, _, name in (path.rpartition("/") for path in files):
+            if place := self.placed.get(f"{folder}/"):
+                stems[place.class_name].add(without_scale(without_extension(name)))
+        if any(stems[name] & stems[seconds[-1]] for name in names if name != seconds[-1]):
+            log.warning(
+                "the folders %s are packed as classes, but their files have the same names. If "
+                "they are pairs, add: %s",
+                *(some(names), shlex.join(["--with", f"pair={seconds[-1]}", "--overwrite"])),
+            )
 
     def _refuse_unmatched_classes(self, classes: dict[str, set[str]]) -> None:
         """A held-out split may have classes of its own, but not by a slip or as a mere wrapper."""

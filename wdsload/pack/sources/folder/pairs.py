@@ -25,6 +25,10 @@ _SCALE = re.compile(r"(?:(?<=\d)|[_-])x\d[a-z]?$", re.IGNORECASE)  # as in DIV2K
 _ByStem = dict[str, list[tuple[str, set[str]]]]
 
 
+def without_scale(stem: str) -> str:
+    return _SCALE.sub("", stem)
+
+
 class PairedFolder:
     """What --with or --masks names: a folder or zip, or the folders of that name in the source."""
 
@@ -118,7 +122,7 @@ class PairedFolder:
             for name in listing.files:
                 stem = without_extension(name)
                 keys = {stem, "/" + self._ending.sub("", stem)}
-                for key in keys if self._is_masks else keys | {"/" + _SCALE.sub("", stem)}:
+                for key in keys if self._is_masks else keys | {"/" + without_scale(stem)}:
                     by_stem[key].append((listing.prefix + name, own))
         return by_stem
 
@@ -131,7 +135,7 @@ class PairedFolder:
         stem = without_extension(name)
         keys = [stem, "/" + self._own_ending.sub("", stem)]
         # A scale is dropped on one side only, since tile_3x4 is not tile_3x5.
-        for key in keys if self._is_masks else [*keys, f"/{stem}", name, _SCALE.sub("", stem)]:
+        for key in keys if self._is_masks else [*keys, f"/{stem}", name, without_scale(stem)]:
             fitting = [(len(own), file) for file, own in by_stem.get(key, ()) if own <= {*folders}]
             if fitting:
                 return [file for depth, file in fitting if depth == max(fitting)[0]]

@@ -1,6 +1,7 @@
 """Tell whether a folder is laid out for YOLO, and if so find its samples."""
 
 import logging
+import os
 from collections import defaultdict
 from typing import Any
 
@@ -26,14 +27,19 @@ def scan_yolo(files: SortedFiles) -> FolderScan | None:
     images = [file.path for file in files.mains]
     if not (labels := yolo.label_files(images, files.texts)):
         labels = {file.path: file.caption for file in files.mains if file.caption}
+        above, folder, below = files.tree.root.rpartition("/images/")
+        lie_beside = folder and not labels and os.path.isdir(f"{above}/labels/{below}")
+        way = f" For the boxes in {above}/labels, pack {above} itself." if lie_beside else ""
         if not is_told:
+            if way:
+                log.warning("the images are packed alone.%s", way)
             if yolo.look_like_labels(files.tree, [*labels.values()]):
                 log.warning("the .txt files are packed as captions. For boxes, add --yolo")
             return None
         if not labels:
             raise DataError(
                 f"--yolo: no image in {files.src} has a label file. That of images/a.jpg is "
-                "labels/a.txt or images/a.txt."
+                f"labels/a.txt or images/a.txt, and SRC must hold both.{way}"
             )
         files.mains = [FoundFile(image, None) for image in images]
     root = yolo.root_of(labels)

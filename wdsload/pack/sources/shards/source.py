@@ -59,9 +59,10 @@ def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
             f"{urls.redact(args.src)} is in segments already. Leave out --segment, or pack the "
             "original files."
         )
-    in_place = InPlace(guard, _own_shards(opened, args.out)) if guard else None
-    if in_place:
-        _refuse_losses(args, opened, options)
+    in_place = None
+    if (shards := _own_shards(opened, args.out)) or guard:
+        _refuse_losses(args, opened, remote.store, options, is_whole=guard is not None)
+        in_place = InPlace(guard or _guard(args.out, options), shards)
         options = dataclasses.replace(options, overwrite=True)
     if urls.scheme(args.out) == "memory":  # what a worker spooled would die with it
         options = dataclasses.replace(options, workers=0, ray=None)
@@ -143,13 +144,26 @@ def _guard(out: str, options: PackOptions) -> Callable[[], None]:
 
 
 def _refuse_losses(
-    args: argparse.Namespace, opened: dict[str, Definition], options: PackOptions
+    args: argparse.Namespace,
+    opened: dict[str, Definition],
+    store: Store,
+    options: PackOptions,
+    *,
+    is_whole: bool,
 ) -> None:
-    place, splits = urls.redact(args.out), next(iter(opened.values())).branches[0].indexed().splits
-    if args.split and (others := [name for name in splits if name not in opened]):
+    """Unless it `is_whole`, SRC is a selection or a pattern of the shards in OUT."""
+    place, found = urls.redact(args.out), discover.find(store, args.out)
+    origins = found.origins if isinstance(found, discover.Found) else ()
+    splits = {name for origin in origins for name in origin.split_names}
+    if len(splits) > 1 and (others := sorted(splits - opened.keys())):
         raise UsageError(
-            f"In place, all of {place} is replaced, so {', '.join(others)} would be lost. Leave "
-            "out --split, or pack to another folder."
+            f"In place, all of {place} is replaced, so {', '.join(others)} would be lost. Pack to "
+            f"another folder{', or leave out --split' * is_whole}."
+        )
+    if not is_whole and not options.overwrite:
+        raise UsageError(
+            f"{urls.redact(args.src)} takes its samples from {place}, whose other samples would "
+            "be lost. Pack to another folder or, if that is meant, add --overwrite."
         )
     if any(options.recoding) and not options.overwrite:
         raise UsageError(

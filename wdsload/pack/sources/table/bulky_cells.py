@@ -2,9 +2,10 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from wdsload.common.csv_text import split_lines
 from wdsload.pack.stored.byte_log import ByteLog
 
 if TYPE_CHECKING:  # pyarrow is imported only when a table is read
@@ -25,21 +26,48 @@ class BulkyCells:
     def keep(self, name: str, first: int, cells: "pyarrow.Array") -> "pyarrow.Array":
         import pyarrow
 
+        from wdsload.columns.arrays import is_nested
+
         if cells.nbytes < max(_BULKY_PART_BYTES, _BULKY_CELL_BYTES * len(cells)):
             return cells
         batch, sink = pyarrow.record_batch([cells], ["cells"]), pyarrow.BufferOutputStream()
         with pyarrow.ipc.new_stream(sink, batch.schema) as stream:
             stream.write_batch(batch)
         self._parts[name][first] = first + len(cells), self._log.add(sink.getvalue())
-        return pyarrow.nulls(len(cells))
+        return pyarrow.nulls(len(cells), None if is_nested(cells.type) else cells.type)
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self._parts.get(name))
 
     def column(self, name: str, held: "pyarrow.Array") -> Sequence[Any]:
         """Lists and objects stay in Arrow, since as Python's they take many times the room."""
         from wdsload.columns.arrays import is_nested
 
-        if name in self._parts or is_nested(held.type):
+        if name in self or is_nested(held.type):
             return _ArrowCells(held, self._parts[name], self._log)
         return held.to_pylist()
+
+
+class LoggedLines(Sequence[str]):
+    """The lines of a text that comes in pieces of whole lines. One piece is held at a time."""
+
+    def __init__(self, log: ByteLog, pieces: Iterable[str]) -> None:
+        self._log, self._numbers, self._bounds = log, list[int](), [0]
+        for piece in filter(None, pieces):
+            self._numbers.append(log.add(piece.encode()))
+            self._bounds.append(self._bounds[-1] + piece.count("\n") + (piece[-1] != "\n"))
+        self._first, self._lines = 0, list[str]()
+
+    def __len__(self) -> int:
+        return self._bounds[-1]
+
+    def __getitem__(self, line: Any) -> Any:
+        if not 0 <= line - self._first < len(self._lines):
+            line = range(len(self))[line]
+            at = bisect.bisect_right(self._bounds, line) - 1
+            self._first = self._bounds[at]
+            self._lines = split_lines(self._log.read(self._numbers[at]).decode())
+        return self._lines[line - self._first]
 
 
 class _ArrowCells(Sequence[Any]):

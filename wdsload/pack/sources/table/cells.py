@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import io
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +14,7 @@ from wdsload.errors import DataError, Error, UsageError
 from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
 from wdsload.pack.reports import report_left_out
-from wdsload.pack.sources.table.bulky_cells import BulkyCells
+from wdsload.pack.sources.table.bulky_cells import BulkyCells, LoggedLines
 from wdsload.pack.sources.table.embedded import (
     ParquetColumns,
     ParquetPlace,
@@ -134,7 +135,11 @@ def read_tables(
             sorted(known.embedded, key=lambda name: known.marks.get(name) != "Image"),
             known.class_names,
             table.split,
-            {name: forms for name, (_, forms) in own.items() if forms is not None},
+            {  # a column with long cells is text
+                name: forms
+                for name, (_, forms) in own.items()
+                if forms is not None and not any(name in each for each in bulky.values())
+            },
         )
 
 
@@ -173,9 +178,10 @@ def _open(
         if kind == "json":  # LLaVA's ids are numbers in some rows, and text in others
             file = files.read_json(name, files.text_pieces(name, data), problems.add, ["id"], keep)
         else:
-            text = _with_tabs(files.whole_text(name, data), len(hints.names))
+            pieces = _with_tabs(files.text_pieces(name, data, b"\n"), len(hints.names))
+            text = LoggedLines(stack.enter_context(contextlib.closing(ByteLog())), pieces)
             wanted = hints.wanted(table.split)
-            file = files.read_csv(name, text, wanted, problems.add, hints.usual, hints.names)
+            file = files.read_csv(name, text, wanted, problems.add, hints.usual, hints.names, keep)
     return file, ParquetColumns(list(file.names), [], {}, {})
 
 
@@ -193,19 +199,22 @@ def _parquet_path(table: FoundTable, spool: Callable[[], Path] | None) -> Parque
     return ParquetPlace(str(table.path), str(path), is_copy=True)
 
 
-def _with_tabs(text: str, count: int) -> str:
+def _with_tabs(pieces: Iterator[str], count: int) -> Iterable[str]:
     """A list of `count` columns, with tabs for the spaces between them. Spaces may also stand
     in a path at the start of a line, and in the last cell."""
-    first = text.lstrip().partition("\n")[0]
+    start = next(pieces, "")
+    first, pieces = start.lstrip().partition("\n")[0], itertools.chain([start], pieces)
     if count < 2 or (re.search("[,;\t|]", first) and not _PATH_THEN_SPACE.match(first)):
-        return text
+        return pieces
 
     def cells(line: str) -> list[str]:
         if path := _PATH_THEN_SPACE.match(line):
             return [path[0], *line[path.end() :].split(None, count - 2)]
         return line.split(None, count - 1)
 
-    return "\n".join("\t".join(cells(line.strip())) for line in text.split("\n"))
+    return (
+        "\n".join("\t".join(cells(line.strip())) for line in text.split("\n")) for text in pieces
+    )
 
 
 def _unified(

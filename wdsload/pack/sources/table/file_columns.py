@@ -143,6 +143,11 @@ def _cells(table: TableCells, pattern: str) -> Sequence[Any]:
         return cells
     if len(pieces := star_pieces(pattern)) > 1:
         return _globbed(table, pieces, own)
+    if dict in map(type, cells):
+        raise UsageError(
+            f"{table.path}: its column {name!r} holds objects, and no files or paths. Save them "
+            "as files and name those, or add --no-files to store the objects in json."
+        )
     own = {name: [*map(_paths_in, cells)] for name, cells in own.items()}
     if not (listed := [name for name, cells in own.items() if list in map(type, cells)]):
         return fill_pattern(pattern, own)
@@ -193,6 +198,18 @@ def advice(table: TableCells) -> str:
 
 def _fitting(table: TableCells) -> list[str]:
     return fitting_patterns(table.path, table.columns, table.split, table.tree)
+
+
+def refuse_row_as_header(table: TableCells) -> None:
+    """Of a CSV of text alone, in which a number beside a sentence is no header."""
+    has_number = any(name.isdigit() and name != str(at) for at, name in enumerate(table.columns))
+    has_sentence = any(len(name.split()) > 3 for name in table.columns)
+    recurs = any(name in cells for name, cells in table.columns.items() if name in table.forms)
+    if table.forms and has_sentence and (has_number or recurs):
+        raise DataError(
+            f"{table.path} has no header: its first line is a row like the others. Name its "
+            "columns, as in --columns label,text."
+        )
 
 
 def _refuse_headless(table: TableCells, pattern: str) -> None:

@@ -95,10 +95,16 @@ def find_tables(
     else:
         tree = _tree_at(source := Path(path))
         if not tree.archive and not os.path.exists(source):
-            raise NotFoundError(f"{src}: there is no such file or folder.")
+            raise NotFoundError(
+                f"{src}: there is no such file or folder."
+                + " For several tables, give their folder." * ("*" in src)
+            )
         if tree.root[:-1] in zip_members(tree.archive) if tree.archive else not source.is_dir():
             if not _is_readable(path):
-                raise UsageError(f"{source} is no table: its name must end in {_KINDS}, or .zip.")
+                raise UsageError(
+                    f"{source} is no table: its name must end in {_KINDS}, or .zip. "
+                    "Save a workbook as CSV."
+                )
             return [table_at(source)], []
     names = _tables_in(tree)
     by_split, plain = defaultdict(list), _unpartitioned(names)

@@ -32,7 +32,12 @@ from wdsload.pack.pack import pack
 from wdsload.pack.problems import Problems
 from wdsload.pack.reports import report_empty, some
 from wdsload.pack.sources.table.cells import TableCells, TableHints, read_tables
-from wdsload.pack.sources.table.file_columns import IMAGE_COLUMNS, file_columns, numbered_alike
+from wdsload.pack.sources.table.file_columns import (
+    IMAGE_COLUMNS,
+    file_columns,
+    numbered_alike,
+    refuse_row_as_header,
+)
 from wdsload.pack.sources.table.labels import ClassIds, as_names, class_ids, label_text
 from wdsload.pack.sources.table.lists import (
     Labels,
@@ -113,7 +118,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAMES",
         help="the columns of a list with no header, such as path,label; spaces may separate them",
     )
-    parser.add_argument("--label", metavar="COLUMN", help="the column of the class, stored as cls")
+    parser.add_argument(
+        "--label", action="append", metavar="COLUMN", help="the column of the class, stored as cls"
+    )
     parser.add_argument(
         "--label-separator",
         metavar="TEXT",
@@ -140,6 +147,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, options: PackOptions) -> dict[str, int]:
+    args.label, *more = args.label or [None]
+    if more:
+        raise UsageError(
+            "--label takes one column. The others go into json, where "
+            f'attach("json.{more[0]}") finds them.'
+        )
     with contextlib.ExitStack() as stack:
         folder = functools.cache(lambda: stack.enter_context(spool_folder(args.out, args.scratch)))
 
@@ -208,6 +221,8 @@ def _read_splits(
     texts = [_column(table, "--text", args.text, _TEXT_COLUMNS) for table in tables]
     if args.no_files and (holder := next((t for t in tables if t.embedded), None)):
         raise UsageError(f"--no-files: {holder.path} holds files, in {holder.embedded[0]!r}.")
+    for table in tables if args.no_files and not args.columns else ():
+        refuse_row_as_header(table)
     columns = [
         {} if args.no_files else file_columns(table, image(table.split), text)
         for table, text in zip(tables, texts, strict=True)
@@ -365,6 +380,11 @@ def _stored_labels(
                 raise
             log.warning("the labels are in json, and there is no cls.npy. %s", error)
             return {}, [], ()
+        log.info(
+            "rows have several labels, of %s classes, so they are stored as %s",
+            f"{count:,}",
+            MULTI_HOT_FIELD,
+        )
         return {row: (count, [ids[x] for x in row if x]) for row in rows}, names, ()
     ids, names, odd = _classes(labels, facts.names, args)
     return {label: b"%d" % number for label, number in ids.items()}, names, odd
@@ -434,7 +454,7 @@ def _has_mixed_lists(samples: list[_TableSample]) -> bool:
 
 def _report_texts(samples: list[_TableSample]) -> None:
     blank = [s.name for s in samples if type(s.text) is bytes and not s.text.strip()]
-    report_empty("caption", blank, len(samples))
+    report_empty("caption", blank, len(samples), "rows")
 
 
 def _items(
