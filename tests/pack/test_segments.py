@@ -1,7 +1,12 @@
 """`pack --segment`: nothing is lost, and a file's segments stay together."""
 
+import gc
+import io
+import os
 import shutil
+import threading
 
+import av
 import numpy as np
 import pytest
 
@@ -82,6 +87,34 @@ def test_a_segment_of_an_mp4_has_the_sound_of_its_own_frames(tmp_path, flags):
     for part, start in zip(parts, starts, strict=True):
         own = whole[:, round(48000 * start) :][:, :48000]
         assert np.abs(samples_of(part)[:, :48000] - own).mean() < 0.02  # AAC's noise is random
+
+
+@pytest.mark.parametrize("delay", [0, 500])
+def test_sound_and_duration_go_by_the_picture_whole_and_in_segments(tmp_path, delay):
+    file = film(tmp_path / "in" / "a.mkv", sound="flac", times=range(delay, 4000, 100))
+    heard = samples_of(file.read_bytes())[0, 48 * delay :]
+    _, parts, starts = segments(file)
+    for part, start in zip([file.read_bytes(), *parts], [0, *starts], strict=True):
+        own, at = wdsload.decoders.audio()(part)[0].numpy(), round(48000 * start)
+        near = (heard[max(at + shift, 0) :][:2000] for shift in range(-48, 49))  # a millisecond
+        assert any(np.allclose(own[:2000], each, atol=1e-4) for each in near)
+    column = wdsload.open(tmp_path / "out").table("key", "duration").sort_by("key")["duration"]
+    assert column.to_pylist() == pytest.approx([wdsload.Video(part).duration for part in parts])
+
+
+def test_a_sound_that_starts_late_begins_with_silence(tmp_path):
+    whole = film(tmp_path / "a.mkv", sound="pcm_s16le").read_bytes()
+    with av.open(io.BytesIO(whole)) as source, av.open(tmp_path / "late.mkv", "w") as out:
+        tracks = [*map(out.add_stream_from_template, source.streams)]
+        for packet in source.demux():
+            if packet.size:
+                if packet.stream.type == "audio":
+                    packet.pts = packet.dts = packet.pts + 1000
+                packet.stream = tracks[packet.stream_index]
+                out.mux(packet)
+    late, plain = map(wdsload.decoders.audio(), [(tmp_path / "late.mkv").read_bytes(), whole])
+    assert not late[:, :48000].any()
+    assert late[:, 48000:].equal(plain)
 
 
 @pytest.mark.parametrize(
@@ -201,3 +234,20 @@ def test_a_clip_from_s3_fetches_only_its_segment(tmp_path, s3, proxy):
         frames_of(sample["mp4"])[1], frames_of(file.read_bytes())[1][120:130]
     )
     assert sum(request.bytes for request in proxy.reads()) <= len(sample["mp4"]) + 1024
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="threads are counted in /proc")
+@pytest.mark.parametrize("name", ["a.mkv", "a.ogg"])
+def test_recoding_leaves_no_thread_that_would_hang_a_fork(tmp_path, name):
+    if name == "a.mkv":
+        file, flags = film(tmp_path / "in" / name, sound="pcm_s16le"), ["--transcode"]
+    else:
+        file, flags = recording(tmp_path / "in" / name, "libopus", 48000), []
+    before = set(os.listdir("/proc/self/task"))
+    gc.disable()  # a collection would end them here, but hang in the child
+    try:
+        pack("folder", file.parent, tmp_path / "out", "--segment", 1, "--workers", 1, *flags)
+        new = set(os.listdir("/proc/self/task")) - before
+        assert new <= {str(thread.native_id) for thread in threading.enumerate()}
+    finally:
+        gc.enable()
