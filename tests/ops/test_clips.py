@@ -157,9 +157,9 @@ def test_a_transform_of_a_video_without_a_clip_is_refused(opened):
     assert first.transform("video", v2.Resize(6))[0]["video"].shape == (3, 6, 8)
 
 
-def test_a_video_of_another_type_is_named_with_its_cure(tmp_path):
+def test_a_video_of_another_type_beside_the_named_one_is_told_with_its_cure(tmp_path):
     with wdsload.ShardWriter(tmp_path) as writer:
-        writer.write({"__key__": "a", "mp4": STEADY, "cls": 0})
+        writer.write({"__key__": "a", "mp4": STEADY, "mov": STEADY, "cls": 0})
         writer.write({"__key__": "b", "mov": STEADY, "cls": 0})
     with pytest.raises(DataError, match="write 'mp4;mov' in decode"):
         clips(wdsload.open(tmp_path), 2)[1]
