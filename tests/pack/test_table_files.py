@@ -352,3 +352,10 @@ def test_a_second_label_column_is_not_dropped(tmp_path, capsys):
     source = write(tmp_path / "a.csv", "text,a,b\nx,0,1\n")
     flags = "--label", "a", "--label", "b"
     assert "one column" in refusal(capsys, "table", source, tmp_path / "out", *flags)
+
+
+@pytest.mark.parametrize("title", ["", "My export,\n\n"])
+def test_a_text_tables_header_is_neither_its_title_nor_a_row(tmp_path, title):
+    source = write(tmp_path / "a.csv", f"{title}text,label\nhello,word\na photo,image\nbye,word\n")
+    samples = read_samples(pack("table", source, tmp_path / "out")).values()
+    assert sorted(sample["txt"] for sample in samples) == [b"a photo", b"bye", b"hello"]

@@ -73,6 +73,7 @@ EXAMPLE = """
     wdsload pack table llava.json shards --image 'data/{image}'
 """
 
+_FILE_COLUMNS = (*IMAGE_COLUMNS, "images", "video", "audio")
 _LABEL_COLUMNS = ("label", "labels")
 _TEXT_COLUMNS = ("text", "caption")
 _SPEECH_COLUMNS = ("sentence", "transcription", "transcript")
@@ -215,7 +216,9 @@ def _read_splits(
     def wanted(split: str | None) -> Sequence[str]:
         return pattern_columns(given) if (given := image(split)) else ()
 
-    hints = TableHints(wanted, IMAGE_COLUMNS, args.columns or ())
+    usual = [*_LABEL_COLUMNS, *_TEXT_COLUMNS, *(() if args.no_files else _FILE_COLUMNS)]
+    usual += [given.strip().lower() for given in (args.label, args.text) if given]
+    hints = TableHints(wanted, usual, args.columns or ())
     tables = [
         t
         for t in read_tables(
