@@ -16,6 +16,7 @@ from wdsload.engine.device import DeviceSender
 from wdsload.engine.substitutes import MOST_SEARCHED, BucketSearch, Substitution
 from wdsload.engine.workers import Line, Workers
 from wdsload.errors import Advice, DataError, StageError
+from wdsload.errors.no_decoder import INTACT
 from wdsload.ops.chunk_values import Allocate
 from wdsload.ops.collate import join
 from wdsload.ops.compiled_pipeline import CompiledPipeline
@@ -31,7 +32,7 @@ _SKIP_ADVICE = Advice(
     "--decode` lists them all.",
     *("on_error", "skip"),
 )
-_LACK_ADVICE = Advice("To go on without such samples, use {}.", "on_error", "skip")
+_INTACT_ADVICE = Advice("To go on without such samples, use {}.", "on_error", "skip")
 
 
 class ChunkRunner:
@@ -155,7 +156,8 @@ class ChunkRunner:
     def _skip(self, bundle: Bundle, row: int, fault: SampleFault) -> None:
         info = bundle.samples.info
         if self._supply.definition.branches[info["branch"][row]].max_bad_share is None:
-            advice = _LACK_ADVICE if fault.reason.startswith(LACKS_FIELD) else _SKIP_ADVICE
+            is_intact = INTACT in str(fault) or fault.reason.startswith(LACKS_FIELD)
+            advice = _INTACT_ADVICE if is_intact else _SKIP_ADVICE
             raise DataError(fault, advice, shard=fault.shard, key=fault.key)
         if info["valid"][row]:
             bundle.skipped[row] = fault

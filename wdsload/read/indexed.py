@@ -14,6 +14,7 @@ from wdsload.plan.permutation import Permutation
 from wdsload.plan.position import Position
 from wdsload.plan.schedule import Steps
 from wdsload.read.feed import Explanation, Feed, RankShare, Supply
+from wdsload.read.held import Keeping
 from wdsload.read.joined_fields import JoinedLocalReader
 from wdsload.read.local import KeptFiles, LocalReader
 from wdsload.read.lookup import IndexLookup
@@ -31,6 +32,7 @@ _MOST_LOCAL_ROWS = 2**15
 _MAX_WINDOW_ROWS = 2**18
 _WINDOW_BYTES = 128 * 2**20
 _PEERS_AT_ONCE = 256
+_ROOM_TO_HOLD = 1.5  # times the held samples, since the next are on their way
 _TURNS_APART = 8  # at most, for two uses of a sample; times the samples that are mixed with it
 
 
@@ -152,15 +154,12 @@ class _IndexedSupply(Supply):
             yield from reader.whole(looked_up(local_rows), everything, self._feed.kept_pieces)
         elif holding := plan.holding(position):
             lanes, size = plan.lanes(position), plan.entry_bytes(position)
-            held = min(
-                lanes * holding.samples, self.definition.selection.distinct / self.share.world
-            )
-            if held * size > self.share.lookahead * MOST_HELD:
-                self._feed.warn_of_lookahead(2 * held * size)
             # A sample is kept only if each window uses it again.
             rows = max(self._rows_to_see(lanes), math.ceil(_TURNS_APART * lanes * holding.samples))
             piece = math.ceil((2 * holding.run - 1) * size)
-            yield from reader.ahead(looked_up(rows), lanes, held_bytes=piece)
+            yield from reader.ahead(
+                looked_up(rows), lanes, keeping=Keeping(piece, self._budget_for)
+            )
         else:
             lanes = plan.lanes(position)
             permuted = self._permuted_at_once(lanes)
@@ -168,6 +167,14 @@ class _IndexedSupply(Supply):
             if any(branch.merging for branch in self.definition.branches):
                 permuted = math.ceil((permuted + PENDING) * plan.samples_an_entry)
             yield from reader.ahead(windows, lanes, permuted, position.is_shared)
+
+    def _budget_for(self, held: int) -> int:
+        """What the reader may hold, where the windows' samples take so many bytes."""
+        share = self.share
+        budget = max(share.lookahead, min(int(_ROOM_TO_HOLD * held), share.spare_memory))
+        if held > budget * MOST_HELD:
+            self._feed.warn_of_lookahead(2 * held)  # later samples may be larger
+        return budget
 
     def _permuted_at_once(self, lanes: int) -> int:
         """The most neighbours that a lane takes out of order: two sweeps, at its end."""
@@ -196,8 +203,10 @@ class _IndexedSupply(Supply):
     def _window(self, steps: Steps) -> Window:
         samples = self._samples(steps.entries, steps.epochs, self._plan.buckets_of(steps))
         if groups := self.definition.groups:  # a row that fills a group up is augmented afresh
-            fillers = np.flatnonzero(~steps.valid)
-            samples.info["seed"][fillers] ^= scramble(fillers % groups.size, derive("filler"))
+            places = fillers = np.flatnonzero(~steps.valid)
+            if self._picked is not None and len(self._picked) == len(samples):  # single rows
+                places = np.take(self._picked, fillers)
+            samples.info["seed"][fillers] ^= scramble(places % groups.size, derive("filler"))
         samples.info["valid"] = steps.valid & ~samples.info["excluded"]
         samples.info["continues"] = steps.continues
         if steps.parts is not None:
