@@ -24,10 +24,16 @@ _ENOUGH_OPEN_FILES = 1024
 _EXTRAS = {
     "s3": ("s3fs", "s3:// URLs"),
     "video": ("av", "videos"),
+    "audio": ("soxr", "sound"),
     "hdf5": ("h5py", "HDF5 input"),
     "matlab": ("scipy", "MATLAB input"),
     "ray": ("ray", "--ray"),
     "lightning": ("lightning", "the Lightning data module"),
+    "accelerate": ("accelerate", "Accelerate's training loop"),
+    "transformers": ("transformers", "Hugging Face's Trainer and processors"),
+    "timm": ("timm", "timm's scripts"),
+    "open-clip": ("open_clip_torch", "open_clip's scripts"),
+    "nvjpeg": ("torchcodec", 'decoder="nvjpeg"'),
 }
 
 
@@ -133,5 +139,5 @@ def _extra(extra: str) -> Finding:
     try:
         return Finding(name, "ok", f"{package} {importlib.metadata.version(package)}")
     except importlib.metadata.PackageNotFoundError:
-        detail = f"{package} is not installed; needed only for {purpose}"
+        detail = f"{package} is not installed; it is for {purpose}"
         return Finding(name, "note", detail, f"pip install 'wdsload[{extra}]'")
