@@ -9,7 +9,7 @@ import re
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import BinaryIO, NoReturn
 
 import numpy as np
@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from wdsload.columns import arrays, json_values
-from wdsload.common.csv_text import csv_records
+from wdsload.common.csv_text import csv_records, split_lines
 from wdsload.common.text import PIECE_BYTES, Report, decode_text, json_records
 from wdsload.errors import ChangedError, DataError, Error, UsageError
 from wdsload.storage import Stat, Store, urls
@@ -27,12 +27,14 @@ LIST_HINT = "For a list of ids, give join({'key': list(ids)})."
 _ROWS_AT_ONCE = 2**14
 _OBJECTS_AT_ONCE = 2**10
 _GLANCED_CHARACTERS = 2**14
-_MOST_TITLE_LINES = 50
 _FORMATS = {
     **dict.fromkeys(("parquet", "pq"), "parquet"),
     **dict.fromkeys(("csv", "tsv", "txt"), "csv"),
     **dict.fromkeys(("jsonl", "ndjson", "json"), "json"),
 }
+
+# Takes a column's name, a first row and the cells from there, and gives what to hold of those.
+Keep = Callable[[str, int, pa.Array], pa.Array]
 
 
 class TableFile(ABC):
@@ -82,8 +84,8 @@ class ParquetTable(TableFile):
 
     nbytes = 2**14  # about that of its footer
 
-    def __init__(self, store: Store, url: str) -> None:
-        self.name, self._store, self._url = urls.redact(url), store, url
+    def __init__(self, store: Store, url: str, keep: Keep | None = None) -> None:
+        self.name, self._store, self._url, self._keep = urls.redact(url), store, url, keep
         self._stat, self._footer = store.stat(url), None
         with self._opened() as file:
             self._footer, names = file.metadata, file.schema_arrow.names
@@ -94,10 +96,15 @@ class ParquetTable(TableFile):
         if name not in self.names:
             raise self._lacks(name)
         with self._opened() as file:
-            if self.count <= 16 * _ROWS_AT_ONCE:
+            size = _OBJECTS_AT_ONCE if self._keep else 16 * _ROWS_AT_ONCE
+            if self.count <= (0 if self._keep else size):
                 return arrays.plain(file.read([name], use_threads=False)[name])
-            batches = file.iter_batches(16 * _ROWS_AT_ONCE, columns=[name], use_threads=False)
-            return pa.concat_arrays([arrays.plain(batch[name]) for batch in batches])
+            parts, first = [], 0
+            for batch in file.iter_batches(size, columns=[name], use_threads=False):
+                part = arrays.plain(batch[name])
+                parts.append(self._keep(name, first, part) if self._keep else part)
+                first += len(part)
+            return arrays.concat(name, parts, self.place)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:
@@ -111,7 +118,11 @@ class ParquetTable(TableFile):
                 else _RemoteFile(self._store, self._url, self._stat) as source
             ):
                 yield pq.ParquetFile(
-                    source, metadata=self._footer, pre_buffer=False, page_checksum_verification=True
+                    source,
+                    metadata=self._footer,
+                    buffer_size=2**22 if self._keep else 0,  # or a row group is read whole
+                    pre_buffer=False,
+                    page_checksum_verification=True,
                 )
         except Error:
             raise
@@ -168,16 +179,24 @@ def open_file(store: Store, url: str, keys: Sequence[str]) -> TableFile:
         return read_json(name, text_pieces(name, data), _refuse)
     text = whole_text(name, data)
     del data
-    return read_csv(name, text, keys, _refuse, names=keys if _is_bare_list(text, keys) else ())
+    if not _is_bare_list(text, keys):
+        return read_csv(name, text, keys, _refuse)
+    ids = dict.fromkeys(split_lines(text + "\n"))  # one that is listed twice is listed all the same
+    return read_csv(name, [*ids], keys, _refuse, names=keys)
 
 
 def _is_bare_list(text: str, keys: Sequence[str]) -> bool:
-    """One column, with no header that names the key. Its first line is then an id like any other:
-    if it is a header after all, no sample matches it."""
+    """One column whose first line is not the key's name. Every line is then an id: if one is a
+    title or a header after all, no sample matches it. Only above numbers is text surely no id."""
     lines = [line.strip(' ",;\t|').lower() for line in text[:_GLANCED_CHARACTERS].split("\n")]
     lines = [line for line in lines if line]
-    if len(keys) != 1 or not lines or keys[0].lower() in lines[:_MOST_TITLE_LINES]:
+    if len(keys) != 1 or not lines or keys[0].lower() == lines[0]:
         return False
+    if keys[0].lower() in lines:
+        are_numbers = [bool(re.fullmatch(arrays.NUMBER, line)) for line in lines]
+        below = lines.index(keys[0].lower()) + 1
+        if lines[below:] and all(are_numbers[below:]) and not any(are_numbers[:below]):
+            return False
     return not any(re.search("[,;\t|]", line) for line in lines)
 
 
@@ -188,16 +207,16 @@ def whole_text(name: str, file: BinaryIO) -> str:
         raise DataError(f"{name}: {error}.") from error
 
 
-def text_pieces(name: str, file: BinaryIO) -> Iterator[str]:
-    """The text of a JSON file, cut before a `{`, which in UTF-8 is no part of another letter."""
+def text_pieces(name: str, file: BinaryIO, mark: bytes = b"{") -> Iterator[str]:
+    """A file's text, cut before a `{` or after an LF. In UTF-8, neither is part of a letter."""
     given, source, held = 0, _unpacked(name, file), list[bytes]()
     with contextlib.suppress(DataError, OSError, EOFError, zlib.error):
         while (data := source.read(PIECE_BYTES)) and b"\0" not in data:
-            before, brace, after = data.rpartition(b"{")
-            if brace and (piece := decode_text(b"".join([*held, before]))):
+            cut = (found := data.rfind(mark)) + (mark == b"\n")
+            if found >= 0 and (piece := decode_text(b"".join([*held, data[:cut]]))):
                 given += len(piece)
                 yield piece
-            held = [brace, after] if brace else [*held, data]
+            held = [data[cut:]] if found >= 0 else [*held, data]
         if not data:
             yield decode_text(b"".join(held))
             return
@@ -212,11 +231,12 @@ def _unpacked(name: str, file: BinaryIO) -> BinaryIO | gzip.GzipFile:
 
 def read_csv(
     name: str,
-    text: str,
+    text: str | Sequence[str],
     required: Sequence[str],
     report: Report,
     usual: Sequence[str] = (),
     names: Sequence[str] = (),
+    keep: Keep | None = None,
 ) -> HeldTable:
     """Every cell is text. A column with cells but no name is named by its position.
 
@@ -226,12 +246,13 @@ def read_csv(
     header, records = csv_records(name, text, required, report, usual, names)
     columns: list[list[pa.Array]] = [[] for _ in header.written]
     lines: list[int] = []
-    while some := list(itertools.islice(records, _ROWS_AT_ONCE)):
+    while some := list(itertools.islice(records, _OBJECTS_AT_ONCE if keep else _ROWS_AT_ONCE)):
         numbers, rows = zip(*some, strict=True)
-        lines += numbers
         cells = itertools.zip_longest(*rows, fillvalue="")
-        for parts in columns:
-            parts.append(pa.array(next(cells, [""] * len(rows)), arrays.TEXT))
+        for written, parts in zip(header.written, columns, strict=True):
+            part = pa.array(next(cells, [""] * len(rows)), arrays.TEXT)
+            parts.append(keep(written, len(lines), part) if keep and written else part)
+        lines += numbers
     values, found = [], []
     for number, (written, parts) in enumerate(zip(header.written, columns, strict=True), 1):
         if written or any(pc.not_equal(part, "").true_count for part in parts):
@@ -241,7 +262,11 @@ def read_csv(
 
 
 def read_json(
-    name: str, pieces: Iterable[str], report: Report, mixed: Collection[str] = ()
+    name: str,
+    pieces: Iterable[str],
+    report: Report,
+    mixed: Collection[str] = (),
+    keep: Keep | None = None,
 ) -> TableFile:
     """The columns that may be `mixed` keep each value as it is written."""
     records, lines = json_records(name, pieces, report), list[int]()
@@ -259,7 +284,9 @@ def read_json(
                 own = arrays.documents(values)
             else:
                 own = json_values.from_values(key, values, functools.partial(place, first=first))
-            columns.setdefault(key, [pa.nulls(first)]).append(own)
+            columns.setdefault(key, [pa.nulls(first)]).append(
+                keep(key, first, own) if keep else own
+            )
     table = pa.table({key: arrays.concat(key, columns.pop(key), place) for key in [*columns]})
     return HeldTable(name, table, np.array(lines))
 

@@ -1,6 +1,7 @@
 """Find the splits, classes and paired files of a folder's samples."""
 
 import logging
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -115,6 +116,13 @@ def _check_layout(
     if is_open and not is_wrapper:
         check.refuse_false_classes(lambda: _paired_flag(files))
         check.report_labels_beside()
+        check.report_pairs([file.path for file in files.mains])
+        are_many = 4 * (len(files.texts) + len(files.others)) >= len(files.mains)
+        if are_many and (flag := _paired_flag(files)):
+            log.warning(
+                "a folder's other files have the names of the %ss. To store them too, add: %s",
+                *(files.what, shlex.join([*flag, "--overwrite"])),
+            )
 
 
 def _paired_flag(files: SortedFiles) -> list[str]:

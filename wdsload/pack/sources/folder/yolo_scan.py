@@ -1,6 +1,7 @@
 """Tell whether a folder is laid out for YOLO, and if so find its samples."""
 
 import logging
+import os
 from collections import defaultdict
 from typing import Any
 
@@ -20,21 +21,25 @@ log = logging.getLogger("wdsload")
 def scan_yolo(files: SortedFiles) -> FolderScan | None:
     """None unless --yolo says that it is a YOLO folder, or it plainly is one."""
     flags, is_told = files.flags, files.flags.yolo is not None
-    names_images = any("/images/" in f"/{folder}" for _, folder in flags.splits)
-    has_other_aim = flags.classes is not None or flags.masks or names_images
+    has_other_aim = flags.classes is not None or flags.masks
     if files.what != "image" or (has_other_aim and not is_told):
         return None
     images = [file.path for file in files.mains]
     if not (labels := yolo.label_files(images, files.texts)):
         labels = {file.path: file.caption for file in files.mains if file.caption}
+        above, folder, below = files.tree.root.rpartition("/images/")
+        lie_beside = folder and not labels and os.path.isdir(f"{above}/labels/{below}")
+        way = f" For the boxes in {above}/labels, pack {above} itself." if lie_beside else ""
         if not is_told:
+            if way:
+                log.warning("the images are packed alone.%s", way)
             if yolo.look_like_labels(files.tree, [*labels.values()]):
                 log.warning("the .txt files are packed as captions. For boxes, add --yolo")
             return None
         if not labels:
             raise DataError(
                 f"--yolo: no image in {files.src} has a label file. That of images/a.jpg is "
-                "labels/a.txt or images/a.txt."
+                f"labels/a.txt or images/a.txt, and SRC must hold both.{way}"
             )
         files.mains = [FoundFile(image, None) for image in images]
     root = yolo.root_of(labels)
