@@ -13,7 +13,7 @@ from wdsload.format.sidecars import Count
 from wdsload.storage import Stat, Store, urls
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
 from wdsload.storage.refusals import unless_refused
-from wdsload.write import contents, published
+from wdsload.write import published
 
 _SIDECAR_NAME = re.compile(r"\..*|.*\.(wdsidx|wdstab|idx|json|parquet|unfinished)|__len__", re.S)
 _SPLIT_WORD = re.compile(rf"(?<![^-_./])({'|'.join(split_names.NAMES_OF_TARS)})(?![^-_./\d])")
@@ -62,7 +62,7 @@ def list_tars(store: Store, where: str) -> Tars:
     if urls.is_glob(where):
         files = matches(store, where)
         return Tars(urls.parent(where), list(files), splits_by_name(list(files)), files=files)
-    shards, files = contents.tars_in(store, where)
+    shards, files = published.tars_in(store, where)
     for url in filter(files.__contains__, (urls.join(where, name) for name in _TIMM_NAMES)):
         described = sidecars.read_timm_splits(store, url)
         if described and {shard for split in described.values() for shard in split} == set(shards):

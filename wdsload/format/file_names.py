@@ -8,7 +8,13 @@ SELECTION_NAME = "selection.json"
 SELECTION_PARTS = "selection.parts"  # the folder of an unfinished `wdsload select`
 
 _TAR_NAME = re.compile(r"[^.].*\.(tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz|zst))", re.IGNORECASE | re.S)
+_NUMBERED = re.compile(r"[^.]*\d\.t.*", re.IGNORECASE)
 
 
 def is_tar_name(url: str) -> bool:
     return bool(_TAR_NAME.fullmatch(urls.basename(url)))
+
+
+def is_numbered_tar(name: str) -> bool:
+    """As shards are. An archive such as backup.tar is no shard."""
+    return bool(_NUMBERED.fullmatch(name))

@@ -14,6 +14,7 @@ from typing import Any
 from wdsload.errors import DataError, NotFoundError, StorageError, UsageError
 from wdsload.format import manifest, origins
 from wdsload.format.checked_json import read_if_whole
+from wdsload.format.file_names import is_numbered_tar
 from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.manifest import MANIFEST_NAME, OWN_MANIFEST_NAME, UNFINISHED_NAME, Split
 from wdsload.format.origins import ORIGINS_NAME
@@ -21,7 +22,7 @@ from wdsload.format.shard_list import ShardEntry
 from wdsload.pack.shard_cuts import ShardCut
 from wdsload.storage import Stat, urls
 from wdsload.storage.parallel import map_threads
-from wdsload.write import contents, journal, published, shard_names
+from wdsload.write import journal, published, refusals, shard_names
 from wdsload.write.folder import one_folder
 from wdsload.write.journal import OpenWrite
 from wdsload.write.shard_names import ShardName, receipt_name, with_indexes
@@ -30,7 +31,6 @@ from wdsload.write.transaction import Change, Start, Transaction
 log = logging.getLogger("wdsload")
 
 _ARCHIVE = re.compile(r"[^.].*\.(tar|tgz|tar\.(gz|bz2|xz))", re.IGNORECASE)
-_NUMBERED = re.compile(r"[^.]*\d\.t.*", re.IGNORECASE)
 _COUNT_FILES = ("sizes.json", "__len__", "_info.json")
 _MANIFESTS = frozenset({MANIFEST_NAME, OWN_MANIFEST_NAME})
 
@@ -80,7 +80,7 @@ class Destination:
                 self._in_place()
             listing = self._listing()
             present = listing.keys() - left
-            contents.refuse_hiding_selection(self.folder.store, self.folder.url)
+            refusals.refuse_hiding_selection(self.folder)
             others = {n for n in present if _ARCHIVE.fullmatch(n) or n in files or n in _MANIFESTS}
             if others and not overwrite:
                 raise self._occupied(f"another dataset's files ({_some(others)})")
@@ -200,7 +200,7 @@ class Destination:
         """The files that --overwrite removes. An archive such as `backup.tar` is not one."""
         names = journal.published_files(self.folder) | _MANIFESTS | {ORIGINS_NAME}
         shards = {entry.name for entry in self._published_shards()}
-        shards = shards or {n for n in present if _ARCHIVE.fullmatch(n) and _NUMBERED.fullmatch(n)}
+        shards = shards or {n for n in present if _ARCHIVE.fullmatch(n) and is_numbered_tar(n)}
         for shard in shards:
             stem = shard.partition(".")[0]
             names |= {shard, shard + INDEX_SUFFIX, *_COUNT_FILES, f"{shard}.idx", f"{stem}.idx"}

@@ -22,7 +22,7 @@ from wdsload.select.reopen import VERSION, SavedSelection
 from wdsload.spec.call_order import check_order
 from wdsload.spec.definition import Defined, Definition, Join
 from wdsload.storage import Store, urls
-from wdsload.write import contents, journal
+from wdsload.write import journal, published
 from wdsload.write.folder import Folder
 from wdsload.write.journal import OpenWrite
 from wdsload.write.transaction import Change, Transaction
@@ -69,7 +69,7 @@ def destination(store: Store, given: str | os.PathLike[str]) -> str:
     try:
         has_shards = bool(
             manifest.find(store, folder)[0]
-            or contents.tars_in(store, folder)[0]
+            or published.tars_in(store, folder)[0]
             or any(write.first for write in journal.read(Folder(store, folder)))
         )
     except NotFoundError:

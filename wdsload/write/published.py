@@ -1,6 +1,7 @@
 """Show a reader only what is published in a folder, while a write is open there or was killed."""
 
 import functools
+import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from wdsload.errors import DataError, NotFoundError, OutageError, StorageError
 from wdsload.format import upgrade
 from wdsload.format.checked_json import is_sealed
+from wdsload.format.file_names import is_tar_name
 from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.manifest import UNFINISHED_NAME
 from wdsload.storage import Stat, Store, urls
@@ -56,6 +58,16 @@ def listing(
         hidden = _hidden(store, before, files)
         if before == (after := _moments(store, folders)):
             return {url: stat for url, stat in files.items() if url not in hidden}
+
+
+def tars_in(store: Store, folder: str) -> tuple[list[str], dict[str, Stat]]:
+    """The folder's tars or, if it has none, its subfolders'; and all the files that were listed."""
+    files = listing(store, lambda: store.list(folder), is_whole=True)
+    if not any(map(is_tar_name, files)):
+        files = listing(store, lambda: store.list(folder, recursive=True), is_whole=True)
+    root = folder.rstrip("/")
+    visible = [url for url in files if not re.search(r"/(\.|__MACOSX/)", url.removeprefix(root))]
+    return list(filter(is_tar_name, visible)), files
 
 
 def refuse_unpublished(store: Store, shards: list[str]) -> None:

@@ -1,27 +1,33 @@
-"""Refuse a ShardWriter that would hide, double or relabel what its folder holds."""
+"""Refuse a write that would hide, double or relabel what its folder holds."""
 
-import re
 from typing import Any
 
 from wdsload.errors import DataError, OutageError, StorageError, UsageError
-from wdsload.format.file_names import is_tar_name
+from wdsload.format.file_names import SELECTION_NAME, is_numbered_tar, is_tar_name
 from wdsload.format.manifest import Split
 from wdsload.format.shard_list import is_plain_name
 from wdsload.storage import urls
 from wdsload.write import published, shard_names
 from wdsload.write.folder import Folder
 
-_NUMBERED = re.compile(r"[^.]*\d\.t.*", re.IGNORECASE)
+
+def refuse_hiding_selection(folder: Folder) -> None:
+    document = folder.read(SELECTION_NAME)
+    if b'"selection_version"' in (document or b""):  # another program may use that name
+        raise UsageError(
+            f"{folder} holds a saved selection, which shards would hide. Write them to another "
+            "folder."
+        )
 
 
 def refuse_hiding_tars(folder: Folder, split: str, *, append: bool, overwrite: bool) -> None:
     """Before a folder's first manifest, which hides the tars that it does not list."""
-    hidden = _tars_in(folder, recursive=append)
+    hidden = _tar_names(folder, recursive=append)
     if overwrite:
         hidden -= shard_names.of_split(split, hidden).keys()
-    if not append:  # an archive such as backup.tar is no shard
-        hidden = {n for n in hidden if _NUMBERED.fullmatch(n) or n.startswith(f"{split}.")}
-        hidden = hidden or _tars_in(Folder(folder.store, folder.url_of(split)))
+    if not append:
+        hidden = {n for n in hidden if is_numbered_tar(n) or n.startswith(f"{split}.")}
+        hidden = hidden or _tar_names(Folder(folder.store, folder.url_of(split)))
     if hidden:
         raise UsageError(
             f"{folder} has tars, such as {min(hidden)}, but no manifest, and a new manifest would "
@@ -54,15 +60,16 @@ def renumbers(before: Any, after: Any) -> bool:
     return isinstance(before, list) and isinstance(after, list) and after[: len(before)] != before
 
 
-def other_classes(folder: Folder) -> UsageError:
-    return UsageError(
-        f"The samples in {folder} are numbered by other classes than these, so their labels "
-        'would change. Number yours by its metadata["classes"], adding any new class at the '
-        "end, or write to another folder."
-    )
+def refuse_renumbering(folder: Folder, before: Any, after: Any) -> None:
+    if renumbers(before, after):
+        raise UsageError(
+            f"The samples in {folder} are numbered by other classes than these, so their labels "
+            'would change. Number yours by its metadata["classes"], adding any new class at the '
+            "end, or write to another folder."
+        )
 
 
-def _tars_in(folder: Folder, *, recursive: bool = False) -> set[str]:
+def _tar_names(folder: Folder, *, recursive: bool = False) -> set[str]:
     store, url = folder.store, folder.url
     try:
         files = published.listing(

@@ -18,12 +18,11 @@ from wdsload.format.tar.members import BLOCK
 from wdsload.format.tar.names import ADDED_FIELDS
 from wdsload.format.tar.ustar import END_BYTES, TarBuilder, check_key
 from wdsload.job import launchers
-from wdsload.write import contents, leftovers, receipts, refusals, shard_names
+from wdsload.write import leftovers, receipts, refusals, shard_names
 from wdsload.write.encoding import encode_value
 from wdsload.write.folder import one_folder
 from wdsload.write.joint import JointWrite
 from wdsload.write.journal import OpenWrite
-from wdsload.write.refusals import renumbers
 from wdsload.write.shard_names import ShardName
 from wdsload.write.transaction import Change, Start, Transaction, manifest_change
 
@@ -181,7 +180,7 @@ class ShardWriter:
         """The new shards are numbered after all that the folder has under this split's name."""
         splits, metadata = self._published()
         if not splits:
-            contents.refuse_hiding_selection(self._folder.store, self._folder.url)
+            refusals.refuse_hiding_selection(self._folder)
         taken = {entry.name for split in splits.values() for entry in split.table.entries()}
         taken |= self._stored_names(shard_names.next_number(self._split, taken)) - left
         self._check_fit(splits, metadata, self._metadata)
@@ -203,8 +202,9 @@ class ShardWriter:
             refusals.refuse_leaving_tars(self._folder, self._split, old)
         elif old and not self._append:
             raise self._occupied()
-        elif renumbers((old and old.classes) or metadata.get("classes"), added.get("classes")):
-            raise refusals.other_classes(self._folder)
+        else:
+            classes = (old and old.classes) or metadata.get("classes")
+            refusals.refuse_renumbering(self._folder, classes, added.get("classes"))
 
     def _stored_names(self, first: int) -> set[str]:
         if (names := self._folder.names()) is not None:
@@ -253,7 +253,7 @@ class ShardWriter:
         else:
             splits[self._split] = Split.of(entries)
         before, after = metadata.get("classes"), added_metadata.get("classes")
-        for split in splits.values() if renumbers(before, after) else ():
+        for split in splits.values() if refusals.renumbers(before, after) else ():
             split.classes = split.classes or before  # so that their labels keep their meaning
         splits[self._split].classes = old.classes if old and after is None else None
         if self._job:
