@@ -12,6 +12,7 @@ import xxhash
 from wdsload.columns.builtin import shard_cells, shard_index
 from wdsload.columns.column import TableColumn
 from wdsload.columns.fetching import BadValues, cached
+from wdsload.common.piecewise_file import PiecewiseFile
 from wdsload.dataset.dataset import Dataset
 from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import Error
@@ -129,12 +130,12 @@ def _states_length(file: "_Member | io.BytesIO") -> bool:
     return bool(stated and stated.frames and size <= (stated.size or size) + _ID3V1_SIZE)
 
 
-class _Member(io.RawIOBase):
+class _Member(PiecewiseFile):
     """A file inside a tar. A fault of storage is kept, since FFmpeg would take it for the end."""
 
     def __init__(self, read: Callable[[int], Buffer], window: int, offset: int, size: int) -> None:
-        self._read, self._window, self._offset, self._size = read, window, offset, size
-        self._position = 0
+        super().__init__(size)
+        self._read, self._window, self._offset = read, window, offset
         self.error: Error | None = None
 
     def checksum(self) -> int:
@@ -146,28 +147,13 @@ class _Member(io.RawIOBase):
         self.seek(0)
         return digest.intdigest()
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(offset + (0, self._position, self._size)[whence], 0)
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        stop = self._size if size < 0 else min(self._position + size, self._size)
-        parts = []
-        while self._position < stop and self.error is None:
-            within = (self._offset + self._position) % self._window
-            try:
-                window = self._read(self._offset + self._position - within)
-            except Error as error:
-                self.error = error
-                break
-            if not len(part := window[within : within + stop - self._position]):
-                break
-            parts.append(bytes(part))
-            self._position += len(part)
-        return b"".join(parts)
+    def piece(self, start: int, stop: int) -> bytes:
+        if self.error is not None:
+            return b""
+        within = (self._offset + start) % self._window
+        try:
+            window = self._read(self._offset + start - within)
+        except Error as error:
+            self.error = error
+            return b""
+        return bytes(window[within : within + stop - start])

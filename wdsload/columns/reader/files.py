@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 
 from wdsload.columns import arrays, json_values
 from wdsload.common.csv_text import csv_records
+from wdsload.common.piecewise_file import PiecewiseFile
 from wdsload.common.text import PIECE_BYTES, Report, decode_text, json_records
 from wdsload.errors import ChangedError, DataError, Error, UsageError
 from wdsload.storage import Stat, Store, urls
@@ -122,28 +123,16 @@ class ParquetTable(TableFile):
             ) from error
 
 
-class _RemoteFile(io.RawIOBase):
+class _RemoteFile(PiecewiseFile):
     """A remote object as a file."""
 
     def __init__(self, store: Store, url: str, stat: Stat) -> None:
-        self._store, self._url, self._size, self._at = store, url, stat.size, 0
+        super().__init__(stat.size)
+        self._store, self._url = store, url
         self._identity = f"{stat.version}-{stat.size}" if stat.version else None
 
-    def readable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._at
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        start, self._at = self._at, self._size if size < 0 else min(self._at + size, self._size)
-        if start >= self._at:
-            return b""
-        return bytes(self._store.read_range(self._url, start, self._at, identity=self._identity)[0])
+    def piece(self, start: int, stop: int) -> bytes:
+        return bytes(self._store.read_range(self._url, start, stop, identity=self._identity).data)
 
 
 def table_format(url: str) -> str | None:

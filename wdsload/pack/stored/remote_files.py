@@ -1,7 +1,6 @@
 """Read a source's files by URL, in any worker, as `files.py` reads them from a disk."""
 
 import contextlib
-import io
 import os
 import uuid
 import weakref
@@ -10,6 +9,7 @@ from typing import Any, BinaryIO, cast
 
 import xxhash
 
+from wdsload.common.piecewise_file import PiecewiseFile
 from wdsload.errors import DataError, Error, NotFoundError, UsageError
 from wdsload.format.media_headers import AUDIO_TYPES, VIDEO_TYPES
 from wdsload.storage import Store, urls
@@ -120,45 +120,16 @@ def _as_cause() -> Iterator[None]:
         raise DataError("cannot read it: No such file or directory") from error
 
 
-class _RangeFile(io.RawIOBase):
+class _RangeFile(PiecewiseFile):
     """Fetches more at a time, the longer it is read from start to end."""
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int, known: bytes) -> None:
-        self._fetch, self._size, self._at = fetch, size, 0
-        self._kept = [(0, known)]
+        super().__init__(size)
+        self._fetch, self._kept = fetch, [(0, known)]
         self.failure: Error | None = None
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._at
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (place := offset + (0, self._at, self._size)[whence]) < 0:
-            raise OSError("a place before the start of the file")
-        self._at = place
-        return place
-
-    def read(self, size: int | None = -1) -> bytes:
-        stop = self._size if size is None or size < 0 else min(self._at + size, self._size)
-        parts = []
-        while self._at < stop and (part := self._some(stop)):
-            parts.append(part)
-            self._at += len(part)
-        return b"".join(parts)
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")
-        data = self.read(len(view))
-        view[: len(data)] = data
-        return len(data)
-
-    def _some(self, stop: int) -> bytes:
-        at, ahead = self._at, _FIRST_READ
+    def piece(self, at: int, stop: int) -> bytes:
+        ahead = _FIRST_READ
         for start, data in self._kept:
             if start <= at < start + len(data):
                 return data[at - start : stop - start]
