@@ -222,8 +222,8 @@ class Loader:
         definition, samples = self._feed.definition, self._engine.stats.by_branch
         rounds = {each.name: each.round for each in position.setting.blending.records_at(self.step)}
         sources = {
-            part.name: {"samples": 0, "round": int(rounds.get(part.name, 0))}
-            for part in definition.blend
+            source.name: {"samples": 0, "round": int(rounds.get(source.name, 0))}
+            for source in definition.blend
         }
         for number, branch in enumerate(definition.branches):
             sources[str(branch.source)]["samples"] += samples[number]

@@ -12,7 +12,7 @@ def loader_facts(feed: Feed) -> Facts:
     definition, sizes, start = feed.definition, feed.share.sizes, feed.start
     return {
         "data and selection": f"{definition.selection.count:,} samples ({start.fingerprint})",
-        "the blend": {part.name: str(part.share) for part in definition.blend},
+        "the blend": {source.name: str(source.share) for source in definition.blend},
         "shuffle": _shuffle(start),
         "global batch size": _sizes(sizes),
         "drop_last": definition.drop_last,

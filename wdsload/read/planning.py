@@ -36,11 +36,11 @@ def plan_for(definition: Definition, share: RankShare) -> Plan:
             )
         return GroupPlan(entries, definition.groups, seed, batches)
     sources, first = [], 0
-    for part in definition.blend:
-        stored = _stored(part.selection, [*itertools.islice(datasets, part.selection.branches)])
-        entries = Entries(part.selection, part.packs, part.run, stored)
-        sources.append(BlendSource(part.name, part.share, entries, first, buckets))
-        first += part.selection.count
+    for source in definition.blend:
+        stored = _stored(source.selection, [*itertools.islice(datasets, source.selection.branches)])
+        entries = Entries(source.selection, source.packs, source.run, stored)
+        sources.append(BlendSource(source.name, source.share, entries, first, buckets))
+        first += source.selection.count
     assert seed is not None
     return BlendPlan(sources, selection.nbytes, seed, batches)
 

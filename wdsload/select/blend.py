@@ -9,7 +9,7 @@ from wdsload.plan.selection import Mixed, Selection
 from wdsload.select.mix import check_tokens_pad_alike
 from wdsload.select.shuffle import NO_STICKY_BLEND
 from wdsload.spec.call_order import check_order
-from wdsload.spec.definition import BlendPart, Definition, Shuffle
+from wdsload.spec.definition import Definition, Shuffle, WeightedSource
 
 
 def blended(sources: Mapping[str, Definition], weights: Any, seed: int) -> Definition:
@@ -32,19 +32,22 @@ def blended(sources: Mapping[str, Definition], weights: Any, seed: int) -> Defin
     shares = {name: arguments.share(f"The weight of {name!r}", weights[name]) for name in sources}
     if not (total := sum(shares.values())):
         raise UsageError("blend needs a source whose weight is more than 0.")
-    parts, branches = [], []
+    blend, branches = [], []
     for name, source in sorted(sources.items()):
         if shares[name] and not source.selection.count:
             raise UsageError(f"Source {name!r} of the blend is empty, so its weight cannot be met.")
         run = source.shuffle.run if source.shuffle else None
-        parts.append(BlendPart(name, shares[name] / total, source.selection, run, source.packs))
+        blend.append(
+            WeightedSource(name, shares[name] / total, source.selection, run, source.packs)
+        )
         branches += [branch._replace(source=name) for branch in source.branches]
     check_tokens_pad_alike(branches)
-    whole = Definition(tuple(branches), end_to_end(parts), Shuffle(seed, None), blend=tuple(parts))
+    whole = Definition(tuple(branches), end_to_end(blend), Shuffle(seed, None), blend=tuple(blend))
     lines = (f"{name!r}: {'.'.join(source.calls)}" for name, source in sources.items())
     inner = ",\n".join(lines).replace("\n", "\n    ")
     return whole.after(f"blend({{\n    {inner}}}, {dict(weights)}, seed={seed})")
 
 
-def end_to_end(parts: Sequence[BlendPart]) -> Selection:
-    return Mixed([part.selection for part in parts], [part.selection.count for part in parts])
+def end_to_end(sources: Sequence[WeightedSource]) -> Selection:
+    selections = [source.selection for source in sources]
+    return Mixed(selections, [each.count for each in selections])

@@ -66,11 +66,11 @@ def packed(
             definition, selection=_frozen(definition.selection), packs=packs(slice(None))
         )
     bounds = itertools.pairwise(
-        np.cumsum([0, *(part.selection.count for part in definition.blend)])
+        np.cumsum([0, *(source.selection.count for source in definition.blend)])
     )
     blend = tuple(
-        part._replace(selection=_frozen(part.selection), packs=packs(slice(*own)))
-        for part, own in zip(definition.blend, bounds, strict=True)
+        source._replace(selection=_frozen(source.selection), packs=packs(slice(*own)))
+        for source, own in zip(definition.blend, bounds, strict=True)
     )
     return replace(definition, selection=end_to_end(blend), blend=blend)
 

@@ -110,8 +110,8 @@ class Shuffle(NamedTuple):
     is_sticky: bool = False
 
 
-class BlendPart(NamedTuple):
-    """One source of a blend. Its branches and entries follow those of the part before it."""
+class WeightedSource(NamedTuple):
+    """One source of a blend. Its branches and entries follow those of the one before it."""
 
     name: str
     share: Fraction
@@ -141,8 +141,8 @@ class Definition:
     shuffle: Shuffle | None = None
     batching: Batching | None = None
     tuple_names: tuple[str, ...] | None = None
-    packs: Packs | None = None  # of the selection's entries; those of a blend are in its parts
-    blend: tuple[BlendPart, ...] = ()
+    packs: Packs | None = None  # of the selection's entries; those of a blend are in its sources
+    blend: tuple[WeightedSource, ...] = ()
     calls: tuple[str, ...] = ()  # that made it, for people
     excluded: tuple["np.ndarray", ...] = ()  # if any: ascending sample numbers, by branch
     groups: Groups | None = None  # of the selection's entries
