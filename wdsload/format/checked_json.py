@@ -12,7 +12,7 @@ _MARK = b'{"checksum": "'
 _HEAD = len(_MARK) + 19
 
 
-def parse_json(data: bytes) -> Any:
+def parse_stored(data: bytes) -> Any:
     """Raises ValueError, also for text that is not Unicode."""
     try:
         return json.loads(data)
@@ -33,7 +33,7 @@ def unseal(data: bytes) -> dict[str, Any]:
     """Raises ValueError if it is damaged. Files of older releases have no checksum."""
     if is_sealed(data) and data[:_HEAD] != _head(data[_HEAD:]):
         raise ValueError("it fails its checksum")
-    if not isinstance(document := parse_json(data), dict):
+    if not isinstance(document := parse_stored(data), dict):
         raise ValueError("it is not a JSON object")
     document.pop("checksum", None)
     return document

@@ -16,7 +16,7 @@ import xxhash
 
 from wdsload.errors import DataError, NotFoundError, OutageError, StorageError, UsageError
 from wdsload.format import upgrade
-from wdsload.format.checked_json import parse_json
+from wdsload.format.checked_json import parse_stored
 from wdsload.format.index import INDEX_SUFFIX, MAX_FIELDS, MAX_KEY_BYTES, FieldLimitError
 from wdsload.format.shard_list import (
     TABLE_SUFFIX,
@@ -132,14 +132,15 @@ class Manifest:
             ):
                 raise ValueError(f"the description of split {name!r} is impossible")
             split = Split(table, fields, key_width, bool(stored.get("indexed")), listed, losses)
-            split.jobs, split.classes = jobs, stored.get("classes")
-            return replace(split, lacks_scattered=bool(upgrade.split(stored)["lacks_scattered"]))
+            split.jobs, split.classes = jobs, self._own_classes(name)
+            split.lacks_scattered = bool(upgrade.split(stored)["lacks_scattered"])
+            return split
 
     def for_split(self, name: str) -> "Manifest":
         """This manifest, with the classes by which that split is numbered."""
-        own, stored = copy.copy(self), self._splits.get(name)
-        if isinstance(stored, dict) and "classes" in stored:
-            own.metadata = self.metadata | {"classes": stored["classes"]}
+        own = copy.copy(self)
+        if (classes := self._own_classes(name)) is not None:
+            own.metadata = self.metadata | {"classes": classes}
         return own
 
     def splits(self) -> dict[str, Split]:
@@ -162,6 +163,10 @@ class Manifest:
         entries = [entry for split in self.splits().values() for entry in split.table.entries()]
         shards = {name for e in entries for name in (e.name, e.index or e.name + INDEX_SUFFIX)}
         return shards | self.side_files() | self.stored_files()
+
+    def _own_classes(self, name: str) -> list[Any] | None:
+        stored = self._splits.get(name)
+        return stored.get("classes") if isinstance(stored, dict) else None
 
     def _read_table(self, stored: dict[str, Any]) -> ShardTable:
         url = locate(self.folder, _typed(stored, "table", str))
@@ -199,7 +204,7 @@ def read_document(store: Store, url: str) -> dict[str, Any]:
     """The JSON object at `url`, whoever wrote it."""
     data = store.read(url, limit=MAX_MANIFEST_BYTES)
     try:
-        document = parse_json(data)
+        document = parse_stored(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise DataError(

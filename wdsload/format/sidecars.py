@@ -105,7 +105,9 @@ def has_manifest(store: Store, folder: str) -> bool:
 def read_total(store: Store, folder: str) -> int | None:
     """open_clip's count of a whole folder."""
     url = urls.join(folder, "__len__")
-    return _attempt(url, lambda: _whole_number(checked_json.parse_json(store.read(url, limit=256))))
+    return _attempt(
+        url, lambda: _whole_number(checked_json.parse_stored(store.read(url, limit=256)))
+    )
 
 
 def read_timm_splits(store: Store, url: str) -> dict[str, dict[str, int]]:
@@ -176,7 +178,7 @@ def _whole_number(value: Any) -> int:
 
 
 def _json(store: Store, url: str) -> Any:
-    return checked_json.parse_json(store.read(url, limit=manifest.MAX_MANIFEST_BYTES))
+    return checked_json.parse_stored(store.read(url, limit=manifest.MAX_MANIFEST_BYTES))
 
 
 def _by_url(folder: str, counts: Any) -> dict[str, int]:
