@@ -127,15 +127,13 @@ class DataModule(LightningDataModule):
             return data.load(**options, valid_only=True)
         from wdsload.trainers import uneven_steps  # once the version is checked
 
-        definition, limit = data._definition, getattr(trainer, f"limit_{split}_batches")
-        may_skip = any(branch.max_bad_share is not None for branch in definition.branches)
-        may_skip |= bool(definition.excluded)
-        is_irregular = may_skip or definition.buckets or definition.streams or definition.blend
-        reaches_end = trainer.world_size > 1 and isinstance(limit, float) and limit == 1
-        if reaches_end and not is_irregular and _ends_idle(data, options.get("world_size", 1)):
-            uneven_steps.refuse_idle_ranks(trainer)  # now, and not after an epoch of training
         loader = data._valid_rows(0).load(**options)
-        uneven_steps.allow_uneven_steps(trainer, loader, 0 if is_irregular else len(loader) - 1)
+        limit = getattr(trainer, f"limit_{split}_batches")
+        is_regular = loader._feed.is_full_until_last_step
+        reaches_end = trainer.world_size > 1 and isinstance(limit, float) and limit == 1
+        if reaches_end and is_regular and _ends_idle(data, options.get("world_size", 1)):
+            uneven_steps.refuse_idle_ranks(trainer)  # now, and not after an epoch of training
+        uneven_steps.allow_uneven_steps(trainer, loader, len(loader) - 1 if is_regular else 0)
         return loader
 
     def _options(self) -> dict[str, Any]:

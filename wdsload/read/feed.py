@@ -46,6 +46,14 @@ class Feed(ABC):
         self.definition, self.share = definition, share
         self.refusals: dict[str, str] = {}  # as in `Plan`
 
+    @property
+    def is_full_until_last_step(self) -> bool:
+        """Whether all rows are sure to be valid, but in the last step of an epoch."""
+        definition = self.definition
+        may_skip = any(branch.max_bad_share is not None for branch in definition.branches)
+        has_gaps = may_skip or definition.excluded or definition.buckets
+        return self.is_length_sure and self.start.has_epochs and not has_gaps
+
     @abstractmethod
     def steps_left(self, position: Position) -> int | None:
         """Of the position's epoch. None if that shows only at the end."""
