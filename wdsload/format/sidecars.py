@@ -9,11 +9,12 @@ import re
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from wdsload.errors import DataError, OutageError, StorageError
+from wdsload.errors import DataError
 from wdsload.format import checked_json, index, manifest
 from wdsload.format.shard_list import locate
 from wdsload.storage import Store, urls
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
+from wdsload.storage.refusals import unless_refused
 
 log = logging.getLogger("wdsload")
 
@@ -153,14 +154,11 @@ def wids_shards(store: Store, url: str, document: dict[str, Any]) -> list[tuple[
 
 def _attempt(url: str, read: Callable[[], Result]) -> Result | None:
     try:
-        return read()
-    except OutageError:
-        raise
-    except StorageError:  # missing, or "forbidden" where a bucket or a signature hides that
-        return None
+        with unless_refused():
+            return read()
     except (DataError, AttributeError, KeyError, TypeError, ValueError) as error:
         log.warning("The counts in %s are ignored: %s.", urls.redact(url), _cause(error))
-        return None
+    return None
 
 
 def _cause(error: Exception) -> str:

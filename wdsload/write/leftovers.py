@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
-from wdsload.errors import NotFoundError, OutageError, StorageError
+from wdsload.errors import NotFoundError
 from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.manifest import SIDE_SUFFIXES
+from wdsload.storage.refusals import unless_refused
 from wdsload.write import journal, receipts, shard_names
 from wdsload.write.folder import Folder
 from wdsload.write.journal import OpenWrite, Swap
@@ -78,7 +79,7 @@ def _remove_unchanged(folder: Folder, sizes: Mapping[str, int]) -> None:
 def discard_partial_files(folder: Folder, ended: list[OpenWrite], others: list[OpenWrite]) -> None:
     """Drop half-written files, but for those of the `others`, which may still be at work."""
     added = {name for write in ended if write.swap for name in write.swap.added}
-    try:
+    with unless_refused():  # writing may be allowed where listing is not
         for partial in folder.store.partial_files(folder.url):
             name = partial.name
             is_ours = (
@@ -90,10 +91,6 @@ def discard_partial_files(folder: Folder, ended: list[OpenWrite], others: list[O
             if is_ours and not any(write.reserves(name) for write in others):
                 with suppress(NotFoundError):
                     partial.discard()
-    except OutageError:
-        raise
-    except StorageError:  # writing may be allowed where listing is not
-        pass
 
 
 def sweep(folder: Folder, ended: list[OpenWrite], others: list[OpenWrite]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from wdsload.errors import DataError, NotFoundError, OutageError, StorageError
+from wdsload.errors import DataError, NotFoundError
 from wdsload.format import upgrade
 from wdsload.format.checked_json import is_sealed
 from wdsload.format.file_names import is_tar_name
@@ -14,6 +14,7 @@ from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.manifest import UNFINISHED_NAME
 from wdsload.storage import Stat, Store, urls
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
+from wdsload.storage.refusals import unless_refused
 from wdsload.write import journal, receipts, shard_names
 from wdsload.write.folder import Folder
 
@@ -60,11 +61,15 @@ def listing(
             return {url: stat for url, stat in files.items() if url not in hidden}
 
 
+def files_in(store: Store, folder: str, *, recursive: bool = False) -> dict[str, Stat]:
+    return listing(store, lambda: store.list(folder, recursive=recursive), is_whole=True)
+
+
 def tars_in(store: Store, folder: str) -> tuple[list[str], dict[str, Stat]]:
     """The folder's tars or, if it has none, its subfolders'; and all the files that were listed."""
-    files = listing(store, lambda: store.list(folder), is_whole=True)
+    files = files_in(store, folder)
     if not any(map(is_tar_name, files)):
-        files = listing(store, lambda: store.list(folder, recursive=True), is_whole=True)
+        files = files_in(store, folder, recursive=True)
     root = folder.rstrip("/")
     visible = [url for url in files if not re.search(r"/(\.|__MACOSX/)", url.removeprefix(root))]
     return list(filter(is_tar_name, visible)), files
@@ -132,14 +137,11 @@ def _moment(folder: Folder) -> _Moment | None:
 
 
 def _journal_in(store: Store, folder: str) -> bytes | None:
-    try:
+    with unless_refused():
         data = store.read(urls.join(folder, UNFINISHED_NAME), limit=_MOST_JOURNAL_BYTES)
-    except OutageError:
-        raise
-    except StorageError:  # missing, or "forbidden" where a bucket or a signature hides that
-        return None
-    is_page = urls.is_http(folder) and not is_sealed(data)  # some sites have one for any URL
-    return None if is_page else data
+        is_page = urls.is_http(folder) and not is_sealed(data)  # some sites have one for any URL
+        return None if is_page else data
+    return None
 
 
 def _unfinished(folder: str) -> DataError:

@@ -1,12 +1,14 @@
 """Refuse a write that would hide, double or relabel what its folder holds."""
 
+from contextlib import suppress
 from typing import Any
 
-from wdsload.errors import DataError, OutageError, StorageError, UsageError
+from wdsload.errors import DataError, UsageError
 from wdsload.format.file_names import SELECTION_NAME, is_numbered_tar, is_tar_name
 from wdsload.format.manifest import Split
 from wdsload.format.shard_list import is_plain_name
-from wdsload.storage import urls
+from wdsload.storage import Stat, urls
+from wdsload.storage.refusals import unless_refused
 from wdsload.write import published, shard_names
 from wdsload.write.folder import Folder
 
@@ -70,14 +72,8 @@ def refuse_renumbering(folder: Folder, before: Any, after: Any) -> None:
 
 
 def _tar_names(folder: Folder, *, recursive: bool = False) -> set[str]:
-    store, url = folder.store, folder.url
-    try:
-        files = published.listing(
-            store, lambda: store.list(url, recursive=recursive), is_whole=True
-        )
-    except OutageError:
-        raise
-    except (DataError, StorageError):  # it is unfinished, missing, or may not be listed
-        return set()
-    visible = (each for each in files if "/." not in each.removeprefix(url))
+    files: dict[str, Stat] = {}
+    with suppress(DataError), unless_refused():  # it is unfinished, missing, or may not be listed
+        files = published.files_in(folder.store, folder.url, recursive=recursive)
+    visible = (each for each in files if "/." not in each.removeprefix(folder.url))
     return set(filter(is_tar_name, map(urls.basename, visible)))
