@@ -110,7 +110,7 @@ class _Check:
     def _read_index(self, url: str) -> _Index | None:
         entry = self.task.entry
         try:
-            data = self.task.store.read(url, limit=2 * index.MAX_INDEX_BYTES)
+            data = self.task.store.read(url, limit=index.MAX_FILE_BYTES)
             found = _Index(*index.read_index(data))
             if entry is None or index.describe(entry.name, data).digest == entry.digest:
                 self._group = index.read_header(data).group

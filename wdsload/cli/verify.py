@@ -20,7 +20,7 @@ from wdsload.dataset.indexer.in_folder import read_first_page
 from wdsload.errors import DataError
 from wdsload.format import index, manifest, sidecars
 from wdsload.format.manifest import Manifest
-from wdsload.format.shard_list import is_plain_name, locate
+from wdsload.format.shard_list import locate
 from wdsload.pack.tasks import run_tasks
 from wdsload.select.open import open_definition
 from wdsload.spec.definition import Branch, Definition
@@ -160,9 +160,8 @@ def _manifest_problems(store: Store, source: discover.Origin, chosen: str | None
         causes += [f"samples are left out of {loss}" for loss in split.losses]
         if cause := freshness.find_staleness(store, source, split):
             causes.append(f"it is stale: {cause}. Rebuild it: wdsload index")
-    files = source.metadata.get("files")
-    for file in map(str, files if isinstance(files, list) else []):
-        if is_plain_name(file) and not manifest.exists(store, urls.join(source.folder, file)):
+    for file in sorted(source.stored_files()):
+        if not manifest.exists(store, urls.join(source.folder, file)):
             causes.append(f"its file {file} is missing")
     return [Problem(urls.redact(source.url), None, cause) for cause in dict.fromkeys(causes)]
 

@@ -88,7 +88,7 @@ def find_staleness(store: Store, manifest: Manifest, split: Split) -> str | None
 
 def _first_past(store: Store, index_at: str, size: int) -> str:
     try:
-        _, keys, cells = index.read_index(store.read(index_at, limit=2 * index.MAX_INDEX_BYTES))
+        _, keys, cells = index.read_index(store.read(index_at, limit=index.MAX_FILE_BYTES))
     except (DataError, NotFoundError):
         return ""
     return _from_sample(keys, (cells["offset"] + cells["size"] > size).any(axis=1))
@@ -96,7 +96,7 @@ def _first_past(store: Store, index_at: str, size: int) -> str:
 
 def _first_change(store: Store, index_at: str, current: ShardEntry) -> str:
     try:
-        _, keys, cells = index.read_index(store.read(index_at, limit=2 * index.MAX_INDEX_BYTES))
+        _, keys, cells = index.read_index(store.read(index_at, limit=index.MAX_FILE_BYTES))
         _, new_keys, new_cells = index.read_index(Path(current.index or "").read_bytes())
     except (DataError, FileNotFoundError):
         return ""

@@ -26,7 +26,8 @@ HEAD_BYTES = 4096  # the start of the tar, whose checksum tells a regenerated sh
 MAX_FIELDS = 1024
 MAX_FIELD_BYTES = 255
 MAX_KEY_BYTES = 1024
-MAX_INDEX_BYTES = 2**30
+MAX_INDEX_BYTES = 2**30  # of its rows
+MAX_FILE_BYTES = 2 * MAX_INDEX_BYTES  # with its pages' headers and padding
 
 CELL = np.dtype(
     [

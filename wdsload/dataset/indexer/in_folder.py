@@ -161,7 +161,7 @@ def read_first_page(store: Store, url: str) -> bytes | None:
 
 def _sound_index(store: Store, url: str) -> bytes | None:
     try:
-        index.read_index(data := store.read(url, limit=2 * index.MAX_INDEX_BYTES))
+        index.read_index(data := store.read(url, limit=index.MAX_FILE_BYTES))
     except (DataError, NotFoundError):
         return None
     return data
