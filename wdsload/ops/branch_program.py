@@ -4,7 +4,8 @@ import itertools
 import time
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 
-from wdsload.format.media_headers import IMAGE_TYPES, field_type
+from wdsload.errors import UsageError
+from wdsload.format.media_headers import IMAGE_TYPES, VIDEO_TYPES, field_type
 from wdsload.ops.chunk_values import Absent, Values, allocate_new
 from wdsload.ops.decode.audio import AudioDecoder
 from wdsload.ops.decode.clips import ClipDecoder
@@ -13,10 +14,11 @@ from wdsload.ops.decode.sounds import DecodeSounds
 from wdsload.ops.decode.values import DecodeLists, DecodeValues
 from wdsload.ops.operation import Chunk, Operation
 from wdsload.ops.stage_routes import StageRoutes
-from wdsload.ops.user_code.calls import Calls
+from wdsload.ops.user_code.calls import Calls, label
 from wdsload.ops.vision.arrays import ConvertArrays
 from wdsload.ops.vision.chains.chain import Chain
 from wdsload.ops.vision.chains.drawing import Finish
+from wdsload.ops.vision.chains.recognise import is_library_transform
 from wdsload.ops.vision.clips import RenderClips, clip_chain
 from wdsload.ops.vision.feature_operations import RenderLists
 from wdsload.ops.vision.records import RecordCrops
@@ -28,7 +30,8 @@ from wdsload.ops.vision.render import (
     RenderImages,
     RenderMasks,
 )
-from wdsload.spec.stages import Decode, Slot, Stage, slots_of
+from wdsload.ops.vision.targets import moves_pixels
+from wdsload.spec.stages import Apply, Decode, Slot, Stage, slots_of
 
 Seconds = dict[str, float]
 
@@ -51,6 +54,9 @@ class Program:
         self._fields, self._options, slots = fields, Decode(), slots_of(stages, fields)
         if stages and isinstance(stages[0], Decode):
             self._options, stages = stages[0], stages[1:]
+        for slot in slots:
+            if (types := self._types(slot)) and types <= VIDEO_TYPES:
+                _refuse_idle_transform(slot, stages)
         empty = {slot.name: chain for slot in slots if (chain := self._empty_chain(slot))}
         optional = {slot.name for slot in slots if slot.if_absent == "none"}  # fn may get None
         arrays = frozenset(slot.name for slot in slots if slot.decoder is raw)
@@ -178,6 +184,18 @@ class Program:
         if type(slot.decoder) is AudioDecoder:
             return DecodeSounds(slot, number, slot.decoder)
         return DecodeValues(slot, number, self._types(slot), self._options)
+
+
+def _refuse_idle_transform(video: Slot, stages: Sequence[Stage]) -> None:
+    """torchvision hands back what it does not know, such as a `Video` that has no frames yet."""
+    calls = (stage for stage in stages if isinstance(stage, Apply))
+    first = next((call for call in calls if call.names is None or video.name in call.names), None)
+    is_own = first is not None and first.names == (video.name,)
+    if first and is_own and is_library_transform(first.fn) and moves_pixels(first.fn):
+        raise UsageError(
+            f"{label(first)} would do nothing: no frames are chosen. In decode, write "
+            f"{video.name}=({';'.join(video.fields)!r}, wdsload.decoders.clip(16, fps=4))."
+        )
 
 
 def _turn_checks(

@@ -51,7 +51,7 @@ class RenderClips(ChainOperation):
         sizes = chunk.sizes(member.number)
         if member.chain.taken and (absent := np.flatnonzero(sizes < 0).tolist()):
             raise BadSamples(dict.fromkeys(absent, lacks(member.name)))
-        shares = uniform(chunk.seeds, "clip", member.name).tolist()
+        shares = uniform(chunk.seeds, "start", member.slot.view).tolist()
         memory, causes = _ClipMemory(chunk, member, numpy_type(self._finish)), {}
         clips: list[Any] = [None if member.slot.if_absent == "none" else Absent] * count
         times = clips.copy()
