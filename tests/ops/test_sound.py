@@ -182,7 +182,7 @@ def test_variants_place_the_pieces(ramps):
     data = ramps.expand(lambda m: [0, 2.5]).decode(**pieces)
     assert sorted(firsts(data.batch(8))) == [0] * 24 + [2500] * 24
     for wrong in ramps, ramps.expand(lambda m: ["left"]):
-        with pytest.raises(wdsload.UsageError, match="seconds from expand"):
+        with pytest.raises(wdsload.UsageError, match="variant to be seconds from 0"):
             wrong.decode(**pieces)[0]
     late = ramps.expand(lambda m: [4.1, 40]).decode(**pieces)
     assert not late[0]["audio"].any()

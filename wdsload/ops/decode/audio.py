@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,18 +14,17 @@ from wdsload.common.arguments import whole
 from wdsload.errors import DataError, UsageError
 from wdsload.format.containers import check_sound_size
 from wdsload.ops.decode.sound_readers import OddSound, Sound, ffmpeg_blocks, quick_sound
+from wdsload.ops.decode.starts import Start, check_start, is_time, refuse_late_variant
 
 if TYPE_CHECKING:
     import torch
 
-Start = Literal["random", "center", "variant"] | float
 Memory = Callable[[tuple[int, int]], np.ndarray]  # for a sound of this shape
 
 MAX_VALUES = 2**28  # of a decoded sound: 1 GiB
 _MAX_RATE = 768_000
 _MAX_RATIO = 2**16  # between two rates
 _RESAMPLED_AT_ONCE = 2**18  # samples, in or out
-_LATE = 0.5  # seconds by which a header, and so the column duration, may overstate a sound
 _REACH = 256  # samples at the lower rate, beyond which the resampler's filter sees nothing
 
 
@@ -49,10 +47,7 @@ def audio(
         raise UsageError(f"mono is True or False, not {mono!r}. For a piece, write seconds={mono}.")
     _import_libraries()
     rate = None if rate is None else whole("rate", rate, 1, _MAX_RATE)
-    if start not in ("random", "center", "variant") and not is_time(start):
-        raise UsageError(
-            f'start must be "random", "center", "variant" or seconds from 0 up, not {start!r}.'
-        )
+    check_start(start)
     if seconds is None and start != "random":
         raise UsageError(f"start={start!r} places a piece, so give its length too: seconds=5.")
     if seconds is not None and not (is_time(seconds) and 0 < seconds * (rate or 1) <= MAX_VALUES):
@@ -60,10 +55,6 @@ def audio(
             f"seconds must be above 0 and give at most {MAX_VALUES:,} values, not {seconds!r}."
         )
     return AudioDecoder(rate, bool(mono), seconds, start)
-
-
-def is_time(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < 2**40
 
 
 @cache
@@ -122,11 +113,8 @@ class AudioDecoder:
         if self.seconds is not None:
             length, size = size, self.size_at(rate)
             first = _first_sample(start, draw, max(length - size, 0), rate)
-            if self.start == "variant" and first > length + _LATE * rate:
-                raise DataError(
-                    f"its variant, {start:g}, lies past its end at {length / rate:g} seconds. Give "
-                    "expand starts in seconds that stay within the column duration"
-                )
+            if self.start == "variant":
+                refuse_late_variant(float(start), length / rate)
         if size * channels > MAX_VALUES:
             raise _too_long()
         out = memory((channels, size))

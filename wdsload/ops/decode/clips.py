@@ -3,19 +3,16 @@
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torchvision import tv_tensors
 
 from wdsload import native
-from wdsload.errors import DataError, UsageError
+from wdsload.errors import UsageError
+from wdsload.ops.decode.starts import Start, check_start, refuse_late_variant
 from wdsload.ops.decode.video import BriefVideo
-
-Start = Literal["random", "center", "variant"] | float
-
-_LATE = 0.5  # seconds by which a header, and so the column duration, may overstate a video
 
 
 def clip(
@@ -42,10 +39,7 @@ def clip(
         raise UsageError(f"clip's fps must be a number above 0, not {fps!r}.")
     if fps is not None and stride is not None:
         raise UsageError("Give clip either fps or stride: each says how far apart its frames are.")
-    if not (start >= 0 if _is_number(start) else start in ("random", "center", "variant")):  # type: ignore[operator]
-        raise UsageError(
-            f'clip\'s start must be "random", "center", "variant" or seconds from 0, not {start!r}.'
-        )
+    check_start(start)
     if times is not None and (not isinstance(times, str) or not times or times.startswith("__")):
         raise UsageError(f'clip\'s times takes a name for a new value, as "times", not {times!r}.')
     start = start if isinstance(start, str) else float(start)
@@ -84,7 +78,8 @@ class ClipDecoder:
                 'A clip with times or start="variant" needs its entry, which the bytes alone do '
                 "not tell. Name it in decode(), before any map or transform."
             )
-        video, numbers = self.choose(data, float(torch.rand(())) if self.is_random else 0, None)
+        share = float(torch.rand(())) if self.is_random else 0
+        video, numbers = self.choose(data, self.start, share)
 
         def whole(size: tuple[int, int]) -> native.Rendition:
             out = np.empty((self.frames, 3, size[1], size[0]), np.uint8)
@@ -92,21 +87,18 @@ class ClipDecoder:
 
         return tv_tensors.Video(torch.from_numpy(video.render(numbers, whole)))
 
-    def choose(self, data: bytes | memoryview, share: float, variant: object) -> ChosenFrames:
+    def choose(self, data: bytes | memoryview, start: Start, share: float) -> ChosenFrames:
         """`share`, from 0 to 1, says where in the room that there is a random clip starts."""
         video = BriefVideo(data)
         last, steps, timeline = len(video) - 1, np.arange(self.frames), video.timeline
-        seconds = self._seconds(variant)
+        seconds = None if isinstance(start, str) else start
         if timeline is None and (self.fps or self.times or seconds):
             raise UsageError(
                 "A zip of frames has no times, so its clip cannot have fps, times or a start in "
                 'seconds. Use stride, with start="random" or "center".'
             )
-        if timeline and self.start == "variant" and (seconds or 0) > timeline.duration + _LATE:
-            raise DataError(
-                f"its variant, {seconds:g}, lies past its end at {timeline.duration:g} seconds. "
-                "Give expand starts in seconds, not frames, that stay within the column duration"
-            )
+        if timeline and seconds and self.start == "variant":
+            refuse_late_variant(seconds, timeline.duration)
         if timeline and self.fps:
             if seconds is None:
                 room = max(timeline.duration - steps[-1] / self.fps - 2 * timeline.slack, 0)
@@ -125,18 +117,6 @@ class ClipDecoder:
         else:
             chosen = (_spread(0, last, self.frames) + 1e-9).astype(int)
         return ChosenFrames(video, chosen.tolist())
-
-    def _seconds(self, variant: Any) -> float | None:
-        if self.start != "variant":
-            return None if isinstance(self.start, str) else self.start
-        if not _is_number(variant) or variant < 0:
-            had = "none" if variant is None else repr(variant)
-            raise UsageError(
-                f'clip(start="variant") needs each entry\'s variant to be seconds from 0, but one '
-                f"has {had}. Give them before decode, as in "
-                "expand(lambda m: np.arange(0, m.duration, 2).tolist())."
-            )
-        return float(variant)
 
 
 def _spread(first: float, last: float, count: int) -> np.ndarray:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from wdsload.errors import DataError, UsageError
+from wdsload.errors import DataError
 from wdsload.ops.chunk_values import Absent, Series, Stacked, Values
-from wdsload.ops.decode.audio import MAX_VALUES, AudioDecoder, Start, is_time, new_memory
+from wdsload.ops.decode.audio import MAX_VALUES, AudioDecoder, new_memory
+from wdsload.ops.decode.starts import start_of_row
 from wdsload.ops.decode.values import DecodeValues
 from wdsload.ops.operation import Chunk
 from wdsload.plan.hashing import uniform
@@ -63,14 +64,15 @@ class DecodeSounds(DecodeValues):
         may_be_alike = sizes.min() >= (0 if decoder.seconds else max(sizes.max(), 0))
         rows = _SoundRows(chunk, slot.name, may_be_alike and slot.if_absent != "unlisted")
         draws = uniform(chunk.seeds, "start", slot.view).tolist()
-        places = chunk.offsets[self._number].tolist(), sizes.tolist(), self._starts(chunk), draws
+        places = chunk.offsets[self._number].tolist(), sizes.tolist(), draws
         sounds: list[Any] = []
         stored, causes = chunk.data.data, {}
-        for row, (offset, size, start, draw) in enumerate(zip(*places, strict=True)):
+        for row, (offset, size, draw) in enumerate(zip(*places, strict=True)):
             if size < 0:
                 sounds.append(None if slot.if_absent == "none" else Absent)
                 continue
             data = stored[offset : offset + size]
+            start = start_of_row(decoder.start, chunk.samples.variants, row)
             try:
                 sounds.append(decoder.decoded(data, start, draw, partial(rows.memory, row)))
             except DataError as error:
@@ -78,16 +80,3 @@ class DecodeSounds(DecodeValues):
         if causes:
             raise chunk.undecodable(self._number, causes)
         return values | {slot.name: rows.series(sounds)}
-
-    def _starts(self, chunk: Chunk) -> list[Start]:
-        if self._decoder.start != "variant":
-            return [self._decoder.start] * len(chunk.seeds)
-        variants = chunk.samples.variants
-        starts = [None] if variants is None else [each and each[0] for each in variants.tolist()]
-        for start in starts:
-            if not is_time(start):
-                raise UsageError(
-                    f'start="variant" needs seconds from expand, as in expand(lambda m: [0, 2.5]), '
-                    f"but a variant is {start!r}."
-                )
-        return starts  # type: ignore[return-value]

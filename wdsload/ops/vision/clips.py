@@ -12,6 +12,7 @@ from wdsload import native
 from wdsload.errors import DataError
 from wdsload.ops.chunk_values import Absent, Kind, Series, Stacked, Values, allocate_new, as_list
 from wdsload.ops.decode.clips import ClipDecoder
+from wdsload.ops.decode.starts import start_of_row
 from wdsload.ops.operation import Chunk
 from wdsload.ops.user_code.calls import lacks
 from wdsload.ops.vision.chains.chain import Chain
@@ -58,7 +59,8 @@ class RenderClips(ChainOperation):
         for row in np.flatnonzero(sizes >= 0).tolist():
             try:
                 data = member.stored(chunk, row).data
-                video, numbers = self._clip.choose(data, shares[row], _variant(chunk, row))
+                start = start_of_row(self._clip.start, chunk.samples.variants, row)
+                video, numbers = self._clip.choose(data, start, shares[row])
                 out = video.render(numbers, partial(self._rendition, chunk, row, memory))
             except DataError as error:
                 causes[row] = str(error)
@@ -110,8 +112,3 @@ class _ClipMemory:
             return np.empty(shape, dtype)
         self.used += 1
         return self.whole[row]
-
-
-def _variant(chunk: Chunk, row: int) -> object:
-    variants = chunk.samples.variants
-    return variants[row][0] if variants is not None and variants[row] else None
