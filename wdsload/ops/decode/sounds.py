@@ -7,41 +7,15 @@ import numpy as np
 import torch
 
 from wdsload.errors import DataError
-from wdsload.ops.chunk_values import Absent, Series, Stacked, Values
-from wdsload.ops.decode.audio import MAX_VALUES, AudioDecoder, new_memory
+from wdsload.ops.chunk_values import Absent, Stacked, Values
+from wdsload.ops.decode.audio import MAX_VALUES, AudioDecoder
 from wdsload.ops.decode.starts import start_of_row
 from wdsload.ops.decode.values import DecodeValues
 from wdsload.ops.operation import Chunk
+from wdsload.ops.row_memory import RowMemory
 from wdsload.plan.hashing import uniform
 from wdsload.read.feed import Explanation
 from wdsload.spec.stages import Decode, Slot
-
-
-class _SoundRows:
-    """Sounds that have the first one's shape are written straight into the batch."""
-
-    def __init__(self, chunk: Chunk, name: str, may_be_alike: bool) -> None:
-        self._chunk, self._name, self._are_alike = chunk, name, may_be_alike
-        self._batch: np.ndarray | None = None
-
-    def memory(self, row: int, shape: tuple[int, int]) -> np.ndarray:
-        if self._batch is None and self._are_alike:
-            count = len(self._chunk.samples)
-            if count * shape[0] * shape[1] <= MAX_VALUES:  # a damaged header may claim any length
-                self._batch = self._chunk.allocate(self._name, (count, *shape), np.float32)
-        if self._batch is not None and self._batch.shape[1:] == shape:
-            return self._batch[row]
-        self._are_alike = False
-        return new_memory(shape)
-
-    def series(self, sounds: list[Any]) -> Series:
-        if self._batch is not None and self._are_alike:
-            return Stacked(self._batch, "tensor")
-        return [self._tensor(each) if isinstance(each, np.ndarray) else each for each in sounds]
-
-    def _tensor(self, sound: np.ndarray) -> torch.Tensor:
-        """A row is copied, or it would keep all the batch's memory in use."""
-        return torch.from_numpy(sound if sound.base is None else sound.copy())
 
 
 class DecodeSounds(DecodeValues):
@@ -62,7 +36,9 @@ class DecodeSounds(DecodeValues):
     def run(self, chunk: Chunk, values: Values) -> Values:
         slot, decoder, sizes = self._slot, self._decoder, chunk.sizes(self._number)
         may_be_alike = sizes.min() >= (0 if decoder.seconds else max(sizes.max(), 0))
-        rows = _SoundRows(chunk, slot.name, may_be_alike and slot.if_absent != "unlisted")
+        # There is a limit, since a damaged header may claim any length.
+        most = MAX_VALUES if may_be_alike and slot.if_absent != "unlisted" else 0
+        memory = RowMemory(chunk.allocate, slot.name, len(sizes), np.float32, most)
         draws = uniform(chunk.seeds, "start", slot.view).tolist()
         places = chunk.offsets[self._number].tolist(), sizes.tolist(), draws
         sounds: list[Any] = []
@@ -74,9 +50,17 @@ class DecodeSounds(DecodeValues):
             data = stored[offset : offset + size]
             start = start_of_row(decoder.start, chunk.samples.variants, row)
             try:
-                sounds.append(decoder.decoded(data, start, draw, partial(rows.memory, row)))
+                sounds.append(decoder.decoded(data, start, draw, partial(memory.take, row)))
             except DataError as error:
                 causes[row] = str(error)
         if causes:
             raise chunk.undecodable(self._number, causes)
-        return values | {slot.name: rows.series(sounds)}
+        if (whole := memory.whole()) is not None:
+            return values | {slot.name: Stacked(whole, "tensor")}
+        tensors = [_tensor(each) if isinstance(each, np.ndarray) else each for each in sounds]
+        return values | {slot.name: tensors}
+
+
+def _tensor(sound: np.ndarray) -> torch.Tensor:
+    """A row is copied, or it would keep all the batch's memory in use."""
+    return torch.from_numpy(sound if sound.base is None else sound.copy())

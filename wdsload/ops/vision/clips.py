@@ -14,6 +14,7 @@ from wdsload.ops.chunk_values import Absent, Kind, Series, Stacked, Values, allo
 from wdsload.ops.decode.clips import ClipDecoder
 from wdsload.ops.decode.starts import start_of_row
 from wdsload.ops.operation import Chunk
+from wdsload.ops.row_memory import RowMemory
 from wdsload.ops.user_code.calls import lacks
 from wdsload.ops.vision.chains.chain import Chain
 from wdsload.ops.vision.chains.drawing import Finish
@@ -53,7 +54,8 @@ class RenderClips(ChainOperation):
         if member.chain.taken and (absent := np.flatnonzero(sizes < 0).tolist()):
             raise BadSamples(dict.fromkeys(absent, lacks(member.name)))
         shares = uniform(chunk.seeds, "start", member.slot.view).tolist()
-        memory, causes = _ClipMemory(chunk, member, numpy_type(self._finish)), {}
+        allocate = chunk.allocate if member.is_final else allocate_new
+        memory, causes = RowMemory(allocate, member.name, count, numpy_type(self._finish)), {}
         clips: list[Any] = [None if member.slot.if_absent == "none" else Absent] * count
         times = clips.copy()
         for row in np.flatnonzero(sizes >= 0).tolist():
@@ -70,11 +72,12 @@ class RenderClips(ChainOperation):
                 (times[row],) = as_list(Stacked(video.times[numbers][None], "tensor"))
         if causes:
             raise chunk.undecodable(member.number, causes)
-        series = self._series(memory.whole, member.is_final) if memory.used == count else clips
+        whole = memory.whole()
+        series = clips if whole is None else self._series(whole, member.is_final)
         return values | {member.name: series} | dict.fromkeys(self._clip.further_names, times)
 
     def _rendition(
-        self, chunk: Chunk, row: int, memory: "_ClipMemory", size: tuple[int, int]
+        self, chunk: Chunk, row: int, memory: RowMemory, size: tuple[int, int]
     ) -> native.Rendition:
         drawing = self._member.chain.draw(np.array(size)[:, None], chunk.seeds[row : row + 1])
         if drawing.too_small:
@@ -94,21 +97,3 @@ class RenderClips(ChainOperation):
         if as_one:
             return series
         return [*map(tv_tensors.Video, as_list(series))] if finish.is_image else as_list(series)
-
-
-class _ClipMemory:
-    """Room in the batch itself, for the clips that have the first one's shape."""
-
-    def __init__(self, chunk: Chunk, member: ChainedSlot, dtype: np.dtype) -> None:
-        self._allocate = chunk.allocate if member.is_final else allocate_new
-        self._name, self._count = member.name, len(chunk.samples)
-        self.whole, self.used = np.empty(0, dtype), 0
-
-    def take(self, row: int, shape: tuple[int, ...]) -> np.ndarray:
-        dtype = self.whole.dtype
-        if not self.used:
-            self.whole = self._allocate(self._name, (self._count, *shape), dtype)
-        if shape != self.whole.shape[1:]:
-            return np.empty(shape, dtype)
-        self.used += 1
-        return self.whole[row]
