@@ -9,7 +9,7 @@ import xxhash
 
 from wdsload.errors import DataError, NotFoundError
 from wdsload.format import index
-from wdsload.format.media_headers import AUDIO_TYPES, MEDIA_TYPES, field_type
+from wdsload.format.media_headers import RECORDED_TYPES, field_type
 from wdsload.format.shard_list import ShardEntry
 from wdsload.format.tar.scan import stream_runs
 from wdsload.ops.decode.fields import decode_field
@@ -187,7 +187,7 @@ class _Check:
 
 def _decode(field: str, data: bytes, has_frames: bool) -> None:
     """Decode as the loader does by default, and audio too. A pickle is never opened."""
-    if field_type(field) in MEDIA_TYPES | AUDIO_TYPES:
+    if field_type(field) in RECORDED_TYPES:
         check_data(field, data, decode=True)
     elif has_frames and field_type(field) == FRAMES_TYPE:
         measure(field, data, decode=True)

@@ -15,7 +15,8 @@ VIDEO_TYPES = frozenset(
 AUDIO_TYPES = frozenset(
     {"flac", "wav", "mp3", "opus", "ogg", "oga", "m4a", "aac", "aif", "aiff", "sph"}
 )
-MEDIA_TYPES = IMAGE_TYPES | VIDEO_TYPES
+VISUAL_TYPES = IMAGE_TYPES | VIDEO_TYPES
+RECORDED_TYPES = VISUAL_TYPES | AUDIO_TYPES
 TEXT_TYPES = frozenset({"txt", "text", "transcript"})
 INTEGER_TYPES = frozenset({"cls", "cls2", "index", "inx", "id"})
 JSON_TYPES = frozenset({"json", "jsn"})
@@ -33,7 +34,7 @@ def field_type(field: str) -> str:
 def probe(field: str, data: bytes) -> tuple[int, int, int]:
     """Upright width, height and frames; zeros for anything else or anything unreadable."""
     kind = field_type(field)
-    if kind not in MEDIA_TYPES:
+    if kind not in VISUAL_TYPES:
         return UNKNOWN
     try:
         media = _probe_video(data) if kind in VIDEO_TYPES else _probe_image(data)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 _HEADER = re.compile(rb"\xff[\xfa\xfb\xf2\xf3\xe2\xe3][\x10-\xef]")  # of Layer III
 _ZEROS = re.compile(rb"\0*")
 _FRAMES_FOR_PROOF = 4  # fewer in a row may be chance, as in a cover picture
-_DECODER_DELAY = 529  # samples
+DECODER_DELAY = 529  # samples that decoders drop beside those that the header names
 _MOST_BORROWED = 511  # bytes of its own that a frame may keep in the frames before it
 _MOST_OVERHEAD = 36  # bytes of a frame that it cannot lend
 LARGEST_FRAME = 1441
@@ -37,7 +37,7 @@ def statement(data: bytes) -> Statement | None:
     if not head.startswith((b"LAME", b"Lavf", b"Lavc"), at):
         return Statement(*numbers[:2])
     lead, trail = divmod(int.from_bytes(head[at + 21 : at + 24]), 4096)
-    return Statement(numbers[0], numbers[1], lead + _DECODER_DELAY, max(trail - _DECODER_DELAY, 0))
+    return Statement(numbers[0], numbers[1], lead + DECODER_DELAY, max(trail - DECODER_DELAY, 0))
 
 
 def tag_size(data: bytes) -> int:

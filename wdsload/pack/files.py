@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from wdsload.errors import DataError, NotFoundError, UsageError
-from wdsload.format.media_headers import AUDIO_TYPES, MEDIA_TYPES
+from wdsload.format.media_headers import RECORDED_TYPES
 
 _JPEG_SPELLINGS = ("jpeg", "jpe", "jfif")
 _USUAL_FIELDS = {  # by extension, since a large folder asks millions of times
     spelt: "jpg" if each in _JPEG_SPELLINGS else each
-    for each in MEDIA_TYPES | AUDIO_TYPES | {"txt", "npy"}
+    for each in RECORDED_TYPES | {"txt", "npy"}
     for spelt in (f".{each}", f".{each.upper()}")
 }
 _EXTENSION = re.compile(r"\.((?:[a-z]{1,8}\.(?=gz$))?(?!\d+$|cls$)[a-z0-9]{1,12})$")

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from wdsload.errors import UsageError
-from wdsload.format.media_headers import IMAGE_TYPES, MEDIA_TYPES, field_type
+from wdsload.format.media_headers import IMAGE_TYPES, VISUAL_TYPES, field_type
 from wdsload.format.npy_types import BFLOAT16
 
 if TYPE_CHECKING:
     from PIL import Image
 
 _INTEGER_TYPES = frozenset({"cls", "cls2", "class", "count", "index", "inx", "id"})
-_BINARY_TYPES = MEDIA_TYPES | {"npy", "npz"}
+_BINARY_TYPES = VISUAL_TYPES | {"npy", "npz"}
 _IMAGE_OPTIONS: dict[str, dict[str, Any]] = {
     "JPEG": {"quality": 100},
     "WEBP": {"lossless": True, "exact": True},

@@ -10,7 +10,7 @@ import xxhash
 
 from wdsload.errors import DataError
 from wdsload.format.index import MAX_KEY_BYTES, FieldLimitError, IndexBuilder, Media, encode_text
-from wdsload.format.media_headers import MEDIA_TYPES, UNKNOWN, field_type, probe
+from wdsload.format.media_headers import UNKNOWN, VISUAL_TYPES, field_type, probe
 from wdsload.format.shard_list import ShardEntry
 from wdsload.format.tar.grouping import Grouper
 from wdsload.format.tar.members import Kind, Member, MemberReader
@@ -137,7 +137,7 @@ def _place_finder(reader: MemberReader) -> Callable[[Member, str | None], _Place
     def find(member: Member, field: str | None) -> _Place | None:
         if member.kind is not Kind.FILE:
             return _remember(places, member, None)
-        if field and field_type(field) in MEDIA_TYPES and member.size <= MAX_PROBED_BYTES:
+        if field and field_type(field) in VISUAL_TYPES and member.size <= MAX_PROBED_BYTES:
             data = b"".join(reader.chunks())
             checksum, media = xxhash.xxh64_intdigest(data), probe(field, data)
         else:

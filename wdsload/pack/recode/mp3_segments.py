@@ -13,9 +13,9 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from wdsload.errors import DataError
+from wdsload.format.mp3 import DECODER_DELAY
 from wdsload.pack.recode.packets import sample_bounds
 
-_DECODER_DELAY = 529  # samples that decoders drop beside those that the header names
 _LEAD_IN = 1152  # samples
 _RESERVOIR_BYTES = 511
 _MOST_HEADER_BYTES = 38  # with the checksum and the side information
@@ -74,7 +74,7 @@ def cut_mp3(file: BinaryIO, segment: Mp3Segment) -> bytes:
     reservoir = b"".join(frame[_header_size(frame) :] for frame in earlier)
     reservoir = reservoir[-min(_RESERVOIR_BYTES, size - len(blank)) :]
     frames.insert(0, blank + reservoir.rjust(size - len(blank), b"\0"))
-    delay = length + segment.skipped - _DECODER_DELAY
+    delay = length + segment.skipped - DECODER_DELAY
     padding = len(frames) * length - delay - segment.samples
     counts = struct.pack(">4sIII", b"Xing", 3, len(frames), size + sum(map(len, frames)))
     lame = b"LAME3.100".ljust(21, b"\0") + (delay << 12 | padding).to_bytes(3)

@@ -8,9 +8,9 @@ from wdsload import native
 from wdsload.errors import DataError, UsageError
 from wdsload.format.media_headers import (
     IMAGE_TYPES,
-    MEDIA_TYPES,
     MULTI_HOT_FIELD,
     VIDEO_TYPES,
+    VISUAL_TYPES,
     field_type,
     probe,
 )
@@ -44,7 +44,7 @@ class Recoder(NamedTuple):
 
     def check_use(self, splits: Iterable[Sequence[Item]]) -> None:
         """Refuse a flag that would do nothing at all."""
-        wanted = VIDEO_TYPES if self.flags.transcode else MEDIA_TYPES
+        wanted = VIDEO_TYPES if self.flags.transcode else VISUAL_TYPES
         mains = (name for items in splits for item in items for name in main_fields(item.fields))
         if any(self.flags[1:]) and not any(field_type(name) in wanted for name in mains):
             what = (

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wdsload.errors import DataError, Error, UsageError
+from wdsload.format.media_headers import RECORDED_TYPES
 from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
 from wdsload.pack.reports import report_left_out
@@ -19,7 +20,6 @@ from wdsload.pack.sources.table.embedded import (
     read_columns,
     read_embedded,
 )
-from wdsload.pack.sources.table.file_types import RECORDED_TYPES
 from wdsload.pack.sources.table.finding import FoundTable, find_tables, table_at
 from wdsload.pack.trees import FileTree
 from wdsload.storage import Store

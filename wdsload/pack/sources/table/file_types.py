@@ -2,11 +2,10 @@
 
 import re
 
-from wdsload.format.media_headers import AUDIO_TYPES, MEDIA_TYPES
+from wdsload.format.media_headers import RECORDED_TYPES
 from wdsload.pack.checking import image_type
 from wdsload.pack.files import media_field
 
-RECORDED_TYPES = MEDIA_TYPES | AUDIO_TYPES  # images, videos and sounds
 UNKNOWN_TYPE = "bin"
 
 _STARTS = re.compile(

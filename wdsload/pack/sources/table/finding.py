@@ -8,10 +8,10 @@ from pathlib import Path, PosixPath
 from typing import Any, NamedTuple
 
 from wdsload.errors import DataError, NotFoundError, UsageError
+from wdsload.format.media_headers import RECORDED_TYPES
 from wdsload.format.split_names import split_called
 from wdsload.pack.files import extension, media_field
 from wdsload.pack.reports import some
-from wdsload.pack.sources.table.file_types import RECORDED_TYPES
 from wdsload.pack.trees import FileTree
 from wdsload.pack.zips import zip_members
 from wdsload.storage import urls

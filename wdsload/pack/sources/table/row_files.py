@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wdsload.errors import DataError, NotFoundError
+from wdsload.format.media_headers import RECORDED_TYPES
 from wdsload.pack.checking import check_data, check_each, check_file
 from wdsload.pack.files import find_path, stored_field
 from wdsload.pack.items import FileSlice, Media, SourceFile
@@ -16,7 +17,7 @@ from wdsload.pack.problems import Problems
 from wdsload.pack.sources.table.cells import TableCells
 from wdsload.pack.sources.table.embedded import EmbeddedFile
 from wdsload.pack.sources.table.file_columns import FileColumn, advice, lacked_file
-from wdsload.pack.sources.table.file_types import RECORDED_TYPES, UNKNOWN_TYPE, content_type
+from wdsload.pack.sources.table.file_types import UNKNOWN_TYPE, content_type
 from wdsload.pack.stored.shard_fields import ShardField
 from wdsload.pack.trees import FileTree
 from wdsload.pack.zips import zip_members
