@@ -46,7 +46,7 @@ def scanned(path, on_error="raise"):
     data = Store().read(path)
     return [
         (
-            index.decode_text(key),
+            index.decode_name(key),
             {f: data[c[0] : c[0] + c[1]] for f, c in zip(fields, row, strict=True) if c[1] >= 0},
         )
         for key, row in zip(keys.tolist(), cells.tolist(), strict=True)

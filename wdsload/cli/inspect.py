@@ -19,7 +19,7 @@ from wdsload.dataset import discover
 from wdsload.dataset.dataset import Dataset, Rows
 from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import DataError, StorageError, UsageError
-from wdsload.format.index import encode_text
+from wdsload.format.index import encode_name
 from wdsload.pack.flags import at_least
 from wdsload.pack.keys import safe_keys
 from wdsload.storage import Store
@@ -128,7 +128,7 @@ def _show_samples(datasets: list[Dataset], args: argparse.Namespace) -> None:
 
 
 def _find(dataset: Dataset, key: str) -> list[Rows]:
-    found, wanted = [], encode_text(key)
+    found, wanted = [], encode_name(key)
     with progress_bar(f"searching {dataset.split}", dataset.count, "sample") as bar:
         for rows in rows_in_turn(dataset):
             found += [rows[[row]] for row in np.flatnonzero(rows.keys == wanted).tolist()]

@@ -94,7 +94,7 @@ class _Check:
         for row, key, fields in self._runs():
             if row >= len(unconfirmed):
                 extra = max(extra, row + 1 - len(unconfirmed))
-            elif index.encode_text(key) == expected.keys[row]:
+            elif index.encode_name(key) == expected.keys[row]:
                 found = {(field, xxhash.xxh64_intdigest(data)) for field, data in fields.items()}
                 if found <= {(cell[0], cell[3]) for cell in expected.present(row)}:
                     unconfirmed[row] -= len(found)
@@ -134,7 +134,7 @@ class _Check:
         known = len(self.problems)
         for row, key, fields in self._runs():
             if row == len(self.keys):
-                self.keys.append(index.encode_text(key))
+                self.keys.append(index.encode_name(key))
             self._decode(key, fields)
         if len(self.problems) > known and self.problems[-1].key is None and self.task.url != "-":
             self._check_past_damage()
@@ -144,16 +144,16 @@ class _Check:
         runs = stream_runs(self.task.store, self.task.url, self._group, joins=True, on_error="skip")
         try:
             for row, key, fields in runs:
-                if index.encode_text(key) not in seen:
+                if index.encode_name(key) not in seen:
                     if row >= count:
-                        self.keys.append(index.encode_text(key))
+                        self.keys.append(index.encode_name(key))
                     self._decode(key, fields)
                 count = max(count, row + 1)
         except DataError:
             pass  # the damage that was just reported
 
     def _check_in_place(self, expected: _Index, row: int) -> None:
-        key = index.decode_text(expected.keys[row])
+        key = index.decode_name(expected.keys[row])
         if self.task.entry and self.task.entry.tar_size is not None:
             self.report(key, "it is lost, or not as it was when indexed")
             return

@@ -185,7 +185,7 @@ def _shared_keys(keys: dict[str, list[np.ndarray]]) -> Iterator[dict[str, Any]]:
     for first, second in itertools.combinations(distinct, 2):
         both = np.intersect1d(distinct[first], distinct[second], assume_unique=True).tolist()
         if both:
-            yield {"splits": [first, second], "keys": [index.decode_text(key) for key in both]}
+            yield {"splits": [first, second], "keys": [index.decode_name(key) for key in both]}
 
 
 def _print(report: dict[str, Any]) -> None:

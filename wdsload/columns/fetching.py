@@ -18,7 +18,7 @@ from wdsload.dataset.dataset import Dataset
 from wdsload.dataset.ranges import cut_pieces
 from wdsload.dataset.reader import DatasetReader
 from wdsload.errors import Advice, DataError, StorageError
-from wdsload.format.index import encode_text
+from wdsload.format.index import encode_name
 from wdsload.storage import urls
 from wdsload.storage.backend import Buffer
 from wdsload.storage.cache.space import make_cache_folder
@@ -57,7 +57,7 @@ def cached(
     dataset: Dataset, shard: int, name: str, compute: Callable[[], tuple[pa.Array, bool]]
 ) -> pa.Array:
     """A shard's column from the cache. `compute` gives it, and whether it is fit to be kept."""
-    stem = f"{dataset.shard_digest(shard)}-{xxhash.xxh64_hexdigest(encode_text(name))}"
+    stem = f"{dataset.shard_digest(shard)}-{xxhash.xxh64_hexdigest(encode_name(name))}"
     path = dataset.store.cache_folder / "columns" / f"{stem}.v{VERSION}.parquet"
     unusable = contextlib.suppress(OSError, pa.ArrowException)
     with unusable, pq.ParquetFile(path, page_checksum_verification=True) as file:

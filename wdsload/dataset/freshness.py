@@ -109,4 +109,4 @@ def _first_change(store: Store, index_at: str, current: ShardEntry) -> str:
 def _from_sample(keys: np.ndarray, affected: np.ndarray) -> str:
     if not affected.any():
         return ""
-    return f" (the first sample affected is {index.decode_text(keys[affected.argmax()])!r})"
+    return f" (the first sample affected is {index.decode_name(keys[affected.argmax()])!r})"

@@ -294,7 +294,7 @@ def _index_names(folder: str, shards: Sequence[str]) -> dict[str, str]:
         if name == url:
             name = basename(url)
             if uses[name] > 1 or not is_plain_name(name):
-                name = xxhash.xxh64_hexdigest(index.encode_text(url))
+                name = xxhash.xxh64_hexdigest(index.encode_name(url))
         names[url] = name + index.INDEX_SUFFIX
     return names
 

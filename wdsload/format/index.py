@@ -102,16 +102,16 @@ class Pages(NamedTuple):
         return self.rows.nbytes
 
 
-def encode_text(text: str) -> bytes:
+def encode_name(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
 def decode_keys(keys: np.ndarray) -> list[str]:
     """All at once: no key holds a NUL."""
-    return decode_text(b"\0".join(keys.tolist())).split("\0") if len(keys) else []
+    return decode_name(b"\0".join(keys.tolist())).split("\0") if len(keys) else []
 
 
-def decode_text(data: bytes) -> str:
+def decode_name(data: bytes) -> str:
     return data.decode("utf-8", "surrogateescape")
 
 
@@ -150,7 +150,7 @@ class IndexBuilder:
         key_width = max(self._key_width, len(key))
         _check_limits(max(row + 1, len(self._keys)), key_width, len(numbers) + len(new))
         for field in new:
-            if len(encode_text(field)) > MAX_FIELD_BYTES:
+            if len(encode_name(field)) > MAX_FIELD_BYTES:
                 raise ValueError(
                     f"a field name is longer than the limit of {MAX_FIELD_BYTES} bytes"
                 )
@@ -197,7 +197,7 @@ class IndexBuilder:
         digest = xxhash.xxh3_128(struct.pack("<QQ", shard_size, count) + b"\0".join(self._keys))
         described = b""
         for field, own in zip(fields, by_field, strict=True):
-            encoded = encode_text(field)
+            encoded = encode_name(field)
             digest.update(b"\0" + encoded + b"\0" + own[:, [0, 2, 3, 4]].astype("<u8").tobytes())
             widths = [_width_of(int(largest)) for largest in own[:, 2:].max(axis=0)]
             described += bytes([*widths, len(encoded)]) + encoded
@@ -369,7 +369,7 @@ def _parse_layout(described: bytes, field_count: int, key_width: int) -> RowLayo
         if len(fixed) <= len(_ATTRIBUTES) or not set(fixed[:-1]) <= {0, 1, 2, 4, 8}:
             raise DataError("its list of fields is damaged")
         position += len(fixed) + fixed[-1]
-        fields.append(decode_text(described[position - fixed[-1] : position]))
+        fields.append(decode_name(described[position - fixed[-1] : position]))
         for attribute, width in zip(_ATTRIBUTES, fixed, strict=False):
             if width:
                 attributes.append((f"{attribute}{number}", f"<u{width}"))

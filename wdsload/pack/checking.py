@@ -49,15 +49,13 @@ def add_decode_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def check_media(
-    items: Sequence[Item], problems: Problems, options: PackOptions, *, decode: bool = True
-) -> list[Item]:
+def check_media(items: Sequence[Item], problems: Problems, options: PackOptions) -> list[Item]:
     """Return the items whose images and videos all open, with `media` filled in.
 
-    The others go to `problems`. Without `decode`, only the structure of an image is checked.
+    The others go to `problems`.
     """
     jobs = (_media_fields(item) for item in items)
-    results = check_each(functools.partial(_measure_all, decode), jobs, len(items), options)
+    results = check_each(_measure_all, jobs, len(items), options)
     good = []
     for result, item in zip(results, items, strict=True):
         if isinstance(result, str):
@@ -101,7 +99,7 @@ def _media_fields(item: Item) -> dict[str, bytes | str]:
     }
 
 
-def _measure_all(decode: bool, fields: dict[str, bytes | str]) -> dict[str, Media]:
+def _measure_all(fields: dict[str, bytes | str]) -> dict[str, Media]:
     media = {}
     for name, value in fields.items():
         try:
@@ -109,7 +107,7 @@ def _measure_all(decode: bool, fields: dict[str, bytes | str]) -> dict[str, Medi
                 data = value
             else:
                 data = zip_frames(value) if _holds_frames(name, value) else read_file(value)[0]
-            media[name] = measure(name, data, decode=decode)
+            media[name] = measure(name, data, decode=True)
         except DataError as error:
             if len(fields) == 1:
                 raise

@@ -6,7 +6,7 @@ import numpy as np
 
 from wdsload.dataset.dataset import Dataset
 from wdsload.errors import UsageError
-from wdsload.format.index import encode_text
+from wdsload.format.index import encode_name
 from wdsload.read.feed import RankShare
 from wdsload.read.keys import Name, StoredSample, endings, search, shown, why_missing
 from wdsload.read.planning import plan_for
@@ -71,7 +71,7 @@ class KeyTable:
 
     def _missing(self, shard: str | None, key: bytes) -> KeyError:
         hints = [why_missing(shard, self._datasets)]
-        if shard is not None and self.has((None, encode_text(shard))):
+        if shard is not None and self.has((None, encode_name(shard))):
             hints = ["A pair is a shard and a key. Look several keys up one by one."]
         elif b"/" in key or b"." in key:
             hints.append("For the sample of a packed file, take where(\"path = 'a/b.jpg'\")[0].")

@@ -8,7 +8,7 @@ import numpy as np
 
 from wdsload.dataset.dataset import Dataset
 from wdsload.dataset.reader import DatasetReader
-from wdsload.format.index import decode_text, encode_text
+from wdsload.format.index import decode_name, encode_name
 from wdsload.storage import urls
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
 
@@ -36,16 +36,16 @@ def name_of(item: object) -> Name | None:
     """None for what is neither a key, nor a shard with a key."""
     match item:
         case str(key):
-            return None, encode_text(key)
+            return None, encode_name(key)
         case [shard, str(key)] | {"shard": shard, "key": str(key)} if isinstance(
             shard, str | os.PathLike
         ):
-            return os.fsdecode(shard), encode_text(key)
+            return os.fsdecode(shard), encode_name(key)
     return None
 
 
 def shown(shard: str | None, key: bytes) -> str:
-    return repr(decode_text(key) if shard is None else (shard, decode_text(key)))
+    return repr(decode_name(key) if shard is None else (shard, decode_name(key)))
 
 
 def endings(name: str) -> set[str]:

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from wdsload.format.index import decode_text
+from wdsload.format.index import decode_name
 
 log = logging.getLogger("wdsload")
 
@@ -179,10 +179,10 @@ class MemberReader:
         if extended:
             raw_name = extended.get(b"GNU.sparse.name") or extended.get(b"path") or raw_name
             size = int(extended.get(b"size") or size)
-        name = decode_text(raw_name)
+        name = decode_name(raw_name)
 
         if kind in b"12":
-            target = decode_text(extended.get(b"linkpath") or _text(block[157:257]))
+            target = decode_name(extended.get(b"linkpath") or _text(block[157:257]))
             if kind == b"1":
                 return Member(Kind.HARD_LINK, name, detail=target)
             cause = f"is a symbolic link to {target[:200]!r} (make the tar with --dereference)"

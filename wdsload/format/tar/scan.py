@@ -9,7 +9,7 @@ from typing import TypeVar
 import xxhash
 
 from wdsload.errors import DataError
-from wdsload.format.index import MAX_KEY_BYTES, FieldLimitError, IndexBuilder, Media, encode_text
+from wdsload.format.index import MAX_KEY_BYTES, FieldLimitError, IndexBuilder, Media, encode_name
 from wdsload.format.media_headers import UNKNOWN, VISUAL_TYPES, field_type, probe
 from wdsload.format.shard_list import ShardEntry
 from wdsload.format.tar.grouping import Grouper
@@ -52,7 +52,7 @@ def scan(
         for row, key, fields in samples:
             cells = [(field, *place) for field, place in fields.items()]
             try:
-                builder.add(encode_text(key), cells, row)
+                builder.add(encode_name(key), cells, row)
             except FieldLimitError as error:
                 raise FieldLimitError(f"{name}, at sample {key[:200]!r}: {error}.") from error
             except ValueError as error:
@@ -60,7 +60,7 @@ def scan(
                     f"{name}, at sample {key[:200]!r}: {error}. Pack these samples again."
                 ) from error
         tar.drain()
-    builder.drop({encode_text(key) for key in samples.withdrawn})
+    builder.drop({encode_name(key) for key in samples.withdrawn})
     entry, index = builder.build(url, tar.size, tar.head, partial=bool(samples.loss), group=group)
     if not can_seek:
         entry.size, entry.tar_size = tar.stored_size, tar.size

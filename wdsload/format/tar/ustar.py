@@ -8,7 +8,7 @@ from typing import Any
 import xxhash
 
 from wdsload.errors import UsageError
-from wdsload.format.index import HEAD_BYTES, IndexBuilder, Media, encode_text
+from wdsload.format.index import HEAD_BYTES, IndexBuilder, Media, encode_name
 from wdsload.format.media_headers import probe
 from wdsload.format.shard_list import ShardEntry
 from wdsload.format.tar.members import BLOCK
@@ -82,7 +82,7 @@ def _suffix(field: str) -> bytes:
             f"the field name {field!r} would not read back the same. Use a lower-case name such "
             "as 'jpg' or 'mask.png', with no '/' and no final '__'"
         )
-    return b"." + encode_text(field)
+    return b"." + encode_name(field)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -112,7 +112,7 @@ class TarBuilder:
         try:
             if not fields:
                 raise ValueError("it has no fields")
-            name = encode_text(key)
+            name = encode_name(key)
             for field in _in_order(tuple(fields)):
                 data = fields[field]
                 header, padding = (

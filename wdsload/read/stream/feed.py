@@ -11,7 +11,7 @@ import numpy as np
 
 from wdsload.dataset.streams import Streams
 from wdsload.errors import StateError, UsageError
-from wdsload.format.index import CELL, encode_text
+from wdsload.format.index import CELL, encode_name
 from wdsload.format.media_headers import IMAGE_TYPES, field_type, probe
 from wdsload.plan.hashing import derive, scramble
 from wdsload.plan.position import BUILD_AS_IT_WAS, Position
@@ -240,7 +240,7 @@ class _StreamedSupply(Supply):
         info = np.zeros(len(streamed), INFO)
         info["entry"], info["seed"], info["piece"] = entries, scramble(entries, key), _ITSELF
         info["shard"] = [sample.shard for sample in streamed]
-        keys = np.array([encode_text(sample.key) for sample in streamed], "S")
+        keys = np.array([encode_name(sample.key) for sample in streamed], "S")
         return Samples(info, keys, *fill_slots(slots, fields, cells), None, (fields,))
 
     def substitutes(self, bad: Samples, attempt: int) -> Samples:

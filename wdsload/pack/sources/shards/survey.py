@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from wdsload.errors import UsageError
-from wdsload.format.index import decode_keys, encode_text
+from wdsload.format.index import decode_keys, encode_name
 from wdsload.format.tar.ustar import BLOCK, check_key
 from wdsload.pack.sources.shards.records import Cell, portion_bytes
 from wdsload.pack.stored.remote_files import RemoteFiles
@@ -76,7 +76,7 @@ def survey(stretch: SampleStretch) -> Survey:
         sizes = [cell[3] for cell in own] + ([len(notes[2])] if notes[2] else [])
         size = sum(BLOCK + each + -each % BLOCK for each in sizes)
         content = ascii((key, notes[2], [(cell[0], cell[4]) for cell in own])).encode()
-        hashes = xxhash.xxh3_64_intdigest(encode_text(key)), xxhash.xxh3_64_intdigest(content)
+        hashes = xxhash.xxh3_64_intdigest(encode_name(key)), xxhash.xxh3_64_intdigest(content)
         numbers.append((len(records[-1]), hashes[0], size, hashes[1]))
     dotted = [old for old, new in zip(written, keys, strict=True) if old != new]
     marks = max(key.count(MARK) for key in keys)
