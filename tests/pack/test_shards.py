@@ -160,3 +160,33 @@ def test_small_samples_in_a_bucket_are_fully_shuffled_in_few_requests(tmp_path, 
     order = np.array([*map(int, read_samples(tmp_path / "local"))])
     shard_of = order.argsort() // 250
     assert (shard_of[1:] == shard_of[:-1]).mean() < 0.16  # an eighth, by chance
+
+
+def test_in_place_removes_the_tars_that_it_read_and_no_others(tmp_path, monkeypatch):
+    def tar(name):
+        with tarfile.open(tmp_path / f"{name}.tar", "w") as file:
+            file.addfile(tarfile.TarInfo(f"{name}.txt"))
+
+    def arrive(task, run_task=pack._run_task):
+        tar("late-01")
+        return run_task(task)
+
+    tar("cats")
+    tar("part-00")
+    monkeypatch.setattr(pack, "_run_task", arrive)
+    assert reshard(tmp_path, tmp_path) == 0
+    assert sorted(p.name for p in tmp_path.glob("*.tar")) == ["late-01.tar", "train-000000.tar"]
+    assert sorted(s["__key__"] for s in wdsload.open(tmp_path)) == ["cats", "part-00"]
+
+
+def test_a_selection_never_replaces_its_source_unawares(source, tmp_path, capsys):
+    before = contents(source)
+    wdsload.open(source).where("index < 3").save(tmp_path / "chosen")
+    assert reshard(tmp_path / "chosen", source, "--overwrite") == 2
+    assert "val would be lost" in capsys.readouterr().err and contents(source) == before
+    alone = tmp_path / "alone"
+    assert reshard(source, alone, "--split", "train") == 0
+    wdsload.open(alone).where("index < 3").save(tmp_path / "few")
+    assert reshard(tmp_path / "few", alone) == 2
+    assert "takes its samples from" in capsys.readouterr().err
+    assert reshard(tmp_path / "few", alone, "--overwrite") == 0 and len(wdsload.open(alone)) == 3

@@ -23,7 +23,7 @@ from wdsload.ops.compiled_pipeline import CompiledPipeline
 from wdsload.ops.operation import Chunk
 from wdsload.ops.user_code.seeding import like_a_worker
 from wdsload.ops.user_code.underway import progress_of
-from wdsload.read.feed import Supply
+from wdsload.read.feed import LACKS_FIELD, Supply
 from wdsload.read.samples import BadSamples, CodeFailed, SampleFault, Samples
 
 QUEUED = "its turn after"
@@ -156,7 +156,8 @@ class ChunkRunner:
     def _skip(self, bundle: Bundle, row: int, fault: SampleFault) -> None:
         info = bundle.samples.info
         if self._supply.definition.branches[info["branch"][row]].max_bad_share is None:
-            advice = _INTACT_ADVICE if INTACT in str(fault) else _SKIP_ADVICE
+            is_intact = INTACT in str(fault) or fault.reason.startswith(LACKS_FIELD)
+            advice = _INTACT_ADVICE if is_intact else _SKIP_ADVICE
             raise DataError(fault, advice, shard=fault.shard, key=fault.key)
         if info["valid"][row]:
             bundle.skipped[row] = fault

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import io
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +15,7 @@ from wdsload.format.media_headers import RECORDED_TYPES
 from wdsload.pack.options import PackOptions
 from wdsload.pack.problems import Problems
 from wdsload.pack.reports import report_left_out
+from wdsload.pack.sources.table.bulky_cells import BulkyCells, LoggedLines
 from wdsload.pack.sources.table.embedded import (
     ParquetColumns,
     ParquetPlace,
@@ -21,6 +23,7 @@ from wdsload.pack.sources.table.embedded import (
     read_embedded,
 )
 from wdsload.pack.sources.table.finding import FoundTable, find_tables, table_at
+from wdsload.pack.stored.byte_log import ByteLog
 from wdsload.pack.trees import FileTree
 from wdsload.storage import Store
 from wdsload.storage.urls import redact
@@ -29,32 +32,14 @@ if TYPE_CHECKING:  # pyarrow is imported only when a table is read
     import pyarrow
 
     from wdsload.columns.reader.cells import Forms
-    from wdsload.columns.reader.files import TableFile
+    from wdsload.columns.reader.files import Keep, TableFile
 
 # A file's part of a column and, if that is written as text, the forms that it has in all files.
 _Part = tuple["pyarrow.Array", "Forms | None"]
 
-_ROWS_AT_ONCE = 1024
 # Tables that datasets ship beside their splits: Kaggle's, and Common Voice's.
 _NO_SPLITS = re.compile(r".*submission.*|(in)?validated|other", re.IGNORECASE)
 _PATH_THEN_SPACE = re.compile(rf"[^\t]*?\.(?:{'|'.join(RECORDED_TYPES)})(?= )", re.IGNORECASE)
-
-
-class _NestedCells(Sequence[Any]):
-    """Lists and objects stay in Arrow, since as Python's they take many times the room."""
-
-    def __init__(self, cells: "pyarrow.Array") -> None:
-        self._cells = cells
-
-    def __len__(self) -> int:
-        return len(self._cells)
-
-    def __getitem__(self, row: Any) -> Any:
-        return self._cells[row].as_py()
-
-    def __iter__(self) -> Iterator[Any]:
-        for first in range(0, len(self._cells), _ROWS_AT_ONCE):
-            yield from self._cells.slice(first, _ROWS_AT_ONCE).to_pylist()
 
 
 class TableHints(NamedTuple):
@@ -117,26 +102,26 @@ def read_tables(
     hints: TableHints,
     spool: Callable[[object], Path],
     bucket: str | None,
+    log: ByteLog,
     decode: bool,
     problems: Problems,
     options: PackOptions,
 ) -> Iterator[TableCells]:
     """Each table of a source. A column has one type in them all."""
-    from wdsload.columns.arrays import is_nested
-
     found, left_out = find_tables(src, options.storage_options)
     places = {table: functools.partial(spool, number) for number, table in enumerate(found)}
-    opened = {table: _open(table, hints, problems, places[table]) for table in found}
+    bulky = {table: BulkyCells(log) for table in found}
+    opened = {t: _open(t, hints, problems, places[t], bulky[t].keep) for t in found}
     parts = _unified(opened)
-    _report_left_out(redact(src), left_out, hints.usual, list(parts.values()))
+
+    def cells_of(table: FoundTable) -> dict[str, Sequence[Any]]:
+        return {name: bulky[table].column(name, own) for name, (own, _) in parts[table].items()}
+
+    _report_left_out(redact(src), left_out, hints.usual, lambda: [*map(cells_of, found)])
     for table in found:
-        (file, known), own = opened.pop(table), parts.pop(table)
+        columns, (file, known), own = cells_of(table), opened.pop(table), parts.pop(table)
         count, lines = file.count, getattr(file, "lines", None)
         del file
-        columns: dict[str, Sequence[Any]] = {
-            name: _NestedCells(cells) if is_nested(cells.type) else cells.to_pylist()
-            for name, (cells, _) in own.items()
-        }
         if known.embedded:
             path = _parquet_path(table, places[table])
             columns |= read_embedded(path, known, places[table], bucket, decode, options)
@@ -150,7 +135,11 @@ def read_tables(
             sorted(known.embedded, key=lambda name: known.marks.get(name) != "Image"),
             known.class_names,
             table.split,
-            {name: forms for name, (_, forms) in own.items() if forms is not None},
+            {  # a column with long cells is text
+                name: forms
+                for name, (_, forms) in own.items()
+                if forms is not None and not any(name in each for each in bulky.values())
+            },
         )
 
 
@@ -166,6 +155,7 @@ def _open(
     hints: TableHints,
     problems: Problems,
     spool: Callable[[], Path] | None = None,
+    keep: "Keep | None" = None,
 ) -> tuple["TableFile", ParquetColumns]:
     from wdsload.columns.reader import files
 
@@ -174,9 +164,8 @@ def _open(
         raise UsageError(f"--columns is for a list with no header, but {name} names its own.")
     if kind == "parquet":
         known = read_columns(path := _parquet_path(table, spool))
-        return files.ParquetTable(
-            path.remote.store if path.remote else Store(None), path.address
-        ), known
+        store = path.remote.store if path.remote else Store(None)
+        return files.ParquetTable(store, path.address, keep), known
     file: TableFile
     with contextlib.ExitStack() as stack:
         try:
@@ -187,11 +176,12 @@ def _open(
         except DataError as error:
             raise DataError(f"{name}: {error}.") from error
         if kind == "json":  # LLaVA's ids are numbers in some rows, and text in others
-            file = files.read_json(name, files.text_pieces(name, data), problems.add, ["id"])
+            file = files.read_json(name, files.text_pieces(name, data), problems.add, ["id"], keep)
         else:
-            text = _with_tabs(files.whole_text(name, data), len(hints.names))
+            pieces = _with_tabs(files.text_pieces(name, data, b"\n"), len(hints.names))
+            text = LoggedLines(stack.enter_context(contextlib.closing(ByteLog())), pieces)
             wanted = hints.wanted(table.split)
-            file = files.read_csv(name, text, wanted, problems.add, hints.usual, hints.names)
+            file = files.read_csv(name, text, wanted, problems.add, hints.usual, hints.names, keep)
     return file, ParquetColumns(list(file.names), [], {}, {})
 
 
@@ -209,19 +199,22 @@ def _parquet_path(table: FoundTable, spool: Callable[[], Path] | None) -> Parque
     return ParquetPlace(str(table.path), str(path), is_copy=True)
 
 
-def _with_tabs(text: str, count: int) -> str:
+def _with_tabs(pieces: Iterator[str], count: int) -> Iterable[str]:
     """A list of `count` columns, with tabs for the spaces between them. Spaces may also stand
     in a path at the start of a line, and in the last cell."""
-    first = text.lstrip().partition("\n")[0]
+    start = next(pieces, "")
+    first, pieces = start.lstrip().partition("\n")[0], itertools.chain([start], pieces)
     if count < 2 or (re.search("[,;\t|]", first) and not _PATH_THEN_SPACE.match(first)):
-        return text
+        return pieces
 
     def cells(line: str) -> list[str]:
         if path := _PATH_THEN_SPACE.match(line):
             return [path[0], *line[path.end() :].split(None, count - 2)]
         return line.split(None, count - 1)
 
-    return "\n".join("\t".join(cells(line.strip())) for line in text.split("\n"))
+    return (
+        "\n".join("\t".join(cells(line.strip())) for line in text.split("\n")) for text in pieces
+    )
 
 
 def _unified(
@@ -248,16 +241,20 @@ def _unified(
 
 
 def _report_left_out(
-    source: str, left_out: list[FoundTable], usual: Sequence[str], packed: list[dict[str, _Part]]
+    source: str,
+    left_out: list[FoundTable],
+    usual: Sequence[str],
+    read_packed: Callable[[], list[dict[str, Sequence[Any]]]],
 ) -> None:
     """One that is like the others, but has rows of its own, is a split of an unknown name."""
     for path in (each.path for each in left_out if not _NO_SPLITS.fullmatch(each.path.stem)):
         columns = {}
         with contextlib.suppress(Error):
             columns = read_alone(path, usual)
-        if columns and any(own.keys() == columns.keys() for own in packed):
+        packed = read_packed() if columns else []
+        if any(own.keys() == columns.keys() for own in packed):
             first = next(iter(columns))
-            known = {str(cell) for own in packed if first in own for cell in own[first][0].tolist()}
+            known = {str(cell) for own in packed if first in own for cell in own[first]}
             if not known.issuperset(map(str, columns[first])):
                 raise UsageError(
                     f"{path} has the columns of the other tables, but its name gives no split. "
