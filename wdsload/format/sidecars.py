@@ -9,11 +9,12 @@ import re
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from wdsload.errors import DataError, OutageError, StorageError
+from wdsload.errors import DataError
 from wdsload.format import checked_json, index, manifest
 from wdsload.format.shard_list import locate
 from wdsload.storage import Store, urls
 from wdsload.storage.parallel import MAX_REQUESTS, map_threads
+from wdsload.storage.refusals import unless_refused
 
 log = logging.getLogger("wdsload")
 
@@ -105,7 +106,9 @@ def has_manifest(store: Store, folder: str) -> bool:
 def read_total(store: Store, folder: str) -> int | None:
     """open_clip's count of a whole folder."""
     url = urls.join(folder, "__len__")
-    return _attempt(url, lambda: _whole_number(checked_json.parse_json(store.read(url, limit=256))))
+    return _attempt(
+        url, lambda: _whole_number(checked_json.parse_stored(store.read(url, limit=256)))
+    )
 
 
 def read_timm_splits(store: Store, url: str) -> dict[str, dict[str, int]]:
@@ -151,14 +154,11 @@ def wids_shards(store: Store, url: str, document: dict[str, Any]) -> list[tuple[
 
 def _attempt(url: str, read: Callable[[], Result]) -> Result | None:
     try:
-        return read()
-    except OutageError:
-        raise
-    except StorageError:  # missing, or "forbidden" where a bucket or a signature hides that
-        return None
+        with unless_refused():
+            return read()
     except (DataError, AttributeError, KeyError, TypeError, ValueError) as error:
         log.warning("The counts in %s are ignored: %s.", urls.redact(url), _cause(error))
-        return None
+    return None
 
 
 def _cause(error: Exception) -> str:
@@ -176,7 +176,7 @@ def _whole_number(value: Any) -> int:
 
 
 def _json(store: Store, url: str) -> Any:
-    return checked_json.parse_json(store.read(url, limit=manifest.MAX_MANIFEST_BYTES))
+    return checked_json.parse_stored(store.read(url, limit=manifest.MAX_MANIFEST_BYTES))
 
 
 def _by_url(folder: str, counts: Any) -> dict[str, int]:

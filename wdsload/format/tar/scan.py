@@ -9,8 +9,8 @@ from typing import TypeVar
 import xxhash
 
 from wdsload.errors import DataError
-from wdsload.format.index import MAX_KEY_BYTES, FieldLimitError, IndexBuilder, Media, encode_text
-from wdsload.format.media_headers import MEDIA_TYPES, UNKNOWN, field_type, probe
+from wdsload.format.index import MAX_KEY_BYTES, FieldLimitError, IndexBuilder, Media, encode_name
+from wdsload.format.media_headers import UNKNOWN, VISUAL_TYPES, field_type, probe
 from wdsload.format.shard_list import ShardEntry
 from wdsload.format.tar.grouping import Grouper
 from wdsload.format.tar.members import Kind, Member, MemberReader
@@ -52,7 +52,7 @@ def scan(
         for row, key, fields in samples:
             cells = [(field, *place) for field, place in fields.items()]
             try:
-                builder.add(encode_text(key), cells, row)
+                builder.add(encode_name(key), cells, row)
             except FieldLimitError as error:
                 raise FieldLimitError(f"{name}, at sample {key[:200]!r}: {error}.") from error
             except ValueError as error:
@@ -60,7 +60,7 @@ def scan(
                     f"{name}, at sample {key[:200]!r}: {error}. Pack these samples again."
                 ) from error
         tar.drain()
-    builder.drop({encode_text(key) for key in samples.withdrawn})
+    builder.drop({encode_name(key) for key in samples.withdrawn})
     entry, index = builder.build(url, tar.size, tar.head, partial=bool(samples.loss), group=group)
     if not can_seek:
         entry.size, entry.tar_size = tar.stored_size, tar.size
@@ -137,7 +137,7 @@ def _place_finder(reader: MemberReader) -> Callable[[Member, str | None], _Place
     def find(member: Member, field: str | None) -> _Place | None:
         if member.kind is not Kind.FILE:
             return _remember(places, member, None)
-        if field and field_type(field) in MEDIA_TYPES and member.size <= MAX_PROBED_BYTES:
+        if field and field_type(field) in VISUAL_TYPES and member.size <= MAX_PROBED_BYTES:
             data = b"".join(reader.chunks())
             checksum, media = xxhash.xxh64_intdigest(data), probe(field, data)
         else:
