@@ -107,16 +107,26 @@ def test_sizes_are_timms():
         ((500, 375), {}),
         ((90, 700), {"scale": (0.9, 1.2), "ratio": (0.3, 3), "attempts": 3}),
         ((333, 500), {"final_scale_range": (0.3, 1), "patch_size": (8, 14)}),
+        ((333, 250), {"max_ratio": 1.0}),
+        ((333, 250), {"max_ratio": 0.8, "final_scale_range": (0.5, 1)}),
     ],
 )
-def test_crops_are_drawn_as_timm_draws_them(size, options):
+def test_crops_are_drawn_as_timm_draws_them(size, options, monkeypatch):
     crop = naflex_transforms.RandomResizedCropToSequence(max_seq_len=200, **options)
     views = draw([crop], size, 1500).views
     ours = np.concatenate([views.crop_at[::-1], views.crop[::-1], views.resized[::-1]])
-    settings = crop.scale, crop.ratio, crop.attempts, crop.patch_h, crop.patch_w, 200, True, None
-    image, _ = torch.empty(3, *size[::-1]), random.seed(0)
-    drawn = (crop.get_params(image, *settings, crop.final_scale_range) for _ in range(1500))
-    theirs = np.array([(*box, *resized) for box, resized, _ in drawn]).T
+    image, drawn = torch.empty(3, *size[::-1]), []
+    monkeypatch.setattr(
+        naflex_transforms.F,
+        "resized_crop",
+        lambda img, top, left, height, width, size, **_: drawn.append(
+            (top, left, height, width, *size)
+        ),
+    )
+    random.seed(0)
+    for _ in range(1500):
+        crop(image)
+    theirs = np.array(drawn).T
     for one, other in (*zip(ours, theirs, strict=True), (ours[2] / ours[3], theirs[2] / theirs[3])):
         assert ks_2samp(one, other, method="asymp").pvalue > 0.001
 

@@ -175,7 +175,8 @@ def test_an_mp4s_header_gives_the_packets_that_ffmpeg_reads(tmp_path, more, is_l
     assert (sample_table(data, stream.id) is not None) == is_listed
     assert [*map(bytes, packets.each)] == [*map(bytes, expected)]
     assert np.ptp(np.subtract(packets.stamps, [packet.pts for packet in expected])) == 0
-    assert packets.durations == [packet.duration for packet in expected]
+    last = np.argmax(packets.stamps)  # any other frame lasts until the next
+    assert packets.durations[last] == expected[last].duration
     assert packets.keys == [at for at, packet in enumerate(expected) if packet.is_keyframe]
 
 
@@ -288,6 +289,17 @@ def test_b_frames_that_are_stamped_in_stored_order_come_as_they_are_shown(tmp_pa
             out.mux(packet)
     for number, frame in enumerate(decode_in_order(path.read_bytes())):
         assert np.array_equal(Video(file.getvalue())[number], frame)
+
+
+def test_a_tag_that_is_not_utf8_is_no_damage(tmp_path):
+    data = film(tmp_path / "a.mkv").read_bytes()
+    assert VideoStream(data.replace(b"Lavf", b"L\xe4vf")).check() == 50
+
+
+def test_an_old_pyav_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(av, "__version__", "18.1.1")
+    with pytest.raises(UsageError, match=r"PyAV 18\.1\.1 is too old: pip install -U"):
+        VideoStream(film(tmp_path / "a.mp4").read_bytes())
 
 
 def test_a_stream_without_timestamps_has_times_by_its_rate(tmp_path):

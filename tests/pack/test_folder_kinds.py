@@ -24,7 +24,7 @@ def video(kind="mp4", frames=6, **options):
     file = tempfile.NamedTemporaryFile()  # noqa: SIM115
     with av.open(file.name, "w", format=kind, options=options) as container:
         stream = container.add_stream("mpeg4", rate=10)
-        stream.width, stream.height = 48, 32
+        stream.codec_context.width, stream.codec_context.height = 48, 32
         for pixels in np.random.default_rng(0).integers(0, 255, (frames, 32, 48, 3), np.uint8):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
         container.mux(stream.encode())

@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 import threading
+import time
 
 import av
 import numpy as np
@@ -158,7 +159,7 @@ def test_rare_key_frames_give_long_segments_unless_transcoded(tmp_path, warned):
         ("a.wav", "pcm_f32le", {"rate": 8000}, "wav", 0),
         ("a.aiff", "pcm_s16be", {}, "aiff", 0),
         ("a.flac", "flac", {}, "flac", 0),
-        ("a.mp3", "libmp3lame", {}, "mp3", 0),
+        ("a.mp3", "libmp3lame", {"bit_rate": 96000}, "mp3", 0),  # PyAV fails to flush at more
         ("a.mp3", "libmp3lame", {"rate": 48000, "bit_rate": 32000, "write_xing": "0"}, "mp3", 0),
         ("a.mp3", "libmp3lame", {"rate": 16000, "channels": 1, "bit_rate": 16000}, "mp3", 0),
         ("a.mp3", "libmp3lame", {"rate": 8000, "channels": 1}, "mp3", 0),
@@ -247,7 +248,11 @@ def test_recoding_leaves_no_thread_that_would_hang_a_fork(tmp_path, name):
     gc.disable()  # a collection would end them here, but hang in the child
     try:
         pack("folder", file.parent, tmp_path / "out", "--segment", 1, "--workers", 1, *flags)
-        new = set(os.listdir("/proc/self/task")) - before
-        assert new <= {str(thread.native_id) for thread in threading.enumerate()}
+        for _ in range(500):  # a thread that was joined is still listed for a moment
+            pythons = {str(thread.native_id) for thread in threading.enumerate()}
+            if not (others := set(os.listdir("/proc/self/task")) - before - pythons):
+                break
+            time.sleep(0.01)
+        assert not others
     finally:
         gc.enable()

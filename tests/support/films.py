@@ -26,8 +26,9 @@ def tone(samples, channels):
 
 
 def _add_sound(out, stream, values, start=0):
-    frame = av.AudioFrame.from_ndarray(values, "fltp", stream.layout.name)
-    frame.rate, frame.pts, frame.time_base = stream.rate, start, Fraction(1, stream.rate)
+    context = stream.codec_context
+    frame = av.AudioFrame.from_ndarray(values, "fltp", context.layout.name)
+    frame.rate, frame.pts, frame.time_base = context.rate, start, Fraction(1, context.rate)
     return stream.encode(frame) + stream.encode()
 
 
@@ -39,8 +40,7 @@ def film(path, codec="libx264", options=CLOSED_GOP, *, times=range(0, 5000, 100)
         rate = 25 if codec == "mpeg2video" else 10
         tick = Fraction(1, 1000 if path.suffix in (".mp4", ".mkv", ".webm") else rate)
         video = out.add_stream(codec, rate, dict(options), time_base=tick)
-        video.width, video.height, video.thread_count = *size, 1
-        for name, value in more.items():
+        for name, value in {"width": size[0], "height": size[1], "thread_count": 1, **more}.items():
             setattr(video.codec_context, name, value)
         if turn:
             video.set_display_rotation(turn)
@@ -68,7 +68,7 @@ def recording(path, codec, rate=44100, channels=2, seconds=4.3, bit_rate=0, **op
 def frames_of(data):
     """Each frame's seconds from the first, and its RGB pixels."""
     with av.open(io.BytesIO(data)) as container:
-        container.streams.video[0].thread_count = 1
+        container.streams.video[0].codec_context.thread_count = 1
         frames = list(container.decode(video=0))
     times = np.array([frame.time or 0 for frame in frames])
     return times - times[0], np.stack([f.to_ndarray(format="rgb24", threads=1) for f in frames])
@@ -77,7 +77,7 @@ def frames_of(data):
 def samples_of(data):
     """float32 [channels, time]."""
     with av.open(io.BytesIO(data)) as container:
-        container.streams.audio[0].thread_count = 1
+        container.streams.audio[0].codec_context.thread_count = 1
         floats = av.AudioResampler("fltp")
         parts = [each for frame in container.decode(audio=0) for each in floats.resample(frame)]
     return np.concatenate([part.to_ndarray() for part in parts], axis=1)

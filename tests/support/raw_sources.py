@@ -65,10 +65,11 @@ def write_video(path, frames, size=(64, 48), codec="libx264", options=None, prep
     flags = {"movflags": "faststart"} if path.suffix == ".mp4" else {}
     with av.open(str(path), "w", options=flags) as container:
         stream = container.add_stream(codec, Fraction(rate), options=options or {})
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = (options or {}).get("pixel_format", "yuv420p")
+        context = stream.codec_context
+        context.height, context.width = frames[0].shape[:2]
+        context.pix_fmt = (options or {}).get("pixel_format", "yuv420p")
         if codec == "libx264" and not options:
-            stream.options = {"qp": "1", "g": "6"}
+            context.options = {"qp": "1", "g": "6"}
         if prepare:
             prepare(stream)
         for pixels in frames:

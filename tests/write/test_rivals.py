@@ -391,7 +391,7 @@ def test_a_pack_and_any_other_writer_exclude_each_other(local, monkeypatch):
             local.writer(split="test")
         with pytest.raises(UsageError, match="Another pack"):
             pack(items, local.folder, PackOptions(overwrite=True), metadata={})
-        return map(function, tasks)
+        yield from map(function, tasks)
 
     monkeypatch.setattr("wdsload.pack.pack.run_tasks", run_tasks)
     pack(items, local.folder, PackOptions(overwrite=True), metadata={})

@@ -19,6 +19,8 @@ def import_av() -> Any:
         import av
     except ImportError as error:
         raise UsageError("Video and audio need PyAV: pip install 'wdsload[video]'.") from error
+    if int(av.__version__.partition(".")[0]) < 19:  # it takes a tag that is not UTF-8 for damage
+        raise UsageError(f"PyAV {av.__version__} is too old: pip install -U 'wdsload[video]'.")
     return av
 
 
@@ -29,9 +31,7 @@ def open_media(file: io.IOBase) -> Any:
         "protocol_whitelist": "none",
     }
     limits = {"max_pixels": str(native.MAX_PIXELS)}
-    container = import_av().open(
-        file, "r", options=limits, container_options=allowed, metadata_errors="ignore"
-    )
+    container = import_av().open(file, "r", options=limits, container_options=allowed)
     for stream in (*container.streams.video, *container.streams.audio):
         # The loader has a thread for each core, and a forked child would wait for ever to end
         # a decoder's own threads, which it lacks.

@@ -70,7 +70,7 @@ def transcode(data: bytes, *, short_side: int | None = None) -> bytes:
 
 def is_larger(source: Any, short_side: int | None) -> bool:
     stream = picture_stream(source)
-    return short_side is not None and min(_shown_size(stream, stream)) > short_side
+    return short_side is not None and min(_shown_size(stream, stream.codec_context)) > short_side
 
 
 def encode(packets: Callable[[], Packets], excerpt: Excerpt, short_side: int | None) -> Encoded:
@@ -141,7 +141,7 @@ class _VideoTrack:
         options = {"preset": "medium", "tune": "fastdecode", "crf": str(crf), "flags": "+psnr"}
         options["x264-params"] = f"{_QUICK_TO_DECODE}:{_FAITHFUL}"
         self._stream = out.add_stream("libx264", rate, options, time_base=source.time_base)
-        self._stream.thread_count = 1  # the bytes would depend on the number
+        self._stream.codec_context.thread_count = 1  # the bytes would depend on the number
         self.count = self.size = 0
         self.is_shrunk = False
         self.error = 0.0  # the sum of each frame's mean squared error
@@ -167,11 +167,12 @@ class _VideoTrack:
             if not self.count:
                 raise DataError("the video has no frames")
             made += self._stream.encode(None)
+        context = self._stream.codec_context
         for each in made:
             each.duration = self._durations.pop(each.pts)
             errors = struct.unpack_from("<3Q", each.get_sidedata("quality_stats"), 8)
             self.size += each.size
-            self.error += float(_RGB_ERROR @ errors) / (self._stream.width * self._stream.height)
+            self.error += float(_RGB_ERROR @ errors) / (context.width * context.height)
         return made
 
     def _time_of(self, frame: Any) -> int:
@@ -227,18 +228,18 @@ class _SoundTrack:
     """Copies the packets or, where an MP4 cannot hold them, stores the samples as FLAC."""
 
     def __init__(self, out: Any, source: Any, zero: Fraction) -> None:
-        if source.codec_context is None:
+        if (sound := source.codec_context) is None:
             raise DataError("PyAV has no decoder for its sound")
         self._source, self._zero, self._last = source, round(zero / source.time_base), -math.inf
         self._next: int | None = None
-        self._tick, self._samples_a_tick = Fraction(1, source.rate), source.time_base * source.rate
-        self._is_copied = source.codec.canonical_name in _MP4_SOUND
+        self._tick, self._samples_a_tick = Fraction(1, sound.rate), source.time_base * sound.rate
+        self._is_copied = sound.codec.canonical_name in _MP4_SOUND
         if self._is_copied:
             self._stream = out.add_stream_from_template(source)
         else:
-            kind = "s16" if source.format.bits <= 16 else "s32"
-            self._stream = out.add_stream("flac", source.rate, layout=source.layout, format=kind)
-            self._stream.thread_count = 1  # its resampler's threads would hang a fork
+            kind = "s16" if sound.format.bits <= 16 else "s32"
+            self._stream = out.add_stream("flac", sound.rate, layout=sound.layout, format=kind)
+            self._stream.codec_context.thread_count = 1  # its resampler's threads would hang a fork
 
     def take(self, packet: Any) -> Iterator[Any]:
         if not self._is_copied:
@@ -259,11 +260,10 @@ class _SoundTrack:
         return packet
 
     def _encoded(self, packet: Any) -> Iterator[Any]:
-        source = self._source
-        for frame in source.codec_context.decode(packet):
+        for frame in self._source.codec_context.decode(packet):
             if self._next is None:
-                self._next = round(((frame.pts or 0) - self._zero) * source.time_base * source.rate)
-            frame.pts, frame.time_base = self._next, Fraction(1, source.rate)
+                self._next = round(((frame.pts or 0) - self._zero) * self._samples_a_tick)
+            frame.pts, frame.time_base = self._next, self._tick
             self._next += frame.samples
             yield from self._stream.encode(frame)
         if packet is None:

@@ -60,9 +60,7 @@ def open_video(file: BinaryIO, data: bytes, *, headers_only: bool) -> Any:
     if headers_only:  # with no codec allowed, FFmpeg opens a file in a tenth of the time
         allowed["codec_whitelist"] = "none"
     file.seek(0)
-    container = av.open(
-        file, "r", options=limits, container_options=allowed, metadata_errors="ignore"
-    )
+    container = av.open(file, "r", options=limits, container_options=allowed)
     if (stream := main_video(container)) is None:
         raise DataError("the file has no video stream")
     if stream.codec_context is not None:

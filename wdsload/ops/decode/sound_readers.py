@@ -191,9 +191,10 @@ def _floats(frame: Any) -> np.ndarray:
 
 def _stated_samples(data: bytes, container: str, stream: Any) -> int:
     """The fewest that the header allows, where it is more than FFmpeg's guess."""
+    rate = stream.codec_context.rate
     if container == "mp3":
         stated = mp3.statement(data)
-        return stated.frames * (1152 if stream.rate >= 32000 else 576) - _MP3_SLACK if stated else 0
+        return stated.frames * (1152 if rate >= 32000 else 576) - _MP3_SLACK if stated else 0
     if container not in ("flac", "aiff", "nistsphere") or stream.duration is None:
         return 0
-    return int(stream.duration * stream.time_base * stream.rate)
+    return int(stream.duration * stream.time_base * rate)

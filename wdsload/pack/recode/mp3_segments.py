@@ -34,7 +34,7 @@ class Mp3Segment(NamedTuple):
 
 
 def plan_mp3(source: Any, stream: Any, seconds: float) -> list[Mp3Segment]:
-    rate, rows, forms, head, tail = stream.rate, array("q"), set(), 0, 0
+    rate, rows, forms, head, tail = stream.codec_context.rate, array("q"), set(), 0, 0
     for packet in source.demux(stream):
         data = bytes(packet)
         if len(data) >= 4 and data[0] == 0xFF and data[1] & 0xE6 == 0xE2:

@@ -50,7 +50,7 @@ def first_tick(container: Any, picture: Any) -> int:
     sounds = [
         s.start_time * s.time_base for s in container.streams.audio if s.start_time is not None
     ]
-    return int(min([start, *(max(each, 0) // picture.time_base for each in sounds)]))
+    return min([start, *(int(max(each, 0) / picture.time_base) for each in sounds)])
 
 
 def holds_two_frames(packet: Any) -> bool:

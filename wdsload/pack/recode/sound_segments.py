@@ -45,7 +45,7 @@ def plan_sound(file: BinaryIO, seconds: float) -> list[SoundSegment] | list[Mp3S
     """Read the file once, and say what each segment needs."""
     with timed_media(file) as source:
         stream = _sound_stream(source)
-        if source.format.name == "mp3" and stream.codec.canonical_name == "mp3":
+        if source.format.name == "mp3" and stream.codec_context.codec.canonical_name == "mp3":
             return plan_mp3(source, stream, seconds)
         is_plain = source.format.name in _PLAIN_CONTAINERS and stream.name.startswith("pcm_")
         rows, forms = array("q"), set()
@@ -97,7 +97,7 @@ def cut_sound(file: BinaryIO, segment: SoundSegment, kind: str) -> bytes:
             raise DataError("its sound decodes differently from the middle than from the start")
         with create_media(made, container, metadata_header_padding="0") as out:
             track = out.add_stream(codec, rate, layout=layout, format=form.name)
-            track.thread_count = 1  # also of the resampler that PyAV gives it
+            track.codec_context.thread_count = 1  # also of the resampler that PyAV gives it
             for at in range(0, len(values), _FRAME_SAMPLES):
                 part = values[at : at + _FRAME_SAMPLES].reshape(1, -1)
                 frame = av.AudioFrame.from_ndarray(part, form.name, layout)

@@ -122,7 +122,9 @@ def _resize_to_sequence(chain: Chain, fn: Any, extend: Extend) -> Chain:
 
 
 def _crop_to_sequence(chain: Chain, fn: Any, extend: Extend) -> Chain:
-    resize = _sequence(fn, width_height((fn.patch_h, fn.patch_w)), None)  # it heeds no max_ratio
+    heeds_max_ratio = "max_ratio" in fn.forward.__code__.co_names  # from timm 1.1 on
+    patch = width_height((fn.patch_h, fn.patch_w))
+    resize = _sequence(fn, patch, fn.max_ratio if heeds_max_ratio else None)
     ratio = bounds(fn.ratio)
     if not 0 < ratio[0] <= 1 <= ratio[1] or min(fn.scale) < 0 or fn.attempts < 1:
         raise Refusal("only a range of ratios that holds 1 is built in")
@@ -145,7 +147,7 @@ def _patchify(chain: Chain, fn: Any, extend: Extend) -> Chain:
 
 
 def _erase(chain: Chain, fn: Any, extend: Extend) -> Chain:
-    if not chain.is_tensor or str(fn.device) != "cpu":
+    if not chain.is_tensor or str(getattr(fn, "device", "cpu")) != "cpu":
         raise Refusal("its input is not a tensor, or its device is not the CPU")
     step = steps.Erase(
         bounds((fn.min_area, fn.max_area)),
