@@ -199,6 +199,14 @@ def test_a_shardwriters_dataset_is_another_dataset(photos, out):
     assert list(read_samples(out, "val")) == ["a"]
 
 
+@pytest.mark.parametrize("ending", ["tgz", "txz", "tar.zst"])
+def test_compressed_shards_are_another_dataset(photos, out, ending):
+    out.mkdir(exist_ok=True)
+    (out / f"00000.{ending}").write_bytes(b"theirs")
+    assert run("pack", "folder", photos, out) == 2
+    assert [path.read_bytes() for path in out.glob("0*")] == [b"theirs"]
+
+
 def test_a_users_file_is_not_replaced_by_a_stored_one(out):
     make_tree(out, {"tokenizer.json": "mine"})
     with pytest.raises(UsageError, match=r"tokenizer\.json"):

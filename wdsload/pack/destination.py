@@ -7,14 +7,13 @@ import contextlib
 import json
 import logging
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from wdsload.errors import DataError, NotFoundError, StorageError, UsageError
 from wdsload.format import manifest, origins
 from wdsload.format.checked_json import read_if_whole
-from wdsload.format.file_names import is_numbered_tar
+from wdsload.format.file_names import is_numbered_tar, is_tar_name
 from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.manifest import MANIFEST_NAME, OWN_MANIFEST_NAME, UNFINISHED_NAME, Split
 from wdsload.format.origins import ORIGINS_NAME
@@ -30,7 +29,6 @@ from wdsload.write.transaction import Change, Start, Transaction
 
 log = logging.getLogger("wdsload")
 
-_ARCHIVE = re.compile(r"[^.].*\.(tar|tgz|tar\.(gz|bz2|xz))", re.IGNORECASE)
 _COUNT_FILES = ("sizes.json", "__len__", "_info.json")
 _MANIFESTS = frozenset({MANIFEST_NAME, OWN_MANIFEST_NAME})
 
@@ -88,7 +86,7 @@ class Destination:
             listing = self._listing()
             present = listing.keys() - left
             refusals.refuse_hiding_selection(self.folder)
-            others = {n for n in present if _ARCHIVE.fullmatch(n) or n in files or n in _MANIFESTS}
+            others = {n for n in present if is_tar_name(n) or n in files or n in _MANIFESTS}
             if others and not overwrite:
                 raise self._occupied(f"another dataset's files ({_some(others)})")
             taken = present | {entry.name for entry in self._published_shards()}
@@ -210,7 +208,7 @@ class Destination:
         if self._in_place:
             shards |= self._in_place.shards
         elif not shards:
-            shards = {n for n in present if _ARCHIVE.fullmatch(n) and is_numbered_tar(n)}
+            shards = {n for n in present if is_tar_name(n) and is_numbered_tar(n)}
         for shard in shards:
             stem = shard.partition(".")[0]
             names |= {shard, shard + INDEX_SUFFIX, *_COUNT_FILES, f"{shard}.idx", f"{stem}.idx"}
