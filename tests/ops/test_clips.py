@@ -132,6 +132,11 @@ def test_expand_gives_several_views(opened):
         clips(opened(STEADY), 2, fps=5, start="variant")[0]
 
 
+def test_a_fixed_start_past_the_end_gives_no_frozen_clip(opened):
+    with pytest.raises(DataError, match="30, lies past its end"):
+        clips(opened(STEADY), 2, fps=5, start=30)[0]
+
+
 @pytest.mark.parametrize(
     ("variant", "error", "said"), [(-0.5, UsageError, "has -0.5"), (30, DataError, "past its end")]
 )

@@ -127,7 +127,7 @@ def test_an_mp3_with_a_hole_is_bad():
 def test_a_piece_is_that_part_of_the_whole_and_then_silence(form, stored, rate, capfd):
     data = saved(noise(3, stored, 2), stored, form)
     whole = torch.nn.functional.pad(decoders.audio(rate, False)(data), (0, 2 * rate))
-    for start in [*np.random.default_rng(0).uniform(0, 3, 12), 0, 2.5, 3, 4, "center"]:
+    for start in [*np.random.default_rng(0).uniform(0, 3, 12), 0, 2.5, 3, 3.4, "center"]:
         first = round((1.25 if start == "center" else start) * rate)
         piece = decoders.audio(rate, False, seconds=0.5, start=start)(data)
         np.testing.assert_allclose(piece, whole[:, first : first + rate // 2], atol=2e-6)
@@ -188,6 +188,8 @@ def test_variants_place_the_pieces(ramps):
     assert not late[0]["audio"].any()
     with pytest.raises(wdsload.DataError, match=r"s0.*40, lies past its end at 4 seconds"):
         late[1]
+    with pytest.raises(wdsload.DataError, match=r"s0.*40, lies past its end at 4 seconds"):
+        ramps.decode(audio=("wav", decoders.audio(1000, seconds=1, start=40)))[0]
 
 
 def test_two_sounds_of_a_sample_start_together_but_two_pieces_of_one_do_not(tmp_path):

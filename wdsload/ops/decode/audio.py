@@ -14,7 +14,7 @@ from wdsload.common.arguments import whole
 from wdsload.errors import DataError, UsageError
 from wdsload.format.containers import check_sound_size
 from wdsload.ops.decode.sound_readers import OddSound, Sound, ffmpeg_blocks, quick_sound
-from wdsload.ops.decode.starts import Start, check_start, is_time, refuse_late_variant
+from wdsload.ops.decode.starts import Start, check_start, is_time, refuse_late_start
 
 if TYPE_CHECKING:
     import torch
@@ -113,8 +113,8 @@ class AudioDecoder:
         if self.seconds is not None:
             length, size = size, self.size_at(rate)
             first = _first_sample(start, draw, max(length - size, 0), rate)
-            if self.start == "variant":
-                refuse_late_variant(float(start), length / rate)
+            if not isinstance(start, str):
+                refuse_late_start(start, length / rate)
         if size * channels > MAX_VALUES:
             raise _too_long()
         out = memory((channels, size))

@@ -11,7 +11,7 @@ from torchvision import tv_tensors
 
 from wdsload import native
 from wdsload.errors import UsageError
-from wdsload.ops.decode.starts import Start, check_start, refuse_late_variant
+from wdsload.ops.decode.starts import Start, check_start, refuse_late_start
 from wdsload.ops.decode.video import BriefVideo
 
 
@@ -99,8 +99,8 @@ class ClipDecoder:
                 "A zip of frames has no times, so its clip cannot have fps, times or a start in "
                 'seconds. Use stride, with start="random" or "center".'
             )
-        if timeline and seconds and self.start == "variant":
-            refuse_late_variant(seconds, timeline.duration)
+        if timeline and seconds:
+            refuse_late_start(seconds, timeline.duration)
         if timeline and self.fps:
             if seconds is None:
                 room = max(timeline.duration - steps[-1] / self.fps - 2 * timeline.slack, 0)

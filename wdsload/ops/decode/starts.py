@@ -37,9 +37,9 @@ def start_of_row(start: Start, variants: np.ndarray | None, row: int) -> Start:
     return float(variant)
 
 
-def refuse_late_variant(seconds: float, duration: float) -> None:
+def refuse_late_start(seconds: float, duration: float) -> None:
     if seconds > duration + _LATE:
         raise DataError(
-            f"its variant, {seconds:g}, lies past its end at {duration:g} seconds. Give expand "
-            "starts in seconds, not frames, that stay within the column duration"
+            f"the start, {seconds:g}, lies past its end at {duration:g} seconds. Give starts in "
+            "seconds, not frames, that stay within the column duration"
         )
