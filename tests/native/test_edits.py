@@ -56,16 +56,21 @@ def test_an_edit_of_levels_is_pillows_and_close_on_tensors(either_path, kind, fu
     for image, value in itertools.product(PICTURES + SLIVERS, values):
         found, rgb = edited(image, (kind, value)), image.convert("RGB")
         assert np.array_equal(found, function(rgb, value)), (image, value)
-        if image in PICTURES:
+        if image in PICTURES and f"TENSOR_{kind.name}" not in Edit.__members__:
             assert_close(found, on_tensor(function)(rgb, value), 1)
 
 
 @pytest.mark.parametrize(
     "kind, function",
-    [(Edit.TENSOR_CONTRAST, F.adjust_contrast), (Edit.TENSOR_SATURATION, F.adjust_saturation)],
+    [
+        (Edit.TENSOR_BRIGHTNESS, F.adjust_brightness),
+        (Edit.TENSOR_CONTRAST, F.adjust_contrast),
+        (Edit.TENSOR_SATURATION, F.adjust_saturation),
+        (Edit.TENSOR_SHARPNESS, F.adjust_sharpness),
+    ],
 )
-def test_contrast_and_saturation_of_tensors_at_any_strength(either_path, kind, function):
-    for image, factor in itertools.product(PICTURES + SLIVERS, [0, 0.63, 1, 1.87, 3, 8]):
+def test_the_blends_of_tensors_at_any_strength(either_path, kind, function):
+    for image, factor in itertools.product(PICTURES + SLIVERS, [0.0, 0.63, 1.0, 1.87, 3.0, 8.0]):
         expected = on_tensor(function)(image.convert("RGB"), factor)
         assert_close(edited(image, (kind, factor)), expected, 0.05)
 

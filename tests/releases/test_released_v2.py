@@ -18,8 +18,8 @@ RUNS = PINNED["runs"]
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
-    heavy = v2_jobs.write_heavy(tmp_path_factory.mktemp("heavy"))
-    return v2_jobs.jobs(FIXTURES / "bucket" / "pool", heavy)
+    pool = FIXTURES / "bucket" / "pool"
+    return v2_jobs.jobs(pool, v2_jobs.write_heavy(pool, tmp_path_factory.mktemp("heavy")))
 
 
 @pytest.fixture(scope="module")

@@ -34,11 +34,13 @@ def sample(n):
     return {"__key__": f"s{n}", "png": ruler(*size), "json": {"tokens": 3 + n * 7 % 11}}
 
 
-def write_heavy(folder):
+def write_heavy(pool, folder):
     """Three shards of about 4 MiB. Listed over and over, they pass 256 MiB."""
+    # A state names the shards' bytes, and Pillow's versions compress differently.
+    pictures = {stored["__key__"]: stored["png"] for stored in wdsload.open(pool)}
     with wdsload.ShardWriter(folder, max_count=41) as writer:
         for n in range(113):
-            writer.write(sample(n) | {"bin": bytes(100_000)})
+            writer.write(sample(n) | {"png": pictures[f"s{n % 3}"], "bin": bytes(100_000)})
     return sorted(map(str, folder.glob("*.tar"))) * 30
 
 

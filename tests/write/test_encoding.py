@@ -1,7 +1,9 @@
 import io
 
 import numpy as np
+import PIL
 import pytest
+from packaging.version import Version
 from PIL import Image
 
 from wdsload import native
@@ -28,7 +30,7 @@ HOLDS = {
     "png": EIGHT_BITS | {"grey and alpha", "rgba", "uint16"},
     "webp": EIGHT_BITS - {"palette"} | {"grey and alpha", "rgba"},
     "tiff": set(IMAGES),
-    "bmp": EIGHT_BITS,
+    "bmp": EIGHT_BITS | ({"rgba"} if Version(PIL.__version__) >= Version("13.1") else set()),
     "gif": EIGHT_BITS - {"rgb"},
     "ppm": {"bool", "grey", "rgb", "uint16", "float"},
 }

@@ -15,8 +15,8 @@ PADDINGS = ("constant", "edge", "reflect", "symmetric")
 class Edit(IntEnum):
     """An operation on 8-bit levels, in the kernel's order. Its values are in the comment.
 
-    The arithmetic is Pillow's. Where torchvision's on tensors differs by a level or more, that has
-    a kind of its own. A filter or a padding is its place in FILTERS or PADDINGS.
+    The arithmetic is the installed Pillow's. Where torchvision's on tensors differs, that has a
+    kind of its own. A filter or a padding is its place in FILTERS or PADDINGS.
     """
 
     NONE = 0
@@ -47,6 +47,8 @@ class Edit(IntEnum):
     NOISE = 22  # left, top, width, height, a seed below 2**32: standard normal values
     TENSOR_CONTRAST = 23  # factor
     TENSOR_SATURATION = 24  # factor
+    TENSOR_BRIGHTNESS = 25  # factor
+    TENSOR_SHARPNESS = 26  # factor
 
 
 class Edits:

@@ -31,6 +31,7 @@ def _load() -> str | None:
         return f"it was not built. For the fast path, {HOW_TO_BUILD}"
     except ImportError as error:
         return f"it does not load ({error}). For the fast path, {HOW_TO_BUILD}"
+    kernel.follow_pillow(tuple(map(int, PIL.__version__.split(".")[:2])) >= (13, 1))
     return None
 
 

@@ -85,7 +85,9 @@ def _png(opened: Image.Image, data: bytes) -> np.ndarray:
 
 def _unpack_png(data: bytes, raw_mode: str) -> np.ndarray:
     image = Image.open(io.BytesIO(data), formats=["PNG"])
-    image.tile = [tile._replace(args=raw_mode) for tile in image.tile]
+    (tile,) = image.tile
+    interlacing = tile.args[1:] if isinstance(tile.args, tuple) else ()
+    image.tile = [tile._replace(args=(raw_mode, *interlacing))]
     return np.array(image)
 
 

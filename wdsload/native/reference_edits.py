@@ -109,6 +109,8 @@ _RULES: dict[Edit, Callable[[Image.Image, list[float]], Image.Image]] = {
     Edit.SATURATION: lambda image, v: ImageEnhance.Color(image).enhance(v[0]),
     Edit.HUE: _hue,
     Edit.TENSOR_HUE: partial(_on_tensor, "adjust_hue"),
+    Edit.TENSOR_BRIGHTNESS: partial(_on_tensor, "adjust_brightness"),
+    Edit.TENSOR_SHARPNESS: partial(_on_tensor, "adjust_sharpness"),
     Edit.TENSOR_CONTRAST: partial(_on_tensor, "adjust_contrast"),
     Edit.TENSOR_SATURATION: partial(_on_tensor, "adjust_saturation"),
     Edit.GREY: lambda image, _: image.convert("L").convert("RGB"),

@@ -550,6 +550,11 @@ static PyObject *py_use_isa(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return PyArg_ParseTuple(arguments, "s", &name) ? PyBool_FromLong(use_isa(name)) : NULL;
 }
 
+static PyObject *py_follow_pillow(PyObject *Py_UNUSED(module), PyObject *rounds) {
+    pillow_rounds = rounds == Py_True;
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_borrow_libwebp(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *path;
     return PyArg_ParseTuple(arguments, "y", &path) ? PyBool_FromLong(borrow_libwebp(path)) : NULL;
@@ -576,6 +581,7 @@ static PyMethodDef METHODS[] = {
     {"tile_jpeg", py_tile_jpeg, METH_VARARGS, NULL},
     {"isa", py_isa, METH_NOARGS, NULL},
     {"use_isa", py_use_isa, METH_VARARGS, NULL},
+    {"follow_pillow", py_follow_pillow, METH_O, NULL},
     {"borrow_libwebp", py_borrow_libwebp, METH_VARARGS, NULL},
     {"borrow_libdeflate", py_borrow_libdeflate, METH_VARARGS, NULL},
     {"jpeg_hook_works", py_jpeg_hook_works, METH_NOARGS, NULL},

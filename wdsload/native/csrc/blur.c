@@ -122,7 +122,7 @@ Cause pillow_blur(Canvas *canvas, double radius) {
     return convolve(canvas, kernels, EDGE, PASSES, (1 << (FINE_BITS - 1)) - falls_short);
 }
 
-Cause sharpen(Canvas *canvas, float factor) {
+Cause sharpen(Canvas *canvas, float factor, bool rounds) {
     const size_t width = canvas->width, area = area_of(canvas);
     Canvas smooth = *canvas;
     if (MIN(canvas->width, canvas->height) < 3) {
@@ -137,7 +137,7 @@ Cause sharpen(Canvas *canvas, float factor) {
         for (size_t at = 2 * width; at < area - width; at += width) {
             memcpy(smooth.levels + at - 1, plane + at - 1, 2);
         }
-        isa->blend(smooth.levels + first, factor, count, plane + first);
+        isa->blend(smooth.levels + first, factor, rounds, count, plane + first);
     }
     return NULL;
 }

@@ -59,4 +59,4 @@ enum { MAX_BLUR_RADIUS = 512 };
 
 Cause gaussian_blur(Canvas *canvas, const double sizes[2], const double sigmas[2]);
 Cause pillow_blur(Canvas *canvas, double radius);
-Cause sharpen(Canvas *canvas, float factor);
+Cause sharpen(Canvas *canvas, float factor, bool rounds);

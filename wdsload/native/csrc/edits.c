@@ -8,6 +8,8 @@
 /* No sum of two such values, nor one times a level, overflows. */
 enum { MAX_VALUE = 1 << 22 };
 
+bool pillow_rounds;
+
 static bool within(double value, double low, double high) { return value >= low && value <= high; }
 
 static bool take_size(const double *size, int *width, int *height) {
@@ -71,7 +73,8 @@ bool check_edits(Edits edits, int *width, int *height) {
 }
 
 static bool is_look_up(EditKind kind) {
-    return (kind >= BRIGHTNESS && kind <= EQUALIZE) || kind == TENSOR_CONTRAST;
+    return (kind >= BRIGHTNESS && kind <= EQUALIZE) || kind == TENSOR_CONTRAST ||
+           kind == TENSOR_BRIGHTNESS;
 }
 
 static bool changes_levels(EditKind kind) {
@@ -100,8 +103,9 @@ static Cause make_grey(Canvas *canvas, bool as_tensor) {
 static Cause saturate(Canvas *canvas, float factor, bool as_tensor) {
     Canvas grey = *canvas;
     TRY(make_grey(&grey, as_tensor));
+    const bool rounds = pillow_rounds && !as_tensor;
     for (int c = 0; c < canvas->planes; c++) {
-        isa->blend(grey.levels, factor, area_of(canvas), plane_of(canvas, c));
+        isa->blend(grey.levels, factor, rounds, area_of(canvas), plane_of(canvas, c));
     }
     return NULL;
 }
@@ -150,7 +154,8 @@ static Cause apply(Canvas *canvas, EditKind kind, const double *v) {
     case TENSOR_SATURATION: /* It changes even a grey image. */
         return saturate(canvas, (float)v[0], true);
     case SHARPNESS:
-        return sharpen(canvas, (float)v[0]);
+    case TENSOR_SHARPNESS:
+        return sharpen(canvas, (float)v[0], pillow_rounds && kind == SHARPNESS);
     case GAUSSIAN_BLUR:
         return gaussian_blur(canvas, v, v + 2);
     case PILLOW_BLUR:

@@ -30,6 +30,8 @@ typedef enum {
     NOISE,
     TENSOR_CONTRAST,
     TENSOR_SATURATION,
+    TENSOR_BRIGHTNESS,
+    TENSOR_SHARPNESS,
     EDIT_KIND_COUNT,
 } EditKind;
 
@@ -41,6 +43,9 @@ typedef struct {
     const Edit *list;
     size_t count;
 } Edits;
+
+/* Whether the installed Pillow is 13.1 or later, whose blends and autocontrast round otherwise. */
+extern bool pillow_rounds;
 
 /* Whether the edits are safe to run on an image of this size, which becomes the size after them. */
 bool check_edits(Edits edits, int *width, int *height);

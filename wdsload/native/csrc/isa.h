@@ -85,7 +85,7 @@ typedef struct {
     void (*look_up)(const uint8_t table[256], size_t count, uint8_t *levels);
     void (*flip_bits)(uint8_t bits, size_t count, uint8_t *levels);
     /* Multiply each level's distance from `base` by the factor. */
-    void (*blend)(const uint8_t *base, float factor, size_t count, uint8_t *levels);
+    void (*blend)(const uint8_t *base, float factor, bool rounds, size_t count, uint8_t *levels);
     void (*to_tensor_grey)(const uint8_t *const lines[3], int width, uint8_t *to);
     uint32_t (*sum)(const uint8_t *levels, int count);
     void (*extremes)(const uint8_t *levels, size_t count, uint8_t *lowest, uint8_t *highest);

@@ -6,11 +6,12 @@
 
 INLINE uint16_t high_product(uint16_t a, uint16_t b) { return (uint32_t)a * b >> 16; }
 
-/* Pillow's Image.blend. */
-TARGET static void blend(const uint8_t *base, float factor, size_t count,
+/* Pillow's Image.blend. Unless it rounds to the nearest level, it rounds down. */
+TARGET static void blend(const uint8_t *base, float factor, bool rounds, size_t count,
                          uint8_t *restrict levels) {
+    const float half = rounds ? 0.5f : 0;
     for (size_t i = 0; i < count; i++) {
-        int level = (int)(base[i] + factor * (levels[i] - base[i]));
+        int level = (int)(base[i] + factor * (levels[i] - base[i]) + half);
         levels[i] = MIN(MAX(level, 0), 255);
     }
 }

@@ -51,7 +51,8 @@ static void stretch(const uint8_t *plane, size_t area, uint8_t table[256]) {
     isa->extremes(plane, area, &low, &high);
     double scale = 255.0 / MAX(high - low, 1);
     for (int level = low; low < high && level <= high; level++) {
-        table[level] = (uint8_t)(level * scale - low * scale);
+        table[level] = pillow_rounds ? (level - low) * 255 / (high - low)
+                                     : (uint8_t)(level * scale - low * scale);
     }
 }
 
@@ -102,8 +103,9 @@ void add_look_up(LookUps *look_ups, Canvas *canvas, const Edit *edit) {
         if (!look_ups->pending) {
             make_identity(table);
         }
-        if (kind == BRIGHTNESS || kind == CONTRAST) {
-            isa->blend(base, (float)values[0], 256, table);
+        if (kind == BRIGHTNESS || kind == CONTRAST || kind == TENSOR_BRIGHTNESS) {
+            const bool rounds = pillow_rounds && kind != TENSOR_BRIGHTNESS;
+            isa->blend(base, (float)values[0], rounds, 256, table);
         } else if (kind == TENSOR_CONTRAST) {
             spread_from(mean, values[0], table);
         } else if (kind == AUTOCONTRAST || kind == EQUALIZE) {

@@ -38,7 +38,11 @@ _POLICY_KINDS = {
     "Invert": Edit.INVERT,
 }
 _ENHANCEMENTS = "Brightness", "Color", "Contrast", "Sharpness"
-_ON_TENSORS: dict[int, Edit] = {
+_ON_GREY_TENSORS: dict[int, Edit] = {
+    Edit.BRIGHTNESS: Edit.TENSOR_BRIGHTNESS,
+    Edit.SHARPNESS: Edit.TENSOR_SHARPNESS,
+}
+_ON_TENSORS = _ON_GREY_TENSORS | {
     Edit.CONTRAST: Edit.TENSOR_CONTRAST,
     Edit.SATURATION: Edit.TENSOR_SATURATION,
     Edit.HUE: Edit.TENSOR_HUE,
@@ -47,7 +51,8 @@ _ON_TENSORS: dict[int, Edit] = {
 
 def _kind_for(chain: Chain, kind: int) -> int:
     """torchvision has other arithmetic for the colours of a tensor than for a PIL image's."""
-    return _ON_TENSORS.get(kind, kind) if chain.is_tensor and chain.channels == 3 else kind
+    kinds = _ON_TENSORS if chain.channels == 3 else _ON_GREY_TENSORS
+    return kinds.get(kind, kind) if chain.is_tensor else kind
 
 
 def _type_of(chain: Chain) -> type:
@@ -161,7 +166,8 @@ def _fixed(kind: Edit, attribute: str = "", least: float = 0, most: float = np.i
         values = (float(getattr(fn, attribute)),) if attribute else ()
         if not all(least <= value <= most for value in values):
             raise Refusal(f"its {attribute} is out of range")
-        return rules.recoloured(chain, steps.FixedEdit(kind, values), fn.p)
+        edit = steps.FixedEdit(Edit(_kind_for(chain, kind)), values)
+        return rules.recoloured(chain, edit, fn.p)
 
     return rule
 

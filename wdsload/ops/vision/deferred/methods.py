@@ -59,8 +59,8 @@ def _convert(look: Look, mode: object = None, *others: Any, **options: Any) -> L
 
 
 def _crop(look: Look, box: Any = None) -> Look | None:
-    if not _are_modest(box, 4):
-        return None
+    if not _are_modest(box, 4) or any(edge % 1 == 0.5 for edge in box):
+        return None  # Pillow's versions round a half differently
     left, top, right, bottom = map(round, box)
     size = as_size((right - left, bottom - top))
     return size and look.cropped(left, top, *size)
