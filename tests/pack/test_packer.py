@@ -176,7 +176,7 @@ def test_overwrite_removes_the_old_dataset_and_nothing_else(out, tmp_path):
     [
         ["train-000000.tar"],
         ["00000.tar", "00000_stats.json", "00000.parquet", "sizes.json"],
-        ["part1.tar.gz", "shardindex.json"],
+        ["part001.tar.gz", "shardindex.json"],
         ["wdsload.unfinished", "val-000000.tar"],
     ],
 )
@@ -205,6 +205,15 @@ def test_compressed_shards_are_another_dataset(photos, out, ending):
     (out / f"00000.{ending}").write_bytes(b"theirs")
     assert run("pack", "folder", photos, out) == 2
     assert [path.read_bytes() for path in out.glob("0*")] == [b"theirs"]
+
+
+def test_overwrite_keeps_archives_that_only_end_in_a_number(photos, out):
+    out.mkdir(exist_ok=True)
+    archives = {"train2017.tar.zst", "2024.tar", "backup-2024-01.tar.gz"}
+    for name in archives | {"00000.tar", "old-0001.tgz"}:
+        (out / name).write_bytes(b"theirs")
+    assert run("pack", "folder", photos, out, "--overwrite") == 0
+    assert {path.name for path in out.glob("*.t*") if path.read_bytes() == b"theirs"} == archives
 
 
 def test_a_users_file_is_not_replaced_by_a_stored_one(out):
