@@ -27,11 +27,11 @@ def _load() -> str | None:
         return "WDSLOAD_NO_KERNEL is set. For the fast path, unset it"
     try:
         kernel = importlib.import_module("wdsload.native._kernel")
+        kernel.follow_pillow(tuple(map(int, PIL.__version__.split(".")[:2])) >= (13, 1))
     except ModuleNotFoundError:
         return f"it was not built. For the fast path, {HOW_TO_BUILD}"
-    except ImportError as error:
+    except (ImportError, AttributeError) as error:  # the second, if it is from an older checkout
         return f"it does not load ({error}). For the fast path, {HOW_TO_BUILD}"
-    kernel.follow_pillow(tuple(map(int, PIL.__version__.split(".")[:2])) >= (13, 1))
     return None
 
 
