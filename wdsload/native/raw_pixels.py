@@ -24,6 +24,25 @@ def samples(opened: Image.Image, data: bytes) -> np.ndarray:
     return np.ascontiguousarray(numbers, numbers.dtype.newbyteorder("="))
 
 
+def for_saving(opened: Image.Image, data: bytes) -> Image.Image:
+    """An image that keeps a mask's numbers when Pillow saves it."""
+    if opened.mode == "L" and opened.format in _READERS:
+        return Image.fromarray(samples(opened, data))
+    return with_whole_palette(opened)
+
+
+def with_whole_palette(image: Image.Image) -> Image.Image:
+    """Pillow saves as few bits as the palette needs, which would wrap an index past its end."""
+    if image.mode != "P":
+        return image
+    colours, mode = image.getpalette(None) or [], image.palette.mode if image.palette else "RGB"
+    lacking = int(np.asarray(image).max(initial=0)) + 1 - len(colours) // len(mode)
+    if lacking > 0:
+        image = image.copy()
+        image.putpalette(colours + [0, 0, 0, 255][: len(mode)] * lacking, mode)
+    return image
+
+
 def check_one_frame(opened: Image.Image) -> None:
     """A TIFF's pages are counted as it is opened."""
     if opened.format not in ("MPO", "TIFF") and (frames := getattr(opened, "n_frames", 1)) > 1:
@@ -93,9 +112,11 @@ def _unpack_png(data: bytes, raw_mode: str) -> np.ndarray:
 
 def _bmp(opened: Image.Image, data: bytes) -> np.ndarray:
     assert isinstance(opened, ImageFile.ImageFile)
-    if str(opened.tile[0].args[0]).startswith("BGR;1"):  # type: ignore[index]
+    codec, _, _, args = opened.tile[0]
+    raw_mode = str(args[0])  # type: ignore[index]
+    if raw_mode.startswith("BGR;1"):
         raise _untrue("a BMP of 16 bits a pixel")
-    return _levels(opened)
+    return _levels(opened, 4 if (codec, raw_mode) == ("raw", "L;4") else 8)
 
 
 def _netpbm(opened: Image.Image, data: bytes) -> np.ndarray:

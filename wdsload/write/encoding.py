@@ -122,6 +122,8 @@ def _refuse_equal_keys(pairs: list[tuple[str, Any]]) -> None:
 def _encode_image(kind: str, value: Any) -> bytes:
     from PIL import Image
 
+    from wdsload.native.raw_pixels import with_whole_palette
+
     image_format = Image.registered_extensions().get(f".{kind}", "")
     if isinstance(value, np.ndarray):
         value = Image.fromarray(_pixels(_array(value), image_format in _LOSSY_FORMATS))
@@ -137,7 +139,7 @@ def _encode_image(kind: str, value: Any) -> bytes:
     if exif := value.info.get("exif"):  # without it, a photo would lose its orientation
         options["exif"] = exif
     file = io.BytesIO()
-    value.save(file, image_format, **options)
+    with_whole_palette(value).save(file, image_format, **options)
     if "transparency" in value.info or value.mode not in _KNOWN_TO_HOLD.get(image_format, ()):
         with Image.open(file) as stored:
             if loss := _loss(value, stored):

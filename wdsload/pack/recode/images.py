@@ -49,9 +49,10 @@ def shrunk_mask(data: bytes, wanted: Size) -> bytes:
     turn = orientation(data)
     with _opened(data) as image:
         stored = _as_decoded(image, wanted, turn)
-        values: Image.Image = image
         if image.format == "PNG" and image.mode not in ("P", "1"):  # Pillow scales some depths
             values = Image.fromarray(native.open_stored(data))
+        else:  # an inverted TIFF is saved inverted again
+            values = image if raw_pixels.is_inverted(image) else raw_pixels.for_saving(image, data)
         return _saved(values.resize(stored, Image.Resampling.NEAREST), image, turn, lossless=True)
 
 

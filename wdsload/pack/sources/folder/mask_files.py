@@ -9,6 +9,7 @@ from PIL import Image
 
 from wdsload import native
 from wdsload.errors import DataError
+from wdsload.native import raw_pixels
 from wdsload.native.orientation import orientation, turned
 from wdsload.pack.checking import measure
 from wdsload.pack.drawn_on import Way, settle
@@ -59,7 +60,8 @@ def as_png(data: bytes, turn: int = 1) -> bytes:
         if image.mode not in _PNG_MODES:
             raise DataError(f"a PNG cannot hold its values (Pillow's mode {image.mode})")
         if turn == 1:
-            image.save(file := io.BytesIO(), "PNG", exif=image.getexif())
+            mask = raw_pixels.for_saving(image, data)
+            mask.save(file := io.BytesIO(), "PNG", exif=image.getexif())
         else:
             turned(_with_stored_values(image, data), turn).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
@@ -68,7 +70,7 @@ def as_png(data: bytes, turn: int = 1) -> bytes:
 def _with_stored_values(image: Image.Image, data: bytes) -> Image.Image:
     """Pillow scales the levels of some depths, and a palette's indices it keeps."""
     if image.mode == "P":
-        return image
+        return raw_pixels.with_whole_palette(image)
     values = native.open_stored(data)
     if values.ndim == 3 and values.dtype != np.uint8:
         raise DataError("it has several channels of 16 bits, so it cannot be turned upright")
