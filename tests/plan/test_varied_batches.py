@@ -124,8 +124,13 @@ def test_a_light_part_of_a_mix_is_not_absent_for_long(varied, light):
     assert max(map(len, "".join(".x"[each] for each in has).split("x"))) <= 100
 
 
-def test_a_thinned_mix_keeps_its_members_and_the_promises(by_class, light):
+def test_an_epoch_of_under_100_steps_keeps_its_run(by_class, light):
     mixed = wdsload.mix([by_class, light], [24, 1], size=2000)
+    assert run_of(mixed.shuffle().batch(24)) >= RUN
+
+
+def test_a_thinned_mix_keeps_its_members_and_the_promises(by_class, light):
+    mixed = wdsload.mix([by_class, light], [24, 1], size=2500)
     shortened, named = (mixed.shuffle(run=run).batch(24) for run in (None, RUN))
     assert run_of(shortened) < RUN / 2
     ours, theirs = (each.load(workers=0) for each in (shortened, named))

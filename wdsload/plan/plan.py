@@ -153,8 +153,10 @@ class Plan(ABC):
     def _varied_run(self, run: int, entries: Entries, source: str = "", lanes: int = 0) -> int:
         """`run`, or a shorter one if many batches would keep their classes or lack a part."""
         lanes = lanes or max(sum(self._batches.sizes), 1)
-        held = min(run, entries.count // lanes)  # no run is longer than a lane
-        if not self._batches.is_batched or held <= runs.FEW_STEPS:
+        steps = entries.count // lanes
+        held = min(run, steps)  # no run is longer than a lane
+        all_come_soon = steps <= runs.MANY_STEPS and not source  # a source has only some rows
+        if not self._batches.is_batched or held <= runs.FEW_STEPS or all_come_soon:
             return run
         limits = [runs.part_limit(entries.selection, lanes)]
         if entries.packs is None:

@@ -15,7 +15,7 @@ _PAIRS = 64
 _MEMBER_PAIRS = 512
 
 FEW_STEPS = 8  # so many alike in a row do no harm
-_MANY_STEPS = 100  # in so many, a class or a part should come
+MANY_STEPS = 100  # in so many, a class or a part should come
 _DRAWS_OF_A_CLASS = math.log(10)  # so many are expected when nine classes in ten come
 _DRAWS_OF_A_PART = math.log(100)
 _PROBES = 2**14
@@ -70,7 +70,7 @@ def part_limit(selection: Selection, lanes: int) -> RunLimit | None:
         return None
     entries = np.linspace(0, selection.count - 1, _PROBES, endpoint=False).astype(np.int64)
     rows = np.bincount(selection.resolve(entries, 0).branch) * (lanes / _PROBES)
-    rows[rows * _MANY_STEPS < _DRAWS_OF_A_PART] = np.inf
+    rows[rows * MANY_STEPS < _DRAWS_OF_A_PART] = np.inf
     if (run := _longest(rows.min(), _DRAWS_OF_A_PART)) is None:
         return None
     problem = f"Pipeline {rows.argmin()} of this mix would be absent from many batches in a row"
@@ -82,7 +82,7 @@ def _longest(rows: float, draws: float) -> int | None:
 
     A row draws anew only when its run ends. None if each single batch has the draws.
     """
-    return None if rows >= draws else max(int(rows * _MANY_STEPS / draws), FEW_STEPS)
+    return None if rows >= draws else max(int(rows * MANY_STEPS / draws), FEW_STEPS)
 
 
 def refusal(limit: RunLimit, run: int, selection: Selection) -> str | None:
