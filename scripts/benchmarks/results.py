@@ -15,7 +15,7 @@ from benchmarks.report import LEAD, Row, Table
 from benchmarks.timing import Turn, medians, timed_feed
 
 WORKERS, BATCH = 2, 16
-_WARM_BATCHES = 24  # more than a loader holds
+_WARM_BATCHES = 150  # results of unequal sizes take so long to touch all of their reused memory
 
 
 def _noise(*shape: int) -> Any:
