@@ -35,6 +35,13 @@ def bmp_of_4_bits():
     return b"BM" + struct.pack("<IHHI", 118 + len(pixels), 0, 0, 118) + header + palette + pixels
 
 
+def gif():
+    mask = Image.fromarray(IDS * 5)
+    mask.putpalette(bytes(range(48)))
+    mask.save(file := io.BytesIO(), "GIF", optimize=False)
+    return file.getvalue()
+
+
 needs_4_bits = pytest.mark.skipif(
     Version(PIL.__version__) < Version("13.1"), reason="older Pillows do not read it"
 )
@@ -47,15 +54,28 @@ def test_a_written_mask_keeps_ids_past_its_palette(tmp_path):
     assert np.array_equal(np.squeeze(mask), WITH_IGNORED)
 
 
+ONE_CHANNEL = [
+    pytest.param("bmp", bmp_with_a_short_palette(), WITH_IGNORED, id="palette"),
+    pytest.param("bmp", bmp_of_4_bits(), IDS, id="4 bits", marks=needs_4_bits),
+    pytest.param("pgm", b"P5 16 16 3\n" + IDS.tobytes(), IDS, id="up to 3"),
+    pytest.param("pbm", b"P4 16 16\n" + np.packbits(IDS % 2).tobytes(), IDS % 2, id="1 bit"),
+    pytest.param("gif", gif(), IDS * 5, id="sparse palette"),
+]
+DEEP = pytest.param("pgm", b"P5 16 16 999\n" + IDS.astype(">u2").tobytes(), IDS, id="up to 999")
+THREE_CHANNELS = pytest.param("ppm", b"P6 16 16 3\n" + IDS.repeat(3).tobytes(), IDS, id="colour")
+
+
+@pytest.mark.parametrize("ending, data, ids", [*ONE_CHANNEL, DEEP])
+def test_a_shrunk_shard_keeps_its_masks_ids(tmp_path, ending, data, ids):
+    with wdsload.ShardWriter(tmp_path / "in") as writer:
+        writer.write({"__key__": "a", "jpg": Image.new("RGB", (16, 16)), f"mask.{ending}": data})
+    assert run("pack", "shards", tmp_path / "in", tmp_path / "out", "--short-side", 8) == 0
+    shrunk = wdsload.open(tmp_path / "out").decode(mask=(f"mask.{ending}", decoders.mask))
+    assert np.array_equal(np.squeeze(shrunk[0]["mask"]), ids[::2, ::2])
+
+
+@pytest.mark.parametrize("ending, data, ids", [*ONE_CHANNEL, THREE_CHANNELS])
 @pytest.mark.parametrize("step", [1, 2])
-@pytest.mark.parametrize(
-    "ending, data, ids",
-    [
-        pytest.param("bmp", bmp_with_a_short_palette(), WITH_IGNORED, id="palette"),
-        pytest.param("bmp", bmp_of_4_bits(), IDS, id="4 bits", marks=needs_4_bits),
-        pytest.param("pgm", b"P5 16 16 3\n" + IDS.tobytes(), IDS, id="up to 3"),
-    ],
-)
 def test_a_packed_mask_keeps_its_ids(tmp_path, ending, data, ids, step):
     photos, masks, out = (tmp_path / name for name in ("photos", "masks", "out"))
     photos.mkdir()

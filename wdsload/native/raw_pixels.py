@@ -26,9 +26,10 @@ def samples(opened: Image.Image, data: bytes) -> np.ndarray:
 
 def for_saving(opened: Image.Image, data: bytes) -> Image.Image:
     """An image that keeps a mask's numbers when Pillow saves it."""
-    if opened.mode == "L" and opened.format in _READERS:
-        return Image.fromarray(samples(opened, data))
-    return with_whole_palette(opened)
+    if opened.mode == "P" or opened.format not in _READERS:
+        return with_whole_palette(opened)
+    numbers = samples(opened, data)
+    return opened if np.array_equal(numbers, np.asarray(opened)) else Image.fromarray(numbers)
 
 
 def with_whole_palette(image: Image.Image) -> Image.Image:

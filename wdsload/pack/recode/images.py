@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, TiffImagePlugin
+from PIL import ExifTags, Image, ImageChops, TiffImagePlugin
 
 from wdsload import native
 from wdsload.errors import DataError
@@ -49,10 +49,9 @@ def shrunk_mask(data: bytes, wanted: Size) -> bytes:
     turn = orientation(data)
     with _opened(data) as image:
         stored = _as_decoded(image, wanted, turn)
-        if image.format == "PNG" and image.mode not in ("P", "1"):  # Pillow scales some depths
-            values = Image.fromarray(native.open_stored(data))
-        else:  # an inverted TIFF is saved inverted again
-            values = image if raw_pixels.is_inverted(image) else raw_pixels.for_saving(image, data)
+        values = image if image.mode == "1" else raw_pixels.for_saving(image, data)
+        if raw_pixels.is_inverted(image) and image.mode == "L":  # saving inverts it again
+            values = ImageChops.invert(values)
         return _saved(values.resize(stored, Image.Resampling.NEAREST), image, turn, lossless=True)
 
 
@@ -169,6 +168,8 @@ def _saved(small: Image.Image, old: Image.Image, turn: int, *, lossless: bool) -
         exif[ExifTags.Base.Orientation] = turn
     if not lossless:
         options["quality"] = _QUALITY
+    elif kind == "GIF":
+        options["optimize"] = False  # or Pillow numbers the palette anew
     elif kind == "WEBP":
         options |= {"lossless": True, "exact": True}
     small.save(file := io.BytesIO(), kind, **options)
