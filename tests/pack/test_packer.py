@@ -176,7 +176,7 @@ def test_overwrite_removes_the_old_dataset_and_nothing_else(out, tmp_path):
     [
         ["train-000000.tar"],
         ["00000.tar", "00000_stats.json", "00000.parquet", "sizes.json"],
-        ["part001.tar.gz", "shardindex.json"],
+        ["part0.tar.gz", "shardindex.json"],
         ["wdsload.unfinished", "val-000000.tar"],
     ],
 )
@@ -209,8 +209,8 @@ def test_compressed_shards_are_another_dataset(photos, out, ending):
 
 def test_overwrite_keeps_archives_that_only_end_in_a_number(photos, out):
     out.mkdir(exist_ok=True)
-    archives = {"train2017.tar.zst", "2024.tar", "backup-2024-01.tar.gz"}
-    for name in archives | {"00000.tar", "old-0001.tgz"}:
+    archives = {"train2017.tar.zst", "2024.tar", "images_001.tar.gz", "n01440764.tar"}
+    for name in archives | {"00000.tar", "old-000.tgz", "old-099.tgz", "old-100.tgz"}:
         (out / name).write_bytes(b"theirs")
     assert run("pack", "folder", photos, out, "--overwrite") == 0
     assert {path.name for path in out.glob("*.t*") if path.read_bytes() == b"theirs"} == archives

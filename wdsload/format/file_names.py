@@ -9,7 +9,7 @@ SELECTION_PARTS = "selection.parts"  # the folder of an unfinished `wdsload sele
 
 _TAR_NAME = re.compile(r"[^.].*\.(tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz|zst))", re.IGNORECASE | re.S)
 _NUMBERED = re.compile(r"[^.]*\d\.t.*", re.IGNORECASE)
-_COUNTED = re.compile(r"([^.]*[^.\d])?0\d{2,}\.t.*", re.IGNORECASE)
+_NUMBER = re.compile(r"\d+(?=\.)")
 
 
 def is_tar_name(url: str) -> bool:
@@ -21,6 +21,7 @@ def is_numbered_tar(name: str) -> bool:
     return bool(_NUMBERED.fullmatch(name))
 
 
-def is_surely_a_shard(name: str) -> bool:
-    """Its number is padded with zeros. train2017.tar may be someone's only copy of an archive."""
-    return is_tar_name(name) and bool(_COUNTED.fullmatch(name))
+def series_of_shards(names: set[str]) -> set[str]:
+    """The tars that count from 0. train2017.tar may be someone's only copy of an archive."""
+    tars = filter(is_numbered_tar, filter(is_tar_name, names))
+    return {tar for tar in tars if _NUMBER.sub(lambda n: "0" * len(n[0]), tar, 1) in names}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from wdsload.errors import DataError, NotFoundError, StorageError, UsageError
 from wdsload.format import manifest, origins
 from wdsload.format.checked_json import read_if_whole
-from wdsload.format.file_names import is_surely_a_shard, is_tar_name
+from wdsload.format.file_names import is_tar_name, series_of_shards
 from wdsload.format.index import INDEX_SUFFIX
 from wdsload.format.manifest import MANIFEST_NAME, OWN_MANIFEST_NAME, UNFINISHED_NAME, Split
 from wdsload.format.origins import ORIGINS_NAME
@@ -208,7 +208,7 @@ class Destination:
         if self._in_place:
             shards |= self._in_place.shards
         elif not shards:
-            shards = set(filter(is_surely_a_shard, present))
+            shards = series_of_shards(present)
         for shard in shards:
             stem = shard.partition(".")[0]
             names |= {shard, shard + INDEX_SUFFIX, *_COUNT_FILES, f"{shard}.idx", f"{stem}.idx"}
