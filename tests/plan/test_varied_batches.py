@@ -129,6 +129,12 @@ def test_an_epoch_of_under_100_steps_keeps_its_run(by_class, light):
     assert run_of(mixed.shuffle().batch(24)) >= RUN
 
 
+def test_buckets_make_an_epoch_long(varied, light):
+    mixed = wdsload.mix([varied, light.select(slice(100))]).shuffle()
+    assert run_of(mixed.batch(80)) >= RUN
+    assert run_of(mixed.bucket(lambda sample: sample["index"] % 8, 10)) < RUN * 0.9
+
+
 def test_a_thinned_mix_keeps_its_members_and_the_promises(by_class, light):
     mixed = wdsload.mix([by_class, light], [24, 1], size=2500)
     shortened, named = (mixed.shuffle(run=run).batch(24) for run in (None, RUN))

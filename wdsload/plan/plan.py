@@ -155,7 +155,8 @@ class Plan(ABC):
         lanes = lanes or max(sum(self._batches.sizes), 1)
         steps = entries.count // lanes
         held = min(run, steps)  # no run is longer than a lane
-        all_come_soon = steps <= runs.MANY_STEPS and not source  # a source has only some rows
+        # A blend's source or a bucket has only some of the rows, so it lasts more steps.
+        all_come_soon = steps <= runs.MANY_STEPS and not source and len(self._batches.sizes) == 1
         if not self._batches.is_batched or held <= runs.FEW_STEPS or all_come_soon:
             return run
         limits = [runs.part_limit(entries.selection, lanes)]
