@@ -102,7 +102,7 @@ def test_a_peer_gives_nearly_our_pixels(name, settings):
 
 @pytest.mark.parametrize(
     ("name", "chain"),
-    [(name, "train") for name in PEERS]
+    [(name, "train") for name in [*PEERS, "albumentations"]]
     + [(name, chain) for name in PEERS[:2] for chain in ("lambda", "trivial", "jitter")],
 )
 def test_a_peer_gives_batches_like_ours(name, chain, settings):

@@ -116,7 +116,7 @@ def webdataset(job: Job, workers: int) -> Iterator[Feed]:
 
 def albumentations(job: Job, workers: int) -> contextlib.AbstractContextManager[Feed]:
     """webdataset's reading, with OpenCV's decoder and operations."""
-    prepare = recipe_peers.albumentations_chain(job.chain)
+    prepare = recipe_peers.albumentations_chain(FOR_PEERS.get(job.chain, job.chain))
     return from_dataloader(webdataset_loader(job, workers, prepare=prepare), workers)
 
 
@@ -194,7 +194,7 @@ def dali(job: Job, workers: int) -> Iterator[Feed]:
         )
         labels = fn.cast(digit[0], dtype=types.INT64) - ord("0")
         if job.chain in RECIPES:
-            outputs = recipe_peers.dali_graph(job.chain, data, digit)
+            outputs = recipe_peers.dali_graph(FOR_PEERS.get(job.chain, job.chain), data, digit)
             return tuple(outputs) if job.target != "cls" else (*outputs, labels)
         if job.chain == "train":
             images = fn.decoders.image_random_crop(data, **decoding)

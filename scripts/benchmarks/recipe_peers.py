@@ -95,7 +95,8 @@ def albumentations_chain(recipe: str) -> Callable[..., Any]:
     import cv2
 
     cv2.setNumThreads(0)  # as its documentation advises in DataLoader workers
-    is_linear = recipe in ("convert", "segmentation")
+    recipe = "convert" if recipe == "train" else recipe
+    is_linear = recipe in ("convert", "eval", "segmentation")
     mode = cv2.INTER_LINEAR if is_linear else cv2.INTER_CUBIC
     resizing = {"interpolation": mode, "area_for_downscale": "image"}
 
@@ -115,13 +116,13 @@ def albumentations_chain(recipe: str) -> Callable[..., Any]:
         )
 
     chains = {
-        "timm-eval": lambda: [chain(A.SmallestMaxSize(256, **resizing), A.CenterCrop(224, 224))],
+        "eval": lambda: [chain(A.SmallestMaxSize(256, **resizing), A.CenterCrop(224, 224))],
         "clip": lambda: [chain(cropped(224, _CROPS["clip"])[0])],
         "simclr": lambda: [distorted(224, _CROPS["simclr"], 0.5, 0.2, BLUR_TAPS)],
         "dino": lambda: [distorted(*view) for view in DINO_VIEWS],
         "convert": lambda: [chain(*cropped(224, _CROPS["convert"]))],
         "segmentation": lambda: [chain(*cropped(SEGMENTATION_SIDE, SEGMENTATION_AREA))],
-    }[recipe]()
+    }[recipe.removeprefix("timm-")]()
 
     def prepare(sample: tuple[bytes, bytes]) -> Any:
         image = cv2.imdecode(np.frombuffer(sample[0], np.uint8), cv2.IMREAD_COLOR_RGB)

@@ -7,10 +7,10 @@ from benchmarks.data import CORES, Settings
 from benchmarks.jobs import Job
 from benchmarks.race import entrants, race
 from benchmarks.recipe_peers import IN_ALBUMENTATIONS, IN_DALI, IN_FFMPEG
+from benchmarks.recipes import FOR_PEERS
 from benchmarks.report import Table
 
-_PEERS = [name for name in PEERS if name != "albumentations"]
-_ALL = ["wdsload", *_PEERS]
+_ALL = ["wdsload", *PEERS]
 _FOR_ANY_CHAIN = ["wdsload", "webdataset", "torchvision", "spdl+torchvision"]
 _TRAIN = "RandomResizedCrop(224), flip and Normalize to float32"
 _RECIPE = "crop, flip, {}, Normalize, RandomErasing and a tokenized caption"
@@ -22,7 +22,7 @@ RACES = {
     "eval": ("photos", _ALL, 64, {"eval": "Resize(256), CenterCrop(224) and Normalize"}),
     "large": (
         "large",
-        ["wdsload", "wdsload scaled (inexact)", *_PEERS],
+        ["wdsload", "wdsload scaled (inexact)", *PEERS],
         max(8, CORES),
         {"train": f"{_TRAIN}, on 12-megapixel JPEGs"},
     ),
@@ -75,6 +75,7 @@ def run_recipes(names: list[str], settings: Settings) -> Iterator[Table]:
             is_large = name in ("dino", "dino-compiled", "segmentation")
             batch = 2 if settings.quick else 16 if is_large else 64
             job = Job(settings.shards("photos", masks=name == "segmentation"), name, batch)
-            able = [each for each in everyone if name in can_run.get(each.name, names)]
+            theirs = FOR_PEERS.get(name, name)
+            able = [each for each in everyone if theirs in can_run.get(each.name, [theirs])]
             rows = race(able, job, settings)
             yield Table(f"{RECIPE_TITLES[name]} ({describe(job)})", rows)
