@@ -52,7 +52,7 @@ def test_buckets_are_held_within_a_small_look_ahead_and_say_what_would_do(tiny, 
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 36 * 2**20  # with the plan and the indexes; with no limit, it is over 60 MiB
+    assert peak < 45 * 2**20  # 33 to 37 with the plan and the indexes; over 60 with no limit
     enough = caplog.text.partition("lookahead='")[2].partition("'")[0]
     caplog.clear()
     counts, least = traffic.bucketed(tiny, lookahead=enough)
