@@ -22,7 +22,7 @@ import wdsload
 from benchmarks import jobs, recipe_peers, tensor_chains
 from benchmarks.data import CORES
 from benchmarks.jobs import MEAN, SIDE, STD, Feed, Job
-from benchmarks.recipes import FOR_PEERS, RECIPES
+from benchmarks.recipes import RECIPES
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the network for its version
 
@@ -83,8 +83,7 @@ def webdataset_loader(job: Job, workers: int, *, repeat: bool = True, prepare: A
     urls = job.shards.tars
     if job.endpoint:
         urls = [f"{job.endpoint}/{job.remote_folder}/{Path(tar).name}" for tar in urls]
-    chain = FOR_PEERS.get(job.chain, job.chain)
-    functions = [jobs.pillow_chain(chain, as_bytes=job.device is not None), None]
+    functions = [jobs.pillow_chain(job.peers_chain, as_bytes=job.device is not None), None]
     if job.has_captions:
         functions.append(jobs.caption_tokens())
     dataset = wds.WebDataset(urls, shardshuffle=len(urls) if job.shuffle else False)
@@ -116,7 +115,7 @@ def webdataset(job: Job, workers: int) -> Iterator[Feed]:
 
 def albumentations(job: Job, workers: int) -> contextlib.AbstractContextManager[Feed]:
     """webdataset's reading, with OpenCV's decoder and operations."""
-    prepare = recipe_peers.albumentations_chain(FOR_PEERS.get(job.chain, job.chain))
+    prepare = recipe_peers.albumentations_chain(job.peers_chain)
     return from_dataloader(webdataset_loader(job, workers, prepare=prepare), workers)
 
 
@@ -194,7 +193,7 @@ def dali(job: Job, workers: int) -> Iterator[Feed]:
         )
         labels = fn.cast(digit[0], dtype=types.INT64) - ord("0")
         if job.chain in RECIPES:
-            outputs = recipe_peers.dali_graph(FOR_PEERS.get(job.chain, job.chain), data, digit)
+            outputs = recipe_peers.dali_graph(job.peers_chain, data, digit)
             return tuple(outputs) if job.target != "cls" else (*outputs, labels)
         if job.chain == "train":
             images = fn.decoders.image_random_crop(data, **decoding)

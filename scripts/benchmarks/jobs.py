@@ -22,6 +22,11 @@ class Job:
     endpoint: str | None = None  # of an S3 server that has the shards under `remote_folder`
 
     @property
+    def peers_chain(self) -> str:
+        """Peers do not get wdsload's help, so they run another case's recipe."""
+        return "dino" if self.chain == "dino-compiled" else self.chain
+
+    @property
     def has_captions(self) -> bool:
         return self.chain in ("trivial", "jitter")
 

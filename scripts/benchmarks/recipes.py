@@ -135,8 +135,6 @@ def segmentation() -> Any:
     )
 
 
-# Peers do not get wdsload's help, so they run another case's recipe.
-FOR_PEERS = {"dino-compiled": "dino"}
 RECIPES: dict[str, Callable[[], Any]] = {
     "timm": timm_train,
     "timm-eval": timm_eval,

@@ -12,7 +12,6 @@ from benchmarks.jobs import SIDE, Job
 from benchmarks.recipes import (
     BLUR_TAPS,
     DINO_VIEWS,
-    FOR_PEERS,
     JITTER,
     MEAN,
     SEGMENTATION_AREA,
@@ -68,7 +67,7 @@ def sample_maker(job: Job) -> Callable[..., Any]:
     from torchvision import tv_tensors
     from torchvision.io import decode_image
 
-    views = _views(FOR_PEERS.get(job.chain, job.chain))
+    views = _views(job.peers_chain)
     tokenize = jobs.caption_tokens() if job.has_captions else None
 
     def decoded(data: Any, mode: str) -> Any:

@@ -7,7 +7,6 @@ from benchmarks.data import CORES, Settings
 from benchmarks.jobs import Job
 from benchmarks.race import entrants, race
 from benchmarks.recipe_peers import IN_ALBUMENTATIONS, IN_DALI, IN_FFMPEG
-from benchmarks.recipes import FOR_PEERS
 from benchmarks.report import Table
 
 _ALL = ["wdsload", *PEERS]
@@ -75,7 +74,7 @@ def run_recipes(names: list[str], settings: Settings) -> Iterator[Table]:
             is_large = name in ("dino", "dino-compiled", "segmentation")
             batch = 2 if settings.quick else 16 if is_large else 64
             job = Job(settings.shards("photos", masks=name == "segmentation"), name, batch)
-            theirs = FOR_PEERS.get(name, name)
+            theirs = job.peers_chain
             able = [each for each in everyone if theirs in can_run.get(each.name, [theirs])]
             rows = race(able, job, settings)
             yield Table(f"{RECIPE_TITLES[name]} ({describe(job)})", rows)
