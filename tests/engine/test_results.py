@@ -1,6 +1,6 @@
 """Large results reach the user in the memory that a worker wrote, and stay as they are."""
 
-import gc
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -19,6 +19,7 @@ import wdsload
 from tests.support import datasets
 from tests.support.images import picture
 from tests.support.promises import check_promises
+from tests.support.resources import descriptors
 from wdsload.engine import blocks
 from wdsload.engine.mailbox import Mailbox
 
@@ -79,9 +80,13 @@ def assert_same(found, expected):
 
 def shared_sizes():
     """The memory that each of the loader's files takes, by its inode."""
-    files = [each for each in Path("/proc/self/fd").iterdir() if each.exists()]
-    found = [each.stat() for each in files if "memfd:wdsload" in os.readlink(each)]
-    return {each.st_ino: 512 * each.st_blocks for each in found}
+    sizes = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # closed since it was listed
+            if "memfd:wdsload" in os.readlink(link):
+                status = link.stat()
+                sizes[status.st_ino] = 512 * status.st_blocks
+    return sizes
 
 
 def shared_bytes(batch):
@@ -147,11 +152,10 @@ def test_memory_goes_back_when_the_user_lets_go_of_an_epoch(data):
 
 
 def test_kept_batches_hold_no_descriptor_after_close(data):
-    gc.collect()
-    before = len(os.listdir("/proc/self/fd"))
+    before = descriptors()
     with data.repeat(8).transform("x", filled).batch(8).load(workers=1) as loader:
         last = list(loader)[-1]
-    assert len(os.listdir("/proc/self/fd")) == before
+    assert not descriptors() - before
     assert torch.equal(last["x"][-1], filled(47))
 
 

@@ -1,7 +1,6 @@
 """User code: in worker processes, reproducible, and leaving nothing behind."""
 
 import contextlib
-import gc
 import multiprocessing
 import os
 import pickle
@@ -20,6 +19,7 @@ import torch
 import wdsload
 from tests.support import datasets
 from tests.support.promises import run_job
+from tests.support.resources import resources
 from tests.support.warm import warm_python
 
 
@@ -31,13 +31,6 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def data(folder):
     return wdsload.open(folder).decode(label="cls", x="npy")
-
-
-def resources():
-    process = psutil.Process()
-    workers = [p.pid for p in process.children() if "resource_tracker" not in str(p.cmdline())]
-    shared = [each.path for each in process.memory_maps() if "memfd:wdsload" in each.path]
-    return set(threading.enumerate()), workers, shared, process.num_fds()
 
 
 def test_a_lambda_gives_the_same_under_fork_spawn_and_no_workers(data):
@@ -135,11 +128,10 @@ def test_nothing_is_left_behind(data, user_code, ending):
     data = data.repeat(1 if ending == "last batch" else 10**6)
     data = data.map(lambda sample: sample) if user_code else data
     loader = data.batch(10).load(workers=2, start_method="fork")  # others stay until `close`
-    gc.collect()
     before = resources()
     if ending == "break":
         for _ in loader:
-            assert resources() != before
+            assert resources() - before
             break
     elif ending == "error":
         with pytest.raises(ZeroDivisionError):
@@ -151,7 +143,7 @@ def test_nothing_is_left_behind(data, user_code, ending):
             next(batches)
         if ending == "close":
             loader.close()
-    assert resources() == before
+    assert not resources() - before
 
 
 SLOW_JOB = """
