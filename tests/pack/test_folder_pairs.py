@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 import wdsload
+from tests.pack.test_folder_splits import follow
 from tests.support.packing import make_tree, picture, read_metadata, read_samples, run
 from tests.support.raw_sources import pack, refusal
 
@@ -71,9 +72,31 @@ def test_a_folder_of_files_with_the_samples_names_gets_its_flag(tmp_path, capsys
     assert {s["label.json"] for s in read_samples(out).values()} == {b"[0]", b"[1]"}
 
 
-def test_pairs_that_pass_for_classes_get_their_flag(tmp_path, capsys):
-    source = make_tree(tmp_path / "in", ["HR/1.jpg", "HR/2.jpg", "LR/1x4.jpg", "LR/2x4.jpg"])
-    pack("folder", source, tmp_path / "out")
-    flags = capsys.readouterr().err.partition("pairs, add: ")[2].partition("\n")[0].split()
-    samples = read_samples(pack("folder", source, tmp_path / "out", *flags))
-    assert [sample.keys() for sample in samples.values()] == [{"jpg", "pair.jpg"}] * 2
+@pytest.mark.parametrize("split", ["", "train/"])
+@pytest.mark.parametrize(
+    ("files", "fields"),
+    [
+        (["HR/{}.jpg", "LR/{}x4.jpg"], {"jpg", "pair.jpg"}),
+        (["noisy/{}.jpg", "target/{}.jpg"], {"jpg", "pair.jpg"}),
+        (["sharp/{}.jpg", "blur/{}.jpg", "depth/{}.jpg"], {"jpg", "pair.jpg", "pair1.jpg"}),
+    ],
+)
+def test_pairs_are_not_taken_for_classes_unless_they_are_called_so(
+    tmp_path, capsys, split, files, fields
+):
+    source = make_tree(tmp_path / "in", [split + name.format(n) for name in files for n in (1, 2)])
+    follow(refusal(capsys, "folder", source, tmp_path / "out"))
+    assert [sample.keys() for sample in read_samples(tmp_path / "out").values()] == [fields] * 2
+    classed = pack("folder", source, tmp_path / "classes", "--classes")
+    assert len(read_metadata(classed)["classes"]) == len(files)
+
+
+def test_classes_that_share_a_few_names_are_no_pairs(tmp_path):
+    names = [f"high/{n}.jpg" for n in "abc"] + [f"low/{n}.jpg" for n in "cde"]
+    out = pack("folder", make_tree(tmp_path / "in", names), tmp_path / "out")
+    assert read_metadata(out)["classes"] == ["high", "low"]
+
+
+def test_the_way_out_of_false_classes_holds_beside_another_flag(tmp_path, capsys):
+    source = make_tree(tmp_path / "in", ["HR/1.jpg", "LR/1.jpg"])
+    assert "add --classes" in refusal(capsys, "folder", source, tmp_path / "out", "--kind", "image")

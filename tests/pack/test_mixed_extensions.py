@@ -1,6 +1,7 @@
 """Naming one extension takes the files that stand in its place, and no others."""
 
 import json
+import re
 
 import pytest
 
@@ -73,11 +74,24 @@ def test_a_function_gets_only_the_format_that_it_named(tmp_path):
     assert {sample["raw"] for sample in data.decode(raw=("jpg?", bytes))} == {picture(0), None}
 
 
-def test_a_pattern_says_what_it_leaves_of_other_programs_lists(tmp_path, caplog):
-    data = written(tmp_path / "a", {"0.jpg": 8, "1.png": 9})
-    assert widths(data.decode(images="*.jpg")[0]["images"]) == [8]
-    assert "'*.jpg;*.png'" in caplog.text
-    caplog.clear()
-    data.decode(images="*.jpg?")
-    written(tmp_path / "b", {"0.jpg": 8, "0.png": 9}).decode(frames="*.jpg")
-    assert not caplog.text
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [{"0.jpg": 8, "1.png": 9}],
+        [{"0.jpg": 8, "1.png": 9}, {"0.jpg": 8, "1.jpg": 9}, {"0.jpg": 8}],
+        [{"0.jpg": 8, "1.png": 9, "2.webp": 10}],
+    ],
+)
+def test_a_pattern_may_not_thin_other_programs_lists_unless_it_says_so(tmp_path, samples):
+    data = written(tmp_path, *samples)
+    with pytest.raises(wdsload.UsageError, match=r"such as 1\.png") as caught:
+        data.decode(images="*.jpg")
+    whole, lenient = re.findall("write '(.*?)'", str(caught.value))
+    assert widths(data.decode(images=whole)[0]["images"]) == [*samples[0].values()]
+    assert widths(data.decode(images=lenient)[0]["images"]) == [8]
+
+
+def test_a_pattern_leaves_the_masks_beside_its_frames(tmp_path):
+    first = {"0.jpg": 8, "0.png": 9}
+    data = written(tmp_path, first | {"1.jpg": 10, "1.png": 11}, first, first)
+    assert widths(data.decode(frames="*.jpg")[0]["frames"]) == [8, 10]

@@ -341,11 +341,33 @@ def test_stray_quotes_between_bars_are_text(tmp_path):
     assert texts == [b'"Hi," he said', b'"Opens here', b'closes here"']
 
 
-def test_a_text_table_without_a_header_keeps_its_first_row(tmp_path, capsys):
-    source = write(tmp_path / "a.csv", "3,Stocks fall on weak news\n4,A new chip is out\n")
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [
+        ("3,Stocks fall on weak news\n4,A new chip is out\n", "label,text"),
+        ("Stocks fall on weak news\nA new chip is out\n", "text"),
+        ("apple\npear\n", "text"),
+        ("good film,pos\nawful,neg\n", "text,label"),
+    ],
+)
+def test_a_text_table_without_a_header_keeps_its_first_row(tmp_path, capsys, rows, columns):
+    source = write(tmp_path / "a.csv", rows)
     assert "--columns" in refusal(capsys, "table", source, tmp_path / "out", "--no-files")
-    out = pack("table", source, tmp_path / "out", "--no-files", "--columns", "label,text")
+    out = pack("table", source, tmp_path / "out", "--no-files", "--columns", columns)
     assert counts(out) == {"train": 2}
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags"),
+    [
+        ("prompt,response\nWhat is two and two?,Four\n", []),
+        ("Word,Use Count\napple,3\n", []),
+        ("english,french\ncat,chat\n", ["--text", "french"]),
+    ],
+)
+def test_a_header_shows_by_its_names_or_by_a_flag(tmp_path, rows, flags):
+    out = pack("table", write(tmp_path / "a.csv", rows), tmp_path / "out", "--no-files", *flags)
+    assert counts(out) == {"train": 1}
 
 
 def test_a_second_label_column_is_not_dropped(tmp_path, capsys):

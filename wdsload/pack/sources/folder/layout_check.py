@@ -114,10 +114,13 @@ class LayoutCheck:
             cause = f"of the folders {some(sorted(tops))}, only some are splits"
             if len(named) == len(tops):
                 cause = f"several of the folders {some(sorted(tops))} are named for one split"
-            self._refuse(cause, self._command(named), "To pack the splits alone, run")
+            self._refuse(
+                cause, self._command(named), "To pack the splits alone, run", of_splits=True
+            )
         if len(tops) <= _FEW_CLASSES and (paired := self._held_out_pairs(tops)):
             cause = f"the folders {some(list(paired))} look like splits"
-            self._refuse(cause, self._command(SplitFolder(s, f"{n}/") for n, s in paired.items()))
+            command = self._command(SplitFolder(s, f"{n}/") for n, s in paired.items())
+            self._refuse(cause, command, of_splits=True)
         inside = defaultdict(set)
         for folder in self.placed:
             if folder.count("/") > 1:
@@ -129,7 +132,8 @@ class LayoutCheck:
             command = self._command([SplitFolder(names[name], f"*/{name}/") for name in names])
             if len(tops) == 1:
                 command = self._one_level_down(tops.pop())
-            self._refuse(f"the splits {some(list(names))} lie below its top folders", command)
+            cause = f"the splits {some(list(names))} lie below its top folders"
+            self._refuse(cause, command, of_splits=True)
 
     def _held_out_pairs(self, tops: set[str]) -> dict[str, str]:
         """The split of each folder that is named as held out, and of the one it is held from."""
@@ -185,8 +189,8 @@ class LayoutCheck:
             line = shlex.join(["wdsload", "pack", *command, "--overwrite"])
             log.warning("the labels beside the %ss are not packed. %s: %s", self.what, step, line)
 
-    def report_pairs(self, files: Sequence[str]) -> None:
-        """Sharp and blurred photos of the same names may also be meant as classes."""
+    def refuse_pairs(self, files: Sequence[str]) -> None:
+        """A photo's blurred copy would be a sample of another class."""
         names = sorted({place.class_name for place in self.placed.values()} - {""})
         if not 1 < len(names) <= _FEW_CLASSES or not (seconds := [*filter(_SECOND.search, names)]):
             return
@@ -194,11 +198,14 @@ class LayoutCheck:
         for folder, _, name in (path.rpartition("/") for path in files):
             if place := self.placed.get(f"{folder}/"):
                 stems[place.class_name].add(without_scale(without_extension(name)))
-        if any(stems[name] & stems[seconds[-1]] for name in names if name != seconds[-1]):
-            log.warning(
-                "the folders %s are packed as classes, but their files have the same names. If "
-                "they are pairs, add: %s",
-                *(some(names), shlex.join(["--with", f"pair={seconds[-1]}", "--overwrite"])),
+        first = next((name for name in names if name not in seconds), names[0])
+        shares = {name: len(stems[name] & stems[first]) / len(stems[name]) for name in seconds}
+        if paired := [name for name in seconds if name != first and shares[name] > 0.5]:
+            pairs = (f"pair{number or ''}={name}" for number, name in enumerate(paired))
+            flags = [word for pair in pairs for word in ("--with", pair)]
+            self._refuse(
+                f"the files of {some(paired)} look like the partners of those in {first}",
+                self._command(self._given_splits(), *flags),
             )
 
     def _refuse_unmatched_classes(self, classes: dict[str, set[str]]) -> None:
@@ -266,9 +273,11 @@ class LayoutCheck:
             return ["table", place("").rstrip("/"), out], step
         return ["table", place(table), out, *_table_flags(Path(place(table)))], step
 
-    def _refuse(self, cause: str, command: list[str], step: str = "Instead, run") -> NoReturn:
+    def _refuse(
+        self, cause: str, command: list[str], step: str = "Instead, run", *, of_splits: bool = False
+    ) -> NoReturn:
         keep = "If its folders really are your classes, add --classes."
-        if self.flags:
+        if self.flags and of_splits:
             keep = f"If all its {self.what}s are for training, add --split train=. to your command."
         raise UsageError(
             f"{self.src}: {cause}, so nothing was written. {keep}\n"

@@ -115,8 +115,8 @@ def _check_layout(
         check.refuse_missed_splits()
     if is_open and not is_wrapper:
         check.refuse_false_classes(lambda: _paired_flag(files))
+        check.refuse_pairs([file.path for file in files.mains])
         check.report_labels_beside()
-        check.report_pairs([file.path for file in files.mains])
         are_many = 4 * (len(files.texts) + len(files.others)) >= len(files.mains)
         if are_many and (flag := _paired_flag(files)):
             log.warning(

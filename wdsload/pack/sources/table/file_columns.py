@@ -27,6 +27,7 @@ _OTHER_MAIN_COLUMN = re.compile(
     r"(.*_)?file_names?|images|(video|audio)(s|_?(file)?_?path)?", re.IGNORECASE
 )
 _MARKER = re.compile("<(?:image|video|audio)>")  # where a conversation shows a file
+_NAME = re.compile(r"[^\W\d][\w-]*( [\w-]+){0,2}")
 _EXAMPLE_ROWS = 200
 _NAME_COLUMNS = "Name its columns, as in --columns path,label"
 
@@ -201,15 +202,22 @@ def _fitting(table: TableCells) -> list[str]:
 
 
 def refuse_row_as_header(table: TableCells) -> None:
-    """Of a CSV of text alone, in which a number beside a sentence is no header."""
-    has_number = any(name.isdigit() and name != str(at) for at, name in enumerate(table.columns))
-    has_sentence = any(len(name.split()) > 3 for name in table.columns)
-    recurs = any(name in cells for name, cells in table.columns.items() if name in table.forms)
-    if table.forms and has_sentence and (has_number or recurs):
-        raise DataError(
-            f"{table.path} has no header: its first line is a row like the others. Name its "
-            "columns, as in --columns label,text."
-        )
+    """Of a CSV of text alone. Only a name above cells that are none shows that it has a header."""
+    if not table.forms or any(_heads(name, cells) for name, cells in table.columns.items()):
+        return
+    names = list(table.columns)
+    raise DataError(
+        f"{table.path}: its first line ({some(names)}) may be a row, and would be lost as the "
+        "header. If it is a row, name the columns, as in --columns label,text. If it is the "
+        f"header, name one of them, as in {shlex.join(['--text', names[-1]])}."
+    )
+
+
+def _heads(name: str, cells: Sequence[Any]) -> bool:
+    filled = [*filter(None, itertools.islice(cells, _EXAMPLE_ROWS))]
+    names = (cell for cell in filled if _NAME.fullmatch(cell.strip()))
+    is_unlike = all(len(cell.split()) > len(name.split()) for cell in names)
+    return bool(filled and _NAME.fullmatch(name)) and is_unlike
 
 
 def _refuse_headless(table: TableCells, pattern: str) -> None:

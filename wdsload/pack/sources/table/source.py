@@ -230,8 +230,9 @@ def _read_splits(
     texts = [_column(table, "--text", args.text, _TEXT_COLUMNS) for table in tables]
     if args.no_files and (holder := next((t for t in tables if t.embedded), None)):
         raise UsageError(f"--no-files: {holder.path} holds files, in {holder.embedded[0]!r}.")
-    for table in tables if args.no_files and not args.columns else ():
-        refuse_row_as_header(table)
+    for table, label, text in zip(tables, labels, texts, strict=True):
+        if args.no_files and not (args.columns or label or text):
+            refuse_row_as_header(table)
     columns = [
         {} if args.no_files else file_columns(table, image(table.split), text)
         for table, text in zip(tables, texts, strict=True)
