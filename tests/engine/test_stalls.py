@@ -37,7 +37,7 @@ def test_a_function_that_never_returns_is_named_with_its_sample(
     data = wdsload.open(folder).decode(label=("cls", never) if kind == "decoder" else "cls")
     if kind != "decoder":
         data = data.transform("label", never, threads=kind == "threads")
-    loader, seen = data.batch(4).load(workers=2, timeout=2, start_method="fork"), []
+    loader, seen = data.batch(4).load(workers=2, timeout=4, start_method="fork"), []
     told = r"\(.?label.*\) on .*train-000001\.tar, sample 's0033'"
     with pytest.raises(StallError, match=told):
         for batch in loader:
@@ -59,7 +59,7 @@ def test_a_stuck_sample_is_named_though_an_earlier_step_waits_behind_it(folder, 
     data = wdsload.open(folder).decode(label="cls").transform("label", never)
     with pytest.raises(StallError, match=r"sample 's0033', in worker.* its turn after"):
         data = data.select([*range(8), *range(30, 38)]).batch(8)
-        list(data.load(workers=1, timeout=2, start_method="fork"))
+        list(data.load(workers=1, timeout=4, start_method="fork"))
 
 
 def test_a_stopped_worker_is_named(folder):

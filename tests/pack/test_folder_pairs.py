@@ -72,29 +72,68 @@ def test_a_folder_of_files_with_the_samples_names_gets_its_flag(tmp_path, capsys
     assert {s["label.json"] for s in read_samples(out).values()} == {b"[0]", b"[1]"}
 
 
-@pytest.mark.parametrize("split", ["", "train/"])
 @pytest.mark.parametrize(
-    ("files", "fields"),
+    ("files", "fields", "splits"),
     [
-        (["HR/{}.jpg", "LR/{}x4.jpg"], {"jpg", "pair.jpg"}),
-        (["noisy/{}.jpg", "target/{}.jpg"], {"jpg", "pair.jpg"}),
-        (["sharp/{}.jpg", "blur/{}.jpg", "depth/{}.jpg"], {"jpg", "pair.jpg", "pair1.jpg"}),
+        ("HR/{} LR/{}x4", "jpg pair.jpg", "train"),
+        ("train/noisy/{} train/target/{}", "jpg pair.jpg", "train"),
+        ("norain/{} rain/{}", "jpg pair.jpg", "train"),
+        ("HR/{} LR/{} bicubic/{}", "jpg pair.jpg pair1.jpg", "train"),
+        ("HR/{} LR/X2/{}x2 LR/X4/{}x4", "jpg pair.jpg pair1.jpg", "train"),
+        ("HQ/cat/{} LQ/cat/{} HQ/dog/{} LQ/dog/{}", "cls jpg pair.jpg", "train"),
+        ("train/HR/{} train/LR/{} test/LR/a{} test/LR/b7{}", "jpg pair.jpg", "train"),
+        (
+            "D_train_HR/{} D_train_LR/X4/{}x4 D_val_HR/8{} D_val_LR/X4/8{}x4",
+            "jpg pair.jpg",
+            "train val",
+        ),
+        (
+            "train/a/sharp/{} train/a/blur/{} train/b/sharp/{} train/b/blur/{} "
+            "test/a/sharp/{} test/a/blur/{}",
+            "cls jpg pair.jpg",
+            "train test",
+        ),
     ],
 )
-def test_pairs_are_not_taken_for_classes_unless_they_are_called_so(
-    tmp_path, capsys, split, files, fields
+def test_pairs_are_refused_as_classes_and_pack_by_the_advice(
+    tmp_path, capsys, files, fields, splits
 ):
-    source = make_tree(tmp_path / "in", [split + name.format(n) for name in files for n in (1, 2)])
-    follow(refusal(capsys, "folder", source, tmp_path / "out"))
-    assert [sample.keys() for sample in read_samples(tmp_path / "out").values()] == [fields] * 2
-    classed = pack("folder", source, tmp_path / "classes", "--classes")
-    assert len(read_metadata(classed)["classes"]) == len(files)
+    names = [f"{name}.jpg".format(n) for name in files.split() for n in (1, 2)]
+    source, out = make_tree(tmp_path / "in", names), tmp_path / "out"
+    follow(refusal(capsys, "folder", source, out))
+    samples = [each for split in splits.split() for each in read_samples(out, split).values()]
+    assert {frozenset(sample) for sample in samples} == {frozenset(fields.split())}
+    stored = [data for sample in samples for field, data in sample.items() if field != "cls"]
+    wanted = [name for name in names if not name.startswith("test/LR")]
+    assert sorted(stored) == sorted((source / name).read_bytes() for name in wanted)
 
 
-def test_classes_that_share_a_few_names_are_no_pairs(tmp_path):
-    names = [f"high/{n}.jpg" for n in "abc"] + [f"low/{n}.jpg" for n in "cde"]
-    out = pack("folder", make_tree(tmp_path / "in", names), tmp_path / "out")
-    assert read_metadata(out)["classes"] == ["high", "low"]
+def test_a_further_partner_gets_a_name_of_its_own(tmp_path, capsys):
+    source = make_tree(tmp_path / "in", ["input/1.jpg", "target/1.jpg", "depth/1.jpg"])
+    follow(refusal(capsys, "folder", source, tmp_path / "out", "--with", "pair=input"))
+    [sample] = read_samples(tmp_path / "out").values()
+    assert sample.keys() == {"jpg", "pair.jpg", "pair1.jpg"}
+
+
+@pytest.mark.parametrize(
+    ("files", "flags"),
+    [
+        ("high/a high/b high/c low/c low/d low/e", []),
+        ("high/1 low/1 medium/1", []),
+        ("Costco/1 Target/1", []),
+        ("high/1 low/1", ["--classes"]),
+    ],
+)
+def test_classes_that_resemble_pairs_stay_classes(tmp_path, files, flags):
+    source = make_tree(tmp_path / "in", [f"{name}.jpg" for name in files.split()])
+    out = pack("folder", source, tmp_path / "out", *flags)
+    assert read_metadata(out)["classes"] == sorted(each.name for each in source.iterdir())
+
+
+def test_naming_the_splits_does_not_excuse_images_outside_the_classes(tmp_path, capsys):
+    source = make_tree(tmp_path / "in", ["a/cat/1.jpg", "b/1.jpg", "b/2.jpg"])
+    flags = "--split", "train=a", "--split", "train=b"
+    assert "2 are not" in refusal(capsys, "folder", source, tmp_path / "out", *flags)
 
 
 def test_the_way_out_of_false_classes_holds_beside_another_flag(tmp_path, capsys):

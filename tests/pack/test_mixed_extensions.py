@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
@@ -74,24 +75,38 @@ def test_a_function_gets_only_the_format_that_it_named(tmp_path):
     assert {sample["raw"] for sample in data.decode(raw=("jpg?", bytes))} == {picture(0), None}
 
 
+def foreign(folder, way, *samples):
+    """As `written`, but with no manifest, and opened in that way."""
+    written(folder, *samples)
+    tar = shutil.copy(next(folder.glob("shards/*.tar")), folder / "theirs.tar")
+    data = wdsload.open(tar, index=way != "streamed")
+    return data.map(dict, threads=True) if way == "late" else data
+
+
+@pytest.mark.parametrize("way", ["indexed", "streamed", "late"])
 @pytest.mark.parametrize(
     "samples",
     [
-        [{"0.jpg": 8, "1.png": 9}],
-        [{"0.jpg": 8, "1.png": 9}, {"0.jpg": 8, "1.jpg": 9}, {"0.jpg": 8}],
         [{"0.jpg": 8, "1.png": 9, "2.webp": 10}],
+        [{"0.jpg": 8, "1.png": 9}, {"0.jpg": 8, "1.jpg": 9}, {"0.jpg": 8}],
+        [{"0.png": 8, "1.jpg": 9}, {"0.jpg": 8}],
+        [{"frame_0.jpg": 8, "frame_1.png": 9}],
+        [{"0.jpg": 8, "0.mask.png": 1, "1.png": 9, "1.mask.png": 1}],
     ],
 )
-def test_a_pattern_may_not_thin_other_programs_lists_unless_it_says_so(tmp_path, samples):
-    data = written(tmp_path, *samples)
-    with pytest.raises(wdsload.UsageError, match=r"such as 1\.png") as caught:
-        data.decode(images="*.jpg")
-    whole, lenient = re.findall("write '(.*?)'", str(caught.value))
-    assert widths(data.decode(images=whole)[0]["images"]) == [*samples[0].values()]
-    assert widths(data.decode(images=lenient)[0]["images"]) == [8]
+def test_a_pattern_may_not_thin_other_programs_lists_unless_it_says_so(tmp_path, samples, way):
+    data, first = foreign(tmp_path, way, *samples), samples[0]
+    with pytest.raises(wdsload.Error, match=r"such as \w+\.png") as caught:
+        list(data.decode(images="*.jpg"))
+    whole, lenient = re.findall("write '(.*?)'", str(caught.value))[:2]
+    taken, left = (widths(next(iter(data.decode(x=each)))["x"]) for each in (whole, lenient))
+    assert taken == [width for field, width in first.items() if "mask" not in field]
+    assert left == [width for field, width in first.items() if field.endswith("jpg")]
 
 
-def test_a_pattern_leaves_the_masks_beside_its_frames(tmp_path):
-    first = {"0.jpg": 8, "0.png": 9}
-    data = written(tmp_path, first | {"1.jpg": 10, "1.png": 11}, first, first)
-    assert widths(data.decode(frames="*.jpg")[0]["frames"]) == [8, 10]
+@pytest.mark.parametrize("way", ["indexed", "streamed", "late"])
+@pytest.mark.parametrize("mask", ["{}.png", "{}.mask.png", "mask_{}.png"])
+def test_a_pattern_leaves_the_masks_beside_its_frames(tmp_path, mask, way):
+    first = {"0.jpg": 8, mask.format(0): 9}
+    data = foreign(tmp_path, way, first | {"1.jpg": 10, mask.format(1): 11}, first, first)
+    assert [widths(each["x"]) for each in data.decode(x="*.jpg")] == [[8, 10], [8], [8]]

@@ -268,11 +268,13 @@ def test_a_csv_is_read_in_pieces(tmp_path, monkeypatch, capsys):
     texts = ["007", "1", "é\nü" * 100, "2", "3"]
     body = "".join(f'{n},"{text}"\n' for n, text in enumerate(texts))
     source = write(tmp_path / "a.csv", f"\ufeffn,note\n{body}".replace("\n", "\r\n"))
-    samples = read_samples(pack("table", source, tmp_path / "out", "--no-files")).values()
+    samples = read_samples(
+        pack("table", source, tmp_path / "out", "--no-files", "--header")
+    ).values()
     rows = sorted((json.loads(sample["json"]) for sample in samples), key=lambda row: row["n"])
     assert rows == [{"n": n, "note": text} for n, text in enumerate(texts)]
     write(source, source.read_bytes() + b"5,\xe9\r\n")
-    assert "line 107" in refusal(capsys, "table", source, tmp_path / "b", "--no-files")
+    assert "line 107" in refusal(capsys, "table", source, tmp_path / "b", "--no-files", "--header")
 
 
 def test_a_title_above_a_list_of_numbers_is_no_id(tmp_path):
@@ -347,7 +349,8 @@ def test_stray_quotes_between_bars_are_text(tmp_path):
         ("3,Stocks fall on weak news\n4,A new chip is out\n", "label,text"),
         ("Stocks fall on weak news\nA new chip is out\n", "text"),
         ("apple\npear\n", "text"),
-        ("good film,pos\nawful,neg\n", "text,label"),
+        ("Great,pos\nA film that nobody needs,neg\n", "text,label"),
+        pytest.param(("a " * 40_000 + "\n") * 2, "text", id="long cells"),
     ],
 )
 def test_a_text_table_without_a_header_keeps_its_first_row(tmp_path, capsys, rows, columns):
@@ -357,17 +360,19 @@ def test_a_text_table_without_a_header_keeps_its_first_row(tmp_path, capsys, row
     assert counts(out) == {"train": 2}
 
 
-@pytest.mark.parametrize(
-    ("rows", "flags"),
-    [
-        ("prompt,response\nWhat is two and two?,Four\n", []),
-        ("Word,Use Count\napple,3\n", []),
-        ("english,french\ncat,chat\n", ["--text", "french"]),
-    ],
-)
-def test_a_header_shows_by_its_names_or_by_a_flag(tmp_path, rows, flags):
-    out = pack("table", write(tmp_path / "a.csv", rows), tmp_path / "out", "--no-files", *flags)
-    assert counts(out) == {"train": 1}
+@pytest.mark.parametrize("flags", [["--header"], ["--text", "response"]])
+def test_a_flag_tells_that_unknown_names_are_a_header(tmp_path, capsys, flags):
+    source = write(tmp_path / "a.csv", "prompt,response\nWhat is two and two?,Four\n")
+    assert "--header" in refusal(capsys, "table", source, tmp_path / "out", "--no-files")
+    assert counts(pack("table", source, tmp_path / "out", "--no-files", *flags)) == {"train": 1}
+
+
+@pytest.mark.parametrize(("header", "flags"), [("text\n", []), ("", ["--columns", "text"])])
+def test_one_column_between_tabs_keeps_its_commas(tmp_path, header, flags):
+    source = write(tmp_path / "a.tsv", f"{header}Hello, world; again\n")
+    out = pack("table", source, tmp_path / "out", "--no-files", *flags)
+    [sample] = read_samples(out).values()
+    assert sample["txt"] == b"Hello, world; again"
 
 
 def test_a_second_label_column_is_not_dropped(tmp_path, capsys):

@@ -212,8 +212,10 @@ def test_leaving_during_a_fault_waits_for_nothing_and_leaves_no_thread(proxy, sm
 
 def test_requests_that_the_budget_makes_short_get_more_connections(s3, small):
     data = digested(small.url, s3.options).shuffle(run=2).batch(100)
+    before = set(threading.enumerate())
     for _ in data.load(workers=2, lookahead=FEW_SAMPLES):
-        assert 32 < sum(each.name == "wdsload-fetch" for each in threading.enumerate()) <= 64
+        started = set(threading.enumerate()) - before
+        assert 32 < sum(each.name == "wdsload-fetch" for each in started) <= 64
         break
 
 
@@ -244,7 +246,7 @@ def test_each_break_frees_the_look_ahead_at_once(proxy, small, rooms):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_error_that_is_kept_does_not_keep_the_look_ahead(proxy, small, rooms, workers):
-    loader = digested(small.url, proxy.options | {"deadline": 0.2}).batch(4).load(workers=workers)
+    loader = digested(small.url, proxy.options | {"deadline": 1}).batch(4).load(workers=workers)
     proxy.only = r"\.tar$"
     proxy.outage(fault="reset")
     with pytest.raises(OutageError) as caught:

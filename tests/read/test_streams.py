@@ -1,5 +1,6 @@
 """`open(..., index=False)`."""
 
+import contextlib
 import gc
 import gzip
 import json
@@ -78,11 +79,12 @@ def photos(tmp_path):
 
 @pytest.fixture(autouse=True)
 def nothing_is_left_running():
-    children = set(psutil.Process().children(recursive=True))
+    children, threads = set(psutil.Process().children(recursive=True)), set(threading.enumerate())
     yield
-    assert not [each for each in threading.enumerate() if each.name == "wdsload-stream"]
-    left = set(psutil.Process().children(recursive=True)) - children
-    assert not [each for each in left if each.status() != psutil.STATUS_ZOMBIE]
+    assert "wdsload-stream" not in {each.name for each in set(threading.enumerate()) - threads}
+    for child in set(psutil.Process().children(recursive=True)) - children:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert child.status() == psutil.STATUS_ZOMBIE
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)

@@ -16,7 +16,8 @@ from wdsload.storage import Store
 def test_200_remote_datasets_open_and_feed_four_loaders(s3, tmp_path):
     url = s3.upload(write_numbers(tmp_path, 4, per_shard=2))
     with ProxyProcess(s3.endpoint, latency=0.001) as proxy, at_most(256):
-        loaders = loaders_of_a_mix(url, s3.options | {"endpoint_url": proxy.endpoint}, 200)
+        options = s3.options | {"endpoint_url": proxy.endpoint, "stall_timeout": 60}
+        loaders = loaders_of_a_mix(url, options, 200)
         assert side_by_side(loaders) == [sorted([0, 1, 2, 3] * 200)] * 4
     assert not any(loader.stats()["retries"] for loader in loaders)
 

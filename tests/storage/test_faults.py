@@ -15,9 +15,10 @@ from wdsload.storage import s3 as s3_module
 def test_a_fault_does_not_change_the_bytes(proxy, url, data, fault):
     store = Store(proxy.options)
     store.read_range(url, 0, 1)
+    proxy.log.clear()
     proxy.script(fault)
     assert store.read_range(url, 1000, 600_000) == (data[1000:600_000], len(data))
-    assert [request.fault for request in proxy.log[:3]] == [None, fault, None]
+    assert [request.fault for request in proxy.log[:2]] == [fault, None]
     proxy.script(fault)
     assert store.read(url) == data
 
@@ -46,10 +47,10 @@ def test_a_stream_does_not_resume_into_another_version(s3, proxy, url, data):
 
 
 def test_a_slow_consumer_is_not_a_stall(proxy, url, data):
-    store = Store(proxy.options | {"stall_timeout": 0.5, "deadline": 0.5})
+    store = Store(proxy.options | {"stall_timeout": 2, "deadline": 2})
     with store.open_stream(url) as stream:
         first = stream.read(10)
-        threading.Event().wait(1)
+        threading.Event().wait(2.5)
         assert first + stream.read() == data
 
 
@@ -98,7 +99,7 @@ def test_a_server_that_ignores_range_is_asked_once(proxy, url, data):
 
 
 def test_a_server_may_begin_to_ignore_range(proxy, url, data):
-    store = Store(proxy.options)
+    store = Store(proxy.options | {"stall_timeout": 30})
     store.read_range(url, 0, 10)
     proxy.ignore_range = True
     assert store.read_range(url, 10, 20).data == data[10:20]

@@ -120,7 +120,7 @@ def test_a_page_that_calls_itself_xml_is_no_empty_listing():
 
 def test_no_secret_reaches_a_log_an_error_or_a_cache_name(proxy, url, tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
-    store = Store(proxy.options | {"deadline": 0.3}, cache_dir=tmp_path)
+    store = Store(proxy.options, cache_dir=tmp_path)
     store.read_range(url, 0, 10, identity="a")
     shown = [repr(store), *map(str, tmp_path.rglob("*"))]
     proxy.outage(fault="503")
@@ -134,7 +134,7 @@ def test_no_secret_reaches_a_log_an_error_or_a_cache_name(proxy, url, tmp_path, 
         ({}, f"pipe:false --password {SECRET}"),
     ]:
         with pytest.raises(Error) as caught:
-            Store(store.options | options).read(target)
+            Store(store.options | {"deadline": 0.3} | options).read(target)
         shown += traceback.format_exception(caught.value)
     assert SECRET not in " ".join([*shown, caplog.text])
 

@@ -21,7 +21,7 @@ from tests.support.shards import numbered, read_all, write_packed, write_tars
 from wdsload.errors import StorageError
 from wdsload.format.tar import scan as tar
 from wdsload.storage import Store, local
-from wdsload.write import lease, presence
+from wdsload.write import presence
 
 RANKS = 24
 
@@ -78,8 +78,7 @@ def test_ranks_read_shared_keys_and_do_not_fight_for_them(tmp_path, scheme, work
 
 
 @pytest.mark.parametrize("conditions", ["ignored", "refused"])
-def test_ranks_meet_without_conditional_writes(tmp_path, conditions, monkeypatch):
-    monkeypatch.setattr(lease, "SETTLE_SECONDS", 0.3)
+def test_ranks_meet_without_conditional_writes(tmp_path, conditions):
     with mock_bucket(conditions=conditions) as bucket:
         open_together(tmp_path, f"{bucket.url}/index", bucket.options, 3)
         write_together(f"{bucket.url}/data", bucket.options, 3)

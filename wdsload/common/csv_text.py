@@ -13,7 +13,6 @@ from wdsload.errors import DataError
 
 log = logging.getLogger("wdsload")
 
-_SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
 _MOST_CELL_CHARACTERS = 1 << 24  # a run-length mask passes the csv module's own limit
 _QUOTED = re.compile(r' *"[^"]*(?:""[^"]*)*"')
@@ -48,6 +47,7 @@ def csv_records(
         names = [name.lower() for name in given]
         first = next(filter(str.strip, lines), "")
         separator = next((each for each in "\t;|" if each in first), ",")
+        separator = _separators(path)[0] if len(given) == 1 else separator
         header = CsvHeader(0, [*given], names, separator, f"{separator} " in first)
         required = [name for name in required if name in names]
     else:
@@ -84,7 +84,7 @@ def _whole_rows(
 def _find_header(
     path: object, lines: Sequence[str], required: Sequence[str], usual: Sequence[str]
 ) -> CsvHeader:
-    candidates = list(_possible_headers(lines))
+    candidates = list(_possible_headers(lines, _separators(path)))
     wanted = " and ".join(repr(name) for name in required)
     if not candidates:
         with_columns = f" with the columns {wanted}" if wanted else ""
@@ -105,12 +105,17 @@ def _find_header(
     )
 
 
-def _possible_headers(lines: Sequence[str]) -> Iterator[CsvHeader]:
+def _separators(path: object) -> str:
+    """The first is that of a single column."""
+    return "\t,;|" if re.search(r"\.tsv(\.gz)?$", str(path), re.IGNORECASE) else ",;\t|"
+
+
+def _possible_headers(lines: Sequence[str], separators: str) -> Iterator[CsvHeader]:
     filled = ((number, text) for number, text in enumerate(lines, 1) if text.strip())
     for number, text in itertools.islice(filled, _MOST_TITLE_LINES):
         if re.fullmatch(r'"?sep=."?\s*', text, re.IGNORECASE):  # Excel's own hint
             continue
-        for separator in _SEPARATORS:
+        for separator in separators:
             with contextlib.suppress(csv.Error):
                 cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
                 written = [cell.strip() for cell in cells]

@@ -39,6 +39,9 @@ class Slot(NamedTuple):
         """Whether its pixels are numbers, such as classes or depths, and no colours."""
         return self.role in ("mask", "raw")
 
+    def takes(self, field: str) -> bool:
+        return any(field in each.fields for each in self.among([field]))
+
     def among(self, stored: Sequence[str]) -> list["Slot"]:
         """With "txt?" and "*.png" spelt out. A stored field of exactly such a name wins."""
         patterns = [field for field in self.fields if field not in stored]

@@ -29,6 +29,7 @@ from wdsload.plan.hashing import derive, scramble
 from wdsload.read.feed import Explanation
 from wdsload.read.samples import BadSamples, CodeFailed
 from wdsload.spec.stages import Apply, Decode, describe, slots_of
+from wdsload.spec.whole_lists import check_lists_of
 
 KEPT_BY_MAP = "__key__", "__bucket__", "__valid__", "__source__", "__keys__"
 
@@ -233,6 +234,7 @@ class LateDecode:
             own = (name for name in sample if name not in decoded)
             return decoded | {name: self._decode(name, sample[name]) for name in own}
         stored = tuple(name for name in sample if name not in decoded)
+        check_lists_of(self.options, stored)
         for slot in slots_of([self.options], stored):
             found = [
                 slot.decoder(sample[field]) if slot.decoder else self._decode(field, sample[field])

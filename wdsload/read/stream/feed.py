@@ -26,6 +26,7 @@ from wdsload.read.stream.steps import StreamStep, StreamSteps
 from wdsload.spec.definition import Branch, Definition
 from wdsload.spec.names import named_fields
 from wdsload.spec.stages import Decode, slots_of
+from wdsload.spec.whole_lists import check_lists_of
 
 log = logging.getLogger("wdsload")
 
@@ -235,6 +236,8 @@ class _StreamedSupply(Supply):
                 media = [probe(field, data) if data else (0, 0, 0) for data in found]
                 own["width"], own["height"], own["frames"] = zip(*media, strict=True)
         for own, sample in zip(cells["offset"], streamed, strict=True) if self._has_pattern else ():
+            if isinstance(first := self._stages[0], Decode):
+                check_lists_of(first, sample.fields)
             places = {field: place for place, field in enumerate(sample.fields)}
             own[:] = [places.get(field, 0) for field in fields]  # lists follow the stored order
         info = np.zeros(len(streamed), INFO)

@@ -20,9 +20,8 @@ from wdsload.format.split_names import (
     split_in,
     usual_split,
 )
-from wdsload.pack.files import without_extension
 from wdsload.pack.reports import some
-from wdsload.pack.sources.folder.pairs import without_scale
+from wdsload.pack.sources.folder.paired_layout import find_pairings
 from wdsload.pack.sources.folder.roles import (
     ONE_SPLIT,
     FolderRole,
@@ -51,9 +50,6 @@ _MASKS = re.compile(
     re.IGNORECASE,
 )
 _MASK_ENDINGS = ("_mask", "_seg", "_segmentation", "_gt", "_label")
-_SECOND = re.compile(  # the second file of a pair
-    r"(^|[ _-])(lr|low|depths?|targets?|blur(red|ry)?|noisy|hazy)($|[ _-])", re.IGNORECASE
-)
 _PART = re.compile(r"(part|fold|batch|shard|chunk)[ _-]?\d+", re.IGNORECASE)
 _TABLE_NAME = re.compile(r"train|metadata|labels?|captions?", re.IGNORECASE)
 _COCO_NAME = re.compile(r"(instances_|annotations/).*\.json$|coco\.json$", re.IGNORECASE)
@@ -191,22 +187,29 @@ class LayoutCheck:
 
     def refuse_pairs(self, files: Sequence[str]) -> None:
         """A photo's blurred copy would be a sample of another class."""
-        names = sorted({place.class_name for place in self.placed.values()} - {""})
-        if not 1 < len(names) <= _FEW_CLASSES or not (seconds := [*filter(_SECOND.search, names)]):
+        if not (found := find_pairings(self.placed, files)):
             return
-        stems = defaultdict(set)
-        for folder, _, name in (path.rpartition("/") for path in files):
-            if place := self.placed.get(f"{folder}/"):
-                stems[place.class_name].add(without_scale(without_extension(name)))
-        first = next((name for name in names if name not in seconds), names[0])
-        shares = {name: len(stems[name] & stems[first]) / len(stems[name]) for name in seconds}
-        if paired := [name for name in seconds if name != first and shares[name] > 0.5]:
-            pairs = (f"pair{number or ''}={name}" for number, name in enumerate(paired))
-            flags = [word for pair in pairs for word in ("--with", pair)]
-            self._refuse(
-                f"the files of {some(paired)} look like the partners of those in {first}",
-                self._command(self._given_splits(), *flags),
-            )
+        firsts = sorted({each.first for each in found})
+        splits = [SplitFolder(self._split_of(first), first) for first in firsts]
+        if len(dict(splits)) < len(splits):  # a pair of folders for each scene or class
+            splits = [each for each in self._given_splits() if each.split in dict(splits)]
+        seconds = sorted({each.second for each in found})
+        if len(firsts) > 1:
+            seconds = sorted({*map(_for_any_split, seconds)})
+        flags = []
+        for number, second in enumerate(seconds, self.flags.count("--with")):
+            flags += ["--with", f"pair{number or ''}={second}"]
+        are_namesakes = all(each.are_namesakes for each in found)
+        self._refuse(
+            f"the files of {found[0].second} look like the partners of those in {firsts[0][:-1]}",
+            self._command(splits, *flags),
+            "Instead, run" if are_namesakes else "Give partners the same file name, and run",
+        )
+
+    def _split_of(self, folder: str) -> str:
+        if self.splits == ONE_SPLIT and (named := split_in(folder.partition("/")[0])):
+            return named[0]
+        return next(role.split for each, role in self.placed.items() if each.startswith(folder))
 
     def _refuse_unmatched_classes(self, classes: dict[str, set[str]]) -> None:
         """A held-out split may have classes of its own, but not by a slip or as a mere wrapper."""
@@ -292,6 +295,14 @@ def _is_named(words: re.Pattern[str], name: str) -> bool:
 
 def _train_first(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: ((split_in(name) or ("",))[0] != "train", name))
+
+
+def _for_any_split(folder: str) -> str:
+    """DIV2K_train_LR/X4 gives DIV2K_*_LR/X4."""
+    if not (found := split_in(folder)):
+        return folder
+    before, _, after = found[1].partition("*")
+    return f"{folder[: len(before)]}*{folder[len(folder) - len(after) :]}"
 
 
 def _letters(name: str) -> str:

@@ -47,14 +47,15 @@ class PairedFolder:
         )
         self.flag = ["--with", f"{name}={self._written}"] if name else ["--masks", self._written]
         self._shown = " ".join(self.flag)
-        self._inside: str | None = None
+        self._inside: re.Pattern[str] | None = None
         path = urls.local_path(written)
         if path == written and not os.path.exists(path):
-            self._inside = f"/{written.strip('/')}/"
+            pieces = map(re.escape, f"/{written.strip('/')}/".split("*"))
+            self._inside = re.compile("[^/]*".join(pieces))
         elif (relative := source.inner_path(written)) == ".":
             raise UsageError(f"{self._shown} is SRC itself. Move those files to their own folder.")
         elif relative and not relative.lower().endswith(".zip"):
-            self._inside = f"/{relative}/"
+            self._inside = re.compile(re.escape(f"/{relative}/"))
         self._tree = source if self._inside else FileTree.at(written, storage_options)
         self.companion = (Companion if name else MaskImage)(self._name, self._tree)
         more = f"|{name}|hr|lr" if name else ""
@@ -63,7 +64,7 @@ class PairedFolder:
 
     def holds(self, folder: str) -> bool:
         """Whether this folder of the source, such as "train/masks/", is one of its own."""
-        return self._inside is not None and self._inside in f"/{folder}"
+        return bool(self._inside and self._inside.search(f"/{folder}"))
 
     def pair(
         self, splits: list[list[str]], source: FileTree, problems: Problems
@@ -113,7 +114,7 @@ class PairedFolder:
             holds = "images" if self._is_masks else "files"
             raise NotFoundError(f"{self._shown}: no folder of that name holds {holds}.")
         report_left_out(self._written, "file(s) of another kind", others)
-        folders = [{*f"/{e.prefix}".replace(self._inside or "/", "/").split("/")} for e in listings]
+        folders = [{*re.sub(self._inside or "/", "/", f"/{e.prefix}").split("/")} for e in listings]
         common = set.intersection(*folders) if self._tree.archive else {""}  # a zip's own top
         common = {name for name in common if not split_called(name)}
         by_stem = defaultdict(list)

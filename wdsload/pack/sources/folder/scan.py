@@ -82,9 +82,8 @@ def _by_folders(files: SortedFiles) -> FolderScan:
     is_wrapper = bool(files.paired) and len(names) == 1  # train/images, beside train/masks
     _check_layout(files, chosen, placed, is_wrapper)
 
-    is_confirmed = classes or bool(splits)
     by_split = _arrange(
-        files.tree.shown, files.what, files.mains, placed, names, files.left_out, is_confirmed
+        files.tree.shown, files.what, files.mains, placed, names, files.left_out, files.flags
     )
     if is_wrapper:
         names = []
@@ -111,11 +110,12 @@ def _check_layout(
     is_open = flags.classes is None and not flags.masks
     if is_open and files.what == "image":
         check.refuse_masks([file.path for file in files.mains])
+    if is_open:
+        check.refuse_pairs([file.path for file in files.mains])
     if not flags.classes and not flags.splits:
         check.refuse_missed_splits()
     if is_open and not is_wrapper:
         check.refuse_false_classes(lambda: _paired_flag(files))
-        check.refuse_pairs([file.path for file in files.mains])
         check.report_labels_beside()
         are_many = 4 * (len(files.texts) + len(files.others)) >= len(files.mains)
         if are_many and (flag := _paired_flag(files)):
@@ -153,7 +153,7 @@ def _arrange(
     placed: dict[str, FolderRole],
     classes: list[str],
     left_out: dict[str, list[str]],
-    is_confirmed: bool,
+    flags: FolderFlags,
 ) -> dict[str, list[FoundFile]]:
     """Label the images. Strays above the split or class folders are left out, if they are few."""
     label_of = {name: label for label, name in enumerate(classes)}
@@ -171,8 +171,9 @@ def _arrange(
         else:
             strays.append((image.path, "class" if folder in placed else "split"))
     kept = len(images) - len(strays)
-    if len(strays) > min(kept, max(10, kept // 20)) and not is_confirmed:
-        paths, kind = [path for path, _ in strays], strays[0][1]
+    unmeant = [each for each in strays if each[1] == "class" or not flags.splits]
+    if len(unmeant) > min(kept, max(10, kept // 20)) and not flags.classes:
+        paths, kind = [path for path, _ in unmeant], unmeant[0][1]
         advice = "pack all without labels: --no-classes"
         if kind == "split":
             advice = "name the splits, as in --split train=FOLDER"

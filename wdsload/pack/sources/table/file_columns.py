@@ -3,6 +3,7 @@
 import itertools
 import re
 import shlex
+import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +28,6 @@ _OTHER_MAIN_COLUMN = re.compile(
     r"(.*_)?file_names?|images|(video|audio)(s|_?(file)?_?path)?", re.IGNORECASE
 )
 _MARKER = re.compile("<(?:image|video|audio)>")  # where a conversation shows a file
-_NAME = re.compile(r"[^\W\d][\w-]*( [\w-]+){0,2}")
 _EXAMPLE_ROWS = 200
 _NAME_COLUMNS = "Name its columns, as in --columns path,label"
 
@@ -202,22 +202,17 @@ def _fitting(table: TableCells) -> list[str]:
 
 
 def refuse_row_as_header(table: TableCells) -> None:
-    """Of a CSV of text alone. Only a name above cells that are none shows that it has a header."""
-    if not table.forms or any(_heads(name, cells) for name, cells in table.columns.items()):
-        return
-    names = list(table.columns)
-    raise DataError(
-        f"{table.path}: its first line ({some(names)}) may be a row, and would be lost as the "
-        "header. If it is a row, name the columns, as in --columns label,text. If it is the "
-        f"header, name one of them, as in {shlex.join(['--text', names[-1]])}."
-    )
+    """Of a CSV of text alone with no known column. Any row of it could pass for a header."""
+    from wdsload.columns.reader.files import table_format
 
-
-def _heads(name: str, cells: Sequence[Any]) -> bool:
-    filled = [*filter(None, itertools.islice(cells, _EXAMPLE_ROWS))]
-    names = (cell for cell in filled if _NAME.fullmatch(cell.strip()))
-    is_unlike = all(len(cell.split()) > len(name.split()) for cell in names)
-    return bool(filled and _NAME.fullmatch(name)) and is_unlike
+    if table_format(table.path.name) == "csv":
+        names = [textwrap.shorten(name, 40) for name in table.columns]
+        example = ",".join(f"name{at}" for at in range(1, len(names) + 1))
+        raise DataError(
+            f"{table.path}: its first line ({some(names)}) may be a header or a row. If it is the "
+            f"header, add --header. If it is a row, add --columns {example} with names of your "
+            "own; text becomes txt, and label cls."
+        )
 
 
 def _refuse_headless(table: TableCells, pattern: str) -> None:

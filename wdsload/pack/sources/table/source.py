@@ -114,7 +114,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     files.add_argument("--no-files", action="store_true", help="the rows are text alone")
     parser.add_argument("--optional-files", action="store_true", help="a row may have no file")
-    parser.add_argument(
+    names = parser.add_mutually_exclusive_group()
+    names.add_argument(
+        "--header", action="store_true", help="the first line of a CSV of text names its columns"
+    )
+    names.add_argument(
         "--columns",
         type=lambda names: [name.strip() for name in names.split(",")],
         metavar="NAMES",
@@ -231,7 +235,7 @@ def _read_splits(
     if args.no_files and (holder := next((t for t in tables if t.embedded), None)):
         raise UsageError(f"--no-files: {holder.path} holds files, in {holder.embedded[0]!r}.")
     for table, label, text in zip(tables, labels, texts, strict=True):
-        if args.no_files and not (args.columns or label or text):
+        if args.no_files and not (args.columns or args.header or label or text):
             refuse_row_as_header(table)
     columns = [
         {} if args.no_files else file_columns(table, image(table.split), text)
