@@ -81,6 +81,12 @@ def test_a_folder_of_files_with_the_samples_names_gets_its_flag(tmp_path, capsys
         ("HR/{} LR/{} bicubic/{}", "jpg pair.jpg pair1.jpg", "train"),
         ("HR/{} LR/X2/{}x2 LR/X4/{}x4", "jpg pair.jpg pair1.jpg", "train"),
         ("HQ/cat/{} LQ/cat/{} HQ/dog/{} LQ/dog/{}", "cls jpg pair.jpg", "train"),
+        ("HR/train/{} LR/train/{} HR/val/{} LR/val/{}", "jpg pair.jpg", "train val"),
+        (
+            "train/HR/cat/{} train/LR/cat/{} train/HR/dog/{} train/LR/dog/{}",
+            "cls jpg pair.jpg",
+            "train",
+        ),
         ("train/HR/{} train/LR/{} test/LR/a{} test/LR/b7{}", "jpg pair.jpg", "train"),
         (
             "D_train_HR/{} D_train_LR/X4/{}x4 D_val_HR/8{} D_val_LR/X4/8{}x4",
@@ -100,12 +106,21 @@ def test_pairs_are_refused_as_classes_and_pack_by_the_advice(
 ):
     names = [f"{name}.jpg".format(n) for name in files.split() for n in (1, 2)]
     source, out = make_tree(tmp_path / "in", names), tmp_path / "out"
-    follow(refusal(capsys, "folder", source, out))
+    said = refusal(capsys, "folder", source, out)
+    if "partners" not in said:  # the splits are settled first
+        said = refusal(capsys, *shlex.split(said.partition("run: wdsload pack ")[2]))
+    follow(said)
     samples = [each for split in splits.split() for each in read_samples(out, split).values()]
     assert {frozenset(sample) for sample in samples} == {frozenset(fields.split())}
     stored = [data for sample in samples for field, data in sample.items() if field != "cls"]
     wanted = [name for name in names if not name.startswith("test/LR")]
     assert sorted(stored) == sorted((source / name).read_bytes() for name in wanted)
+
+
+def test_the_advice_keeps_a_split_that_has_no_partners(tmp_path, capsys):
+    source = make_tree(tmp_path / "in", ["train/HR/1.jpg", "train/LR/1.jpg", "test/HR/2.jpg"])
+    follow(refusal(capsys, "folder", source, tmp_path / "out"))
+    assert [each.keys() for each in read_samples(tmp_path / "out", "test").values()] == [{"jpg"}]
 
 
 def test_a_further_partner_gets_a_name_of_its_own(tmp_path, capsys):

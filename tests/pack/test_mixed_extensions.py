@@ -110,3 +110,11 @@ def test_a_pattern_leaves_the_masks_beside_its_frames(tmp_path, mask, way):
     first = {"0.jpg": 8, mask.format(0): 9}
     data = foreign(tmp_path, way, first | {"1.jpg": 10, mask.format(1): 11}, first, first)
     assert [widths(each["x"]) for each in data.decode(x="*.jpg")] == [[8, 10], [8], [8]]
+
+
+@pytest.mark.parametrize("way", ["indexed", "streamed", "late"])
+def test_masks_may_be_listed_alone_and_may_be_missing(tmp_path, way):
+    named = foreign(tmp_path / "a", way, {"0.jpg": 8, "1.jpg": 8, "mask.0.png": 9})
+    assert [widths(each["x"]) for each in named.decode(x="*.png")] == [[9]]
+    sparse = foreign(tmp_path / "b", way, {"0.jpg": 8, "0.png": 9}, {"0.jpg": 8})
+    assert [widths(each["x"]) for each in sparse.decode(x="*.jpg")] == [[8], [8]]

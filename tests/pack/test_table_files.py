@@ -369,10 +369,15 @@ def test_a_flag_tells_that_unknown_names_are_a_header(tmp_path, capsys, flags):
 
 @pytest.mark.parametrize(("header", "flags"), [("text\n", []), ("", ["--columns", "text"])])
 def test_one_column_between_tabs_keeps_its_commas(tmp_path, header, flags):
-    source = write(tmp_path / "a.tsv", f"{header}Hello, world; again\n")
+    source = write(tmp_path / "a.tsv", f'{header}Hello, world; again\n"two\nlines"\n')
     out = pack("table", source, tmp_path / "out", "--no-files", *flags)
-    [sample] = read_samples(out).values()
-    assert sample["txt"] == b"Hello, world; again"
+    found = sorted(sample["txt"] for sample in read_samples(out).values())
+    assert found == [b"Hello, world; again", b"two\nlines"]
+
+
+def test_the_header_flag_means_the_first_line_whatever_follows(tmp_path):
+    source = write(tmp_path / "a.csv", "prompt,response\nName the type,text\n")
+    assert counts(pack("table", source, tmp_path / "out", "--no-files", "--header")) == {"train": 1}
 
 
 def test_a_second_label_column_is_not_dropped(tmp_path, capsys):

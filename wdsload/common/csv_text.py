@@ -47,7 +47,7 @@ def csv_records(
         names = [name.lower() for name in given]
         first = next(filter(str.strip, lines), "")
         separator = next((each for each in "\t;|" if each in first), ",")
-        separator = _separators(path)[0] if len(given) == 1 else separator
+        separator = "\t" if len(given) == 1 and _is_tsv(path) else separator
         header = CsvHeader(0, [*given], names, separator, f"{separator} " in first)
         required = [name for name in required if name in names]
     else:
@@ -84,7 +84,7 @@ def _whole_rows(
 def _find_header(
     path: object, lines: Sequence[str], required: Sequence[str], usual: Sequence[str]
 ) -> CsvHeader:
-    candidates = list(_possible_headers(lines, _separators(path)))
+    candidates = list(_possible_headers(lines, "\t,;|" if _is_tsv(path) else ",;\t|"))
     wanted = " and ".join(repr(name) for name in required)
     if not candidates:
         with_columns = f" with the columns {wanted}" if wanted else ""
@@ -105,9 +105,9 @@ def _find_header(
     )
 
 
-def _separators(path: object) -> str:
-    """The first is that of a single column."""
-    return "\t,;|" if re.search(r"\.tsv(\.gz)?$", str(path), re.IGNORECASE) else ",;\t|"
+def _is_tsv(path: object) -> bool:
+    """That decides the separator only where there is one column, whose text may hold commas."""
+    return str(path).lower().removesuffix(".gz").endswith(".tsv")
 
 
 def _possible_headers(lines: Sequence[str], separators: str) -> Iterator[CsvHeader]:
@@ -128,7 +128,7 @@ def _records(
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield each record below the header, with the number of its first line."""
     start = header.line  # lines already read
-    is_rarely_quoted = header.separator in "\t|"
+    is_rarely_quoted = header.separator in "\t|" and len(header.names) > 1
     is_unquoted = is_rarely_quoted and _is_unquoted(lines, header)
     is_doubtful = is_rarely_quoted and not lines[max(header.line - 1, 0)].startswith('"')
     while start < len(lines):

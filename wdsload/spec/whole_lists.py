@@ -36,22 +36,27 @@ def _check(slots: tuple[Slot, ...], counts: Mapping[str, int], total: int, whose
     spare = [field for field in stored if not any(field in own for own in taken.values())]
     for slot, own in taken.items():
         twins = _twins(slot, spare, own)
-        # Masks lie beside their frames, and not in their place.
-        are_as_many = all(counts[field] == counts.get(twin) for field, twin in twins.items())
-        if twins and not (are_as_many and any(2 * counts[field] > total for field in twins)):
+        if not _lie_beside(twins, counts, total):
             raise _refusal(slot, list(twins), stored, own, whose)
+
+
+def _lie_beside(twins: dict[str, str], counts: Mapping[str, int], total: int) -> bool:
+    """Whether those files come with their twins, as masks do, and not in their place."""
+    are_as_many = all(counts[field] == counts.get(twin) for field, twin in twins.items())
+    if are_as_many and any(2 * counts[field] > total for field in twins):
+        return True
+    return all(counts.get(twin) == total for twin in twins.values())
 
 
 def _twins(slot: Slot, spare: list[str], own: set[str]) -> dict[str, str]:
     """The fields that are numbered like the slot's own, each with the name that it would take."""
-    forms, twins = set(map(_form, own)), {}
+    forms, twins = {form for form in map(_form, own) if "0" in form} or {"0"}, {}
     for pattern in _strict_patterns(slot):
         kind, taker = field_type(pattern).lstrip("*"), Slot(slot.name, (pattern,))
         for field in spare:
             stem = field.removesuffix(field_type(field))
             twin, role = stem + kind, field_role(field)
-            is_numbered = stem[:-1].isdigit() or (_NUMBER.search(stem) and _form(field) in forms)
-            if is_numbered and role and role == field_role(twin) and taker.takes(twin):
+            if _form(field) in forms and role and role == field_role(twin) and taker.takes(twin):
                 twins[field] = twin
     return twins
 

@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -21,12 +21,13 @@ from wdsload.format.split_names import (
     usual_split,
 )
 from wdsload.pack.reports import some
-from wdsload.pack.sources.folder.paired_layout import find_pairings
+from wdsload.pack.sources.folder.paired_layout import Pairing, find_pairings
 from wdsload.pack.sources.folder.roles import (
     ONE_SPLIT,
     FolderRole,
     SplitFolder,
     named_splits,
+    place_folders,
     subfolders,
 )
 from wdsload.pack.sources.table.cells import read_alone
@@ -190,9 +191,6 @@ class LayoutCheck:
         if not (found := find_pairings(self.placed, files)):
             return
         firsts = sorted({each.first for each in found})
-        splits = [SplitFolder(self._split_of(first), first) for first in firsts]
-        if len(dict(splits)) < len(splits):  # a pair of folders for each scene or class
-            splits = [each for each in self._given_splits() if each.split in dict(splits)]
         seconds = sorted({each.second for each in found})
         if len(firsts) > 1:
             seconds = sorted({*map(_for_any_split, seconds)})
@@ -202,14 +200,23 @@ class LayoutCheck:
         are_namesakes = all(each.are_namesakes for each in found)
         self._refuse(
             f"the files of {found[0].second} look like the partners of those in {firsts[0][:-1]}",
-            self._command(splits, *flags),
+            self._command(self._splits_without(found), *flags),
             "Instead, run" if are_namesakes else "Give partners the same file name, and run",
         )
 
-    def _split_of(self, folder: str) -> str:
-        if self.splits == ONE_SPLIT and (named := split_in(folder.partition("/")[0])):
-            return named[0]
-        return next(role.split for each, role in self.placed.items() if each.startswith(folder))
+    def _splits_without(self, pairings: Sequence[Pairing]) -> Iterator[SplitFolder]:
+        """The splits once the partners are no samples: train/HR, and nothing for test/LR alone."""
+        tops = {each.second.partition("/")[0] for each in pairings}
+        names = {each.first.split("/")[-2] for each in pairings}
+        kept = {folder for folder in self.placed if tops.isdisjoint(folder.split("/"))}
+        for split in self._given_splits():
+            own = {place.class_name for place in place_folders(kept, [split]).values()}
+            form = split.folder if split.folder.startswith("*/") else f"{split.folder}*/"
+            inner = [form.replace("*", name, 1) for name in own]
+            if len(own) == 1 and own <= names:
+                yield split._replace(folder=inner[0])
+            elif own:
+                yield split
 
     def _refuse_unmatched_classes(self, classes: dict[str, set[str]]) -> None:
         """A held-out split may have classes of its own, but not by a slip or as a mere wrapper."""

@@ -110,10 +110,10 @@ def _check_layout(
     is_open = flags.classes is None and not flags.masks
     if is_open and files.what == "image":
         check.refuse_masks([file.path for file in files.mains])
-    if is_open:
-        check.refuse_pairs([file.path for file in files.mains])
     if not flags.classes and not flags.splits:
         check.refuse_missed_splits()
+    if is_open:
+        check.refuse_pairs([file.path for file in files.mains])
     if is_open and not is_wrapper:
         check.refuse_false_classes(lambda: _paired_flag(files))
         check.report_labels_beside()

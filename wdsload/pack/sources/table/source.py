@@ -222,7 +222,7 @@ def _read_splits(
 
     usual = [*_LABEL_COLUMNS, *_TEXT_COLUMNS, *(() if args.no_files else _FILE_COLUMNS)]
     usual += [given.strip().lower() for given in (args.label, args.text) if given]
-    hints = TableHints(wanted, usual, args.columns or ())
+    hints = TableHints(wanted, () if args.header else usual, args.columns or ())
     tables = [
         t
         for t in read_tables(
