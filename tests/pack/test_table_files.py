@@ -375,6 +375,11 @@ def test_one_column_between_tabs_keeps_its_commas(tmp_path, header, flags):
     assert found == [b"Hello, world; again", b"two\nlines"]
 
 
+def test_a_title_is_not_taken_for_the_header(tmp_path, capsys):
+    source = write(tmp_path / "a.csv", "Questions,\n,\nprompt,response\nWhy?,Because\n")
+    assert "a title" in refusal(capsys, "table", source, tmp_path / "out", "--no-files", "--header")
+
+
 def test_the_header_flag_means_the_first_line_whatever_follows(tmp_path):
     source = write(tmp_path / "a.csv", "prompt,response\nName the type,text\n")
     assert counts(pack("table", source, tmp_path / "out", "--no-files", "--header")) == {"train": 1}

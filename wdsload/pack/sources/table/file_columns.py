@@ -201,12 +201,19 @@ def _fitting(table: TableCells) -> list[str]:
     return fitting_patterns(table.path, table.columns, table.split, table.tree)
 
 
-def refuse_row_as_header(table: TableCells) -> None:
+def check_header(table: TableCells, is_confirmed: bool) -> None:
     """Of a CSV of text alone with no known column. Any row of it could pass for a header."""
     from wdsload.columns.reader.files import table_format
 
-    if table_format(table.path.name) == "csv":
-        names = [textwrap.shorten(name, 40) for name in table.columns]
+    if table_format(table.path.name) != "csv":
+        return
+    names = [textwrap.shorten(name, 40) for name in table.columns]
+    if names[1:] and all(re.fullmatch(r"column_\d+", name) for name in names[1:]):
+        raise DataError(
+            f"{table.path}: its first line ({names[0]}) looks like a title. Remove the lines "
+            "above the header or, if there is no header, name the columns with --columns."
+        )
+    if not is_confirmed:
         example = ",".join(f"name{at}" for at in range(1, len(names) + 1))
         raise DataError(
             f"{table.path}: its first line ({some(names)}) may be a header or a row. If it is the "

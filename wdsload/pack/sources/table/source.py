@@ -35,9 +35,9 @@ from wdsload.pack.sources.table.cells import TableCells, TableHints, read_tables
 from wdsload.pack.sources.table.copied_columns import refuse_further_columns
 from wdsload.pack.sources.table.file_columns import (
     IMAGE_COLUMNS,
+    check_header,
     file_columns,
     numbered_alike,
-    refuse_row_as_header,
 )
 from wdsload.pack.sources.table.labels import ClassIds, as_names, class_ids, label_text
 from wdsload.pack.sources.table.lists import (
@@ -235,8 +235,8 @@ def _read_splits(
     if args.no_files and (holder := next((t for t in tables if t.embedded), None)):
         raise UsageError(f"--no-files: {holder.path} holds files, in {holder.embedded[0]!r}.")
     for table, label, text in zip(tables, labels, texts, strict=True):
-        if args.no_files and not (args.columns or args.header or label or text):
-            refuse_row_as_header(table)
+        if args.no_files and not (args.columns or label or text):
+            check_header(table, args.header)
     columns = [
         {} if args.no_files else file_columns(table, image(table.split), text)
         for table, text in zip(tables, texts, strict=True)
