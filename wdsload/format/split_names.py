@@ -51,6 +51,10 @@ def split_in(name: str) -> tuple[str, str] | None:
     return _STORED_AS[found[0]], "".join("*" if piece in found else piece for piece in pieces)
 
 
+def split_named_in(name: str) -> str | None:
+    return found[0] if (found := split_in(name)) else None
+
+
 def split_folders(names: Collection[str]) -> dict[str, str]:
     """The split of each of those sibling folders whose names differ in nothing else.
 

@@ -16,9 +16,11 @@ def check_lists(stage: Decode, counts: Mapping[str, int], total: int, whose: str
     _check(_without_decoders(stage), counts, total, whose)
 
 
-def check_lists_of(stage: Decode, fields: Iterable[str]) -> None:
-    """Of one sample, where no index tells all the fields beforehand."""
-    _check_one(_without_decoders(stage), tuple(fields))
+def check_lists_of(stage: Decode, samples: Iterable[Iterable[str]]) -> None:
+    """Of each sample by its fields, where no index tells them all beforehand."""
+    slots = _without_decoders(stage)
+    for fields in samples:
+        _check_one(slots, tuple(fields))
 
 
 def _without_decoders(stage: Decode) -> tuple[Slot, ...]:

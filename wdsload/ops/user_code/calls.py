@@ -234,7 +234,7 @@ class LateDecode:
             own = (name for name in sample if name not in decoded)
             return decoded | {name: self._decode(name, sample[name]) for name in own}
         stored = tuple(name for name in sample if name not in decoded)
-        check_lists_of(self.options, stored)
+        check_lists_of(self.options, [stored])
         for slot in slots_of([self.options], stored):
             found = [
                 slot.decoder(sample[field]) if slot.decoder else self._decode(field, sample[field])

@@ -235,9 +235,9 @@ class _StreamedSupply(Supply):
             if field in decoded and field_type(field) in IMAGE_TYPES:
                 media = [probe(field, data) if data else (0, 0, 0) for data in found]
                 own["width"], own["height"], own["frames"] = zip(*media, strict=True)
+        if self._has_pattern and isinstance(first := self._stages[0], Decode):
+            check_lists_of(first, (sample.fields for sample in streamed))
         for own, sample in zip(cells["offset"], streamed, strict=True) if self._has_pattern else ():
-            if isinstance(first := self._stages[0], Decode):
-                check_lists_of(first, sample.fields)
             places = {field: place for place, field in enumerate(sample.fields)}
             own[:] = [places.get(field, 0) for field in fields]  # lists follow the stored order
         info = np.zeros(len(streamed), INFO)

@@ -18,6 +18,7 @@ from wdsload.format.split_names import (
     split_called,
     split_folders,
     split_in,
+    split_named_in,
     usual_split,
 )
 from wdsload.pack.reports import some
@@ -211,10 +212,9 @@ class LayoutCheck:
         kept = {folder for folder in self.placed if tops.isdisjoint(folder.split("/"))}
         for split in self._given_splits():
             own = {place.class_name for place in place_folders(kept, [split]).values()}
-            form = split.folder if split.folder.startswith("*/") else f"{split.folder}*/"
-            inner = [form.replace("*", name, 1) for name in own]
             if len(own) == 1 and own <= names:
-                yield split._replace(folder=inner[0])
+                form = split.folder if split.folder.startswith("*/") else f"{split.folder}*/"
+                yield split._replace(folder=form.replace("*", own.pop(), 1))
             elif own:
                 yield split
 
@@ -301,7 +301,7 @@ def _is_named(words: re.Pattern[str], name: str) -> bool:
 
 
 def _train_first(names: Iterable[str]) -> list[str]:
-    return sorted(names, key=lambda name: ((split_in(name) or ("",))[0] != "train", name))
+    return sorted(names, key=lambda name: (split_named_in(name) != "train", name))
 
 
 def _for_any_split(folder: str) -> str:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from wdsload.format.split_names import split_in
+from wdsload.format.split_names import split_named_in
 from wdsload.pack.files import without_extension
 from wdsload.pack.sources.folder.pairs import without_scale
 from wdsload.pack.sources.folder.roles import folder_of
@@ -70,7 +70,8 @@ def _pairings(siblings: _Siblings, stems: dict[str, set[str]]) -> Iterator[Pairi
         own = stems_in(held[first])
         if any(_are_numbered_alike(theirs, own) for theirs in others):
             continue  # low, medium and high are classes whose files count from 1
-        for second in (name for name in seconds if _split(name) == _split(first)):
+        split = split_named_in(first)
+        for second in (name for name in seconds if split_named_in(name) == split):
             scales = sorted(filter(_SCALE_FOLDER.search, held[second]))
             parts = {folder[len(parent) : -1]: [folder] for folder in scales}
             for name, folders in (parts or {second: held[second]}).items():
@@ -85,7 +86,3 @@ def _are_numbered_alike(theirs: set[str], own: set[str]) -> bool:
 
 def _are_mostly_in(theirs: set[str], own: set[str]) -> bool:
     return 2 * len(theirs & own) > len(theirs)
-
-
-def _split(name: str) -> str | None:
-    return found[0] if (found := split_in(name)) else None

@@ -108,12 +108,13 @@ def _check_layout(
         files.src, files.out, kept, files.tree, chosen, placed, files.others, files.what
     )
     is_open = flags.classes is None and not flags.masks
+    paths = [file.path for file in files.mains]
     if is_open and files.what == "image":
-        check.refuse_masks([file.path for file in files.mains])
+        check.refuse_masks(paths)
     if not flags.classes and not flags.splits:
         check.refuse_missed_splits()
     if is_open:
-        check.refuse_pairs([file.path for file in files.mains])
+        check.refuse_pairs(paths)
     if is_open and not is_wrapper:
         check.refuse_false_classes(lambda: _paired_flag(files))
         check.report_labels_beside()
